@@ -31,6 +31,7 @@ where they are used, and patterns are compiled on first use.
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
@@ -47,7 +48,7 @@ from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice
-from operator import itemgetter
+from operator import add, itemgetter
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -59,10 +60,12 @@ __all__ = ["__version__", "main"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-    from typing import Any, Dict, TypeVar
+    from typing import Any, Dict, Tuple, TypeVar
     from typing import NamedTuple as Record
 
     Json = Dict[str, Any]
+    LinkRow = Tuple[Any, ...]  # plain, since a build makes very many: see _link_row
+    Progress = Callable[[int, int], None]  # told how many files are done, and of how many
     T = TypeVar("T")
 else:
 
@@ -81,6 +84,8 @@ else:
                 values += tuple([named[name] for name in cls._fields[len(values) :]])
             return tuple.__new__(cls, values)
 
+        _make = classmethod(tuple.__new__)
+
         def __getnewargs__(self):
             return tuple(self)
 
@@ -88,7 +93,7 @@ else:
             return dict(zip(self._fields, self))
 
         def _replace(self, **changes):
-            return type(self)(**{**self._asdict(), **changes})
+            return self._make(map(changes.pop, self._fields, self))
 
 
 class WikimapError(Exception):
@@ -228,8 +233,9 @@ def fitting(lines: Iterable[str], budget: float) -> list[str]:
     return kept
 
 
-def compact_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+compact_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":")
+).encode
 
 
 def well_formed(text: str) -> str:
@@ -424,17 +430,21 @@ def is_unspaced(word: str) -> bool:
 
 
 class _WordCharacters(dict):  # type: ignore[type-arg]
-    """A str.translate table that turns all but letters, digits, marks and emoji into spaces."""
+    """A str.translate table that folds word characters, and turns the others into spaces.
+
+    Capitals that fold to ASCII stay capitals, so that camelCase can still be seen.
+    """
 
     def __missing__(self, code: int) -> str:
         char = chr(code)
         category = unicodedata.category(char)
-        if _fold_table().get(code) == "" and category != "Mn":
-            kept = ""
-        elif category[0] in "LNM" or char in "+#":
-            kept = char
-        elif category == "So" and (code >= 0x1F000 or 0x2600 <= code <= 0x27BF):
+        if category == "So" and (code >= 0x1F000 or 0x2600 <= code <= 0x27BF):  # an emoji
             kept = f" {char} "
+        elif category[0] in "LNM" or code in _fold_table() or fold(char) in "+#":
+            kept = "".join(
+                x if unicodedata.category(x)[0] in "LNM" or x in "+#" else " " for x in fold(char)
+            )
+            kept = kept.upper() if char.isupper() and kept.isascii() else kept
         else:
             kept = " "
         self[code] = kept
@@ -445,13 +455,10 @@ _WORD_CHARACTERS = _WordCharacters()
 
 
 def runs_of(text: str) -> list[str]:
-    """The words of a text as they are written, and its runs of unspaced script."""
-    if not text.isalnum():
-        text = text.translate(_WORD_CHARACTERS)
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).translate(_WORD_CHARACTERS)
-        if max(text, default="") >= "\u0e00":
-            text = " ".join(pattern(f"([{UNSPACED}]+)").split(text))
+    """The words of a text, and its runs of unspaced script: folded, but for ASCII capitals."""
+    text = composed(text).translate(_WORD_CHARACTERS)
+    if not text.isascii() and max(text) >= "\u0e00":
+        text = " ".join(pattern(f"([{UNSPACED}]+)").split(composed(text)))
     return pattern(SYMBOL_NAME).findall(text) if "+" in text or "#" in text else text.split()
 
 
@@ -461,15 +468,13 @@ def words_of_run(run: str) -> list[str]:
     The last character of an unspaced run is a word too, so that every character begins one.
     """
     if is_unspaced(run):
-        return [run[at : at + 2] for at in range(len(run))]
-    word = fold(run)
-    if len(word) > MAX_WORD_CHARS:
-        return [word[:MAX_WORD_CHARS]]
+        return [*map(add, run, run[1:]), run[-1]]
+    word = run[:MAX_WORD_CHARS].lower()
     if word[1:] != run[1:] and run.isascii() and not run.isupper():
         parts = pattern(CAMEL_PART).findall(run)
-        if 1 < len(parts) <= len(run) / 2.5:  # more parts than that: a hash or a key
-            return [word, *map(str.lower, parts)]
-    return word.split()
+        if 1 < len(parts) <= len(word) / 2.5:  # more parts than that: a hash or a key
+            return [word, *map(str.lower, parts)][: 1 if len(run) > MAX_WORD_CHARS else None]
+    return [word]
 
 
 class _SpacedWords(dict):  # type: ignore[type-arg]
@@ -481,9 +486,11 @@ class _SpacedWords(dict):  # type: ignore[type-arg]
         elif chunk.isalnum() and (chunk[1:].islower() or chunk.isdigit()):
             spaced = chunk[:MAX_WORD_CHARS].lower() + b" "
         else:
-            runs = runs_of(chunk.decode("utf-8", "replace"))
-            spaced = " ".join([*chain.from_iterable(map(words_of_run, runs)), ""]).encode()
-        if len(self) > 200_000:
+            words: list[str] = []
+            for run in runs_of(chunk.decode()):
+                words += words_of_run(run)
+            spaced = (" ".join(words) + " ").encode() if words else b""
+        if len(self) > 100_000:
             self.clear()
         self[chunk] = spaced
         return spaced
@@ -3093,6 +3100,7 @@ FORMATS = {
     ".pptx": Format("pptx", None, parse_pptx),
     ".xlsx": Format("xlsx", None, parse_xlsx),
 }
+IMAGE_EXTENSIONS = frozenset(name for name, entry in FORMATS.items() if entry.kind == "image")
 KINDS = sorted({entry.kind for entry in FORMATS.values()})
 
 
@@ -3444,6 +3452,11 @@ class Walk:
         while self._pending:
             self._visit(*self._pending.popleft())
 
+    def digest(self) -> str:
+        """If this is as it was, so is every name and stamp."""
+        names = zlib.crc32("\0".join(self.files).encode())
+        return f"{names} {hash(tuple(self.files.values()))}"
+
     def _visit(self, folder: str, git: list[Rule]) -> None:
         try:
             with os.scandir(self._vault.on_disk(folder)) as listing:
@@ -3511,13 +3524,6 @@ class Walk:
 # ---- Link resolution -----------------------------------------------------------------------------
 
 
-class Name(Record):
-    """A way to call a file: by its path, or by an alias."""
-
-    path: str
-    alias: str = ""
-
-
 class Resolution(Record):
     path: str
     how: str  # relative, root, name, ambiguous (one of several of that name), stem or alias
@@ -3528,119 +3534,126 @@ SITE_ENDINGS = ("/index.md", ".html", "/index.html")
 
 def name_key(name: str) -> str:
     """What a link and every file that it could mean have in common."""
-    return caseless(name.rstrip("/").rpartition("/")[2]).partition(".")[0]
+    return caseless(name.rstrip("/").rpartition("/")[2].partition(".")[0])
 
 
 def link_key(source: str, target: str) -> str:
+    target = target.replace("\\", "/")
     if target.endswith((".", "./")):  # a folder, named from within
         target = posixpath.normpath(posixpath.join(posixpath.dirname(source), target))
     return name_key(target)
 
 
-def names_of(path: str, aliases: Iterable[str]) -> list[tuple[str, Name]]:
-    """The keys under which links find a file."""
-    keys = [name_key(path)]
-    if stem_of(path) == "index":
-        keys.append(name_key(posixpath.dirname(path)))
-    named = [(key, Name(path, "")) for key in unique(keys)]
-    return named + [(name_key(alias), Name(path, alias)) for alias in aliases]
+def names_of(path: str, aliases: Iterable[str]) -> list[tuple[str, str]]:
+    """The keys under which links find a file, each with the alias that it is for, if any."""
+    folder, _, name = path.rpartition("/")
+    keys = [name_key(name), name_key(folder)] if stem_of(name) == "index" else [name_key(name)]
+    return unique([*((key, "") for key in keys), *((name_key(alias), alias) for alias in aliases)])
+
+
+def _shortest_first(paths: Iterable[str]) -> list[str]:
+    return sorted(sorted(paths), key=len)
 
 
 class Resolver:
-    """Says where a link points. `lookup` gives the names that share a key."""
+    """Says where a link points. `lookup` gives the path and alias of each name with a key."""
 
-    def __init__(self, lookup: Callable[[str], Iterable[Name]]) -> None:
+    def __init__(self, lookup: Callable[[str], Iterable[tuple[str, str]]]) -> None:
         self._lookup = lookup
         self._loaded: set[str] = set()
-        self._paths: dict[str, list[str]] = defaultdict(list)  # by each caseless tail of the path
-        self._aliases: dict[str, list[str]] = defaultdict(list)
         self._known: set[str] = set()
+        # By each caseless tail of the path; the whole of it also with a leading slash.
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        self._aliases: dict[str, list[str]] = defaultdict(list)
+        self._by_name: dict[tuple[str, bool], Resolution | None] = {}
 
     @classmethod
     def over(cls, files: dict[str, Sequence[str]]) -> Resolver:
         """A resolver for the given paths, each with its aliases."""
         names = defaultdict(list)
         for path, aliases in files.items():
-            for key, name in names_of(path, aliases):
-                names[key].append(name)
+            for key, alias in names_of(path, aliases):
+                names[key].append((path, alias))
         return cls(names.__getitem__)
 
     def _load(self, key: str) -> None:
-        if key in self._loaded:
-            return
         self._loaded.add(key)
         for path, alias in self._lookup(key):
             if alias:
                 self._aliases[caseless(alias)].append(path)
             elif path not in self._known:
                 self._known.add(path)
-                tail = caseless(path)
-                self._paths["/" + tail].append(path)
+                tail = "/" + caseless(path)
                 while tail:
                     self._paths[tail].append(path)
                     tail = tail.partition("/")[2]
 
-    def resolve(self, source: str, target: str, syntax: str) -> Resolution | None:
+    def resolve(self, source: str, target: str, syntax: str, key: str = "") -> Resolution | None:
+        """By its path from the root or the source's folder; else by name. `key` saves time."""
         if not target:
             return Resolution(source, "relative")
-        target = target.replace("\\", "/")
-        self._load(link_key(source, target))
-        folder = source.rpartition("/")[0]
-        endings = ("", ".md") if extension_of(target) else (".md", "")
+        key, target = key or link_key(source, target), target.replace("\\", "/")
+        if key not in self._loaded:
+            self._load(key)
         is_url = syntax not in ("wiki", "path")
-        is_explicit = target.startswith(("/", "./", "../")) or target in (".", "..")
-        for base, how in self._bases(folder, target, is_url):
-            place = posixpath.normpath(f"{base}/{target}".lstrip("/"))
-            for ending in endings + SITE_ENDINGS if is_url else endings:
-                path = ending.lstrip("/") if place == "." else place + ending
-                found = self._paths.get("/" + caseless(path))
-                if found:
-                    return Resolution(path if path in found else min(found), how)
-        if is_explicit or syntax == "path":
+        endings = ("", ".md") if extension_of(target) else (".md", "")
+        for base, how in self._bases(source.rpartition("/")[0], target, is_url):
+            found = self._at(f"{base}/{target}", endings + SITE_ENDINGS if is_url else endings)
+            if found:
+                return Resolution(found, how)
+        if syntax == "path" or (target + "/").startswith(("/", "./", "../")):
             return None
-        found = self._named(target, endings)
-        if found:
-            return Resolution(found[0], "name" if len(found) == 1 else "ambiguous")
-        return None if is_url else self._last_resort(target)
+        if (target, is_url) not in self._by_name:
+            self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
+        return self._by_name[target, is_url]
 
     @staticmethod
-    def _bases(folder: str, target: str, is_url: bool) -> list[tuple[str, str]]:
+    def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
         """The folders that a path is tried from, in order."""
         if target.startswith("/"):  # a site's root may be any folder above the page
             above = accumulate(folder.split("/"), posixpath.join) if is_url and folder else ()
             return [(base, "root") for base in ("", *above)]
-        if target.startswith(("./", "../")) or target in (".", ".."):
+        if (target + "/").startswith(("./", "../")):
             return [(folder, "relative")]
-        bases = [("", "root"), (folder, "relative")]
-        return bases[::-1] if is_url else bases
+        return ((folder, "relative"), ("", "root"))[:: 1 if is_url else -1]
+
+    def _at(self, place: str, endings: Iterable[str]) -> str:
+        """The file at a place, given one of some endings; of rivals, the one in the same case."""
+        if "/." in place or "//" in place or place.endswith("/"):
+            place = posixpath.normpath(place.lstrip("/"))
+        place = "" if place == "." else "/" + place.lstrip("/")
+        wanted = caseless(place)
+        for ending in endings:
+            found = self._paths.get(wanted + ending)
+            if found:
+                return (place + ending)[1:] if (place + ending)[1:] in found else min(found)
+        return ""
 
     def _named(self, name: str, endings: Iterable[str]) -> list[str]:
-        """The files whose path ends with a name, shortest path first."""
-        for ending in endings:
-            found = self._paths.get(caseless(name + ending))
-            if found:
-                return sorted(found, key=lambda path: (len(path), path))
-        return []
+        """The files whose path ends with a name."""
+        found = (self._paths.get(caseless(name) + ending) for ending in endings)
+        return _shortest_first(next(filter(None, found), ()))
 
-    def _last_resort(self, target: str) -> Resolution | None:
-        """What 1.x follows and Obsidian does not: another format's stem, or an alias."""
-        found = self._named(target, FORMATS)
+    def _anywhere(self, name: str, endings: Iterable[str], is_url: bool) -> Resolution | None:
+        found = self._named(name, endings)
+        if found or is_url:
+            return Resolution(found[0], "ambiguous" if found[1:] else "name") if found else None
+        # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
+        found, aliased = self._named(name, FORMATS), self._aliases.get(caseless(name))
         if found:
             return Resolution(found[0], "stem")
-        found = self._aliases.get(caseless(target), [])
-        return (
-            Resolution(min(found, key=lambda path: (len(path), path)), "alias") if found else None
-        )
+        return Resolution(_shortest_first(aliased)[0], "alias") if aliased else None
 
     def candidates(self, name: str) -> list[str]:
         """Every file that a user could mean by a name."""
-        self._load(name_key(name))
-        found = self._named(name, ("", *FORMATS)) or sorted(
-            set(self._aliases.get(caseless(name), []))
+        if name_key(name) not in self._loaded:
+            self._load(name_key(name))
+        whole = self._at("/" + name, ("", ".md"))
+        if whole:
+            return [whole]
+        return self._named(name, ("", *FORMATS)) or sorted(
+            set(self._aliases.get(caseless(name), ()))
         )
-        return [
-            path for path in found if caseless(path) in (caseless(name), caseless(name) + ".md")
-        ] or found
 
 
 # ==================================================================================================
@@ -3658,7 +3671,8 @@ CREATE TABLE file (
 );
 CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
-CREATE TABLE detail (id INTEGER PRIMARY KEY, checksum, labels, aliases, headings, properties);
+CREATE TABLE detail (id INTEGER PRIMARY KEY, checksum, aliases, headings, properties);
+CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels);
 CREATE TABLE content (key TEXT UNIQUE, packed);
 CREATE TABLE name (key, file, alias, PRIMARY KEY (key, file, alias)) WITHOUT ROWID;
 CREATE TABLE link (
@@ -3667,13 +3681,14 @@ CREATE TABLE link (
 ) WITHOUT ROWID;
 CREATE INDEX link_by_key ON link (key);
 CREATE INDEX link_by_dest ON link (dest);
-CREATE TABLE word (word TEXT PRIMARY KEY, files) WITHOUT ROWID;
+CREATE TABLE word (word TEXT PRIMARY KEY, files, names) WITHOUT ROWID;
 CREATE TABLE entry (id INTEGER PRIMARY KEY, type, body);
 CREATE TABLE vector (digest, path, sha, raw, unit);
 CREATE VIRTUAL TABLE posting USING fts5 (
-    words, content='', columnsize=0, tokenize="ascii tokenchars '+#'"
+    text, name, content='', columnsize=0, tokenize="ascii tokenchars '+#'"
 );
 CREATE VIRTUAL TABLE occurrence USING fts5vocab (posting, instance);
+CREATE VIRTUAL TABLE vocabulary USING fts5vocab (posting, col);
 CREATE VIRTUAL TABLE note_posting USING fts5 (
     words, content='', columnsize=0, tokenize="porter ascii tokenchars '+#'"
 );
@@ -3685,6 +3700,7 @@ MENTION, DANGLING = -1, 0  # values of link.dest that are no file's id
 RACY_NS = 2 * 10**9  # a file this young may change again without its stamp showing it
 BATCH_FILES, BATCH_BYTES = 64, MIB // 2
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
+GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
 
 
@@ -3742,20 +3758,32 @@ class Stored(Record):
 # ---- Preparing files, in worker processes --------------------------------------------------------
 
 
+class Job(Record):
+    path: str
+    size: int
+    known: Sequence[str]  # the keys of the indexed contents that have the same size
+
+
+class Content(Record):
+    key: str  # the same for the same bytes in the same format
+    pin: Pin
+    data: bytes
+    problem: str = ""  # why there is no data
+
+
 class Prepared(Record):
     """A file, ready to be inserted."""
 
     file: File
+    names: Sequence[tuple[str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
-    aliases: Sequence[str] = ()
-    headings: str = ""
-    properties: str = ""
-    links: Sequence[tuple[object, ...]] = ()
+    links: Sequence[LinkRow] = ()
+    detail: Sequence[object] = (0, "", "", "")
 
 
 def pack(stored: Stored) -> bytes:
-    shape = json.dumps([stored.line_words, *stored.document[1:]], separators=(",", ":"))
+    shape = compact_json([stored.line_words, *stored.document[1:]])
     return zlib.compress(f"{shape}\n{stored.document.text}".encode(), 1)
 
 
@@ -3765,106 +3793,103 @@ def unpack(packed: bytes) -> Stored:
     except zlib.error as error:
         raise IndexDamaged from error
     line_words, sections, title, links, *rest = json.loads(shape)
-    sections, links = [Section(*x) for x in sections], [Link(*x) for x in links]
+    sections, links = list(map(Section._make, sections)), list(map(Link._make, links))
     return Stored(Document(text, sections, title, links, *rest), line_words)
 
 
 def fields_of(path: str, document: Document) -> list[str]:
     """The words of a file's BODY, NAMES and HEADINGS."""
-    stem = path.rpartition("/")[2] if not document.text else stem_of(path)
-    names = unique(map(spaced_words, [stem, document.title, *document.aliases]))
+    folder, _, name = path.rpartition("/")
+    names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     headings = [section.heading for section in document.sections if section.level]
-    around = [*headings, *document.tags, posixpath.dirname(path)]
-    return [spaced_words(document.text), "".join(names), spaced_words(" ".join(around))]
+    return [
+        spaced_words(document.text),
+        "".join(unique(spaced_words(names).split("\n"))),
+        spaced_words(" ".join([*headings, *document.tags, folder])),
+    ]
 
 
 def checksum_of(fields: Sequence[str]) -> int:
     return zlib.crc32("".join(fields).encode())
 
 
+def _link_row(path: str, place: int, link: Link) -> LinkRow:
+    """Only an image is found by the labels of links to it: for text they proved to be no help."""
+    kind, target, anchor, label, line, _, _, syntax, _ = link
+    if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
+        label = ""
+    key = None if kind in MENTION_KINDS else link_key(path, target)
+    return place, kind, target, anchor, label, line, syntax, key
+
+
 def prepare(file: File, document: Document) -> Prepared:
     fields = fields_of(file.path, document)
     line_words = [line.count(" ") for line in fields[BODY].split("\n")]
     title, tags = document.title or stem_of(file.path), "\n".join(document.tags)
-    file = file._replace(title=title, words=sum(line_words), problem=document.problem, tags=tags)
-    headings = fold("\n".join(s.heading for s in document.sections if s.heading != INTRO))
-    links = [
-        (
-            *link[:5],
-            link.syntax,
-            None if link.kind in MENTION_KINDS else link_key(file.path, link.target),
-        )
-        for link in document.links
-    ]
-    packed, properties = pack(Stored(document, line_words)), compact_json(dict(document.properties))
-    return Prepared(file, packed, fields, document.aliases, headings, properties, links)
+    headings = "\n".join([s.heading for s in document.sections if s.heading != INTRO])
+    properties = compact_json(dict(document.properties))
+    return Prepared(
+        file._replace(title=title, words=sum(line_words), problem=document.problem, tags=tags),
+        names_of(file.path, document.aliases),
+        pack(Stored(document, line_words)),
+        fields,
+        [_link_row(file.path, place, link) for place, link in enumerate(document.links)],
+        (checksum_of(fields), "\n".join(document.aliases), headings, properties),
+    )
 
 
-def distinct_words(fields: Sequence[str]) -> set[str]:
-    return set("".join(fields).split())
-
-
-def _read_for_index(location: str, path: str, size: int) -> tuple[Pin, str, bytes | str]:
-    """A file's pin, its raw hash, and its bytes or why they are not to be had."""
+def read_content(root: str, path: str, size: int) -> Content:
     try:
-        with open(location, "rb") as file:
+        with open(f"{root}/{path}", "rb", buffering=0) as file:
             if size <= MAX_FILE_BYTES:
                 data = file.read()
                 raw = sha256(data)
-                return pin_of(path, data, raw), raw, data
+                return Content(extension_of(path) + raw[:32], pin_of(path, data, raw), data, "")
             import hashlib
 
             digest = hashlib.sha256()
             for block in iter(lambda: file.read(MIB), b""):
                 digest.update(block)
-            raw = digest.hexdigest()
-            return Pin(path, raw), raw, f"over the limit of {MAX_FILE_BYTES // MIB} MiB"
     except OSError as error:
-        return Pin(path, ""), "unread " + path, f"cannot be read ({error.strerror})"
+        return Content(f"unread {path}", Pin(path, ""), b"", f"cannot be read ({error.strerror})")
+    raw = digest.hexdigest()
+    return Content(raw[:32], Pin(path, raw), b"", f"over the limit of {MAX_FILE_BYTES // MIB} MiB")
 
 
-def content_key(path: str, raw: str) -> str:
-    return extension_of(path) + raw[:32] if " " not in raw else raw
+def prepare_file(root: str, job: Job) -> Prepared:
+    path, extension = job.path, extension_of(job.path)
+    if extension not in FORMATS:
+        return Prepared(File(0, path, "", path, 0, "", "", "", "", ""), names_of(path, ()))
+    key, pin, data, problem = read_content(root, path, job.size)
+    file = File(0, path, FORMATS[extension].kind, "", 0, "", pin.sha, pin.raw, key, "")
+    if key in job.known:
+        return Prepared(file)
+    return prepare(file, name_only(problem) if problem else parse_document(data, extension))
 
 
-def prepare_batch(
-    root: str, batch: Sequence[tuple[str, int]], known: Collection[str]
-) -> tuple[list[Prepared], Counter[str]]:
-    """Read and parse some files, given with their sizes; count the files that have each word."""
-    prepared, counts = [], Counter()  # type: list[Prepared], Counter[str]
-    for path, size in batch:
-        entry = FORMATS.get(extension_of(path))
-        if not entry:
-            prepared.append(Prepared(File(0, path, "", path, 0, "", "", "", "", "")))
-            continue
-        pin, raw, data = _read_for_index(os.path.join(root, path), path, size)
-        file = File(0, path, entry.kind, "", 0, "", pin.sha, pin.raw, content_key(path, raw), "")
-        if file.content in known:
-            prepared.append(Prepared(file))
-            continue
-        document = (
-            name_only(data) if isinstance(data, str) else parse_document(data, extension_of(path))
-        )
-        prepared.append(prepare(file, document))
-        counts.update(distinct_words(prepared[-1].fields))
-    return prepared, counts
+def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
+    return [prepare_file(root, job) for job in batch]
 
 
-def _batches(files: Iterable[tuple[str, int]]) -> list[list[tuple[str, int]]]:
-    batches: list[list[tuple[str, int]]] = []
-    total = 0
-    for path, size in files:
-        if not batches or len(batches[-1]) >= BATCH_FILES or total >= BATCH_BYTES:
-            batches.append([])
-            total = 0
-        batches[-1].append((path, size))
-        total += size if extension_of(path) in FORMATS else 0
-    return batches
+def _weight(job: Job) -> int:
+    """About how much work a file is, in bytes of text."""
+    extension = extension_of(job.path)
+    return job.size // (50 if extension in IMAGE_EXTENSIONS else 1) if extension in FORMATS else 0
+
+
+def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    batch, total = [], 0
+    for job in jobs:
+        batch.append(job)
+        total += _weight(job)
+        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    yield from [batch] if batch else []
 
 
 def _start_worker() -> None:
     """A worker leaves Ctrl-C to its parent, and does not outlive it."""
-    import gc
     import multiprocessing
     import signal
     import threading
@@ -3875,7 +3900,7 @@ def _start_worker() -> None:
             parent.join()
             os._exit(1)
 
-    gc.set_threshold(50_000)
+    gc.set_threshold(GC_THRESHOLD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch_parent, daemon=True).start()
 
@@ -3885,25 +3910,22 @@ def worker_count() -> int:
     return min(cores or 1, 8)
 
 
-def prepare_all(
-    root: str, files: Sequence[tuple[str, int]], known: frozenset[str]
-) -> Iterator[tuple[list[Prepared], Counter[str]]]:
+def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
     """Prepared batches, in order: from all cores if that pays and works, else from this one."""
-    batches, workers = deque(_batches(files)), worker_count()
-    size = sum(size for path, size in files if extension_of(path) in FORMATS)
-    if workers > 1 and len(batches) > 1 and size >= PARALLEL_BYTES:
+    batches, workers = deque(_batches(jobs)), worker_count()
+    if workers > 1 and len(batches) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
         from concurrent.futures import ProcessPoolExecutor
 
-        with suppress(OSError, RuntimeError, ImportError, NotImplementedError):
-            with ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
-                running: deque[Any] = deque()
-                while batches:
-                    for batch in islice(batches, len(running), 3 * workers):
-                        running.append(pool.submit(prepare_batch, root, batch, known))
-                    yield running.popleft().result()
-                    batches.popleft()
+        no_workers = suppress(OSError, RuntimeError, ImportError)
+        with no_workers, ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
+            running: deque[Any] = deque()
+            while batches:  # only a few at a time, so that memory stays bounded
+                for batch in islice(batches, len(running), 4 * workers):
+                    running.append(pool.submit(prepare_batch, root, batch))
+                yield running.popleft().result()
+                batches.popleft()
     for batch in batches:
-        yield prepare_batch(root, batch, known)
+        yield prepare_batch(root, batch)
 
 
 # ---- Opening -------------------------------------------------------------------------------------
@@ -4063,8 +4085,8 @@ class Index:
                 self.db.execute("COMMIT")
             finally:
                 self.db.rollback()
+                self.mark_checked(checked)
                 self.db.execute("BEGIN")
-            self.mark_checked(checked)
 
     def checked_at(self) -> int:
         """When the files were last compared with the index.
@@ -4083,10 +4105,10 @@ class Index:
         row = self.db.execute(query, values).fetchone()
         return row and row[0]
 
-    def _column(self, query: str, *values: object) -> list[Any]:
+    def column(self, query: str, *values: object) -> list[Any]:
         return [row[0] for row in self.db.execute(query, values)]
 
-    def _among(self, query: str, values: Iterable[object]) -> Iterator[Any]:
+    def among(self, query: str, values: Iterable[object]) -> Iterator[Any]:
         """The rows of a query whose `IN ()` is filled with the values, however many."""
         remaining = iter(values)
         for some in iter(lambda: list(islice(remaining, 500)), []):
@@ -4114,14 +4136,14 @@ class Index:
         return [File(*row) for row in rows]
 
     def files_by_id(self, ids: Iterable[int]) -> dict[int, File]:
-        return {row[0]: File(*row) for row in self._among("SELECT * FROM file WHERE id IN ()", ids)}
+        return {row[0]: File(*row) for row in self.among("SELECT * FROM file WHERE id IN ()", ids)}
 
     def paths(self, ids: Iterable[int]) -> dict[int, str]:
-        return dict(self._among("SELECT id, path FROM file WHERE id IN ()", ids))
+        return dict(self.among("SELECT id, path FROM file WHERE id IN ()", ids))
 
     def hashes(self, paths: Iterable[str]) -> dict[str, Pin]:
         query = "SELECT path, sha, raw FROM file WHERE kind != '' AND path IN ()"
-        return {row[0]: Pin(*row) for row in self._among(query, paths)}
+        return {row[0]: Pin(*row) for row in self.among(query, paths)}
 
     def pins_with_sha(self, sha: str) -> list[Pin]:
         return [
@@ -4142,7 +4164,7 @@ class Index:
             paths = ", ".join(file.path for file in found[:8]) + ", …" * (len(found) > 8)
             raise WikimapError(f"{name} could be {paths}; give its path")
         if not found:
-            near = self._column(
+            near = self.column(
                 "SELECT path FROM name JOIN file ON id = file WHERE key >= ? AND kind != '' LIMIT 200",
                 well_formed(name_key(slashed)[:2]),
             )
@@ -4178,7 +4200,7 @@ class Index:
         ).fetchone()
 
     def newest_files(self, count: int) -> list[File]:
-        paths = self._column("SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?", 50 * count)
+        paths = self.column("SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?", 50 * count)
         files = (self.file(path) for path in paths)
         return list(islice((file for file in files if file and file.kind), count))
 
@@ -4214,9 +4236,10 @@ class Index:
         )
         return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
 
-    def labels(self, file: File) -> list[str]:
-        """What the links to a file call it."""
-        return str(self._value("SELECT labels FROM detail WHERE id = ?", file.id) or "").split("\n")
+    def labels(self, image: int) -> list[str]:
+        """The alt texts of the links to an image."""
+        labels = self._value("SELECT labels FROM alt_text WHERE id = ?", image)
+        return labels.split("\n") if labels else []
 
     def filtered(self, name: str, value: str) -> set[int]:
         """The files whose title (or an alias), path, heading, tag or type has a folded value."""
@@ -4248,21 +4271,21 @@ class Index:
     def holders(self, words: Iterable[str], as_prefix: bool = False) -> set[int]:
         """The files that have all of some words in one field."""
         query = " AND ".join(f'"{word}"' + "*" * as_prefix for word in words)
-        return {row // FIELDS for row in self._column("SELECT rowid FROM posting(?)", query)}
+        return {row // FIELDS for row in self.column("SELECT rowid FROM posting(?)", query)}
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
         """How many files have each word; words that none has are left out."""
-        return dict(self._among("SELECT word, files FROM word WHERE word IN ()", words))
+        return dict(self.among("SELECT word, max(files, 1) FROM word WHERE word IN ()", words))
 
     def words_starting(self, prefix: str) -> dict[str, int]:
-        query = "SELECT word, files FROM word WHERE word BETWEEN ? AND ?"
+        query = "SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?"
         return dict(self.db.execute(query, (prefix, prefix + LAST_CHARACTER)))
 
     def words_containing(self, parts: Sequence[str], shortest: int, longest: int) -> dict[str, int]:
         """The words of about the same script as the parts that contain one of them."""
         block = ord(parts[0][0]) & ~0xFF
         tests = " OR ".join(["instr(word, ?)"] * len(parts))
-        query = f"SELECT * FROM word WHERE word BETWEEN ? AND ? AND ({tests}) AND length(word) BETWEEN ? AND ?"
+        query = f"SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ? AND ({tests}) AND length(word) BETWEEN ? AND ?"
         return dict(
             self.db.execute(
                 query, (chr(block or 48), chr(block + 0x100), *parts, shortest, longest)
@@ -4287,9 +4310,25 @@ class Index:
 
     # Links
 
-    def resolver(self) -> Resolver:
-        query = "SELECT path, alias FROM name JOIN file ON id = file WHERE key = ?"
-        return Resolver(lambda key: self.db.execute(query, (well_formed(key),)).fetchall())
+    def resolver(self, ids: dict[str, int] | None = None, everything: bool = False) -> Resolver:
+        """It notes the ids of the files that it meets. For many links, read `everything` at once."""
+        query = "SELECT key, path, alias, id FROM name JOIN file ON id = file"
+        loaded = defaultdict(list)
+        for row in self.db.execute(query) if everything else ():
+            loaded[row[0]].append(row)
+
+        def lookup(key: str) -> Iterator[tuple[str, str]]:
+            rows = (
+                loaded[key]
+                if everything
+                else self.db.execute(query + " WHERE key = ?", (well_formed(key),))
+            )
+            for _, path, alias, file_id in rows:
+                if ids is not None:
+                    ids[path] = file_id
+                yield path, alias
+
+        return Resolver(lookup)
 
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
@@ -4330,15 +4369,15 @@ class Index:
 
     def pages_without_links(self, inbound: bool) -> list[str]:
         """The documents, images aside, that no other file links to, or that link to no other."""
-        test = (
-            "dest = id AND source != id" if inbound else "source = id AND +dest > 0 AND dest != id"
-        )
-        query = f"SELECT path FROM file WHERE kind NOT IN ('', 'image') AND NOT EXISTS (SELECT 1 FROM link WHERE {test})"
-        return sorted(self._column(query))
+        end = "dest" if inbound else "source"
+        query = f"""
+            SELECT path FROM file WHERE kind NOT IN ('', 'image')
+            AND id NOT IN (SELECT {end} FROM link WHERE dest > 0 AND dest != source)"""
+        return sorted(self.column(query))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
         """The files that have a link with one of some name keys."""
-        return {row[0] for row in self._among("SELECT source FROM link WHERE key IN ()", keys)}
+        return {row[0] for row in self.among("SELECT source FROM link WHERE key IN ()", keys)}
 
     def requirements(self) -> dict[str, list[str]]:
         """The files that mention each requirement ID."""
@@ -4352,19 +4391,19 @@ class Index:
     def entries(self, kind: str) -> list[Any]:
         return json.loads(
             "["
-            + ",".join(self._column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind))
+            + ",".join(self.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind))
             + "]"
         )
 
     def entries_by_id(self, ids: Iterable[int]) -> dict[int, Any]:
         return {
             row: json.loads(body)
-            for row, body in self._among("SELECT id, body FROM entry WHERE id IN ()", ids)
+            for row, body in self.among("SELECT id, body FROM entry WHERE id IN ()", ids)
         }
 
     def notes_with(self, word: str, as_prefix: bool = False) -> list[int]:
         """The rows that have a word of the same stem: 2 * entry id, plus 1 for the insight."""
-        return self._column("SELECT rowid FROM note_posting(?)", f'"{word}"' + "*" * as_prefix)
+        return self.column("SELECT rowid FROM note_posting(?)", f'"{word}"' + "*" * as_prefix)
 
     def store_entries(self, entries: Iterable[tuple[str, object, Sequence[str]]]) -> None:
         """Replace the folded log. An entry is its type, its JSON value and its texts to search."""
@@ -4408,30 +4447,25 @@ class Index:
 
 
 def refresh(
-    index: Index,
-    patterns: Sequence[str] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    index: Index, patterns: Sequence[str] | None = None, progress: Progress | None = None
 ) -> Changes:
     """Bring the index in line with the files.
 
     `patterns` are ignored besides the vault's own; they hold until others are given.
     """
-    began, saved = time.time_ns(), index.state("patterns")
-    patterns = json.loads(saved or "[]") if patterns is None else list(patterns)
+    began = time.time_ns()
+    patterns = json.loads(index.state("patterns") or "[]") if patterns is None else list(patterns)
     walk = Walk(index.vault, patterns)
-    horizon = index.checked_at() - RACY_NS
-    young = [
-        path for path, stamp in walk.files.items() if stamp[2] >= horizon or stamp[1] >= horizon
-    ]
-    stamps, changes = index.stamps(), Changes(0, 0, walk)
-    hidden = [
-        path for path in young if stamps.get(path) == walk.files[path] and _has_changed(index, path)
-    ]
+    found, horizon = walk.files, index.checked_at() - RACY_NS
+    young = [path for path, stamp in found.items() if stamp[2] >= horizon or stamp[1] >= horizon]
+    hidden = [path for path in young if _has_hidden_change(index, path, found[path])]
     state = {"patterns": json.dumps(patterns), "ignored": json.dumps(sorted(walk.ignored))}
-    if hidden or stamps != walk.files or any(index.state(key) != state[key] for key in state):
+    is_current = index.state("listing") == walk.digest() or index.stamps() == found
+    changes = Changes(0, 0, walk)
+    if hidden or not is_current or any(index.state(key) != state[key] for key in state):
         with index.writing():
-            changes = Refresh(index, walk).run(hidden, progress)
-            for key, value in state.items():
+            changes = Refresh(index).run(walk, hidden, progress)
+            for key, value in {**state, "listing": walk.digest(), "map": None}.items():
                 index.set_state(key, value)
     if young:
         index.mark_checked(began)
@@ -4439,214 +4473,229 @@ def refresh(
     return changes
 
 
-def _has_changed(index: Index, path: str) -> bool:
-    """Whether a file's bytes differ from the indexed ones, whatever its stamp says."""
-    file = index.file(path)
+def _has_hidden_change(index: Index, path: str, stamp: tuple[int, int, int]) -> bool:
+    """Whether a file's bytes differ from the indexed ones although its stamp does not."""
+    file = index.stamp(path) == stamp and index.file(path)
     if not file or not file.kind:
         return False
-    size = index.stamp(path)[0]
-    return (
-        content_key(path, _read_for_index(index.vault.on_disk(path), path, size)[1]) != file.content
-    )
+    return read_content(index.vault.root, path, stamp[0]).key != file.content
+
+
+class WordWriter:
+    """Keeps the postings, and the table of words, in step with the files."""
+
+    def __init__(self, index: Index) -> None:
+        self.db = index.db
+        self.is_first_build = not index.file_count()  # then SQLite counts the words, at the end
+        self._in_texts: Counter[str] = Counter()
+        self._in_names: Counter[str] = Counter()
+
+    def write(self, rows: Iterable[tuple[int, str]], delete: bool = False) -> None:
+        """Add or delete rows of words. FTS5 is fastest when their numbers only ever rise."""
+        command, values = "delete" if delete else None, []
+        for row, words in rows:
+            is_text = row % FIELDS == BODY
+            if words:
+                values.append((command, row, words * is_text, words * (not is_text)))
+            if not self.is_first_build:
+                counts = self._in_texts if is_text else self._in_names
+                (counts.subtract if delete else counts.update)(set(words.split()))
+        self.db.executemany(
+            "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)", values
+        )
+
+    def finish(self) -> None:
+        if self.is_first_build:
+            self.db.execute(
+                """REPLACE INTO word SELECT term, sum(doc * (col = 'text')), sum(doc * (col = 'name'))
+                FROM vocabulary GROUP BY term"""
+            )
+        words = sorted({*self._in_texts, *self._in_names})
+        changes = [(word, self._in_texts[word], self._in_names[word]) for word in words]
+        self.db.executemany(
+            """INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
+            DO UPDATE SET files = files + excluded.files, names = names + excluded.names""",
+            (change for change in changes if change[1] or change[2]),
+        )
+        self.db.executemany(
+            "DELETE FROM word WHERE word = ? AND files <= 0 AND names <= 0",
+            (change[:1] for change in changes if change[1] < 0 or change[2] < 0),
+        )
+
+
+class LinkWriter:
+    """Keeps names and links in step. Links wait until every name is known."""
+
+    def __init__(self, index: Index) -> None:
+        self.index, self.db = index, index.db
+        self._names: set[tuple[str, int, str]] = set()  # those that came or went
+        self._waiting: list[tuple[int, str, Sequence[LinkRow]]] = []  # source id and path, links
+        self.relabelled: set[int] = set()  # the files that gained or lost a link with a label
+
+    def add(self, files: Sequence[tuple[int, Prepared]]) -> None:
+        names = [(key, id_, alias) for id_, prepared in files for key, alias in prepared.names]
+        self.db.executemany("INSERT INTO name VALUES (?, ?, ?)", names)
+        self._names.symmetric_difference_update(names)
+        self._waiting += [(id_, prepared.file.path, prepared.links) for id_, prepared in files]
+
+    def remove(self, file: File, aliases: Sequence[str]) -> None:
+        names = [(key, file.id, alias) for key, alias in names_of(file.path, aliases)]
+        self.db.executemany("DELETE FROM name WHERE key = ? AND file = ? AND alias = ?", names)
+        self._names.symmetric_difference_update(names)
+        labelled = "SELECT dest FROM link WHERE source = ? AND label != ''"
+        self.relabelled.update(self.index.column(labelled, file.id))
+        self.db.execute("DELETE FROM link WHERE source = ?", (file.id,))
+
+    def finish(self) -> None:
+        """Insert the new links, and resolve again the old ones whose name came or went."""
+        query = """
+            SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax, key
+            FROM link JOIN file ON id = source WHERE key IN ()"""
+        keys = sorted({key for key, _, _ in self._names})
+        for dest, source, path, *link in list(self.index.among(query, keys)):
+            self._waiting.append((source, path, [tuple(link)]))
+            self.relabelled.add(dest)
+        self.db.executemany(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
+
+    def _resolved(self) -> Iterator[tuple[object, ...]]:
+        ids: dict[str, int] = {}
+        resolver = self.index.resolver(ids, everything=len(self._waiting) > 8 * BATCH_FILES)
+        for source, path, links in self._waiting:
+            for link in links:
+                _, _, target, _, label, _, syntax, key = link
+                found = key is not None and resolver.resolve(path, target, syntax, key)
+                if not found:
+                    yield source, *link, DANGLING if found is None else MENTION, ""
+                    continue
+                dest = ids[found.path] if target else source
+                self.relabelled.update([dest] if label else ())
+                yield source, *link, dest, found.how
 
 
 class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
-    def __init__(self, index: Index, walk: Walk) -> None:
-        self.index, self.db, self.walk = index, index.db, walk
-        self.lengths = index.word_counts()
-        self.counts: Counter[str] = Counter()  # the change in how many files have each word
-        self.names: set[tuple[str, int, str]] = set()  # the names that came or went
-        self.links: list[Any] = []  # waiting to be resolved, once all names are known
-        self.relabel: set[int] = set()  # the files whose inbound links changed
+    def __init__(self, index: Index) -> None:
+        self.index, self.db = index, index.db
+        self.words, self.links = WordWriter(index), LinkWriter(index)
+        self.lengths = index.word_counts() or array("I", [0])
         self.released: set[str] = set()  # the contents that may have lost their last file
 
-    def run(self, hidden: Iterable[str], progress: Callable[[int, int], None] | None) -> Changes:
-        index, found = self.index, self.walk.files
-        stamps = index.stamps()
-        gone = [file for file in map(index.file, sorted(stamps.keys() - found.keys())) if file]
+    def run(self, walk: Walk, hidden: Iterable[str], progress: Progress | None) -> Changes:
+        found, stamps = walk.files, self.index.stamps()
+        gone = sorted(filter(None, map(self.index.file, stamps.keys() - found.keys())))
         suspects = sorted({path for path in found if stamps.get(path) != found[path]}.union(hidden))
-        if len(suspects) > BATCH_FILES:
-            self.db.execute("PRAGMA cache_size = -32000")
-            with suppress(sqlite3.OperationalError):  # fewer, larger segments are faster to write
-                self.db.execute(
-                    "INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", (32 * MIB,)
-                )
-        for file in sorted(gone):
+        jobs = self._jobs({path: found[path][0] for path in suspects})
+        if len(jobs) > BATCH_FILES:
+            self._prepare_for_bulk()
+        for file in gone:
             self._remove(file)
             self._forget(file)
-        known = frozenset(index._column("SELECT key FROM content"))
         changed = done = 0
-        for batch, counts in prepare_all(
-            index.vault.root, [(path, found[path][0]) for path in suspects], known
-        ):
-            self.counts.update(counts)
-            changed += self._store(batch)
+        for batch in prepare_all(self.index.vault.root, jobs):
+            changed += self._store(batch, stamps)
             done += len(batch)
             if progress:
-                progress(done, len(suspects))
+                progress(done, len(jobs))
         self.db.executemany(
-            "REPLACE INTO seen VALUES (?, ?, ?, ?)", [(path, *found[path]) for path in suspects]
+            "REPLACE INTO seen VALUES (?, ?, ?, ?)", ((path, *found[path]) for path in suspects)
         )
         self._finish()
-        return Changes(changed, sum(1 for file in gone if file.kind), self.walk)
+        return Changes(changed, sum(1 for file in gone if file.kind), walk)
 
-    def _store(self, batch: list[Prepared]) -> int:
+    def _jobs(self, sizes: dict[str, int]) -> list[Job]:
+        known = defaultdict(list)
+        query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
+        for size, key in self.index.among(query, set(sizes.values())):
+            known[size].append(key)
+        return [Job(path, size, known.get(size, ())) for path, size in sizes.items()]
+
+    def _prepare_for_bulk(self) -> None:
+        self.db.execute("PRAGMA cache_size = -32000")
+        with suppress(sqlite3.OperationalError):  # fewer, larger segments are faster to write
+            self.db.execute(
+                "INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", (32 * MIB,)
+            )
+
+    def _store(self, batch: Sequence[Prepared], seen: Collection[str]) -> int:
         """Replace the files of a batch whose content changed. Returns how many are indexed."""
         changed = []
         for prepared in batch:
-            old = self.index.file(prepared.file.path)
-            if not old or old.content != prepared.file.content:
-                changed.append((old.id if old else 0, self._complete(prepared)))
-                if old:
-                    self._remove(old)
-        for file_id, prepared in changed:
-            self._insert(file_id or max(1, len(self.lengths)), prepared)
+            file = prepared.file
+            old = self.index.file(file.path) if file.path in seen else None
+            if old and old.content == file.content:
+                continue
+            if file.kind and not prepared.packed:  # renamed or copied: we have its content
+                prepared = prepare(file, self.index.document(file))
+            if old:
+                self._remove(old)
+            else:
+                self.lengths.append(0)
+            changed.append((old.id if old else len(self.lengths) - 1, prepared))
+        self._insert(sorted(changed, key=itemgetter(0)))
         return sum(1 for _, prepared in changed if prepared.file.kind)
 
-    def _complete(self, prepared: Prepared) -> Prepared:
-        """Fill in a renamed or copied file from the content that the index already has."""
-        if prepared.packed or not prepared.file.kind:
-            return prepared
-        prepared = prepare(prepared.file, self.index.document(prepared.file))
-        self.counts.update(distinct_words(prepared.fields))
-        return prepared
-
-    def _post(
-        self, file_id: int, fields: Iterable[tuple[int, str]], command: str | None = None
-    ) -> None:
-        rows = [(command, file_id * FIELDS + field, words) for field, words in fields if words]
-        self.db.executemany("INSERT INTO posting (posting, rowid, words) VALUES (?, ?, ?)", rows)
-
-    def _insert(self, file_id: int, prepared: Prepared) -> None:
-        db, file = self.db, prepared.file
-        db.execute("INSERT INTO file VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (file_id, *file[1:]))
-        labels = self.index._value("SELECT labels FROM detail WHERE id = ?", file_id) or ""
-        detail = (
-            checksum_of(prepared.fields),
-            labels,
-            "\n".join(prepared.aliases),
-            prepared.headings,
-            prepared.properties,
+    def _insert(self, files: Sequence[tuple[int, Prepared]]) -> None:
+        insert = self.db.executemany
+        insert(
+            f"INSERT INTO file VALUES ({', '.join('?' * 10)})",
+            [(id_, *new.file[1:]) for id_, new in files],
         )
-        db.execute("REPLACE INTO detail VALUES (?, ?, ?, ?, ?, ?)", (file_id, *detail))
-        self.lengths.extend([0] * (file_id + 1 - len(self.lengths)))
-        if file.kind:
-            db.execute(
-                "INSERT OR IGNORE INTO content VALUES (?, ?)", (file.content, prepared.packed)
-            )
-        names = [(key, file_id, name.alias) for key, name in names_of(file.path, prepared.aliases)]
-        db.executemany("INSERT OR IGNORE INTO name VALUES (?, ?, ?)", names)
-        self.names.symmetric_difference_update(set(names))
-        self.links += [
-            (file_id, place, file.path, *link) for place, link in enumerate(prepared.links)
-        ]
-        self._post(file_id, enumerate(prepared.fields))
-        self.lengths[file_id] = file.words
+        insert(
+            "INSERT INTO detail VALUES (?, ?, ?, ?, ?)", [(id_, *new.detail) for id_, new in files]
+        )
+        contents = [(new.file.content, new.packed) for _, new in files if new.packed]
+        insert("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
+        self.links.add(files)
+        self.words.write(row for id_, new in files for row in enumerate(new.fields, id_ * FIELDS))
+        for id_, new in files:
+            self.lengths[id_] = new.file.words
 
     def _remove(self, file: File) -> None:
         """Take out all that came from a file's content. Its id and labels stay."""
-        db, aliases = self.db, ()  # type: sqlite3.Connection, Sequence[str]
+        document = self.index.document(file) if file.kind else Document()
         if file.kind:
-            document = self.index.document(file)
-            fields, aliases = fields_of(file.path, document), document.aliases
+            fields = fields_of(file.path, document)
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
-            if checksum_of(fields) != self.index._value(
+            if [checksum_of(fields)] != self.index.column(
                 "SELECT checksum FROM detail WHERE id = ?", file.id
             ):
                 raise IndexDamaged
-            self._post(file.id, enumerate(fields), "delete")
-            self.counts.subtract(distinct_words(fields))
+            self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
-        names = [(key, file.id, name.alias) for key, name in names_of(file.path, aliases)]
-        db.executemany("DELETE FROM name WHERE key = ? AND file = ? AND alias = ?", names)
-        self.names.symmetric_difference_update(set(names))
-        self.relabel.update(
-            self.index._column("SELECT dest FROM link WHERE source = ? AND label != ''", file.id)
-        )
-        db.execute("DELETE FROM link WHERE source = ?", (file.id,))
-        db.execute("DELETE FROM file WHERE id = ?", (file.id,))
+        self.links.remove(file, document.aliases)
+        for table in "file", "detail":
+            self.db.execute(f"DELETE FROM {table} WHERE id = ?", (file.id,))
 
     def _forget(self, file: File) -> None:
-        self._post(file.id, [(LABELS, spaced_words(" ".join(self.index.labels(file))))], "delete")
-        self.db.execute("DELETE FROM detail WHERE id = ?", (file.id,))
+        self._set_labels(file.id, "")
         self.db.execute("DELETE FROM seen WHERE path = ?", (file.path,))
         self.lengths[file.id] = 0
 
+    def _set_labels(self, file_id: int, labels: str) -> None:
+        old, row = "\n".join(self.index.labels(file_id)), file_id * FIELDS + LABELS
+        if labels != old:
+            self.words.write([(row, spaced_words(old))], delete=True)
+            self.words.write([(row, spaced_words(labels))])
+            self.db.execute("REPLACE INTO alt_text VALUES (?, ?)", (file_id, labels))
+
     def _finish(self) -> None:
-        db = self.db
-        self._resolve_links()
-        self._update_labels()
-        counts = sorted(item for item in self.counts.items() if item[1])
-        db.executemany(
-            "INSERT INTO word VALUES (?, ?) ON CONFLICT (word) DO UPDATE SET files = files + excluded.files",
-            counts,
+        index = self.index
+        self.links.finish()
+        images = index.among(
+            "SELECT id FROM file WHERE kind = 'image' AND id IN ()", self.links.relabelled
         )
-        db.executemany(
-            "DELETE FROM word WHERE word = ? AND files <= 0",
-            [(word,) for word, change in counts if change < 0],
-        )
-        unused = "DELETE FROM content WHERE key = ? AND NOT EXISTS (SELECT 1 FROM file WHERE content = ?)"
-        db.executemany(unused, [(key, key) for key in sorted(self.released)])
-        self.index.set_state("lengths", self.lengths.tobytes())
-        self.index.set_state(
-            "files", self.index._value("SELECT count(*) FROM file WHERE content > ''")
-        )
-        self.index.set_state("map", None)
-
-    def _resolve_links(self) -> None:
-        """Insert the new links, and resolve again the old ones whose name has new rivals."""
-        query = """
-            SELECT source, place, path, link.kind, target, anchor, label, line, syntax, key, dest
-            FROM link JOIN file ON id = source WHERE key IN ()"""
-        for row in list(self.index._among(query, sorted({key for key, _, _ in self.names}))):
-            self.links.append(row[:-1])
-            self.relabel.add(row[-1])
-        resolver = self.index.resolver()
-        known: dict[tuple[str, str, str], tuple[int, str]] = {}
-
-        def ends(source: int, path: str, target: str, syntax: str) -> tuple[int, str]:
-            if not target:
-                return source, "relative"
-            question = path.rpartition("/")[0], target, syntax
-            if question not in known:
-                found = resolver.resolve(path, target, syntax)
-                dest = found and self.index._value("SELECT id FROM file WHERE path = ?", found.path)
-                known[question] = (dest, found.how) if found else (DANGLING, "")
-            return known[question]
-
-        def rows() -> Iterator[tuple[object, ...]]:
-            for source, place, path, kind, target, anchor, label, line, syntax, key in self.links:
-                dest, how = (MENTION, "") if key is None else ends(source, path, target, syntax)
-                if label:
-                    self.relabel.add(dest)
-                yield source, place, kind, target, anchor, label, line, syntax, key, dest, how
-
-        self.db.executemany("REPLACE INTO link VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
-
-    def _update_labels(self) -> None:
-        """Index each file by what the links to it call it: alt texts, and the words of links."""
-        query = "SELECT DISTINCT label FROM link WHERE dest = ? AND source != dest AND label != '' ORDER BY 1"
-        changed = []
-        for file_id, old in sorted(
-            self.index._among(
-                "SELECT id, labels FROM detail JOIN file USING (id) WHERE kind != '' AND id IN ()",
-                self.relabel,
-            )
-        ):
-            labels = self.index._column(query, file_id)
-            new = "\n".join(label for label in labels if not label.replace("x", "").isdigit())
-            if new != old:
-                changed.append((file_id, old, new))
+        labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
+        for (image,) in sorted(images):
+            self._set_labels(image, "\n".join(index.column(labels, image)))
+        self.words.finish()
         self.db.executemany(
-            "UPDATE detail SET labels = ? WHERE id = ?",
-            [(new, file_id) for file_id, _, new in changed],
+            """DELETE FROM content WHERE key = ?
+            AND NOT EXISTS (SELECT 1 FROM file WHERE content = key)""",
+            zip(sorted(self.released)),
         )
-        for file_id, old, _ in changed:
-            self._post(file_id, [(LABELS, spaced_words(old))], "delete")
-        for file_id, _, new in changed:
-            self._post(file_id, [(LABELS, spaced_words(new))])
+        index.set_state("lengths", self.lengths.tobytes())
+        index.set_state("files", index.column("SELECT count(*) FROM file WHERE content > ''")[0])
 
 
 # ==================================================================================================
@@ -5393,7 +5442,7 @@ def files_with_phrase(index: Index, phrase: str) -> set[int]:
             "\n".join(
                 [
                     stem_of(file.path),
-                    *index.labels(file)[: None if file.kind == "image" else 0],
+                    *index.labels(file.id),
                     file.title,
                     index.document(file).text,
                 ]
@@ -5412,10 +5461,10 @@ def allowed_files(index: Index, filters: Sequence[tuple[str, str]]) -> set[int] 
             raise WikimapError(f"there is no type:{value}; the types are {', '.join(KINDS)}")
         if name != "not":
             allowed &= index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
-        elif value.isalnum() and not is_unspaced(value):
+        elif value.isalnum() and len(words_of(value)) == 1:
             family = [
                 word
-                for word, weight in relatives(index, fold(value)).items()
+                for word, weight in relatives(index, words_of(value)[0]).items()
                 if weight >= SAME_STEM
             ]
             allowed -= {file for word in family for file in index.holders([word])}
@@ -5613,7 +5662,8 @@ PASSAGE_LUCK = 0.12  # the longer a document, the likelier that some passage mat
 NEAR_WORDS, NEAR_WEIGHT = 4, 0.3  # for neighbours in the query that stay neighbours in the text
 JOINED_WEIGHT = 1.5  # the same, for the parts of an identifier
 FEEDBACK_FILES, FEEDBACK_WORDS, FEEDBACK_WEIGHT = 4, 12, 0.3
-WEAK_CONFIDENCE = 0.06
+SHORT_QUERY_TERMS = 3
+WEAK_CONFIDENCE = 0.21
 
 
 class Term:
@@ -5742,7 +5792,9 @@ class Phrasing:
         counts = index.frequencies(entry.word for sought, _ in found for entry in sought)
         everything = [entry for sought, _ in found for entry in sought]
         limit = (
-            max(COMMON_FILES, COMMON_SHARE * self.corpus.size) if len(everything) > 3 else math.inf
+            max(COMMON_FILES, COMMON_SHARE * self.corpus.size)
+            if len(everything) > SHORT_QUERY_TERMS
+            else math.inf
         )
         wanted = [e for e in everything if e.weight and counts.get(e.word, 0) <= limit]
         if not any(entry.family for entry in wanted):  # nothing else to go on
@@ -5894,10 +5946,22 @@ class Phrasing:
                     count + SATURATION
                 )
 
+    @cached_property
+    def _searched(self) -> list[Match]:
+        return [match for match in self.matches if match.terms or match.keyword.is_phrase]
+
     def coverage(self, file: int) -> tuple[int, int]:
         """How many of the keywords that were searched for a file has, and how many there are."""
-        searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
-        return sum(file in match.files for match in searched), len(searched)
+        return sum(file in match.files for match in self._searched), len(self._searched)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether files were found, but none with every keyword."""
+        having = sorted((match.files for match in self._searched), key=len)
+        if not having or not self.documents:
+            return False
+        found = (file for file in having[0] if file in self.documents)
+        return not any(all(file in files for files in having) for file in found)
 
     @cached_property
     def is_weak(self) -> bool:
@@ -5906,15 +5970,26 @@ class Phrasing:
         if not scores or not self.terms:
             return not scores
         ranked = self.corpus.best({file: scores[file] for file in self.passages}, 5)
-        found, total = self.coverage(ranked[0])
-        if found == total or (
-            total <= 3 and any(not (match.df or match.repaired) for match in self.matches)
-        ):
-            return found < total
+        main = [term for match in self.matches for term in match.terms]
+        if len(main) <= SHORT_QUERY_TERMS:
+            found, keywords = self.coverage(ranked[0])
+            return found < keywords
         share = self.passages[ranked[0]].score / sum(term.weight for term in self.terms)
-        lead = 1 - (scores[ranked[4]] / scores[ranked[0]] if len(ranked) == 5 else 0.5)
-        self.confidence = share, lead
+        lead = 1 - scores[ranked[4]] / scores[ranked[0]] if len(ranked) == 5 else 0.6
         return share * lead < WEAK_CONFIDENCE
+
+    def explanation(self, file: int) -> Json:
+        terms = {
+            term.word: {"weight": round(term.weight, 2), "uses": round(term.counts[file], 2)}
+            for term in self.terms
+            if file in term.counts
+        }
+        return {
+            "document": round(self.documents.get(file, 0.0), 2),
+            "passage": round(self.passages.get(file, Passage(0.0, 0)).score, 2),
+            "feedback": round(self.feedback.get(file, 0.0), 2),
+            "terms": terms,
+        }
 
 
 def _having(terms: Sequence[Term]) -> Collection[int]:
@@ -5983,15 +6058,15 @@ def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
 
-EXCERPT_CHARS = (1150, 750, 550, 330, 300, 260, 240, 220, 200)  # by rank; the last goes on
+EXCERPT_CHARS = 450  # for each result on average; the likelier a result, the larger its share
+MIN_EXCERPT_CHARS, MAX_EXCERPT_CHARS = 100, 3000
+SHARE_POWER = 8  # a result with 0.9 of the best score is under half as likely
 EXCERPT_LINE_CHARS = 240  # a longer line is taken sentence by sentence
 CONTEXT_RESULTS, CONTEXT_LINES = 3, 2
-EXCERPT_SPOTS = 8  # the places in a document that are looked at closely
-NEARBY_WORTH, NEARBY_WORDS, HEADING_WORTH = (
-    0.6,
-    25,
-    0.4,
-)  # of a term that is not in the piece itself
+# What a term gives to a piece when it stands nearby (halving with distance) or in its heading.
+NEARBY_WORTH, NEARBY_WORDS, HEADING_WORTH = 0.8, 40, 0.4
+LOCAL_RARITY = 0.3
+FAINT_SHARE = 0.15  # of the best piece's score: a piece with less is not worth its characters
 SENTENCE = r".{20,300}?(?:[.!?;] |[。！？]|$)|.{1,200}[!-\u0dff]{0,100}"
 
 
@@ -6017,12 +6092,11 @@ def cut_around(line: str, column: int, width: int) -> str:
     return line[start : start + width]
 
 
-def excerpt_shares(count: int, total: float | None = None) -> list[int]:
-    """The characters for the excerpts of each result; scaled to a total, if one is given."""
-    shares = [EXCERPT_CHARS[min(rank, len(EXCERPT_CHARS) - 1)] for rank in range(count)]
-    return (
-        shares if total is None else [max(60, int(share * total / sum(shares))) for share in shares]
-    )
+def excerpt_shares(scores: Sequence[float], total: float) -> list[int]:
+    """Divide characters among results by how likely each is to be the one that is wanted."""
+    odds = [(score / scores[0]) ** SHARE_POWER for score in scores]
+    spare = max(0.0, total - MIN_EXCERPT_CHARS * len(scores)) / (sum(odds) or 1)
+    return [min(MAX_EXCERPT_CHARS, MIN_EXCERPT_CHARS + int(spare * share)) for share in odds]
 
 
 class Excerpter:
@@ -6031,152 +6105,145 @@ class Excerpter:
     def __init__(self, index: Index, file: File, ranking: Ranking) -> None:
         self.document, line_words = index.load(file)
         self.lines = self.document.text.split("\n")
-        self.starts = [0, *accumulate(line_words)]
+        self.starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self.section_lines = [section.line for section in self.document.sections]
-        # A term that is all over this document says little about where to look in it.
+        self.body_line = self.document.text.count("\n", 0, frontmatter_end(self.document.text)) + 1
         terms = unique(term for phrasing in ranking.phrasings for term in phrasing.terms)
-        found = [(term, term.places(file.id)) for term in terms]
-        self.terms = [
-            (term.weight / len(places) ** 0.15, places) for term, places in found if places
-        ]
+        found = [(term.weight, term.places(file.id)) for term in terms]
+        # A term that is all over this document says little about where to look in it.
+        self.terms = [(weight / len(at) ** LOCAL_RARITY, at) for weight, at in found if at]
 
-    def _line_of(self, offset: int) -> int:
-        return bisect_right(self.starts, offset)
-
-    def _spots(self) -> list[int]:
-        """The offsets around which most of the query is found."""
-        step = NEARBY_WORDS
+    def _spots(self, count: int) -> list[int]:
+        """The offsets around which most of the query is found; without any, the body's start."""
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
         for weight, places in sorted(self.terms, key=itemgetter(0), reverse=True):
             best: dict[int, float] = {}
             for at, closeness in places:
-                for window in at // step, at // step - 1:
+                for window in at // NEARBY_WORDS, at // NEARBY_WORDS - 1:
                     centres.setdefault(window, at)
                     best[window] = max(closeness, best.get(window, 0.0))
             for window, closeness in best.items():
                 scores[window] += weight * closeness
-        return unique(
-            centres[window]
-            for window in sorted(scores, key=lambda window: (-scores[window], window))
-        )[:EXCERPT_SPOTS]
+        windows = sorted(scores, key=lambda window: (-scores[window], window))
+        spots = unique(centres[window] for window in windows)[:count]
+        return spots or [self.starts[self.body_line - 1]]
 
-    def _pieces(self, line: int) -> list[Piece]:
+    def _pieces(self, line: int) -> Iterator[Piece]:
         text, word = self.lines[line - 1], self.starts[line - 1]
-        if len(text) <= EXCERPT_LINE_CHARS:
-            return [Piece(line, 0, len(text), word, self.starts[line])] if text.strip() else []
-        pieces = []
-        for sentence in pattern(SENTENCE).finditer(text):
-            pieces.append(
-                Piece(line, *sentence.span(), word, word + spaced_words(sentence[0]).count(" "))
-            )
-            word = pieces[-1].end_word
-        return pieces
+        if len(text) > EXCERPT_LINE_CHARS:
+            for sentence in pattern(SENTENCE).finditer(text):
+                first, word = word, word + spaced_words(sentence[0]).count(" ")
+                yield Piece(line, *sentence.span(), first, word)
+        elif text.strip():
+            yield Piece(line, 0, len(text), word, self.starts[line])
+
+    def _candidates(self, chars: int) -> list[Piece]:
+        """The pieces around the best spots, in order. More room is worth a wider look."""
+        spots = sorted(self._spots(2 + chars // 100))
+        reach = min(2 * NEARBY_WORDS, 10 + chars // 12)
+        lines: set[int] = set()
+        for at in spots:
+            first, last = (bisect_right(self.starts, max(0, at + d)) for d in (-reach, reach))
+            lines.update(range(first, min(last, len(self.lines), first + 4 * reach) + 1))
+        return [
+            piece
+            for piece in chain.from_iterable(map(self._pieces, sorted(lines)))
+            if bisect_left(spots, piece.first_word - reach)
+            < bisect_right(spots, piece.end_word + reach)
+        ]
 
     def _score(self, piece: Piece) -> tuple[float, bool]:
         """A piece's worth, and whether a term is in the piece itself."""
-        section = bisect_right(self.section_lines, piece.line) - 1
-        heading = self.section_lines[section]
-        has_heading = self.document.sections[section].level > 0
+        line, _, _, first, end = piece
+        section = self.document.sections[bisect_right(self.section_lines, line) - 1]
+        section_start = self.starts[section.line - 1]
+        heading_end = self.starts[section.line] if section.level else section_start
         score, has_term = 0.0, False
         for weight, places in self.terms:
-            best, at = 0.0, bisect_left(places, (piece.first_word,))
-            for offset, closeness in places[max(0, at - 1) : at + 4]:
-                distance = max(piece.first_word - offset, offset - piece.end_word + 1, 0)
-                has_term = has_term or not distance
-                if offset >= self.starts[heading - 1]:
-                    best = max(
-                        best,
-                        closeness
-                        * (NEARBY_WORTH * 2 ** (-distance / NEARBY_WORDS) if distance else 1),
-                    )
-            at = bisect_left(places, (self.starts[heading - 1],))
-            if has_heading and at < len(places) and places[at][0] < self.starts[heading]:
-                best = max(best, HEADING_WORTH * places[at][1])
+            best, at = 0.0, bisect_left(places, (first,))
+            for offset, closeness in places[max(0, at - 1) : at + 3]:
+                if first <= offset < end:
+                    best, has_term = max(best, closeness), True
+                elif offset >= section_start:
+                    distance = first - offset if offset < first else offset - end
+                    best = max(best, closeness * NEARBY_WORTH * 0.5 ** (distance / NEARBY_WORDS))
+                if offset >= end:
+                    break
+            if best < HEADING_WORTH:
+                at = bisect_left(places, (section_start,))
+                if at < len(places) and places[at][0] < heading_end:
+                    best = max(best, HEADING_WORTH * places[at][1])
             score += weight * best
-        is_heading = has_heading and piece.line == heading  # the result names it anyway
-        return score * (
-            0.6 if is_heading else 1 if piece.end_word - piece.first_word > 2 else 0.8
-        ), has_term
+        if first < heading_end or line < self.body_line:  # the result names its heading anyway
+            score *= 0.6
+        return score, has_term
 
-    def blocks(
-        self, chars: int, context: int, most: int = 4, whole_context: bool = False
-    ) -> list[Block]:
-        """Verbatim blocks of about `chars` in all, best first, with lines of context if they fit."""
-        spots = self._spots() or [
-            self.starts[self.document.text.count("\n", 0, frontmatter_end(self.document.text))]
-        ]
-        reach = max(context, 1 if chars < 400 else 3)
-        lines = {
-            n
-            for at in map(self._line_of, spots)
-            for n in range(max(1, at - reach), min(len(self.lines), at + reach) + 1)
-        }
-        pieces = [piece for line in sorted(lines) for piece in self._pieces(line)]
-        close = 3 * NEARBY_WORDS * max(1, context)
-        pieces = [
-            p
-            for p in pieces
-            if whole_context
-            and len(self.lines[p.line - 1]) <= EXCERPT_LINE_CHARS
-            or any(p.first_word - close <= at < p.end_word + close for at in spots)
-        ]
-        scores = {piece: self._score(piece) for piece in pieces}
-        ranked = sorted(pieces, key=lambda piece: -scores[piece][0])
-        ranked.sort(
-            key=lambda piece, best=next((p for p in ranked if scores[p][1]), None): piece != best
-        )  # type: ignore[misc]
-        chosen: list[Piece] = []
-        for piece in ranked:
-            is_context = any(
-                abs(piece.line - other.line) <= context
-                for other in chosen
-                if scores[other][1] or other is chosen[0]
-            )
-            is_strong = scores[piece][0] >= 0.45 * scores[ranked[0]][0] and (
-                scores[piece][1] or bool(context)
-            )
-            fits = piece.end - piece.start <= chars and len(self._grouped([*chosen, piece])) <= most
-            if not chosen or (fits and (is_context or (is_strong and not whole_context))):
+    def blocks(self, chars: int, context: int) -> list[Block]:
+        """Verbatim blocks of about `chars` in all, best first.
+
+        The best piece comes with as much of some lines of context as fits.
+        """
+        scores = {piece: self._score(piece) for piece in self._candidates(chars)}
+        ranked = sorted(scores, key=lambda piece: -scores[piece][0])
+        if not ranked:
+            return []
+        best = next((piece for piece in ranked if scores[piece][1]), ranked[0])
+        around = [piece for piece in ranked if context and abs(piece.line - best.line) <= context]
+        floor = FAINT_SHARE * scores[best][0]
+        chosen = []
+        for piece in unique([best, *around, *(p for p in ranked if scores[p][0] > floor)]):
+            size = piece.end - piece.start + 2
+            if size <= chars or not chosen:
                 chosen.append(piece)
-                chars -= piece.end - piece.start + 1
-        return [
-            self._block(group, chosen)
-            for group in sorted(
-                self._grouped(chosen), key=lambda group: min(map(chosen.index, group))
-            )
-        ]
+                chars -= size
+        order = {piece: place for place, piece in enumerate(chosen)}
+        groups = [(min(group, key=order.__getitem__), group) for group in self._grouped(chosen)]
+        groups.sort(key=lambda entry: order[entry[0]])
+        return [self._block(group[0], group[-1], focus) for focus, group in groups]
+
+    def with_lines(self, block: Block, count: int) -> Block:
+        """A one-piece block with whole lines around it, as far as they are not long."""
+        first = last = block.focus
+        while (
+            first > max(1, block.focus - count) and len(self.lines[first - 2]) <= MAX_EXCERPT_CHARS
+        ):
+            first -= 1
+        while (
+            last < min(len(self.lines), block.focus + count)
+            and len(self.lines[last]) <= MAX_EXCERPT_CHARS
+        ):
+            last += 1
+        if not count or len(self.lines[block.focus - 1]) > MAX_EXCERPT_CHARS:
+            return block
+        return Block(first, last, block.focus, "\n".join(self.lines[first - 1 : last]).rstrip("\n"))
 
     def _grouped(self, pieces: Iterable[Piece]) -> list[list[Piece]]:
         """Pieces in runs that have nothing but white space between them."""
         groups: list[list[Piece]] = []
         for piece in sorted(pieces):
-            last = groups[-1][-1] if groups else piece
-            if piece.line == last.line:
-                is_next = piece.start == last.end
-            else:
-                is_next = (
-                    piece.line - last.line < 4
-                    and not piece.start
-                    and not "".join(
-                        [
-                            self.lines[last.line - 1][last.end : last.end + 9],
-                            *self.lines[last.line : piece.line - 1],
-                        ]
-                    ).strip()
-                )
-            if groups and is_next:
+            if groups and self._follows(groups[-1][-1], piece):
                 groups[-1].append(piece)
             else:
                 groups.append([piece])
         return groups
 
-    def _block(self, group: Sequence[Piece], chosen: list[Piece]) -> Block:
-        first, last = group[0], group[-1]
+    def _follows(self, before: Piece, piece: Piece) -> bool:
+        if piece.line == before.line:
+            return piece.start == before.end
+        if (
+            piece.start
+            or before.end < len(self.lines[before.line - 1])
+            or piece.line > before.line + 3
+        ):
+            return False
+        return not "".join(self.lines[before.line : piece.line - 1]).strip()
+
+    def _block(self, first: Piece, last: Piece, focus: Piece) -> Block:
         lines = self.lines[first.line - 1 : last.line]
         lines[-1] = lines[-1][: last.end]
         lines[0] = lines[0][first.start :]
-        return Block(first.line, last.line, min(group, key=chosen.index).line, "\n".join(lines))
+        return Block(first.line, last.line, focus.line, "\n".join(lines))
 
 
 # ---- Saved notes ---------------------------------------------------------------------------------
@@ -6267,134 +6334,92 @@ def found_notes(memory: Memory, ranking: Ranking) -> Json:
 
 
 class Display(Record):
-    count: int = 8
-    budget: int | None = None  # for the whole reply; None: a default share for each result
+    results: int = 8
+    budget: int | None = None  # for the whole reply; None: the usual share for each result
     context: int | None = None
     full: bool = False
     compact: bool = False
     explain: bool = False
 
 
-def _excerpts(
-    index: Index, file: File, ranking: Ranking, display: Display, place: int, chars: int
-) -> Json:
-    """The part of a result that shows where in the document the match is."""
-    excerpter, document = Excerpter(index, file, ranking), index.load(file).document
-    if display.compact:
-        blocks = [b._replace(first=b.focus) for b in excerpter.blocks(0, 0, most=1)]
-    elif display.context is not None:
-        blocks = excerpter.blocks(
-            MAX_TEXT_BYTES if not display.budget else chars, display.context, 1, whole_context=True
-        )
-    else:
-        blocks = excerpter.blocks(
-            chars,
-            CONTEXT_LINES if place < CONTEXT_RESULTS else 0,
-            4 if place < CONTEXT_RESULTS else 2,
-        )
-    blocks = blocks if any(phrasing.query.keywords for phrasing in ranking.phrasings) else []
+RESULT_FRAME = 140  # about how many characters a result takes besides its path and excerpts
+
+
+def _shown_blocks(excerpter: Excerpter, display: Display, place: int, chars: int) -> list[Block]:
+    if display.compact or display.context is not None:
+        context = 0 if display.compact else display.context or 0
+        return [excerpter.with_lines(block, context) for block in excerpter.blocks(0, 0)]
+    if display.full:
+        return excerpter.blocks(min(chars, EXCERPT_LINE_CHARS), 0)
+    if place < CONTEXT_RESULTS:
+        return excerpter.blocks(chars, CONTEXT_LINES)
+    return excerpter.blocks(chars, 0)
+
+
+def _result(ranking: Ranking, file: File, display: Display, place: int, chars: int) -> Json:
+    index = ranking.corpus.index
+    excerpter = Excerpter(index, file, ranking)
+    document, has_words = excerpter.document, any(p.query.keywords for p in ranking.phrasings)
+    blocks = _shown_blocks(excerpter, display, place, chars) if has_words else []
     position = document.section_at(blocks[0].focus if blocks else 1)
     first, last = document.section_lines(position)
-    matched, lines = (
-        [block.text for block in blocks],
-        [document.source_line(block.first) for block in blocks],
-    )
-    if file.kind == "image" and not excerpter.terms:
-        matched = [label for label in index.labels(file) if label][:3]
-        lines = [1] * len(matched)
-    result = {
+    result: Json = {
+        "path": file.path,
         "line": document.source_line(first),
         "heading": document.sections[position].heading,
-        "matched": matched,
-        "matched_lines": lines,
+        "score": round(ranking.scores[file.id], 3) if has_words else 1,
+        "matched": [block.text for block in blocks],
+        "matched_lines": [document.source_line(block.first) for block in blocks],
     }
+    if file.kind == "image" and not excerpter.terms:  # it was found by its name or alt texts
+        labels = [label for label in index.labels(file.id) if label][: 1 if display.compact else 3]
+        result.update(matched=labels, matched_lines=[1] * len(labels))
     if file.kind == "pdf" and result["heading"] != INTRO:
-        result["page"] = int(document.sections[position].heading.split()[1])
+        result["page"] = int(result["heading"].split()[1])
     if display.full:
         content = "\n".join(excerpter.lines[first - 1 : last]).rstrip()
         result["content"] = content[: chars if display.budget else None]
-        result.update(
-            {"omitted_chars": len(content) - chars}
-            if display.budget and len(content) > chars
-            else {}
-        )
+        if len(result["content"]) < len(content):
+            result["omitted_chars"] = len(content) - chars
+    if display.explain:
+        result["explain"] = [phrasing.explanation(file.id) for phrasing in ranking.phrasings]
     return result
 
 
-def _explanation(ranking: Ranking, file: File) -> list[Json]:
-    return [
-        {
-            "document": round(phrasing.documents.get(file.id, 0.0), 2),
-            "passage": round(phrasing.passages.get(file.id, Passage(0.0, 0)).score, 2),
-            "feedback": round(phrasing.feedback.get(file.id, 0.0), 2),
-            "terms": {
-                term.word: {"weight": round(term.weight, 2), "uses": round(term.counts[file.id], 2)}
-                for term in phrasing.terms
-                if file.id in term.counts
-            },
-        }
-        for phrasing in ranking.phrasings
-    ]
+def _results(ranking: Ranking, display: Display, room: float | None) -> list[Json]:
+    files = ranking.best(display.results)
+    if room is not None:
+        total = (room - sum(len(file.path) + RESULT_FRAME for file in files)) / 1.1
+    else:
+        total = len(files) * (MAX_EXCERPT_CHARS if display.budget == 0 else EXCERPT_CHARS)
+    shares = excerpt_shares(
+        [ranking.scores[file.id] for file in files], max(total, 1000 * (room is None))
+    )
+    is_fused = len(ranking.phrasings) > 1
+    tops = [set(ranking.corpus.best(part, RERANKED // 2)) for part in ranking.parts if is_fused]
+    results = []
+    for place, (file, chars) in enumerate(zip(files, shares)):
+        result = _result(ranking, file, display, place, chars)
+        found, keywords = ranking.phrasings[0].coverage(file.id)
+        if is_fused:
+            result["sources"] = f"{max(1, sum(file.id in top for top in tops))}/{len(tops)}"
+        elif found < keywords:
+            result["partial"] = f"{found}/{keywords}"
+        results.append(result)
+    return results
 
 
 def _phrasing_summary(phrasing: Phrasing) -> Json:
-    terms = [
-        {
-            "term": one_line(caseless(match.keyword.text)),
-            "df": match.df,
-            **({"repaired": match.repaired} if match.repaired else {}),
-        }
-        for match in phrasing.matches
-    ]
-    searched = sorted(
-        (m.files for m in phrasing.matches if m.terms or m.keyword.is_phrase), key=len
-    )
-    is_whole = not searched or any(
-        file in phrasing.documents and all(file in files for files in searched)
-        for file in searched[0]
-    )
+    terms = []
+    for match in phrasing.matches:
+        term = {"term": one_line(caseless(match.keyword.text)), "df": match.df}
+        terms.append({**term, "repaired": match.repaired} if match.repaired else term)
     return {
         "query": phrasing.query.text,
-        "partial": not is_whole and bool(phrasing.documents),
+        "partial": phrasing.is_partial,
         "weak": phrasing.is_weak,
         "terms": terms,
     }
-
-
-def _results(index: Index, ranking: Ranking, display: Display, room: float | None) -> list[Json]:
-    files, results = ranking.best(display.count), []
-    if room is not None:  # fewer results with something to show, rather than many with nothing
-        room = (room - sum(len(file.path) + 140 for file in files)) / (2 if display.full else 1.1)
-    shares = (
-        excerpt_shares(len(files), room)
-        if display.budget != 0
-        else [EXCERPT_CHARS[0] * 4] * len(files)
-    )
-    tops = (
-        [set(ranking.corpus.best(part, RERANKED // 2)) for part in ranking.parts]
-        if len(ranking.phrasings) > 1
-        else []
-    )
-    for place, (file, chars) in enumerate(zip(files, shares)):
-        shown = _excerpts(index, file, ranking, display, place, chars)
-        result = {
-            "path": file.path,
-            "line": 0,
-            "heading": "",
-            "score": round(ranking.scores[file.id], 3),
-            **shown,
-        }
-        found, total = ranking.phrasings[0].coverage(file.id)
-        if tops:
-            result["sources"] = f"{max(1, sum(file.id in top for top in tops))}/{len(tops)}"
-        elif found < total:
-            result["partial"] = f"{found}/{total}"
-        elif not total:
-            result["score"] = 1
-        results.append(
-            {**result, "explain": _explanation(ranking, file)} if display.explain else result
-        )
-    return results
 
 
 def search(
@@ -6405,22 +6430,20 @@ def search(
     summaries = list(map(_phrasing_summary, ranking.phrasings))
     reply = {**summaries[0], **found_notes(memory, ranking), "hybrid": bool(cosines)}
     if len(summaries) > 1:
-        reply.update(query=[s["query"] for s in summaries], fused=True, queries=summaries)
-        reply.update(
-            {key: all(summary[key] for summary in summaries) for key in ("partial", "weak")}
-        )
+        reply.update(query=[each["query"] for each in summaries], fused=True, queries=summaries)
+        reply.update({key: all(each[key] for each in summaries) for key in ("partial", "weak")})
     room = display.budget - len(compact_json(reply)) - 30 if display.budget else None
-    results = _results(memory.index, ranking, display, room)
+    results = _results(ranking, display, room)
     for result in results:
-        result.update(
-            {"cosine": round(cosines[result["path"]], 4) + 0.0} if result["path"] in cosines else {}
-        )
+        if result["path"] in cosines:
+            result["cosine"] = rounded_cosine(cosines[result["path"]])
     kept = len(results) if room is None else len(fitting(map(compact_json, results), room))
-    return {
-        **reply,
-        "results": results[:kept],
-        **({"omitted": len(results) - kept} if kept < len(results) else {}),
-    }
+    omitted = {"omitted": len(results) - kept} if kept < len(results) else {}
+    return {**reply, "results": results[:kept], **omitted}
+
+
+def rounded_cosine(cosine: float) -> float:
+    return round(cosine, 4) + 0.0  # and never -0.0
 
 
 # ==================================================================================================
@@ -8144,103 +8167,97 @@ def is_under(path: str, folder: str) -> bool:
 # ---- Context -------------------------------------------------------------------------------------
 
 CONTEXT_DOCUMENTS = 8
-CONTEXT_FRAME = 240  # characters for what surrounds the pieces of a reply
+CONTEXT_FRAME = 200  # characters for what surrounds the pieces of a reply
+EXCERPT_SHARE = 0.8  # of the budget goes to excerpts before any section is made whole
 
 
 class ContextBuilder:
-    """Fills a budget with cited pieces of documents, none of which overlap."""
+    """Fills a budget with one cited piece for each section: all of it, or its best blocks."""
 
     def __init__(self, index: Index, budget: float) -> None:
         self.index, self.left = index, budget
-        self.pieces: dict[tuple[str, int, int], Json] = {}
+        self._pieces: dict[tuple[File, int], Json] = {}  # by file and section
+        self._blocks: dict[tuple[File, int], list[Block]] = {}
 
-    def add(self, selection: Selection, limit: float, text: str = "", why: str = "match") -> bool:
-        """Add a selection, or a given part of it, in place of the pieces that it holds."""
-        path, first, last = selection.file.path, selection.first, selection.last
-        touched = [
-            key for key in self.pieces if key[0] == path and key[1] <= last and first <= key[2]
-        ]
-        if any(key[1] < first or last < key[2] for key in touched) or (touched and text):
-            return False
-        document, passage = (
-            self.index.load(selection.file).document,
-            passage_of(self.index, selection, math.inf),
-        )
-        start, end = document.section_lines(document.section_at(first))
-        piece = {key: passage[key] for key in ("path", "heading", "line", "end")}
-        piece.update(
-            text=text or passage["text"].strip("\n"),
-            whole=(first, last) == (start, end) and not text,
-            why=why,
-        )
-        cost = (
-            len(compact_json(piece))
-            + 1
-            - sum(len(compact_json(self.pieces[key])) + 1 for key in touched)
-        )
-        is_repeat = any(
-            other["text"] == piece["text"]
-            for key, other in self.pieces.items()
-            if key not in touched
-        )
-        if cost > min(limit, self.left) or is_repeat or not piece["text"]:
+    def afford(self, entry: Json, instead_of: Json | None = None) -> bool:
+        cost = len(compact_json(entry)) - (len(compact_json(instead_of)) if instead_of else -1)
+        if cost > self.left:
             return False
         self.left -= cost
-        for key in touched:
-            del self.pieces[key]
-        self.pieces[path, first, last] = piece
         return True
 
-    def add_section(self, file: File, line: int, limit: float, why: str = "match") -> bool:
+    def _put(self, file: File, position: int, blocks: list[Block], whole: bool, why: str) -> bool:
         document = self.index.load(file).document
-        return self.add(
-            Selection(file, *document.section_lines(document.section_at(line))), limit, why=why
-        )
+        piece = {
+            "path": file.path,
+            "heading": document.sections[position].heading,
+            "line": document.source_line(blocks[0].first),
+            "end": document.source_line(blocks[-1].last),
+            "text": "\n…\n".join(block.text for block in blocks),
+            "whole": whole,
+            "why": why,
+        }
+        others = (other for key, other in self._pieces.items() if key != (file, position))
+        if any(other["text"] == piece["text"] for other in others):
+            return True
+        is_kept = self.afford(piece, self._pieces.get((file, position)))
+        if is_kept:
+            self._pieces[file, position], self._blocks[file, position] = piece, blocks
+        return is_kept
+
+    def add_block(self, file: File, block: Block) -> None:
+        """A block that runs over a heading is shared out between its sections."""
+        document = self.index.load(file).document
+        lines = enumerate(block.text.split("\n"), block.first)
+        for position, group in groupby(lines, lambda line: document.section_at(line[0])):
+            numbers, texts = zip(*group)
+            part = Block(numbers[0], numbers[-1], numbers[0], "\n".join(texts).rstrip())
+            blocks = sorted([*self._blocks.get((file, position), ()), part])
+            if part.text:
+                self._put(file, position, blocks, False, "match")
+
+    def add_section(self, file: File, line: int, why: str = "match") -> bool:
+        document = self.index.load(file).document
+        position = document.section_at(line)
+        first, last = document.section_lines(position)
+        text = "\n".join(document.text.split("\n", last)[first - 1 : last]).rstrip()
+        return self._put(file, position, [Block(first, last, line, text)], True, why)
+
+    def pieces(self) -> list[Json]:
+        """Documents in the order that they came in; their sections in their own order."""
+        files = unique(file for file, _ in self._pieces)
+        keys = sorted(self._pieces, key=lambda key: (files.index(key[0]), key[1]))
+        return [self._pieces[key] for key in keys]
 
 
 def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json:
     """Notes first. Then the best excerpts, grown to whole sections as far as the budget goes."""
     index, ranking = memory.index, rank(memory.index, questions)
-    found = matching_notes(memory, ranking)[:MAX_NOTES]
     builder = ContextBuilder(index, (budget or math.inf) - CONTEXT_FRAME)
-    notes, omitted = [], 0
-    for note in (note_summary(note) for note in found if note.fresh):
-        is_kept = len(compact_json(note)) < builder.left
-        builder.left -= (len(compact_json(note)) + 1) * is_kept
-        notes += [note] * is_kept
-        omitted += not is_kept
+    found = found_notes(memory, ranking)
+    notes = {key: list(filter(builder.afford, listed)) for key, listed in found.items()}
+    omitted = sum(len(found[key]) - len(notes[key]) for key in found)
     room = min(builder.left, 4 * DEFAULT_BUDGET)
     files = ranking.best(max(1, min(CONTEXT_DOCUMENTS, int(room) // 600)))
+    shares = excerpt_shares([ranking.scores[file.id] for file in files], EXCERPT_SHARE * room)
     blocks = [
         (file, block)
-        for file, share in zip(files, excerpt_shares(len(files), 0.7 * room))
-        for block in Excerpter(index, file, ranking).blocks(share, 2)
+        for file, share in zip(files, shares)
+        for block in Excerpter(index, file, ranking).blocks(share, CONTEXT_LINES)
     ]
     for file, block in blocks:
-        is_added = builder.add_section(
-            file, block.focus, 1.25 * len(block.text) + 200 + len(file.path)
-        )
-        omitted += not (
-            is_added or builder.add(Selection(file, block.first, block.last), math.inf, block.text)
-        )
+        builder.add_block(file, block)
     for file, block in blocks:
-        builder.add_section(file, block.focus, math.inf)
-    for file in _linked_from(index, builder.pieces.values(), ranking):
-        for block in Excerpter(index, file, ranking).blocks(EXCERPT_LINE_CHARS, 0)[:1]:
-            omitted += not builder.add_section(file, block.focus, math.inf, "linked")
-    order = {file.path: place for place, file in enumerate(files)}
-    keys = sorted(builder.pieces, key=lambda key: (order.get(key[0], len(order)), key))
-    return {
-        "notes": notes,
-        "sections": [builder.pieces[key] for key in keys],
-        "weak": ranking.is_weak,
-        "omitted": omitted,
-    }
+        omitted += not builder.add_section(file, block.focus)
+    for file in _linked_from(index, builder.pieces(), ranking):
+        for block in Excerpter(index, file, ranking).blocks(0, 0):
+            omitted += not builder.add_section(file, block.focus, "linked")
+    return {**notes, "sections": builder.pieces(), "weak": ranking.is_weak, "omitted": omitted}
 
 
-def _linked_from(index: Index, pieces: Iterable[Json], ranking: Ranking) -> list[File]:
+def _linked_from(index: Index, pieces: Sequence[Json], ranking: Ranking) -> list[File]:
     """The few other documents that some pieces link to, best for the question first."""
-    pieces, linked = list(pieces), set()
+    linked: set[str] = set()
     for piece in pieces:
         links = index.links_from(index.find(piece["path"]))
         linked.update(
@@ -10348,7 +10365,7 @@ def show_context(reply: Json, args: Arguments) -> Iterator[str]:
         remark = " (linked)" if piece["why"] == "linked" else "" if piece["whole"] else " (excerpt)"
         yield from ("== {path}:{line}-{end} [{heading}]".format(**piece) + remark, piece["text"])
     yield from ["no results"] * (not reply["sections"] and not reply["omitted"])
-    yield from more(reply, "raise --budget")
+    yield from more(reply, "raise --budget for more whole sections")
     yield from _weak_hint(reply)
 
 
@@ -10688,7 +10705,7 @@ def show_embed_status(reply: Json, args: Arguments) -> Iterator[str]:
 def run_semsearch(session: Session, args: Arguments) -> Json:
     cosines = session.memory.cosines(session.vector(args.vector))
     ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: args.n or None]
-    return {"results": [{"path": path, "cosine": round(cosines[path], 4) + 0.0} for path in ranked]}
+    return {"results": [{"path": path, "cosine": rounded_cosine(cosines[path])} for path in ranked]}
 
 
 def show_semsearch(reply: Json, args: Arguments) -> list[str]:
@@ -12155,6 +12172,7 @@ def _run(argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (by default the process's own) and return its exit status."""
+    gc.set_threshold(GC_THRESHOLD)
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # the reader has seen enough; keep the last flush from complaining
