@@ -425,6 +425,11 @@ def caseless(name: str) -> str:
     return name.lower() if name.isascii() else composed(name).casefold()
 
 
+def letters_of(text: str) -> str:
+    """What a heading has in common with its anchors, and a question with its retyping."""
+    return "".join(filter(str.isalnum, fold(text)))
+
+
 def is_unspaced(word: str) -> bool:
     return word >= "\u0e00" and pattern(f"[{UNSPACED}]").match(word) is not None
 
@@ -3454,8 +3459,13 @@ class Walk:
 
     def digest(self) -> str:
         """If this is as it was, so is every name and stamp."""
-        names = zlib.crc32("\0".join(self.files).encode())
+        names = zlib.crc32("\0".join([*self.files, "", *self.ignored]).encode())
         return f"{names} {hash(tuple(self.files.values()))}"
+
+    def changed_since(self, when: int) -> list[str]:
+        return [
+            path for path, (_, mtime, ctime) in self.files.items() if mtime >= when or ctime >= when
+        ]
 
     def _visit(self, folder: str, git: list[Rule]) -> None:
         try:
@@ -3665,25 +3675,29 @@ INDEX_VERSION = 1  # raise it whenever the schema, a parser or the tokeniser cha
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
-CREATE TABLE seen (path TEXT PRIMARY KEY, size, mtime, ctime) WITHOUT ROWID;
+CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT) WITHOUT ROWID;
 CREATE TABLE file (
-    id INTEGER PRIMARY KEY, path TEXT UNIQUE, kind, title, words, problem, sha, raw, content, tags
+    id INTEGER PRIMARY KEY, path TEXT UNIQUE, kind TEXT, title TEXT, words INT, problem TEXT,
+    sha TEXT, raw TEXT, content TEXT, tags TEXT
 );
 CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
-CREATE TABLE detail (id INTEGER PRIMARY KEY, checksum, aliases, headings, properties);
-CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels);
-CREATE TABLE content (key TEXT UNIQUE, packed);
-CREATE TABLE name (key, file, alias, PRIMARY KEY (key, file, alias)) WITHOUT ROWID;
+CREATE TABLE detail (
+    id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT
+);
+CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
+CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
+CREATE TABLE name (key TEXT, file INT, alias TEXT, PRIMARY KEY (key, file, alias)) WITHOUT ROWID;
 CREATE TABLE link (
-    source, place, kind, target, anchor, label, line, syntax, key, dest, how,
-    PRIMARY KEY (source, place)
+    source INT, place INT, kind TEXT, target TEXT, anchor TEXT, label TEXT, line INT, syntax TEXT,
+    key TEXT, dest INT, how TEXT, PRIMARY KEY (source, place)
 ) WITHOUT ROWID;
 CREATE INDEX link_by_key ON link (key);
 CREATE INDEX link_by_dest ON link (dest);
-CREATE TABLE word (word TEXT PRIMARY KEY, files, names) WITHOUT ROWID;
-CREATE TABLE entry (id INTEGER PRIMARY KEY, type, body);
-CREATE TABLE vector (digest, path, sha, raw, unit);
+-- How many files have each word in their text, and how many of their other rows have it.
+CREATE TABLE word (word TEXT PRIMARY KEY, files INT, names INT) WITHOUT ROWID;
+CREATE TABLE entry (id INTEGER PRIMARY KEY, type TEXT, body TEXT);
+CREATE TABLE vector (digest TEXT, path TEXT, sha TEXT, raw TEXT, unit BLOB);
 CREATE VIRTUAL TABLE posting USING fts5 (
     text, name, content='', columnsize=0, tokenize="ascii tokenchars '+#'"
 );
@@ -3696,9 +3710,10 @@ CREATE VIRTUAL TABLE note_posting USING fts5 (
 # A file has a row of postings for each field: row = id * FIELDS + field.
 BODY, NAMES, HEADINGS, LABELS = range(4)
 FIELDS = 4
-MENTION, DANGLING = -1, 0  # values of link.dest that are no file's id
+DANGLING, MENTIONS = 0, {"req": -1, "code": -2}  # the values of link.dest that are no file's id
 RACY_NS = 2 * 10**9  # a file this young may change again without its stamp showing it
 BATCH_FILES, BATCH_BYTES = 64, MIB // 2
+BACKGROUND_FILES = 2000  # fewer are checked sooner than a process is forked
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
@@ -4200,15 +4215,12 @@ class Index:
         ).fetchone()
 
     def newest_files(self, count: int) -> list[File]:
-        paths = self.column("SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?", 50 * count)
-        files = (self.file(path) for path in paths)
-        return list(islice((file for file in files if file and file.kind), count))
+        paths = self.column("SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?", 4 * count)
+        return [file for file in map(self.file, paths) if file and file.kind][:count]
 
     def listing(self) -> list[tuple[str, str, str]]:
         """The path, title and tags of every indexed file."""
-        return self.db.execute(
-            "SELECT path, title, tags FROM file WHERE kind != '' ORDER BY path"
-        ).fetchall()
+        return sorted(self.db.execute("SELECT path, title, tags FROM file WHERE kind != ''"))
 
     def load(self, file: File, keep: bool = True) -> Stored:
         stored = self._stored.get(file.content)
@@ -4333,7 +4345,7 @@ class Index:
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
             SELECT origin.path, link.kind, target, anchor, line, syntax, ifnull(file.path, ''), how
-            FROM link JOIN file AS origin ON origin.id = source LEFT JOIN file ON file.id = dest
+            FROM link CROSS JOIN file AS origin ON origin.id = source LEFT JOIN file ON file.id = dest
             WHERE {condition} ORDER BY origin.path, place"""
         return [Reference(*row) for row in self.db.execute(query, values)]
 
@@ -4351,7 +4363,7 @@ class Index:
         return self._references("dest > 0 AND (anchor != '' OR how IN ('ambiguous', 'alias'))")
 
     def links_to_unindexed(self) -> list[Reference]:
-        return self._references("dest IN (SELECT id FROM file WHERE kind = '')")
+        return self._references("dest IN (SELECT id FROM file WHERE content = '')")
 
     def link_pairs(self) -> list[tuple[int, int]]:
         """The ids of source and destination, once for each pair of different files."""
@@ -4367,13 +4379,13 @@ class Index:
             ) ON id = dest WHERE kind NOT IN ('', 'image') ORDER BY sources DESC, path LIMIT ?"""
         return self.db.execute(query, (count,)).fetchall()
 
-    def pages_without_links(self, inbound: bool) -> list[str]:
+    def pages_without_links(self, inbound: bool, outbound: bool) -> list[str]:
         """The documents, images aside, that no other file links to, or that link to no other."""
-        end = "dest" if inbound else "source"
-        query = f"""
-            SELECT path FROM file WHERE kind NOT IN ('', 'image')
-            AND id NOT IN (SELECT {end} FROM link WHERE dest > 0 AND dest != source)"""
-        return sorted(self.column(query))
+        ends = ["dest = id AND +source != id"] * inbound + [
+            "source = id AND +dest > 0 AND +dest != id"
+        ] * outbound
+        tests = "".join(f" AND NOT EXISTS (SELECT 1 FROM link WHERE {end})" for end in ends)
+        return sorted(self.column(f"SELECT path FROM file WHERE kind NOT IN ('', 'image'){tests}"))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
         """The files that have a link with one of some name keys."""
@@ -4382,7 +4394,7 @@ class Index:
     def requirements(self) -> dict[str, list[str]]:
         """The files that mention each requirement ID."""
         found = defaultdict(list)
-        for mention in self._references("dest = ? AND link.kind = 'req'", MENTION):
+        for mention in self._references("dest = ?", MENTIONS["req"]):
             found[mention.target].append(mention.source)
         return dict(found)
 
@@ -4456,21 +4468,49 @@ def refresh(
     began = time.time_ns()
     patterns = json.loads(index.state("patterns") or "[]") if patterns is None else list(patterns)
     walk = Walk(index.vault, patterns)
-    found, horizon = walk.files, index.checked_at() - RACY_NS
-    young = [path for path, stamp in found.items() if stamp[2] >= horizon or stamp[1] >= horizon]
-    hidden = [path for path in young if _has_hidden_change(index, path, found[path])]
-    state = {"patterns": json.dumps(patterns), "ignored": json.dumps(sorted(walk.ignored))}
-    is_current = index.state("listing") == walk.digest() or index.stamps() == found
+    young = walk.changed_since(index.checked_at() - RACY_NS)
+    hidden = [path for path in young if _has_hidden_change(index, path, walk.files[path])]
+    state = {
+        "patterns": json.dumps(patterns),
+        "ignored": json.dumps(sorted(walk.ignored)),
+        "listing": walk.digest(),
+    }
     changes = Changes(0, 0, walk)
-    if hidden or not is_current or any(index.state(key) != state[key] for key in state):
+    if hidden or any(index.state(key) != state[key] for key in state):
         with index.writing():
             changes = Refresh(index).run(walk, hidden, progress)
-            for key, value in {**state, "listing": walk.digest(), "map": None}.items():
+            for key, value in {**state, "map": None}.items():
                 index.set_state(key, value)
     if young:
         index.mark_checked(began)
     index.is_checked = True
     return changes
+
+
+def check_in_background(index: Index) -> Callable[[], bool] | None:
+    """Start a look at a large vault's files on another core, where that is possible.
+
+    The function that is returned waits, and says whether the index is certainly current.
+    """
+    threading = sys.modules.get("threading")  # a process with threads must not fork
+    if sys.platform == "win32" or (threading and threading.active_count() > 1):
+        return None
+    if index.file_count() < BACKGROUND_FILES or worker_count() < 2:
+        return None
+    patterns, listing = json.loads(index.state("patterns")), index.state("listing")
+    horizon = index.checked_at() - RACY_NS
+    try:
+        child = os.fork()
+    except OSError:
+        return None
+    if not child:
+        is_current = False
+        try:
+            walk = Walk(index.vault, patterns)
+            is_current = walk.digest() == listing and not walk.changed_since(horizon)
+        finally:
+            os._exit(not is_current)
+    return lambda: os.waitpid(child, 0)[1] == 0
 
 
 def _has_hidden_change(index: Index, path: str, stamp: tuple[int, int, int]) -> bool:
@@ -4562,10 +4602,10 @@ class LinkWriter:
         resolver = self.index.resolver(ids, everything=len(self._waiting) > 8 * BATCH_FILES)
         for source, path, links in self._waiting:
             for link in links:
-                _, _, target, _, label, _, syntax, key = link
+                _, kind, target, _, label, _, syntax, key = link
                 found = key is not None and resolver.resolve(path, target, syntax, key)
                 if not found:
-                    yield source, *link, DANGLING if found is None else MENTION, ""
+                    yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
                 dest = ids[found.path] if target else source
                 self.relabelled.update([dest] if label else ())
@@ -5563,14 +5603,15 @@ def _respelling(index: Index, word: str, has_relatives: bool) -> str:
 
 def _retyped(index: Index, typed: str) -> str:
     """A word typed in the wrong keyboard mode, if it is absent and what it would be is not."""
-    other = other_keyboard(typed) if len(typed) >= (4 if typed.isascii() else 2) else ""
-    if not other or (other.isascii() and len(other) < 3):
-        return ""
     if typed.isascii():
-        is_absent = not index.words_starting(typed.lower())
-        return other if is_absent and len(other) > 1 and index.frequencies([other[:2]]) else ""
-    is_absent = not all(map(is_hangul, typed)) or not index.frequencies(words_of_run(typed)[:-1])
-    return other.lower() if is_absent and index.frequencies([other.lower()]) else ""
+        is_absent = len(typed) >= 4 and not index.frequencies([typed.lower()])
+        other = other_keyboard(typed) if is_absent else ""
+        is_present = len(other) > 1 and index.frequencies([other[:2]])
+        return other if is_present and not index.words_starting(typed.lower()) else ""
+    other = other_keyboard(typed).lower()
+    if len(typed) < 2 or len(other) < 3 or not index.frequencies([other]):
+        return ""
+    return "" if all(map(is_hangul, typed)) and index.frequencies([typed[:2]]) else other
 
 
 class Sought(Record):
@@ -6067,7 +6108,7 @@ CONTEXT_RESULTS, CONTEXT_LINES = 3, 2
 NEARBY_WORTH, NEARBY_WORDS, HEADING_WORTH = 0.8, 40, 0.4
 LOCAL_RARITY = 0.3
 FAINT_SHARE = 0.15  # of the best piece's score: a piece with less is not worth its characters
-SENTENCE = r".{20,300}?(?:[.!?;] |[。！？]|$)|.{1,200}[!-\u0dff]{0,100}"
+SENTENCE = r".{20,300}?(?:[.!?;] |[。！？]|$)|.{1,200}\S{0,100}"
 
 
 class Piece(Record):
@@ -6249,66 +6290,88 @@ class Excerpter:
 # ---- Saved notes ---------------------------------------------------------------------------------
 
 MAX_NOTES = 3
-NOTE_COVERAGE = 0.5  # of the query's weight, for a note to be an answer to it
+NOTES_EXAMINED = 30
+NOTE_COVERAGE = 0.6  # of the query's weight, for a note to answer it; each sign below adds to it
+TELLING_BONUS, SOURCE_BONUS = 0.07, 0.12  # for each telling word; for a source that is a top result
+INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.6  # of a word found in the insight alone; or found nowhere
+
+
+class NoteTerm(Record):
+    term: Term
+    weight: float
+    in_question: set[int]  # the entries of the notes that have it there
+    in_insight: set[int]
+    is_common: bool
+
+
+def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
+    word, total = term.word, corpus.size + note_count
+    rows = corpus.index.notes_with(word)
+    if len(word) > 4 and not rows:
+        rows = corpus.index.notes_with(word[: max(4, len(word) - 3)], as_prefix=True)
+    holders = len(term.counts) + len({row // 2 for row in rows})
+    weight = term_weight(word, max(holders, 2), 0, total + 20) * (1 if holders else UNKNOWN_WORTH)
+    return NoteTerm(
+        term,
+        weight if is_telling(word) else weight / 2,
+        {row // 2 for row in rows if not row % 2},
+        {row // 2 for row in rows if row % 2},
+        holders > max(10, 0.3 * total),
+    )
+
+
+def _note_share(terms: Sequence[NoteTerm], entry: int) -> float:
+    found = (
+        t.weight * (entry in t.in_question or INSIGHT_WORTH * (entry in t.in_insight))
+        for t in terms
+    )
+    return sum(found) / sum(term.weight for term in terms)
+
+
+def _is_subject(found: NoteTerm, entry: int, note: Note, sources: Collection[int]) -> bool:
+    """Whether a word is what a note is about, rather than one that any question has."""
+    term, places = found.term, (entry in found.in_question) + (entry in found.in_insight)
+    if found.is_common or not places:
+        return False
+    if not is_telling(term.word):
+        is_acronym = term.word.upper() in runs_of(f"{note.question} {note.insight}")
+        return is_acronym or term.word in note.tags or any(file in term.named for file in sources)
+    return places == 2 or len(term.word) > 6 or any(file in term.counts for file in sources)
+
+
+def _phrasing_notes(
+    memory: Memory, phrasing: Phrasing, top: Collection[int]
+) -> Iterator[tuple[float, Note]]:
+    note_count = memory.line_counts().get("note", 0)
+    searched = unique(term for match in phrasing.matches for term in match.terms)
+    terms = [_note_term(phrasing.corpus, term, note_count) for term in searched]
+    shares = {
+        entry: _note_share(terms, entry) for t in terms for entry in t.in_question | t.in_insight
+    }
+    best = sorted(shares, key=lambda entry: (-shares[entry], -entry))[:NOTES_EXAMINED]
+    for entry, record in memory.index.entries_by_id(best).items():
+        note = memory.note_from(record)
+        sources = {file.id for file in map(memory.index.file, note.sources) if file}
+        if phrasing.query.filters and not sources.intersection(phrasing.allowed or ()):
+            continue
+        subjects = sum(_is_subject(term, entry, note, sources) for term in terms)
+        is_verbatim = letters_of(note.question) == letters_of(phrasing.query.text)
+        if subjects or is_verbatim:
+            bonus = TELLING_BONUS * min(4, subjects - 1) + SOURCE_BONUS * bool(
+                sources.intersection(top)
+            )
+            yield shares[entry] + bonus + is_verbatim, note
 
 
 def matching_notes(memory: Memory, ranking: Ranking) -> list[Note]:
     """The notes that answer a query, best first; stale ones too, but none that is superseded."""
-    total, scores = memory.line_counts().get("note", 0), {}  # type: int, dict[int, float]
-    for phrasing in ranking.phrasings if total else ():
-        for entry, score in _note_scores(phrasing, total).items():
-            scores[entry] = max(score, scores.get(entry, 0.0))
-    best = sorted(scores, key=lambda entry: (-scores[entry], -entry))[: 10 * MAX_NOTES]
-    records, found = memory.index.entries_by_id(best), []
-    top = {file.path for file in ranking.best(3)} if best else set()
-    for entry in best:
-        note = memory.note_from(records[entry])
-        score = scores[entry] * (1.25 if top.intersection(note.sources) else 1)
-        allowed = ranking.phrasings[0].allowed if ranking.phrasings[0].query.filters else None
-        sources = filter(None, map(memory.index.file, note.sources))
-        if score >= NOTE_COVERAGE and (
-            allowed is None or any(file.id in allowed for file in sources)
-        ):
-            found.append((score, note))
-    found.sort(key=lambda entry: -entry[0])
-    return [note for score, note in found if score >= 0.7 * found[0][0]]
-
-
-def _note_scores(phrasing: Phrasing, total: int) -> dict[int, float]:
-    """Each note's share of the query, if it has at least one of the query's telling words."""
-    index, size = phrasing.corpus.index, phrasing.corpus.size
-    shares: dict[int, float] = defaultdict(float)
-    telling: Counter[int] = Counter()
-    mass = 0.0
-    terms = unique(term for match in phrasing.matches for term in match.terms)
-    for term in terms:
-        word = term.word
-        rows = index.notes_with(word)
-        rows += (
-            index.notes_with(word[: max(4, len(word) - 3)], as_prefix=True)
-            if len(word) > 4 and not rows
-            else []
-        )
-        notes = {row // 2: row % 2 for row in sorted(rows, reverse=True)}
-        files = len(term.counts) + len(notes)
-        weight = term_weight(word, max(files, 2), 0, size + total + 20) * (1 if files else 0.6)
-        weight *= 1 if is_telling(word) else 0.5
-        mass += weight
-        is_key = term.named or not word.isalpha() or is_unspaced(word) or len(word) > 4
-        for note, is_insight in notes.items():
-            shares[note] += weight * (0.85 if is_insight else 1)
-            is_stressed = (
-                len(terms) == 1
-                and is_insight + (2 * note + 1 in rows)
-                or (2 * note + 1 in rows and not is_insight)
-            )
-            if files <= max(5, 0.4 * (size + total)) or size < COMMON_FILES and is_key:
-                telling[note] += 2 if is_key or is_stressed and len(word) > 2 else len(word) == 4
-    return {
-        note: share / mass * (1 + 0.05 * min(8, telling[note] - 2))
-        for note, share in shares.items()
-        if telling[note] >= 2
-    }
+    if not memory.line_counts().get("note"):
+        return []
+    top = ranking.corpus.best(ranking.scores, 3)
+    found = [entry for p in ranking.phrasings for entry in _phrasing_notes(memory, p, top)]
+    found.sort(key=lambda entry: (-entry[0], -entry[1].id))
+    floor = max(NOTE_COVERAGE, 0.7 * min(1.0, found[0][0])) if found else 0
+    return list({note.key: note for score, note in found if score >= floor}.values())
 
 
 def note_summary(note: Note) -> Json:
@@ -6676,14 +6739,11 @@ def link_repairs(index: Index) -> Json:
     }
 
 
-def unlinked_pages(memory: Memory, inbound: bool) -> list[str]:
+def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) -> list[str]:
+    """The pages with no link in, none out, or, as 1.x means by orphans, neither."""
     joined = {path for edge in memory.fresh_edges() for path in (edge.src, edge.dst)}
-    return [path for path in memory.index.pages_without_links(inbound) if path not in joined]
-
-
-def isolated_pages(memory: Memory) -> list[str]:
-    """What 1.x calls orphans: pages with no link in and none out."""
-    return sorted(set(unlinked_pages(memory, True)).intersection(unlinked_pages(memory, False)))
+    pages = memory.index.pages_without_links(inbound, outbound)
+    return [path for path in pages if path not in joined]
 
 
 def health_of(memory: Memory) -> Json:
@@ -6702,7 +6762,7 @@ def health_of(memory: Memory) -> Json:
         "links": {
             "broken": len(broken),
             "unindexed": len(unindexed),
-            "orphans": len(isolated_pages(memory)),
+            "orphans": len(unlinked_pages(memory)),
         },
         "stale": {
             "notes": sum(not note.fresh for note in memory.current_notes()),
@@ -6712,15 +6772,10 @@ def health_of(memory: Memory) -> Json:
     }
 
 
-def anchor_key(heading: str) -> str:
-    """What a heading has in common with Obsidian's and GitHub's anchors for it."""
-    return "".join(filter(str.isalnum, fold(heading)))
-
-
 def heading_keys(heading: str) -> set[str]:
     """A heading may be named as it is written or as it is shown."""
     shown = pattern(r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>").sub("", heading)
-    return {anchor_key(heading), anchor_key(shown)}
+    return {letters_of(heading), letters_of(shown)}
 
 
 def find_heading(document: Document, anchor: str) -> int | None:
@@ -6735,10 +6790,10 @@ def find_heading(document: Document, anchor: str) -> int | None:
     found, end = -1, math.inf  # type: int, float
     for part in filter(None, anchor.split("#")):
         inside = [at for at in range(found + 1, len(names)) if document.sections[at].line <= end]
-        matches = [at for at in inside if anchor_key(part) in heading_keys(names[at])]
+        matches = [at for at in inside if letters_of(part) in heading_keys(names[at])]
         repeated = pattern(r"(.*)-(\d{1,3})").fullmatch(part)  # GitHub numbers the repeats
         if repeated and not matches:
-            matches = [at for at in inside if anchor_key(repeated[1]) in heading_keys(names[at])][
+            matches = [at for at in inside if letters_of(repeated[1]) in heading_keys(names[at])][
                 int(repeated[2]) :
             ]
         if not matches:
@@ -6827,7 +6882,7 @@ def _contradictions(memory: Memory) -> Iterator[Finding]:
 
 
 def _unlinked(memory: Memory, inbound: bool) -> Iterator[Finding]:
-    for path in unlinked_pages(memory, inbound):
+    for path in unlinked_pages(memory, inbound, outbound=not inbound):
         if (
             extension_of(path) == ".md"
             and stem_of(path).lower() not in SIGNPOST_PAGES
@@ -8166,9 +8221,9 @@ def is_under(path: str, folder: str) -> bool:
 
 # ---- Context -------------------------------------------------------------------------------------
 
-CONTEXT_DOCUMENTS = 8
+CONTEXT_DOCUMENTS = 5
 CONTEXT_FRAME = 200  # characters for what surrounds the pieces of a reply
-EXCERPT_SHARE = 0.8  # of the budget goes to excerpts before any section is made whole
+EXCERPT_SHARE = 0.85  # of the budget goes to excerpts before any section is made whole
 
 
 class ContextBuilder:
@@ -8396,7 +8451,7 @@ class MapWriter:
             )
         broken, unindexed = unresolved_links(self.index)
         health = [
-            self._count("orphan docs (no links in or out)", isolated_pages(self.memory), as_code),
+            self._count("orphan docs (no links in or out)", unlinked_pages(self.memory), as_code),
             self._count("broken links (target missing)", broken, self._place),
             self._count(
                 "links to unindexed files (on disk, not in the index)", unindexed, self._place
@@ -9911,7 +9966,8 @@ class Session:
         self.args, self.stdin = args, stdin
         self.has_written = False  # so that a command is not run again after healing the index
         self._index: Index | None = None
-        self._is_healing = False
+        self._is_healing = self._may_check_later = False
+        self._check: Callable[[], bool] | None = None
 
     @cached_property
     def vault(self) -> Vault:
@@ -9948,9 +10004,24 @@ class Session:
             return self._refreshed(self.borrow())
 
     def _refreshed(self, index: Index) -> Memory:
-        if not self.args.no_refresh or index.state("files") is None:
+        self._check = check_in_background(index) if self._may_check_later else None
+        if not (self._check or self.args.no_refresh) or index.state("files") is None:
             refresh(index, progress=show_progress)
         return Memory(index)
+
+    def beside_check(self, query: Callable[[], T]) -> T:
+        """Answer while another core checks the files; and again, if they turn out to differ."""
+        self._may_check_later = not self.args.no_refresh
+        try:
+            reply = query()
+        finally:
+            check, self._check, self._may_check_later = self._check, None, False
+            is_current = not check or check()
+        if is_current:
+            return reply
+        self.close()
+        self.vault.notices.clear()
+        return query()
 
     @property
     def index(self) -> Index:
@@ -10292,7 +10363,7 @@ def show_doctor(reply: Json, args: Arguments) -> Iterator[str]:
 def run_search(session: Session, args: Arguments) -> Json:
     vector = session.vector(args.hybrid) if args.hybrid else None
     display = Display(args.n, args.budget, args.context, args.full, args.compact, args.explain)
-    return search(session.memory, args.query, display, vector)
+    return session.beside_check(lambda: search(session.memory, args.query, display, vector))
 
 
 def _found_notes(reply: Json) -> Iterator[str]:
@@ -12190,6 +12261,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             printable("wikimap: " + " ".join(str(failure).split("\n"))),
         )
         return failure.status
+    finally:
+        if argv is None:  # the process is about to end: spare it a last search for cycles
+            gc.freeze()
 
 
 if __name__ == "__main__":
