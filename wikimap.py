@@ -45,7 +45,7 @@ import zlib
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice
 from operator import add, itemgetter
@@ -918,7 +918,8 @@ LINK_DEFINITION = (
 
 def _hidden(text: str, spans: Iterable[tuple[int, int]]) -> str:
     """The text with the given spans hidden; offsets stay as they are."""
-    pieces, at = [], 0
+    pieces: list[str] = []
+    at = 0
     for start, end in spans:
         pieces += text[at:start], HIDDEN * (end - start)
         at = end
@@ -926,7 +927,7 @@ def _hidden(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where the fenced code blocks are. One that is never closed ends with its quote or the text."""
+    """Where the fenced code blocks are. An unclosed one ends with its quote, or with the text."""
     if "```" not in text and "~~~" not in text:
         return
     padded, at = "\n" + text, 0
@@ -1240,13 +1241,13 @@ class Package:
                 local = key.rpartition(":")[2]
                 attributes[":" + local] = attributes[key]
                 attributes.setdefault(local, attributes[key])
-            emit(open_names[-1], attributes, "")
+            note(open_names[-1], attributes, "")
 
         def end(name: str) -> None:
-            emit("/" + open_names[-1], {}, "")
+            note("/" + open_names[-1], {}, "")
             open_names.pop()
 
-        def emit(name: str, attributes: dict[str, str], text: str) -> None:
+        def note(name: str, attributes: dict[str, str], text: str) -> None:
             if "Fallback" not in open_names and "rPh" not in open_names:
                 events.append(XmlEvent(name, attributes, text))
 
@@ -1256,7 +1257,7 @@ class Package:
         parser = expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.EndElementHandler = start, end
-        parser.CharacterDataHandler = lambda text: emit("", {"in": open_names[-1]}, text)
+        parser.CharacterDataHandler = lambda text: note("", {"in": open_names[-1]}, text)
         parser.EntityDeclHandler = refuse_entities
         for block in self._blocks(part):
             parser.Parse(block)
@@ -2159,18 +2160,23 @@ CMAP_CODECS = (
     ("B5", "cp950"),
     ("EUC", "euc_jp"),
 )
-# Stretches in which Adobe's character collections follow a national standard: its codec, and
-# for each stretch the first CID, the first character's bytes and the count.
-CID_STRETCHES = {
-    b"Japan1": (
-        "euc_jp",
-        (633, 0xA1A1, 108),
-        (780, 0xA3B0, 62),
-        (842, 0xA4A1, 169),
-        (1125, 0xB0A1, 6353),
-    ),
-    b"Korea1": ("euc_kr", (101, 0xA1A1, 163), (1086, 0xB0A1, 2350)),
-    b"GB1": ("gb2312", (96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763)),
+
+
+class CidCollection(Record):
+    """Where one of Adobe's character collections follows ASCII and a national standard."""
+
+    half_width: int  # the CID of its half-width space
+    codec: str
+    stretches: Sequence[tuple[int, int, int]]  # the first CID, its bytes, and how many follow
+
+
+JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
+GB_STRETCHES = (96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763)
+COLLECTIONS = {
+    b"Japan1": CidCollection(231, "euc_jp", JIS_STRETCHES),
+    b"Korea1": CidCollection(8094, "euc_kr", ((101, 0xA1A1, 163), (1086, 0xB0A1, 2350))),
+    b"GB1": CidCollection(813, "gb2312", GB_STRETCHES),
+    b"CNS1": CidCollection(13648, "", ()),
 }
 
 
@@ -2221,17 +2227,14 @@ def base_encoding(name: str) -> dict[int, str]:
 @lru_cache(maxsize=None)
 def collection_text(ordering: bytes) -> dict[int, str]:
     """The text of the everyday CIDs of an Adobe character collection."""
-    if ordering not in (*CID_STRETCHES, b"CNS1"):
+    if ordering not in COLLECTIONS:
         return {}
+    half_width, codec, stretches = COLLECTIONS[ordering]
     table = {cid: chr(cid + 31) for cid in range(1, 95)}
-    half_width = {b"Japan1": 231, b"Korea1": 8094, b"GB1": 813, b"CNS1": 13648}[ordering]
     table.update((half_width + at, chr(32 + at)) for at in range(ordering == b"GB1", 95))
-    codec, *stretches = CID_STRETCHES.get(ordering, ("",))
     for cid, first, count in stretches:
-        codes = (
-            code.to_bytes(2, "big") for code in range(first, 0xFF00) if 0xA0 < code & 255 < 255
-        )
-        characters = (code.decode(codec, "ignore") for code in codes)
+        codes = (code for code in range(first, 0xFF00) if 0xA0 < code & 255 < 255)
+        characters = (code.to_bytes(2, "big").decode(codec, "ignore") for code in codes)
         table.update(enumerate(islice(filter(None, characters), count), cid))
     return table
 
@@ -2245,7 +2248,8 @@ class CMap:
         self.spaces: list[tuple[bytes, bytes]] = []  # the lowest and highest code of each length
         self.parent = ""
         self._allowance = allowance
-        parser, operands = PdfParser(data, 0, allowance), []
+        parser = PdfParser(data, 0, allowance)
+        operands: list[Any] = []
         while parser.at < len(data):
             value = parser.value()
             if isinstance(value, PdfKeyword):
@@ -2344,7 +2348,7 @@ def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[
 
 def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, str]:
     """The text of each glyph that the font's Unicode tables name; the lowest code wins."""
-    found = {}
+    found: dict[int, str] = {}
     for (platform, encoding), glyphs in tables.items():
         if platform == 0 or (platform, encoding) in ((3, 1), (3, 10)):
             codes = sorted(glyphs, key=lambda code: (0x2E80 <= code < 0x2FE0, code), reverse=True)
@@ -2366,14 +2370,20 @@ HELVETICA_WIDTHS = (
     "722 778 667 778 722 667 611 722 667 944 667 667 611 278 278 278 469 556 333 556 556 500 556 "
     "556 278 556 556 222 222 500 222 833 556 556 556 556 333 500 278 556 500 722 500 500 500"
 )
-HELVETICA_BOLD_LOWER = "556 611 556 611 556 333 611 611 278 278 556 278 889 611 611 611 611 389 556 333 611 556 778 556 556 500"
+HELVETICA_BOLD_LOWER = (
+    "556 611 556 611 556 333 611 611 278 278 556 278 889 611 611 611 611 389 556 333 611 556 778 "
+    "556 556 500"
+)
 TIMES_WIDTHS = (
     "250 333 408 500 500 833 778 180 333 333 500 564 250 333 250 278 500 500 500 500 500 500 500 "
     "500 500 500 278 278 564 564 564 444 921 722 667 667 722 611 556 722 722 333 389 722 611 889 "
     "722 722 556 722 667 556 611 722 722 944 722 722 611 333 278 333 469 500 333 444 500 444 500 "
     "444 333 500 500 278 278 500 278 778 500 500 500 500 333 389 278 500 500 722 500 500 444"
 )
-TIMES_BOLD_LOWER = "500 556 444 556 444 333 500 556 278 333 556 278 833 556 500 556 556 444 389 333 556 500 722 500 500 444"
+TIMES_BOLD_LOWER = (
+    "500 556 444 556 444 333 500 556 278 333 556 278 833 556 500 556 556 444 389 333 556 500 722 "
+    "500 500 444"
+)
 
 
 class Glyph(Record):
@@ -2668,27 +2678,26 @@ class PageReader:
         self.resources = outer
 
     def _run_from(self, content: bytes, at: int, operands: list[Any]) -> int | None:
-        """Run to the end, or to something that needs its own parser: then, say where to resume."""
-        count, resume = 0, None
-        for count, match in enumerate(
-            islice(byte_pattern(CONTENT_TOKEN).finditer(content, at), 50_000), 1
-        ):
-            token = match[0]
+        """Run some tokens, up to one that needs its own parser. Says where to resume."""
+        count, resume, skip_nonsense = 0, None, suppress(*PDF_DAMAGE)  # as viewers do
+        for match in byte_pattern(CONTENT_TOKEN).finditer(content, at):
+            token, count = match[0], count + 1
             if token in PDF_OPERATORS:
-                try:
+                with skip_nonsense:
                     PDF_OPERATORS[token](self, operands)
-                except PDF_DAMAGE:
-                    pass  # viewers skip an operator that makes no sense
                 operands.clear()
             elif token in (b"(", b"<<", b"ID"):
                 resume = self._read_special(content, match, operands)
                 break
-            elif token[0] >= 65:
+            elif token[0] >= 65:  # a letter: some other operator
                 operands.clear()
             elif token[0] != 37:  # not a comment
                 operands.append(token)
+            if count == 10_000:
+                resume = match.end()
+                break
         self.pdf.allowance.step(count)
-        return match.end() if resume is None and count == 50_000 else resume
+        return resume
 
     def _read_special(self, content: bytes, match: re.Match[bytes], operands: list[Any]) -> int:
         if match[0] == b"ID":
@@ -3052,7 +3061,9 @@ def parse_pdf(data: bytes) -> Document:
     header = data.find(b"%PDF-", 0, 1024)
     if header < 0:
         raise WikimapError("not a PDF")
-    pdf, pages, allowance = None, [], Allowance(len(data))  # type: PdfFile | None, list[Page], Allowance
+    pdf: PdfFile | None = None
+    pages: list[Page] = []
+    allowance = Allowance(len(data))
     with suppress(*PDF_DAMAGE):
         pdf, pages = _read_pages(data[header:], allowance, scan=False)
     if not pdf or pdf.misplaced or not pages:
@@ -3329,13 +3340,13 @@ def _take_lock(descriptor: int) -> None:
 
         for _ in range(LOCK_WAIT_SECONDS * 20):
             with suppress(OSError):
-                return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+                return
             time.sleep(0.05)
         raise WikimapError("another wikimap holds the vault's lock; try again when it has ended")
-    else:
-        import fcntl
+    import fcntl
 
-        fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, not inherited by our workers
+    fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, not inherited by our workers
 
 
 class Vault:
@@ -4092,7 +4103,7 @@ class Index:
     def writing(self) -> Iterator[None]:
         """One transaction under the vault's lock."""
         self.db.execute("COMMIT")  # a reader that waits for the lock would block its holder
-        with suppress() if self.is_copy else self.vault.lock():
+        with nullcontext() if self.is_copy else self.vault.lock():
             checked = self.checked_at()
             self.db.execute("BEGIN IMMEDIATE")
             try:
@@ -4175,24 +4186,18 @@ class Index:
                 return file
         files = filter(None, map(self.file, self.resolver().candidates(slashed)))
         found = [file for file in files if file.kind or unindexed]
+        if not found:
+            raise WikimapError(f"{name} is not an indexed document; {self._hint(slashed)}")
         if len(found) > 1:
             paths = ", ".join(file.path for file in found[:8]) + ", …" * (len(found) > 8)
             raise WikimapError(f"{name} could be {paths}; give its path")
-        if not found:
-            near = self.column(
-                "SELECT path FROM name JOIN file ON id = file WHERE key >= ? AND kind != '' LIMIT 200",
-                well_formed(name_key(slashed)[:2]),
-            )
-            hints = [
-                path
-                for path in closest(slashed, near)
-                if shared_prefix(name_key(path), name_key(slashed)) > 2
-            ]
-            hint = (
-                f"did you mean {' or '.join(hints)}?" if hints else "find it with `wikimap search`"
-            )
-            raise WikimapError(f"{name} is not an indexed document; {hint}")
         return found[0]
+
+    def _hint(self, name: str) -> str:
+        start = well_formed(name_key(name)[:3])
+        query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
+        near = closest(name, set(self.column(query, start, start + LAST_CHARACTER)) - {name})
+        return f"did you mean {' or '.join(near)}?" if near else "find it with `wikimap search`"
 
     def file_count(self) -> int:
         return int(self.state("files") or 0)
@@ -4296,13 +4301,11 @@ class Index:
     def words_containing(self, parts: Sequence[str], shortest: int, longest: int) -> dict[str, int]:
         """The words of about the same script as the parts that contain one of them."""
         block = ord(parts[0][0]) & ~0xFF
-        tests = " OR ".join(["instr(word, ?)"] * len(parts))
-        query = f"SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ? AND ({tests}) AND length(word) BETWEEN ? AND ?"
-        return dict(
-            self.db.execute(
-                query, (chr(block or 48), chr(block + 0x100), *parts, shortest, longest)
-            )
-        )
+        query = f"""
+            SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?
+            AND ({" OR ".join(["instr(word, ?)"] * len(parts))}) AND length(word) BETWEEN ? AND ?"""
+        values = chr(block or ord("0")), chr(block + 0x100), *parts, shortest, longest
+        return dict(self.db.execute(query, values))
 
     def stems(self, words: Sequence[str]) -> list[str]:
         """The English stem of each word, by SQLite's own Porter stemmer."""
@@ -4323,7 +4326,7 @@ class Index:
     # Links
 
     def resolver(self, ids: dict[str, int] | None = None, everything: bool = False) -> Resolver:
-        """It notes the ids of the files that it meets. For many links, read `everything` at once."""
+        """It notes the ids of the files that it meets. For many links, ask for `everything`."""
         query = "SELECT key, path, alias, id FROM name JOIN file ON id = file"
         loaded = defaultdict(list)
         for row in self.db.execute(query) if everything else ():
@@ -4345,7 +4348,8 @@ class Index:
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
             SELECT origin.path, link.kind, target, anchor, line, syntax, ifnull(file.path, ''), how
-            FROM link CROSS JOIN file AS origin ON origin.id = source LEFT JOIN file ON file.id = dest
+            FROM link CROSS JOIN file AS origin ON origin.id = source
+            LEFT JOIN file ON file.id = dest
             WHERE {condition} ORDER BY origin.path, place"""
         return [Reference(*row) for row in self.db.execute(query, values)]
 
@@ -4401,11 +4405,8 @@ class Index:
     # The folded log
 
     def entries(self, kind: str) -> list[Any]:
-        return json.loads(
-            "["
-            + ",".join(self.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind))
-            + "]"
-        )
+        bodies = self.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind)
+        return list(json.loads("[" + ",".join(bodies) + "]"))
 
     def entries_by_id(self, ids: Iterable[int]) -> dict[int, Any]:
         return {
@@ -4547,7 +4548,8 @@ class WordWriter:
     def finish(self) -> None:
         if self.is_first_build:
             self.db.execute(
-                """REPLACE INTO word SELECT term, sum(doc * (col = 'text')), sum(doc * (col = 'name'))
+                """REPLACE INTO word
+                SELECT term, sum(doc * (col = 'text')), sum(doc * (col = 'name'))
                 FROM vocabulary GROUP BY term"""
             )
         words = sorted({*self._in_texts, *self._in_names})
@@ -5052,7 +5054,7 @@ class Memory:
         types: Counter[str] = Counter()
         for data in log_lines(self.vault):
             digest = sha256(data)[:24]
-            record = {"type": "embed"} if digest in stored else parse_line(data)
+            record: Json = {"type": "embed"} if digest in stored else parse_line(data)
             types[text_of(record, "type")] += 1
             if digest in stored:
                 latest[stored[digest].path] = digest, stored[digest], b""
@@ -5116,8 +5118,11 @@ class Memory:
     def note_from(self, record: Json) -> Note:
         places = self.locate(pins_of(record))
         return Note(
-            record["id"],
-            *(text_of(record, field) for field in ("key", "question", "insight", "created")),
+            id=record["id"],
+            key=record["key"],
+            question=text_of(record, "question"),
+            insight=text_of(record, "insight"),
+            created=text_of(record, "created"),
             kind=text_of(record, "kind", NOTE_KINDS[0]),
             tags=texts_of(record, "tags"),
             ties={tie: texts_of(record, tie) for tie in TIES if texts_of(record, tie)},
@@ -5211,20 +5216,17 @@ class Memory:
         from struct import Struct
 
         query, layout = tuple(unit_vector(vector)), Struct(f"{len(vector)}f")
-        fresh = self.vectors()[0]
-        # Between unit vectors the cosine follows from the distance, which C can compute for us.
-        found = {
-            path: 1 - math.dist(query, layout.unpack(unit)) ** 2 / 2 if any(unit) else 0.0
-            for path, unit in fresh.items()
-            if len(unit) == layout.size
-        }
-        if len(found) < len(fresh):
-            others = ", ".join(
-                map(str, sorted({len(unit) // 4 for unit in fresh.values()} - {len(vector)}))
-            )
+        found, other_sizes = {}, []
+        for path, unit in self.vectors()[0].items():
+            if len(unit) != layout.size:
+                other_sizes.append(len(unit) // 4)
+            elif any(unit):  # for unit vectors the cosine follows from the distance, which C finds
+                found[path] = 1 - math.dist(query, layout.unpack(unit)) ** 2 / 2
+        if other_sizes:
+            sizes = " or ".join(map(str, sorted(set(other_sizes))))
             self.vault.notices.append(
-                f"the vector has {plural(len(vector), 'dimension')}, so {plural(len(fresh) - len(found), 'stored vector')} "
-                f"with {others} could not be compared; use one model for all"
+                f"dimensions differ: this vector has {len(vector)}, so "
+                f"{plural(len(other_sizes), 'stored vector')} with {sizes} could not be compared"
             )
         return found
 
@@ -5703,6 +5705,7 @@ PASSAGE_LUCK = 0.12  # the longer a document, the likelier that some passage mat
 NEAR_WORDS, NEAR_WEIGHT = 4, 0.3  # for neighbours in the query that stay neighbours in the text
 JOINED_WEIGHT = 1.5  # the same, for the parts of an identifier
 FEEDBACK_FILES, FEEDBACK_WORDS, FEEDBACK_WEIGHT = 4, 12, 0.3
+FEEDBACK_SHARE = 0.15  # of the files: a word in more is no feedback
 SHORT_QUERY_TERMS = 3
 WEAK_CONFIDENCE = 0.21
 
@@ -5761,6 +5764,11 @@ def term_weight(word: str, files: float, uses: float, total: int) -> float:
     return float(rarity * burst * length)
 
 
+def saturated(count: float) -> float:
+    """BM25's curve: each further use of a word adds less."""
+    return (SATURATION + 1) * count / (count + SATURATION)
+
+
 class Corpus:
     """The index, as all the phrasings of one search see it."""
 
@@ -5769,6 +5777,9 @@ class Corpus:
         self.mean_length = max(1.0, sum(self.lengths) / self.size)
         self.postings = lru_cache(maxsize=None)(index.postings)
         self._terms: dict[tuple[str, float], Term] = {}
+
+    def length_factor(self, file: int) -> float:
+        return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self.mean_length
 
     def term(self, sought: Sought) -> Term:
         key = sought.word, sought.weight
@@ -5793,6 +5804,53 @@ class Match(Record):
     repaired: str
 
 
+def _rarest_keywords(index: Index, keywords: Sequence[Keyword]) -> Sequence[Keyword]:
+    if len(keywords) <= MAX_QUERY_TERMS:
+        return keywords
+    words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
+    counts = index.frequencies(set(chain.from_iterable(words.values())))
+    rarity = {
+        keyword: min(counts.get(word, math.inf) for word in words[keyword]) for keyword in words
+    }
+    return sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
+
+
+def _worth_searching(
+    sought: Sequence[Sought], counts: dict[str, int], size: int
+) -> dict[str, Sought]:
+    """The words of a query without those that most files have, unless there are no others."""
+    is_long = len(sought) > SHORT_QUERY_TERMS
+    limit = max(COMMON_FILES, COMMON_SHARE * size) if is_long else math.inf
+    wanted = [entry for entry in sought if entry.weight and counts.get(entry.word, 0) <= limit]
+    if not any(entry.family for entry in wanted):
+        wanted += [entry._replace(weight=1.0, is_main=True) for entry in sought if entry.family]
+    chosen: dict[str, Sought] = {}
+    for entry in sorted(wanted, key=lambda entry: -entry.weight)[: 4 * MAX_QUERY_TERMS]:
+        chosen.setdefault(entry.word, entry)
+    return chosen
+
+
+def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
+    """All the terms to score by, and what each keyword matches."""
+    index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2
+    keywords = _rarest_keywords(index, keywords)
+    found = [sought_words(index, each, may_repair and not each.is_phrase) for each in keywords]
+    everything = [entry for sought, _ in found for entry in sought]
+    counts = index.frequencies(entry.word for entry in everything)
+    chosen = _worth_searching(everything, counts, corpus.size)
+    matches = []
+    for keyword, (sought, repaired) in zip(keywords, found):
+        kept = [chosen[entry.word] for entry in sought if entry.word in chosen]
+        terms = [corpus.term(entry) for entry in kept if entry.is_main]
+        if terms or keyword.is_phrase:
+            files = files_with_phrase(index, keyword.text) if keyword.is_phrase else _having(terms)
+            matches.append(Match(keyword, terms, files, 0 if repaired else len(files), repaired))
+        elif any(entry.weight for entry in sought):
+            df = min(counts.get(entry.word, 0) for entry in sought)
+            matches.append(Match(keyword, [], (), df, repaired))
+    return list(map(corpus.term, chosen.values())), matches
+
+
 class Passage(Record):
     score: float
     start: int  # an offset in the file's words
@@ -5803,8 +5861,7 @@ class Phrasing:
 
     def __init__(self, corpus: Corpus, query: Query) -> None:
         self.corpus, self.query = corpus, query
-        self.terms: list[Term] = []
-        self.matches = self._match_keywords()
+        self.terms, self.matches = match_keywords(corpus, query.keywords)
         self.allowed = allowed_files(corpus.index, query.filters)
         phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
         if phrases:
@@ -5815,53 +5872,6 @@ class Phrasing:
         self.feedback: dict[int, float] = {}
         for file in corpus.best(self.documents, RERANKED) if self.terms else ():
             self.passages[file] = self._best_passage(file)
-
-    def _match_keywords(self) -> list[Match]:
-        index, keywords = self.corpus.index, self.query.keywords
-        if len(keywords) > MAX_QUERY_TERMS:
-            counts = index.frequencies(words_of(self.query.text))
-            keywords = sorted(
-                keywords,
-                key=lambda k: min(counts.get(word, math.inf) for word in words_of(k.text) or [""]),
-            )[:MAX_QUERY_TERMS]
-        found = [
-            sought_words(
-                index, keyword, not keyword.is_phrase and len(keywords) < MAX_QUERY_TERMS / 2
-            )
-            for keyword in keywords
-        ]
-        counts = index.frequencies(entry.word for sought, _ in found for entry in sought)
-        everything = [entry for sought, _ in found for entry in sought]
-        limit = (
-            max(COMMON_FILES, COMMON_SHARE * self.corpus.size)
-            if len(everything) > SHORT_QUERY_TERMS
-            else math.inf
-        )
-        wanted = [e for e in everything if e.weight and counts.get(e.word, 0) <= limit]
-        if not any(entry.family for entry in wanted):  # nothing else to go on
-            wanted += [
-                entry._replace(weight=1.0, is_main=True) for entry in everything if entry.family
-            ]
-        chosen: dict[str, Sought] = {}
-        for entry in sorted(wanted, key=lambda entry: -entry.weight)[: 4 * MAX_QUERY_TERMS]:
-            chosen.setdefault(entry.word, entry)
-        self.terms = list(map(self.corpus.term, chosen.values()))
-        matches = []
-        for keyword, (sought, repaired) in zip(keywords, found):
-            terms = [
-                self.corpus.term(chosen[e.word])
-                for e in sought
-                if e.word in chosen and chosen[e.word].is_main
-            ]
-            files = files_with_phrase(index, keyword.text) if keyword.is_phrase else _having(terms)
-            df = (
-                len(files)
-                if terms or keyword.is_phrase
-                else min((counts.get(e.word, 0) for e in sought), default=0)
-            )
-            if terms or keyword.is_phrase or any(entry.weight for entry in sought):
-                matches.append(Match(keyword, terms, files, 0 if repaired else df, repaired))
-        return matches
 
     def _score_documents(self) -> dict[int, float]:
         scores: dict[int, float] = {}
@@ -5917,7 +5927,7 @@ class Phrasing:
                 else ()
             )
             near = [at for at, _ in first.places(file) if at in after]
-            self.documents[file] += worth * (SATURATION + 1) * len(near) / (len(near) + SATURATION)
+            self.documents[file] += worth * saturated(len(near))
             for passage in {at // step - back for at in near for back in (0, 1)}:
                 scores[passage] += worth
         best = max(scores, key=scores.__getitem__, default=0)
@@ -5942,50 +5952,35 @@ class Phrasing:
             scores[file] += score / top_passage
         return scores
 
-    def add_feedback(self) -> None:
-        """Favour the files that have the rare words which the best passages share."""
-        corpus, scores = self.corpus, self.scores()
+    def _shared_words(self) -> dict[str, float]:
+        """The words, besides the query's, that the best passages share, with their support."""
+        index, scores = self.corpus.index, self.scores()
+        best = self.corpus.best({file: scores[file] for file in self.passages}, FEEDBACK_FILES)
         support: dict[str, list[float]] = defaultdict(list)
-        for file in corpus.index.files_by_id(
-            corpus.best({f: scores[f] for f in self.passages}, FEEDBACK_FILES)
-        ).values():
+        for file in index.files_by_id(best).values():
             start = max(0, self.passages[file.id].start - PASSAGE_WORDS // 2)
-            for word, count in Counter(
-                words_between(corpus.index.load(file), start, start + 2 * PASSAGE_WORDS)
-            ).items():
+            words = words_between(index.load(file), start, start + 2 * PASSAGE_WORDS)
+            for word, count in Counter(words).items():
                 support[word].append(scores[file.id] ** 4 * count / (count + 1))
         asked = {word for term in self.terms for word in term.family}
-        counts = corpus.index.frequencies(
-            word
-            for word in support
-            if len(support[word]) > 1 and word not in asked and len(word) > 1
-        )
-        worth = {
-            w: math.fsum(support[w]) * math.log(corpus.size / n)
-            for w, n in counts.items()
-            if n < 0.15 * corpus.size
-        }
-        for word in sorted(worth, key=lambda word: (-worth[word], word))[:FEEDBACK_WORDS]:
+        shared = (word for word in support if len(support[word]) > 1 and len(word) > 1)
+        return {word: math.fsum(support[word]) for word in shared if word not in asked}
+
+    def add_feedback(self) -> None:
+        """Favour the files that have the rare words which the best passages share."""
+        corpus, support = self.corpus, self._shared_words()
+        counts = corpus.index.frequencies(support)
+        rare = [word for word in counts if counts[word] < FEEDBACK_SHARE * corpus.size]
+        worth = {word: support[word] * math.log(corpus.size / counts[word]) for word in rare}
+        best = sorted(worth, key=lambda word: (-worth[word], word))[:FEEDBACK_WORDS]
+        for word in best:
             rows = corpus.postings(word).rows
-            peak = (
-                FEEDBACK_WEIGHT
-                * worth[word]
-                / max(worth.values())
-                * term_weight(word, counts[word], len(rows), corpus.size)
-                * (SATURATION + 1)
-            )
-            for other in self.passages:
-                count: float = bisect_right(rows, other * FIELDS + HEADINGS) - bisect_left(
-                    rows, other * FIELDS
-                )
-                count /= (
-                    1
-                    - LENGTH_DISCOUNT
-                    + LENGTH_DISCOUNT * corpus.lengths[other] / corpus.mean_length
-                )
-                self.feedback[other] = self.feedback.get(other, 0.0) + peak * count / (
-                    count + SATURATION
-                )
+            weight = term_weight(word, counts[word], len(rows), corpus.size)
+            weight *= FEEDBACK_WEIGHT * worth[word] / worth[best[0]]
+            for file in self.passages:
+                uses = bisect_left(rows, (file + 1) * FIELDS) - bisect_left(rows, file * FIELDS)
+                gain = weight * saturated(uses / corpus.length_factor(file))
+                self.feedback[file] = self.feedback.get(file, 0.0) + gain
 
     @cached_property
     def _searched(self) -> list[Match]:
@@ -6034,10 +6029,11 @@ class Phrasing:
 
 
 def _having(terms: Sequence[Term]) -> Collection[int]:
-    """The files that have a keyword: all of its words, or half of its character pairs."""
+    """The files that have a keyword: all of its words, or a good share of its character pairs."""
     if len(terms) == 1:
         return terms[0].counts
-    enough = len(terms) / 2 if any(is_unspaced(term.word) for term in terms) else len(terms)
+    is_run = any(is_unspaced(term.word) for term in terms)
+    enough = min(len(terms) / 2, 2 + len(terms) / 8) if is_run else len(terms)
     return {
         file
         for file, count in Counter(chain.from_iterable(t.counts for t in terms)).items()
@@ -6232,7 +6228,7 @@ class Excerpter:
         best = next((piece for piece in ranked if scores[piece][1]), ranked[0])
         around = [piece for piece in ranked if context and abs(piece.line - best.line) <= context]
         floor = FAINT_SHARE * scores[best][0]
-        chosen = []
+        chosen: list[Piece] = []
         for piece in unique([best, *around, *(p for p in ranked if scores[p][0] > floor)]):
             size = piece.end - piece.start + 2
             if size <= chars or not chosen:
@@ -6291,7 +6287,7 @@ class Excerpter:
 
 MAX_NOTES = 3
 NOTES_EXAMINED = 30
-NOTE_COVERAGE = 0.6  # of the query's weight, for a note to answer it; each sign below adds to it
+NOTE_COVERAGE = 0.5  # of the query's weight, for a note to answer it; each sign below adds to it
 TELLING_BONUS, SOURCE_BONUS = 0.07, 0.12  # for each telling word; for a source that is a top result
 INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.6  # of a word found in the insight alone; or found nowhere
 
@@ -6624,13 +6620,18 @@ LIKELY_REPAIR = 0.74  # how alike a name must be to a broken link's to be offere
 ALIKE_SHARE = 0.8  # of their three-word phrases, for two texts to be near duplicates
 SKETCH_SIZE = 48
 MIN_DUPLICATE_WORDS = 30
-MAX_COPIES = 5  # a text with more copies than this comes from a template
+TEMPLATE_PAGES = 12  # a line that more pages than this have comes from a template
 
 
 class Finding(Record):
     path: str
     line: int
     message: str
+
+
+class Unresolved(Record):
+    link: Reference  # the first of those in one file that name the same target
+    lines: list[int]
 
 
 def written(link: Reference) -> str:
@@ -6658,7 +6659,7 @@ def _ignored_names(index: Index) -> set[str]:
     return set(map(caseless, names))
 
 
-def unresolved_links(index: Index) -> tuple[list[Reference], list[Reference]]:
+def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
     """The broken links, and those to something that is on disk but is not indexed."""
     dangling = index.dangling_links()
     ignored = _ignored_names(index) if dangling else set()
@@ -6667,25 +6668,32 @@ def unresolved_links(index: Index) -> tuple[list[Reference], list[Reference]]:
     def is_on_disk(folder: str, target: str, syntax: str) -> bool:
         if caseless(target) in ignored or caseless(target) + ".md" in ignored:
             return True
-        return (syntax != "wiki" or "/" in target) and bool(
-            place_on_disk(index.vault, folder + "/", target)
-        )
+        is_path = syntax != "wiki" or "/" in target
+        return is_path and bool(place_on_disk(index.vault, folder + "/", target))
 
-    broken, unindexed = [], index.links_to_unindexed()  # type: list[Reference], list[Reference]
+    broken: list[Reference] = []
+    unindexed = index.links_to_unindexed()
     for link in dangling:
         is_there = is_on_disk(link.source.rpartition("/")[0], link.target, link.syntax)
         (unindexed if is_there else broken).append(link)
-    return broken, sorted(unindexed)
+    return _once_each(broken), _once_each(unindexed)
+
+
+def _once_each(links: Iterable[Reference]) -> list[Unresolved]:
+    found: dict[tuple[str, str], Unresolved] = {}
+    for link in sorted(links, key=lambda link: (link.source, link.line)):
+        found.setdefault((link.source, written(link)), Unresolved(link, [])).lines.append(link.line)
+    return list(found.values())
 
 
 class RepairHints:
     """Finds the files that a broken link may have meant, by the letter triples of their names."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, files: Iterable[File]) -> None:
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._names: dict[str, list[str]] = defaultdict(list)
         self._known: dict[str, list[str]] = {}
-        for file in index.files(unindexed=True):
+        for file in files:
             self._paths[fold(stem_of(file.path))].append(file.path)
         for name in self._paths:
             for triple in self._triples(name):
@@ -6704,7 +6712,8 @@ class RepairHints:
         for other in unique(
             [name] * (name in self._paths) + [other for other, _ in shared.most_common(8)]
         ):
-            contained = min(len(name), len(other)) >= 4 and (name in other or other in name)
+            short, long = sorted((name, other), key=len)
+            contained = len(short) >= max(4, len(long) / 3) and short in long
             scored.append(
                 (-max(SequenceMatcher(None, name, other).ratio(), 0.82 * contained), other)
             )
@@ -6725,17 +6734,14 @@ class RepairHints:
 
 
 def link_repairs(index: Index) -> Json:
+    def entry(link: Reference, lines: list[int]) -> Json:
+        return {"link": written(link), "in": link.source, "line": link.line, "lines": unique(lines)}
+
     broken, unindexed = unresolved_links(index)
-    hints = RepairHints(index) if broken else None
-
-    def entry(link: Reference) -> Json:
-        return {"link": written(link), "in": link.source, "line": link.line}
-
+    hints = RepairHints(index.files(unindexed=True) if broken else ())
     return {
-        "broken": [{**entry(link), "candidates": hints.candidates(link)} for link in broken]
-        if hints
-        else [],
-        "unindexed": list(map(entry, unindexed)),
+        "broken": [{**entry(*each), "candidates": hints.candidates(each.link)} for each in broken],
+        "unindexed": [entry(*each) for each in unindexed],
     }
 
 
@@ -6787,7 +6793,7 @@ def find_heading(document: Document, anchor: str) -> int | None:
         return next((at for at, name in enumerate(names) if name.partition(":")[0] in wanted), None)
     if anchor in names:
         return names.index(anchor)
-    found, end = -1, math.inf  # type: int, float
+    found, end = -1, math.inf
     for part in filter(None, anchor.split("#")):
         inside = [at for at in range(found + 1, len(names)) if document.sections[at].line <= end]
         matches = [at for at in inside if letters_of(part) in heading_keys(names[at])]
@@ -6845,10 +6851,15 @@ def _dead_anchors(memory: Memory) -> Iterator[Finding]:
             )
 
 
+def other_lines(lines: Sequence[int]) -> str:
+    return f" (also at {one_line(', '.join(map(str, lines[1:])), 40)})" if lines[1:] else ""
+
+
 def _broken_links(memory: Memory) -> Iterator[Finding]:
     for link in link_repairs(memory.index)["broken"]:
         hint = f"; did you mean {link['candidates'][0]}?" if link["candidates"] else ""
-        yield Finding(link["in"], link["line"], f"{link['link']} leads nowhere{hint}")
+        message = f"{link['link']} leads nowhere{other_lines(link['lines'])}{hint}"
+        yield Finding(link["in"], link["line"], message)
 
 
 def _ambiguous_names(memory: Memory) -> Iterator[Finding]:
@@ -6901,14 +6912,20 @@ def without_urls(text: str) -> str:
 
 def _sketch(text: str) -> list[int]:
     """The smallest hashes of a text's three-word phrases: a fair sample of them all."""
-    words = list(map(zlib.crc32, spaced_words(without_urls(text)).encode().split()))
+    words = list(map(zlib.crc32, spaced_words(text).encode().split()))
     if len(words) < MIN_DUPLICATE_WORDS:
         return []
-    phrases = {
-        (a * 0x9E3779B1 + b * 0x85EBCA77 + c) & 0xFFFFFFFF
-        for a, b, c in zip(words, words[1:], words[2:])
-    }
+    triples = zip(words, words[1:], words[2:])
+    phrases = {(a * 0x9E3779B1 + b * 0x85EBCA77 + c) & 0xFFFFFFFF for a, b, c in triples}
     return sorted(phrases)[:SKETCH_SIZE]
+
+
+def _is_alike(sketch: list[int], other: list[int]) -> bool:
+    shared = set(sketch).intersection(other)
+    if len(shared) < ALIKE_SHARE * max(len(sketch), len(other)):
+        return False
+    sample = sorted({*sketch, *other})[:SKETCH_SIZE]
+    return len(shared.intersection(sample)) >= ALIKE_SHARE * len(sample)
 
 
 def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
@@ -6917,57 +6934,62 @@ def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
     groups: list[list[T]] = []
     for place, text in texts:
         sketch = _sketch(text)
-        for other, group in (entry for key in sketch[:3] for entry in buckets[key]):
-            sample = sorted({*sketch, *other})[:SKETCH_SIZE]
-            if len(set(sample).intersection(sketch, other)) >= ALIKE_SHARE * len(sample):
+        for other, group in (entry for key in sketch[:4] for entry in buckets[key]):
+            if _is_alike(sketch, other):
                 group.append(place)
                 break
         else:
             groups.append([place])
-            for key in sketch[:3]:
+            for key in sketch[:4]:
                 buckets[key] = [*buckets[key][-3:], (sketch, groups[-1])]
-    return [group for group in groups if 1 < len(group) <= MAX_COPIES]
+    return [group for group in groups if len(group) > 1]
 
 
-def _page_texts(memory: Memory) -> Iterator[tuple[str, int, str]]:
-    """The path, first line and text of each page's body."""
-    for file in memory.index.files():
-        if (
-            file.kind in ("md", "text")
-            and file.words >= MIN_DUPLICATE_WORDS
-            and not is_raw(file.path)
-        ):
-            text = memory.index.document(file).text
-            body = frontmatter_end(text)
-            yield file.path, text.count("\n", 0, body) + 1, text[body:]
+class Duplicates:
+    """The pages and paragraphs that are nearly the same, apart from what templates put there."""
+
+    def __init__(self, index: Index) -> None:
+        files = [file for file in index.files() if file.kind in ("md", "text")]
+        self._texts = {f.path: index.document(f).text for f in files if not is_raw(f.path)}
+        lines = (set(text.split("\n")) for text in self._texts.values())
+        counts = Counter(map(hash, chain.from_iterable(lines)))
+        most = max(TEMPLATE_PAGES, len(files) // 200)
+        self._template = {line for line, count in counts.items() if count > most} - {hash("")}
+        self._texts = {path: self._own_text(text) for path, text in self._texts.items()}
+        self.pages = _alike_groups(self._texts.items())
+
+    def _own_text(self, text: str) -> str:
+        """A page's text, with its frontmatter and its template's lines left blank."""
+        body = frontmatter_end(text)
+        lines = ["" if hash(line) in self._template else line for line in text[body:].split("\n")]
+        return "\n" * text.count("\n", 0, body) + without_urls("\n".join(lines))
+
+    def paragraphs(self) -> Iterator[tuple[tuple[str, int], str]]:
+        copies = {path for group in self.pages for path in group[1:]}
+        for path, text in self._texts.items():
+            lines = LineFinder(text)
+            for paragraph in pattern(r"[^\n]+(?:\n[^\n]+)*").finditer(
+                "" if path in copies else text
+            ):
+                if (
+                    len(paragraph[0].encode()) > 4 * MIN_DUPLICATE_WORDS
+                    and "```" not in paragraph[0]
+                ):
+                    yield (path, lines.line(paragraph.start())), paragraph[0]
 
 
-@lru_cache(maxsize=1)
-def _duplicate_page_groups(memory: Memory) -> list[list[str]]:
-    return _alike_groups((path, text) for path, _, text in _page_texts(memory))
+_duplicates = lru_cache(maxsize=1)(Duplicates)  # two checks share the work
 
 
 def _duplicate_pages(memory: Memory) -> Iterator[Finding]:
-    for first, *copies in _duplicate_page_groups(memory):
+    for first, *copies in _duplicates(memory.index).pages:
         yield from (Finding(path, 1, f"nearly the same as {first}") for path in copies)
 
 
 def _duplicate_paragraphs(memory: Memory) -> Iterator[Finding]:
-    copied = {path for group in _duplicate_page_groups(memory) for path in group[1:]}
-
-    def paragraphs() -> Iterator[tuple[tuple[str, int], str]]:
-        for path, line, text in _page_texts(memory):
-            for paragraph in text.split("\n\n") if path not in copied else ():
-                if len(paragraph) > 2 * MIN_DUPLICATE_WORDS and "```" not in paragraph:
-                    yield (path, line + paragraph.startswith("\n")), paragraph
-                line += paragraph.count("\n") + 2
-
-    for (first, first_line), *copies in _alike_groups(paragraphs()):
-        yield from (
-            Finding(path, line, f"nearly the same as {first}:{first_line}")
-            for path, line in copies
-            if path != first
-        )
+    for (first, first_line), *copies in _alike_groups(_duplicates(memory.index).paragraphs()):
+        message = f"nearly the same as {first}:{first_line}"
+        yield from (Finding(path, line, message) for path, line in copies if path != first)
 
 
 class Check(Record):
@@ -7020,6 +7042,12 @@ MENTION_WEIGHT, REQUIREMENT_WEIGHT = 0.45, 0.3  # against a cosine of 0 to 1
 FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}
 
 
+NOT_PROSE = (  # links, callout marks, addresses, HTML tags and tags
+    r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|\[[^\[\]\n]*\]|:[^\n]*)|\[![\w-]+\]"
+    r"|https?://\S+|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
+)
+
+
 class Mention(Record):
     line: int
     start: int
@@ -7036,8 +7064,7 @@ def linkable_text(text: str) -> str:
     """The text with all hidden but the prose in which a mention could become a link."""
     scan = MarkdownScan(text)
     prose = HIDDEN * scan.body + scan.prose[scan.body :]
-    taken = r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|\[[^\[\]\n]*\]|:[^\n]*)|\[![\w-]+\]|https?://\S+|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
-    return pattern(taken).sub(lambda match: HIDDEN * len(match[0]), prose)
+    return pattern(NOT_PROSE).sub(lambda match: HIDDEN * len(match[0]), prose)
 
 
 def find_mention(text: str, names: Iterable[str]) -> Mention | None:
@@ -7061,10 +7088,98 @@ def mention_names(file: File, aliases: Iterable[str]) -> list[str]:
 
 
 def folder_relation(first: str, second: str) -> str:
-    one, other = posixpath.dirname(first), posixpath.dirname(second)
+    one, other = first.rpartition("/")[0], second.rpartition("/")[0]
     if one == other:
         return "same"
-    return "sibling" if {one, posixpath.dirname(one)} & {other, posixpath.dirname(other)} else "far"
+    above_one, above_other = one.rpartition("/")[0], other.rpartition("/")[0]
+    return "sibling" if above_one in (other, above_other) or above_other == one else "far"
+
+
+def name_words(spaced: str) -> list[str]:
+    """The words by which a name is found in a text, where a particle may follow it."""
+    words = spaced.split()
+    return words[:-1] if len(words) > 1 and is_unspaced(words[-1]) else words
+
+
+class KnownName(Record):
+    words: list[str]
+    name: str
+    path: str
+    strength: float  # how sure a use of it is to mean this file, from 0 to 1
+
+
+class Profiler:
+    """Works out what each document is about, and which others it mentions by name."""
+
+    def __init__(self, index: Index, files: dict[str, File], max_df: int | None) -> None:
+        self.index, self.files, self.aliases = index, files, index.aliases()
+        self.top_idf = math.log(len(files) + 2)
+        self.frequencies = index.words_starting("")
+        limit = max_df or max(4, len(files) // 4)
+        self.idfs = {  # of the words that can count as shared
+            word: max(0.1, self.top_idf - math.log(count))
+            for word, count in self.frequencies.items()
+            if 1 < count <= limit and is_telling(word)
+        }
+        self.names = self._names_by_rarest_word()
+        self.profile = lru_cache(maxsize=None)(self._profile)
+
+    def names_of(self, file: File) -> list[str]:
+        return mention_names(file, self.aliases.get(file.id, ()))
+
+    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
+        named = [(path, name) for path, file in self.files.items() for name in self.names_of(file)]
+        spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
+        owners: dict[str, dict[str, str]] = defaultdict(dict)
+        for (path, name), phrase in zip(named, spaced):
+            is_wordy = len(name) >= (3 if name.isascii() else 2) and any(map(str.isalpha, name))
+            if phrase and is_wordy:
+                owners[phrase].setdefault(path, name)
+        names: dict[str, list[KnownName]] = defaultdict(list)
+        for phrase, owned in owners.items():
+            words = name_words(phrase)
+            counts = [self.frequencies.get(word, 1) for word in words]
+            # Further words make a name rarer than its rarest word, if less than chance would.
+            idfs = [max(0.0, self.top_idf - math.log(count)) for count in counts]
+            rarity = max(idfs) / 2 + sum(idfs) / 2 + (len(words) - 1) / 4
+            strength = min(1.0, 1.5 * rarity / self.top_idf) / len(owned)
+            if len(owned) <= 3:  # a name that many files share is a mention of none
+                rarest = words[counts.index(min(counts))]
+                names[rarest] += [
+                    KnownName(words, name, path, strength) for path, name in owned.items()
+                ]
+        return names
+
+    def _mentions(self, path: str, prose: str, used: Counter[str]) -> dict[str, tuple[float, str]]:
+        found: dict[str, tuple[float, str]] = {}
+        for rarest in used.keys() & self.names.keys():
+            for words, name, other, strength in self.names[rarest]:
+                if other != path and all(map(used.__contains__, words)):
+                    repeats = prose.count(f" {' '.join(words)} ") if words[1:] else used[rarest]
+                    if repeats:
+                        found[other] = max(
+                            found.get(other, (0.0, "")), (strength * (1 - 0.3 / repeats), name)
+                        )
+        return dict(
+            sorted(found.items(), key=lambda item: (-item[1][0], item[0]))[:KEPT_CANDIDATES]
+        )
+
+    def _profile(self, path: str) -> Profile:
+        file, idfs = self.files[path], self.idfs
+        document = self.index.document(file)
+        prose = " " + spaced_words(linkable_text(document.text).replace("\n", " "))
+        used = Counter(prose.split())
+        mentions = self._mentions(path, prose, used)
+        used.update(words_of(f"{stem_of(path)} {file.title}"))
+        ranked = sorted(
+            [(-(1 + math.log(used[word])) * idfs[word], word) for word in used if word in idfs]
+        )
+        # The added length keeps two stubs that share one word from looking like twins.
+        length = math.hypot(*map(itemgetter(0), ranked), 2.8 * self.top_idf)
+        weights = {word: -weight / length for weight, word in ranked[:PROFILE_WORDS]}
+        return Profile(
+            weights, mentions, {link.target for link in document.links if link.kind == "req"}
+        )
 
 
 class Suggester:
@@ -7072,188 +7187,86 @@ class Suggester:
 
     def __init__(self, memory: Memory, max_df: int | None) -> None:
         self.index, self.graph = memory.index, LinkGraph(memory)
-        self.rejected, self.total = memory.rejected_pairs(), max(1, len(self.graph.files))
-        self.max_df = max_df or max(4, self.total // 4)
-        self.frequencies: dict[str, int] = {}
-        self.profiles: dict[str, Profile] = {}
-        self.aliases = self.index.aliases()
+        self.rejected = memory.rejected_pairs()
+        self.profiler = Profiler(self.index, self.graph.files, max_df)
+        self.profile = self.profiler.profile
 
-    def _learn_words(self, words: Iterable[str]) -> None:
-        unknown = set(words).difference(self.frequencies)
-        self.frequencies.update(dict.fromkeys(unknown, 0), **self.index.frequencies(unknown))
-
-    def _idf(self, word: str) -> float:
-        return math.log((self.total + 1) / max(1, min(self.total, self.frequencies[word])))
-
-    @cached_property
-    def _names(self) -> dict[str, list[tuple[str, str, str, float]]]:
-        """Under its rarest word, each name's words, the name, its file and its strength."""
-        owners: dict[str, dict[str, str]] = defaultdict(dict)
-        for path, file in self.graph.files.items():
-            for name in mention_names(file, self.aliases.get(file.id, ())):
-                words = words_of(name)
-                words = (
-                    words[:-1] if len(words) > 1 and is_unspaced(words[-1]) else words
-                )  # a particle may follow
-                if (
-                    len(name) >= (2 if is_unspaced(name) else 3)
-                    and any(map(str.isalpha, name))
-                    and words
-                ):
-                    owners[" ".join(words)].setdefault(path, name)
-        self._learn_words(" ".join(owners).split())
-        names = defaultdict(list)
-        for phrase, named in owners.items():
-            idfs = sorted(((self._idf(word), word) for word in phrase.split()), reverse=True)
-            rarity = idfs[0][0] + sum(idf + 0.5 for idf, _ in idfs[1:]) / 2
-            strength = min(1.0, rarity / math.log(self.total + 1) * 1.5) / len(named)
-            if len(named) <= 3:  # a name that many files share is a mention of none
-                names[idfs[0][1]] += [
-                    (f" {phrase} ", name, path, strength) for path, name in named.items()
-                ]
-        return names
-
-    def profile(self, path: str) -> Profile:
-        if path in self.profiles:
-            return self.profiles[path]
-        file = self.graph.files[path]
-        document = self.index.document(file)
-        prose = " " + spaced_words(linkable_text(document.text)).replace("\n", "")
-        counts = Counter(prose.split())
-        mentions: dict[str, tuple[float, str]] = {}
-        for word in counts.keys() & self._names.keys():
-            for phrase, name, other, strength in self._names[word]:
-                if other != path and phrase in prose:
-                    repeats = prose.count(phrase)
-                    mentions[other] = max(
-                        mentions.get(other, (0.0, "")), (strength * (1 - 0.3 / repeats), name)
-                    )
-        counts.update(words_of(f"{stem_of(path)} {file.title}"))
-        self._learn_words(counts)
-        weights = {
-            w: (1 + math.log(n)) * self._idf(w)
-            for w, n in counts.items()
-            if 1 < self.frequencies[w] <= self.max_df and is_telling(w)
-        }
-        length = math.sqrt(
-            math.fsum(weight * weight for weight in weights.values())
-            + 8 * math.log(self.total + 1) ** 2
-        )
-        best = sorted(weights, key=lambda word: (-weights[word], word))[:PROFILE_WORDS]
-        strongest = dict(
-            sorted(mentions.items(), key=lambda item: (-item[1][0], item[0]))[:KEPT_CANDIDATES]
-        )
-        requirements = {link.target for link in document.links if link.kind == "req"}
-        self.profiles[path] = Profile(
-            {word: weights[word] / length for word in best}, strongest, requirements
-        )
-        return self.profiles[path]
-
-    def _is_open(self, first: str, second: str) -> bool:
-        return (
-            first != second
-            and second not in self.graph.neighbours[first]
-            and (min(first, second), max(first, second)) not in self.rejected
-        )
+    def _open_partners(self, path: str, shares: dict[str, float], count: int) -> list[str]:
+        """The files that share most with one or that it mentions, unless linked or turned down."""
+        closed = {path, *self.graph.neighbours[path]}
+        nearest = sorted(shares, key=shares.__getitem__, reverse=True)
+        best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
+        others = best + [other for other in self.profile(path).mentions if other not in closed]
+        return [
+            other
+            for other in others
+            if not self.rejected or (min(path, other), max(path, other)) not in self.rejected
+        ]
 
     def score(self, first: str, second: str) -> float:
-        one, other = self.profile(first), self.profile(second)
-        cosine = math.fsum(
-            [
-                one.weights[word] * other.weights[word]
-                for word in one.weights.keys() & other.weights.keys()
-            ]
+        words, mentions, requirements = self.profile(first)
+        other_words, other_mentions, other_requirements = self.profile(second)
+        evidence = math.fsum(
+            [words[word] * other_words[word] for word in words.keys() & other_words.keys()]
         )
-        weaker, stronger = sorted(
-            (one.mentions.get(second, (0.0,))[0], other.mentions.get(first, (0.0,))[0])
-        )
-        evidence = (
-            cosine
-            + MENTION_WEIGHT * (stronger + weaker / 2)
-            + REQUIREMENT_WEIGHT * min(2, len(one.requirements & other.requirements))
-        )
+        if second in mentions or first in other_mentions:
+            both = mentions.get(second, (0.0,))[0], other_mentions.get(first, (0.0,))[0]
+            evidence += MENTION_WEIGHT * (max(both) + min(both) / 2)
+        if requirements:
+            evidence += REQUIREMENT_WEIGHT * min(2, len(requirements & other_requirements))
         return evidence and evidence + FOLDER_WEIGHT[folder_relation(first, second)]
+
+    def _clues(self, path: str) -> list[tuple[str, float]]:
+        profile = self.profile(path)
+        return [*profile.weights.items(), *((id_, 1.0) for id_ in sorted(profile.requirements))]
 
     def all_pairs(self) -> set[tuple[str, str]]:
         holders = defaultdict(list)
         for path in self.graph.files:
-            profile = self.profile(path)
-            for word, weight in chain(
-                profile.weights.items(), ((id_, 1.0) for id_ in profile.requirements)
-            ):
-                holders[word].append((weight, path))
-        for word, entries in holders.items():
-            holders[word] = sorted(entries, reverse=True)[:WORD_FAN_OUT]
-        pairs = set()
-        for path, profile in self.profiles.items():
+            for clue, weight in self._clues(path):
+                holders[clue].append((weight, path))
+        for entries in holders.values():
+            entries[:] = sorted(entries, reverse=True)[:WORD_FAN_OUT]
+        pairs: set[tuple[str, str]] = set()
+        for path in self.graph.files:
             shares: dict[str, float] = defaultdict(float)
-            for word, weight in chain(
-                profile.weights.items(), ((id_, 1.0) for id_ in sorted(profile.requirements))
-            ):
-                for other_weight, other in holders[word]:
+            for clue, weight in self._clues(path):
+                for other_weight, other in holders[clue]:
                     shares[other] += weight * other_weight
-            nearest = (
-                other
-                for other in sorted(shares, key=shares.__getitem__, reverse=True)
-                if self._is_open(path, other)
-            )
-            others = chain(
-                islice(nearest, KEPT_CANDIDATES),
-                (other for other in profile.mentions if self._is_open(path, other)),
-            )
-            pairs.update((path, other) if path < other else (other, path) for other in others)
+            others = self._open_partners(path, shares, KEPT_CANDIDATES)
+            pairs.update([(path, other) if path < other else (other, path) for other in others])
         return pairs
 
     def pairs_with(self, file: File) -> set[tuple[str, str]]:
-        """The same search for one document, through the index instead of through every profile."""
-        profile, paths = (
-            self.profile(file.path),
-            {other.id: path for path, other in self.graph.files.items()},
-        )
+        """The same search for one document, through the index instead of every profile."""
+        files = {other.id: other for other in self.graph.files.values()}
         shares: dict[str, float] = defaultdict(float)
-        names = filter(None, map(words_of, mention_names(file, self.aliases.get(file.id, ()))))
-        clues = [([word], weight) for word, weight in profile.weights.items()]
-        clues += [
-            (words, 1.0) for words in chain(names, map(words_of, sorted(profile.requirements)))
-        ]
-        for words, weight in clues:
-            holders = self.index.holders(
-                [" ".join(words[:-1] if len(words) > 1 and is_unspaced(words[-1]) else words)]
-            )
-            for other in holders & paths.keys():
-                shares[paths[other]] += (
-                    weight
-                    / math.log(2 + len(holders))
-                    / math.log(20 + self.graph.files[paths[other]].words)
+        for clue, weight in self._clues(file.path) + [
+            (name, 1.0) for name in self.profiler.names_of(file)
+        ]:
+            phrase = " ".join(name_words(spaced_words(clue)))
+            holders = [files[id_] for id_ in self.index.holders([phrase]) & files.keys()]
+            for other in holders:
+                shares[other.path] += (
+                    weight / math.log(2 + len(holders)) / math.log(20 + other.words)
                 )
-        nearest = (
-            other
-            for other in sorted(shares, key=lambda path: (-shares[path], path))
-            if self._is_open(file.path, other)
+        others = self._open_partners(
+            file.path, dict(sorted(shares.items())), 3 * KEPT_CANDIDATES // 2
         )
-        others = chain(islice(nearest, 2 * KEPT_CANDIDATES), profile.mentions)
-        return {(file.path, other) for other in others if self._is_open(file.path, other)}
+        return {(file.path, other) for other in others}
 
     def candidate(self, first: str, second: str, score: float) -> Json:
-        one, other, relation = (
-            self.profile(first),
-            self.profile(second),
-            folder_relation(first, second),
-        )
+        one, other = self.profile(first), self.profile(second)
+        relation = folder_relation(first, second)
         shared = sorted(
-            one.weights.keys() & other.weights.keys(),
-            key=lambda w: (-one.weights[w] * other.weights[w], w),
+            (-one.weights[word] * other.weights[word], word)
+            for word in one.weights.keys() & other.weights.keys()
         )
-        mentions = [
-            found for pair in ((first, second), (second, first)) for found in self._mention(*pair)
-        ]
-        signals = [
-            f'mention:"{found["text"]}" in {found["in"]}:{found["line"]}' for found in mentions
-        ]
+        mentions = [*self._mention(first, second), *self._mention(second, first)]
+        signals = ['mention:"{text}" in {in}:{line}'.format(**found) for found in mentions]
         signals += [f"req:{id_}" for id_ in sorted(one.requirements & other.requirements)[:3]]
-        signals += [f"term:{word}" for word in shared[:4]] + [f"dir:{relation}"] * (
-            relation != "far"
-        )
+        signals += [f"term:{word}" for _, word in shared[:4]]
+        signals += [f"dir:{relation}"] if relation != "far" else []
         return {
             "a": first,
             "b": second,
@@ -7264,16 +7277,16 @@ class Suggester:
         }
 
     def _mention(self, path: str, other: str) -> Iterator[Json]:
-        if other in self.profiles[path].mentions:
-            document = self.index.load(self.graph.files[path]).document
-            found = find_mention(document.text, [self.profiles[path].mentions[other][1]])
+        mentions = self.profile(path).mentions
+        if other in mentions:
+            document = self.index.document(self.graph.files[path])
+            found = find_mention(document.text, [mentions[other][1]])
             if found:
-                yield {
-                    "in": path,
-                    "line": document.source_line(found.line),
-                    "text": document.text[found.start : found.end],
-                    "target": other,
-                }
+                line, text = (
+                    document.source_line(found.line),
+                    document.text[found.start : found.end],
+                )
+                yield {"in": path, "line": line, "text": text, "target": other}
 
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Json:
@@ -7567,29 +7580,30 @@ class WikiGraph(LinkGraph):
         return clusters
 
     def _label(self, ranked: Sequence[str]) -> str:
-        """The words that are much more usual in some pages, and their names, than elsewhere."""
+        """The words that are much more usual in a cluster's pages and names than elsewhere."""
+        index, central = self.memory.index, self.files[ranked[0]]
         if len(ranked) < 3:
-            return self.files[ranked[0]].title
+            return central.title
         sample = unique([*ranked[:4], *ranked[:: len(ranked) // LABEL_SAMPLE + 1]])
-        used: Counter[str] = Counter()
-        named: Counter[str] = Counter()
-        for file in map(self.files.__getitem__, sample):
-            names = unique(words_of(f"{stem_of(file.path)} {file.title}"))
-            text = self.memory.index.document(file).text
-            used.update({*names, *words_of(without_urls(text[frontmatter_end(text) :][:4000]))})
-            named.update(names)
-        frequencies = self.memory.index.frequencies(
-            w for w in used if (used[w] > 1 or w in named) and is_telling(w)
+        shares: dict[str, float] = defaultdict(float)  # of the pages; names count again
+        for place, file in enumerate(map(self.files.__getitem__, sample)):
+            text = index.document(file).text
+            for word in set(words_of(without_urls(text[frontmatter_end(text) :][:4000]))):
+                shares[word] += 0.5 / (len(sample) + 2)
+            for word in set(words_of(f"{stem_of(file.path)} {file.title}")):
+                shares[word] += 1 / (len(sample) + 2) + (0.5 / (1 + place) if place < 3 else 0)
+        frequencies = index.frequencies(
+            word for word in shares if is_telling(word) and word.isalpha()
         )
 
         def distinction(word: str) -> float:
-            share = frequencies[word] / (self.memory.index.file_count() + 1)
-            return (used[word] + 2 * named[word] - len(sample) * share - 1) * -math.log(share)
+            usual = frequencies[word] / (index.file_count() + 1)
+            return (shares[word] - usual / 2) * min(3.0, 0.5 - math.log(usual))
 
         words: dict[str, str] = {}
         for word in sorted(frequencies, key=lambda word: (-distinction(word), word))[:10]:
             words.setdefault(word[:4], word)  # one form of a word is enough
-        return ", ".join(list(words.values())[:3]) or self.files[ranked[0]].title
+        return ", ".join(list(words.values())[:3]) or central.title
 
     def topic_of(self, sources: Iterable[str]) -> str:
         """The label of the cluster that holds most of some sources."""
@@ -7820,7 +7834,7 @@ function draw() {
   for (const node of nodes) { node.sx = screenX(node); node.sy = screenY(node); }
   const isShown = node => node.sx > 0 && node.sy > 0 && node.sx < width && node.sy < height;
   const faint = lit || edges.length > 3000;
-  strokeEdges(edges.filter(([a, b]) => isShown(a) && isShown(b)), faint ? "#00000009" : "#00000016");
+  strokeEdges(edges.filter(ends => ends.every(isShown)), faint ? "#00000009" : "#00000016");
   if (chosen) strokeEdges(chosen.near.map(other => [chosen, other]), "#0007");
   const shown = nodes.filter(isShown);
   for (const node of shown) {
@@ -7840,7 +7854,8 @@ function panel(name, about, rows) {
   }));
   draw();
 }
-const pageRow = node => [node.title, node.colour, () => { fit([node, ...node.near]); choose(node); }];
+const pageRow = node =>
+  [node.title, node.colour, () => { fit([node, ...node.near]); choose(node); }];
 const label = group => group.key < 0 ? "Unlinked" : data.labels[group.key];
 function showPages(name, pages) {
   chosen = null; lit = new Set(pages);
@@ -7848,7 +7863,8 @@ function showPages(name, pages) {
 }
 function choose(node) {
   chosen = node; lit = node && new Set([node, ...node.near]);
-  if (node) return panel(node.title, `${node.path} · ${node.near.length} links`, node.near.map(pageRow));
+  if (node)
+    return panel(node.title, `${node.path} · ${node.near.length} links`, node.near.map(pageRow));
   panel("Clusters", `${nodes.length} pages, ${edges.length} links. Drag, scroll or click a page.`,
     clusters.map(group => [`${label(group)} (${group.members.length})`, group.members[0].colour,
       () => { fit(group.members); showPages(label(group), group.members); }]));
@@ -7906,6 +7922,7 @@ def graph_page(graph: WikiGraph, drawing: Json, centre: File | None) -> str:
 # ==================================================================================================
 
 DEFAULT_BUDGET = 6000
+RAISE_BUDGET = "raise --budget (0: no cap)"
 
 
 # ---- Outline and read ----------------------------------------------------------------------------
@@ -7966,14 +7983,11 @@ def select(index: Index, address: str) -> Selection:
     if part.startswith(":"):
         start, dash, end = part[1:].partition("-")
         numbers = document.origins or range(1, last + 1)
-        first, final = (
-            bisect_left(numbers, int(start)) + 1,
-            bisect_right(numbers, int(end or start)) if end or not dash else last,
-        )
+        first = bisect_left(numbers, int(start)) + 1
+        final = last if dash and not end else bisect_right(numbers, int(end or start))
         if first > final:
-            raise WikimapError(
-                f"{file.path} has no text in lines {part[1:]}; it ends at line {numbers[-1] if numbers else 0}"
-            )
+            ending = f"it ends at line {numbers[-1]}" if numbers else "it is empty"
+            raise WikimapError(f"{file.path} has no text in lines {part[1:]}; {ending}")
         return Selection(file, first, final)
     if part.startswith("#^"):
         lines = find_block(document, part[2:])
@@ -8180,7 +8194,7 @@ def _within_time(function: Callable[..., T], *arguments: object) -> T:
     with multiprocessing.Pool(1) as pool:
         call = pool.apply_async(function, arguments)
         call.wait(MAX_GREP_SECONDS)
-        return call.get() if call.ready() else give_up()  # type: ignore[no-any-return]
+        return call.get() if call.ready() else give_up()
 
 
 def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) -> Json:
@@ -8302,8 +8316,11 @@ def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json
     ]
     for file, block in blocks:
         builder.add_block(file, block)
-    for file, block in blocks:
-        omitted += not builder.add_section(file, block.focus)
+    sections = {
+        (file, index.load(file).document.section_at(b.focus)): b.focus for file, b in blocks
+    }
+    for (file, _), line in sections.items():
+        omitted += not builder.add_section(file, line)
     for file in _linked_from(index, builder.pieces(), ranking):
         for block in Excerpter(index, file, ranking).blocks(0, 0):
             omitted += not builder.add_section(file, block.focus, "linked")
@@ -8461,8 +8478,8 @@ class MapWriter:
         return lines + _map_section("Health", health)
 
     @staticmethod
-    def _place(link: Reference) -> str:
-        return f"{as_code(written(link))} in {as_code(link.source)}"
+    def _place(each: Unresolved) -> str:
+        return f"{as_code(written(each.link))} in {as_code(each.link.source)}"
 
     @staticmethod
     def _count(label: str, items: Sequence[T], show: Callable[[T], str]) -> str:
@@ -8473,7 +8490,7 @@ class MapWriter:
 
 # ---- The map for an agent ------------------------------------------------------------------------
 
-MAP_FOOTER_CHARS = 170
+MAP_FOOTER_CHARS = 90
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
 
 
@@ -8510,37 +8527,35 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
 
 
 def vault_map(index: Index, folder: str, budget: int) -> Json:
-    """The most detailed view of a folder that fits: its notes in full, a line each, or a summary."""
+    """The fullest view of a folder that fits: its notes in detail, a line each, or a summary."""
     everything = [file for file in index.files() if is_under(file.path, folder)]
     if folder and not everything:
         raise WikimapError(f"no indexed document is in {folder}; see `wikimap map --print`")
     files = [file for file in everything if file.kind != "image"]
-    images = f", and {plural(len(everything) - len(files), 'image')} (not listed)" * (
-        len(files) < len(everything)
-    )
-    head = f"{one_line(folder, 80) + '/' if folder else 'vault'}: {plural(len(files), 'document')}{images}"
+    head = f"{one_line(folder, 80) + '/' if folder else 'vault'}: {plural(len(files), 'document')}"
+    if len(files) < len(everything):
+        head += f", and {plural(len(everything) - len(files), 'image')} (not listed)"
     room = (budget or math.inf) - len(head) - MAP_FOOTER_CHARS
-    view, lines, footer, listed = (
-        "notes",
-        fitting((_note_line(file, folder) for file in files), room),
-        "",
-        len(files),
-    )
+    lines = fitting((_note_line(file, folder) for file in files), room)
+    view, left_out = "notes", 0
     if len(lines) < len(files):
-        view, (lines, listed) = "folders", _summary_lines(index, files, folder, room)
-        footer = f"… {plural(len(files) - listed, 'document')} left out; narrow with --folder F, or raise --budget (0: no cap)"
+        lines, listed = _summary_lines(index, files, folder, room)
+        view, left_out = "folders", len(files) - listed
+        lines.append(
+            f"… {plural(left_out, 'document')} left out; use --folder F, or {RAISE_BUDGET}"
+        )
     elif folder:
         detailed = fitting((_detailed_lines(index, file, folder) for file in files), room)
         if len(detailed) == len(files):
             view, lines = "details", detailed
         else:
-            footer = "… properties, sections and links left out; raise --budget (0: no cap), or use `outline DOC`"
-    text = "\n".join(filter(None, [head, *lines, footer]))
+            lines.append(f"… properties, sections and links left out; {RAISE_BUDGET}")
+    text = "\n".join([head, *lines])
     return {
         "folder": folder,
         "view": view,
         "documents": len(files),
-        "left_out": len(files) - listed,
+        "left_out": left_out,
         "text": text,
     }
 
@@ -8548,7 +8563,7 @@ def vault_map(index: Index, folder: str, budget: int) -> Json:
 def _summary_lines(
     index: Index, files: Sequence[File], folder: str, room: float
 ) -> tuple[list[str], int]:
-    """Folders in half of the room, the most linked notes in the rest; and how many notes that is."""
+    """Folders in half of the room, then the most linked notes; and how many notes those are."""
     groups = folder_groups(
         [file.path for file in files], int(room / 130), len(folder.split("/")) * bool(folder)
     )
@@ -8691,7 +8706,7 @@ def unfinished_edit(vault: Vault) -> Json | None:
 
 
 def finish_edit(memory: Memory) -> str:
-    """Carry out what is left of the journal's plan. Returns its title, or nothing if there is none."""
+    """Carry out what is left of the journal's plan. Returns its title, if there was one."""
     vault, journal = memory.vault, unfinished_edit(memory.vault)
     if not journal:
         return ""
@@ -8831,7 +8846,8 @@ class SourceText:
         for start, end, text in sorted(splices):
             if not self.can_hold(text):
                 raise WikimapError(
-                    f"{self.path} is in {self.codec}, which cannot hold “{one_line(text, 60)}”; save it as UTF-8 first"
+                    f"{self.path} is in {self.codec}, which cannot hold “{one_line(text, 60)}”; "
+                    "save it as UTF-8 first"
                 )
             start, end, text = (
                 start + bisect_left(pairs, start),
@@ -8877,7 +8893,7 @@ def reaches(found: Resolution | None, path: str) -> bool:
 
 def relative_path(source: str, dest: str) -> str:
     here, there = source.split("/")[:-1], dest.split("/")
-    shared = len(os.path.commonprefix([here, there]))  # type: ignore[arg-type]
+    shared = len(os.path.commonprefix([here, there]))
     return "/".join([".."] * (len(here) - shared) + there[shared:]) or "."
 
 
@@ -8925,6 +8941,37 @@ def move_ends(index: Index, old_name: str, new_name: str) -> tuple[str, str]:
     if not is_folder and FORMATS.get(extension_of(old)) != FORMATS.get(extension_of(new)):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
     return old, new
+
+
+def _unwritten_ending(link: Link, path: str) -> str:
+    """The end of a file's path that a link to it leaves out, such as `.md`."""
+    last = link.target.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    for ending in ("", ".md", *SITE_ENDINGS, extension_of(path)):
+        if caseless("/" + path).endswith(caseless(f"/{last}{ending}")):
+            return ending
+    return ".md" if link.syntax == "wiki" else "/index.md"
+
+
+def spellings(link: Link, old: Resolution, source: str, dest: str) -> Iterator[str]:
+    """The ways to write a link to `dest`, the most like the old way first."""
+    target, ending = link.target.replace("\\", "/"), _unwritten_ending(link, old.path)
+    site = old.path[: max(0, len(old.path) - len(target.strip("/")) - len(ending))]
+    if ending and not dest.lower().endswith(ending):
+        ending = ".md" if dest.lower().endswith(".md") else ""
+    slash = "/" if ending and target.endswith("/") else ""
+    is_url = link.syntax not in ("wiki", "path")
+    for name, tail in (dest[: len(dest) - len(ending)], slash), (dest, ""):
+        relative = relative_path(source, name)
+        dotted = relative if (relative + "/").startswith(("./", "../")) else "./" + relative
+        if target.startswith("/"):
+            yield "/" + (name[len(site) :] if name.startswith(site) else name) + tail
+        elif target.startswith("./") or (target.startswith("../") and not is_url):
+            yield dotted + tail
+        elif is_url and old.how == "relative":
+            yield relative + tail
+        elif "/" not in target and (link.syntax == "wiki" or (is_url and old.how != "root")):
+            yield posixpath.basename(name)
+        yield from (name + tail, dotted + tail)
 
 
 class Relinker:
@@ -8984,7 +9031,7 @@ class Relinker:
             for old, new in zip(wanted, reached)
         ):
             raise WikimapError(
-                f"the links in {path} cannot be written to reach {self.move[1]}; choose a plainer name"
+                f"a link in {path} cannot name {self.move[1]}; choose a plainer name"
             )
         return Rewrite(path, source.data, after)
 
@@ -8992,60 +9039,29 @@ class Relinker:
         old, source = self.before.resolve(path, link.target, link.syntax), self.moved(path)
         if not old:
             return self._new_target_on_disk(path, link)
+        if self._may_stay(path, link, old):
+            return link.target
         dest = self.moved(old.path)
-        new = self.after.resolve(source, link.target, link.syntax)
-        is_bare = "/" not in link.target and (
-            link.syntax == "wiki" or old.how in ("name", "ambiguous")
-        )
-        is_renamed = posixpath.basename(dest) != posixpath.basename(old.path) and old.how != "alias"
-        if new and new.path == dest and not is_renamed:
-            if is_bare or (
-                dest == old.path
-                and (source == path or old.how != "relative" or new.how == "relative")
-            ):
-                return link.target
-        for target in self._spellings(link, old, source, dest):
+        for target in spellings(link, old, source, dest):
             found = self.after.resolve(source, target, link.syntax)
             if reaches(found, dest) or (
-                found and found == (dest, old.how) and old.how in ("stem", "ambiguous")
+                old.how in ("stem", "ambiguous") and found == (dest, old.how)
             ):
                 return target
         return dest  # `rewrite` will find that this does not do
 
-    @staticmethod
-    def _spellings(link: Link, old: Resolution, source: str, dest: str) -> Iterator[str]:
-        """The ways to write a link to `dest`, the most like the old way first."""
-        target = link.target.replace("\\", "/")
-        last = caseless(target.rstrip("/").rpartition("/")[2])
-        endings = ("", ".md", *SITE_ENDINGS, extension_of(old.path))
-        unwritten = next(
-            (e for e in endings if caseless("/" + old.path).endswith(f"/{last}{e}")),
-            ".md" if link.syntax == "wiki" else "",
+    def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
+        """Whether a link still gets there as it is, and by no more luck than before."""
+        dest, new = (
+            self.moved(old.path),
+            self.after.resolve(self.moved(path), link.target, link.syntax),
         )
-        if unwritten and not dest.lower().endswith(unwritten):
-            unwritten = ".md" if dest.lower().endswith(".md") else ""
-        slash = "/" * (target.endswith("/") and bool(unwritten))
-        for name, tail in (dest[: len(dest) - len(unwritten)], slash), (dest, ""):
-            relative = relative_path(source, name)
-            dotted = (
-                relative
-                if relative.startswith("../") or relative in (".", "..")
-                else "./" + relative
-            )
-            if target.startswith("/"):
-                site = old.path[: max(0, len(old.path) - len(target.strip("/")) - len(unwritten))]
-                yield "/" + (name[len(site) :] if name.startswith(site) else name) + tail
-            elif link.syntax != "wiki" and link.syntax != "path" and old.how == "relative":
-                yield (dotted if target.startswith("./") else relative) + tail
-            elif target.startswith(("./", "../")):
-                yield dotted + tail
-            elif (
-                "/" not in target
-                and link.syntax != "path"
-                and (link.syntax == "wiki" or old.how != "root")
-            ):
-                yield posixpath.basename(name)
-            yield from (name + tail, dotted + tail)
+        is_renamed = posixpath.basename(dest) != posixpath.basename(old.path)
+        if not new or new.path != dest or (is_renamed and old.how != "alias"):
+            return False
+        if "/" not in link.target and (link.syntax == "wiki" or old.how in ("name", "ambiguous")):
+            return True
+        return dest == old.path and (old.how != "relative" or new.how == "relative")
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
         """A link to a folder, an ignored file or a file outside the vault keeps its aim too."""
@@ -9135,7 +9151,7 @@ def _inline_splice(index: Index, source: SourceText, target: File, name: str) ->
     mention = find_mention(source.text, names)
     if not mention:
         raise WikimapError(
-            f"{source.path} does not mention {target.title} outside code and links; leave out --inline"
+            f"{source.path} has no prose that names {target.title}; leave out --inline"
         )
     words = source.text[mention.start : mention.end]
     in_table = source.text.split("\n")[mention.line - 1].lstrip("> ").startswith("|")
@@ -9149,7 +9165,7 @@ def plan_links(
     """The plan, and the targets that it adds: those that the page does not link to yet."""
     if page.kind != "md" or page.problem or page in targets:
         raise WikimapError(
-            f"links can be added only to a markdown note, and only to other files; {page.path} will not do"
+            f"cannot link {page.path}: it must be a markdown note, and not its own target"
         )
     resolver, source = index.resolver(), source_of(index.vault, page.path)
 
@@ -9439,9 +9455,7 @@ def plan_migration(memory: Memory, graph: str | None, skip_import: bool) -> tupl
         try:
             found = import_graph(memory, location)
             if found.inferred and not found.mapped:
-                raise WikimapError(
-                    f"none of the {found.inferred} inferred links in {location} joins two indexed documents"
-                )
+                raise WikimapError(f"no inferred link in {location} joins two indexed documents")
         except WikimapError as error:
             raise WikimapError(
                 f"{error}; nothing was deleted; to give up that graph, add --no-import"
@@ -9477,6 +9491,8 @@ def checked_map_path(vault: Vault, path: str) -> str:
 
 def change_settings(vault: Vault, settings: Settings) -> None:
     """Save new settings. A map that they move or turn off is deleted, if it is ours."""
+    if settings == vault.settings:
+        return
     old, new = map_location(vault), settings.map_path
     if (
         new not in (vault.settings.map_path, DEFAULT_MAP, "")
@@ -9683,7 +9699,7 @@ Run `wikimap`; if it is not on PATH, run `python3 THIS_SKILL_FOLDER/../wikimap/r
    wikimap install --agents-md
    ```
 4. Git hooks: remove the blocks from `# graphify-hook-start` to `# graphify-hook-end` (post-commit)
-   and from `# graphify-checkout-hook-start` to `# graphify-checkout-hook-end` (post-checkout). Then:
+   and from `# graphify-checkout-hook-start` to `# graphify-checkout-hook-end` (post-checkout).
    ```sh
    wikimap install --hook
    ```
@@ -9715,13 +9731,13 @@ AGENTS_START, AGENTS_END = "<!-- wikimap:start -->", "<!-- wikimap:end -->"
 AGENTS_RULES = """\
 ## wikimap: search these documents before you open them
 
-Run it as `wikimap`, or as `python3 ~/.agents/skills/wikimap/run.py`; `wikimap update` starts it off.
+Run it as `wikimap`, or as `python3 ~/.agents/skills/wikimap/run.py`. Start with `wikimap update`.
 
-- Ask in the user's words: `wikimap search "QUESTION"`. Only on `weak`, add two rewrites as more arguments.
+- Ask in the user's words: `wikimap search "QUESTION"`. Only on `weak`, add two rewrites after it.
 - Read a section, not a file: `wikimap outline DOC`, then `wikimap read "DOC#Heading"`.
 - Save what took work: `wikimap note add --question Q --insight A --sources a.md,b.md`.
 - Record what the documents cannot answer: `wikimap question add "QUESTION"`.
-- After edits, run `wikimap update` and judge `wikimap suggest --doc DOC`. Move files with `wikimap mv`.
+- After edits, update and judge `wikimap suggest --doc DOC`. Move files with `wikimap mv`.
 """
 
 
@@ -9882,7 +9898,8 @@ def _hook_command(repository: Repository, root: str) -> str:
     )
     if any(_is_inside(repository.hooks, own) for own in (repository.top, repository.store)):
         return command
-    return f"if [ -d {quote(root + '/' + STATE_FOLDER)} ]; then {command}; fi"  # other repositories share it
+    # Other repositories share these hooks, and most of them are no vaults.
+    return f"if [ -d {quote(root + '/' + STATE_FOLDER)} ]; then {command}; fi"
 
 
 def set_hook(vault: Vault, wanted: bool) -> list[Step]:
@@ -9955,8 +9972,10 @@ class Arguments:
     def __init__(self, values: Json) -> None:
         vars(self).update(values)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: object) -> None: ...
 
 
 class Session:
@@ -9976,7 +9995,7 @@ class Session:
     def require_vault(self) -> None:
         if not find_root(self.args.root)[1]:
             raise WikimapError(
-                "no vault here or above; run `wikimap update` in the folder of your notes, or pass --root"
+                "no vault here or above; run `wikimap update` in your notes, or pass --root"
             )
 
     def open(self) -> Index:
@@ -10199,25 +10218,31 @@ def split_commas(values: Iterable[str]) -> list[str]:
 # ---- update, map, doctor -------------------------------------------------------------------------
 
 
+def _new_settings(vault: Vault, args: Arguments) -> Settings:
+    if args.no_map and args.map_path:
+        raise WikimapError("give --map-path or --no-map, not both", USAGE)
+    map_path, gitignore, follow_symlinks = vault.settings
+    if args.no_map or args.map_path:
+        map_path = "" if args.no_map else checked_map_path(vault, args.map_path)
+    return Settings(
+        map_path,
+        (gitignore or args.gitignore) and not args.no_gitignore,
+        (follow_symlinks or args.follow_symlinks) and not args.no_follow_symlinks,
+    )
+
+
+def _freshness(entries: Sequence[Note | Edge]) -> Json:
+    fresh = sum(entry.fresh for entry in entries)
+    return {"fresh": fresh, "stale": len(entries) - fresh}
+
+
 def run_update(session: Session, args: Arguments) -> Json:
     began, vault = time.perf_counter(), session.vault
     index = session.open()  # first, since a foreign index may hold a setting
-    changes = {name: True for name in ("gitignore", "follow_symlinks") if getattr(args, name)}
-    changes.update(
-        {name: False for name in ("gitignore", "follow_symlinks") if getattr(args, "no_" + name)}
-    )
-    settings = Settings(**{**vault.settings._asdict(), **changes})
-    if args.no_map and args.map_path:
-        raise WikimapError("give --map-path or --no-map, not both", USAGE)
-    if args.no_map or args.map_path:
-        settings = settings._replace(
-            map_path="" if args.no_map else checked_map_path(vault, args.map_path)
-        )
-    if settings != vault.settings:
-        change_settings(vault, settings)
+    change_settings(vault, _new_settings(vault, args))
     changed, deleted, walk = refresh(index, args.ignore, show_progress)
-    memory = session.memory = Memory(index)
-    outcome, notes, edges = save_map(memory), memory.current_notes(), memory.edges()
+    memory = Memory(index)
+    outcome, problems = save_map(memory), sorted(index.problems() + walk.unreadable)
     skipped = {
         "other format": len(walk.files) - index.file_count(),
         "ignored": len(walk.ignored),
@@ -10230,58 +10255,49 @@ def run_update(session: Session, args: Arguments) -> Json:
         "deleted": deleted,
         "seconds": round(time.perf_counter() - began, 3),
         "skipped": {reason: count for reason, count in skipped.items() if count},
-        "problems": [
-            {"path": path, "reason": reason}
-            for path, reason in sorted(index.problems() + walk.unreadable)
-        ],
-        "notes": {
-            "fresh": sum(note.fresh for note in notes),
-            "stale": sum(not note.fresh for note in notes),
-        },
-        "edges": {
-            "fresh": sum(edge.fresh for edge in edges),
-            "stale": sum(not edge.fresh for edge in edges),
-        },
+        "problems": [{"path": path, "reason": reason} for path, reason in problems],
+        "notes": _freshness(memory.current_notes()),
+        "edges": _freshness(memory.edges()),
         "map": outcome,
     }
 
 
 def show_update(reply: Json, args: Arguments) -> Iterator[str]:
-    parts = [
-        f"wikimap: {plural(reply['indexed'], 'file')} indexed ({reply['changed']:,} changed, {reply['deleted']:,} deleted) in {reply['seconds'] * 1000:.0f}ms"
-    ]
+    counts = "({changed:,} changed, {deleted:,} deleted) in {seconds:.2f}s".format(**reply)
+    parts = [f"wikimap: {plural(reply['indexed'], 'file')} indexed {counts}"]
     if reply["skipped"]:
-        parts.append(
-            "skipped "
-            + ", ".join(f"{count:,} {reason}" for reason, count in reply["skipped"].items())
-        )
-    parts += [
-        f"{kind}: {reply[kind]['fresh']} fresh, {reply[kind]['stale']} stale"
-        for kind in ("notes", "edges")
-        if any(reply[kind].values())
-    ]
+        parts.append("skipped " + ", ".join(f"{n:,} {why}" for why, n in reply["skipped"].items()))
+    for kind in "notes", "edges":
+        if any(reply[kind].values()):
+            parts.append(kind + ": {fresh} fresh, {stale} stale".format(**reply[kind]))
     yield " | ".join([*parts, reply["map"]])
-    problems = reply["problems"]
-    yield from titled(
-        "text not indexed, or only in part", (f"{p['path']}: {p['reason']}" for p in problems[:10])
-    )
-    yield from more({"omitted": max(0, len(problems) - 10)}, "`update --json` lists all")
+    problems = ["{path}: {reason}".format(**problem) for problem in reply["problems"]]
+    yield from titled("indexed by name only, or in part", problems[:10])
+    yield from more({"omitted": len(problems[10:])}, "`update --json` lists all")
 
 
 def run_map(session: Session, args: Arguments) -> Json:
     if args.print or args.folder is not None or args.budget is not None:
-        return vault_map(
-            session.index,
-            session.folder(args.folder),
-            DEFAULT_BUDGET if args.budget is None else args.budget,
-        )
-    outcome = save_map(session.memory, force=True)
-    return {
-        "map": outcome,
-        "text": "the map is off; `update --map-path MAP.md` turns it on"
-        if outcome == "map off"
-        else outcome,
-    }
+        budget = DEFAULT_BUDGET if args.budget is None else args.budget
+        return vault_map(session.index, session.folder(args.folder), budget)
+    return {"text": save_map(session.memory, force=True)}
+
+
+def _problems(report: Json, index: Json | None, journal: Json | None) -> Iterator[tuple[str, str]]:
+    """Each problem in a report, with the next step. `index` is None if there is no sound one."""
+    if journal:
+        yield f"`{journal['title']}` was interrupted", "run it again with --apply"
+    if index is None:
+        yield "there is no sound index", "wikimap update"
+    counted = (
+        (index and index["pending"] + index["deleted"], "changed file", "wikimap update"),
+        (report["semantics"]["malformed"], "unreadable log line", f"mend {LOG_FILE}"),
+        (report["links"]["broken"], "broken link", "wikimap fix-links"),
+        (report["stale"]["notes"], "stale note", "wikimap notes --all; note repin or note rm"),
+        (report["stale"]["edges"], "stale edge", "wikimap edges --all; edge repin, or --prune"),
+        (report["stale"]["embeds"], "stale vector", "wikimap embed status; embed set"),
+    )
+    yield from ((plural(count, noun), step) for count, noun, step in counted if count)
 
 
 def run_doctor(session: Session, args: Arguments) -> Json:
@@ -10289,55 +10305,13 @@ def run_doctor(session: Session, args: Arguments) -> Json:
     index = session.borrow()
     if not index.is_sound():
         raise IndexDamaged
-    indexed, is_missing = index.file_count(), index.state("files") is None
+    indexed = index.state("files")
     pending, deleted, _ = refresh(index, progress=show_progress)
+    counts = {"files": indexed or 0, "pending": pending, "deleted": deleted}
     report = health_of(Memory(index))
-    journal, types, stale = unfinished_edit(session.vault), report["semantics"], report["stale"]
-    problems = (
-        (
-            journal,
-            f"`{journal and journal['title']}` was interrupted",
-            "run it, or any editing command, with --apply",
-        ),
-        (is_missing, "there is no sound index", "wikimap update"),
-        (
-            not is_missing and pending + deleted,
-            f"{plural(pending + deleted, 'file')} changed since the last update",
-            "wikimap update",
-        ),
-        (
-            types["malformed"],
-            f"{plural(types['malformed'], 'unreadable line')} in the log",
-            f"mend or delete them in {LOG_FILE}",
-        ),
-        (
-            report["links"]["broken"],
-            plural(report["links"]["broken"], "broken link"),
-            "wikimap fix-links",
-        ),
-        (
-            stale["notes"],
-            plural(stale["notes"], "stale note"),
-            "wikimap notes --all, then note repin or note rm",
-        ),
-        (
-            stale["edges"],
-            plural(stale["edges"], "stale edge"),
-            "wikimap edges --all, then edge repin or edges --prune",
-        ),
-        (
-            stale["embeds"],
-            plural(stale["embeds"], "stale vector"),
-            "wikimap embed status, then embed set",
-        ),
-    )
-    found = [{"problem": problem, "next": step} for applies, problem, step in problems if applies]
-    return {
-        "index": {"files": indexed, "pending": pending, "deleted": deleted},
-        **report,
-        "healthy": not found,
-        "problems": found,
-    }
+    found = _problems(report, None if indexed is None else counts, unfinished_edit(session.vault))
+    problems = [{"problem": problem, "next": step} for problem, step in found]
+    return {"index": counts, **report, "healthy": not problems, "problems": problems}
 
 
 def show_doctor(reply: Json, args: Arguments) -> Iterator[str]:
@@ -10366,78 +10340,65 @@ def run_search(session: Session, args: Arguments) -> Json:
     return session.beside_check(lambda: search(session.memory, args.query, display, vector))
 
 
+CITATION = "== {path}:{line}-{end} [{heading}]"
+HIT_REMARKS = {"partial": "terms", "sources": "phrasings", "cosine": "cosine"}
+WEAK_HINT = "weak match: add one or two rewrites, in the words that the documents might use"
+
+
 def _found_notes(reply: Json) -> Iterator[str]:
     for note in reply["notes"]:
         yield f"NOTE {note['key']} ({note['created'][:10]}) {note['question']}"
         yield indented(f"{note['insight']}\nsources: {', '.join(note['sources'])}")
     for note in reply.get("stale_notes", ()):
         yield f"STALE {note['key']} {note['question']}"
-        yield f"  withheld, since {', '.join(note['changed'])} changed; review, then `note repin` or `note rm`"
+        yield f"  withheld, as {', '.join(note['changed'])} changed; review it, then `note repin`"
 
 
-def _weak_hint(reply: Json) -> list[str]:
-    return [
-        "weak match: add one or two rewrites, in the words that the documents might use"
-    ] * reply["weak"]
+def _hit_lines(hit: Json, compact: bool) -> Iterator[str]:
+    remarks = [f"score {hit['score']}"]
+    remarks += [f"{hit[key]} {what}" for key, what in HIT_REMARKS.items() if key in hit]
+    head = "{path}:{line}  [{heading}]".format(**hit) + f"  ({', '.join(remarks)})"
+    blocks = sorted(zip(hit["matched_lines"], hit["matched"]), key=itemgetter(0))
+    if compact:
+        yield "  ".join([head, *(f"{line}: {text}" for line, text in blocks)])
+        return
+    yield head
+    for number, text in [(hit["line"], hit["content"])] if "content" in hit else blocks:
+        first, *rest = text.split("\n")
+        yield f"{number:5}| {first}"
+        yield from (f"     | {line}" for line in rest if line.strip())
+    if hit.get("omitted_chars"):
+        yield f"       … {hit['omitted_chars']:,} more characters; {RAISE_BUDGET}"
+    if "explain" in hit:
+        yield "       why: " + compact_json(hit["explain"])
 
 
 def show_search(reply: Json, args: Arguments) -> Iterator[str]:
     yield from _found_notes(reply)
     terms = [term for query in reply.get("queries", [reply]) for term in query["terms"]]
-    yield from unique(
-        f"“{term['term']}” was searched as “{term['repaired']}”"
-        for term in terms
-        if "repaired" in term
-    )
+    repaired = [term for term in terms if "repaired" in term]
+    yield from unique("“{term}” was searched as “{repaired}”".format(**term) for term in repaired)
     for hit in reply["results"]:
-        remarks = [
-            f"{hit[key]} {label}"
-            for key, label in (("partial", "terms"), ("sources", "phrasings"))
-            if key in hit
-        ]
-        head = f"{hit['path']}:{hit['line']}  [{hit['heading']}]  ({', '.join(['score ' + str(hit['score']), *remarks])})"
-        if args.compact:
-            yield "  ".join(
-                [
-                    head,
-                    *(
-                        f"{line}: {text}"
-                        for line, text in zip(hit["matched_lines"], hit["matched"])
-                    ),
-                ]
-            )
-        else:
-            yield head
-            blocks = (
-                [(hit["line"], hit["content"])]
-                if "content" in hit
-                else zip(hit["matched_lines"], hit["matched"])
-            )
-            for first, text in blocks:
-                yield from (
-                    f"{first if not at else '':>5}| {line}"
-                    for at, line in enumerate(text.split("\n"))
-                    if line.strip()
-                )
-        if hit.get("omitted_chars"):
-            yield f"       … {hit['omitted_chars']:,} more characters; raise --budget (0: no cap)"
-        if "explain" in hit:
-            yield "       why: " + compact_json(hit["explain"])
-    yield from ["no results"] * (not reply["results"])
-    yield from more(reply, "raise --budget (0: no cap)")
-    absent = unique(term["term"] for term in terms if not term["df"] and "repaired" not in term)
-    yield from [f"in no document: {one_line(', '.join(absent))}"] * bool(absent)
-    yield from _weak_hint(reply)
+        yield from _hit_lines(hit, args.compact)
+    yield from more(reply, RAISE_BUDGET) or ([] if reply["results"] else ["no results"])
+    absent = unique(term["term"] for term in terms if not term["df"] and term not in repaired)
+    if absent:
+        yield f"in no document: {one_line(', '.join(absent))}"
+    if reply["weak"]:
+        yield WEAK_HINT
 
 
 def show_context(reply: Json, args: Arguments) -> Iterator[str]:
     yield from _found_notes(reply)
     for piece in reply["sections"]:
         remark = " (linked)" if piece["why"] == "linked" else "" if piece["whole"] else " (excerpt)"
-        yield from ("== {path}:{line}-{end} [{heading}]".format(**piece) + remark, piece["text"])
-    yield from ["no results"] * (not reply["sections"] and not reply["omitted"])
-    yield from more(reply, "raise --budget for more whole sections")
-    yield from _weak_hint(reply)
+        yield from (CITATION.format(**piece) + remark, piece["text"])
+    if reply["omitted"]:
+        yield f"… {plural(reply['omitted'], 'section')} not given whole; {RAISE_BUDGET}"
+    elif not reply["sections"]:
+        yield "no results"
+    if reply["weak"]:
+        yield WEAK_HINT
 
 
 def show_outline(reply: Json, args: Arguments) -> Iterator[str]:
@@ -10453,12 +10414,13 @@ def show_outline(reply: Json, args: Arguments) -> Iterator[str]:
 
 def show_read(reply: Json, args: Arguments) -> Iterator[str]:
     for passage in reply["passages"]:
-        yield "== {path}:{line}-{end} [{heading}]".format(**passage)
+        yield CITATION.format(**passage)
         yield from filter(
             None, (passage["text"].strip("\n"), passage["problem"] and f"({passage['problem']})")
         )
         if passage["omitted_chars"]:
-            yield f'… {passage["omitted_chars"]:,} more characters; read "{passage["next"]}", or raise --budget (0: no cap)'
+            rest = '… {omitted_chars:,} more characters; read "{next}", or '.format(**passage)
+            yield rest + RAISE_BUDGET
 
 
 def run_query(session: Session, args: Arguments) -> Json:
@@ -10718,7 +10680,8 @@ def run_edges(session: Session, args: Arguments) -> Json:
 
 def show_edges(reply: Json, args: Arguments) -> Iterator[str]:
     for edge in reply["edges"]:
-        yield f"[{'fresh' if edge['fresh'] else 'STALE'}|{edge['origin']}] {edge['src']} ↔ {edge['dst']}: {edge['relation']}"
+        state = "fresh" if edge["fresh"] else "STALE"
+        yield "[{}|{origin}] {src} ↔ {dst}: {relation}".format(state, **edge)
         yield indented(edge["rationale"])
     yield from _listing_end(reply, "edges", "stale")
 
@@ -10741,7 +10704,7 @@ def run_embed_set(session: Session, args: Arguments) -> Json:
     sizes = sorted({len(unit) // 4 for unit in session.memory.vectors()[0].values()})
     if len(sizes) > 1:
         session.vault.notices.append(
-            f"the stored vectors differ in dimensions ({', '.join(map(str, sizes))}); use one model for all"
+            f"the stored vectors differ in dimensions {sizes}; use one model for all"
         )
     return {
         "saved": len(records),
@@ -10834,15 +10797,12 @@ def show_path(reply: Json, args: Arguments) -> list[str]:
 
 
 def show_fix_links(reply: Json, args: Arguments) -> Iterator[str]:
-    broken = (
-        "{in}:{line}: {link}".format(**x)
-        + f" → {' or '.join(x['candidates'])}?" * bool(x["candidates"])
-        for x in reply["broken"]
-    )
-    yield from titled("broken links", broken) or ["no broken links"]
-    yield from titled(
-        "on disk, but not indexed", ("{in}:{line}: {link}".format(**x) for x in reply["unindexed"])
-    )
+    def row(link: Json) -> str:
+        hint = f" → {' or '.join(link['candidates'])}?" if link.get("candidates") else ""
+        return "{in}:{line}: {link}".format(**link) + other_lines(link["lines"]) + hint
+
+    yield from titled("broken links", map(row, reply["broken"])) or ["no broken links"]
+    yield from titled("on disk, but not indexed", map(row, reply["unindexed"]))
     yield from more(reply)
 
 
@@ -10912,12 +10872,11 @@ def run_clusters(session: Session, args: Arguments) -> Json:
 
 
 def show_clusters(reply: Json, args: Arguments) -> Iterator[str]:
-    yield f"modularity {reply['modularity']}; {plural(reply['unlinked'], 'page')} without links; --json lists every member"
+    unlinked = plural(reply["unlinked"], "page")
+    yield f"modularity {reply['modularity']}; {unlinked} without links; --json lists every member"
     for cluster in reply["clusters"]:
-        yield (
-            f"{cluster['label']}: {plural(len(cluster['docs']), 'page')}, cohesion {cluster['cohesion']:.3f}"
-            + " (sparse)" * cluster["sparse"]
-        )
+        size, remark = plural(len(cluster["docs"]), "page"), " (sparse)" * cluster["sparse"]
+        yield f"{cluster['label']}: {size}, cohesion {cluster['cohesion']:.3f}{remark}"
         yield "  central: " + " · ".join(one_line(stem_of(path), 60) for path in cluster["central"])
     yield from more(reply)
 
@@ -11104,7 +11063,10 @@ def run_import_graphify(session: Session, args: Arguments) -> Json:
         args.file if os.path.exists(args.file) or not os.path.exists(in_vault) else in_vault,
     )
     session.save(found.records)
-    text = f"{plural(len(found.records), 'new edge')} saved; {found.mapped} of {plural(found.inferred, 'inferred link')} between files join indexed documents"
+    text = (
+        f"{plural(len(found.records), 'new edge')} saved; {found.mapped} of "
+        f"{plural(found.inferred, 'inferred link')} between files join indexed documents"
+    )
     return {
         "edges": len(found.records),
         "inferred": found.inferred,
@@ -11162,6 +11124,10 @@ class Option(Record):
     def is_positional(self) -> bool:
         return not self.names.startswith("-")
 
+    def shape(self) -> str:
+        name = self.key.upper() + ("..." if self.form == "texts" else "")
+        return name if self.required else f"[{name}]"
+
     def initial(self) -> object:
         return [] if self.form == "texts" else False if self.form == "flag" else self.default
 
@@ -11175,6 +11141,7 @@ class Command(Record):
     options: Sequence[Option] = ()
     writes: bool = False  # always; others do so only with --apply or --prune
     tool: str = ""  # the options that MCP offers, if it offers the command
+    advice: str = ""  # for its help, and for an agent that reads the tool list
 
 
 def needed(name: str, help: str, form: str = "text") -> Option:
@@ -11248,12 +11215,15 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
         ),
         Command(
             "map",
-            "An overview of the vault or a folder. Without --print, rewrite MAP.md.",
+            "An overview of the vault or a folder.",
             "--print --folder specs",
             run_map,
             show_text,
             (
-                flag("--print", f"print an overview, of {DEFAULT_BUDGET:,} characters at most"),
+                flag(
+                    "--print",
+                    f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
+                ),
                 FOLDER,
                 budget_option(None),
             ),
@@ -11271,14 +11241,14 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
     "Find and read": (
         Command(
             "search",
-            "Find the file, section and line that answer a question; saved notes come first. Ask in plain words; add rewrites only if the reply says weak.",
+            "Find the file, section and line that answer a question.",
             '"refund after a storm"',
             run_search,
             show_search,
             (
                 needed(
                     "query",
-                    'one or more phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
+                    'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
                     "texts",
                 ),
                 count_option(8, "results"),
@@ -11292,10 +11262,11 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
                 flag("--explain", "show the parts of each score"),
             ),
             tool="query n budget",
+            advice="Saved notes come first. Ask in plain words; add rewrites only on a weak match.",
         ),
         Command(
             "context",
-            "All that is needed to answer, in one call: saved notes, then the best sections, cited.",
+            "Saved notes and the best sections for a question, cited, in one call.",
             '"refund after a storm" --budget 4000',
             lambda session, args: build_context(session.memory, args.question, args.budget),
             show_context,
@@ -11366,7 +11337,7 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
     "Remember": (
         Command(
             "note add",
-            "Save an answer that took work. It is served by search until one of its sources changes.",
+            "Save an answer that took work.",
             '--question "Is a storm refunded?" --insight "Yes." --sources refund-policy',
             run_note_add,
             show_text,
@@ -11381,6 +11352,7 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
             ),
             writes=True,
             tool="question! insight! sources! kind tag supersedes answers",
+            advice="Search serves it until one of its sources changes.",
         ),
         Command(
             "notes",
@@ -11570,7 +11542,7 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
         ),
         Command(
             "lint",
-            "Find broken links, dead anchors, ambiguous names, orphans, contradictions and duplicates.",
+            "Find broken links, dead anchors, orphans, contradictions and duplicates.",
             "--skip orphan",
             run_lint,
             show_lint,
@@ -11720,7 +11692,7 @@ def execute(command: Command, session: Session) -> Json:
     if is_writer or "apply" in vars(args):
         args.no_refresh = False  # pins and plans must rest on the files as they are
     try:
-        with session.vault.lock() if is_writer else suppress():
+        with session.vault.lock() if is_writer else nullcontext():
             return session.healed(lambda: command.run(session, args))
     finally:
         session.close()
@@ -11736,9 +11708,7 @@ def failure_of(error: Exception) -> WikimapError:
         )
     if is_damage(error):
         return WikimapError("the index is damaged; run the command again, and it is rebuilt")
-    return WikimapError(
-        f"unexpected {type(error).__name__}: {error}; delete {INDEX_FILE}, and report it if it recurs"
-    )
+    return WikimapError(f"unexpected {error!r}; delete {INDEX_FILE}, and report it if it recurs")
 
 
 def printable(text: str) -> str:
@@ -11791,28 +11761,17 @@ def tool_options(command: Command) -> dict[str, Option]:
 
 def tool_value(option: Option, value: Any) -> Any:
     """A tool call's argument, checked as the command line would check it."""
-    value = [value] if option.form == "texts" and isinstance(value, str) else value
-    kind = {"flag": bool, "number": int, "text": str, "texts": list}[option.form]
-    is_sound = type(value) is kind and (
-        kind is not list or all(isinstance(item, str) for item in value)
-    )
-    if (
-        not is_sound
-        or (kind is int and value < 0)
-        or (option.choices and value not in option.choices)
-    ):
-        wanted = " or ".join(option.choices) or {
-            "number": "a whole number from 0",
-            "texts": "a list of strings",
-        }.get(option.form, f"a {JSON_TYPES[option.form]}")
-        raise WikimapError(f"{option.key} must be {wanted}")
-    return (
-        list(map(well_formed, value))
-        if kind is list
-        else well_formed(value)
-        if kind is str
-        else value
-    )
+    if option.form == "texts":
+        items = value if isinstance(value, list) else [value]
+        return [tool_value(option._replace(form="text"), item) for item in items]
+    if option.form == "text" and isinstance(value, str) and value in (option.choices or [value]):
+        return well_formed(value)
+    if option.form == "number" and type(value) is int and 0 <= value < 10**15:
+        return value
+    if option.form == "flag" and isinstance(value, bool):
+        return value
+    forms = {"text": "text", "number": "a whole number from 0", "flag": "true or false"}
+    raise WikimapError(f"{option.key} must be {' or '.join(option.choices) or forms[option.form]}")
 
 
 class McpServer:
@@ -11941,7 +11900,7 @@ class McpServer:
         required = [key for key, option in tool_options(command).items() if option.required]
         return {
             "name": name,
-            "description": command.summary.partition(" Without")[0] + self._vaults_hint(name),
+            "description": f"{command.summary} {command.advice}".strip() + self._vaults_hint(name),
             "inputSchema": {
                 "type": "object",
                 "properties": properties,
@@ -12083,8 +12042,9 @@ def _take_command(first: str, words: deque[str]) -> Command:
 
 
 def parse_arguments(argv: Iterable[str]) -> tuple[Command | None, Arguments]:
-    words, positional = deque(argv), []
-    values = {option.key: option.initial() for option in GLOBAL_OPTIONS}  # type: Json
+    words = deque(argv)
+    positional: list[str] = []
+    values: Json = {option.key: option.initial() for option in GLOBAL_OPTIONS}
     command: Command | None = None
     while words:
         word = words.popleft()
@@ -12139,55 +12099,20 @@ def _option_line(option: Option) -> str:
 
 
 def help_text(command: Command | None) -> str:
-    common = ["", "Options of every command:", *map(_option_line, GLOBAL_OPTIONS)]
     if command:
-        shapes = [
-            (o, o.key.upper() + "..." * (o.form == "texts"))
-            for o in command.options
-            if o.is_positional
-        ]
-        usage = " ".join(
-            [
-                "usage: wikimap",
-                command.name,
-                *(s if o.required else f"[{s}]" for o, s in shapes),
-                "[options]",
-            ]
-        )
-        example = f"  wikimap {command.name} {command.example}".rstrip()
-        return "\n".join(
-            [
-                usage,
-                "",
-                command.summary,
-                "",
-                *map(_option_line, command.options),
-                *common,
-                "",
-                "Example:",
-                example,
-            ]
-        )
-    lines = [
-        "usage: wikimap COMMAND [options]",
-        "",
-        "Index a vault of notes, search it, and remember what was worked out.",
-    ]
-    for title, group in COMMAND_GROUPS.items():
-        lines += [
-            "",
-            f"{title}:",
-            *(f"  {c.name:16} {c.summary.partition('. ')[0].rstrip('.')}" for c in group),
-        ]
-    return "\n".join(
-        [
-            *lines,
-            *common,
-            "",
-            "Example:",
-            '  wikimap --root notes update && wikimap --root notes search "a question"',
-        ]
-    )
+        shapes = [option.shape() for option in command.options if option.is_positional]
+        lines = [" ".join(["usage: wikimap", command.name, *shapes, "[options]"]), ""]
+        lines += [f"{command.summary} {command.advice}".strip(), ""]
+        lines += map(_option_line, command.options)
+        example = f"wikimap {command.name} {command.example}".strip()
+    else:
+        lines = ["usage: wikimap COMMAND [options]", ""]
+        lines.append("Index a vault of notes, search it, and remember what was worked out.")
+        for title, group in COMMAND_GROUPS.items():
+            lines += ["", f"{title}:", *(f"  {each.name:16} {each.summary}" for each in group)]
+        example = 'wikimap --root notes search "a question"'
+    lines += ["", "Options of every command:", *map(_option_line, GLOBAL_OPTIONS)]
+    return "\n".join([*lines, "", "Example:", "  " + example])
 
 
 def emit(stream: Any, text: str) -> None:
