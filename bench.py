@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import py_compile
 import shutil
 import statistics
@@ -27,6 +26,18 @@ import wikimap
 DEFAULT_QUERIES = ("how do I get started?", "what happens when something fails", "settings")
 WHOLE_VAULT_COMMANDS = ("map --print", "fix-links", "doctor", "clusters", "lint", "suggest")
 SETTLE_SECONDS = 2.1  # younger files are hashed again on every run
+# The process reports its own peak: the one that the system gives a parent includes the parent's.
+PROGRAM = """
+import os, sys
+sys.path[0] = sys.argv.pop(1)
+import wikimap
+wikimap.main()
+if os.path.exists("/proc/self/status"):
+    import resource
+    own = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    workers = wikimap.worker_count() if "concurrent.futures" in sys.modules else 1
+    print("peak", own + workers * resource.getrusage(resource.RUSAGE_CHILDREN)[2], file=sys.stderr)
+"""
 
 
 class Case(NamedTuple):
@@ -36,7 +47,7 @@ class Case(NamedTuple):
 
 class Run(NamedTuple):
     seconds: float
-    megabytes: float  # the peak of the largest process; 0 where the system does not tell
+    megabytes: float  # the peaks of the process and its workers, added up; 0 except on Linux
     output: str
 
 
@@ -60,18 +71,14 @@ def _without_spreadsheet_quotes(cell: str) -> str:
 
 
 def run(root: Path, *arguments: str) -> Run:
-    program = "import sys; sys.path[0] = sys.argv.pop(1); import wikimap; sys.exit(wikimap.main())"
     folder = str(Path(wikimap.__file__).parent)
-    command = [sys.executable, "-c", program, folder, "--root", str(root), *arguments]
-    began, megabytes = time.perf_counter(), 0.0
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        output = process.stdout.read().decode() if process.stdout else ""
-        if sys.platform != "win32":
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss
-            megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    if not output:
-        sys.exit(f"`wikimap {' '.join(arguments)}` failed")
-    return Run(time.perf_counter() - began, megabytes, output)
+    command = [sys.executable, "-c", PROGRAM, folder, "--root", str(root), *arguments]
+    began = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    if not done.stdout:
+        sys.exit(f"`wikimap {' '.join(arguments)}` failed: {done.stderr}")
+    kilobytes = done.stderr.rpartition("peak ")[2].strip() if "peak " in done.stderr else 0
+    return Run(time.perf_counter() - began, int(kilobytes) * 1024 / 1e6, done.stdout)
 
 
 def report(label: str, runs: Sequence[Run]) -> float:

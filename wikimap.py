@@ -3682,7 +3682,7 @@ class Resolver:
 # ==================================================================================================
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-INDEX_VERSION = 1  # raise it whenever the schema, a parser or the tokeniser changes
+READER_VERSION = 1  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -3718,6 +3718,7 @@ CREATE VIRTUAL TABLE note_posting USING fts5 (
     words, content='', columnsize=0, tokenize="porter ascii tokenchars '+#'"
 );
 """
+INDEX_VERSION = zlib.crc32(SCHEMA.encode(), READER_VERSION) >> 1
 # A file has a row of postings for each field: row = id * FIELDS + field.
 BODY, NAMES, HEADINGS, LABELS = range(4)
 FIELDS = 4

@@ -1,0 +1,2674 @@
+#!/usr/bin/env python3
+"""wikimap's tests. Run `python3 tests.py`; they need only the standard library.
+
+Most run commands in process, on a vault that the test writes. Two kinds are skipped unless their
+tool is there: Chromium on PATH, and WIKIMAP_MCP_PYTHONS, a PATH-like list of Pythons that have the
+official `mcp` client.
+"""
+
+import ast
+import base64
+import contextlib
+import errno
+import hashlib
+import io
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import sqlite3
+import struct
+import subprocess
+import sys
+import tempfile
+import unicodedata
+import unittest
+import zipfile
+import zlib
+from pathlib import Path
+from unittest import mock
+
+import wikimap
+
+HERE = Path(__file__).resolve().parent
+LOG, INDEX = ".wikimap/semantics.jsonl", ".wikimap/index.db"
+DOC = "# Harbour\n\nThe quokka lives here.\n"
+KOREAN = "# 회의록\n\n로그인 세션은 삼십 분 뒤에 만료됩니다.\n"
+posix_only = unittest.skipIf(sys.platform == "win32", "needs a POSIX system")
+needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
+
+
+def nfd(text):
+    return unicodedata.normalize("NFD", text)
+
+
+def pick(entries, *keys):
+    """One field of each entry, or a tuple of several."""
+    return [entry[keys[0]] if len(keys) == 1 else tuple(map(entry.get, keys)) for entry in entries]
+
+
+# ==================================================================================================
+# A vault to test in
+# ==================================================================================================
+
+
+class VaultTest(unittest.TestCase):
+    maxDiff = None
+
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.base = Path(scratch.name).resolve()
+        self.vaults = 0
+        self.new_vault()
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.base)
+        home = str(self.base / "home")
+        settings = {"HOME": home, "USERPROFILE": home, "WIKIMAP_ROOT": "", "WIKIMAP_DEBUG": "1"}
+        git = {"GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": home}
+        self.patch(mock.patch.dict(os.environ, {**settings, **git}))
+        self.fsync = self.patch(mock.patch("os.fsync"))  # the disk's speed is not under test
+
+    def patch(self, patcher):
+        self.addCleanup(patcher.stop)
+        return patcher.start()
+
+    def new_vault(self, files=None):
+        self.vaults += 1
+        self.root = self.base / f"vault{self.vaults}"
+        self.root.mkdir()
+        self.write(files or {})
+
+    def write(self, files):
+        for name, data in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(data.encode() if isinstance(data, str) else data)
+
+    def read(self, name):
+        return (self.root / name).read_bytes().decode()
+
+    def snapshot(self, state=False):
+        """Every file's bytes; without ours, unless `state`."""
+        paths = (path for path in self.root.rglob("*") if path.is_file())
+        files = {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
+        return {k: v for k, v in files.items() if state or not k.startswith((".wikimap/", "MAP"))}
+
+    def call(self, *args, stdin="", root=True):
+        out, err = io.StringIO(), io.StringIO()
+        argv = ["--root", str(self.root), *args] if root else list(args)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            with mock.patch("sys.stdin", io.StringIO(stdin)):
+                status = wikimap.main(argv)
+            return status, out.getvalue(), err.getvalue()
+
+    def text(self, *args, **options):
+        status, out, err = self.call(*args, **options)
+        self.assertEqual(status, 0, err)
+        return out
+
+    def json(self, *args, **options):
+        return json.loads(self.text("--json", *args, **options))
+
+    def refused(self, message, *args, status=1, **options):
+        got, out, err = self.call(*args, **options)
+        self.assertEqual((got, out, err.count("\n")), (status, "", 1), err)
+        self.assertIn(message, err)
+
+    def hits(self, *query):
+        return pick(self.json("search", *query)["results"], "path")
+
+    def indexed(self, *options):
+        self.text("update", *options)
+        return self.json("embed", "status")["missing"]
+
+    def targets(self, path):
+        return pick(self.json("links", path)["outlinks"], "target")
+
+    def note(self, question="How long does a quokka live?", sources="a.md", *more):
+        options = "--question", question, "--insight", "About ten years.", "--sources", sources
+        return self.json("note", "add", *options, *more)["key"]
+
+    def edge(self, src="a.md", dst="b.md", *more):
+        self.text("edge", "add", "--src", src, "--dst", dst, "--rationale", "why", *more)
+
+    def fresh_notes(self):
+        return pick(self.json("notes")["notes"], "question")
+
+    def command(self, *args):
+        """A command line for a real process, which goes through an import."""
+        program = wikimap.HOOK_PROGRAM, str(HERE), "wikimap"
+        return [sys.executable, "-c", *program, "--root", str(self.root), *args]
+
+    def git(self, *args, cwd=None):
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        done = subprocess.run(["git", *identity, *args], cwd=cwd or self.root, capture_output=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout + done.stderr
+
+    def commit(self, cwd=None):
+        self.git("add", "-A", cwd=cwd)
+        return self.git("commit", "-q", "--allow-empty", "-m", "change", cwd=cwd)
+
+
+# ==================================================================================================
+# Text and text formats
+# ==================================================================================================
+
+
+class TextTest(unittest.TestCase):
+    def test_words(self):
+        for text, words in {
+            "OPS-0042 load_user_prefs": "ops 0042 load user prefs",
+            "refreshTokenCache HTTPServer": "refreshtokencache refresh token cache httpserver http server",
+            "C++, C# and C; a+b [[x#y]]": "c++ c# and c a b x y",
+            "ZÜRICH Straße łódź ＡＢＣ ﬁn": "zurich strasse lodz abc fin",
+            nfd("forêt 회의"): "foret 회의 의",
+            "東京で core:ui로": "東京 京で で core ui 로",
+            "हिन्दी भाषा": "हिन्दी भाषा",
+            "שָׁלוֹם أَحْمَد": "שלומ احمد",
+            "soft\xadhyphen it’s 🚀": "softhyphen it s 🚀",
+        }.items():
+            with self.subTest(text):
+                self.assertEqual(wikimap.words_of(text), words.split())
+
+    def test_encodings_are_recognised(self):
+        for codec, text in (
+            ("utf-8-sig", KOREAN),
+            ("utf-16", KOREAN),
+            ("utf-16-le", DOC),
+            ("utf-16-be", DOC),
+            ("utf-32", DOC),
+            ("cp1252", "Le café sert une crème brûlée à 5 €, “très bonne”."),
+            ("cp1252", "Größe ändern"),
+            ("cp949", KOREAN),
+            ("cp949", "memo: 회의록"),
+            ("shift_jis", "ログインのセッションは三十分で切れます。"),
+            ("euc_jp", "ログインのセッションは三十分で切れます。"),
+            ("gbk", "登录会话在三十分钟后过期。"),
+            ("big5", "登入工作階段在三十分鐘後過期。"),
+            ("cp1251", "Сессия истекает через тридцать минут."),
+        ):
+            with self.subTest(codec=codec, text=text):
+                self.assertEqual(wikimap.decode(text.encode(codec)), text)
+
+    def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(self):
+        self.assertEqual(wikimap.decode("회의록".encode() + b"\xff"), "회의록\ufffd")
+
+    def test_declared_charset(self):
+        page = '<meta charset="koi8-r"><p>Привет</p>'
+        self.assertEqual(wikimap.parse_document(page.encode("koi8-r"), ".html").text, "Привет")
+
+    def test_pins_use_the_1x_hash(self):
+        def sha(data):
+            return hashlib.sha256(data).hexdigest()
+
+        self.assertEqual(wikimap.pin_of("a.md", b"a\r\nb\r"), ("a.md", sha(b"a\nb\n"), ""))
+        self.assertEqual(wikimap.pin_of("a.md", b"\xe9")[1:], (sha(b"\xef\xbf\xbd"), sha(b"\xe9")))
+        for name in "a.pdf", "a.png", "a.docx":
+            self.assertEqual(wikimap.pin_of(name, b"\xe9\r\n")[1:], (sha(b"\xe9\r\n"), ""))
+
+    def test_other_keyboard(self):
+        for keys, hangul in ("dkssud", "안녕"), ("ghksqnf", "환불"), ("dlfrrl", "읽기"):
+            self.assertEqual(
+                (wikimap.other_keyboard(keys), wikimap.other_keyboard(hangul)), (hangul, keys)
+            )
+        self.assertEqual(wikimap.other_keyboard("hello"), "")
+
+
+class MarkdownTest(unittest.TestCase):
+    def links(self, text):
+        return [link[:5] for link in wikimap.parse_markdown(text).links]
+
+    def test_headings(self):
+        text = (
+            "intro\n# One #\n```\n# code\n```\nTwo\n---\n\n- item\n---\n\n    # indented\n\n"
+            "#tag\n## C#\n~~~~\n~~~\n# still code\n~~~~\n`x` three\n===\n<!--\n# hidden\n-->\n"
+        )
+        expected = [
+            (1, 0, "(intro)"),
+            (2, 1, "One"),
+            (6, 2, "Two"),
+            (15, 2, "C#"),
+            (20, 1, "`x` three"),
+        ]
+        self.assertEqual(wikimap.parse_markdown(text).sections, expected)
+
+    def test_every_form_of_link(self):
+        text = (
+            '---\nparent: "[[hub]]"\n---\n[[a#H|label]] ![[p.png|100]]\n| [[plan\\|Q3]] |\n'
+            '[x](my%20plan.md#top "t") [z](<my plan.md>) [![alt](i.png)](b(1).md)\n'
+            '[web](https://example.com) ![chart][c] <a href="h.html">h</a>\n\n[c]: c.svg\n'
+            "REQ-12 in `app/main.py`\n"
+        )
+        self.assertEqual(
+            self.links(text),
+            [
+                ("wiki", "hub", "", "", 2),
+                ("wiki", "a", "H", "label", 4),
+                ("wiki", "p.png", "", "100", 4),
+                ("wiki", "plan", "", "Q3", 5),
+                ("md", "my plan.md", "top", "x", 6),
+                ("md", "my plan.md", "", "z", 6),
+                ("img", "i.png", "", "alt", 6),
+                ("md", "b(1).md", "", "![alt](i.png)", 6),
+                ("md", "h.html", "", "", 7),
+                ("img", "c.svg", "", "chart", 9),
+                ("req", "REQ-12", "", "", 10),
+                ("code", "app/main.py", "", "", 10),
+            ],
+        )
+
+    def test_code_holds_no_links(self):
+        for text in (
+            "`[[hub]]` and `` a ` [[hub]] ``",
+            "```\n[[hub]] REQ-1\n```",
+            "~~~md\n[x](hub.md)",
+            "> ```\n> [[hub]]\n> ```",
+            "- item\n  ```\n  [[hub]]\n  ```",
+            "text\n\n    [[hub]]\n",
+            "<!-- [[hub]] -->",
+            "\\[[hub]] \\[x](hub.md) [^1]: note",
+        ):
+            with self.subTest(text):
+                self.assertEqual(self.links(text), [])
+
+    def test_what_only_looks_like_code_holds_links(self):
+        for text in (
+            "- item\n\n    [[hub]]",
+            "a ` b\n\n[[hub]] `",
+            "> ```\n> x\n\n[[hub]]",
+            "%% [[hub]] %%",
+        ):
+            with self.subTest(text):
+                self.assertEqual([link[1] for link in self.links(text)], ["hub"])
+
+    def test_frontmatter(self):
+        document = wikimap.parse_markdown(
+            "---\ntitle: 'It''s: here' # note\ntags: [Ops, \"a, b\"]\naliases:\n- One\n-\n"
+            "about: >\n  two\n  lines\nmeta:\n  score: 5\nempty:\n---\n#inline/sub #12 a#b $x #y$\n"
+        )
+        self.assertEqual(document.title, "It's: here")
+        self.assertEqual(
+            (document.tags, document.aliases), (["ops", "a, b", "inline/sub"], ["One"])
+        )
+        properties = dict(document.properties)
+        self.assertEqual(
+            [properties[key] for key in ("about", "meta.score", "empty")],
+            [["two lines"], ["5"], []],
+        )
+
+    def test_html_keeps_source_lines(self):
+        document = wikimap.parse_html(
+            "<title>T &amp; U</title><style>p{}</style>\n<script>\nlet a = '<h1>no</h1>'</script>\n"
+            "<h1>One\n<b>two</b></h1><p>a<i>b</i>\nc</p><!-- x --><h2>Next</h2><img alt='pic' src=p.png>"
+        )
+        self.assertEqual(
+            (document.title, document.text), ("T & U", "T & U\nOne two\nab\nc\nNext\npic")
+        )
+        self.assertEqual(document.origins, [1, 4, 5, 6, 6, 6])
+        self.assertEqual(document.sections[1:], [(2, 1, "One two"), (5, 2, "Next")])
+        self.assertEqual([link[:5] for link in document.links], [("img", "p.png", "", "pic", 6)])
+
+    def test_plain_text_goes_by_blocks_of_paragraphs(self):
+        document = wikimap.parse_plain_text("Title\n=====\n\n" + "line\n" * 12 + "\nNext part\n")
+        self.assertEqual(document.sections, [(1, 0, "Title"), (17, 0, "Next part")])
+
+    def test_random_markup_parses_and_its_spans_are_true(self):
+        parts = [
+            *"[]()<>`#|!\\-=:'\" \n\t%",
+            "[[",
+            "]]",
+            "](",
+            "```",
+            "---\n",
+            "\n\n",
+            "a",
+            "é.md",
+            "<a href=",
+            "<!--",
+        ]
+        chance = random.Random(1)
+        for _ in range(3000):
+            text = "".join(chance.choices(parts, k=chance.randint(0, 25)))
+            wikimap.parse_query(text)
+            for parse in wikimap.parse_markdown, wikimap.parse_plain_text, wikimap.parse_html:
+                document = parse(text)
+                lines = [section.line for section in document.sections]
+                self.assertEqual((lines[0], lines), (1, sorted(set(lines))), text)
+                for link in document.links:
+                    if not link.quote and not set("%\\") & set(text):
+                        self.assertEqual(text[link.start : link.end], link.target, text)
+
+
+# ==================================================================================================
+# PDF and Office
+# ==================================================================================================
+
+HELVETICA = b"<</Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>"
+HELLO = b"BT /F 10 Tf (Hello world) Tj ET"
+
+
+def stream(data, entries=b""):
+    return b"<<%s/Length %d>>\nstream\n%s\nendstream" % (entries, len(data), data)
+
+
+def pdf_objects(content, font=HELVETICA, *more, page=b""):
+    """Objects 1 to 5, and more: a page with a font F and, as X, object 6."""
+    return [
+        b"<</Type/Catalog/Pages 2 0 R>>",
+        b"<</Type/Pages/Kids[3 0 R]/Resources<</Font<</F 5 0 R>>/XObject<</X 6 0 R>>>>>>",
+        b"<</Type/Page/Parent 2 0 R/Contents 4 0 R%s>>" % page,
+        content if content.startswith(b"<<") else stream(content),
+        font,
+        *more,
+    ]
+
+
+def pdf_file(objects, trailer=b"", start=b"%PDF-1.7\n", first=1):
+    data, rows = start, b""
+    for number, body in enumerate(objects, first):
+        rows += b"%010d 00000 n \n" % len(data)
+        data += b"%d 0 obj\n%s\nendobj\n" % (number, body)
+    table = b"xref\n%d %d\n%strailer\n<</Root 1 0 R%s>>\n" % (first, len(objects), rows, trailer)
+    return data + table + b"startxref\n%d\n%%%%EOF\n" % len(data)
+
+
+def pdf(*args, **options):
+    return pdf_file(pdf_objects(*args, **options))
+
+
+def compressed_pdf():
+    """Its dictionaries are in an object stream, and its table is a stream with a predictor."""
+    objects = pdf_objects(HELLO)
+    packed = {number: objects[number - 1] for number in (1, 2, 3, 5)}
+    head = b"".join(b"%d %d " % (n, 100 * at) for at, n in enumerate(packed))
+    body = head + b"".join(value.ljust(100) for value in packed.values())
+    container = stream(
+        zlib.compress(body), b"/Type/ObjStm/N 4/First %d/Filter/FlateDecode" % len(head)
+    )
+    data = b"%%PDF-1.5\n4 0 obj %s endobj\n" % objects[3]
+    rows = [(2, 6), (2, 6), (2, 6), (1, 9), (2, 6), (1, len(data))]
+    data += b"6 0 obj %s endobj\n" % container
+    table, above = b"", bytes(3)
+    for row in (struct.pack(">BH", *row) for row in rows):
+        table, above = table + b"\2" + bytes((a - b) % 256 for a, b in zip(row, above)), row
+    entries = b"/Type/XRef/W[1 2 0]/Index[1 6]/Root 1 0 R/Filter/FlateDecode/DecodeParms<</Predictor 12/Columns 3>>"
+    return data + b"7 0 obj %s endobj\nstartxref\n%d" % (
+        stream(zlib.compress(table), entries),
+        len(data),
+    )
+
+
+def composite_font(encoding=b"/Identity-H", entries=b"", descendant=b""):
+    return b"<</Subtype/Type0/Encoding%s%s/DescendantFonts[<<%s>>]>>" % (
+        encoding,
+        entries,
+        descendant,
+    )
+
+
+def unicode_pdf(content, encoding=b"/Identity-H"):
+    """Each two-byte code is the character of that number."""
+    cmap = stream(b"1 beginbfrange <0000> <ffff> <0000> endbfrange")
+    return pdf(b"BT /F 10 Tf %s ET" % content, composite_font(encoding, b"/ToUnicode 6 0 R"), cmap)
+
+
+def shown(text, codec="utf-16-be"):
+    return b"<%s> Tj " % text.encode(codec).hex().encode()
+
+
+def encrypted_pdf(method, password=b""):
+    padded = (password + wikimap.PASSWORD_PADDING)[:32]
+    if method == b"AESV3":
+        key = file_key = bytes(range(32))
+        user = hashlib.sha256(password + b"checking").digest() + b"checkingunlocker"
+        wrapper = hashlib.sha256(password + b"unlocker").digest()
+        wrapped = wikimap.aes_cbc(wrapper, bytes(16), file_key, False)
+        entries = b"/V 5/R 5/UE<%s>" % wrapped.hex().encode()
+    else:
+        file_key = padded + bytes(32) + struct.pack("<i", -4) + b"id"
+        for _ in range(51):
+            file_key = hashlib.md5(file_key).digest()
+        user = hashlib.md5(wikimap.PASSWORD_PADDING + b"id").digest()
+        for turn in range(20):
+            user = wikimap.rc4(bytes(byte ^ turn for byte in file_key), user)
+        key = hashlib.md5(file_key + b"\4\0\0\0\0" + b"sAlT" * (method == b"AESV2")).digest()
+        entries = b"/V 4/R 4"
+    if method == b"V2":
+        content = wikimap.rc4(key, HELLO)
+    else:
+        content = bytes(16) + wikimap.aes_cbc(key, bytes(16), HELLO + b"\1", False)
+    entries += b"/P -4/O<%s>/U<%s>/StmF/C/StrF/C/CF<</C<</CFM/%s>>>>" % (
+        b"00" * 32,
+        user.hex().encode(),
+        method,
+    )
+    return pdf_file(
+        pdf_objects(stream(content)), b"/ID[(id)]/Encrypt<</Filter/Standard%s>>" % entries
+    )
+
+
+def office(parts):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as package:
+        for name, text in parts.items():
+            package.writestr(name, text)
+    return data.getvalue()
+
+
+def relations(**targets):
+    rows = (
+        f'<Relationship Id="{id_}" Type="x/{id_}" Target="{to}"/>' for id_, to in targets.items()
+    )
+    return f"<Relationships>{''.join(rows)}</Relationships>"
+
+
+def paragraph(*runs, before=""):
+    return f"<w:p>{before}{''.join(f'<w:r><w:t>{run}</w:t></w:r>' for run in runs)}</w:p>"
+
+
+DOCX = {
+    "word/document.xml": "<w:document>"
+    + paragraph("Plan", before='<w:pPr><w:pStyle w:val="Titre1"/></w:pPr>')
+    + paragraph("light", "house", before="<w:del><w:delText>gone</w:delText></w:del>")
+    + f"<w:tbl><w:tr><w:tc>{paragraph('a')}</w:tc><w:tc>{paragraph('b')}</w:tc></w:tr></w:tbl>"
+    + f"<mc:Fallback>{paragraph('twice')}</mc:Fallback></w:document>",
+    "word/styles.xml": '<s><w:style w:styleId="Titre1"><w:name w:val="heading 1"/></w:style></s>',
+    "word/footnotes.xml": f"<f>{paragraph('A footnote')}</f>",
+}
+PPTX = {
+    "ppt/presentation.xml": '<p><p:sldId id="9" r:id="b"/><p:sldId id="8" r:id="a"/></p>',
+    "ppt/_rels/presentation.xml.rels": relations(a="slides/1.xml", b="slides/2.xml"),
+    "ppt/slides/1.xml": f"<s>{paragraph('Last')}</s>",
+    "ppt/slides/2.xml": f'<s><p:ph type="title"/>{paragraph("First")}</s>',
+    "ppt/slides/_rels/2.xml.rels": relations(notesSlide="../notes.xml"),
+    "ppt/notes.xml": f"<n>{paragraph('Speak up')}</n>",
+}
+XLSX = {
+    "xl/workbook.xml": '<w><sheet name="Stock" r:id="a"/></w>',
+    "xl/_rels/workbook.xml.rels": relations(a="/xl/one.xml"),
+    "xl/sharedStrings.xml": "<s><si><r><t>ro</t></r><r><t>pe</t></r><rPh><t>x</t></rPh></si></s>",
+    "xl/styles.xml": '<s><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/></cellXfs></s>',
+    "xl/one.xml": '<s><row><c t="s"><v>0</v></c><c><f>A1</f><v>0.10000000000000001</v></c>'
+    '<c s="1"><v>46023</v></c><c t="inlineStr"><is><t>ok</t></is></c></row></s>',
+}
+
+
+class PdfTest(unittest.TestCase):
+    def check(self, cases):
+        for number, (data, text) in enumerate(cases):
+            with self.subTest(number=number, text=text):
+                document = wikimap.parse_pdf(data)
+                self.assertEqual((document.text, document.problem), (text, ""))
+
+    def problem(self, data):
+        document = wikimap.parse_document(data, ".pdf")
+        self.assertEqual(document.text, "")
+        return document.problem
+
+    def test_file_structures(self):
+        plain = pdf(HELLO)
+        previous = b"/Prev %d" % plain.index(b"xref")
+        updated = pdf_file([stream(HELLO.replace(b"Hello", b"New"))], previous, plain, first=4)
+        shifted = plain.replace(b"\n1 0 obj", b"\n% added\n1 0 obj")
+        wrong_length = plain.replace(b"/Length 31", b"/Length 11")
+        cut = plain[: plain.index(b"xref")]
+        lost_table = compressed_pdf().rpartition(b"7 0 obj")[0]
+        whole = plain, b"junk\n" + plain, compressed_pdf(), shifted, wrong_length, cut, lost_table
+        self.check([(updated, "New world"), *((data, "Hello world") for data in whole)])
+
+    def test_filters(self):
+        bits = "".join(f"{code:09b}" for code in (256, *HELLO, 257)).ljust(304, "0")
+        encoded = {
+            b"/LZWDecode": int(bits, 2).to_bytes(38, "big"),
+            b"/ASCIIHexDecode": HELLO.hex().encode() + b">",
+            b"/RunLengthDecode": b"\xfe \x1e" + HELLO + b"\x80",
+            b"[/ASCII85Decode/FlateDecode]": base64.a85encode(zlib.compress(HELLO)) + b"~>",
+        }
+        self.check(
+            (pdf(stream(data, b"/Filter" + name)), "Hello world") for name, data in encoded.items()
+        )
+        self.assertEqual(wikimap.lzw_decode(bytes.fromhex("800b6050220c0c8501")), b"-----A---B")
+
+    def test_words_and_lines_come_from_positions(self):
+        def page(content):
+            return pdf(b"BT /F 10 Tf %s ET" % content)
+
+        self.check(
+            [
+                (page(b"[(W) 80 (ater) -280 (line)] TJ"), "Water line"),
+                (
+                    page(b"(l) Tj 2.22 0 Td (amp) Tj 30 0 Td (oil) Tj 0 -12 Td (next) Tj"),
+                    "lamp oil\nnext",
+                ),
+                (
+                    page(b"12 TL (inter-) Tj (national law) ' (a (b) \\101) '"),
+                    "international\nlaw\na (b) A",
+                ),
+                (
+                    page(b"12 TL (a well-known, well-) Tj (known fact) '"),
+                    "a well-known, well-known\nfact",
+                ),
+                (page(b"2 Tc (TITLE) Tj"), "TITLE"),
+                (page(b"(bold) Tj 0.2 0 Td (bold) Tj"), "bold"),
+                (page(b"[(f\\250) 450 (ur)] TJ"), "für"),
+                (page(b"0 1 -1 0 0 0 Tm (up) Tj 14 0 Td (wards) Tj"), "up wards"),
+                (page(b"/Span <</ActualText (six)>> BDC (VI) Tj EMC"), "six"),
+                (unicode_pdf(shown("םולש abc 12 םלוע")), "עולם abc 12 שלום"),
+                (unicode_pdf(shown("灯台") + b"0 -20 Td" + shown("守"), b"/Identity-V"), "灯台守"),
+                (unicode_pdf(b"0 -10 Td".join(map(shown, "灯台守"))), "灯台守"),
+            ]
+        )
+
+    def test_fonts(self):
+        def page(string, font, *more):
+            return pdf(b"BT /F 10 Tf %s ET" % string, font, *more)
+
+        differences = b"<</Encoding<</Differences[1/f_f_i/eacute/uni0416/Omega/a.sc]>>>>"
+        cmap = stream(
+            b"1 beginbfchar <01> <00660069> endbfchar 1 beginbfrange <02> <03> [<006e> <0065>] endbfrange"
+        )
+        table = struct.pack(
+            ">4xH6x4s4xI4xHHHHI5H2H", 1, b"cmap", 28, 0, 1, 3, 1, 12, 6, 0, 0, 111, 2, 7, 8
+        )
+        embedded = composite_font(descendant=b"/FontDescriptor<</FontFile2 6 0 R>>")
+        japanese = composite_font(descendant=b"/CIDSystemInfo<</Ordering(Japan1)>>")
+        self.check(
+            [
+                (page(b"<0102030405> Tj", differences), "ffiéЖΩa"),
+                (page(b"(\\256sh) Tj", b"<<>>"), "fish"),
+                (page(b"(caf\\216) Tj", b"<</Encoding/MacRomanEncoding>>"), "café"),
+                (page(b"<010203> Tj", b"<</ToUnicode 6 0 R>>", cmap), "fine"),
+                (page(shown("灯台 1", "cp932"), composite_font(b"/90ms-RKSJ-H")), "灯台 1"),
+                (page(shown("등대", "cp949"), composite_font(b"/KSCms-UHC-H")), "등대"),
+                (page(shown("灯塔"), composite_font(b"/UniGB-UCS2-H")), "灯塔"),
+                (page(b"<00080007> Tj", embedded, stream(table)), "po"),
+                (page(b"<034b0465> Tj", japanese), "あ亜"),
+            ]
+        )
+
+    def test_forms_images_and_fields(self):
+        form = stream(HELLO + b" /X Do", b"/Subtype/Form")  # it also draws itself
+        image = b"BI /W 1 /H 1 ID \0(junk) Tj EI\xff\nEI " + HELLO
+        field = b"/Annots[<</Subtype/Widget/V(typed)>>]"
+        self.check(
+            [
+                (pdf(b"/X Do", HELVETICA, form), "Hello world"),
+                (pdf(image), "Hello world"),
+                (pdf(HELLO, page=field), "Hello world\ntyped"),
+            ]
+        )
+
+    def test_ciphers_match_the_published_vectors(self):
+        plain = bytes.fromhex("00112233445566778899aabbccddeeff")
+        for size, hexed in (
+            (16, "69c4e0d86a7b0430d8cdb78070b4c55a"),
+            (32, "8ea2b7ca516745bfeafc49904b496089"),
+        ):
+            key, scrambled = bytes(range(size)), bytes.fromhex(hexed)
+            self.assertEqual(wikimap.aes_cbc(key, bytes(16), plain, False), scrambled)
+            self.assertEqual(wikimap.aes_cbc(key, bytes(16), scrambled, True), plain)
+        self.assertEqual(wikimap.rc4(b"Key", b"Plaintext").hex(), "bbf316e8d940af0ad3")
+
+    def test_encryption(self):
+        for method in b"V2", b"AESV2", b"AESV3":
+            self.check([(encrypted_pdf(method), "Hello world")])
+            self.assertEqual(self.problem(encrypted_pdf(method, b"secret")), "needs a password")
+
+    def test_no_garbage_is_indexed(self):
+        scan = pdf(b"/X Do", HELVETICA, stream(b"", b"/Subtype/Image"))
+        unmapped = pdf(b"BT /F 10 Tf <004100420043> Tj ET", composite_font())
+        self.assertEqual(self.problem(scan), "no text layer (a scan?)")
+        self.assertEqual(self.problem(unmapped), "its fonts do not say what their glyphs mean")
+        self.assertEqual(self.problem(b"hello"), "not a PDF")
+
+    def test_hostile_files_hit_a_named_limit(self):
+        bomb = pdf(stream(zlib.compress(bytes(3 << 20)), b"/Filter/FlateDecode"))
+        forms = [
+            stream(b"/X Do " * 9, b"/Subtype/Form/Resources<</XObject<</X %d 0 R>>>>" % n)
+            for n in range(7, 30)
+        ]
+        with mock.patch.multiple(wikimap, MAX_INFLATED_BYTES=1 << 20, MAX_STEPS=1000):
+            self.assertRegex(self.problem(bomb), "inflates past the limit of 1 MiB")
+            self.assertRegex(
+                self.problem(pdf(b"/X Do", HELVETICA, *forms)), "limit of parsing steps"
+            )
+        self.assertRegex(
+            self.problem(pdf(HELLO, page=b"/A" + b"[" * 999)), "deeper than the limit of 64"
+        )
+        self.check([(pdf(HELLO).replace(b"[3 0 R]", b"[3 0 R 2 0 R]"), "Hello world")])
+
+    def test_mutated_files_give_text_or_a_reason(self):
+        chance = random.Random(2)
+        samples = [pdf(HELLO), compressed_pdf(), encrypted_pdf(b"V2"), pdf(HELLO, composite_font())]
+        for _ in range(600):
+            data = bytearray(chance.choice(samples))
+            for _ in range(chance.randint(1, 4)):
+                at = chance.randrange(9, len(data))
+                data[at : at + chance.randint(0, 6)] = chance.choice(
+                    [b"", b"0", b"[", b"(", b"/A", b"-1", b" 2 0 R"]
+                )
+            document = wikimap.parse_document(bytes(data), ".pdf")
+            self.assertTrue(document.text or document.problem)
+            self.assertNotRegex(document.problem, "Error", bytes(data))
+
+
+class OfficeTest(unittest.TestCase):
+    def test_docx(self):
+        document = wikimap.parse_docx(office(DOCX))
+        self.assertEqual(document.text, "Plan\nlighthouse\na | b\nA footnote")
+        self.assertEqual(document.sections, [(1, 1, "Plan"), (4, 0, "(footnotes)")])
+
+    def test_pptx(self):
+        document = wikimap.parse_pptx(office(PPTX))
+        self.assertEqual(document.text, "First\nSpeak up\nLast")
+        self.assertEqual(document.sections, [(1, 2, "slide 1: First"), (3, 2, "slide 2")])
+
+    def test_xlsx(self):
+        document = wikimap.parse_xlsx(office(XLSX))
+        self.assertEqual(document.text, "Stock\nrope | 0.1 | 2026-01-01 | ok")
+        self.assertEqual(document.sections, [(1, 2, "Stock")])
+
+    def test_hostile_files_hit_a_named_limit(self):
+        for text, problem in (
+            ('<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "declares XML entities"),
+            ("<a>" * 999, "deeper than the limit of 256"),
+            (" " * (2 << 20), "inflates past the limit of 1 MiB"),
+        ):
+            with mock.patch.object(wikimap, "MAX_INFLATED_BYTES", 1 << 20):
+                document = wikimap.parse_document(office({"word/document.xml": text}), ".docx")
+            self.assertRegex(document.problem, problem)
+
+    def test_mutated_files_give_text_or_a_reason(self):
+        chance = random.Random(3)
+        for extension, parts in [(".docx", DOCX), (".pptx", PPTX), (".xlsx", XLSX)] * 60:
+            data = bytearray(office(parts))
+            data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+            document = wikimap.parse_document(bytes(data), extension)
+            self.assertTrue(document.text or document.problem)
+
+
+# ==================================================================================================
+# The index
+# ==================================================================================================
+
+
+class UpdateTest(VaultTest):
+    def counts(self):
+        reply = self.json("update")
+        return reply["indexed"], reply["changed"], reply["deleted"]
+
+    def test_only_changed_content_counts(self):
+        self.write({"a.md": DOC, "b.md": "b", "c.md": "c"})
+        self.assertEqual(self.counts(), (3, 3, 0))
+        self.write({"a.md": DOC, "b.md": "changed"})
+        (self.root / "c.md").unlink()
+        self.assertEqual(self.counts(), (2, 1, 1))
+        self.assertEqual(self.counts(), (2, 0, 0))
+
+    def test_summary_says_what_was_skipped_and_why(self):
+        self.write(
+            {
+                "A.MD": DOC,
+                "x.zip": "",
+                "drafts/b.md": DOC,
+                "bad.pdf": "x",
+                "bin.md": bytes(range(9)) * 99,
+            }
+        )
+        self.assertRegex(
+            self.text("update", "--ignore", "drafts"),
+            r"^wikimap: 3 files indexed \(3 changed, 0 deleted\) in [\d.]+s \| skipped 1 other format, "
+            r"1 ignored \| MAP.md updated\n.*\n  bad.pdf: not a PDF\n  bin.md: binary data, not text\n$",
+        )
+
+    def test_a_renamed_or_copied_file_is_not_parsed_again(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        (self.root / "a.md").rename(self.root / "b.md")
+        self.write({"c.md": DOC})
+        with mock.patch.object(wikimap, "parse_document", side_effect=AssertionError):
+            self.assertEqual(self.hits("quokka"), ["b.md", "c.md"])
+
+    def test_queries_refresh_first_and_leave_the_map(self):
+        self.write({"a.md": DOC, "b.md": "b"})
+        self.text("update")
+        before = self.read("MAP.md")
+        (self.root / "a.md").unlink()
+        self.write({"b.md": "quokka"})
+        self.assertEqual(self.hits("quokka", "--no-refresh"), ["a.md"])
+        self.assertEqual(self.hits("quokka"), ["b.md"])
+        self.assertEqual(self.read("MAP.md"), before)
+
+    def test_an_edit_that_stat_cannot_see_is_found_while_the_file_is_young(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        frozen = wikimap.Walk(wikimap.Vault(str(self.root)))
+        self.write({"a.md": DOC.replace("quokka", "wombat")})
+        with mock.patch.object(wikimap, "Walk", return_value=frozen):
+            self.assertEqual(self.hits("wombat"), ["a.md"])
+
+    def test_the_check_beside_a_search_misses_nothing(self):
+        self.write({"a.md": DOC})
+        with mock.patch.multiple(wikimap, BACKGROUND_FILES=1, RACY_NS=0, worker_count=lambda: 2):
+            self.text("update")
+            self.assertEqual(self.hits("quokka"), ["a.md"])
+            self.write({"b.md": DOC})
+            self.assertEqual(self.hits("quokka"), ["a.md", "b.md"])
+
+    def test_ignore_rules(self):
+        files = "keep.md", "docs/a.md", "docs/old/b.md", "old/c.md"
+        for rules, kept in {
+            "/*\n!/docs/": "docs/a.md docs/old/b.md",
+            "*.md\n!keep.md": "keep.md",
+            "\ufeff# comment\r\n  old/  \r\n": "docs/a.md keep.md",
+            "/old": "docs/a.md docs/old/b.md keep.md",
+            "docs/*.md": "keep.md old/c.md",
+        }.items():
+            with self.subTest(rules):
+                self.new_vault({".wikimapignore": rules, **dict.fromkeys(files, DOC)})
+                self.assertEqual(self.indexed(), kept.split())
+
+    def test_build_folders_are_skipped_only_beside_a_manifest(self):
+        self.write(
+            dict.fromkeys(
+                ["build/a.md", "app/build/b.md", "app/go.mod", ".git/c.md", ".notes/d.md"], DOC
+            )
+        )
+        self.assertEqual(self.indexed(), [".notes/d.md", "build/a.md"])
+
+    def test_gitignore_is_a_saved_choice_and_adds_to_our_rules(self):
+        self.write(dict.fromkeys(["private.md", "tmp/a.md", "z/b.md", "z/c.md"], DOC))
+        self.write(
+            {
+                ".gitignore": "private.md",
+                "tmp/.gitignore": "*",
+                ".wikimapignore": "c.md\n!private.md",
+            }
+        )
+        self.assertEqual(self.indexed("--gitignore"), ["z/b.md"])
+        (self.root / INDEX).unlink()
+        self.assertEqual(self.indexed(), ["z/b.md"])
+        self.assertEqual(self.indexed("--no-gitignore"), ["private.md", "tmp/a.md", "z/b.md"])
+
+    def test_git_patterns(self):
+        for rule, path, ignored in (
+            ("a/**/b", "a/x/y/b", True),
+            ("a/**/b", "a/b", True),
+            ("a/*.md", "a/x/b.md", None),
+            ("*.md", "a/x/b.md", True),
+            ("[!a]?", "bc", True),
+            ("dir/", "dir", None),
+        ):
+            self.assertIs(
+                wikimap.verdict(wikimap.git_rules([rule], ""), path, False), ignored, rule
+            )
+
+    def test_ignore_option_holds_until_the_next_update(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        self.assertEqual(self.indexed("--ignore", "b.md"), ["a.md"])
+        self.assertEqual(self.indexed(), ["a.md", "b.md"])
+
+    @posix_only
+    def test_symlinks_and_special_files(self):
+        self.write({"a.md": DOC, "../outside/b.md": DOC})
+        (self.root / "out").symlink_to("../outside")
+        (self.root / "loop").symlink_to(".")
+        os.mkfifo(self.root / "pipe.md")
+        self.assertEqual(self.json("update")["skipped"], {"special file": 1, "symlink": 2})
+        self.assertEqual(self.indexed("--follow-symlinks"), ["a.md", "out/b.md"])
+
+    def test_an_unreadable_file_costs_only_itself(self):
+        def guarded(path, *args, **options):
+            if str(path).endswith("b.md"):
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return open(path, *args, **options)
+
+        self.write({"a.md": DOC, "b.md": DOC})
+        with mock.patch.object(wikimap, "open", guarded, create=True):
+            problems = self.json("update")["problems"]
+            self.assertEqual(
+                problems, [{"path": "b.md", "reason": "cannot be read (Permission denied)"}]
+            )
+            self.assertEqual(self.hits("quokka"), ["a.md"])
+
+    def test_a_read_only_vault_still_answers(self):
+        self.write({"a.md": DOC})
+        with mock.patch("os.makedirs", side_effect=OSError(errno.EROFS, "Read-only file system")):
+            status, out, err = self.call("search", "quokka", "--compact")
+            self.assertEqual((status, out.split()[0]), (0, "a.md:1"))
+            self.assertIn("cannot save the index (Read-only file system)", err)
+            with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
+                self.refused("Read-only file system", "update")
+
+    def test_ctrl_c_leaves_a_usable_index(self):
+        self.write({"a.md": DOC})
+        with mock.patch.object(wikimap.WordWriter, "finish", side_effect=KeyboardInterrupt):
+            self.refused("interrupted", "update", status=130)
+        self.assertEqual(self.hits("quokka"), ["a.md"])
+
+    def test_the_index_heals(self):
+        self.write({"a.md": DOC})
+        self.note()
+        sound = (self.root / INDEX).read_bytes()
+        for damaged in (
+            b"junk" * 999,
+            sound[: len(sound) // 2],
+            sound[:8192].ljust(len(sound), b"x"),
+        ):
+            self.write({INDEX: damaged})
+            self.assertEqual(
+                pick(self.json("doctor")["problems"], "problem"), ["there is no sound index"]
+            )
+            self.assertEqual((self.hits("quokka"), len(self.fresh_notes())), (["a.md"], 1))
+
+    def build(self):
+        shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
+        self.text("update")
+        return self.snapshot(state=True)
+
+    def test_builds_are_identical_whatever_the_workers(self):
+        self.write({f"d/{n}.md": f"# Page {n}\n[[{n * 7 % 90}]] w{n}" for n in range(90)})
+        alone = self.build()
+        with mock.patch.multiple(wikimap, PARALLEL_BYTES=0, worker_count=lambda: 2):
+            self.assertEqual(self.build(), alone)
+            with mock.patch("concurrent.futures.ProcessPoolExecutor", side_effect=OSError):
+                self.assertEqual(self.build(), alone)
+
+    def test_builds_are_identical_under_spawn_and_any_hash_seed(self):
+        self.write({f"d/{n}.md": f"# Page {n}\n[[{n * 7 % 90}]] #t{n % 5}" for n in range(90)})
+        alone = self.build()
+        shutil.rmtree(self.root / ".wikimap")
+        setup = "import multiprocessing as m, wikimap as w; m.set_start_method('spawn'); w.PARALLEL_BYTES = 0"
+        command = [sys.executable, "-c", f"{setup}; w.main()", "--root", str(self.root), "update"]
+        subprocess.run(
+            command,
+            cwd=HERE,
+            env={**os.environ, "PYTHONHASHSEED": "7"},
+            capture_output=True,
+            check=True,
+        )
+        self.assertEqual(self.snapshot(state=True), alone)
+
+    @posix_only
+    def test_many_at_once(self):
+        self.write({f"d/{n}.md": f"wombat item{n}x" for n in range(600)})
+        program = (
+            "import os, sys, wikimap\n"
+            "def fork(*args):\n"
+            "    return os.fork() or os._exit(wikimap.main(['--root', sys.argv[1], *args]))\n"
+            "note = 'note', 'add', '--insight', 'x', '--sources', 'd/1.md', '--question'\n"
+            "children = [fork('update') for _ in range(8)] + [fork(*note, str(n)) for n in range(8)]\n"
+            "children += [fork('search', 'item7x', '--compact') for _ in range(40)]\n"
+            "sys.exit(any([os.waitpid(child, 0)[1] for child in children]))"
+        )
+        done = subprocess.run(
+            [sys.executable, "-c", program, str(self.root)], cwd=HERE, capture_output=True
+        )
+        self.assertEqual(
+            (done.returncode, done.stderr, done.stdout.count(b"d/7.md:1")), (0, b"", 40)
+        )
+        self.assertEqual(len(self.hits("wombat", "-n", "0")), 600)
+        self.assertEqual(sorted(self.fresh_notes()), list("01234567"))
+
+    def test_history_changes_no_answer_and_no_stale_pin_is_served(self):
+        chance = random.Random(4)
+        names = [f"{folder}{name}.md" for folder in ("", "x/", "x/y/") for name in "abc"]
+        words = "tide ferry rope [[a]] [[x/b]] [c](c.md) [[mate]] ![buoy](p.png) ![[p.png|cork]] 회의록 #tag REQ-1".split()
+        questions = [("search", w) for w in ("tide ferry rope", "buoy", "cork", "회의", "fery")]
+        questions += [("fix-links",), ("graph",), ("suggest",), ("lint",), ("links", "REQ-1")]
+        pinned = {}
+        for step in range(60):
+            name, other = chance.sample(names, 2)
+            action = chance.choice("wwwrdnp") if (self.root / name).exists() else "w"
+            if action == "w":
+                head = chance.choice(["", "---\naliases: [mate]\n---\n", "# Tide\n"])
+                self.write({name: head + " ".join(chance.choices(words, k=chance.randint(1, 6)))})
+            elif action == "r" and (self.root / other).parent.exists():
+                (self.root / name).replace(self.root / other)
+            elif action == "d":
+                (self.root / name).unlink()
+            elif action == "n":
+                pinned[self.note(f"question {step}", name)] = self.read(name)
+            elif action == "p":
+                (self.root / "p.png").unlink() if (self.root / "p.png").exists() else self.write(
+                    {"p.png": "-"}
+                )
+            for note in self.json("notes")["notes"]:
+                self.assertEqual(self.read(note["sources"][0]), pinned[note["key"]])
+            if step % 4 == 3:
+                answers = [self.json(*question) for question in questions]
+                (self.root / INDEX).rename(self.base / "kept.db")
+                self.assertEqual([self.json(*question) for question in questions], answers)
+                (self.base / "kept.db").replace(self.root / INDEX)
+
+
+class MapTest(VaultTest):
+    def test_sections(self):
+        self.write({"a.md": "# A [1]\n[[b]] [[gone]] #ops REQ-1", "sub/b.md": "REQ-1", "c.md": "c"})
+        self.note()
+        self.edge("a.md", "sub/b.md")
+        text = self.read("MAP.md")
+        self.assertEqual(
+            re.findall("(?m)^##? (.*)", text),
+            [
+                "Wiki Map",
+                "Directories",
+                "Hubs (most backlinks)",
+                "Recently changed",
+                "Tags",
+                "Cross-document requirement IDs",
+                "Inferred connections (1 fresh / 0 stale)",
+                "Semantic notes (1 fresh / 0 stale)",
+                "Health",
+            ],
+        )
+        for line in (
+            "- [b](sub/b.md) ← 1 link",
+            "- [A \\[1\\]](a.md)",
+            "- orphan docs (no links in or out): 1, such as `c.md`",
+            "- broken links (target missing): 1, such as `[[gone]]` in `a.md`",
+        ):
+            self.assertIn(line, text.split("\n"))
+
+    def test_it_is_rewritten_only_when_it_changes(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        os.utime(self.root / "MAP.md", (1, 1))
+        self.assertEqual(self.text("map"), "MAP.md unchanged\n")
+        self.assertEqual((self.root / "MAP.md").stat().st_mtime, 1)
+        (self.root / "MAP.md").unlink()
+        self.assertEqual(self.json("update")["map"], "MAP.md updated")
+
+    def test_a_users_map_is_a_document(self):
+        self.write({"MAP.md": "# Wiki Map\n\nMy own quokka.\n"})
+        self.assertEqual(
+            self.json("update")["map"],
+            ".wikimap/MAP.md updated (MAP.md is yours, so ours goes there)",
+        )
+        self.assertEqual(
+            (self.hits("quokka"), self.read("MAP.md")),
+            (["MAP.md"], "# Wiki Map\n\nMy own quokka.\n"),
+        )
+
+    def test_map_path(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        self.refused("is not a generated map", "update", "--map-path", "a.md")
+        self.refused("outside the vault", "update", "--map-path", "../x.md")
+        self.assertEqual(self.indexed("--map-path", "docs/map.md"), ["a.md"])
+        self.assertIn("[Harbour](../a.md)", self.read("docs/map.md"))
+        self.assertFalse((self.root / "MAP.md").exists())
+        self.text("update", "--no-map")
+        (self.root / INDEX).unlink()
+        self.assertEqual((self.json("update")["map"], list(self.snapshot())), ("map off", ["a.md"]))
+
+    def test_maps_stay_bounded(self):
+        self.write({f"folder {n}/note.md": f"# Title {n}\n#tag{n} [[gone{n}]]" for n in range(400)})
+        self.text("update")
+        self.assertLess(len(self.read("MAP.md")), 4000)
+        for budget in 6000, 500:
+            text = self.text("map", "--print", "--budget", str(budget))
+            self.assertLessEqual(len(text), budget)
+            self.assertRegex(text, r"\n… \d+ documents left out; use --folder")
+
+    def test_printed_map(self):
+        self.write({"s/a.md": "---\nstatus: draft\n---\n# Plan\n## Why\n[[b]]", "b.md": ""})
+        self.assertEqual(self.text("map", "--print"), "vault: 2 documents\nb.md\ns/a.md — Plan\n")
+        self.assertEqual(
+            self.text("map", "--print", "--folder", "s/"),
+            "s/: 1 document\na.md — Plan\n  properties: status=draft\n  sections: Why\n  links: b\n",
+        )
+
+
+# ==================================================================================================
+# Search and reading
+# ==================================================================================================
+
+
+class SearchTest(VaultTest):
+    def test_what_users_type_finds_what_they_wrote(self):
+        cases = {
+            "Ticket OPS-0042 changes load_user_prefs": ["OPS-0042", "load_user_prefs"],
+            "call refreshTokenCache": ["token cache", "refreshtokencache"],
+            "la forêt": [nfd("forêt"), "foret"],
+            nfd("le château 회의록"): ["château", "회의록"],
+            "Meet in Zürich": ["zurich"],
+            "明日の会議は東京で開催します": ["東京", "東京会議", "催"],
+            "We write C++ daily": ["C++"],
+            "We write C# daily": ["c#"],
+            "Authentication by oauth2": ["auth", "authenticate", "autentication", "oauth"],
+            "core:ui로 환불을 옮긴다": ["core:ui", "환불은", "ghksqnf"],
+            "the sailings were cancelled": ["sail", "cancelling", "sailingswere", "ㄴ먀ㅣㅑㅜㅎㄴ"],
+            "Новые библиотеки": ["библиотекой"],
+            "ذهبت إلى المكتبة": ["مكتبة", "بالمكتبة"],
+            "הלכתי לספרייה": ["הספרייה"],
+            "किताबें पढ़ना": ["किताब"],
+            "ห้องสมุดเปิดทุกวัน": ["สมุด"],
+            "use a => b": ["=>"],
+        }
+        self.write({f"{n}.md": text for n, text in enumerate(cases)})
+        self.write({"other.md": "We write C. ops load 0042 prefs, and a user. " * 2})
+        for number, queries in enumerate(cases.values()):
+            for query in queries:
+                with self.subTest(query):
+                    self.assertEqual(self.hits(query)[:1], [f"{number}.md"])
+
+    def test_reply(self):
+        self.write(
+            {
+                "a.md": "# Top\n\nintro\n\n\n\n## Harbour\n\nThe quokka lives here.\nnext\n",
+                "b.md": "lives",
+            }
+        )
+        reply = self.json("search", "Quokka lives")
+        scores = [hit.pop("score") for hit in reply["results"]]
+        self.assertGreater(*scores)
+        best = {"path": "a.md", "line": 7, "heading": "Harbour", "matched_lines": [7]}
+        other = {"path": "b.md", "line": 1, "heading": "(intro)", "matched_lines": [1]}
+        self.assertEqual(
+            reply,
+            {
+                "query": "Quokka lives",
+                "partial": False,
+                "weak": False,
+                "hybrid": False,
+                "terms": [{"term": "quokka", "df": 1}, {"term": "lives", "df": 2}],
+                "notes": [],
+                "results": [
+                    {**best, "matched": ["## Harbour\n\nThe quokka lives here.\nnext"]},
+                    {**other, "matched": ["lives"], "partial": "1/2"},
+                ],
+            },
+        )
+
+    def test_text_shows_lines_repairs_and_weakness(self):
+        self.write({"a.md": "Zürich has a quokka\x1b[2J"})
+        self.assertEqual(
+            self.text("search", "qoukka zeppelin"),
+            "“qoukka” was searched as “quokka”\na.md:1  [(intro)]  (score 1.0, 1/2 terms)\n"
+            f"    1| Zürich has a quokka\ufffd[2J\nin no document: zeppelin\n{wikimap.WEAK_HINT}\n",
+        )
+
+    def test_display_options(self):
+        self.write({"a.md": "# H\none\ntwo\nquokka\nthree\nfour\n# Next\n"})
+
+        def best(*options):
+            return self.json("search", "quokka", *options)["results"][0]
+
+        self.assertEqual(best("--compact")["matched"], ["quokka"])
+        self.assertEqual(
+            pick([best("-C", "1")], "matched", "matched_lines"), [(["two\nquokka\nthree"], [3])]
+        )
+        self.assertEqual(best("--full")["content"], "# H\none\ntwo\nquokka\nthree\nfour")
+        self.assertEqual(list(best("--explain")["explain"][0]["terms"]), ["quokka"])
+
+    def test_filters(self):
+        self.write(
+            {
+                "a.md": "\ufeff---\r\ntags: [ops]\r\naliases: [Big Plan]\r\n---\r\n## Steps\r\nred fox",
+                "sub/b.txt": "fox red drafts",
+                "c.html": "<p>Red\nfox</p>",
+            }
+        )
+        for query, paths in {
+            "fox tag:ops": "a.md",
+            "tag:#OP": "a.md",
+            'title:"big plan"': "a.md",
+            "fox heading:step": "a.md",
+            "fox path:SUB/": "sub/b.txt",
+            "type:html": "c.html",
+            "fox not:draft": "a.md c.html",
+            'fox not:"red fox"': "sub/b.txt",
+            '"red fox"': "a.md c.html",
+            "zeppelin type:md": "",
+        }.items():
+            with self.subTest(query):
+                self.assertEqual(sorted(self.hits(query)), paths.split())
+        self.refused("the types are", "search", "type:movie")
+        self.refused("the query is empty", "search", " ")
+
+    def test_no_text_is_a_syntax_error(self):
+        queries = (
+            '"quokka',
+            "quokka AND",
+            "NEAR(quokka",
+            "^col:quokka*",
+            "-quokka",
+            "--quokka",
+            "quokka title:",
+        )
+        self.write({"a.md": DOC})
+        for query in (
+            *queries,
+            "quokka \ud800",
+            "quokka " + " ".join(f"t{n}" for n in range(3000)),
+        ):
+            self.assertEqual(self.hits(query), ["a.md"], query[:20])
+
+    def test_phrasings_fuse(self):
+        self.write({"a.md": "refund storm", "b.md": "refund", "c.md": "storm", "d.md": "other"})
+        reply = self.json("search", "refund", "storm", "zeppelin")
+        self.assertEqual(
+            pick(reply["results"], "path", "sources"),
+            [("a.md", "2/3"), ("b.md", "1/3"), ("c.md", "1/3")],
+        )
+        self.assertEqual(
+            (reply["fused"], reply["weak"], pick(reply["queries"], "weak")),
+            (True, False, [False, False, True]),
+        )
+
+    def test_excerpts_are_verbatim_and_bounded(self):
+        text = "Some filler here. " * 5000 + "The quokka is here. " + "More filler. " * 5000
+        self.write({f"{n}.md": text for n in range(9)})
+        for hit in self.json("search", "quokka")["results"]:
+            self.assertIn("The quokka is here.", hit["matched"][0])
+            self.assertTrue(all(block in text and len(block) < 1000 for block in hit["matched"]))
+        out = self.text("search", "quokka", "--json", "--budget", "900")
+        self.assertLessEqual(len(out), 900)
+        self.assertEqual(len(json.loads(out)["results"]) + json.loads(out)["omitted"], 8)
+
+    def test_every_kind_of_file(self):
+        canvas = {
+            "nodes": [
+                {"type": "text", "text": '# Idea\nA "puffin" [[b]]'},
+                {"type": "file", "file": "x.pdf"},
+            ]
+        }
+        self.write(
+            {
+                "x.pdf": pdf(HELLO),
+                "x.docx": office(DOCX),
+                "x.pptx": office(PPTX),
+                "x.xlsx": office(XLSX),
+            }
+        )
+        self.write(
+            {
+                "x.canvas": json.dumps(canvas),
+                "x.svg": "<svg><desc>tern</desc></svg>",
+                "bed-plan.png": "-",
+            }
+        )
+        self.write({"a.md": "![drip line](bed-plan.png)", "b.md": "![[bed-plan.png|gannet]]"})
+        for query, found in {
+            "hello type:pdf": ("x.pdf", "page 1", 1),
+            "lighthouse type:docx": ("x.docx", "Plan", None),
+            "speak type:pptx": ("x.pptx", "slide 1: First", None),
+            "rope type:xlsx": ("x.xlsx", "Stock", None),
+            "puffin type:canvas": ("x.canvas", "Idea", None),
+            "tern": ("x.svg", "(image)", None),
+            "drip type:image": ("bed-plan.png", "(image)", None),
+            "gannet type:image": ("bed-plan.png", "(image)", None),
+            "bed-plan.png type:image": ("bed-plan.png", "(image)", None),
+        }.items():
+            self.assertEqual(
+                pick(self.json("search", query)["results"], "path", "heading", "page"), [found]
+            )
+        self.assertEqual(self.targets("x.canvas"), ["b.md", "x.pdf"])
+        self.assertEqual(self.text("read", "x.pdf#page=1"), "== x.pdf:1-1 [page 1]\nHello world\n")
+
+    def test_golden_recall(self):
+        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / "golden"))
+        ranks = []
+        for line in (HERE / "golden/queries.tsv").read_text("utf-8").splitlines():
+            query, expected = line.split("\t")
+            paths = map(wikimap.composed, self.hits(query))
+            ranks.append(next((n for n, path in enumerate(paths, 1) if expected in path), 99))
+        self.assertEqual(len(ranks), 48)
+        self.assertGreaterEqual(sum(rank == 1 for rank in ranks), 41)
+        self.assertGreaterEqual(sum(rank <= 5 for rank in ranks), 42)
+
+
+class ReadingTest(VaultTest):
+    PLAN = "# Plan\nintro\n## Steps\none\ntwo ^pair\n### Sub\ndeep\n## End\n- a\n- b ^item\n"
+
+    def passage(self, address, *options):
+        return self.json("read", address, *options)["passages"][0]
+
+    def test_outline(self):
+        self.write({"a.md": self.PLAN})
+        self.assertEqual(
+            self.text("outline", "a", "-n", "3"),
+            "a.md (70 characters)\nPlan  1-10 (70)\n  Steps  3-7 (36)\n  End  8-10 (21)\n"
+            "… 1 more; -n 0 shows all\n",
+        )
+
+    def test_addresses(self):
+        self.write(
+            {"a.md": self.PLAN, "C# notes.md": "# A\nsharp", "p.html": "<p>a</p>\n\n<p>b</p>"}
+        )
+        for address, text in {
+            "a#steps": "## Steps\none\ntwo ^pair\n### Sub\ndeep",
+            "a#Steps#Sub": "### Sub\ndeep",
+            "a#^pair": "one\ntwo ^pair",
+            "a#^item": "- b ^item",
+            "a.md:4-5": "one\ntwo ^pair",
+            "a:7": "deep",
+            "C# notes#A": "# A\nsharp",
+            "p.html:3-": "b",
+        }.items():
+            self.assertEqual(self.passage(address)["text"], text)
+        self.refused("nearest: Steps", "read", "a#Stpes")
+        self.refused("it ends at line 10", "read", "a:50-60")
+
+    def test_read_says_what_it_left_out(self):
+        self.write({"a.md": self.PLAN})
+        passage = self.passage("a", "--budget", "15")
+        self.assertEqual(pick([passage], "text", "next"), [("# Plan\nintro", "a.md:3-10")])
+        self.assertEqual(passage["omitted_chars"], len(self.PLAN) - 13)
+
+    def test_naming_a_document(self):
+        self.write({"x/a.md": "---\naliases: [First]\n---", "y/a.md": "", nfd("y/회의.md"): ""})
+        self.refused("a could be x/a.md, y/a.md", "outline", "a")
+        self.refused("is not an indexed document", "read", str(HERE / "README.md"))
+        self.assertEqual(
+            [self.passage(name)["path"] for name in ("first", "x\\a.md")], ["x/a.md"] * 2
+        )
+        self.assertEqual(nfd(self.passage("회의")["path"]), nfd("y/회의.md"))
+        os.chdir(self.root / "y")
+        self.assertEqual(self.json("outline", "a.md", root=False)["path"], "y/a.md")
+
+    def test_query(self):
+        self.write(
+            {
+                "a.md": "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db",
+                "b.md": "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\nup: '[[a]]'\n---\n# Big plan",
+                "c.md": "---\nscore: high\n---",
+            }
+        )
+        for condition, paths in {
+            "status:draft, score>5, due<2026-03-01": "a.md",
+            "score>9.9 status:draft": "a.md",
+            "score>=9.5": "a.md b.md",
+            "due=2026-03-01": "b.md",
+            "owners:bo": "a.md",
+            "status!=done": "a.md c.md",
+            "tag:ops": "a.md",
+            "title:big plan": "b.md",
+            "up:a": "b.md",
+            "due": "a.md b.md",
+        }.items():
+            self.assertEqual(
+                pick(self.json("query", condition)["results"], "path"), paths.split(), condition
+            )
+        self.assertEqual(
+            self.text("query", "due", "--sort", "score", "--fields", "score"),
+            "b.md  score=9.5\na.md  score=10\n",
+        )
+        self.refused("cannot read the condition", "query", "score>>5")
+
+    def test_grep(self):
+        self.write({"a.md": self.PLAN, "x.pdf": pdf(HELLO), "b.md": "a.c\nabc"})
+        self.assertEqual(
+            self.text("grep", "-i", "^(DEEP|hello)"),
+            "a.md:7 [Sub] deep\nx.pdf:1 [page 1] Hello world\n",
+        )
+        self.assertEqual(pick(self.json("grep", "-F", "a.c")["hits"], "line"), [1])
+        self.assertEqual(self.json("grep", "a.c", "-n", "1")["omitted"], 1)
+        self.refused("not a regular expression", "grep", "(")
+
+    def test_context(self):
+        self.write(
+            {
+                "a.md": "# A\n## Quokka\nIt lives. See [[b]].\n## Other\n" + "x\n" * 99,
+                "b.md": "# B\nleaves",
+            }
+        )
+        self.note()
+        reply = self.json("context", "quokka lives")
+        self.assertEqual(pick(reply["notes"], "insight"), ["About ten years."])
+        self.assertEqual(
+            pick(reply["sections"], "path", "text", "why"),
+            [
+                ("a.md", "## Quokka\nIt lives. See [[b]].", "match"),
+                ("b.md", "# B\nleaves", "linked"),
+            ],
+        )
+
+    def test_context_keeps_to_its_budget(self):
+        self.write({f"{n}.md": f"# Page\n{'quokka and so on. ' * 20}{n}\n" * 9 for n in range(9)})
+        for budget in 700, 3000:
+            for form in ["--json"], []:
+                self.assertIn(
+                    len(self.text("context", "quokka", "--budget", str(budget), *form)),
+                    range(200, budget + 1),
+                )
+
+
+# ==================================================================================================
+# The semantic layer
+# ==================================================================================================
+
+
+class NotesTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"a.md": DOC, "b.md": "# Ferry\nHow can I board? What is the fare?\n"})
+
+    def served(self, query):
+        return pick(self.json("search", query)["notes"], "key")
+
+    def log(self):
+        return [json.loads(line) for line in self.read(LOG).splitlines()]
+
+    def test_records_are_as_1x_writes_them(self):
+        self.note("line\u2028break")
+        self.edge("b.md", "a.md")
+        self.text("embed", "set", "a.md", "--vector", "[1, 0.5]")
+        self.text("question", "add", "Why?")
+        note, edge, vector, question = self.log()
+        sha = hashlib.sha256(DOC.encode()).hexdigest()
+        self.assertEqual(
+            (note["question"], note["sources"]), ("line\u2028break", [{"path": "a.md", "sha": sha}])
+        )
+        self.assertRegex(note["created"], r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00$")
+        fields = "src", "dst", "src_sha", "relation", "origin"
+        self.assertEqual(
+            pick([edge], *fields), [("a.md", "b.md", sha, "conceptually_related_to", "claude")]
+        )
+        self.assertEqual(vector, {"type": "embed", "path": "a.md", "sha": sha, "vec": [1, 0.5]})
+        self.assertEqual(question["type"], "question")
+        self.assertTrue(self.fsync.called)
+
+    def test_a_paraphrase_finds_its_note_and_other_queries_do_not(self):
+        key = self.note("How long can I expect a quokka to live?")
+        self.note("How can I board the ferry?", "b.md")
+        for query in "quokka", "for how many years do quokkas live", "expected life of a quokka":
+            self.assertEqual(self.served(query), [key], query)
+        for query in "can I", "how can I", "how can I pay my taxes", "what is the":
+            self.assertEqual(self.served(query), [], query)
+        self.assertTrue(self.text("search", "quokka").startswith(f"NOTE {key}"))
+
+    def test_a_stale_note_gives_its_key_and_never_its_answer(self):
+        key = self.note(sources="a.md,b.md")
+        self.write({"a.md": DOC + "Correction.\n"})
+        for options in ["search", "--no-refresh"], ["search"], ["search", "--json"], ["context"]:
+            out = self.text(*options, "quokka live")
+            self.assertEqual((key in out, "ten years" in out), (True, False))
+        self.assertEqual(pick(self.json("search", "quokka")["stale_notes"], "changed"), [["a.md"]])
+        self.text("note", "repin", key)
+        self.assertEqual(
+            (self.served("quokka"), len(self.json("notes", "--all")["notes"])), ([key], 1)
+        )
+        self.text("note", "rm", key)
+        self.assertEqual(self.json("notes", "--all")["notes"], [])
+
+    def test_pins_see_edits_that_the_1x_hash_cannot(self):
+        self.write({"a.md": b"caf\xe9"})
+        self.note()
+        self.write({"a.md": b"caf\xe8"})
+        self.assertEqual(self.fresh_notes(), [])
+
+    def test_a_pin_follows_a_rename_only_when_that_is_unambiguous(self):
+        self.note()
+        (self.root / "a.md").rename(self.root / "c.md")
+        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["c.md"]])
+        self.write({"d.md": DOC})
+        self.assertEqual(self.fresh_notes(), [])
+
+    def test_kinds_tags_and_ties(self):
+        old = self.note("old", "a.md", "--tag", "x")
+        new = self.note("new", "b.md", "--kind", "thought", "--supersedes", old)
+        third = self.note("third", "a.md", "--contradicts", new)
+        self.assertEqual(self.fresh_notes(), ["third", "new"])
+        shown = self.json("note", "show", new)
+        self.assertEqual(
+            pick(shown["outgoing"] + shown["incoming"], "tie", "key"),
+            [("supersedes", old), ("contradicts", third)],
+        )
+        self.text("note", "tag", new, "A", "b")
+        self.assertEqual(self.json("note", "tag", new, "--remove", "b")["tags"], ["a"])
+        for option in ("--tag", "a"), ("--kind", "thought"), ("--source", "b"):
+            self.assertEqual(pick(self.json("notes", *option)["notes"], "key"), [new])
+        self.refused("no note has the key", "note", "show", "nothing")
+
+    def test_questions(self):
+        def statuses():
+            return pick(self.json("questions", "--all")["questions"], "question", "status")
+
+        key = self.json("question", "add", "What do quokkas eat?")["key"]
+        self.text("question", "bury", key)
+        self.assertEqual((statuses()[0][1], self.json("questions")["questions"]), ("buried", []))
+        self.text("question", "bury", key, "--undo")
+        self.assertEqual((statuses()[0][1], self.served("What do quokkas eat?")), ("open", []))
+        self.text("note", "add", "--answers", key, "--insight", "Leaves.", "--sources", "a")
+        self.assertEqual(
+            (statuses(), self.fresh_notes()),
+            ([("What do quokkas eat?", "answered")], ["What do quokkas eat?"]),
+        )
+        self.text("question", "rm", key)
+        self.assertEqual(statuses(), [])
+
+    def test_batches_are_all_or_nothing(self):
+        self.write({"x, y.md": "x"})
+        good = json.dumps({"question": "q", "insight": "i", "sources": ["x, y.md", "a.md"]})
+        self.refused(
+            "line 3: gone.md is not",
+            "note",
+            "add",
+            "--batch",
+            stdin=f"{good}\n\n{good.replace('a.md', 'gone.md')}",
+        )
+        self.refused("line 1: it is not JSON", "edge", "add", "--batch", stdin="{")
+        self.assertFalse((self.root / LOG).exists())
+        self.text("note", "add", "--batch", stdin=f"{good}\n{good}\n")
+        self.note("comma", "x, y.md,a.md")
+        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["x, y.md", "a.md"]] * 3)
+
+    def test_odd_lines_are_survived_and_kept(self):
+        self.note("kept")
+        self.note("outdated", "b.md")
+        odd = [
+            b"<<<<<<< HEAD",
+            b'{"type": "future", "x": 1}',
+            b'{"type": "note", "sources": 3}',
+            b"[1]\xff",
+            b'{"type": "no',
+        ]
+        self.write({LOG: (self.root / LOG).read_bytes() + b"\r\n".join(odd), "b.md": "changed"})
+        self.note("after")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
+        self.assertEqual(self.fresh_notes(), ["after", "kept"])
+        self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-1], odd)
+        counts = self.json("doctor")["semantics"]
+        self.assertEqual((counts["malformed"], counts["unknown_types"]), (4, 1))
+
+    def test_a_log_saved_by_an_editor(self):
+        self.note("퇴비")
+        text = self.read(LOG)
+        for codec in "utf-8-sig", "utf-16", "cp949":
+            self.write({LOG: f"\n {text}".replace("\n", " \r\n").encode(codec)})
+            self.note("next")
+            self.assertEqual(self.fresh_notes(), ["next", "퇴비"], codec)
+
+    def test_pruning_does_not_bring_a_superseded_note_back(self):
+        self.note("new", "b.md", "--supersedes", self.note("old"))
+        self.write({"b.md": "changed"})
+        self.assertEqual(self.json("notes", "--prune")["notes"], [])
+
+    def test_a_deleted_log_stays_deleted_and_an_unchanged_one_is_not_parsed(self):
+        key = self.note()
+        with mock.patch.object(wikimap, "parse_line", side_effect=AssertionError):
+            self.assertEqual(self.served("quokka"), [key])
+        (self.root / LOG).unlink()
+        self.assertEqual((self.fresh_notes(), (self.root / LOG).exists()), ([], False))
+
+    def test_a_failed_append_leaves_the_log_as_it_was(self):
+        self.note()
+        before = self.read(LOG)
+        self.fsync.side_effect = OSError(errno.ENOSPC, "No space left on device")
+        with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
+            self.refused("No space left", "question", "add", "Why?")
+        self.assertEqual(self.read(LOG), before)
+
+    @needs_git
+    def test_branches_merge_without_conflict(self):
+        self.git("init", "-q")
+        self.text("update", "--no-map")
+        self.commit()
+        self.git("checkout", "-q", "-b", "other")
+        self.note("theirs")
+        self.commit()
+        self.git("checkout", "-q", "-")
+        self.note("ours")
+        self.commit()
+        self.git("merge", "-q", "--no-edit", "other")
+        self.assertEqual(self.fresh_notes(), ["ours", "theirs"])
+        self.assertNotIn(b"index.db", self.git("ls-files"))
+
+    def test_edges(self):
+        self.edge("b", "a", "--relation", "feeds")
+        self.refused("rationale is missing", "edge", "add", "--src", "a", "--dst", "b")
+        self.refused(
+            "no edge joins", "edge", "repin", "--src", "a", "--dst", "b", "--relation", "x"
+        )
+        self.write({"a.md": "changed"})
+        self.assertEqual(
+            (self.json("edges")["edges"], self.json("links", "a")["inferred"]), ([], [])
+        )
+        self.text("edge", "repin", "--src", "a", "--dst", "b")
+        self.assertEqual(
+            pick(self.json("edges", "--all")["edges"], "relation", "fresh"), [("feeds", True)]
+        )
+        self.write({"a.md": "again"})
+        self.assertEqual((self.json("edges", "--prune")["pruned"], self.read(LOG)), (1, ""))
+
+    def test_vectors(self):
+        self.write({"c.md": "c"})
+        self.text(
+            "embed",
+            "set",
+            "--batch",
+            stdin='{"path": "a.md", "vector": [1, 0]}\n{"path": "b.md", "vec": [3, 4]}',
+        )
+        self.assertEqual(
+            pick(self.json("semsearch", "--stdin", stdin="[0, 2]")["results"], "path", "cosine"),
+            [("b.md", 0.8), ("a.md", 0.0)],
+        )
+        reply = self.json("search", "quokka", "--hybrid", "[0, 1]")
+        self.assertEqual(
+            (reply["hybrid"], pick(reply["results"], "path", "cosine")),
+            (True, [("a.md", 0.0), ("b.md", 0.8)]),
+        )
+        self.assertIn("dimensions differ", self.call("semsearch", "--vector", "[1, 2, 3]")[2])
+        for vector, fault in (
+            ("[]", "non-empty"),
+            ("[NaN]", "NaN"),
+            ('["1"]', "only numbers"),
+            ("[true]", "only numbers"),
+        ):
+            self.refused(fault, "embed", "set", "a.md", "--vector", vector)
+        self.write({"a.md": "changed"})
+        status = {
+            "total_docs": 3,
+            "embedded": 1,
+            "stale": ["a.md"],
+            "missing": ["c.md"],
+            "dims": 2,
+            "omitted": 0,
+        }
+        self.assertEqual(self.json("embed", "status"), status)
+
+    def old_index(self, *more):
+        sources = json.dumps([{"path": "a.md", "sha": hashlib.sha256(DOC.encode()).hexdigest()}])
+        (self.root / ".wikimap").mkdir()
+        with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
+            for table in (
+                "notes (id, question, insight, created, sources)",
+                "meta (key, value)",
+                *more,
+            ):
+                db.execute(f"CREATE TABLE {table}")
+            db.execute("INSERT INTO notes VALUES (1, 'old', 'answer', '2025', ?)", (sources,))
+            db.execute("INSERT INTO meta VALUES ('map_path', '-')")
+
+    def test_import_from_0_5(self):
+        self.old_index()
+        self.assertIn("moved 1 note and 0 edges", self.call("update")[2])
+        self.assertEqual((self.fresh_notes(), self.text("map")), (["old"], "map off\n"))
+
+    def test_the_cache_of_1x_is_not_imported(self):
+        self.old_index("embeds (path)")
+        self.assertEqual(self.fresh_notes(), [])
+
+
+# ==================================================================================================
+# Links and the graph
+# ==================================================================================================
+
+
+class LinksTest(VaultTest):
+    def test_resolution(self):
+        paths = "Budget.md todo.md a/todo.md a/plan.md work/plan.md work/deep/x.md guide/intro.md site/index.html a/t.txt a/p.png v1.2.md"
+        resolver = wikimap.Resolver.over(
+            {**dict.fromkeys(paths.split(), ()), "n.md": ["Nick", "Budget"]}
+        )
+        for source, target, syntax, expected in (
+            ("z.md", "budget", "wiki", ("Budget.md", "root")),
+            ("a/y.md", "todo", "wiki", ("todo.md", "root")),
+            ("a/y.md", "todo.md", "url", ("a/todo.md", "relative")),
+            ("work/y.md", "plan", "wiki", ("work/plan.md", "relative")),
+            ("work/deep/y.md", "plan", "wiki", ("a/plan.md", "ambiguous")),
+            ("z.md", "deep/x", "wiki", ("work/deep/x.md", "name")),
+            ("z.md", "other/plan", "wiki", None),
+            ("a/y.md", "../v1.2", "wiki", ("v1.2.md", "relative")),
+            ("z.md", "./plan", "wiki", None),
+            ("z.md", "../todo.md", "url", None),
+            ("a/y.md", "/guide/intro/", "url", ("guide/intro.md", "root")),
+            ("a/y.md", "/site/", "html", ("site/index.html", "root")),
+            ("site/y.md", "./", "html", ("site/index.html", "relative")),
+            ("z.md", "p.png", "wiki", ("a/p.png", "name")),
+            ("z.md", "t", "wiki", ("a/t.txt", "stem")),
+            ("z.md", "nick", "wiki", ("n.md", "alias")),
+        ):
+            self.assertEqual(resolver.resolve(source, target, syntax), expected, target)
+
+    def test_links_and_paths(self):
+        self.write(
+            {
+                "a.md": "[[b]] [[b]] [[gone]] REQ-1",
+                "b.md": "",
+                "c.md": "[x](b.md) REQ-1",
+                "d.md": "d",
+                "e.md": "e",
+            }
+        )
+        self.edge("c.md", "d.md")
+        self.assertEqual(
+            pick(self.json("links", "a")["outlinks"], "target", "kind"),
+            [("b.md", "wiki"), ("gone", "wiki"), ("REQ-1", "req")],
+        )
+        self.assertEqual(
+            pick(self.json("links", "b")["backlinks"], "source", "kind"),
+            [("a.md", "wiki"), ("c.md", "md")],
+        )
+        self.assertEqual(self.json("links", "REQ-1")["docs"], ["a.md", "c.md"])
+        self.assertEqual(
+            pick(self.json("path", "a", "d")["chain"], "via"),
+            [None, "—[wiki]→", "←[md]—", "↔[conceptually_related_to|claude]"],
+        )
+        self.assertEqual(
+            self.json("path", "a", "e"),
+            {"src": "a.md", "dst": "e.md", "found": False, "hops": None, "chain": []},
+        )
+
+    def test_fix_links_reports_only_what_is_broken(self):
+        text = "[[frost-logg]]\n![[song.mp3]] [d](drafts/x.md) [[x]] [f](sub/) [[#Top]]\n[[frost-logg]]"
+        self.write(
+            {
+                "a.md": text,
+                "sub/frost-log.md": "",
+                "sub/song.mp3": "",
+                "drafts/x.md": "",
+                ".wikimapignore": "drafts",
+            }
+        )
+        reply = self.json("fix-links")
+        self.assertEqual(
+            reply["broken"],
+            [
+                {
+                    "link": "[[frost-logg]]",
+                    "in": "a.md",
+                    "line": 1,
+                    "lines": [1, 3],
+                    "candidates": ["sub/frost-log.md"],
+                }
+            ],
+        )
+        self.assertEqual(
+            sorted(pick(reply["unindexed"], "link")),
+            ["[[song.mp3]]", "[[x]]", "drafts/x.md", "sub/"],
+        )
+
+    def test_doctor_writes_nothing(self):
+        self.write({"a.md": "[[gone]]"})
+        self.assertEqual((self.call("doctor")[0], self.call("doctor", "--strict")[0]), (0, 1))
+        self.assertEqual(list(self.snapshot(state=True)), ["a.md"])
+        self.note()
+        self.write({"a.md": "mended"})
+        before = self.snapshot(state=True)
+        self.assertEqual(
+            pick(self.json("doctor")["problems"], "problem"), ["1 changed file", "1 stale note"]
+        )
+        self.assertEqual(self.snapshot(state=True), before)
+        self.text("notes", "--prune")
+        self.assertTrue(self.json("doctor", "--strict")["healthy"])
+
+    def test_lint(self):
+        long = " ".join(f"word{n}" for n in range(60))
+        self.write(
+            {
+                "a.md": "[[b#Next Steps]] [x](b.md#next-steps) [[b#^id]]\n[[b#No]] [[b#^no]]\n[[gone]]\n[[twin]]\n[[Bee]]",
+                "b.md": f"---\naliases: [Bee]\n---\n## Next Steps\ntext ^id\n[[a]] {long.replace('word', 'b')}\n\n{long}",
+                "x/twin.md": long,
+                "y/twin.md": long + " more",
+            }
+        )
+        self.edge("a.md", "b.md", "--relation", "contradicts")
+        status, out, _ = self.call("lint", "--skip", "no-outlinks")
+        self.assertEqual(
+            out.splitlines()[:-1],
+            [
+                "a.md:3: broken-link: [[gone]] leads nowhere",
+                "a.md:2: dead-anchor: b.md has no block #^no",
+                "a.md:2: dead-anchor: b.md has no heading #No",
+                "a.md:4: ambiguous-name: [[twin]] reaches x/twin.md, but could mean y/twin.md",
+                "a.md:5: alias-only: Obsidian does not follow the alias [[Bee]]; write [[b|Bee]]",
+                "a.md:1: contradiction: contradicts b.md: why",
+                "y/twin.md:1: duplicate-page: nearly the same as x/twin.md",
+                "x/twin.md:1: duplicate-paragraph: nearly the same as b.md:8",
+                "y/twin.md:1: orphan: no page links here",
+            ],
+        )
+        self.assertEqual(
+            (status, self.json("lint", "--rule", "no-outlinks")["counts"]), (1, {"no-outlinks": 2})
+        )
+
+    def test_suggest(self):
+        self.write({f"f/{n}.md": f"going to work on item{n}" for n in range(8)})
+        self.write(
+            {
+                "Tide table.md": "moon",
+                "a.md": "`tide table`\nSee the tide table to go on.",
+                "p.md": "quokka to on REQ-7",
+                "q.md": "quokka to on REQ-7",
+            }
+        )
+        self.assertEqual(
+            sorted(pick(self.json("suggest", "-n", "0")["candidates"], "a", "b", "signals")),
+            [
+                ("Tide table.md", "a.md", ['mention:"tide table" in a.md:2', "dir:same"]),
+                ("p.md", "q.md", ["req:REQ-7", "term:quokka", "dir:same"]),
+            ],
+        )
+        self.assertEqual(
+            self.text("suggest", "--doc", "Tide table", "--wikilink").split()[0], "[[a]]"
+        )
+        self.text("suggest", "--reject", "q", "p")
+        self.assertEqual(self.json("suggest", "--doc", "p")["candidates"], [])
+        self.write({"q.md": "quokka again"})
+        self.assertEqual(pick(self.json("suggest", "--doc", "p")["candidates"], "b"), ["q.md"])
+
+
+class WikiTest(VaultTest):
+    def write_topics(self):
+        """Three rings of four pages, a page that links to each ring, and a lone page."""
+        for topic in "tides", "engines", "tickets":
+            self.write(
+                {
+                    f"{topic}{n}.md": f"{topic} [[{topic}{(n + 1) % 4}]] [[{topic}{(n + 2) % 4}]]"
+                    for n in range(4)
+                }
+            )
+        self.write(
+            {"hub.md": "[[tides0]] [[tides1]] [[engines0]] [[tickets0]]", "lone.md": "alone"}
+        )
+
+    def test_related_shows_each_signal(self):
+        self.write(
+            {
+                "a.md": "---\ntype: entity\nsources: [s.txt]\n---\n[[b]] [[c]]",
+                "c.md": "",
+                "raw/s.txt": "s",
+            }
+        )
+        self.write({"b.md": "---\ntype: concept\nsources: ['[[raw/s.txt]]']\n---\n[[a]] [[c]]"})
+        best = self.json("related", "a")["related"][0]
+        signals = {"links": 6.0, "sources": 4.0, "neighbours": 2.164, "affinity": 1.2}
+        self.assertEqual((best["path"], best["score"], best["signals"]), ("b.md", 13.364, signals))
+
+    def test_louvain(self):
+        edges = [(0, 1, 1), (1, 2, 1), (0, 2, 1), (3, 4, 1), (4, 5, 1), (3, 5, 1), (2, 3, 1)]
+        membership = wikimap.louvain(7, edges)
+        self.assertEqual(membership, [0, 0, 0, 1, 1, 1, 2])
+        self.assertAlmostEqual(wikimap.modularity(membership, edges), 5 / 14)
+
+    def test_clusters_topics_and_insights(self):
+        self.write_topics()
+        self.assertEqual(
+            pick(self.json("clusters")["clusters"], "label", "cohesion"),
+            [("tides", 0.8), ("engines", 1.0), ("tickets", 1.0), ("lone", 0.0)],
+        )
+        self.note("filed", "engines1")
+        self.note("loose", "lone")
+        self.assertEqual(
+            pick(self.json("notes", "--by-topic")["notes"], "topic"), ["engines", "general"]
+        )
+        insights = self.json("insights")
+        self.assertEqual(
+            pick(insights["surprising"], "a", "b"),
+            [("engines0.md", "hub.md"), ("hub.md", "tickets0.md")],
+        )
+        self.assertEqual(
+            [pick(insights[key], "path") for key in ("bridges", "isolated")],
+            [["hub.md"], ["lone.md"]],
+        )
+
+    def test_graph(self):
+        self.write({"a.md": "[[b]]", "b.md": "[[c]]", "c.md": "", "page.html": "mine"})
+        reply = self.json("graph", "--doc", "a")
+        self.assertEqual(
+            (pick(reply["nodes"], "path"), reply["edges"]),
+            (["a.md", "b.md"], [{"source": "a.md", "target": "b.md", "weight": 3.5}]),
+        )
+        self.refused("is not a graph page of ours", "graph", "--html", str(self.root / "page.html"))
+
+    @unittest.skipUnless(shutil.which("chromium"), "needs Chromium")
+    def test_the_page_works_in_a_browser(self):
+        title = "</script><img src=x onerror=document.title='broken'>"
+        self.write_topics()
+        self.write({"hub.md": f"# {title}\n" + self.read("hub.md")})
+        self.text("graph", "--html", "graph.html")
+        driver = """<script>
+            const seen = {}, hub = byPath.get("hub.md"), rows = () => [...$("list").children];
+            const fire = (type, x, y, more) => canvas.dispatchEvent(new (more ? WheelEvent : PointerEvent)(
+              type, {clientX: x, clientY: y, bubbles: true, ...more}));
+            fire("pointerdown", hub.sx, hub.sy); fire("pointerup", hub.sx, hub.sy);
+            seen.clicked = [$("name").textContent, ...rows().map(row => row.textContent).sort()];
+            const [x, zoom] = [hub.sx, view.zoom];
+            fire("pointerdown", 5, 5); fire("pointermove", 35, 5); fire("pointerup", 35, 5);
+            seen.panned = Math.round(hub.sx - x);
+            fire("wheel", 5, 5, {deltaY: -100}); seen.zoomed = view.zoom > zoom;
+            $("find").value = "LONE"; $("find").oninput(); seen.found = rows().map(row => row.textContent);
+            seen.colours = new Set(nodes.map(node => node.colour)).size; seen.images = document.images.length;
+            document.title = btoa(JSON.stringify(seen));
+            </script>"""
+        page = self.base / "graph.html"
+        page.write_text(page.read_text("utf-8") + driver, "utf-8")
+        flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
+        flags += " no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+        command = [
+            "chromium",
+            *("--" + flag for flag in flags.split()),
+            f"--user-data-dir={self.base / 'profile'}",
+            page.as_uri(),
+        ]
+        dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
+        seen = json.loads(base64.b64decode(re.search(rb"<title>(.*?)</title>", dom)[1]))
+        clicked = [title, "engines0", "tickets0", "tides0", "tides1"]
+        self.assertEqual(
+            seen,
+            {
+                "clicked": clicked,
+                "panned": 30,
+                "zoomed": True,
+                "found": ["lone"],
+                "colours": 4,
+                "images": 0,
+            },
+        )
+
+    def test_the_ingest_queue(self):
+        self.write({f"raw/{name}.txt": name for name in ("new", "same", "edited", "gone", "named")})
+        self.write({"wiki/p.md": "---\nsources: [named.txt]\n---\n"})
+        sources = "raw/same.txt,raw/edited.txt,raw/gone.txt"
+        self.text(
+            "write",
+            "--sources",
+            sources,
+            "--apply",
+            stdin="---FILE: wiki/w.md---\nw\n---END FILE---",
+        )
+        self.write({"raw/edited.txt": "changed"})
+        (self.root / "raw/gone.txt").unlink()
+        self.assertEqual(
+            self.json("sources"),
+            {
+                "folder": "raw",
+                "uncited": ["raw/new.txt"],
+                "changed": [{"source": "raw/edited.txt", "pages": ["wiki/w.md"]}],
+                "lost": [{"page": "wiki/w.md", "source": "raw/gone.txt"}],
+                "unpinned": ["wiki/p.md"],
+                "unchanged": 1,
+                "omitted": 0,
+            },
+        )
+        self.text("sources", "--pin", "p")
+        self.text("mv", "wiki/p.md", "wiki/q.md", "--apply")
+        self.assertEqual(pick([self.json("sources")], "unpinned", "unchanged"), [([], 2)])
+
+    def test_write(self):
+        self.write({"old.md": "\ufeffold\r\n"})
+        stream = (
+            "Here you are:\n--- file: wiki/a.md ---\n```\n---END FILE---\n```\n---END FILE---\n"
+            "---FILE: old.md---\nnew\n---END FILE---\n"
+            "---REVIEW: duplicate | Two tides?---\nPAGES: old.md\n---END REVIEW---\n---FILE: cut.md---\nha"
+        ).replace("\n", "\r\n")
+        reply = self.json("write", stdin=stream)
+        self.assertEqual(
+            reply["warnings"],
+            [
+                "cut.md: not written, as the stream is cut off inside its block",
+                "1 line outside any block ignored",
+            ],
+        )
+        self.assertEqual(
+            (list(self.snapshot()), self.json("questions")["questions"]), (["old.md"], [])
+        )
+        self.text("write", "--apply", stdin=stream)
+        self.assertEqual(
+            self.snapshot(),
+            {"wiki/a.md": b"```\n---END FILE---\n```\n", "old.md": "\ufeffnew\r\n".encode()},
+        )
+        self.assertEqual(
+            pick(self.json("questions")["questions"], "question", "sources"),
+            [("duplicate: Two tides?", ["old.md"])],
+        )
+
+    def test_write_refuses_unsafe_paths(self):
+        self.write({"p.md": "---\nsources: [cited.md]\n---", "cited.md": "x", "given.md": "x"})
+        before = self.snapshot()
+        for path in "../x.md /x.md a/../../x.md .git/x.md RAW/x.md x.py a\\b.md C:/x.md con.md a./x.md cited.md Given.md".split():
+            stream = f"---FILE: {path}---\ntext\n---END FILE---\n"
+            self.refused(
+                f"{path}: not written", "write", "--apply", "--sources", "given.md", stdin=stream
+            )
+        self.assertEqual(self.snapshot(), before)
+
+
+# ==================================================================================================
+# Edits
+# ==================================================================================================
+
+
+class MoveTest(VaultTest):
+    def check(self, text, old, new, expected, codec="utf-8", name="a.md", others=()):
+        with self.subTest(text=text, codec=codec):
+            self.new_vault({name: text.encode(codec), old: DOC, **dict.fromkeys(others, DOC)})
+            self.text("mv", old, new, "--apply")
+            files = {name: expected.encode(codec), **dict.fromkeys((new, *others), DOC.encode())}
+            self.assertEqual(self.snapshot(), files)
+
+    def test_every_form_follows_and_keeps_its_style(self):
+        for text in (
+            "[[in/@#Why|see]] ![[@]] [t](in/@.md#Why)\r\nend\r\n",
+            "| [[@\\|Q3]] | [[ @.md ]] |\r",
+            '---\nparent: "[[@]]"\n---\n[r]: in/@.md "Title"\n',
+            "[a](./in/@.md) [b](/in/@/) [c](in/@) <a href='in/@.md?x=1#y'>",
+            "[[@]] `[[old]]`\n```\n[[old]]\n```\n~~~\n[x](in/old.md)\n~~~\n",
+        ):
+            self.check(text.replace("@", "old"), "in/old.md", "in/new.md", text.replace("@", "new"))
+
+    def test_escapes(self):
+        self.check(
+            "[x](my%20plan.md) [z](<my plan.md>)",
+            "my plan.md",
+            "our plan.md",
+            "[x](our%20plan.md) [z](<our plan.md>)",
+        )
+        self.check(
+            "[x](%C3%A9.md) [y](é.md)",
+            "é.md",
+            "à (1).md",
+            "[x](%C3%A0%20%281%29.md) [y](à%20%281%29.md)",
+        )
+        self.check("---\nup: '[[old]]'\n---\n", "old.md", "it's.md", "---\nup: '[[it''s]]'\n---\n")
+        self.check(
+            '<img src="p.png">', "p.png", "i/a&b.png", '<img src="i/a%26b.png">', name="a.html"
+        )
+        canvas = '{"nodes": [{"file": "@.md"}, {"text": "\\"\\ud83d\\ude80\\n[[@]]"}]}'
+        self.check(
+            canvas.replace("@", "old"),
+            "old.md",
+            "new.md",
+            canvas.replace("@", "new"),
+            name="a.canvas",
+        )
+
+    def test_encodings_are_kept(self):
+        for codec, text in (
+            ("utf-8-sig", "é"),
+            ("utf-16", KOREAN),
+            ("cp949", KOREAN),
+            ("cp1252", "crème brûlée"),
+        ):
+            self.check(text + "\r\n[[old]]", "old.md", "new.md", text + "\r\n[[new]]", codec)
+        self.new_vault({"a.md": "회의록".encode() + b"\xe2\x82 [[old]]", "old.md": ""})
+        self.text("mv", "old.md", "new.md", "--apply")
+        self.assertEqual(self.snapshot()["a.md"], "회의록".encode() + b"\xe2\x82 [[new]]")
+
+    def test_names_that_the_move_would_shadow_or_blur(self):
+        self.check("[[note]]", "b.md", "note.md", "[[x/note]]", others=["x/note.md"])
+        self.check("[[b]]", "b.md", "long/note.md", "[[long/note]]", others=["x/note.md"])
+        self.check("[[x/note]]", "y/note.md", "y/other.md", "[[x/note]]", others=["x/note.md"])
+        self.check("[[Note]] [x](Note.md)", "Note.md", "note.md", "[[note]] [x](note.md)")
+        self.check("![[a.mp3]]", "a.mp3", "b.mp3", "![[b.mp3]]")
+
+    def test_a_folder_moves_with_all_that_is_in_it(self):
+        self.write(
+            {
+                "a.md": "[[old/n]] [d](old/)",
+                "old/n.md": "[a](../a.md) [s](skip.md) [c](../code.py)",
+                "old/skip.md": "",
+                "code.py": "",
+            }
+        )
+        self.write({".wikimapignore": "skip.md"})
+        self.text("mv", "old", "x/new", "--apply")
+        self.assertEqual(self.read("a.md"), "[[x/new/n]] [d](x/new/)")
+        self.assertEqual(self.read("x/new/n.md"), "[a](../../a.md) [s](skip.md) [c](../../code.py)")
+        self.assertEqual(self.json("fix-links")["broken"], [])
+
+    def test_a_dry_run_shows_a_diff_and_writes_nothing(self):
+        self.write({"a.md": "[[b]]\n", "b.md": ""})
+        self.assertEqual(
+            self.json("mv", "b", "c")["diff"],
+            "rename from b.md\nrename to c.md\n--- a/a.md\n+++ b/a.md\n@@ -1 +1 @@\n-[[b]]\n+[[c]]",
+        )
+        self.assertEqual(self.snapshot(), {"a.md": b"[[b]]\n", "b.md": b""})
+
+    def test_refusals(self):
+        self.write({"a.md": "crème [[b]]".encode("cp1252"), "b.md": "", "d/c.md": ""})
+        before = self.snapshot()
+        for old, new, reason in (
+            ("b.md", "a.md", "already exists"),
+            ("b.md", "../out.md", "outside the vault"),
+            ("b.md", ".git/b.md", "not a place for a document"),
+            ("b.md", "b#1.md", "choose a plainer name"),
+            ("b.md", "회의.md", "cannot hold"),
+            ("b.md", "b.pdf", "keep the extension"),
+            ("b.md", "a.md/b.md", "not a writable folder"),
+            ("d", "d/e", "into itself"),
+        ):
+            self.refused(reason, "mv", old, new, "--apply")
+        self.assertEqual(self.snapshot(), before)
+
+    @posix_only
+    def test_modes_are_kept(self):
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        (self.root / "a.md").chmod(0o750)
+        self.text("mv", "b.md", "c.md", "--apply")
+        self.assertEqual(
+            (self.read("a.md"), (self.root / "a.md").stat().st_mode & 0o777), ("[[c]]", 0o750)
+        )
+
+    def test_fresh_pins_stay_fresh_and_stale_ones_stale(self):
+        self.write({"a.md": "[x](b.md)", "b.md": "[y](a.md)"})
+        self.note("stale")
+        self.write({"a.md": "[x](b.md) edited"})
+        self.note("fresh", "a.md,b.md")
+        self.edge()
+        self.text("embed", "set", "b.md", "--vector", "[1]")
+        self.text("mv", "b.md", "0/b.md", "--apply")
+        self.assertEqual(
+            pick(self.json("notes")["notes"], "question", "sources"),
+            [("fresh", ["a.md", "0/b.md"])],
+        )
+        self.assertEqual(pick(self.json("edges")["edges"], "src", "dst"), [("0/b.md", "a.md")])
+        self.assertEqual(self.json("embed", "status")["embedded"], 1)
+
+    def test_a_file_that_changed_since_the_plan_stops_the_edit(self):
+        def plan_then_edit(*args):
+            plan = planner(*args)
+            self.write({"a.md": "[[b]] typed meanwhile"})
+            return plan
+
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        planner = wikimap.plan_move
+        with mock.patch.object(wikimap, "plan_move", plan_then_edit):
+            self.refused("nothing was written", "mv", "b.md", "c.md", "--apply")
+        self.assertEqual(self.snapshot(), {"a.md": b"[[b]] typed meanwhile", "b.md": b""})
+
+    def test_an_edit_cut_short_at_any_write_is_finished_by_the_next(self):
+        before = {"a.md": b"[[b]]", "z.md": b"[x](b.md)", "b.md": b"[a](a.md)"}
+        after = {"a.md": b"[[c]]", "z.md": b"[x](d/c.md)", "d/c.md": b"[a](../a.md)"}
+        for failure in OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt():
+            for writes in range(1, 5):  # the journal, three documents, then the log
+                self.new_vault(before)
+                self.note("kept", "a.md,b.md")
+                with mock.patch(
+                    "os.replace", wraps=os.replace, side_effect=[mock.DEFAULT] * writes + [failure]
+                ):
+                    self.assertNotEqual(self.call("mv", "b.md", "d/c.md", "--apply")[0], 0)
+                self.assertLessEqual(
+                    set(self.snapshot().values()), {*before.values(), *after.values()}
+                )
+                self.assertEqual(
+                    self.json("doctor")["problems"][0]["problem"],
+                    "`mv b.md d/c.md` was interrupted",
+                )
+                self.text("mv", "b.md", "d/c.md", "--apply")
+                self.assertEqual((self.snapshot(), self.fresh_notes()), (after, ["kept"]))
+                self.assertTrue(self.json("doctor")["healthy"])
+
+    def resolved(self):
+        """For each note, by its first line: its text without link targets, and where they lead."""
+        files = {path: data.decode() for path, data in self.snapshot().items()}
+        resolver, found = wikimap.Resolver.over(dict.fromkeys(files, ())), {}
+        for path, text in files.items():
+            links = wikimap.parse_markdown(text).links
+            ends = [resolver.resolve(path, link.target, link.syntax) for link in links]
+            for link in reversed(links):
+                text = text[: link.start] + text[link.end :]
+            found[text.split()[0]] = text, [end and files[end.path].split()[0] for end in ends]
+        return found
+
+    def test_any_move_keeps_every_link_and_every_other_byte(self):
+        chance = random.Random(5)
+        places = [
+            folder + name
+            for folder in ("", "x/", "x/y/", "z z/")
+            for name in ("a", "b", "c d", "é")
+        ]
+        for _ in range(8):
+            notes = chance.sample(places, 7)
+
+            def link(source, notes=notes):
+                target = chance.choice(notes)
+                path = chance.choice(
+                    [
+                        target,
+                        target.rpartition("/")[2],
+                        "./" + wikimap.relative_path(source, target),
+                    ]
+                )
+                url = path.replace(" ", "%20")
+                return chance.choice(
+                    [
+                        f"[[{path}]]",
+                        f"![[{path}#H|l]]",
+                        f"[t]({url}.md#h)",
+                        f"[t](<{path}.md>)",
+                        f'<a href="{url}.md">',
+                        f"`[[{path}]]`",
+                    ]
+                )
+
+            self.new_vault(
+                {
+                    f"{note}.md": f"id{n}\r\n" + " ".join(link(note) for _ in range(6))
+                    for n, note in enumerate(notes)
+                }
+            )
+            expected = self.resolved()
+            for step in range(6):
+                old = chance.choice(sorted(self.snapshot()))
+                new = chance.choice(
+                    [f"{place}.md" for place in places if not (self.root / f"{place}.md").exists()]
+                )
+                if "/" in old and chance.random() < 0.3:
+                    old, new = old.rpartition("/")[0], f"moved{step}"
+                self.text("mv", old, new, "--apply")
+                self.assertEqual(self.resolved(), expected, (old, new))
+
+
+class LinkAddTest(VaultTest):
+    def added(self, text, *args):
+        self.new_vault(
+            {"a.md": text, "x/b.md": "# Tide table", "y/b.md": "", "c.md": "", "d.txt": ""}
+        )
+        self.text("link", "add", "a.md", *args, "--apply")
+        once = self.read("a.md")
+        self.text("link", "add", "a.md", *args, "--apply")
+        self.assertEqual(self.read("a.md"), once)
+        return once
+
+    def test_the_shortest_link_goes_under_related(self):
+        self.assertEqual(
+            self.added("text", "c", "y/b", "d"),
+            "text\n\n## Related\n\n- [[c]]\n- [[y/b]]\n- [[d.txt]]\n",
+        )
+        self.assertEqual(
+            self.added("## See Also\r\n- x\r\n\r\n## End\r\n", "c"),
+            "## See Also\r\n- x\r\n- [[c]]\r\n\r\n## End\r\n",
+        )
+        self.assertEqual(self.added("## Mine\n", "c", "--section", "mine"), "## Mine\n\n- [[c]]\n")
+        self.assertEqual(self.added("[x](c.md)", "c"), "[x](c.md)")
+
+    def test_inline(self):
+        self.assertEqual(
+            self.added("`tide table` a tide table.", "x/b", "--inline"),
+            "`tide table` a [[x/b|tide table]].",
+        )
+        self.assertEqual(
+            self.added("| Tide table |", "x/b", "--inline"), "| [[x/b\\|Tide table]] |"
+        )
+
+    def test_refusals_and_pins(self):
+        self.write({"a.md": DOC, "b.md": "```\nopen", "c.md": ""})
+        self.refused("is not an indexed document", "link", "add", "a", "gone")
+        self.refused("would land in code", "link", "add", "b", "c")
+        self.refused("has no prose that names", "link", "add", "a", "c", "--inline")
+        self.note("kept")
+        self.text("link", "add", "a", "c", "--apply")
+        self.assertEqual((self.targets("a.md"), self.fresh_notes()), (["c.md"], ["kept"]))
+
+
+class MigrateTest(VaultTest):
+    def graphify(self, first="a.md", second="docs/b.md", key="links"):
+        nodes = [
+            {"id": 1, "label": "A", "source_file": first},
+            {"id": 2, "label": "B", "source_file": second},
+            {"id": 3},
+        ]
+        links = [
+            {"source": 1, "target": n, "relation": "uses", "confidence": "INFERRED"} for n in (2, 3)
+        ]
+        self.new_vault(
+            {
+                "a.md": "a",
+                "docs/b.md": "b",
+                "why-we-left-graphify.md": "mine",
+                ".graphifyignore": "",
+            }
+        )
+        self.write(
+            {
+                "graphify-out/graph.json": json.dumps({"nodes": nodes, key: links}),
+                "graphify-out/cache/x": "",
+                "graphify-out/memory/q.md": "saved",
+            }
+        )
+
+    def test_it_imports_then_deletes_and_keeps_what_is_the_users(self):
+        for options in (
+            {},
+            {"key": "edges"},
+            {"first": "/home/x/v/a.md", "second": "C:\\v\\docs\\b.md"},
+        ):
+            self.graphify(**options)
+            before = self.snapshot()
+            self.assertEqual((self.json("migrate")["edges"], self.snapshot()), (1, before))
+            self.assertEqual(self.json("migrate", "--apply")["kept"], ["graphify-out/memory"])
+            self.assertEqual(
+                sorted(self.snapshot()),
+                ["a.md", "docs/b.md", "graphify-out/memory/q.md", "why-we-left-graphify.md"],
+            )
+            edge = {
+                "src": "a.md",
+                "dst": "docs/b.md",
+                "relation": "uses",
+                "rationale": "A --uses→ B",
+                "origin": "graphify-import",
+                "fresh": True,
+            }
+            self.assertEqual(self.json("edges")["edges"], [edge])
+            self.assertTrue(self.json("migrate", "--apply")["empty"])
+
+    def test_it_never_deletes_a_graph_that_it_could_not_import(self):
+        for graph in None, "{", '{"nodes": []}':
+            self.graphify(first="elsewhere.py")
+            self.write({"graphify-out/graph.json": graph} if graph else {})
+            before = self.snapshot()
+            self.refused("nothing was deleted", "migrate", "--apply")
+            self.assertEqual(self.snapshot(), before)
+        self.text("migrate", "--apply", "--no-import")
+        self.assertNotIn("graphify-out/graph.json", self.snapshot())
+
+    def test_import_skips_known_edges(self):
+        self.graphify()
+        self.assertEqual(
+            [self.json("import-graphify", "graphify-out/graph.json")["edges"] for _ in range(2)],
+            [1, 0],
+        )
+
+
+# ==================================================================================================
+# Agents
+# ==================================================================================================
+
+
+class InstallTest(VaultTest):
+    def test_skills(self):
+        folder = self.base / "home/.claude/skills"
+        skill = folder / "wikimap/SKILL.md"
+        self.text("install", "--target", "claude")
+        self.assertFalse((self.base / "home/.agents").exists())
+        done = subprocess.run(
+            [sys.executable, str(folder / "wikimap/run.py"), "--version"], capture_output=True
+        )
+        self.assertEqual(
+            (done.stdout.strip(), len(list(folder.rglob("*.pyc")))), (b"wikimap 1.0.0", 1)
+        )
+        skill.write_text("mine")
+        self.assertIn("kept: it differs from ours", self.text("install"))
+        self.assertEqual(skill.read_text(), "mine")
+        self.text("install", "--force")
+        self.assertEqual(skill.read_text("utf-8"), wikimap.SEARCH_SKILL)
+        self.text("install", "--uninstall")
+        left = [path for path in (self.base / "home").rglob("*") if path.is_file()]
+        self.assertEqual(
+            [(path.name, path.read_text()) for path in left], [("SKILL.md.bak", "mine")]
+        )
+
+    def test_agents_md(self):
+        os.chdir(self.root)
+        block = f"<!-- wikimap:start -->\n{wikimap.AGENTS_RULES}<!-- wikimap:end -->"
+        self.write(
+            {"AGENTS.md": "top\r\n<!-- wikimap:start -->\r\nold\r\n<!-- wikimap:end -->\r\nend"}
+        )
+        self.text("install", "--agents-md")
+        self.assertEqual(self.read("AGENTS.md"), f"top\n{block}\nend".replace("\n", "\r\n"))
+        self.write({"AGENTS.md": "mine\n"})
+        self.text("install", "--agents-md")
+        self.assertEqual(self.read("AGENTS.md"), f"mine\n\n{block}\n")
+        self.text("install", "--agents-md", "--uninstall")
+        self.assertEqual(self.read("AGENTS.md"), "mine\n")
+
+
+@posix_only
+@needs_git
+class HookTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.top, self.hook = self.root, self.root / ".git/hooks/post-commit"
+        self.git("init", "-q")
+        self.root = self.top / 'it\'s $(a) "vault"\n'
+        self.write({"a.md": DOC})
+
+    def set_hook(self, text):
+        self.hook.parent.mkdir(exist_ok=True)
+        self.hook.write_text(text)
+        self.hook.chmod(0o755)
+
+    def test_it_runs_quietly_beside_any_hook_and_can_be_taken_out(self):
+        for text in (
+            "#!/bin/sh\ntouch ran\nexit 0\n",
+            f"#!{sys.executable}\nopen('ran', 'w').close()\n",
+        ):
+            self.set_hook(text)
+            self.text("install", "--hook")
+            installed = self.hook.read_text()
+            self.text("install", "--hook")
+            self.assertEqual((self.hook.read_text(), self.commit(self.top)), (installed, b""))
+            for made in self.top / "ran", self.root / "MAP.md":
+                made.unlink()
+            self.text("install", "--hook", "--uninstall")
+            self.assertEqual(self.hook.read_text(), text)
+
+    def test_hooks_path_and_worktrees(self):
+        self.commit(self.top)
+        self.git("config", "core.hooksPath", str(self.top / "hooks"))
+        self.git("worktree", "add", "-q", str(self.base / "tree"))
+        self.text("install", "--hook")
+        self.commit(self.base / "tree")
+        self.assertEqual(
+            [(top / self.root.name / "MAP.md").exists() for top in (self.base / "tree", self.top)],
+            [True, False],
+        )
+
+    def test_it_replaces_the_block_of_1x(self):
+        old = '# wikimap: keep the index fresh after every commit\npython3 "/x/wikimap.py" --root "/y" update || true\n'
+        self.set_hook(f"#!/bin/sh\n{old}echo mine\n")
+        self.text("install", "--hook")
+        self.text("install", "--hook", "--uninstall")
+        self.assertEqual(self.hook.read_text(), "#!/bin/sh\necho mine\n")
+
+
+class McpTest(VaultTest):
+    META = "io.modelcontextprotocol/"
+
+    def setUp(self):
+        super().setUp()
+        self.write(
+            {"a.md": DOC + "café 東京\n", "../other/b.md": "wombat", "../secret/c.md": "secret"}
+        )
+        self.start()
+
+    def start(self, *options):
+        self.server = wikimap.McpServer(
+            wikimap.parse_arguments(["mcp", "--root", str(self.root), *options])[1]
+        )
+
+    def ask(self, method, **params):
+        return self.server.answer(
+            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
+        )
+
+    def tool(self, name, **arguments):
+        result = self.ask("tools/call", name=name, arguments=arguments)["result"]
+        self.assertEqual(sorted(result), ["content", "isError"])
+        return result["isError"], result["content"][0]["text"]
+
+    def test_handshake(self):
+        for wanted, given in ("2024-11-05", "2024-11-05"), ("1999", "2025-11-25"):
+            self.assertEqual(
+                self.ask("initialize", protocolVersion=wanted)["result"]["protocolVersion"], given
+            )
+        batch = b'[{"jsonrpc": "2.0", "id": "a", "method": "ping"}, {"jsonrpc": "2.0", "method": "notifications/initialized"}]'
+        self.assertEqual(self.server.answer(batch), [{"jsonrpc": "2.0", "id": "a", "result": {}}])
+
+    def test_stateless(self):
+        version = {self.META + "protocolVersion": "2026-07-28"}
+        meta = {**version, self.META + "clientCapabilities": {}}
+        self.assertEqual(
+            self.ask("server/discover", _meta=meta)["result"]["supportedVersions"], ["2026-07-28"]
+        )
+        result = self.ask("tools/list", _meta=meta)["result"]
+        self.assertEqual(
+            pick([result], "resultType", "ttlMs", "cacheScope"), [("complete", 0, "private")]
+        )
+        self.assertEqual(self.ask("tools/list", _meta=version)["error"]["code"], -32602)
+        error = self.ask("tools/list", _meta={**meta, self.META + "protocolVersion": "1"})["error"]
+        self.assertEqual(
+            (error["code"], error["data"]),
+            (-32022, {"supported": ["2026-07-28"], "requested": "1"}),
+        )
+
+    def test_bad_requests(self):
+        for line, code in (b"{", -32700), (b"\xff", -32700), (b"[]", -32600), (b"3", -32600):
+            self.assertEqual(self.server.answer(line)["error"]["code"], code)
+        self.assertEqual(self.ask("dance")["error"]["code"], -32601)
+        self.assertEqual(self.ask("tools/call", name="mv")["error"]["code"], -32602)
+        self.assertEqual(self.tool("search"), (True, "query is required"))
+        self.assertEqual(
+            self.tool("search", query="x", n=-1), (True, "n must be a whole number from 0")
+        )
+        self.assertTrue(self.tool("search", query="x", root="/")[0])
+
+    def test_the_list_is_short_and_its_annotations_are_true(self):
+        self.start("--vault", str(self.base / "other"))
+        tools = self.ask("tools/list")["result"]["tools"]
+        self.assertLess(len(json.dumps(tools)), 8000)
+        readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
+        self.assertEqual(
+            [tool["name"] for tool in tools if tool not in readers],
+            ["note_add", "note_repin", "question_add", "edge_add"],
+        )
+        for tool in readers:
+            self.assertFalse(
+                self.tool(
+                    tool["name"], **dict.fromkeys(tool["inputSchema"].get("required", ()), "a")
+                )[0]
+            )
+        self.assertEqual(
+            [name for name in self.snapshot(state=True) if name.endswith(("md", "jsonl"))], ["a.md"]
+        )
+        self.start("--read-only")
+        self.assertEqual(
+            pick(self.ask("tools/list")["result"]["tools"], "name"), pick(readers, "name")
+        )
+
+    def test_it_stays_fresh(self):
+        self.tool("note_add", question="Where is the quokka?", insight="Ashore.", sources=["a.md"])
+        self.assertIn("Ashore.", self.tool("search", query="quokka")[1])
+        self.write({"a.md": "The quokka left."})
+        self.assertNotIn("Ashore.", self.tool("search", query="quokka")[1])
+
+    def test_only_named_vaults_can_be_reached(self):
+        self.start("--vault", str(self.base / "other"))
+        self.assertEqual(
+            self.tool("read", doc="b", vault="other"), (False, "== b.md:1-1 [(intro)]\nwombat")
+        )
+        for arguments in (
+            {"doc": "c", "vault": str(self.base / "secret")},
+            {"doc": "../secret/c.md"},
+            {"doc": "secret/c.md"},
+        ):
+            self.assertTrue(self.tool("read", **arguments)[0])
+        self.assertTrue(self.tool("sources", folder="../secret")[0])
+
+    def test_a_pattern_that_never_ends(self):
+        self.write({"a.md": "a" * 60 + "!"})
+        with mock.patch.object(wikimap, "MAX_GREP_SECONDS", 0.1):
+            self.assertEqual(
+                self.tool("grep", pattern="(a+)+$"),
+                (True, "the pattern ran past the limit of 0.1 s; simplify it, or use -F"),
+            )
+        self.assertFalse(self.tool("grep", pattern="!")[0])
+
+    def test_a_real_process_speaks_utf8_and_ends_with_its_input(self):
+        call = {"name": "grep", "arguments": {"pattern": "café 東京"}}
+        request = json.dumps(
+            {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}, ensure_ascii=False
+        )
+        environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+        done = subprocess.run(
+            self.command("mcp"),
+            input=request.encode(),
+            env=environment,
+            capture_output=True,
+            timeout=60,
+            check=True,
+        )
+        self.assertEqual(
+            json.loads(done.stdout)["result"]["content"][0]["text"], "a.md:4 [Harbour] café 東京"
+        )
+
+    @unittest.skipUnless(os.environ.get("WIKIMAP_MCP_PYTHONS"), "needs the mcp client")
+    def test_the_official_clients(self):
+        client = """if True:
+            import asyncio, sys, mcp
+            from mcp.client.stdio import stdio_client
+            async def use(session):
+                tools = (await session.list_tools()).tools
+                result = await session.call_tool("read", {"doc": ["a:3"]})
+                print(len(tools), result.content[0].text.splitlines()[1])
+            async def main():
+                server = mcp.StdioServerParameters(command=sys.argv[1], args=sys.argv[2:])
+                if hasattr(mcp, "Client"):
+                    async with mcp.Client(stdio_client(server)) as session:
+                        return await use(session)
+                async with stdio_client(server) as pipes, mcp.ClientSession(*pipes) as session:
+                    await session.initialize()
+                    await use(session)
+            asyncio.run(main())"""
+        for python in os.environ["WIKIMAP_MCP_PYTHONS"].split(os.pathsep):
+            done = subprocess.run(
+                [python, "-c", client, *self.command("mcp")],
+                capture_output=True,
+                text=True,
+                timeout=120,
+            )
+            self.assertEqual(
+                done.stdout, f"{len(self.server.tools)} The quokka lives here.\n", done.stderr
+            )
+
+
+# ==================================================================================================
+# The command line, the documents, and the shape of the file
+# ==================================================================================================
+
+
+class CommandLineTest(VaultTest):
+    def test_options_go_anywhere(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        for args in (
+            ("search", "quokka", "-n1", "--json"),
+            ("--json", "search", "-n", "1", "--", "quokka"),
+        ):
+            reply = json.loads(self.text(*args[:1], f"--root={self.root}", *args[1:], root=False))
+            self.assertEqual(pick(reply["results"], "path"), ["a.md"])
+
+    def test_usage_errors(self):
+        for args, message in (
+            (["serch"], "did you mean search?"),
+            (["search"], "search needs QUERY"),
+            (["search", "x", "--nope"], "no option --nope"),
+            (["search", "x", "-n", "many"], "needs a whole number"),
+            (["path", "a", "b", "c"], "unexpected argument c"),
+            (["note"], "usage: wikimap note {add,"),
+            (["note", "add", "--question", "q"], "needs --insight and --sources"),
+        ):
+            self.refused(message, *args, status=2)
+
+    def test_finding_the_vault(self):
+        self.write({"sub/a.md": DOC})
+        os.chdir(self.root)
+        self.refused("run `wikimap update`", "search", "quokka", root=False)
+        self.assertEqual(list(self.snapshot(state=True)), ["sub/a.md"])
+        self.text("update", root=False)
+        os.chdir("sub")
+        self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
+        os.chdir(self.base)
+        with mock.patch.dict(os.environ, WIKIMAP_ROOT=str(self.root)):
+            self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
+
+    def test_settings_keep_unknown_keys_and_name_their_faults(self):
+        self.write({".wikimap/config.json": '{"later": 1}'})
+        self.text("update", "--no-map")
+        self.assertEqual(
+            json.loads(self.read(".wikimap/config.json")),
+            {"later": 1, "map_path": "", "gitignore": False, "follow_symlinks": False},
+        )
+        self.write({".wikimap/config.json": "{"})
+        self.refused("config.json is not JSON", "update")
+
+    def test_a_copied_file_speaks_utf8_in_any_locale(self):
+        self.write({"a.md": KOREAN})
+        copy = shutil.copy(HERE / "wikimap.py", self.base / "tool.py")
+        command = [sys.executable, "-I", str(copy), "--root", str(self.root), "read", "a:1"]
+        done = subprocess.run(command, env={**os.environ, "LC_ALL": "C"}, capture_output=True)
+        self.assertEqual(done.stdout.decode(), "== a.md:1-1 [회의록]\n# 회의록\n")
+
+    def test_every_command_answers_in_an_empty_vault(self):
+        for command in wikimap.COMMANDS.values():
+            if not any(o.required for o in command.options) and not command.writes:
+                if command.name not in ("semsearch", "write", "install", "mcp"):
+                    self.assertTrue(self.text(*command.name.split()).strip(), command.name)
+                    self.assertIsInstance(self.json(*command.name.split()), dict)
+                self.assertIn(
+                    f"\nExample:\n  wikimap {command.name}",
+                    self.text(*command.name.split(), "--help"),
+                )
+
+
+class DocumentsTest(VaultTest):
+    def use_golden_vault(self, name):
+        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / name))
+        os.chdir(self.root)
+
+    def test_the_skills_folder_is_what_install_writes(self):
+        paths = (path for path in (HERE / "skills").rglob("*") if path.is_file())
+        files = {
+            path.relative_to(HERE / "skills").as_posix(): path.read_text("utf-8") for path in paths
+        }
+        self.assertEqual(files, wikimap.SKILL_FILES)
+        self.assertLess(len(wikimap.SEARCH_SKILL), 4000)
+
+    @needs_git
+    def test_every_command_shown_in_the_readme_and_the_skills_runs(self):
+        for number, text in enumerate(
+            [(HERE / "README.md").read_text("utf-8"), *wikimap.SKILL_FILES.values()]
+        ):
+            self.use_golden_vault(str(number))
+            self.git("init", "-q")
+            blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text))
+            lines = re.findall(
+                r"(?m)^ *(?:wikimap|python3 wikimap.py --root golden/vault) (.*)", blocks
+            )
+            self.assertTrue(lines)
+            for line in lines:
+                with self.subTest(line):
+                    self.assertTrue(self.text(*shlex.split(line)))
+
+    def test_the_stream_in_the_reference_is_written(self):
+        stream = re.search(r"(?s)```text\n(.*?)   ```", wikimap.WIKI_REFERENCE)[1].replace(
+            "\n   ", "\n"
+        )
+        reply = self.json("write", stdin=stream)
+        self.assertEqual(
+            (reply["changed"], reply["warnings"], len(reply["questions"])),
+            (["wiki/concepts/slack-water.md"], [], 1),
+        )
+
+    def test_every_command_is_in_the_readme_and_its_example_runs(self):
+        self.use_golden_vault("golden")
+        self.write({"graph.json": '{"nodes": [], "links": []}'})
+        readme, keys = (HERE / "README.md").read_text("utf-8"), {}
+        for command in wikimap.COMMANDS.values():
+            self.assertRegex(readme, rf"(wikimap |`){command.name}\b")
+            family = command.name.split()[0]
+            example = command.example.replace("KEY", keys.get(family, "")).partition(" < ")[0]
+            if command.name != "mcp":
+                page = "---FILE: p.md---\np\n---END FILE---"
+                out = self.text(*command.name.split(), *shlex.split(example), stdin=page)
+                keys.setdefault(family, next(iter(re.findall(r"\b[nq][0-9a-f]{7}\b", out)), ""))
+
+
+class ShapeTest(unittest.TestCase):
+    def test_each_section_uses_only_those_above_it(self):
+        source = (HERE / "wikimap.py").read_text("utf-8")
+        banners = [
+            source.count("\n", 0, m.start())
+            for m in re.finditer(r"(?m)^# =+\n# \w+\n# =+$", source)
+        ]
+        self.assertEqual(len(banners), 12)
+        body = ast.parse(source).body
+        homes = {}
+        for node in body:
+            targets = [name for t in getattr(node, "targets", ()) for name in ast.walk(t)]
+            for name in [getattr(node, "name", "")] + [
+                getattr(target, "id", "") for target in targets
+            ]:
+                homes[name] = sum(node.lineno > banner for banner in banners)
+        for node in body:
+            names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+            local = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+            local.update(
+                getattr(n, "arg", None) or getattr(n, "name", None) for n in ast.walk(node)
+            )
+            section = sum(node.lineno > banner for banner in banners)
+            below = {name.id for name in names if homes.get(name.id, 0) > section} - local
+            self.assertEqual(below, set(), f"line {node.lineno}")
+
+    def test_the_public_surface(self):
+        self.assertEqual(wikimap.__all__, ["__version__", "main"])
+
+
+if __name__ == "__main__":
+    unittest.main()
