@@ -269,6 +269,12 @@ class MarkdownTest(unittest.TestCase):
             "- item\n  ```\n  [[hub]]\n  ```",
             "text\n\n    [[hub]]\n",
             "<!-- [[hub]] -->",
+            "# Heading\n    [[hub]]",
+            "- item\n\n      [[hub]]",
+            "> quote\n>\n>     [[hub]]",
+            "<pre>[[hub]]</pre> <code>[[hub]]</code>",
+            "$a[i](x)$ and $$\nb[j](y)\n$$",
+            "some prose\n[note]: more-prose",
             "\\[[hub]] \\[x](hub.md) [^1]: note",
         ):
             with self.subTest(text):
@@ -280,6 +286,9 @@ class MarkdownTest(unittest.TestCase):
             "a ` b\n\n[[hub]] `",
             "> ```\n> x\n\n[[hub]]",
             "%% [[hub]] %%",
+            "!!! note\n\n    [[hub]]",
+            "$5 for [[hub]], or $6",
+            "[x](\nhub?raw)",
         ):
             with self.subTest(text):
                 self.assertEqual([link[1] for link in self.links(text)], ["hub"])
@@ -314,6 +323,15 @@ class MarkdownTest(unittest.TestCase):
     def test_plain_text_goes_by_blocks_of_paragraphs(self):
         document = wikimap.parse_plain_text("Title\n=====\n\n" + "line\n" * 12 + "\nNext part\n")
         self.assertEqual(document.sections, [(1, 0, "Title"), (17, 0, "Next part")])
+
+    def test_code_in_plain_text_holds_no_links(self):
+        text = "#+BEGIN_SRC sh\n[[ a ]]\n#+END_SRC\nSo::\n\n  x[0](b)\n\n[[c]]"
+        self.assertEqual([link.target for link in wikimap.parse_plain_text(text).links], ["c"])
+
+    def test_every_kind_of_html_reference(self):
+        page = '<img srcset="a.png 1x, b.png 2x"><video poster=c.png><image xlink:href="d.png"/>'
+        targets = [link.target for link in wikimap.parse_html(page).links]
+        self.assertEqual(targets, ["a.png", "b.png", "c.png", "d.png"])
 
     def test_random_markup_parses_and_its_spans_are_true(self):
         parts = [
@@ -552,6 +570,9 @@ class PdfTest(unittest.TestCase):
                     "a well-known, well-known\nfact",
                 ),
                 (page(b"2 Tc (TITLE) Tj"), "TITLE"),
+                (page(b"-2.8 Tw (dev eloper) Tj"), "developer"),
+                (page(b"12 TL (DIS-) Tj (CLAIMED) '"), "DISCLAIMED"),
+                (unicode_pdf(shown("1948-1949 תנשב")), "בשנת 1948-1949"),
                 (page(b"(bold) Tj 0.2 0 Td (bold) Tj"), "bold"),
                 (page(b"[(f\\250) 450 (ur)] TJ"), "für"),
                 (page(b"0 1 -1 0 0 0 Tm (up) Tj 14 0 Td (wards) Tj"), "up wards"),
@@ -588,6 +609,13 @@ class PdfTest(unittest.TestCase):
                 (page(b"<034b0465> Tj", japanese), "あ亜"),
             ]
         )
+
+    def test_the_encoding_inside_a_cff_font(self):
+        # A header; the name, the top DICT and the strings; the charset at 27; the encoding at 32.
+        font = b"\1\0\4\1" + b"\0\1\1\1\2F" + b"\0\1\1\1\5\xa6\x0f\xab\x10" + bytes(8)
+        font += b"\0\0\x6d\0\x59" + b"\0\2\x0c\x01"
+        entries = b"<</FontDescriptor<</FontFile3 6 0 R>>>>"
+        self.check([(pdf(b"BT /F 10 Tf <0c01> Tj ET", entries, stream(font)), "fix")])
 
     def test_forms_images_and_fields(self):
         form = stream(HELLO + b" /X Do", b"/Subtype/Form")  # it also draws itself
@@ -918,7 +946,13 @@ class UpdateTest(VaultTest):
         names = [f"{folder}{name}.md" for folder in ("", "x/", "x/y/") for name in "abc"]
         words = "tide ferry rope [[a]] [[x/b]] [c](c.md) [[mate]] ![buoy](p.png) ![[p.png|cork]] 회의록 #tag REQ-1".split()
         questions = [("search", w) for w in ("tide ferry rope", "buoy", "cork", "회의", "fery")]
-        questions += [("fix-links",), ("graph",), ("suggest",), ("lint",), ("links", "REQ-1")]
+        questions += [
+            ("fix-links",),
+            ("graph",),
+            ("suggest",),
+            ("lint", "--rule", "orphan"),
+            ("links", "REQ-1"),
+        ]
         pinned = {}
         for step in range(60):
             name, other = chance.sample(names, 2)
@@ -1048,6 +1082,7 @@ class SearchTest(VaultTest):
             "किताबें पढ़ना": ["किताब"],
             "ห้องสมุดเปิดทุกวัน": ["สมุด"],
             "use a => b": ["=>"],
+            "needs python3.11": ["3.11"],
         }
         self.write({f"{n}.md": text for n, text in enumerate(cases)})
         self.write({"other.md": "We write C. ops load 0042 prefs, and a user. " * 2})
@@ -1130,6 +1165,16 @@ class SearchTest(VaultTest):
         self.refused("the types are", "search", "type:movie")
         self.refused("the query is empty", "search", " ")
 
+    def test_an_argument_of_filters_holds_for_every_phrasing(self):
+        self.write({"a.md": "refund", "b.md": "refund invoices", "c.md": "other"})
+        self.assertEqual(self.hits("refund", "not:invoices"), ["a.md"])
+
+    def test_a_word_that_only_begins_alike_is_no_full_match(self):
+        self.write({"a.md": "Error E1234. The contract is signed."})
+        self.assertEqual(self.hits("E1235"), [])
+        reply = self.json("search", "control")
+        self.assertEqual((reply["weak"], reply["terms"]), (True, [{"term": "control", "df": 0}]))
+
     def test_no_text_is_a_syntax_error(self):
         queries = (
             '"quokka',
@@ -1169,6 +1214,8 @@ class SearchTest(VaultTest):
         out = self.text("search", "quokka", "--json", "--budget", "900")
         self.assertLessEqual(len(out), 900)
         self.assertEqual(len(json.loads(out)["results"]) + json.loads(out)["omitted"], 8)
+        out = self.text("search", "quokka", "--budget", "300")
+        self.assertEqual((len(out) <= 300, "The quokka is here." in out), (True, True))
 
     def test_every_kind_of_file(self):
         canvas = {
@@ -1240,6 +1287,7 @@ class ReadingTest(VaultTest):
         self.write(
             {"a.md": self.PLAN, "C# notes.md": "# A\nsharp", "p.html": "<p>a</p>\n\n<p>b</p>"}
         )
+        self.write({"q.html": '<h1>One</h1>\n<h1 id="s2">Two</h1><pre>\n  kept</pre>'})
         for address, text in {
             "a#steps": "## Steps\none\ntwo ^pair\n### Sub\ndeep",
             "a#Steps#Sub": "### Sub\ndeep",
@@ -1249,6 +1297,7 @@ class ReadingTest(VaultTest):
             "a:7": "deep",
             "C# notes#A": "# A\nsharp",
             "p.html:3-": "b",
+            "q.html#s2": "Two\n  kept",
         }.items():
             self.assertEqual(self.passage(address)["text"], text)
         self.refused("nearest: Steps", "read", "a#Stpes")
@@ -1259,6 +1308,10 @@ class ReadingTest(VaultTest):
         passage = self.passage("a", "--budget", "15")
         self.assertEqual(pick([passage], "text", "next"), [("# Plan\nintro", "a.md:3-10")])
         self.assertEqual(passage["omitted_chars"], len(self.PLAN) - 13)
+        self.write({"b.md": "a line\n" * 999})
+        self.assertIn(
+            len(self.text("read", "b", "a", "b:9-", "--budget", "1000")), range(900, 1001)
+        )
 
     def test_naming_a_document(self):
         self.write({"x/a.md": "---\naliases: [First]\n---", "y/a.md": "", nfd("y/회의.md"): ""})
@@ -1276,7 +1329,7 @@ class ReadingTest(VaultTest):
             {
                 "a.md": "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db",
                 "b.md": "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\nup: '[[a]]'\n---\n# Big plan",
-                "c.md": "---\nscore: high\n---",
+                "c.md": "---\nscore: high\nreview date: 2026-01-01\n---",
             }
         )
         for condition, paths in {
@@ -1289,6 +1342,7 @@ class ReadingTest(VaultTest):
             "tag:ops": "a.md",
             "title:big plan": "b.md",
             "up:a": "b.md",
+            "review date:2026-01-01": "c.md",
             "due": "a.md b.md",
         }.items():
             self.assertEqual(
@@ -1488,6 +1542,14 @@ class NotesTest(VaultTest):
         self.note("new", "b.md", "--supersedes", self.note("old"))
         self.write({"b.md": "changed"})
         self.assertEqual(self.json("notes", "--prune")["notes"], [])
+        self.assertEqual(pick(self.json("notes", "--all")["notes"], "question"), ["old"])
+
+    def test_pruning_spares_a_note_whose_source_is_only_ignored(self):
+        self.note("kept")
+        self.text("update", "--ignore", "a.md")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
+        self.text("update")
+        self.assertEqual(self.fresh_notes(), ["kept"])
 
     def test_a_deleted_log_stays_deleted_and_an_unchanged_one_is_not_parsed(self):
         key = self.note()
@@ -1919,6 +1981,13 @@ class WikiTest(VaultTest):
             [("duplicate: Two tides?", ["old.md"])],
         )
 
+    def test_write_spares_a_source_that_the_same_stream_cites(self):
+        self.write({"own.md": "mine"})
+        pages = {"a.md": "---\nsources: [own.md]\n---", "own.md": "gone", "a.md/b.md": "b"}
+        stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
+        reply = self.json("write", "--apply", stdin=stream)
+        self.assertEqual((reply["changed"], len(reply["warnings"])), (["a.md"], 2))
+
     def test_write_refuses_unsafe_paths(self):
         self.write({"p.md": "---\nsources: [cited.md]\n---", "cited.md": "x", "given.md": "x"})
         before = self.snapshot()
@@ -2013,6 +2082,15 @@ class MoveTest(VaultTest):
         self.assertEqual(self.read("x/new/n.md"), "[a](../../a.md) [s](skip.md) [c](../../code.py)")
         self.assertEqual(self.json("fix-links")["broken"], [])
 
+    def test_a_sources_property_follows(self):
+        text = "---\nsources: [raw/@.txt, '@.txt', other]\n---\nraw/s.txt"
+        self.check(text.replace("@", "s"), "raw/s.txt", "raw/t.txt", text.replace("@", "t"))
+
+    def test_a_move_across_an_ignore_rule_warns(self):
+        self.write({"secret/x.md": "", ".wikimapignore": "secret/x.md"})
+        remarks = self.json("mv", "secret", "open")["remarks"]
+        self.assertEqual(remarks, ["warning: open/x.md will no longer be ignored"])
+
     def test_a_dry_run_shows_a_diff_and_writes_nothing(self):
         self.write({"a.md": "[[b]]\n", "b.md": ""})
         self.assertEqual(
@@ -2026,6 +2104,7 @@ class MoveTest(VaultTest):
         before = self.snapshot()
         for old, new, reason in (
             ("b.md", "a.md", "already exists"),
+            ("b.md", "A.md", "already exists"),
             ("b.md", "../out.md", "outside the vault"),
             ("b.md", ".git/b.md", "not a place for a document"),
             ("b.md", "b#1.md", "choose a plainer name"),
@@ -2188,6 +2267,15 @@ class LinkAddTest(VaultTest):
             self.added("| Tide table |", "x/b", "--inline"), "| [[x/b\\|Tide table]] |"
         )
 
+    def test_links_go_where_they_break_nothing(self):
+        text = "Wow!tide table %% tide table %% [tide table]\n\n@ | 2"
+        self.assertEqual(
+            self.added(text.replace("@", "tide table"), "x/b", "--inline"),
+            text.replace("@", "[[x/b\\|tide table]]"),
+        )
+        text = "## Related\n- x\n@\n---\n[^1]: foot"
+        self.assertEqual(self.added(text.replace("@", ""), "c"), text.replace("@", "- [[c]]\n"))
+
     def test_refusals_and_pins(self):
         self.write({"a.md": DOC, "b.md": "```\nopen", "c.md": ""})
         self.refused("is not an indexed document", "link", "add", "a", "gone")
@@ -2250,7 +2338,10 @@ class MigrateTest(VaultTest):
             self.assertTrue(self.json("migrate", "--apply")["empty"])
 
     def test_it_never_deletes_a_graph_that_it_could_not_import(self):
-        for graph in None, "{", '{"nodes": []}':
+        lost_nodes = (
+            '{"nodes": [], "links": [{"source": 1, "target": 2, "confidence": "INFERRED"}]}'
+        )
+        for graph in None, "{", '{"nodes": []}', lost_nodes:
             self.graphify(first="elsewhere.py")
             self.write({"graphify-out/graph.json": graph} if graph else {})
             before = self.snapshot()
@@ -2427,7 +2518,7 @@ class McpTest(VaultTest):
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
         self.assertEqual(
             [tool["name"] for tool in tools if tool not in readers],
-            ["note_add", "note_repin", "question_add", "edge_add"],
+            ["note_add", "question_add", "edge_add"],
         )
         for tool in readers:
             self.assertFalse(

@@ -147,7 +147,7 @@ class Document(Record):
     properties: Sequence[tuple[str, list[str]]] = ()
     tags: Sequence[str] = ()
     aliases: Sequence[str] = ()
-    anchors: Sequence[str] = ()  # HTML ids
+    anchors: Sequence[tuple[str, int]] = ()  # each HTML or {#heading} id, with its source line
     origins: Sequence[int] = ()  # the source line of each line of text, where the two differ
     problem: str = ""  # why text is missing
 
@@ -693,7 +693,7 @@ def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str
     """The link for a URL written at `start`, unless it leads out of the vault."""
     if not url or pattern(URL_SCHEME).match(url):
         return None
-    path = pattern(r"(?:&#\w+;|[^#?])*(?:\?(?![^#]*=)[^#]*)?").findall(url)[0]
+    path = pattern(r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?").findall(url)[0]
     anchor = url[len(path) :].partition("#")[2]
     target = pattern(r"&#?\w+;").sub(lambda m: entities_decoded(m[0]), path)
     if "\\" in target:
@@ -713,7 +713,7 @@ HTML_BLOCKS = frozenset(
     "text title tr ul".split()
 )
 HTML_SPACERS = frozenset(("td", "th", "img", "button", "label", "tspan"))
-HTML_LINK_ATTRIBUTES = {"a": "href", "area": "href", "link": "href", "object": "data"}
+HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data")
 HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
 
 
@@ -726,16 +726,24 @@ def html_attributes(tag: re.Match[str]) -> dict[str, tuple[str, int]]:
     return found
 
 
-def html_link(tag: re.Match[str], lines: LineFinder) -> Link | None:
+def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
     name, attributes = tag[2].lower(), html_attributes(tag)
-    url, start = attributes.get(HTML_LINK_ATTRIBUTES.get(name, "src"), ("", 0))
-    label = entities_decoded(attributes.get("alt", ("", 0))[0])
-    kind = "img" if name == "img" else "md"
-    return url_link(kind, url, label, lines.line(tag.start()), start, "html")
+    kind = "img" if name in ("img", "image") else "md"
+    label, line = entities_decoded(attributes.get("alt", ("", 0))[0]), lines.line(tag.start())
+    for attribute in HTML_LINK_ATTRIBUTES:
+        url, start = attributes.get(attribute, ("", 0))
+        if attribute == "srcset" and not url.startswith("data:"):
+            for choice in pattern(r"(?:^|,)\s*([^\s,]+)").finditer(url):
+                yield url_link(kind, choice[1], label, line, start + choice.start(1), "html")
+        elif attribute != "data" or name == "object":
+            yield url_link(kind, url, label, line, start, "html")
 
 
-def html_ids(text: str) -> list[str]:
-    return pattern(r"""\s(?:id|name)=["']?([^\s"'<>]+)""").findall(text) if "=" in text else []
+def html_ids(text: str) -> list[tuple[str, int]]:
+    if "id=" not in text and "name=" not in text and "{#" not in text:
+        return []
+    lines, ids = LineFinder(text), pattern(r"""(?:\s(?:id|name)=["']?|\{#)([^\s"'<>}]+)""")
+    return [(match[1], lines.line(match.start(1))) for match in ids.finditer(text)]
 
 
 class HtmlReader:
@@ -749,6 +757,7 @@ class HtmlReader:
         self._lines = LineFinder(source)
         self._pieces: list[str] = []
         self._origin = 0
+        self._is_preformatted = False
         self._caption = ""  # the open heading or title tag; its text stays on one line
 
     def read(self) -> Document:
@@ -782,23 +791,24 @@ class HtmlReader:
                 self._end_line()
             if line.strip() and not self._origin:
                 self._origin = self._lines.line(offset) + number
-            self._pieces.append(" " + line if number else line)
+            self._pieces.append(" " + line if number and self._caption else line)
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
         if name in HTML_BLOCKS and not (name == "br" and self._caption):
             self._end_line()
+            self._is_preformatted = opens if name == "pre" else self._is_preformatted
             self._caption = name if opens and (name in HTML_HEADINGS or name == "title") else ""
         elif name in HTML_SPACERS or name == "br":
             self._pieces.append(" ")
         if opens and "=" in tag[3]:
-            link = html_link(tag, self._lines)
-            self.links += [link] if link else []
+            self.links += filter(None, html_links(tag, self._lines))
             if name == "img":
                 self._text(html_attributes(tag).get("alt", ("", 0))[0] + " ", tag.start())
 
     def _end_line(self) -> None:
-        text = " ".join(entities_decoded("".join(self._pieces)).split())
+        text = entities_decoded("".join(self._pieces))
+        text = text if self._is_preformatted else " ".join(text.split())
         if text and self._caption in HTML_HEADINGS:
             self.out.open_section(text, HTML_HEADINGS[self._caption])
         elif self._caption:
@@ -858,6 +868,8 @@ def _yaml_values(first: str, indent: int, following: deque[str]) -> list[str]:
     if first[0] in "|>":
         return [" ".join(filter(None, parts[1:]))]
     value = " ".join(parts).strip()
+    if value[0] in "\"'" and pattern(rf"(?:{YAML_STRING})\s*,").match(value):
+        value = f"[{value}]"  # not YAML, but plain enough
     if value.startswith("[") and not value.startswith("[["):
         inside = value[1:].rpartition("]")[0] if "]" in value else value[1:]
         return [
@@ -892,7 +904,12 @@ def _listed(properties: dict[str, list[str]], *keys: str) -> list[str]:
     for key, values in properties.items():
         if key.lower() in keys:
             found += values[0].split(",") if len(values) == 1 else values
-    return [one_line(value) for value in found if value.strip()]
+    return [one_line(unquoted_item(value)) for value in found if value.strip()]
+
+
+def unquoted_item(value: str) -> str:
+    value = value.strip()
+    return value[1:-1] if len(value) > 2 and value[0] == value[-1] in "\"'" else value
 
 
 # ---- Markdown and plain text ---------------------------------------------------------------------
@@ -902,12 +919,19 @@ LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
 BLOCK_START = rf"[ \t>]*(?:\n|#{{1,6}} |\||{LIST_MARKER})"
 CODE_SPAN = rf"`(?<![\\`]`)(`*)(?!`)[^\n]*?(?:\n(?!{BLOCK_START})[^\n]*?){{0,8}}?(?<!`)`\1(?!`)"
+INDENTED_CODE_START = r"(?:\n[ \t>]*|\A|\A#[^\n]*|\n#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
+MATHS = r"\$(?<![\\$]\$)(?:\$(?:[^$\n]|\n(?!\n)){1,2000}\$\$|[^\s$][^$\n]{0,200}\$(?<!\s\$)(?!\d))"
+PLAIN_CODE_BLOCK = (  # of Org, AsciiDoc and reStructuredText
+    r"(?ims)^[ \t]*#\+begin_(?:src|example).{0,50000}?#\+end_"
+    r"|^\[source[^\n]*\n----\n.{0,50000}?\n----"
+    r"|(?:::|^\.\. code[^\n]*)\n(?:\n|[ \t][^\n]*\n)*[ \t][^\n]*"
+)
 HEADING = r"\n {0,3}(?:(#{1,6})[ \t]([^\n]*)|(=+|--+)[ \t]*(?=\n|\Z))"
 INLINE_TAG = r"#(?<!\S#)([^\s\x00-,.:-@\[-^`{-~\u2010-\u2027\u3001-\u3011\uff01-\uff1f]+)"
 WIKILINK = r"\[\[((?:[^\[\]\n]|\[[^\[\]\n]*\]){1,1000})\]\]"
 LINK_TITLE = r"""(?:\s+(?:"[^"\n]*"|'[^'\n]*'|\([^()\n]*\)))?"""
 INLINE_LINK = (
-    r"\]\((?!https?:)[ \t]*(?:<([^<>\n]*)>|((?:[^\s()\\]|\\.|\([^\s()]*\)){1,1000}))"
+    r"\]\((?!https?:)[ \t]*(?:\n[ \t]*)?(?:<([^<>\n]*)>|((?:[^\s()\\]|\\.|\([^\s()]*\)){1,1000}))"
     rf"{LINK_TITLE}[ \t]*\)"
 )
 LINK_DEFINITION = (
@@ -944,16 +968,34 @@ def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
         yield opener.start(), at - 1
 
 
+def _indent_of(line: str) -> int:
+    return len(line[: len(line) - len(line.lstrip())].expandtabs(4))
+
+
 def _indented_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where the indented code blocks are. Under a list item, indentation is only nesting."""
-    checked, in_list = 0, False
-    for block in pattern(r"\n\n(?:(?: {4}|\t)[^\n]*\n*)+?(?! {4}|\t|\n)").finditer(text):
-        before = text[checked : block.start()].rpartition("\n\n")[2]
-        is_item = pattern(rf"(?m)^[ \t]*(?:{LIST_MARKER}|\[\^)").search
-        in_list = bool(is_item(before)) or before.startswith((" ", HIDDEN))
-        checked = block.end()
-        if not in_list and not pattern(rf"\s*{LIST_MARKER}").match(block[0]):
-            yield block.start() + 2, block.start() + len(block[0].rstrip("\n"))
+    """The lines of indented code: four columns deeper than the list item that they are in."""
+    if not pattern(INDENTED_CODE_START).search(text):
+        return
+    offset, margin, may_start = 0, 0, True
+    for line in text.split("\n"):
+        content = pattern(r"^(?: {0,3}> ?)+").sub("", line) if ">" in line[:4] else line
+        item = pattern(rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )").match(content)
+        if not content.strip():
+            may_start = True
+        elif may_start and not item and _indent_of(content) >= margin + 4:
+            yield offset, offset + len(line)
+        else:
+            if item:  # a footnote or an admonition has an indented body too
+                margin = max(len(item[0].expandtabs(4)), 2)
+            elif may_start and not _indent_of(content) and content[0] != HIDDEN:
+                margin = 0
+            may_start = pattern("#{1,6} ").match(content) is not None
+            margin = 0 if may_start else margin
+        offset += len(line) + 1
+
+
+def hidden_matches(source: str, text: str) -> str:
+    return pattern(source).sub(lambda match: HIDDEN * len(match[0]), text)
 
 
 def _enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
@@ -976,16 +1018,19 @@ class MarkdownScan:
         self._lines = LineFinder(text)
         body = text[self.body :]
         body = _hidden(body, fenced_spans(body))
-        if not plain and ("\n\n    " in body or "\n\n\t" in body):
+        if plain:
+            body = hidden_matches(PLAIN_CODE_BLOCK, body)
+        elif "    " in body or "\t" in body:
             body = _hidden(body, _indented_spans(body))
         self.unfenced = text[: self.body] + body
-        if "`" in body:
-            body = pattern(CODE_SPAN).sub(lambda span: HIDDEN * len(span[0]), body)
-        body = _hidden(body, _enclosed_spans(body, "<!--", "-->"))
-        self.prose = text[: self.body] + body  # the text, with code and HTML comments hidden
+        body = hidden_matches(CODE_SPAN, body) if "`" in body else body
+        body = hidden_matches(MATHS, body) if "$" in body else body
+        for opener, closer in ("<!--", "-->"), ("<pre", "</pre>"), ("<code", "</code>"):
+            body = _hidden(body, _enclosed_spans(body, opener, closer)) if closer in body else body
+        self.prose = text[: self.body] + body  # with code, maths and HTML comments hidden
 
     def headings(self) -> list[Section]:
-        found = []
+        found: list[Section] = []
         for match in pattern(HEADING).finditer("\n" + self.prose, self.body):
             start = match.start()  # the added newline makes this the line's offset in the text
             if match[1]:
@@ -996,7 +1041,8 @@ class MarkdownScan:
                 end, start = start - 1, self.prose.rfind("\n", 0, max(0, start - 1)) + 1
                 level, heading = 1 if "=" in match[3] else 2, self.text[start : max(0, end)]
                 is_block = pattern(rf"{BLOCK_START}|\s*(?:[>{HIDDEN}]|[-=*_ ]+\n)| {{4}}").match
-                if start < self.body or is_block(self.unfenced, start):
+                is_taken = bool(found) and found[-1].line == self._lines.line(start)
+                if start < self.body or is_taken or is_block(self.unfenced, start):
                     continue
             if heading.strip():
                 found.append(Section(self._lines.line(start), level, one_line(heading)))
@@ -1078,6 +1124,11 @@ class MarkdownScan:
             alt_texts[key] = one_line(f"{alt_texts.get(key, '')} {image[1]}")
         for match in pattern(LINK_DEFINITION).finditer("\n" + self.prose, self.body):
             alt = alt_texts.get(caseless(match[1]))
+            above = self.prose[
+                self.prose.rfind("\n", 0, max(0, match.start() - 1)) + 1 : match.start()
+            ]
+            if above[:1].isalnum() and not set("./#") & set(match[2] or match[3] or ""):
+                continue  # it goes on with a paragraph, and names no file
             yield self._url("md" if alt is None else "img", match, 2, alt or "", -1)
 
     def _url(
@@ -1093,14 +1144,13 @@ class MarkdownScan:
     def _tags(self) -> Iterator[Link | None]:
         if "href" in self.prose or "src" in self.prose:
             for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
-                if "href" in tag[3] or "src" in tag[3]:
-                    yield html_link(tag, self._lines)
+                yield from html_links(tag, self._lines) if "=" in tag[3] else ()
 
     def mentions(self) -> list[Link]:
-        if len(self.unfenced) and HIDDEN in self.unfenced:  # restore the lines that code hides
-            pieces = pattern(f"{HIDDEN}+").sub(self._newlines_of, self.unfenced)
-            return find_mentions(pieces)
-        return find_mentions(self.unfenced)
+        """Those outside code blocks. A code span is where a file's name usually stands."""
+        if HIDDEN not in self.unfenced:
+            return find_mentions(self.unfenced)
+        return find_mentions(pattern(f"{HIDDEN}+").sub(self._newlines_of, self.unfenced))
 
     def _newlines_of(self, code: re.Match[str]) -> str:
         return "\n" * self.text.count("\n", *code.span())
@@ -1124,7 +1174,7 @@ def parse_markdown(text: str) -> Document:
         list(properties.items()),
         unique(caseless(tag) for tag in declared + scan.tags() if tag),
         unique(_listed(properties, "aliases", "alias")),
-        html_ids(scan.prose) if "<" in scan.prose else [],
+        html_ids(text),
     )
 
 
@@ -2360,6 +2410,66 @@ def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, st
     return found
 
 
+# The text of the standard strings of a CFF font, by their number.
+CFF_STANDARD = (
+    " "
+    + "".join(map(chr, range(32, 127))).replace("'", "’").replace("`", "‘")
+    + STANDARD_HIGH.replace(" ", "")
+    + "¹¬µ™Ð½±Þ¼÷¦°þ¾²®−ð×³©ÁÂÄÀÅÃÇÉÊËÈÍÎÏÌÑÓÔÖÒÕŠÚÛÜÙÝŸŽáâäàåãçéêëèíîïìñóôöòõšúûüùýÿž"
+)
+CFF_LIGATURES, CFF_STANDARD_COUNT = {266: "ﬀ", 267: "ﬃ", 268: "ﬄ"}, 391
+CFF_DICT_TOKEN = (
+    r"\x1c..|\x1d....|\x1e.*?[\x0f\x1f/?O_o\x7f\x8f\x9f\xaf\xbf\xcf\xdf\xef\xff]|[\x0c\xf7-\xfe].|."
+)
+
+
+def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
+    """The items of an INDEX, and where it ends."""
+    count, size = int.from_bytes(font[at : at + 2], "big"), font[at + 2]
+    if not count:
+        return [], at + 2
+    base = at + 2 + (count + 1) * size
+    offsets = [base + int.from_bytes(font[n : n + size], "big") for n in range(at + 3, base, size)]
+    return [
+        font[start : min(end, start + 1000)] for start, end in zip(offsets, offsets[1:])
+    ], offsets[-1]
+
+
+def _cff_offsets(top: bytes) -> dict[int, int]:
+    """The last operand of each operator of the top DICT, as far as it is a positive integer."""
+    found, value = {}, 0
+    for token in byte_pattern(CFF_DICT_TOKEN).findall(top):
+        if token[0] <= 21:
+            found[token[0]] = value
+        elif token[0] in (28, 29):
+            value = int.from_bytes(token[1:], "big")
+        else:
+            value = (token[0] - 247) * 256 + token[1] + 108 if token[1:] else token[0] - 139
+    return found
+
+
+def cff_encoding(font: bytes) -> dict[int, str]:
+    """The text of each code by a CFF font's own encoding. LookupError if it has none."""
+    tops, at = _cff_index(font, _cff_index(font, font[2])[1])
+    strings, offsets = _cff_index(font, at)[0], _cff_offsets(tops[0])
+    charset, encoding = offsets.get(15, 0), offsets[16]
+    if encoding < 2:
+        raise LookupError("a predefined encoding")
+    listed = font[encoding + 2 :][: font[encoding + 1] * (1 + font[encoding] % 2)]
+    ranges = (range(first, first + more + 1) for first, more in zip(listed[::2], listed[1::2]))
+    codes = list(chain.from_iterable(ranges) if font[encoding] % 2 else listed)[:256]
+    names, at = ([] if charset > 2 else list(range(1, 257))), charset + 1
+    while len(names) < len(codes):
+        first, end = int.from_bytes(font[at : at + 2], "big"), at + 2 + font[charset]
+        names += range(first, first + 1 + int.from_bytes(font[at + 2 : end][:2], "big"))
+        at = end
+    known = {**dict(enumerate(CFF_STANDARD)), **CFF_LIGATURES}
+    known.update(
+        enumerate((glyph_text(s.decode("latin-1")) for s in strings[:512]), CFF_STANDARD_COUNT)
+    )
+    return {code: known.get(name, UNMAPPED) for code, name in zip(codes, names)}
+
+
 # ---- PDF: fonts ----------------------------------------------------------------------------------
 
 RIGHT_TO_LEFT = "\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
@@ -2486,6 +2596,8 @@ class SimpleFont(PdfFont):
         listed = byte_pattern(rf"dup\s+(\d{{1,3}})\s*(/{PDF_REGULAR}+)\s+put").findall(program)
         if listed:
             return {int(code): glyph_text(pdf_name(name)) for code, name in listed}
+        with suppress(*PDF_DAMAGE):
+            return cff_encoding(self.pdf.stream(self.descriptor["FontFile3"]))
         if "FontFile2" not in self.descriptor:
             return base_encoding("Symbol" if "Symbol" in self.name else "")
         tables = truetype_cmaps(self.pdf.stream(self.descriptor["FontFile2"]), self.pdf.allowance)
@@ -2787,6 +2899,12 @@ class PageReader:
                 pdf_unescaped(token[1:-1]) if token[0] == 40 else pdf_hex(token[1:-1])
             )
             self.pdf.allowance.step(len(glyphs) // 4)
+            if word_space < 0:  # a space squeezed to nothing is how some writers kern
+                least = WORD_GAP * abs(size) - word_space - char_space
+                glyphs = [
+                    g._replace(text="") if g.is_space and g.width * abs(size) < least else g
+                    for g in glyphs
+                ]
             # Wide character spacing may be how this writer makes its spaces.
             for group in (
                 zip(glyphs) if char_space > WORD_GAP * abs(size) else [glyphs] if glyphs else ()
@@ -2901,12 +3019,13 @@ def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
 
 def _word_gap(line: list[Run]) -> float:
     """The gap that parts two words: wider in a line whose letters are spaced out."""
+    pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
     gaps = sorted(
-        (b.start - a.end) / (b.size or 1)
-        for a, b in zip(line, line[1:])
-        if len(a.text) == len(b.text) == 1 and a.text.isalpha() and b.text.isalpha()
+        (b.start - a.end) / (b.size or 1) for a, b in pairs if (a.text + b.text).isalpha()
     )
-    usual = gaps[len(gaps) // 2] if len(gaps) >= max(3, len(line) / 2) else 0
+    if len(gaps) < max(3, sum(len(run.text) for run in line) / 2):
+        return WORD_GAP
+    usual = gaps[len(gaps) // 2]
     return usual + WORD_GAP if WORD_GAP / 2 < usual < 0.45 else WORD_GAP
 
 
@@ -2955,7 +3074,7 @@ def reading_order(shown: str) -> str:
     rtl, ltr = f"[{RIGHT_TO_LEFT}]", f"[^\\W{RIGHT_TO_LEFT}]"
 
     def read_backwards(text: str) -> str:
-        forwards = rf"\d+(?:[.,:/]\d+)*(?![\w.,:/]| [A-Za-z])|{ltr}(?:[^{RIGHT_TO_LEFT}]*{ltr})?"
+        forwards = rf"\d+(?:[-.,:/]\d+)*(?![\w.,:/]| [A-Za-z])|{ltr}(?:[^{RIGHT_TO_LEFT}]*{ltr})?"
         return pattern(forwards).sub(lambda match: match[0][::-1], text[::-1])
 
     if len(pattern(rtl).findall(shown)) >= len(pattern(ltr).findall(shown)) / 2:
@@ -2963,30 +3082,28 @@ def reading_order(shown: str) -> str:
     return pattern(rf"{rtl}(?:[^A-Za-z]*{rtl})?").sub(lambda match: read_backwards(match[0]), shown)
 
 
+def _is_compound(first: str, second: str, vocabulary: Collection[str]) -> bool:
+    """Whether a hyphen at a line end belongs to the word, going by the document's other words."""
+    if first + second in vocabulary:
+        return False
+    are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
+    return are_words or f"{first}-{second}" in vocabulary
+
+
 def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
     """Mend the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
     joined: list[str] = []
     previous = ""
     for line in lines:
-        cut = previous.endswith(("-", "\xad", "\u2010")) and pattern(
-            r"([^\W\d_]{2,40})(.)\Z"
-        ).search(joined[-1][-42:])
-        if cut and line[:1].islower():
+        is_cut = previous.endswith(("-", "\xad", "\u2010"))
+        cut = is_cut and pattern(r"([^\W\d_]{2,40})(.)\Z").search(joined[-1][-42:])
+        if cut and (
+            line[:1].islower() or (cut[1].isupper() and line[:2].isalpha() and line[:2].isupper())
+        ):
             word, _, rest = line.partition(" ")
-            first, second = cut[1].lower(), pattern(r"\w*").findall(word)[0].lower()
-            is_compound = (
-                cut[2] == "-"
-                and first + second not in vocabulary
-                and (
-                    f"{first}-{second}" in vocabulary
-                    or (
-                        min(len(first), len(second)) > 3
-                        and first in vocabulary
-                        and second in vocabulary
-                    )
-                )
-            )
-            joined[-1] = joined[-1][: None if is_compound else -1] + word
+            second = pattern(r"\w*").findall(word)[0].lower()
+            keeps_hyphen = cut[2] == "-" and _is_compound(cut[1].lower(), second, vocabulary)
+            joined[-1] = joined[-1][: None if keeps_hyphen else -1] + word
             joined += [rest] if rest else []
         elif _flows_on(previous, line) and len(joined[-1]) < 2000:
             joined[-1] += line
@@ -3067,7 +3184,10 @@ def parse_pdf(data: bytes) -> Document:
     with suppress(*PDF_DAMAGE):
         pdf, pages = _read_pages(data[header:], allowance, scan=False)
     if not pdf or pdf.misplaced or not pages:
-        pdf, pages = _read_pages(data[header:], allowance, scan=True)
+        try:
+            pdf, pages = _read_pages(data[header:], allowance, scan=True)
+        except PDF_DAMAGE:
+            raise WikimapError("damaged beyond repair") from None
     # Words as they stand inside lines, where no line end has cut them.
     inner = (line.partition(" ")[2].rpartition(" ")[0] for page in pages for line in page.lines)
     vocabulary = set(pattern(r"\w+(?:-\w+)?").findall(" ".join(inner).lower()))
@@ -3139,7 +3259,9 @@ def parse_document(data: bytes, extension: str) -> Document:
     entry = FORMATS[extension]
     try:
         if entry.from_bytes:
-            return entry.from_bytes(data)
+            document = entry.from_bytes(data)
+            is_blank = not (document.text or document.problem or entry.kind == "image")
+            return name_only("no text") if is_blank else document
         if len(data) > MAX_TEXT_BYTES:
             return name_only(f"over the limit of {MAX_TEXT_BYTES // MIB} MiB of text")
         text = decode(data, entry.is_markup)
@@ -3287,6 +3409,10 @@ def find_root(given: str | None) -> tuple[str, bool]:
             return os.path.realpath(os.getcwd()), False
         folder = os.path.dirname(folder)
     return os.path.realpath(folder), True
+
+
+def is_under(path: str, folder: str) -> bool:
+    return not folder or (caseless(path) + "/").startswith(caseless(folder) + "/")
 
 
 def read_file(path: str) -> bytes | None:
@@ -4299,7 +4425,9 @@ class Index:
         query = "SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?"
         return dict(self.db.execute(query, (prefix, prefix + LAST_CHARACTER)))
 
-    def words_containing(self, parts: Sequence[str], shortest: int, longest: int) -> dict[str, int]:
+    def words_containing(
+        self, parts: Sequence[str], shortest: int = 0, longest: int = MAX_WORD_CHARS
+    ) -> dict[str, int]:
         """The words of about the same script as the parts that contain one of them."""
         block = ord(parts[0][0]) & ~0xFF
         query = f"""
@@ -4747,9 +4875,10 @@ class Refresh:
 # The log has one JSON object a line. 1.x knows the types note, edge and embed, and keeps the rest:
 #
 #   question   {key, question, created, sources: [path], detail?}
-#   amend      {key, created, and one of: tags: [...], buried: true or false, removed: true}
+#   amend      {key, created, and one of: tags, buried, removed, or replaced_by: a key. That last
+#              one keeps a note superseded even once its successor has been pruned.}
 #   rejection  {src, dst, src_sha, dst_sha, created}: a suggested link that was turned down
-#   page       {path, sources: [{path, sha}], created}: what a page was written from
+#   page       {path, sha, sources: [{path, sha}], created}: what a page was written from
 
 NOTE_KINDS = ("conclusion", "thought", "entity")
 TIES = ("supersedes", "supports", "contradicts", "answers")
@@ -4763,6 +4892,7 @@ REQUIRED_TEXT = {
     "rejection": ("src", "dst", "src_sha", "dst_sha"),
     "page": ("path",),
 }
+AMENDMENTS = ("tags", "buried", "removed", "replaced_by")
 SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
 
 
@@ -4972,9 +5102,7 @@ def fold_records(records: Iterable[Json]) -> list[Json]:
     amendments: dict[str, Json] = defaultdict(dict)
     for record in records:
         if record.get("type") == "amend":
-            amendments[record["key"]].update(
-                {k: record[k] for k in ("tags", "buried", "removed") if k in record}
-            )
+            amendments[record["key"]].update({k: record[k] for k in AMENDMENTS if k in record})
         elif record.get("type") in ("note", "question"):
             latest[identity_of(record)] = {**record, "key": key_of(record)}
         elif record.get("type") in REQUIRED_TEXT:
@@ -4988,11 +5116,14 @@ def fold_records(records: Iterable[Json]) -> list[Json]:
     keyed = {record["key"]: record for record in state if record["type"] in ("note", "question")}
     notes = [record for record in keyed.values() if record["type"] == "note"]
     for number, note in enumerate(notes, 1):
-        note.update(id=number, superseded_by=[])
+        successors = [
+            key for key in texts_of(note, "replaced_by") if not amendments[key].get("removed")
+        ]
+        note.update(id=number, superseded_by=successors)
     for note in notes:
         for tie, field in ("supersedes", "superseded_by"), ("answers", "answered_by"):
             for other in keyed.keys() & texts_of(note, tie):
-                keyed[other][field] = [*texts_of(keyed[other], field), note["key"]]
+                keyed[other][field] = unique([*texts_of(keyed[other], field), note["key"]])
     return state
 
 
@@ -5110,11 +5241,20 @@ class Memory:
         """Even when the index was taken on trust, nothing stale is served."""
         if self.index.is_checked or self.vault.stamp(pin.path) == self.index.stamp(pin.path):
             return True
-        data = self.vault.read(pin.path)
-        return data is not None and pin_of(pin.path, data) == pin
+        return self._pin_on_disk(pin.path) == pin
 
-    def is_fresh(self, record: Json) -> bool:
-        return all(holds for _, holds in self.locate(pins_of(record)))
+    def is_outdated(self, record: Json) -> bool:
+        """Stale, and not merely because a source that has not changed is ignored just now."""
+        pins = pins_of(record)
+        for pin, (path, holds) in zip(pins, self.locate(pins)):
+            is_in_vault = self.vault.relative(self.vault.on_disk(path)) == path
+            if not holds and not (is_in_vault and pin_holds(pin, self._pin_on_disk(path))):
+                return True
+        return False
+
+    def _pin_on_disk(self, path: str) -> Pin | None:
+        stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
+        return read_content(self.vault.root, path, stamp.size).pin if stamp else None
 
     def note_from(self, record: Json) -> Note:
         places = self.locate(pins_of(record))
@@ -5294,7 +5434,7 @@ def repinned_note(memory: Memory, key: str, sources: Sequence[File]) -> Json:
     saved = {
         name: value
         for name, value in record.items()
-        if name not in ("id", "superseded_by", "answered_by")
+        if name not in ("id", "superseded_by", "answered_by", "replaced_by")
     }
     return {**with_pins(saved, pins), "repinned": now()}
 
@@ -5362,36 +5502,23 @@ def page_record(page: Pin, sources: Sequence[Pin]) -> Json:
 
 def prune(memory: Memory, kind: str) -> int:
     """Rewrite the log without the stale notes or edges, and without outdated edges and vectors."""
-    stale = [record for record in memory.index.entries(kind) if not memory.is_fresh(record)]
-    if not stale:
+    doomed = {
+        identity_of(record) for record in memory.index.entries(kind) if memory.is_outdated(record)
+    }
+    if not doomed:
         return 0
-    lines, doomed = read_log(memory.vault), set(map(identity_of, stale))
-    known = [
-        (at, line.record)
-        for at, line in enumerate(lines)
-        if line.record.get("type") in REQUIRED_TEXT
+    lines = read_log(memory.vault)
+    identities = [identity_of(r) if r.get("type") in REQUIRED_TEXT else () for _, r in lines]
+    last = {identity: at for at, identity in enumerate(identities)}
+    kept = [
+        line.data
+        for at, (line, identity) in enumerate(zip(lines, identities))
+        if identity not in doomed
+        and (identity[:1] not in (("edge",), ("embed",)) or last[identity] == at)
     ]
-    last = {identity_of(record): at for at, record in known}
-    dropped = {
-        at
-        for at, r in known
-        if identity_of(r) in doomed
-        or (r["type"] in ("edge", "embed") and last[identity_of(r)] != at)
-    }
-    # What a pruned note had replaced must not come back.
-    replaced = {
-        key
-        for record in stale
-        for key in texts_of(record, "supersedes")
-        if ("key", key) in last.keys() - doomed
-    }
-    retractions = [encode_record(amendment(key, removed=True)) for key in sorted(replaced)]
-    memory.vault.write(
-        LOG_FILE,
-        log_bytes([line.data for at, line in enumerate(lines) if at not in dropped] + retractions),
-    )
+    memory.vault.write(LOG_FILE, log_bytes(kept))
     memory.sync()
-    return len(stale)
+    return len(doomed)
 
 
 def carried_log(
@@ -5533,9 +5660,10 @@ PROCLITICS = {
 def _likeness(word: str, other: str) -> float:
     """By how they begin, which in most languages is how a word's forms and compounds agree."""
     shared, (shorter, longer) = shared_prefix(word, other), sorted((len(word), len(other)))
-    if shared >= max(4, 0.7 * shorter, 0.5 * longer) or (
-        shared >= max(3, longer - 2) and not word.isascii()
-    ):
+    if any(map(str.isdigit, word)):  # a code is no form of another code
+        return CONTAINS if shared == len(word) else 0.0
+    is_inflected = not word.isascii() and shared >= max(3, longer - 2)
+    if is_inflected or shared >= max(4, 0.7 * shorter, 0.5 * longer):
         return SAME_ROOT
     return CONTAINS if shared == len(word) >= 4 else SAME_START if shared >= 5 else 0.0
 
@@ -5649,32 +5777,38 @@ def _sought_word(index: Index, word: str, may_repair: bool) -> tuple[list[Sought
     family = relatives(index, word)
     if not may_repair or max(family.values(), default=0) >= SAME_STEM:
         return [Sought(word, family, 1.0, True)], ""
-    is_prefix = any(other.startswith(word) for other in family)
     repair = _respelling(index, word, bool(family))
     if " " in repair:
         return [Sought(part, relatives(index, part), 0.7, True) for part in repair.split()], repair
     if repair:
         return [Sought(repair, {**family, **relatives(index, repair)}, 1.0, True)], repair
-    if not is_prefix and len(word) >= 2:
-        inside = (
-            index.words_containing([word], 0, MAX_WORD_CHARS)
-            if len(word) > 2
-            else index.words_starting(word)
-        )
-        family.update(
-            (other, SAME_ROOT)
-            for other in sorted(inside, key=lambda w: (-inside[w], w))[:MAX_RELATIVES]
-        )
+    if len(word) >= 2 and not any(other.startswith(word) for other in family):
+        inside = index.words_containing([word]) if len(word) > 2 else index.words_starting(word)
+        family.update(dict.fromkeys(_commonest(inside), SAME_ROOT))
     return [Sought(word, family, 1.0, True)], ""
+
+
+def _commonest(counts: dict[str, int]) -> list[str]:
+    return sorted(counts, key=lambda word: (-counts[word], word))[:MAX_RELATIVES]
+
+
+def _version_start(index: Index, number: str) -> Sought:
+    """The first number of a version, which may be joined to a name: v1.2, python3.11."""
+    named = index.words_containing([number])
+    named = {
+        word: named[word]
+        for word in named
+        if word.endswith(number) and word[: -len(number)].isalpha()
+    }
+    return Sought(
+        number, {**relatives(index, number), **dict.fromkeys(_commonest(named), SAME_STEM)}, 1.0
+    )
 
 
 def sought_words(index: Index, keyword: Keyword, may_repair: bool) -> tuple[list[Sought], str]:
     """The words to search for a keyword, and how it was respelled, if it was."""
-    retyped = (
-        _retyped(index, composed(keyword.text).strip("?!.,"))
-        if may_repair and keyword.text.strip("?!.,").isalpha()
-        else ""
-    )
+    typed = composed(keyword.text).strip("?!.,")
+    retyped = _retyped(index, typed) if may_repair and typed.isalpha() else ""
     sought, shown, is_repaired = [], [], bool(retyped)
     for run in runs_of(retyped or keyword.text):
         words = words_of_run(run)
@@ -5684,15 +5818,14 @@ def sought_words(index: Index, keyword: Keyword, may_repair: bool) -> tuple[list
             continue
         for word in words[:1] if len(words) < 2 or index.frequencies(words[:1]) else words[1:]:
             found, repair = _sought_word(index, word, may_repair)
-            is_noise = len(word) == 1 and word.isalpha() and (not run.isupper() or run == "I")
-            sought += (
-                [entry._replace(is_main=False, weight=0.0) for entry in found]
-                if is_noise
-                else found
-            )
+            if len(word) == 1 and word.isalpha() and (not run.isupper() or run == "I"):
+                found = [entry._replace(is_main=False, weight=0.0) for entry in found]
+            elif not sought and word.isdigit() and typed.startswith(word + "."):
+                found = [_version_start(index, word)]
+            sought += found
             shown.append(repair or word)
             is_repaired = is_repaired or bool(repair)
-    return sought, " ".join(shown) * is_repaired
+    return sought, " ".join(shown) if is_repaired else ""
 
 
 # ---- Scoring -------------------------------------------------------------------------------------
@@ -5740,6 +5873,18 @@ class Term:
             files += weight * (len(counts) - known)
             uses += weight * len(postings.rows)
         return term_weight(self.word, files, uses, corpus.size)
+
+    @cached_property
+    def holders(self) -> Collection[int]:
+        """The files that have the word itself, and not merely one that begins like it."""
+        word, rows = self.word, []
+        for other, (postings, weight) in zip(self.family, self.postings):
+            is_form = weight >= (SAME_STEM if word.isascii() else SAME_ROOT)
+            if is_form or word in other or (word.startswith(other) and weight >= SAME_ROOT):
+                rows.append(postings.rows)
+        if len(rows) == len(self.postings):
+            return self.counts
+        return {row // FIELDS for row in set(chain.from_iterable(rows))}
 
     def places(self, file: int) -> list[tuple[int, float]]:
         """Each offset in a file's text at which the family occurs, with its weight."""
@@ -6032,12 +6177,12 @@ class Phrasing:
 def _having(terms: Sequence[Term]) -> Collection[int]:
     """The files that have a keyword: all of its words, or a good share of its character pairs."""
     if len(terms) == 1:
-        return terms[0].counts
+        return terms[0].holders
     is_run = any(is_unspaced(term.word) for term in terms)
     enough = min(len(terms) / 2, 2 + len(terms) / 8) if is_run else len(terms)
     return {
         file
-        for file, count in Counter(chain.from_iterable(t.counts for t in terms)).items()
+        for file, count in Counter(chain.from_iterable(t.holders for t in terms)).items()
         if count >= enough
     }
 
@@ -6065,28 +6210,34 @@ class Ranking(Record):
         return list(map(self.corpus.index.files_by_id(ids).__getitem__, ids))
 
 
+def _queries(texts: Sequence[str]) -> list[Query]:
+    """The phrasings of a search. An argument that has only filters holds for all of them."""
+    parsed = [parse_query(well_formed(text)) for text in texts]
+    shared = [each for query in parsed if not query.keywords for each in query.filters]
+    queries = [query._replace(filters=query.filters + shared) for query in parsed if query.keywords]
+    if not queries and not shared:
+        raise WikimapError('the query is empty; try: wikimap search "a question"')
+    return queries or [Query(" ".join(query.text for query in parsed), [], shared)]
+
+
+def _vector_scores(index: Index, cosines: dict[str, float], query: Query) -> dict[int, float]:
+    """The nearest files, scaled from the nearest down to those that are no nearer than most."""
+    nearest = sorted(cosines, key=lambda path: (-cosines[path], path))[:RERANKED]
+    high, low = cosines[nearest[0]], cosines[nearest[-1]]
+    low = low if len(nearest) == RERANKED and low < high else min(0.0, low)
+    allowed = allowed_files(index, query.filters)
+    files = [file for file in map(index.find, nearest) if allowed is None or file.id in allowed]
+    return {f.id: (cosines[f.path] - low) / (high - low) for f in files if cosines[f.path] > low}
+
+
 def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = None) -> Ranking:
     """Fuse the phrasings, and the cosines of a vector, by summing their scaled scores."""
-    queries = [parse_query(well_formed(text)) for text in texts]
-    queries = [query for query in queries if query.keywords or query.filters]
-    if not queries:
-        raise WikimapError('the query is empty; try: wikimap search "a question"')
-    corpus = Corpus(index)
+    corpus, queries = Corpus(index), _queries(texts)
     phrasings = [Phrasing(corpus, query) for query in queries]
     if len(phrasings) == 1 and len(phrasings[0].terms) > 1:  # rewrites are better than feedback
         phrasings[0].add_feedback()
     parts = [phrasing.scores() for phrasing in phrasings]
-    if cosines:
-        nearest = sorted(cosines, key=lambda path: (-cosines[path], path))[:RERANKED]
-        low, high = (
-            min(0.0, cosines[nearest[-1]]) if len(nearest) < RERANKED else cosines[nearest[-1]],
-            cosines[nearest[0]],
-        )
-        allowed = allowed_files(index, queries[0].filters)
-        files = [file for file in map(index.find, nearest) if allowed is None or file.id in allowed]
-        parts.append(
-            {f.id: (cosines[f.path] - low) / (high - low) for f in files if cosines[f.path] > low}
-        )
+    parts += [_vector_scores(index, cosines, queries[0])] if cosines else []
     scores = dict(parts[0])
     for part in parts[1:]:
         for file, score in part.items():
@@ -6145,6 +6296,7 @@ class Excerpter:
         self.lines = self.document.text.split("\n")
         self.starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self.section_lines = [section.line for section in self.document.sections]
+        self.section_lines.append(len(self.lines) + 1)
         self.body_line = self.document.text.count("\n", 0, frontmatter_end(self.document.text)) + 1
         terms = unique(term for phrasing in ranking.phrasings for term in phrasing.terms)
         found = [(term.weight, term.places(file.id)) for term in terms]
@@ -6194,8 +6346,10 @@ class Excerpter:
     def _score(self, piece: Piece) -> tuple[float, bool]:
         """A piece's worth, and whether a term is in the piece itself."""
         line, _, _, first, end = piece
-        section = self.document.sections[bisect_right(self.section_lines, line) - 1]
+        position = bisect_right(self.section_lines, line)
+        section = self.document.sections[position - 1]
         section_start = self.starts[section.line - 1]
+        section_end = self.starts[self.section_lines[position] - 1]
         heading_end = self.starts[section.line] if section.level else section_start
         score, has_term = 0.0, False
         for weight, places in self.terms:
@@ -6203,7 +6357,7 @@ class Excerpter:
             for offset, closeness in places[max(0, at - 1) : at + 3]:
                 if first <= offset < end:
                     best, has_term = max(best, closeness), True
-                elif offset >= section_start:
+                elif section_start <= offset < section_end:
                     distance = first - offset if offset < first else offset - end
                     best = max(best, closeness * NEARBY_WORTH * 0.5 ** (distance / NEARBY_WORDS))
                 if offset >= end:
@@ -6290,7 +6444,7 @@ MAX_NOTES = 3
 NOTES_EXAMINED = 30
 NOTE_COVERAGE = 0.5  # of the query's weight, for a note to answer it; each sign below adds to it
 TELLING_BONUS, SOURCE_BONUS = 0.07, 0.12  # for each telling word; for a source that is a top result
-INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.6  # of a word found in the insight alone; or found nowhere
+INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.4  # of a word found in the insight alone; or found nowhere
 
 
 class NoteTerm(Record):
@@ -6304,9 +6458,9 @@ class NoteTerm(Record):
 def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
     word, total = term.word, corpus.size + note_count
     rows = corpus.index.notes_with(word)
-    if len(word) > 4 and not rows:
-        rows = corpus.index.notes_with(word[: max(4, len(word) - 3)], as_prefix=True)
-    holders = len(term.counts) + len({row // 2 for row in rows})
+    if len(word) > 4 and word.isalpha() and not rows:
+        rows = corpus.index.notes_with(word[: max(5, len(word) * 3 // 5)], as_prefix=True)
+    holders = len(term.holders) + len({row // 2 for row in rows})
     weight = term_weight(word, max(holders, 2), 0, total + 20) * (1 if holders else UNKNOWN_WORTH)
     return NoteTerm(
         term,
@@ -6318,11 +6472,13 @@ def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
 
 
 def _note_share(terms: Sequence[NoteTerm], entry: int) -> float:
-    found = (
-        t.weight * (entry in t.in_question or INSIGHT_WORTH * (entry in t.in_insight))
-        for t in terms
-    )
-    return sum(found) / sum(term.weight for term in terms)
+    """A word that names some document is a subject, and so counts double when the note lacks it."""
+    found = lacking = 0.0
+    for term in terms:
+        worth = 1 if entry in term.in_question else INSIGHT_WORTH * (entry in term.in_insight)
+        found += term.weight * worth
+        lacking += term.weight * (1 - worth) * (2 if term.term.named and not worth else 1)
+    return found / (found + lacking)
 
 
 def _is_subject(found: NoteTerm, entry: int, note: Note, sources: Collection[int]) -> bool:
@@ -6333,7 +6489,7 @@ def _is_subject(found: NoteTerm, entry: int, note: Note, sources: Collection[int
     if not is_telling(term.word):
         is_acronym = term.word.upper() in runs_of(f"{note.question} {note.insight}")
         return is_acronym or term.word in note.tags or any(file in term.named for file in sources)
-    return places == 2 or len(term.word) > 6 or any(file in term.counts for file in sources)
+    return places == 2 or len(term.word) > 6 or any(file in term.holders for file in sources)
 
 
 def _phrasing_notes(
@@ -6400,9 +6556,10 @@ class Display(Record):
     full: bool = False
     compact: bool = False
     explain: bool = False
-
-
-RESULT_FRAME = 140  # about how many characters a result takes besides its path and excerpts
+    # For the budget: the printed size of a result, or of a reply without any; and about how much
+    # of a result's size is neither its path nor its excerpts.
+    size_of: Callable[[Json], int] = len
+    frame: int = 140
 
 
 def _shown_blocks(excerpter: Excerpter, display: Display, place: int, chars: int) -> list[Block]:
@@ -6446,15 +6603,15 @@ def _result(ranking: Ranking, file: File, display: Display, place: int, chars: i
     return result
 
 
-def _results(ranking: Ranking, display: Display, room: float | None) -> list[Json]:
-    files = ranking.best(display.results)
+def _results(
+    ranking: Ranking, files: Sequence[File], display: Display, room: float | None
+) -> list[Json]:
     if room is not None:
-        total = (room - sum(len(file.path) + RESULT_FRAME for file in files)) / 1.1
+        total = (room - sum(len(file.path) + display.frame for file in files)) / 1.15
     else:
-        total = len(files) * (MAX_EXCERPT_CHARS if display.budget == 0 else EXCERPT_CHARS)
-    shares = excerpt_shares(
-        [ranking.scores[file.id] for file in files], max(total, 1000 * (room is None))
-    )
+        each = MAX_EXCERPT_CHARS if display.budget == 0 else EXCERPT_CHARS
+        total = max(3, len(files)) * each
+    shares = excerpt_shares([ranking.scores[file.id] for file in files], total)
     is_fused = len(ranking.phrasings) > 1
     tops = [set(ranking.corpus.best(part, RERANKED // 2)) for part in ranking.parts if is_fused]
     results = []
@@ -6467,6 +6624,14 @@ def _results(ranking: Ranking, display: Display, room: float | None) -> list[Jso
             result["partial"] = f"{found}/{keywords}"
         results.append(result)
     return results
+
+
+def _within(results: list[Json], display: Display, room: float) -> list[Json]:
+    """The first results that fit. Rather than none, the best one comes without its excerpts."""
+    sizes = list(accumulate(map(display.size_of, results)))
+    kept = results[: bisect_right(sizes, room)]
+    bare = [{**result, "matched": [], "matched_lines": []} for result in results[:1]]
+    return kept or [result for result in bare if display.size_of(result) <= room]
 
 
 def _phrasing_summary(phrasing: Phrasing) -> Json:
@@ -6492,14 +6657,17 @@ def search(
     if len(summaries) > 1:
         reply.update(query=[each["query"] for each in summaries], fused=True, queries=summaries)
         reply.update({key: all(each[key] for each in summaries) for key in ("partial", "weak")})
-    room = display.budget - len(compact_json(reply)) - 30 if display.budget else None
-    results = _results(ranking, display, room)
+    files, room = ranking.best(display.results), None
+    if display.budget:
+        room = display.budget - display.size_of({**reply, "results": []}) - 45
+    most = None if room is None else max(1, room // (display.frame + MIN_EXCERPT_CHARS))
+    results = _results(ranking, files[:most], display, room)
     for result in results:
         if result["path"] in cosines:
             result["cosine"] = rounded_cosine(cosines[result["path"]])
-    kept = len(results) if room is None else len(fitting(map(compact_json, results), room))
-    omitted = {"omitted": len(results) - kept} if kept < len(results) else {}
-    return {**reply, "results": results[:kept], **omitted}
+    results = results if room is None else _within(results, display, room)
+    omitted = {"omitted": len(files) - len(results)} if len(results) < len(files) else {}
+    return {**reply, "results": results, **omitted}
 
 
 def rounded_cosine(cosine: float) -> float:
@@ -6794,6 +6962,11 @@ def find_heading(document: Document, anchor: str) -> int | None:
         return next((at for at, name in enumerate(names) if name.partition(":")[0] in wanted), None)
     if anchor in names:
         return names.index(anchor)
+    for name, line in document.anchors:
+        if name == anchor:
+            return document.section_at(
+                bisect_left(document.origins, line) + 1 if document.origins else line
+            )
     found, end = -1, math.inf
     for part in filter(None, anchor.split("#")):
         inside = [at for at in range(found + 1, len(names)) if document.sections[at].line <= end]
@@ -6840,9 +7013,7 @@ def _dead_anchors(memory: Memory) -> Iterator[Finding]:
             if anchor.startswith("^"):
                 is_live = bool(find_block(document, anchor[1:]))
             else:
-                is_exempt = anchor in (*document.anchors, "top") or (
-                    file.kind == "pdf" and "page=" not in anchor
-                )
+                is_exempt = anchor == "top" or (file.kind == "pdf" and "page=" not in anchor)
                 is_live = is_exempt or find_heading(document, anchor) is not None
             kind = "block" if anchor.startswith("^") else "heading"
             yield from (
@@ -7043,9 +7214,9 @@ MENTION_WEIGHT, REQUIREMENT_WEIGHT = 0.45, 0.3  # against a cosine of 0 to 1
 FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}
 
 
-NOT_PROSE = (  # links, callout marks, addresses, HTML tags and tags
-    r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|\[[^\[\]\n]*\]|:[^\n]*)|\[![\w-]+\]"
-    r"|https?://\S+|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
+NOT_PROSE = (  # links and other brackets, addresses, comments, HTML tags and tags
+    r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|:[^\n]*)?|https?://\S+|%%[^%]*%%"
+    r"|<a [^<>]*>[^<>]*</a>|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
 )
 
 
@@ -7065,22 +7236,23 @@ def linkable_text(text: str) -> str:
     """The text with all hidden but the prose in which a mention could become a link."""
     scan = MarkdownScan(text)
     prose = HIDDEN * scan.body + scan.prose[scan.body :]
-    return pattern(NOT_PROSE).sub(lambda match: HIDDEN * len(match[0]), prose)
+    return hidden_matches(NOT_PROSE, prose)
 
 
 def find_mention(text: str, names: Iterable[str]) -> Mention | None:
     """The first place, outside headings, code and links, where a text uses one of some names."""
-    prose = linkable_text(text)
+    prose, headings = linkable_text(text), {s.line for s in MarkdownScan(text).headings()}
     for name in sorted(names, key=len, reverse=True):
-        words = list(map(re.escape, filter(None, pattern(r"[\s_-]+").split(composed(name)))))
-        before, after = (
-            ("", "") if is_unspaced(name[-1:]) else (r"(?<![\w/.-])", r"s?(?![\w/-]|\.\w)")
+        words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name)))) or "(?!)"
+        source = (
+            f"(?<!!){words}"
+            if is_unspaced(name[-1:])
+            else rf"(?<![\w/.!\\-]){words}s?(?![\w/-]|\.\w)"
         )
-        for match in (
-            re.finditer(before + "[ _-]".join(words) + after, prose, re.IGNORECASE) if words else ()
-        ):
-            if not prose.startswith("#", prose.rfind("\n", 0, match.start()) + 1):
-                return Mention(text.count("\n", 0, match.start()) + 1, *match.span())
+        lines = LineFinder(text)
+        for match in re.finditer(source, prose, re.IGNORECASE):
+            if lines.line(match.start()) not in headings:
+                return Mention(lines.line(match.start()), *match.span())
     return None
 
 
@@ -7315,21 +7487,22 @@ class Cited(Record):
     path: str  # empty if no file has that name
 
 
+def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited]:
+    """What the values of a page's `sources` property name, web addresses aside."""
+    names = []
+    for value in values:
+        links = MarkdownScan(value).links()
+        names += [link.target for link in links] if links or "://" in value else [value]
+    return [Cited(name, _source_path(resolver, page, name)) for name in unique(names)]
+
+
 def cited_sources(index: Index) -> dict[str, list[Cited]]:
-    """What each page's `sources` property names, web addresses aside."""
-    properties, resolver, found = index.properties("sources"), index.resolver(), {}
-    for file_id, page in sorted(index.paths(properties).items(), key=itemgetter(1)):
-        names = []
-        for value in properties[file_id].get("sources", ()):
-            links = MarkdownScan(value).links()
-            names += (
-                [link.target for link in links] if links else [value] if "://" not in value else []
-            )
-        if names:
-            found[page] = [
-                Cited(name, _source_path(resolver, page, name)) for name in unique(names)
-            ]
-    return found
+    properties, resolver = index.properties("sources"), index.resolver()
+    pages = sorted(index.paths(properties).items(), key=itemgetter(1))
+    found = {
+        page: cited_by(resolver, page, properties[id_].get("sources", ())) for id_, page in pages
+    }
+    return {page: cited for page, cited in found.items() if cited}
 
 
 def _source_path(resolver: Resolver, page: str, name: str) -> str:
@@ -7349,47 +7522,48 @@ def page_sources(memory: Memory) -> dict[str, set[str]]:
     return dict(sources)
 
 
+def _raw_files(files: Iterable[File], folder: str | None) -> list[str]:
+    if folder is None:  # a plain vault: its sources are the documents that are not notes
+        return [file.path for file in files if file.kind not in ("", "md", "image", "canvas")]
+    paths = (file.path for file in files if is_under(file.path, folder))
+    return [path for path in paths if not stem_of(path).startswith(".")]
+
+
 def ingest_queue(memory: Memory, folder: str | None) -> Json:
     """Which raw files need reading, and which pages need another look."""
     files = {file.path: file for file in memory.index.files(unindexed=True)}
-    if folder is None and any(map(is_raw, files)):
-        folder = "raw"
-    if folder is None:  # a plain vault: its sources are the documents that are not notes
-        raw = [
-            path for path, file in files.items() if file.kind not in ("", "md", "image", "canvas")
-        ]
-    else:
-        raw = [
-            path
-            for path in files
-            if caseless(path).startswith(caseless(folder) + "/")
-            and not stem_of(path).startswith(".")
-        ]
-    pinned = {page: pins for page, pins in memory.pages().items() if page in files}
-    named = cited_sources(memory.index)
-    changed, lost, cited = defaultdict(list), [], set()
-    for page, pins in sorted(pinned.items()):
-        for path, holds in memory.locate(pins):
-            cited.add(path)
+    folder = "raw" if folder is None and any(map(is_raw, files)) else folder
+    pinned = {
+        page: dict(memory.locate(pins))
+        for page, pins in sorted(memory.pages().items())
+        if page in files
+    }
+    changed, lost, unpinned = defaultdict(list), [], []
+    for page, sources in pinned.items():
+        for path, holds in sources.items():
             if path not in files:
                 lost.append({"page": page, "source": path})
             elif not holds:
                 changed[path].append(page)
-    for page, sources in named.items():
-        cited.update(source.path for source in sources)
+    cited = set(chain.from_iterable(pinned.values()))
+    unchanged = len(cited.intersection(files).difference(changed))
+    for page, named in cited_sources(memory.index).items():
+        cited.update(source.path for source in named)
+        known = {name_key(path) for path in pinned.get(page, ())}
         lost += [
-            {"page": page, "source": x.name} for x in sources if not x.path and page not in pinned
+            {"page": page, "source": x.name}
+            for x in named
+            if not x.path and name_key(x.name) not in known
         ]
+        if page not in pinned or any(x.path and x.path not in pinned[page] for x in named):
+            unpinned.append(page)
     return {
         "folder": folder,
-        "uncited": [path for path in raw if path not in cited],
+        "uncited": [path for path in _raw_files(files.values(), folder) if path not in cited],
         "changed": [{"source": path, "pages": pages} for path, pages in sorted(changed.items())],
         "lost": lost,
-        "unpinned": [page for page in named if page not in pinned],
-        "unchanged": len(
-            {path for pins in pinned.values() for path, holds in memory.locate(pins) if holds}
-            - changed.keys()
-        ),
+        "unpinned": unpinned,
+        "unchanged": unchanged,
     }
 
 
@@ -7958,6 +8132,9 @@ def outline(index: Index, file: File, count: int) -> Json:
     }
 
 
+CITATION_CHARS, SEQUEL_CHARS = 22, 85  # around a passage, besides its path: above it, and if cut
+
+
 class Selection(Record):
     file: File
     first: int  # lines of the document's text
@@ -8039,20 +8216,25 @@ def read_passages(index: Index, addresses: Sequence[str], budget: int) -> list[J
     """Short selections come whole, and the long ones share what is left of the budget."""
     selections = [select(index, address) for address in addresses]
     passages = [passage_of(index, selection, math.inf) for selection in selections]
-    left = budget
-    for done, at in enumerate(
-        sorted(range(len(passages)), key=lambda at: len(passages[at]["text"])) if budget else ()
-    ):
+    citations = sum(len(each["path"]) + len(each["heading"]) + CITATION_CHARS for each in passages)
+    left = budget - citations
+    shortest_first = sorted(range(len(passages)), key=lambda at: len(passages[at]["text"]))
+    for done, at in enumerate(shortest_first if budget else ()):
         share = left // (len(passages) - done)
         if len(passages[at]["text"]) > share:
-            passages[at] = passage_of(index, selections[at], share)
+            left -= min(share, len(passages[at]["path"]) + SEQUEL_CHARS)
+            share -= len(passages[at]["path"]) + SEQUEL_CHARS
+            passages[at] = passage_of(index, selections[at], max(share, min(budget, 20)))
         left -= len(passages[at]["text"])
     return passages
 
 
 # ---- Queries by property -------------------------------------------------------------------------
 
-CONDITION_START = r"[\w.-]+(?:>=|<=|!=|[:=<>])"
+CONDITION = (  # a key, and perhaps an operator and a value that runs to the next condition
+    r"[\s,]*([^:=<>!,\s][^:=<>!,]*)(?:(?=,|\Z)|(>=|<=|!=|[:=<>])\s*(?![\s=<>])"
+    r'((?:"[^"]*"|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
+)
 DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"
 
 
@@ -8095,21 +8277,15 @@ class Condition(Record):
 
 def parse_conditions(text: str) -> list[Condition]:
     """Conditions are parted by commas, or by a space where the next one plainly starts."""
-    conditions = []
-    for part in pattern(rf'(?:"[^"]*"|(?!\s(?!\d+:){CONDITION_START})[^,])+').findall(text):
-        match = pattern(r"(?s)([^:=<>!]+?)\s*(?:(>=|<=|!=|[:=<>])\s*([^\s=<>].*))?").fullmatch(
-            part.strip()
-        )
-        if match:
-            conditions.append(
-                Condition(
-                    caseless(match[1].strip('"')), match[2] or "", (match[3] or "").strip('"')
-                )
-            )
-        elif part.strip():
-            raise WikimapError(
-                f"cannot read the condition “{part.strip()}”; write ones like status:draft, score>5"
-            )
+    conditions, at = [], 0
+    while text[at:].strip(", \t\n"):
+        match = pattern(CONDITION).match(text, at)
+        if not match:
+            rest = text[at:].strip(", ")
+            raise WikimapError(f"cannot read the condition “{rest}”; write one like score>5")
+        key, operator, value = (part.strip().strip('"') for part in match.groups(""))
+        conditions.append(Condition(caseless(key), operator, value))
+        at = match.end()
     return conditions
 
 
@@ -8230,10 +8406,6 @@ def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) 
     return {"hits": hits, "total": total, "omitted": total - len(hits)}
 
 
-def is_under(path: str, folder: str) -> bool:
-    return not folder or (caseless(path) + "/").startswith(caseless(folder) + "/")
-
-
 # ---- Context -------------------------------------------------------------------------------------
 
 CONTEXT_DOCUMENTS = 5
@@ -8283,7 +8455,7 @@ class ContextBuilder:
             numbers, texts = zip(*group)
             part = Block(numbers[0], numbers[-1], numbers[0], "\n".join(texts).rstrip())
             blocks = sorted([*self._blocks.get((file, position), ()), part])
-            if part.text:
+            if position == document.section_at(block.focus) or len(part.text) > MIN_EXCERPT_CHARS:
                 self._put(file, position, blocks, False, "match")
 
     def add_section(self, file: File, line: int, why: str = "match") -> bool:
@@ -8292,6 +8464,13 @@ class ContextBuilder:
         first, last = document.section_lines(position)
         text = "\n".join(document.text.split("\n", last)[first - 1 : last]).rstrip()
         return self._put(file, position, [Block(first, last, line, text)], True, why)
+
+    def make_whole(self) -> int:
+        """Grow each piece to its section, best first. Returns how many there was no room for."""
+        return sum(
+            not self.add_section(file, blocks[0].first)
+            for (file, _), blocks in list(self._blocks.items())
+        )
 
     def pieces(self) -> list[Json]:
         """Documents in the order that they came in; their sections in their own order."""
@@ -8317,11 +8496,7 @@ def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json
     ]
     for file, block in blocks:
         builder.add_block(file, block)
-    sections = {
-        (file, index.load(file).document.section_at(b.focus)): b.focus for file, b in blocks
-    }
-    for (file, _), line in sections.items():
-        omitted += not builder.add_section(file, line)
+    omitted += builder.make_whole()
     for file in _linked_from(index, builder.pieces(), ranking):
         for block in Excerpter(index, file, ranking).blocks(0, 0):
             omitted += not builder.add_section(file, block.focus, "linked")
@@ -8729,7 +8904,7 @@ def finish_edit(memory: Memory) -> str:
     except OSError as error:
         raise WikimapError(
             f"`{journal['title']}` stopped half way ({error.strerror}); no document is torn; "
-            "remove the cause and run it again to finish it"
+            f"remove the cause and run it again, or give it up by deleting {JOURNAL_FILE}"
         ) from None
     os.unlink(vault.on_disk(JOURNAL_FILE))
     return str(journal["title"])
@@ -8913,6 +9088,12 @@ def vault_path(vault: Vault, given: str, from_here: bool) -> str:
     return path
 
 
+def _case_twin(index: Index, path: str) -> str:
+    """The file that a path would be on a system that ignores letter case."""
+    found = index.resolver().candidates(path)
+    return next((other for other in found if caseless(other) == caseless(path)), "")
+
+
 def move_ends(index: Index, old_name: str, new_name: str) -> tuple[str, str]:
     """The vault paths that the arguments of `mv` mean, checked."""
     vault = index.vault
@@ -8935,8 +9116,8 @@ def move_ends(index: Index, old_name: str, new_name: str) -> tuple[str, str]:
         raise WikimapError(
             f"cannot move {old} to {new}: a symlink, or a name with control characters"
         )
-    if _is_taken(vault, old, new):
-        raise WikimapError(f"{new} already exists; choose a path that is free")
+    if _is_taken(vault, old, new) or _case_twin(index, new) not in ("", old):
+        raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
         raise WikimapError(f"cannot move {old} into itself")
     if not is_folder and FORMATS.get(extension_of(old)) != FORMATS.get(extension_of(new)):
@@ -8981,7 +9162,7 @@ class Relinker:
     def __init__(self, index: Index, move: tuple[str, str]) -> None:
         self.index, self.move = index, move
         self.files, aliases = index.files(unindexed=True), index.aliases()
-        self.before = index.resolver()
+        self.before, self.cited = index.resolver(), cited_sources(index)
         self.after = Resolver.over({self.moved(f.path): aliases.get(f.id, ()) for f in self.files})
 
     def moved(self, path: str) -> str:
@@ -9003,6 +9184,11 @@ class Relinker:
             for link in self.index.dangling_links()
             if link.syntax != "wiki" or "/" in link.target
         }
+        near.update(
+            page
+            for page, cited in self.cited.items()
+            if any(self.moved(x.path) != x.path for x in cited)
+        )
         return [
             f
             for f in self.files
@@ -9020,6 +9206,7 @@ class Relinker:
             target = self._new_target(path, link) if link.target else link.target
             if target != link.target:
                 splices.append(Splice(link.start, link.end, spelled(link, target, old, source)))
+        splices += self._source_splices(source)
         if not splices:
             return None
         after = source.spliced(splices)
@@ -9035,6 +9222,22 @@ class Relinker:
                 f"a link in {path} cannot name {self.move[1]}; choose a plainer name"
             )
         return Rewrite(path, source.data, after)
+
+    def _source_splices(self, page: SourceText) -> Iterator[Splice]:
+        """A plain name in the `sources` property is no link, but it follows a move all the same."""
+        block = pattern(r"(?im)^sources:.*(?:\n[ \t-].*)*").search(
+            page.text, 0, frontmatter_end(page.text)
+        )
+        if not block:
+            return
+        for name, path in self.cited.get(page.path, ()):
+            new = self.moved(path) if "/" in name else posixpath.basename(self.moved(path))
+            new = new if extension_of(name) else new[: len(new) - len(extension_of(new))]
+            value = rf"""(?<=[\s\[,])(?<!\[\[)(["']?){re.escape(name)}\1(?=\s*[,\]\n]|\s*\Z)"""
+            for match in re.finditer(value, block[0]) if self.moved(path) != path else ():
+                quote = match[1] or ("" if pattern(r"\w[\w ./-]*").fullmatch(new) else '"')
+                start, end = (block.start() + at for at in match.span())
+                yield Splice(start, end, quote + quoted(new, quote) + quote)
 
     def _new_target(self, path: str, link: Link) -> str:
         old, source = self.before.resolve(path, link.target, link.syntax), self.moved(path)
@@ -9114,6 +9317,25 @@ def plan_move(index: Index, old_name: str, new_name: str) -> Plan:
     return Plan(f"mv {move[0]} {move[1]}", list(rewrites), move, links_only=True)
 
 
+def move_warnings(index: Index, move: tuple[str, str]) -> list[str]:
+    """What a move would take into, or out of, the reach of .wikimapignore."""
+    rules = vault_rules(index.vault.read_lines(IGNORE_FILE))
+
+    def is_ignored(path: str) -> bool:
+        return any(
+            verdict(rules, part, part != path)
+            for part in accumulate(path.split("/"), posixpath.join)
+        )
+
+    paths = [file.path for file in index.files()] + json.loads(index.state("ignored") or "[]")
+    moved = ((path, moved_path(path, move)) for path in paths if rules)
+    crossing = [new for old, new in moved if old != new and is_ignored(old) != is_ignored(new)]
+    return [
+        f"{path} will {'be' if is_ignored(path) else 'no longer be'} ignored"
+        for path in crossing[:10]
+    ]
+
+
 # ---- link add ------------------------------------------------------------------------------------
 
 RELATED_HEADINGS = ("related", "related pages", "related docs", "see also")
@@ -9130,18 +9352,19 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 
 
 def _list_splice(text: str, names: Sequence[str], heading: str | None) -> Splice:
-    """Items for the end of the section of related pages, which is made if there is none."""
+    """Items for the list of related pages, whose section is made if there is none."""
     document, items = parse_markdown(text), "\n".join(f"- [[{name}]]" for name in names)
     heading = heading and one_line(heading.lstrip("# "))
     wanted = (caseless(heading),) if heading else RELATED_HEADINGS
-    lines = text.split("\n")
     for position, section in enumerate(document.sections):
         if section.level and caseless(section.heading) in wanted:
-            last = document.section_lines(position)[1]
-            while not lines[last - 1].strip():
-                last -= 1
-            end = len("\n".join(lines[:last]))
-            is_list = pattern(rf"\s*{LIST_MARKER}").match(lines[last - 1])
+            first, last = document.section_lines(position)
+            lines = text.split("\n")
+            own = "\n".join(lines[first - 1 : last])
+            footer = pattern(r"\n\n(?:---|\*\*\*|\[\^|%%)").search(own)  # not part of the list
+            own = own[: footer.start() if footer else None].rstrip()
+            end = sum(len(line) + 1 for line in lines[: first + own.count("\n")]) - 1
+            is_list = pattern(rf"\s*{LIST_MARKER}").match(own.rpartition("\n")[2])
             return Splice(end, end, ("\n" if is_list else "\n\n") + items)
     gap = "" if not text or text.endswith("\n\n") else "\n" if text.endswith("\n") else "\n\n"
     return Splice(len(text), len(text), f"{gap}## {heading or 'Related'}\n\n{items}\n")
@@ -9155,7 +9378,7 @@ def _inline_splice(index: Index, source: SourceText, target: File, name: str) ->
             f"{source.path} has no prose that names {target.title}; leave out --inline"
         )
     words = source.text[mention.start : mention.end]
-    in_table = source.text.split("\n")[mention.line - 1].lstrip("> ").startswith("|")
+    in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
     label = "" if caseless(words) == caseless(name) else "\\" * in_table + "|" + words
     return Splice(mention.start, mention.end, f"[[{name if label else words}{label}]]")
 
@@ -9199,7 +9422,7 @@ def plan_links(
 
 BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"
 BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"
-WINDOWS_DEVICE = r"(?i)(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?"
+UNPORTABLE_NAME = r'(?i).*[<>:"|?*\\].*|.*[. ]|.{200,}|(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?'
 
 
 class StreamBlock(Record):
@@ -9210,39 +9433,33 @@ class StreamBlock(Record):
 
 def parse_stream(stream: str) -> tuple[list[StreamBlock], list[str]]:
     """The whole blocks of a model's output, and a warning for all else that it holds."""
-    blocks, warnings, stray = [], [], 0
+    blocks, warnings, stray, fence = [], [], 0, ""
     block: StreamBlock | None = None
-    fence = ""
     for line in unix_lines(stream).split("\n"):
-        opener, closer = (
-            None if fence else pattern(mark).fullmatch(line)
-            for mark in (BLOCK_OPENER, BLOCK_CLOSER)
-        )
-        if opener:
-            warnings += (
-                [f"{block.name}: not written, as its block is never closed"] if block else []
-            )
+        opener, closer = (pattern(mark).fullmatch(line) for mark in (BLOCK_OPENER, BLOCK_CLOSER))
+        if opener and not fence:
+            warnings += [f"{block.name}: not written, as it is never closed"] if block else []
             block = StreamBlock(opener[1].upper(), opener[2].strip(), [])
-        elif block and closer and closer[1].upper() == block.kind:
+        elif block and closer and not fence and closer[1].upper() == block.kind:
             blocks.append(block)
             block = None
         elif block:
+            if opener:
+                warnings.append(
+                    f"{opener[2].strip()}: taken as text, in a code fence of {block.name}"
+                )
             block.lines.append(line)
             fence = _fence_after(line, fence)
         else:
             stray += bool(line.strip())
     if block:
-        swallowed = filter(None, map(pattern(BLOCK_OPENER).fullmatch, block.lines))
         cause = (
-            f"a code fence in {block.name} is never closed"
-            if fence
-            else "the stream is cut off inside its block"
+            "its code fence is never closed" if fence else "the stream is cut off inside its block"
         )
-        warnings += [
-            f"{name}: not written, as {cause}"
-            for name in (block.name, *(m[2].strip() for m in swallowed))
-        ]
-    return blocks, warnings + [f"{plural(stray, 'line')} outside any block ignored"] * bool(stray)
+        warnings.append(f"{block.name}: not written, as {cause}")
+    if stray:
+        warnings.append(f"{plural(stray, 'line')} outside any block ignored")
+    return blocks, warnings
 
 
 def _fence_after(line: str, fence: str) -> str:
@@ -9258,12 +9475,11 @@ def page_path_fault(vault: Vault, path: str, protected: Collection[str]) -> str:
     parts = path.split("/")
     if not path.lower().endswith(".md"):
         return "only markdown (.md) is written"
+    if ".md/" in path.lower():
+        return "a page cannot be a folder"
     if any(not part or part.startswith(".") or part.lower() in ALWAYS_IGNORED for part in parts):
         return "the path is absolute, leaves the vault, or is in a dot-folder or an ignored one"
-    if not path.isprintable() or any(
-        pattern(rf'.*[<>:"|?*\\].*|.*[. ]|.{{200,}}|{WINDOWS_DEVICE}').fullmatch(part)
-        for part in parts
-    ):
+    if not path.isprintable() or any(pattern(UNPORTABLE_NAME).fullmatch(part) for part in parts):
         return "the name is not valid on every system"
     if is_raw(path) or caseless(path) in protected:
         return "it is a source, or in raw/, and sources are never written"
@@ -9275,66 +9491,69 @@ def page_path_fault(vault: Vault, path: str, protected: Collection[str]) -> str:
     return "it is the generated map" if vault.is_generated_map(path) else ""
 
 
-def plan_pages(memory: Memory, stream: str, sources: Sequence[File]) -> tuple[Plan, list[str]]:
-    """The plan for a stream of FILE and REVIEW blocks, and the warnings about what it leaves."""
-    vault, (blocks, warnings) = memory.vault, parse_stream(stream)
-    protected = set(
-        map(caseless, chain((file.path for file in sources), *page_sources(memory).values()))
-    )
+def _protected_paths(
+    memory: Memory, pages: Iterable[StreamBlock], sources: Iterable[File]
+) -> set[str]:
+    """Every source: the given ones, those of the vault's pages, and those of the incoming ones."""
+    paths = {file.path for file in sources}.union(*page_sources(memory).values())
+    resolver = memory.index.resolver()
+    for _, path, lines in pages:
+        values = dict(parse_markdown("\n".join(lines)).properties).get("sources", ())
+        paths.update(source.path for source in cited_by(resolver, path, values))
+    return set(map(caseless, paths))
+
+
+def _page_rewrites(
+    memory: Memory, blocks: Sequence[StreamBlock], sources: Sequence[File], warnings: list[str]
+) -> list[Rewrite]:
+    protected = _protected_paths(memory, blocks, sources)
     pages: dict[str, Rewrite] = {}
-    for _, path, lines in (block for block in blocks if block.kind == "FILE"):
-        path = path[2:] if path.startswith("./") else path
-        fault = page_path_fault(vault, path, protected) or (
-            "" if "".join(lines).strip() else "its block is empty"
-        )
-        if fault:
-            warnings.append(f"{path or '(no path)'}: not written: {fault}")
+    for _, name, lines in blocks:
+        path, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
+        fault = page_path_fault(memory.vault, path, protected)
+        if not fault and composed(_case_twin(memory.index, path)) not in ("", composed(path)):
+            fault = "a page has that name in another letter case"
+        if fault or not text.strip():
+            warnings.append(f"{path or '(no path)'}: not written: {fault or 'its block is empty'}")
             continue
         if caseless(path) in pages:
             warnings.append(f"{path}: given twice; the last block is used")
-        before, text = vault.read(path), "\n".join(lines) + "\n"
+        before = memory.vault.read(path)
         old = SourceText(path, before or b"")
         pages[caseless(path)] = Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
-    records = _review_questions(memory, [block for block in blocks if block.kind == "REVIEW"])
-    if not pages and not any(block.kind == "REVIEW" for block in blocks):
-        raise WikimapError(
-            "; ".join(
-                [
-                    "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin",
-                    *warnings,
-                ]
-            )
-        )
-    pinned = memory.pages()
-    for path, _, after in pages.values():
+    return list(pages.values())
+
+
+def plan_pages(memory: Memory, stream: str, sources: Sequence[File]) -> tuple[Plan, list[str]]:
+    """The plan for a stream of FILE and REVIEW blocks, and the warnings about what it leaves."""
+    blocks, warnings = parse_stream(stream)
+    files, reviews = ([b for b in blocks if b.kind == kind] for kind in ("FILE", "REVIEW"))
+    pages = _page_rewrites(memory, files, sources, warnings)
+    if not pages and not reviews:
+        usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
+        raise WikimapError("; ".join([usage, *warnings]))
+    records, pinned = _review_questions(memory, reviews), memory.pages()
+    for path, _, after in pages:
         # A page keeps the sources that it had, each as it was when it was read.
-        kept = {
-            place: pin
-            for (place, _), pin in zip(memory.locate(pinned.get(path, [])), pinned.get(path, []))
-        }
-        pins = list({**kept, **{file.path: file.pin() for file in sources}}.values())
-        records += [page_record(pin_of(path, after), pins)] if pins else []
-    rewrites = [rewrite for rewrite in pages.values() if rewrite.before != rewrite.after]
+        pins = {memory.locate([pin])[0][0]: pin for pin in pinned.get(path, ())}
+        pins.update((file.path, file.pin()) for file in sources)
+        records += [page_record(pin_of(path, after), list(pins.values()))] if pins else []
+    title = "write " + one_line(", ".join(page.path for page in pages))
     return Plan(
-        "write " + one_line(", ".join(r.path for r in pages.values())), rewrites, records=records
+        title, [page for page in pages if page.before != page.after], records=records
     ), warnings
 
 
 def _review_questions(memory: Memory, blocks: Sequence[StreamBlock]) -> list[Json]:
-    asked, records = {question.question for question in memory.questions()}, []
+    asked, records = {(each.question, each.detail) for each in memory.questions()}, []
     for _, name, lines in blocks:
         kind, bar, title = (part.strip() for part in name.partition("|"))
-        question = f"{kind}: {title}" if bar else kind or "review"
-        pages = [
-            page.strip()
-            for line in lines
-            if line.upper().startswith("PAGES:")
-            for page in line[6:].split(",")
-        ]
-        if question not in asked:
-            asked.add(question)
+        question, detail = f"{kind}: {title}" if bar else kind or "review", "\n".join(lines).strip()
+        pages = ",".join(pattern(r"(?im)^PAGES:(.*)").findall(detail)).split(",")
+        if (question, detail) not in asked:
+            asked.add((question, detail))
             records.append(
-                question_record(question, list(filter(None, pages)), "\n".join(lines).strip())
+                question_record(question, [p.strip() for p in pages if p.strip()], detail)
             )
     return records
 
@@ -9367,65 +9586,82 @@ def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
         raise WikimapError(f"cannot read {location} ({cause})") from None
 
 
-def _document_for(index: Index, name: str, base: str) -> File | None:
-    """The document that a source_file means. It may be from any folder, even another machine's."""
-    path = posixpath.normpath(name.replace("\\", "/"))
-    parts, above = path.split("/"), index.vault.on_disk(base).replace(os.sep, "/").rstrip("/")
-    is_absolute = bool(pattern(r"/|[A-Za-z]:/").match(path))
-    own = [index.vault.relative(name) or ""] if os.path.isabs(name) else []
-    tails = [
-        "/".join(parts[cut:])
-        for cut in range(len(parts))
-        if not cut or is_absolute or above.endswith("/" + "/".join(parts[:cut]))
-    ]
-    for place in own + [
-        posixpath.join(folder, tail) for tail in tails for folder in (base, "", "wiki")
-    ]:
-        file = index.file(place)
-        if file and file.kind:
-            return file
-    found = [
-        other
-        for other in index.resolver().candidates(path)
-        if caseless("/" + other).endswith("/" + caseless(path))
-    ]
-    file = index.file(found[0]) if len(found) == 1 else None
-    return file if file and file.kind else None
+class SourceFiles:
+    """Finds the document that each source_file means. It may be from any folder, on any machine."""
+
+    def __init__(self, index: Index, base: str, names: Iterable[str]) -> None:
+        self.index, self.base = index, base  # the folder that graphify was run in
+        paths = {name: posixpath.normpath(name.replace("\\", "/")) for name in names if name}
+        # All absolute paths had one root: the one that explains most of them.
+        roots = Counter(root for path in paths.values() for root in self._possible_roots(path))
+        self.root = min(roots, key=lambda root: (-roots[root], len(root), root), default="/")
+        self.found = {name: self._find(path) for name, path in paths.items()}
+
+    def _possible_roots(self, path: str) -> list[str]:
+        cuts = [at + 1 for at, char in enumerate(path) if char == "/"]
+        is_absolute = pattern(r"/|[A-Za-z]:/").match(path)
+        return [path[:cut] for cut in cuts if is_absolute and self._at(path[cut:])]
+
+    def _at(self, path: str) -> File | None:
+        files = (
+            self.index.file(posixpath.join(folder, path)) for folder in (self.base, "", "wiki")
+        )
+        return next((file for file in files if file and file.kind), None)
+
+    def _find(self, path: str) -> File | None:
+        roots = [self.root] if path.startswith(self.root) else self._possible_roots(path)
+        if roots:
+            return self._at(path[len(roots[0]) :])
+        here, parts = (
+            self.index.vault.on_disk(self.base).replace(os.sep, "/").rstrip("/"),
+            path.split("/"),
+        )
+        for cut in range(len(parts)):  # it may be relative to a folder above
+            file = (not cut or here.endswith("/" + "/".join(parts[:cut]))) and self._at(
+                "/".join(parts[cut:])
+            )
+            if file:
+                return file
+        below = [
+            other for other in self.index.resolver().candidates(path) if other.endswith("/" + path)
+        ]
+        return self._at(below[0]) if len(below) == 1 else None
+
+
+def _inferred_links(
+    nodes: dict[str, Json], links: Iterable[Json]
+) -> Iterator[tuple[Json, Json, str]]:
+    """The ends and relation of each inferred link that is not known to stay within one file."""
+    for link in links:
+        ids = str(link.get("_src", link.get("source"))), str(link.get("_tgt", link.get("target")))
+        one, other = (nodes.get(id_, {"source_file": f"unknown node {id_}"}) for id_ in ids)
+        names = {text_of(node, "source_file") for node in (one, other)}
+        if text_of(link, "confidence").upper() == "INFERRED" and len(names - {""}) == 2:
+            yield one, other, text_of(link, "relation") or DEFAULT_RELATION
 
 
 def import_graph(memory: Memory, location: str) -> GraphImport:
     """One edge for each pair of documents that graphify inferred a link between."""
     nodes, links = _read_graph(location)
-    inside = memory.vault.relative(location) or ""
-    base = inside.rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
-    document = lru_cache(maxsize=None)(lambda name: _document_for(memory.index, name, base))
-    pairs: dict[tuple[File, File], list[tuple[str, str]]] = defaultdict(list)
-    inferred = 0
-    for link in links:
-        ends = [
-            nodes.get(str(link.get(true, link.get(key))), {})
-            for true, key in (("_src", "source"), ("_tgt", "target"))
-        ]
-        names = [text_of(node, "source_file") for node in ends]
-        if (
-            text_of(link, "confidence").upper() == "INFERRED"
-            and all(names)
-            and names[0] != names[1]
-        ):
-            inferred += 1
-            first, second = map(document, names)
-            relation = text_of(link, "relation") or DEFAULT_RELATION
-            if first and second and first != second:
-                one, other = (text_of(node, "label", str(node["id"])) for node in ends)
-                first, second = sorted((first, second), key=lambda file: file.path)
-                pairs[first, second].append((relation, f"{one} --{relation}→ {other}"))
+    inferred = list(_inferred_links(nodes, links))
+    base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
+    files = SourceFiles(
+        memory.index, base, (text_of(n, "source_file") for n in nodes.values())
+    ).found
+    pairs: dict[tuple[File, ...], list[tuple[str, str]]] = defaultdict(list)
+    for one, other, relation in inferred:
+        ends = set(filter(None, (files.get(node["source_file"]) for node in (one, other))))
+        if len(ends) == 2:
+            labels = [text_of(node, "label", str(node["id"])) for node in (one, other)]
+            pair = tuple(sorted(ends, key=lambda file: file.path))
+            pairs[pair].append((relation, f" --{relation}→ ".join(labels)))
     known, records = {edge[:3] for edge in memory.edges()}, []
     for (first, second), found in pairs.items():
         relation = Counter(relation for relation, _ in found).most_common(1)[0][0]
         fields = {"relation": relation, "rationale": " | ".join(reason for _, reason in found[:3])}
         if (first.path, second.path, relation) not in known:
             records.append(edge_record(first, second, fields, "graphify-import"))
-    return GraphImport(records, inferred, sum(map(len, pairs.values())))
+    return GraphImport(records, len(inferred), sum(map(len, pairs.values())))
 
 
 def _graphify_artifacts(vault: Vault) -> Iterator[str]:
@@ -9462,6 +9698,9 @@ def plan_migration(memory: Memory, graph: str | None, skip_import: bool) -> tupl
                 f"{error}; nothing was deleted; to give up that graph, add --no-import"
             ) from None
         records.update((identity_of(record), record) for record in found.records)
+        if found.mapped < found.inferred:
+            lost = plural(found.inferred - found.mapped, "inferred link")
+            vault.notices.append(f"{lost} in {location} left out: an end is no indexed document")
     return Plan("migrate", records=list(records.values()), removals=removals), kept
 
 
@@ -9483,8 +9722,10 @@ def checked_map_path(vault: Vault, path: str) -> str:
         else posixpath.normpath(path.replace("\\", "/"))
     )
     vault.writable(path)
-    if ".git" in path.lower().split("/") or (
-        path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md"
+    if (
+        ".git" in path.lower().split("/")
+        or stem_of(path).startswith(".")
+        or (path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md")
     ):
         raise WikimapError(f"{path} is no place for the map; choose another --map-path")
     return path
@@ -10273,7 +10514,7 @@ def show_update(reply: Json, args: Arguments) -> Iterator[str]:
             parts.append(kind + ": {fresh} fresh, {stale} stale".format(**reply[kind]))
     yield " | ".join([*parts, reply["map"]])
     problems = ["{path}: {reason}".format(**problem) for problem in reply["problems"]]
-    yield from titled("indexed by name only, or in part", problems[:10])
+    yield from titled("not fully indexed", problems[:10])
     yield from more({"omitted": len(problems[10:])}, "`update --json` lists all")
 
 
@@ -10337,7 +10578,13 @@ def show_doctor(reply: Json, args: Arguments) -> Iterator[str]:
 
 def run_search(session: Session, args: Arguments) -> Json:
     vector = session.vector(args.hybrid) if args.hybrid else None
-    display = Display(args.n, args.budget, args.context, args.full, args.compact, args.explain)
+
+    def size_of(part: Json) -> int:
+        lines = show_search(part, args) if "results" in part else _hit_lines(part, args.compact)
+        return len(compact_json(part) if args.json else "\n".join(lines)) + 1
+
+    options = args.n, args.budget, args.context, args.full, args.compact, args.explain
+    display = Display(*options, size_of, 140 if args.json else 60)
     return session.beside_check(lambda: search(session.memory, args.query, display, vector))
 
 
@@ -10468,7 +10715,8 @@ def run_note_add(session: Session, args: Arguments) -> Json:
     if missing and not args.batch:
         raise WikimapError(f"note add needs --{' and --'.join(missing)}", USAGE)
     records = session.batch(build)
-    session.save(records)
+    replaced = [(old, new["key"]) for new in records for old in new.get("supersedes", ())]
+    session.save(records + [amendment(old, replaced_by=new) for old, new in replaced])
     keys, pinned = (
         [record["key"] for record in records],
         sum(len(record["sources"]) for record in records),
@@ -10483,11 +10731,11 @@ def _saved(session: Session, record: Json, outcome: str) -> Json:
 
 
 def run_note_repin(session: Session, args: Arguments) -> Json:
-    return _saved(
-        session,
-        repinned_note(session.memory, args.key, session.documents(args.sources)),
-        "repinned",
-    )
+    note = session.memory.keyed(args.key, "note")
+    record = repinned_note(session.memory, args.key, session.documents(args.sources))
+    if pins_of(record) == pins_of(note):
+        return {"key": note["key"], "text": f"{note['key']} is fresh as it is"}
+    return _saved(session, record, "repinned")
 
 
 def run_note_tag(session: Session, args: Arguments) -> Json:
@@ -10987,7 +11235,9 @@ def show_graph(reply: Json, args: Arguments) -> list[str]:
 def run_mv(session: Session, args: Arguments) -> Json:
     def plan() -> tuple[Plan, Json]:
         plan = plan_move(session.index, args.old, args.new)
-        return plan, dict(zip(("old", "new"), plan.move or ()))
+        old, new = plan.move or ("", "")
+        remarks = [f"warning: {text}" for text in move_warnings(session.index, (old, new))]
+        return plan, {"old": old, "new": new, "remarks": remarks}
 
     return session.edit(plan)
 
@@ -11077,6 +11327,8 @@ def run_import_graphify(session: Session, args: Arguments) -> Json:
 
 
 def run_install(session: Session, args: Arguments) -> Json:
+    if args.hook and args.agents_md:
+        session.vault.notices.append("--hook does only its own job; run --agents-md by itself")
     if args.hook:
         steps = set_hook(session.vault, not args.uninstall)
     elif args.agents_md:
@@ -11369,7 +11621,7 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
                 BY_TOPIC,
                 ROWS,
             ),
-            tool="all tag source n",
+            tool="all n",
         ),
         Command(
             "note show",
@@ -11403,7 +11655,6 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
             show_text,
             (KEY, SOURCES),
             writes=True,
-            tool="key",
         ),
         Command("note rm", "Retract a note.", "KEY", run_remove, show_text, (KEY,), writes=True),
         Command(
@@ -11562,7 +11813,6 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
             run_clusters,
             show_clusters,
             (ROWS,),
-            tool="n",
         ),
         Command(
             "insights",
@@ -11734,6 +11984,7 @@ MCP_INSTRUCTIONS = (
     "Search this vault of documents before opening its files. Read sections, not files, and save "
     "answers that took work with note_add."
 )
+PLAIN_ARGUMENTS = ("n", "budget", "ignore_case", "folder", "tag", "src", "dst")  # need no help
 JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
 PARSE_ERROR, BAD_REQUEST, NO_SUCH_METHOD, BAD_PARAMS, BAD_REVISION = (
     -32700,
@@ -11887,9 +12138,7 @@ class McpServer:
     def _described(self, name: str, command: Command) -> Json:
         properties: Json = {}
         for key, option in tool_options(command).items():
-            described = (
-                {"description": option.help} if key not in ("n", "budget", "ignore_case") else {}
-            )
+            described = {"description": option.help} if key not in PLAIN_ARGUMENTS else {}
             items = {"items": {"type": "string"}} if option.form == "texts" else {}
             properties[key] = {
                 "type": JSON_TYPES[option.form],
