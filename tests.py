@@ -161,7 +161,9 @@ class TextTest(unittest.TestCase):
     def test_words(self):
         for text, words in {
             "OPS-0042 load_user_prefs": "ops 0042 load user prefs",
-            "refreshTokenCache HTTPServer": "refreshtokencache refresh token cache httpserver http server",
+            "refreshTokenCache HTTPServer": (
+                "refreshtokencache refresh token cache httpserver http server"
+            ),
             "C++, C# and C; a+b [[x#y]]": "c++ c# and c a b x y",
             "ZÜRICH Straße łódź ＡＢＣ ﬁn": "zurich strasse lodz abc fin",
             nfd("forêt 회의"): "foret 회의 의",
@@ -311,7 +313,8 @@ class MarkdownTest(unittest.TestCase):
     def test_html_keeps_source_lines(self):
         document = wikimap.parse_html(
             "<title>T &amp; U</title><style>p{}</style>\n<script>\nlet a = '<h1>no</h1>'</script>\n"
-            "<h1>One\n<b>two</b></h1><p>a<i>b</i>\nc</p><!-- x --><h2>Next</h2><img alt='pic' src=p.png>"
+            "<h1>One\n<b>two</b></h1><p>a<i>b</i>\nc</p><!-- x "
+            "--><h2>Next</h2><img alt='pic' src=p.png>"
         )
         self.assertEqual(
             (document.title, document.text), ("T & U", "T & U\nOne two\nab\nc\nNext\npic")
@@ -412,7 +415,10 @@ def compressed_pdf():
     table, above = b"", bytes(3)
     for row in (struct.pack(">BH", *row) for row in rows):
         table, above = table + b"\2" + bytes((a - b) % 256 for a, b in zip(row, above)), row
-    entries = b"/Type/XRef/W[1 2 0]/Index[1 6]/Root 1 0 R/Filter/FlateDecode/DecodeParms<</Predictor 12/Columns 3>>"
+    entries = (
+        b"/Type/XRef/W[1 2 0]/Index[1 6]/Root 1 0 R/"
+        b"Filter/FlateDecode/DecodeParms<</Predictor 12/Columns 3>>"
+    )
     return data + b"7 0 obj %s endobj\nstartxref\n%d" % (
         stream(zlib.compress(table), entries),
         len(data),
@@ -589,7 +595,8 @@ class PdfTest(unittest.TestCase):
 
         differences = b"<</Encoding<</Differences[1/f_f_i/eacute/uni0416/Omega/a.sc]>>>>"
         cmap = stream(
-            b"1 beginbfchar <01> <00660069> endbfchar 1 beginbfrange <02> <03> [<006e> <0065>] endbfrange"
+            b"1 beginbfchar <01> <00660069> endbfchar 1 beginbfrange "
+            b"<02> <03> [<006e> <0065>] endbfrange"
         )
         table = struct.pack(
             ">4xH6x4s4xI4xHHHHI5H2H", 1, b"cmap", 28, 0, 1, 3, 1, 12, 6, 0, 0, 111, 2, 7, 8
@@ -748,8 +755,10 @@ class UpdateTest(VaultTest):
         )
         self.assertRegex(
             self.text("update", "--ignore", "drafts"),
-            r"^wikimap: 3 files indexed \(3 changed, 0 deleted\) in [\d.]+s \| skipped 1 other format, "
-            r"1 ignored \| MAP.md updated\n.*\n  bad.pdf: not a PDF\n  bin.md: binary data, not text\n$",
+            r"^wikimap: 3 files indexed \(3 changed, 0 deleted\) "
+            r"in [\d.]+s \| skipped 1 other format, "
+            r"1 ignored \| MAP.md updated\n.*\n  bad.pdf: not "
+            r"a PDF\n  bin.md: binary data, not text\n$",
         )
 
     def test_a_renamed_or_copied_file_is_not_parsed_again(self):
@@ -909,7 +918,10 @@ class UpdateTest(VaultTest):
         self.write({f"d/{n}.md": f"# Page {n}\n[[{n * 7 % 90}]] #t{n % 5}" for n in range(90)})
         alone = self.build()
         shutil.rmtree(self.root / ".wikimap")
-        setup = "import multiprocessing as m, wikimap as w; m.set_start_method('spawn'); w.PARALLEL_BYTES = 0"
+        setup = (
+            "import multiprocessing as m, wikimap as w; "
+            "m.set_start_method('spawn'); w.PARALLEL_BYTES = 0"
+        )
         command = [sys.executable, "-c", f"{setup}; w.main()", "--root", str(self.root), "update"]
         subprocess.run(
             command,
@@ -928,7 +940,8 @@ class UpdateTest(VaultTest):
             "def fork(*args):\n"
             "    return os.fork() or os._exit(wikimap.main(['--root', sys.argv[1], *args]))\n"
             "note = 'note', 'add', '--insight', 'x', '--sources', 'd/1.md', '--question'\n"
-            "children = [fork('update') for _ in range(8)] + [fork(*note, str(n)) for n in range(8)]\n"
+            "children = [fork('update') for _ in range(8)] + "
+            "[fork(*note, str(n)) for n in range(8)]\n"
             "children += [fork('search', 'item7x', '--compact') for _ in range(40)]\n"
             "sys.exit(any([os.waitpid(child, 0)[1] for child in children]))"
         )
@@ -944,7 +957,10 @@ class UpdateTest(VaultTest):
     def test_history_changes_no_answer_and_no_stale_pin_is_served(self):
         chance = random.Random(4)
         names = [f"{folder}{name}.md" for folder in ("", "x/", "x/y/") for name in "abc"]
-        words = "tide ferry rope [[a]] [[x/b]] [c](c.md) [[mate]] ![buoy](p.png) ![[p.png|cork]] 회의록 #tag REQ-1".split()
+        words = (
+            "tide ferry rope [[a]] [[x/b]] [c](c.md) [[mate]] "
+            "![buoy](p.png) ![[p.png|cork]] 회의록 #tag REQ-1"
+        ).split()
         questions = [("search", w) for w in ("tide ferry rope", "buoy", "cork", "회의", "fery")]
         questions += [
             ("fix-links",),
@@ -1053,7 +1069,8 @@ class MapTest(VaultTest):
         self.assertEqual(self.text("map", "--print"), "vault: 2 documents\nb.md\ns/a.md — Plan\n")
         self.assertEqual(
             self.text("map", "--print", "--folder", "s/"),
-            "s/: 1 document\na.md — Plan\n  properties: status=draft\n  sections: Why\n  links: b\n",
+            "s/: 1 document\na.md — Plan\n  properties: "
+            "status=draft\n  sections: Why\n  links: b\n",
         )
 
 
@@ -1143,7 +1160,9 @@ class SearchTest(VaultTest):
     def test_filters(self):
         self.write(
             {
-                "a.md": "\ufeff---\r\ntags: [ops]\r\naliases: [Big Plan]\r\n---\r\n## Steps\r\nred fox",
+                "a.md": (
+                    "\ufeff---\r\ntags: [ops]\r\naliases: [Big Plan]\r\n---\r\n## Steps\r\nred fox"
+                ),
                 "sub/b.txt": "fox red drafts",
                 "c.html": "<p>Red\nfox</p>",
             }
@@ -1327,8 +1346,13 @@ class ReadingTest(VaultTest):
     def test_query(self):
         self.write(
             {
-                "a.md": "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db",
-                "b.md": "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\nup: '[[a]]'\n---\n# Big plan",
+                "a.md": (
+                    "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db"
+                ),
+                "b.md": (
+                    "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\n"
+                    "up: '[[a]]'\n---\n# Big plan"
+                ),
                 "c.md": "---\nscore: high\nreview date: 2026-01-01\n---",
             }
         )
@@ -1664,7 +1688,10 @@ class NotesTest(VaultTest):
 
 class LinksTest(VaultTest):
     def test_resolution(self):
-        paths = "Budget.md todo.md a/todo.md a/plan.md work/plan.md work/deep/x.md guide/intro.md site/index.html a/t.txt a/p.png v1.2.md"
+        paths = (
+            "Budget.md todo.md a/todo.md a/plan.md work/plan.md work/deep/x.md "
+            "guide/intro.md site/index.html a/t.txt a/p.png v1.2.md"
+        )
         resolver = wikimap.Resolver.over(
             {**dict.fromkeys(paths.split(), ()), "n.md": ["Nick", "Budget"]}
         )
@@ -1718,7 +1745,10 @@ class LinksTest(VaultTest):
         )
 
     def test_fix_links_reports_only_what_is_broken(self):
-        text = "[[frost-logg]]\n![[song.mp3]] [d](drafts/x.md) [[x]] [f](sub/) [[#Top]]\n[[frost-logg]]"
+        text = (
+            "[[frost-logg]]\n![[song.mp3]] [d](drafts/x.md) "
+            "[[x]] [f](sub/) [[#Top]]\n[[frost-logg]]"
+        )
         self.write(
             {
                 "a.md": text,
@@ -1764,8 +1794,14 @@ class LinksTest(VaultTest):
         long = " ".join(f"word{n}" for n in range(60))
         self.write(
             {
-                "a.md": "[[b#Next Steps]] [x](b.md#next-steps) [[b#^id]]\n[[b#No]] [[b#^no]]\n[[gone]]\n[[twin]]\n[[Bee]]",
-                "b.md": f"---\naliases: [Bee]\n---\n## Next Steps\ntext ^id\n[[a]] {long.replace('word', 'b')}\n\n{long}",
+                "a.md": (
+                    "[[b#Next Steps]] [x](b.md#next-steps) [[b#^id]]\n"
+                    "[[b#No]] [[b#^no]]\n[[gone]]\n[[twin]]\n[[Bee]]"
+                ),
+                "b.md": (
+                    f"---\naliases: [Bee]\n---\n## Next Steps\ntext ^id\n"
+                    f"[[a]] {long.replace('word', 'b')}\n\n{long}"
+                ),
                 "x/twin.md": long,
                 "y/twin.md": long + " more",
             }
@@ -1887,7 +1923,8 @@ class WikiTest(VaultTest):
         self.text("graph", "--html", "graph.html")
         driver = """<script>
             const seen = {}, hub = byPath.get("hub.md"), rows = () => [...$("list").children];
-            const fire = (type, x, y, more) => canvas.dispatchEvent(new (more ? WheelEvent : PointerEvent)(
+            const fire = (type, x, y, more) =>
+              canvas.dispatchEvent(new (more ? WheelEvent : PointerEvent)(
               type, {clientX: x, clientY: y, bubbles: true, ...more}));
             fire("pointerdown", hub.sx, hub.sy); fire("pointerup", hub.sx, hub.sy);
             seen.clicked = [$("name").textContent, ...rows().map(row => row.textContent).sort()];
@@ -1895,13 +1932,18 @@ class WikiTest(VaultTest):
             fire("pointerdown", 5, 5); fire("pointermove", 35, 5); fire("pointerup", 35, 5);
             seen.panned = Math.round(hub.sx - x);
             fire("wheel", 5, 5, {deltaY: -100}); seen.zoomed = view.zoom > zoom;
-            $("find").value = "LONE"; $("find").oninput(); seen.found = rows().map(row => row.textContent);
-            seen.colours = new Set(nodes.map(node => node.colour)).size; seen.images = document.images.length;
+            $("find").value = "LONE"; $("find").oninput();
+            seen.found = rows().map(row => row.textContent);
+            seen.colours = new Set(nodes.map(node => node.colour)).size;
+            seen.images = document.images.length;
             document.title = btoa(JSON.stringify(seen));
             </script>"""
         page = self.base / "graph.html"
         page.write_text(page.read_text("utf-8") + driver, "utf-8")
-        flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
+        flags = (
+            "headless disable-gpu disable-quic no-first-run disable-background-networking "
+            "disable-component-update disable-sync dump-dom"
+        )
         flags += " no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
         command = [
             "chromium",
@@ -1958,7 +2000,8 @@ class WikiTest(VaultTest):
         stream = (
             "Here you are:\n--- file: wiki/a.md ---\n```\n---END FILE---\n```\n---END FILE---\n"
             "---FILE: old.md---\nnew\n---END FILE---\n"
-            "---REVIEW: duplicate | Two tides?---\nPAGES: old.md\n---END REVIEW---\n---FILE: cut.md---\nha"
+            "---REVIEW: duplicate | Two tides?---\nPAGES: old.md\n"
+            "---END REVIEW---\n---FILE: cut.md---\nha"
         ).replace("\n", "\r\n")
         reply = self.json("write", stdin=stream)
         self.assertEqual(
@@ -1991,7 +2034,10 @@ class WikiTest(VaultTest):
     def test_write_refuses_unsafe_paths(self):
         self.write({"p.md": "---\nsources: [cited.md]\n---", "cited.md": "x", "given.md": "x"})
         before = self.snapshot()
-        for path in "../x.md /x.md a/../../x.md .git/x.md RAW/x.md x.py a\\b.md C:/x.md con.md a./x.md cited.md Given.md".split():
+        for path in (
+            "../x.md /x.md a/../../x.md .git/x.md RAW/x.md x.py "
+            "a\\b.md C:/x.md con.md a./x.md cited.md Given.md"
+        ).split():
             stream = f"---FILE: {path}---\ntext\n---END FILE---\n"
             self.refused(
                 f"{path}: not written", "write", "--apply", "--sources", "given.md", stdin=stream
@@ -2443,7 +2489,10 @@ class HookTest(VaultTest):
         )
 
     def test_it_replaces_the_block_of_1x(self):
-        old = '# wikimap: keep the index fresh after every commit\npython3 "/x/wikimap.py" --root "/y" update || true\n'
+        old = (
+            "# wikimap: keep the index fresh after every commit\npython3 "
+            '"/x/wikimap.py" --root "/y" update || true\n'
+        )
         self.set_hook(f"#!/bin/sh\n{old}echo mine\n")
         self.text("install", "--hook")
         self.text("install", "--hook", "--uninstall")
@@ -2480,7 +2529,10 @@ class McpTest(VaultTest):
             self.assertEqual(
                 self.ask("initialize", protocolVersion=wanted)["result"]["protocolVersion"], given
             )
-        batch = b'[{"jsonrpc": "2.0", "id": "a", "method": "ping"}, {"jsonrpc": "2.0", "method": "notifications/initialized"}]'
+        batch = (
+            b'[{"jsonrpc": "2.0", "id": "a", "method": "ping"}, {"jsonrpc": '
+            b'"2.0", "method": "notifications/initialized"}]'
+        )
         self.assertEqual(self.server.answer(batch), [{"jsonrpc": "2.0", "id": "a", "result": {}}])
 
     def test_stateless(self):

@@ -2429,7 +2429,9 @@ def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
     if not count:
         return [], at + 2
     base = at + 2 + (count + 1) * size
-    offsets = [base + int.from_bytes(font[n : n + size], "big") for n in range(at + 3, base, size)]
+    offsets = [
+        base + int.from_bytes(font[n : n + size], "big") for n in range(at + 3, base + 1, size)
+    ]
     return [
         font[start : min(end, start + 1000)] for start, end in zip(offsets, offsets[1:])
     ], offsets[-1]
