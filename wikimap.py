@@ -33,6 +33,7 @@ from __future__ import annotations
 
 import gc
 import json
+import marshal
 import math
 import os
 import posixpath
@@ -60,11 +61,10 @@ __all__ = ["__version__", "main"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-    from typing import Any, Dict, Tuple, TypeVar
+    from typing import Any, Dict, TypeVar
     from typing import NamedTuple as Record
 
     Json = Dict[str, Any]
-    LinkRow = Tuple[Any, ...]  # plain, since a build makes very many: see _link_row
     Progress = Callable[[int, int], None]  # told how many files are done, and of how many
     T = TypeVar("T")
 else:
@@ -331,9 +331,9 @@ def decode(data: bytes, markup: bool = False) -> str:
 
 def _is_mostly_utf8(data: bytes) -> bool:
     text = data.decode("utf-8", "replace")
-    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
-    if not damaged:
+    if "\ufffd" not in text:
         return True
+    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
     sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
     return sound >= 2 * damaged
 
@@ -395,6 +395,7 @@ UNSPACED = (
 )
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+"
 SYMBOL_NAME = r"(?<![^ +#])(?:[A-Za-z]+\+\+|[A-Za-z]#)(?![A-Za-z+#])|[^ +#]+"  # C++, C#, or a word
+REMEMBERED_CHUNKS = 300_000
 LINE_MARK = b"\x01"
 ASCII_BREAKS = bytes(
     byte if byte > 127 or chr(byte).isalnum() or byte in b"+#\n" else 32 for byte in range(256)
@@ -485,19 +486,20 @@ def words_of_run(run: str) -> list[str]:
 class _SpacedWords(dict):  # type: ignore[type-arg]
     """Remembers the words of each chunk of UTF-8, each followed by a space."""
 
-    def __missing__(self, chunk: bytes) -> bytes:
-        if chunk == LINE_MARK:
-            spaced = b"\n"
-        elif chunk.isalnum() and (chunk[1:].islower() or chunk.isdigit()):
-            spaced = chunk[:MAX_WORD_CHARS].lower() + b" "
+    def __missing__(self, chunk: bytes) -> str:
+        text = chunk.decode()
+        if chunk.isalnum() and (text[1:].islower() or text.isdigit()):
+            spaced = text[:MAX_WORD_CHARS].lower() + " "
+        elif chunk == LINE_MARK:
+            spaced = "\n"
         else:
-            words: list[str] = []
-            for run in runs_of(chunk.decode()):
-                words += words_of_run(run)
-            spaced = (" ".join(words) + " ").encode() if words else b""
-        if len(self) > 100_000:
+            spaced = ""
+            for run in runs_of(text):
+                spaced += " ".join(words_of_run(run)) + " "
+        if len(self) > REMEMBERED_CHUNKS:
             self.clear()
-        self[chunk] = spaced
+        if len(chunk) <= MAX_WORD_CHARS:
+            self[chunk] = spaced
         return spaced
 
 
@@ -508,7 +510,7 @@ def spaced_words(text: str) -> str:
     """The indexed words of a text, each followed by a space, on the lines that they came from."""
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
-    return b"".join(map(_SPACED_WORDS.__getitem__, chunks)).decode()
+    return "".join(map(_SPACED_WORDS.__getitem__, chunks))
 
 
 def words_of(text: str) -> list[str]:
@@ -740,10 +742,11 @@ def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
 
 
 def html_ids(text: str) -> list[tuple[str, int]]:
-    if "id=" not in text and "name=" not in text and "{#" not in text:
-        return []
-    lines, ids = LineFinder(text), pattern(r"""(?:\s(?:id|name)=["']?|\{#)([^\s"'<>}]+)""")
-    return [(match[1], lines.line(match.start(1))) for match in ids.finditer(text)]
+    """Each pattern starts with a fixed character, which is by far the fastest kind."""
+    sources = r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""", r"\{#([^\s{}]+)\}"
+    lines = LineFinder(text)
+    found = (pattern(source).finditer(text) for source, sign in zip(sources, "<{") if sign in text)
+    return [(match[1], lines.line(match.start())) for match in chain.from_iterable(found)]
 
 
 class HtmlReader:
@@ -919,16 +922,16 @@ LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
 BLOCK_START = rf"[ \t>]*(?:\n|#{{1,6}} |\||{LIST_MARKER})"
 CODE_SPAN = rf"`(?<![\\`]`)(`*)(?!`)[^\n]*?(?:\n(?!{BLOCK_START})[^\n]*?){{0,8}}?(?<!`)`\1(?!`)"
-INDENTED_CODE_START = r"(?:\n[ \t>]*|\A|\A#[^\n]*|\n#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
+INDENTED_CODE_START = r"\n(?:[ \t>]*|#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
 MATHS = r"\$(?<![\\$]\$)(?:\$(?:[^$\n]|\n(?!\n)){1,2000}\$\$|[^\s$][^$\n]{0,200}\$(?<!\s\$)(?!\d))"
 PLAIN_CODE_BLOCK = (  # of Org, AsciiDoc and reStructuredText
-    r"(?ims)^[ \t]*#\+begin_(?:src|example).{0,50000}?#\+end_"
+    r"(?ims)^[ \t]*#\+begin_(?:src|example)[^#]*(?:#(?!\+(?:begin|end)_)[^#]*)*#\+end_"
     r"|^\[source[^\n]*\n----\n.{0,50000}?\n----"
     r"|(?:::|^\.\. code[^\n]*)\n(?:\n|[ \t][^\n]*\n)*[ \t][^\n]*"
 )
 HEADING = r"\n {0,3}(?:(#{1,6})[ \t]([^\n]*)|(=+|--+)[ \t]*(?=\n|\Z))"
 INLINE_TAG = r"#(?<!\S#)([^\s\x00-,.:-@\[-^`{-~\u2010-\u2027\u3001-\u3011\uff01-\uff1f]+)"
-WIKILINK = r"\[\[((?:[^\[\]\n]|\[[^\[\]\n]*\]){1,1000})\]\]"
+WIKILINK = r"\[\[([^\[\]\n]{1,1000}(?:\[[^\[\]\n]*\][^\[\]\n]*){0,9})\]\]"
 LINK_TITLE = r"""(?:\s+(?:"[^"\n]*"|'[^'\n]*'|\([^()\n]*\)))?"""
 INLINE_LINK = (
     r"\]\((?!https?:)[ \t]*(?:\n[ \t]*)?(?:<([^<>\n]*)>|((?:[^\s()\\]|\\.|\([^\s()]*\)){1,1000}))"
@@ -974,7 +977,7 @@ def _indent_of(line: str) -> int:
 
 def _indented_spans(text: str) -> Iterator[tuple[int, int]]:
     """The lines of indented code: four columns deeper than the list item that they are in."""
-    if not pattern(INDENTED_CODE_START).search(text):
+    if not pattern(INDENTED_CODE_START).search("\n\n" + text):
         return
     offset, margin, may_start = 0, 0, True
     for line in text.split("\n"):
@@ -3933,7 +3936,7 @@ class Prepared(Record):
     names: Sequence[tuple[str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
-    links: Sequence[LinkRow] = ()
+    links: bytes = marshal.dumps([])  # rows from _link_row; so packed, a build's worth is small
     detail: Sequence[object] = (0, "", "", "")
 
 
@@ -3968,7 +3971,7 @@ def checksum_of(fields: Sequence[str]) -> int:
     return zlib.crc32("".join(fields).encode())
 
 
-def _link_row(path: str, place: int, link: Link) -> LinkRow:
+def _link_row(path: str, place: int, link: Link) -> tuple[object, ...]:
     """Only an image is found by the labels of links to it: for text they proved to be no help."""
     kind, target, anchor, label, line, _, _, syntax, _ = link
     if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
@@ -3988,7 +3991,7 @@ def prepare(file: File, document: Document) -> Prepared:
         names_of(file.path, document.aliases),
         pack(Stored(document, line_words)),
         fields,
-        [_link_row(file.path, place, link) for place, link in enumerate(document.links)],
+        marshal.dumps([_link_row(file.path, *each) for each in enumerate(document.links)]),
         (checksum_of(fields), "\n".join(document.aliases), headings, properties),
     )
 
@@ -4702,7 +4705,7 @@ class LinkWriter:
     def __init__(self, index: Index) -> None:
         self.index, self.db = index, index.db
         self._names: set[tuple[str, int, str]] = set()  # those that came or went
-        self._waiting: list[tuple[int, str, Sequence[LinkRow]]] = []  # source id and path, links
+        self._waiting: list[tuple[int, str, bytes]] = []  # source id and path, links
         self.relabelled: set[int] = set()  # the files that gained or lost a link with a label
 
     def add(self, files: Sequence[tuple[int, Prepared]]) -> None:
@@ -4726,22 +4729,25 @@ class LinkWriter:
             FROM link JOIN file ON id = source WHERE key IN ()"""
         keys = sorted({key for key, _, _ in self._names})
         for dest, source, path, *link in list(self.index.among(query, keys)):
-            self._waiting.append((source, path, [tuple(link)]))
+            self._waiting.append((source, path, marshal.dumps([link])))
             self.relabelled.add(dest)
         self.db.executemany(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
 
     def _resolved(self) -> Iterator[tuple[object, ...]]:
         ids: dict[str, int] = {}
         resolver = self.index.resolver(ids, everything=len(self._waiting) > 8 * BATCH_FILES)
+        resolve = lru_cache(maxsize=4096)(resolver.resolve)  # neighbours link to the same pages
         for source, path, links in self._waiting:
-            for link in links:
+            neighbour = path[: path.rfind("/") + 1]
+            for link in marshal.loads(links):
                 _, kind, target, _, label, _, syntax, key = link
-                found = key is not None and resolver.resolve(path, target, syntax, key)
+                found = key is not None and resolve(neighbour, target, syntax, key)
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
                 dest = ids[found.path] if target else source
-                self.relabelled.update([dest] if label else ())
+                if label:
+                    self.relabelled.add(dest)
                 yield source, *link, dest, found.how
 
 
@@ -4787,7 +4793,7 @@ class Refresh:
         self.db.execute("PRAGMA cache_size = -32000")
         with suppress(sqlite3.OperationalError):  # fewer, larger segments are faster to write
             self.db.execute(
-                "INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", (32 * MIB,)
+                "INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", (16 * MIB,)
             )
 
     def _store(self, batch: Sequence[Prepared], seen: Collection[str]) -> int:
@@ -7210,7 +7216,7 @@ def lint(memory: Memory, chosen: Sequence[str], skipped: Sequence[str]) -> Json:
 # ---- Suggested links -----------------------------------------------------------------------------
 
 PROFILE_WORDS = 40  # a document is compared by this many of its most telling words
-WORD_FAN_OUT = 24  # a word brings together at most this many documents, so the cost is linear
+WORD_FAN_OUT = 16  # a word brings together at most this many documents, so the cost is linear
 KEPT_CANDIDATES = 30  # for each document
 MENTION_WEIGHT, REQUIREMENT_WEIGHT = 0.45, 0.3  # against a cosine of 0 to 1
 FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}
