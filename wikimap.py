@@ -48,8 +48,8 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain, groupby, islice
-from operator import add, itemgetter
+from itertools import accumulate, chain, groupby, islice, repeat
+from operator import add, attrgetter, itemgetter
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -79,9 +79,11 @@ else:
                 setattr(cls, name, property(itemgetter(position)))
 
         def __new__(cls, *values, **named):
-            if named or len(values) != len(cls._fields):
+            if named:
                 named = {**cls._defaults, **named}
                 values += tuple([named[name] for name in cls._fields[len(values) :]])
+            elif len(values) != len(cls._fields):
+                values += tuple(map(cls._defaults.__getitem__, cls._fields[len(values) :]))
             return tuple.__new__(cls, values)
 
         _make = classmethod(tuple.__new__)
@@ -389,9 +391,10 @@ OPTIONAL_MARKS = (
 )
 LETTER_VARIANTS = "łl øo đd ıi æae œoe ’' ىي یي کك ةه ךכ םמ ןנ ףפ ץצ ँं"
 # Scripts written without spaces, and Hangul, whose words carry their particles.
-UNSPACED = (
-    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3"
-    "\U00020000-\U0003134f"
+# In turn, the first character of a block and the first after it.
+UNSPACED_BOUNDS = (
+    "\u0e00\u0f00\u1000\u10a0\u1780\u1800\u3005\u3006\u3041\u3100\u3400\ua000\uac00\ud7a4"
+    "\U00020000\U00031350"
 )
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+"
 SYMBOL_NAME = r"(?<![^ +#])(?:[A-Za-z]+\+\+|[A-Za-z]#)(?![A-Za-z+#])|[^ +#]+"  # C++, C#, or a word
@@ -432,7 +435,7 @@ def letters_of(text: str) -> str:
 
 
 def is_unspaced(word: str) -> bool:
-    return word >= "\u0e00" and pattern(f"[{UNSPACED}]").match(word) is not None
+    return word >= "\u0e00" and bisect_right(UNSPACED_BOUNDS, word[0]) % 2 == 1
 
 
 class _WordCharacters(dict):  # type: ignore[type-arg]
@@ -460,11 +463,25 @@ class _WordCharacters(dict):  # type: ignore[type-arg]
 _WORD_CHARACTERS = _WordCharacters()
 
 
+def _by_script(text: str) -> Iterable[str]:
+    """The stretches of unspaced script in a text, and those between them."""
+    low, high = (bisect_right(UNSPACED_BOUNDS, char) for char in (min(text), max(text)))
+    if low == high or not any(map(is_unspaced, text)):
+        return [text]
+    return _unspaced_pattern().split(text)
+
+
+@lru_cache(maxsize=None)
+def _unspaced_pattern() -> re.Pattern[str]:
+    blocks = zip(UNSPACED_BOUNDS[::2], UNSPACED_BOUNDS[1::2])
+    return re.compile(f"([{''.join(f'{first}-{chr(ord(end) - 1)}' for first, end in blocks)}]+)")
+
+
 def runs_of(text: str) -> list[str]:
     """The words of a text, and its runs of unspaced script: folded, but for ASCII capitals."""
     text = composed(text).translate(_WORD_CHARACTERS)
     if not text.isascii() and max(text) >= "\u0e00":
-        text = " ".join(pattern(f"([{UNSPACED}]+)").split(composed(text)))
+        text = " ".join(_by_script(composed(text)))
     return pattern(SYMBOL_NAME).findall(text) if "+" in text or "#" in text else text.split()
 
 
@@ -844,7 +861,7 @@ def frontmatter_end(text: str) -> int:
 def parse_frontmatter(block: str) -> dict[str, list[str]]:
     """The YAML that notes use. Every value is a list of strings; nested keys become `a.b`."""
     properties: dict[str, list[str]] = {}
-    lines = deque(line.rstrip() for line in block.rstrip().split("\n")[1:-1])
+    lines = deque(map(str.rstrip, block.rstrip().split("\n")[1:-1]))
     parents: list[tuple[int, str]] = []
     values: list[str] = []
     while lines:
@@ -852,13 +869,15 @@ def parse_frontmatter(block: str) -> dict[str, list[str]]:
         entry = pattern(YAML_KEY).match(line)
         if entry:
             indent = len(entry[1])
-            parents = [parent for parent in parents[:MAX_NESTING] if parent[0] < indent]
-            parents.append((indent, one_line(_yaml_scalar(entry[2]))))
-            values = properties.setdefault(".".join(key for _, key in parents), [])
+            while parents and (parents[-1][0] >= indent or len(parents) > MAX_NESTING):
+                parents.pop()
+            key = entry[2].rstrip().strip("\"'")[:MAX_LABEL_CHARS]
+            parents.append((indent, f"{parents[-1][1]}.{key}" if parents else key))
+            values = properties.setdefault(parents[-1][1], [])
             values += _yaml_values(line[entry.end() :], indent, lines)
         elif line.lstrip().startswith("- "):
             values.append(_yaml_scalar(line.lstrip()[2:]))
-    return {key: [value for value in values if value] for key, values in properties.items()}
+    return {key: list(filter(None, values)) for key, values in properties.items()}
 
 
 def _yaml_values(first: str, indent: int, following: deque[str]) -> list[str]:
@@ -905,7 +924,7 @@ def _listed(properties: dict[str, list[str]], *keys: str) -> list[str]:
     """The values of a list property, which may also be written `a, b`."""
     found = []
     for key, values in properties.items():
-        if key.lower() in keys:
+        if values and key.lower() in keys:
             found += values[0].split(",") if len(values) == 1 else values
     return [one_line(unquoted_item(value)) for value in found if value.strip()]
 
@@ -1064,7 +1083,7 @@ class MarkdownScan:
 
     def links(self) -> list[Link]:
         found = chain(self._wikilinks(), self._inline_links(), self._definitions(), self._tags())
-        return sorted(filter(None, found), key=lambda link: link.start)
+        return sorted(filter(None, found), key=attrgetter("start"))
 
     def _wikilinks(self) -> Iterator[Link]:
         for match in pattern(WIKILINK).finditer(self.prose) if "[[" in self.prose else ():
@@ -1153,7 +1172,7 @@ class MarkdownScan:
         """Those outside code blocks. A code span is where a file's name usually stands."""
         if HIDDEN not in self.unfenced:
             return find_mentions(self.unfenced)
-        return find_mentions(pattern(f"{HIDDEN}+").sub(self._newlines_of, self.unfenced))
+        return find_mentions(pattern(f"{HIDDEN}{HIDDEN}*").sub(self._newlines_of, self.unfenced))
 
     def _newlines_of(self, code: re.Match[str]) -> str:
         return "\n" * self.text.count("\n", *code.span())
@@ -3611,8 +3630,7 @@ class Walk:
 
     def _visit(self, folder: str, git: list[Rule]) -> None:
         try:
-            with os.scandir(self._vault.on_disk(folder)) as listing:
-                entries = {entry.name: entry for entry in listing}
+            entries = {entry.name: entry for entry in os.scandir(self._vault.on_disk(folder))}
         except OSError as error:
             if not folder:
                 raise
@@ -3624,7 +3642,7 @@ class Walk:
         files, follow = self.files, self._vault.settings.follow_symlinks
         for name, entry in sorted(entries.items()) if follow else entries.items():
             try:
-                if entry.is_file(follow_symlinks=follow):
+                if (follow or not entry.is_symlink()) and entry.is_file():
                     status = entry.stat()
                     files[folder + name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
                 elif entry.is_dir(follow_symlinks=follow) and self._is_first_visit(entry):
@@ -3747,9 +3765,12 @@ class Resolver:
         key, target = key or link_key(source, target), target.replace("\\", "/")
         if key not in self._loaded:
             self._load(key)
+        folder = source.rpartition("/")[0]
+        if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
+            return self._by_bare_name(folder, target, self._paths[key + ".md"])
         is_url = syntax not in ("wiki", "path")
         endings = ("", ".md") if extension_of(target) else (".md", "")
-        for base, how in self._bases(source.rpartition("/")[0], target, is_url):
+        for base, how in self._bases(folder, target, is_url):
             found = self._at(f"{base}/{target}", endings + SITE_ENDINGS if is_url else endings)
             if found:
                 return Resolution(found, how)
@@ -3758,6 +3779,16 @@ class Resolver:
         if (target, is_url) not in self._by_name:
             self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
         return self._by_name[target, is_url]
+
+    def _by_bare_name(self, folder: str, name: str, notes: Sequence[str]) -> Resolution:
+        """The same order, for the commonest link by far: [[Name]], where a note has that name."""
+        for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
+            rivals = self._paths.get("/" + caseless(place))
+            if rivals:
+                return Resolution(place if place in rivals else min(rivals), how)
+        if len(notes) == 1:
+            return Resolution(notes[0], "name")
+        return Resolution(_shortest_first(notes)[0], "ambiguous")
 
     @staticmethod
     def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
@@ -3982,7 +4013,7 @@ def _link_row(path: str, place: int, link: Link) -> tuple[object, ...]:
 
 def prepare(file: File, document: Document) -> Prepared:
     fields = fields_of(file.path, document)
-    line_words = [line.count(" ") for line in fields[BODY].split("\n")]
+    line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
     title, tags = document.title or stem_of(file.path), "\n".join(document.tags)
     headings = "\n".join([s.heading for s in document.sections if s.heading != INTRO])
     properties = compact_json(dict(document.properties))
@@ -4736,12 +4767,10 @@ class LinkWriter:
     def _resolved(self) -> Iterator[tuple[object, ...]]:
         ids: dict[str, int] = {}
         resolver = self.index.resolver(ids, everything=len(self._waiting) > 8 * BATCH_FILES)
-        resolve = lru_cache(maxsize=4096)(resolver.resolve)  # neighbours link to the same pages
         for source, path, links in self._waiting:
-            neighbour = path[: path.rfind("/") + 1]
             for link in marshal.loads(links):
                 _, kind, target, _, label, _, syntax, key = link
-                found = key is not None and resolve(neighbour, target, syntax, key)
+                found = key is not None and resolver.resolve(path, target, syntax, key)
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
@@ -6087,6 +6116,7 @@ class Phrasing:
         best = max(scores, key=scores.__getitem__, default=0)
         return Passage(floor + scores[best], max(0, best * step))
 
+    @cached_property
     def scores(self) -> dict[int, float]:
         """Each file's score as a document and by its best passage, each scaled to its maximum."""
         documents = {
@@ -6108,7 +6138,7 @@ class Phrasing:
 
     def _shared_words(self) -> dict[str, float]:
         """The words, besides the query's, that the best passages share, with their support."""
-        index, scores = self.corpus.index, self.scores()
+        index, scores = self.corpus.index, self.scores
         best = self.corpus.best({file: scores[file] for file in self.passages}, FEEDBACK_FILES)
         support: dict[str, list[float]] = defaultdict(list)
         for file in index.files_by_id(best).values():
@@ -6135,6 +6165,7 @@ class Phrasing:
                 uses = bisect_left(rows, (file + 1) * FIELDS) - bisect_left(rows, file * FIELDS)
                 gain = weight * saturated(uses / corpus.length_factor(file))
                 self.feedback[file] = self.feedback.get(file, 0.0) + gain
+        del self.scores
 
     @cached_property
     def _searched(self) -> list[Match]:
@@ -6156,7 +6187,7 @@ class Phrasing:
     @cached_property
     def is_weak(self) -> bool:
         """Whether the best passage has little of the query, or hardly stands out from the rest."""
-        scores = self.scores()
+        scores = self.scores
         if not scores or not self.terms:
             return not scores
         ranked = self.corpus.best({file: scores[file] for file in self.passages}, 5)
@@ -6244,7 +6275,7 @@ def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = 
     phrasings = [Phrasing(corpus, query) for query in queries]
     if len(phrasings) == 1 and len(phrasings[0].terms) > 1:  # rewrites are better than feedback
         phrasings[0].add_feedback()
-    parts = [phrasing.scores() for phrasing in phrasings]
+    parts = [phrasing.scores for phrasing in phrasings]
     parts += [_vector_scores(index, cosines, queries[0])] if cosines else []
     scores = dict(parts[0])
     for part in parts[1:]:
