@@ -59,15 +59,17 @@ def read_cases(path: Path) -> list[Case]:
         if cells and not cells[0].startswith("#"):
             if len(cells) != 2:
                 sys.exit(f"{path}:{number}: expected a query, one tab, and a part of a path")
-            cases.append(Case(*map(_without_spreadsheet_quotes, cells)))
+            all_quoted = cells[1].startswith('"')
+            cases.append(Case(*(_unquoted(cell, all_quoted) for cell in cells)))
     if not cases:
         sys.exit(f"{path} has no queries")
     return cases
 
 
-def _without_spreadsheet_quotes(cell: str) -> str:
+def _unquoted(cell: str, all_quoted: bool) -> str:
     """A spreadsheet doubles the quotes in a cell, and puts the cell in quotes."""
-    return cell[1:-1].replace('""', '"') if cell[0] == cell[-1] == '"' and '""' in cell else cell
+    is_quoted = cell[0] == cell[-1] == '"' and (all_quoted or '""' in cell)
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
 
 
 def run(root: Path, *arguments: str) -> Run:

@@ -170,6 +170,7 @@ class TextTest(unittest.TestCase):
             "東京で core:ui로": "東京 京で で core ui 로",
             "हिन्दी भाषा": "हिन्दी भाषा",
             "שָׁלוֹם أَحْمَد": "שלומ احمد",
+            "\x1b[32mgreen 15㎡": "green 15 m2",
             "soft\xadhyphen it’s 🚀": "softhyphen it s 🚀",
         }.items():
             with self.subTest(text):
@@ -1399,10 +1400,10 @@ class ReadingTest(VaultTest):
         reply = self.json("context", "quokka lives")
         self.assertEqual(pick(reply["notes"], "insight"), ["About ten years."])
         self.assertEqual(
-            pick(reply["sections"], "path", "text", "why"),
+            pick(reply["sections"], "path", "text", "linked"),
             [
-                ("a.md", "## Quokka\nIt lives. See [[b]].", "match"),
-                ("b.md", "# B\nleaves", "linked"),
+                ("a.md", "## Quokka\nIt lives. See [[b]].", None),
+                ("b.md", "# B\nleaves", True),
             ],
         )
 
@@ -1551,6 +1552,7 @@ class NotesTest(VaultTest):
         self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
         self.assertEqual(self.fresh_notes(), ["after", "kept"])
         self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-1], odd)
+        self.assertIn("4 lines of .wikimap/semantics.jsonl kept", self.call("notes")[2])
         counts = self.json("doctor")["semantics"]
         self.assertEqual((counts["malformed"], counts["unknown_types"]), (4, 1))
 
@@ -2712,11 +2714,12 @@ class CommandLineTest(VaultTest):
         self.refused("config.json is not JSON", "update")
 
     def test_a_copied_file_speaks_utf8_in_any_locale(self):
-        self.write({"a.md": KOREAN})
+        self.write({"책.md": KOREAN})
         copy = shutil.copy(HERE / "wikimap.py", self.base / "tool.py")
-        command = [sys.executable, "-I", str(copy), "--root", str(self.root), "read", "a:1"]
-        done = subprocess.run(command, env={**os.environ, "LC_ALL": "C"}, capture_output=True)
-        self.assertEqual(done.stdout.decode(), "== a.md:1-1 [회의록]\n# 회의록\n")
+        command = [sys.executable, "-S", str(copy), "--root", str(self.root), "read", "책:1"]
+        ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        done = subprocess.run(command, env={**os.environ, **ascii_only}, capture_output=True)
+        self.assertEqual(done.stdout.decode(), "== 책.md:1-1 [회의록]\n# 회의록\n")
 
     def test_every_command_answers_in_an_empty_vault(self):
         for command in wikimap.COMMANDS.values():

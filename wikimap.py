@@ -449,6 +449,8 @@ class _WordCharacters(dict):  # type: ignore[type-arg]
         category = unicodedata.category(char)
         if category == "So" and (code >= 0x1F000 or 0x2600 <= code <= 0x27BF):  # an emoji
             kept = f" {char} "
+        elif category == "So" and fold(char).isalnum():  # such as ㎡
+            kept = f" {fold(char)} "
         elif category[0] in "LNM" or code in _fold_table() or fold(char) in "+#":
             kept = "".join(
                 x if unicodedata.category(x)[0] in "LNM" or x in "+#" else " " for x in fold(char)
@@ -525,6 +527,8 @@ _SPACED_WORDS = _SpacedWords()
 
 def spaced_words(text: str) -> str:
     """The indexed words of a text, each followed by a space, on the lines that they came from."""
+    if "\x1b[" in text:  # the colour codes of a pasted terminal log
+        text = pattern(r"\x1b\[[0-9;]*m").sub(" ", text)
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
     return "".join(map(_SPACED_WORDS.__getitem__, chunks))
@@ -5319,6 +5323,13 @@ class Memory:
         notes = map(self.note_from, self._entries("note"))
         return sorted(notes, key=lambda note: (note.created, note.id), reverse=True)
 
+    def mention_unreadable_lines(self) -> None:
+        count = self.line_counts().get("")
+        if count:
+            self.vault.notices.append(
+                f"{plural(count, 'line')} of {LOG_FILE} kept, but not understood"
+            )
+
     def current_notes(self) -> list[Note]:
         return [note for note in self.notes() if not note.superseded_by]
 
@@ -6286,8 +6297,8 @@ def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
 
-EXCERPT_CHARS = 450  # for each result on average; the likelier a result, the larger its share
-MIN_EXCERPT_CHARS, MAX_EXCERPT_CHARS = 100, 3000
+EXCERPT_CHARS = 490  # for each result on average; the likelier a result, the larger its share
+MIN_EXCERPT_CHARS, MAX_EXCERPT_CHARS = 40, 3000
 SHARE_POWER = 8  # a result with 0.9 of the best score is under half as likely
 EXCERPT_LINE_CHARS = 240  # a longer line is taken sentence by sentence
 CONTEXT_RESULTS, CONTEXT_LINES = 3, 2
@@ -6481,7 +6492,7 @@ class Excerpter:
 
 MAX_NOTES = 3
 NOTES_EXAMINED = 30
-NOTE_COVERAGE = 0.5  # of the query's weight, for a note to answer it; each sign below adds to it
+NOTE_COVERAGE = 0.45  # of the query's weight, for a note to answer it; each sign below adds to it
 TELLING_BONUS, SOURCE_BONUS = 0.07, 0.12  # for each telling word; for a source that is a top result
 INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.4  # of a word found in the insight alone; or found nowhere
 
@@ -6506,7 +6517,7 @@ def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
         weight if is_telling(word) else weight / 2,
         {row // 2 for row in rows if not row % 2},
         {row // 2 for row in rows if row % 2},
-        holders > max(10, 0.3 * total),
+        holders > max(10, 0.12 * total),
     )
 
 
@@ -6523,11 +6534,13 @@ def _note_share(terms: Sequence[NoteTerm], entry: int) -> float:
 def _is_subject(found: NoteTerm, entry: int, note: Note, sources: Collection[int]) -> bool:
     """Whether a word is what a note is about, rather than one that any question has."""
     term, places = found.term, (entry in found.in_question) + (entry in found.in_insight)
+    if places and any(file in term.named for file in sources) and len(term.word) > 1:
+        return not found.is_common or is_telling(term.word)
     if found.is_common or not places:
         return False
     if not is_telling(term.word):
         is_acronym = term.word.upper() in runs_of(f"{note.question} {note.insight}")
-        return is_acronym or term.word in note.tags or any(file in term.named for file in sources)
+        return is_acronym or term.word in note.tags
     return places == 2 or len(term.word) > 6 or any(file in term.holders for file in sources)
 
 
@@ -6699,7 +6712,7 @@ def search(
     files, room = ranking.best(display.results), None
     if display.budget:
         room = display.budget - display.size_of({**reply, "results": []}) - 45
-    most = None if room is None else max(1, room // (display.frame + MIN_EXCERPT_CHARS))
+    most = None if room is None else max(1, room // (display.frame + EXCERPT_LINE_CHARS // 2))
     results = _results(ranking, files[:most], display, room)
     for result in results:
         if result["path"] in cosines:
@@ -8447,9 +8460,9 @@ def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) 
 
 # ---- Context -------------------------------------------------------------------------------------
 
-CONTEXT_DOCUMENTS = 5
-CONTEXT_FRAME = 200  # characters for what surrounds the pieces of a reply
-EXCERPT_SHARE = 0.85  # of the budget goes to excerpts before any section is made whole
+CONTEXT_DOCUMENTS = 7
+CONTEXT_FRAME = 140  # characters for what surrounds the pieces of a reply
+EXCERPT_SHARE = 0.8  # of the budget goes to excerpts before any section is made whole
 
 
 class ContextBuilder:
@@ -8467,7 +8480,9 @@ class ContextBuilder:
         self.left -= cost
         return True
 
-    def _put(self, file: File, position: int, blocks: list[Block], whole: bool, why: str) -> bool:
+    def _put(
+        self, file: File, position: int, blocks: list[Block], whole: bool, linked: bool
+    ) -> bool:
         document = self.index.load(file).document
         piece = {
             "path": file.path,
@@ -8476,7 +8491,7 @@ class ContextBuilder:
             "end": document.source_line(blocks[-1].last),
             "text": "\n…\n".join(block.text for block in blocks),
             "whole": whole,
-            "why": why,
+            **({"linked": True} if linked else {}),
         }
         others = (other for key, other in self._pieces.items() if key != (file, position))
         if any(other["text"] == piece["text"] for other in others):
@@ -8495,14 +8510,14 @@ class ContextBuilder:
             part = Block(numbers[0], numbers[-1], numbers[0], "\n".join(texts).rstrip())
             blocks = sorted([*self._blocks.get((file, position), ()), part])
             if position == document.section_at(block.focus) or len(part.text) > MIN_EXCERPT_CHARS:
-                self._put(file, position, blocks, False, "match")
+                self._put(file, position, blocks, whole=False, linked=False)
 
-    def add_section(self, file: File, line: int, why: str = "match") -> bool:
+    def add_section(self, file: File, line: int, linked: bool = False) -> bool:
         document = self.index.load(file).document
         position = document.section_at(line)
         first, last = document.section_lines(position)
         text = "\n".join(document.text.split("\n", last)[first - 1 : last]).rstrip()
-        return self._put(file, position, [Block(first, last, line, text)], True, why)
+        return self._put(file, position, [Block(first, last, line, text)], True, linked)
 
     def make_whole(self) -> int:
         """Grow each piece to its section, best first. Returns how many there was no room for."""
@@ -8538,7 +8553,7 @@ def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json
     omitted += builder.make_whole()
     for file in _linked_from(index, builder.pieces(), ranking):
         for block in Excerpter(index, file, ranking).blocks(0, 0):
-            omitted += not builder.add_section(file, block.focus, "linked")
+            omitted += not builder.add_section(file, block.focus, linked=True)
     return {**notes, "sections": builder.pieces(), "weak": ranking.is_weak, "omitted": omitted}
 
 
@@ -10523,6 +10538,7 @@ def run_update(session: Session, args: Arguments) -> Json:
     change_settings(vault, _new_settings(vault, args))
     changed, deleted, walk = refresh(index, args.ignore, show_progress)
     memory = Memory(index)
+    memory.mention_unreadable_lines()
     outcome, problems = save_map(memory), sorted(index.problems() + walk.unreadable)
     skipped = {
         "other format": len(walk.files) - index.file_count(),
@@ -10678,7 +10694,7 @@ def show_search(reply: Json, args: Arguments) -> Iterator[str]:
 def show_context(reply: Json, args: Arguments) -> Iterator[str]:
     yield from _found_notes(reply)
     for piece in reply["sections"]:
-        remark = " (linked)" if piece["why"] == "linked" else "" if piece["whole"] else " (excerpt)"
+        remark = " (linked)" if "linked" in piece else "" if piece["whole"] else " (excerpt)"
         yield from (CITATION.format(**piece) + remark, piece["text"])
     if reply["omitted"]:
         yield f"… {plural(reply['omitted'], 'section')} not given whole; {RAISE_BUDGET}"
@@ -10854,6 +10870,7 @@ def _under_topics(entries: Iterable[Json], show: Callable[[Json], Iterable[str]]
 
 
 def _pruned(session: Session, kind: str) -> int:
+    session.memory.mention_unreadable_lines()
     count = prune(session.memory, kind) if session.args.prune else 0
     if count:
         session.settle()
@@ -12459,6 +12476,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (by default the process's own) and return its exit status."""
     gc.set_threshold(GC_THRESHOLD)
     try:
+        if argv is None and sys.getfilesystemencoding() == "ascii":
+            # In this locale Python would misread every other name and argument.
+            os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *sys.argv[1:]])
         return _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # the reader has seen enough; keep the last flush from complaining
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
