@@ -61,10 +61,11 @@ __all__ = ["__version__", "main"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-    from typing import Any, Dict, TypeVar
+    from typing import Any, Dict, Tuple, TypeVar
     from typing import NamedTuple as Record
 
     Json = Dict[str, Any]
+    Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
     Progress = Callable[[int, int], None]  # told how many files are done, and of how many
     T = TypeVar("T")
 else:
@@ -2905,47 +2906,43 @@ class PageReader:
         self.show(operands[-1:])
 
     def show(self, operands: list[Any]) -> None:
-        font, size, char_space, word_space, stretch, _ = self.state
+        font, size, _, _, stretch, _ = self.state
         if not font:
             return
         a, b, c, d, e, f = multiply(self.line_matrix, self.page_matrix)
-        if font.is_vertical:
-            a, b, c, d, stretch, char_space = -c, -d, a, b, 100, -char_space
-        length, stretch = math.hypot(a, b), stretch / 100
+        if font.is_vertical:  # the line runs down the page
+            a, b, c, d, stretch = -c, -d, a, b, 100
+        length, angle = math.hypot(a, b), round(math.atan2(b, a) * 8)
         origin, baseline = (e * a + f * b) / length, (f * a - e * b) / length
-        height, angle = (
-            abs(size * font.scale * (a * d - b * c)) / length,
-            round(math.atan2(b, a) * 8),
-        )
-        scale = length if size * stretch > 0 else -length
+        height = abs(size * font.scale * (a * d - b * c)) / length
+        forwards = math.copysign(1, size * stretch)
         for token in operands:
             if token[0] not in b"(<":
-                shift = sum(map(pdf_number, token.split())) * size * stretch / 1000
+                shift = sum(map(pdf_number, token.split())) * size * stretch / 100_000
                 self.advance += shift if font.is_vertical else -shift
                 continue
-            glyphs = font.glyphs(
-                pdf_unescaped(token[1:-1]) if token[0] == 40 else pdf_hex(token[1:-1])
-            )
-            self.pdf.allowance.step(len(glyphs) // 4)
-            if word_space < 0:  # a space squeezed to nothing is how some writers kern
-                least = WORD_GAP * abs(size) - word_space - char_space
-                glyphs = [
-                    g._replace(text="") if g.is_space and g.width * abs(size) < least else g
-                    for g in glyphs
-                ]
-            # Wide character spacing may be how this writer makes its spaces.
-            for group in (
-                zip(glyphs) if char_space > WORD_GAP * abs(size) else [glyphs] if glyphs else ()
-            ):
-                texts, widths, spaces = zip(*group)
-                width = (
-                    sum(widths) * size + (len(group) - 1) * char_space + sum(spaces) * word_space
-                ) * stretch
-                start = origin * (scale / length) + self.advance * scale
-                self.runs.append(
-                    Run(start, start + width * scale, baseline, height, angle, "".join(texts))
-                )
-                self.advance += width + char_space * stretch
+            string = pdf_unescaped(token[1:-1]) if token[:1] == b"(" else pdf_hex(token[1:-1])
+            for text, width, gap in self._spans(font, string):
+                start = forwards * (origin + self.advance * length)
+                end = start + forwards * width * stretch / 100 * length
+                self.runs.append(Run(start, end, baseline, height, angle, text))
+                self.advance += (width + gap) * stretch / 100
+
+    def _spans(self, font: PdfFont, string: bytes) -> Iterator[tuple[str, float, float]]:
+        """The text, width and following gap of a string, or of each glyph if they stand apart."""
+        _, size, char_space, word_space, _, _ = self.state
+        glyphs, least = font.glyphs(string), WORD_GAP * abs(size)
+        char_space = -char_space if font.is_vertical else char_space
+        self.pdf.allowance.step(len(glyphs) // 4)
+        for at, glyph in enumerate(glyphs) if word_space < 0 else ():
+            # A space that is squeezed to nothing is how some writers kern.
+            if glyph.is_space and glyph.width * abs(size) + word_space + char_space < least:
+                glyphs[at] = glyph._replace(text="")
+        # Others make their spaces with wide character spacing.
+        for group in filter(None, zip(glyphs) if char_space > least else [glyphs]):
+            texts, widths, spaces = zip(*group)
+            spacing = (len(group) - 1) * char_space + sum(spaces) * word_space
+            yield "".join(texts), sum(widths) * size + spacing, char_space
 
     def open_mark(self, operands: list[Any]) -> None:
         properties = operands[-1] if len(operands) > 1 else {}
@@ -3021,25 +3018,27 @@ HAN_AND_KANA = "\u2e80-\u2fdf\u3001-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff01-\uff6
 COMPATIBILITY_FORMS = "[\u2e80-\u2fdf\ufb00-\ufdff\ufe10-\ufe4f\ufe70-\ufefc]+"
 
 
+def _is_overprint(run: Run, line: Sequence[Run]) -> bool:
+    """Whether a run is drawn again just beside itself, which is a way of making it bold."""
+    near = 0.3 * min(run.size / 2, run.end - run.start)
+    if not line or run.start >= line[-1].end - near:
+        return False
+    return any(run.text == old.text and abs(run.start - old.start) < near for old in line[-40:])
+
+
+def _is_on_line(run: Run, last: Run) -> bool:
+    drop = abs(run.baseline - last.baseline)
+    return run.angle == last.angle and drop <= 0.55 * max(run.size, last.size)
+
+
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
     """Runs in the order that they were drawn, which is how writers give the reading order."""
     line: list[Run] = []
     for run in runs:
-        if line and (
-            run.angle != line[-1].angle
-            or abs(run.baseline - line[-1].baseline) > 0.55 * max(run.size, line[-1].size)
-        ):
+        if line and not _is_on_line(run, line[-1]):
             yield line
             line = []
-        # Text drawn again just beside itself is a way of making it bold.
-        near = 0.3 * min(run.size / 2, run.end - run.start)
-        if run.text and not (
-            line
-            and run.start < line[-1].end - near
-            and any(
-                run.text == old.text and abs(run.start - old.start) < near for old in line[-40:]
-            )
-        ):
+        if run.text and not _is_overprint(run, line):
             line.append(run)
     if line:
         yield line
@@ -3178,11 +3177,7 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None]) -> Pag
     # In a line that is largely unmapped, what seems to be mapped is chance.
     sound = [line for line in shown if line.count(UNMAPPED) <= 0.4 * len(line)]
     lines = [" ".join(line.replace(UNMAPPED, " ").split()) for line in sound + typed]
-    lines = [
-        line
-        for line in lines
-        if line and line.replace("\xad", "").replace("\u200b", "").isprintable() or len(line) > 20
-    ]
+    lines = list(filter(None, lines))
     if sum(map(len, sound)) < sum(map(len, shown)) / 2:
         return Page(lines, "its fonts do not say what their glyphs mean")
     return Page(lines, "no text layer (a scan?)" if reader.has_image and not lines else "")
@@ -4554,11 +4549,12 @@ class Index:
 
     def pages_without_links(self, inbound: bool, outbound: bool) -> list[str]:
         """The documents, images aside, that no other file links to, or that link to no other."""
-        ends = ["dest = id AND +source != id"] * inbound + [
-            "source = id AND +dest > 0 AND +dest != id"
-        ] * outbound
-        tests = "".join(f" AND NOT EXISTS (SELECT 1 FROM link WHERE {end})" for end in ends)
-        return sorted(self.column(f"SELECT path FROM file WHERE kind NOT IN ('', 'image'){tests}"))
+        query = """
+            SELECT path FROM file WHERE kind NOT IN ('', 'image')
+            AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE dest = id AND +source != id))
+            AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE source = id
+                AND +dest > 0 AND +dest != id))"""
+        return sorted(self.column(query, inbound, outbound))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
         """The files that have a link with one of some name keys."""
@@ -4989,15 +4985,15 @@ def now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{micros:06}+00:00"
 
 
+def _is_wide(head: bytes) -> bool:
+    """Whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
+    return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
+
+
 def log_lines(vault: Vault) -> list[bytes]:
-    """The log's lines. One that an editor saved in another encoding is read as well."""
     data = vault.read(LOG_FILE) or b""
-    codec, bom = detect_encoding(data[:64])
-    data = data[len(bom) :]
-    if codec.startswith(("utf-16", "utf-32")) and (
-        bom or data.strip(b"\0")[:1] == b"{" and b"\0" in data[:2]
-    ):
-        data = data.decode(codec, "replace").encode()
+    data = decode(data).encode() if _is_wide(data[:4]) else data
+    data = data[3:] if data.startswith(b"\xef\xbb\xbf") else data
     return [line for line in data.splitlines() if line.strip()]
 
 
@@ -5039,30 +5035,32 @@ def log_bytes(lines: Iterable[bytes]) -> bytes:
     return b"".join(line + b"\n" for line in lines)
 
 
+def _append_line(location: str, line: bytes) -> bool:
+    """False if the log's encoding does not allow it. A torn line is left on a line of its own."""
+    with open(location, "a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if _is_wide(file.read(4)):
+            return False
+        file.seek(max(0, size - 1))
+        data = log_bytes([line] if file.read() in (b"", b"\n") else [b"", line])
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise
+    return True
+
+
 def append_records(vault: Vault, records: Sequence[Json]) -> None:
-    """Add to the log and flush it to disk. All of the records are saved, or none."""
+    """Add to the log and flush it. A batch goes through a new file, so all is saved or nothing."""
     lines = list(map(encode_record, records))
     with vault.lock():
-        location = vault.writable(LOG_FILE)
-        with open(location, "a+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - 2))
-            tail = file.read()
-            # A torn line is left on a line of its own. A batch, or a log that is not
-            # in UTF-8, goes through a new file, which takes the old one's place at once.
-            if len(lines) == 1 and b"\0" not in tail:
-                data = b"\n" * (tail[-1:] not in (b"", b"\n")) + log_bytes(lines)
-                try:
-                    while data:
-                        data = data[file.write(data) :]
-                    os.fsync(file.fileno())
-                except OSError:
-                    file.truncate(size)
-                    raise
-                lines = []
-        if lines:
+        if len(lines) > 1 or not _append_line(vault.writable(LOG_FILE), lines[0]):
             vault.write(LOG_FILE, log_bytes(log_lines(vault) + lines))
-        sync_folder(os.path.dirname(location))
+        sync_folder(vault.on_disk(STATE_FOLDER))
 
 
 # ---- Records and their pins ----------------------------------------------------------------------
@@ -5647,28 +5645,17 @@ def parse_query(text: str) -> Query:
 
 def files_with_phrase(index: Index, phrase: str) -> set[int]:
     """The files whose name or text has a phrase, whatever its case and spacing."""
-    words = [words_of_run(run)[0] for run in runs_of(phrase)]
-    files = (
-        index.files_by_id(index.holders(words[:MAX_QUERY_TERMS], as_prefix=True)).values()
-        if words
-        else index.files()
-    )
-    wanted = fold(phrase)
+    wanted, words = fold(phrase), [words_of_run(run)[0] for run in runs_of(phrase)]
 
     def has_phrase(file: File) -> bool:
-        text = fold(
-            "\n".join(
-                [
-                    stem_of(file.path),
-                    *index.labels(file.id),
-                    file.title,
-                    index.document(file).text,
-                ]
-            )
-        )
+        names = stem_of(file.path), file.title, *index.labels(file.id)
+        text = fold("\n".join([*names, index.document(file).text]))
         return wanted in text or (" " in wanted and wanted in " ".join(text.split()))
 
-    return {file.id for file in files if has_phrase(file)}
+    if not words:
+        return {file.id for file in index.files() if has_phrase(file)}
+    holders = index.files_by_id(index.holders(words[:MAX_QUERY_TERMS], as_prefix=True))
+    return {file.id for file in holders.values() if has_phrase(file)}
 
 
 def allowed_files(index: Index, filters: Sequence[tuple[str, str]]) -> set[int] | None:
@@ -5730,6 +5717,15 @@ def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict
     return found
 
 
+def _suffixed_relatives(index: Index, word: str) -> dict[str, float]:
+    stem = index.stems([word])[0] if word.isascii() else ""
+    start = word[: min(4, max(2, len(stem) - 1))] if stem else word[:3]
+    found = {other: _likeness(word, other) for other in index.words_starting(start)}
+    forms = [x for x in found if stem and x.startswith(stem[:-1]) and len(x) <= 2 * len(stem) + 2]
+    found.update((form, SAME_STEM) for form, its in zip(forms, index.stems(forms)) if its == stem)
+    return {other: weight for other, weight in found.items() if weight or other == word}
+
+
 def relatives(index: Index, word: str) -> dict[str, float]:
     """The indexed words that count towards a query word. `x*` is every word that starts with x."""
     if is_unspaced(word):
@@ -5740,23 +5736,12 @@ def relatives(index: Index, word: str) -> dict[str, float]:
         return dict.fromkeys(index.frequencies([word]), 1.0)
     if "\u05d0" <= word < "\u0700":
         found = _prefixed_relatives(index, word, ["", *PROCLITICS[ord(word[0]) >> 8].split()])
-        counts = index.frequencies(found)
     else:
-        stem = index.stems([word])[0] if word.isascii() else word[:4]
-        counts = index.words_starting(word[: min(4, max(3, len(stem) - 1))])
-        found = {other: _likeness(word, other) for other in counts}
-        forms = [
-            other
-            for other in counts
-            if word.isascii() and other.startswith(stem[:-1]) and len(other) < len(stem) + 9
-        ]
-        found.update(
-            (other, SAME_STEM) for other, its in zip(forms, index.stems(forms)) if its == stem
-        )
-    found.update({word: 1.0} if word in found else {})
-    best = sorted(
-        filter(found.get, found), key=lambda other: (-found[other], -counts[other], other)
-    )
+        found = _suffixed_relatives(index, word)
+    if word in found:
+        found[word] = 1.0
+    counts = index.frequencies(found)
+    best = sorted(found, key=lambda other: (-found[other], -counts[other], other))
     return {other: found[other] for other in best[:MAX_RELATIVES]}
 
 
@@ -6089,9 +6074,8 @@ class Phrasing:
         for (first, match), (second, other) in zip(sequence, sequence[1:]):
             is_joined = match is other and not is_unspaced(first.word)
             reach, weight = (1, JOINED_WEIGHT) if is_joined else (NEAR_WORDS, NEAR_WEIGHT)
-            pairs += [(first, second, reach, weight * min(first.weight, second.weight))] * (
-                first is not second
-            )
+            if first is not second:
+                pairs.append((first, second, reach, weight * min(first.weight, second.weight)))
         return pairs
 
     def _best_passage(self, file: int) -> Passage:
@@ -6110,17 +6094,7 @@ class Phrasing:
             for passage, count in counts.items():
                 scores[passage] += 2 * term.weight * (count + named) / (count + named + 1) - base
         for first, second, reach, worth in self._neighbours:
-            after = (
-                {
-                    at - gap
-                    for at, _ in second.places(file)
-                    for gap in range(-(reach > 1), reach + 1)
-                    if gap
-                }
-                if first.places(file)
-                else ()
-            )
-            near = [at for at, _ in first.places(file) if at in after]
+            near = _followed_by(first.places(file), second.places(file), reach)
             self.documents[file] += worth * saturated(len(near))
             for passage in {at // step - back for at in near for back in (0, 1)}:
                 scores[passage] += worth
@@ -6222,6 +6196,13 @@ class Phrasing:
             "feedback": round(self.feedback.get(file, 0.0), 2),
             "terms": terms,
         }
+
+
+def _followed_by(first: Places, second: Places, reach: int) -> list[int]:
+    """Where one term has the other within reach after it or, if the reach is loose, before."""
+    gaps = [1] if reach == 1 else [-1, *range(1, reach + 1)]
+    starts = {at - gap for at, _ in second for gap in gaps} if first else set()
+    return [at for at, _ in first if at in starts]
 
 
 def _having(terms: Sequence[Term]) -> Collection[int]:
@@ -7118,16 +7099,16 @@ def _contradictions(memory: Memory) -> Iterator[Finding]:
 
 def _unlinked(memory: Memory, inbound: bool) -> Iterator[Finding]:
     for path in unlinked_pages(memory, inbound, outbound=not inbound):
-        if (
-            extension_of(path) == ".md"
-            and stem_of(path).lower() not in SIGNPOST_PAGES
-            and not is_raw(path)
-        ):
+        if extension_of(path) == ".md" and is_content_page(path):
             yield Finding(path, 1, "no page links here" if inbound else "links to no other page")
 
 
 def is_raw(path: str) -> bool:
     return caseless(path).startswith("raw/")
+
+
+def is_content_page(path: str) -> bool:
+    return stem_of(path).lower() not in SIGNPOST_PAGES and not is_raw(path)
 
 
 def without_urls(text: str) -> str:
@@ -7235,25 +7216,18 @@ CHECKS = {
 
 
 def lint(memory: Memory, chosen: Sequence[str], skipped: Sequence[str]) -> Json:
-    for rule in set(chosen).union(skipped) - CHECKS.keys():
-        raise WikimapError(f"there is no rule {rule}; the rules are {', '.join(CHECKS)}", USAGE)
-    findings = [
-        {
-            "path": found.path,
-            "line": found.line,
-            "rule": rule,
-            "severity": check.severity,
-            "message": found.message,
-        }
-        for rule, check in CHECKS.items()
-        if rule in (chosen or CHECKS) and rule not in skipped
-        for found in sorted(check.find(memory))
-    ]
-    warnings = sum(finding["severity"] == "warning" for finding in findings)
+    unknown = [rule for rule in (*chosen, *skipped) if rule not in CHECKS]
+    if unknown:
+        raise WikimapError(f"no rule {unknown[0]}; the rules are {', '.join(CHECKS)}", USAGE)
+    findings = []
+    for rule, (severity, find) in CHECKS.items():
+        if rule in (chosen or CHECKS) and rule not in skipped:
+            found = sorted(find(memory))
+            findings += [{**each._asdict(), "rule": rule, "severity": severity} for each in found]
     return {
         "findings": findings,
         "counts": dict(Counter(finding["rule"] for finding in findings)),
-        "warnings": warnings,
+        "warnings": sum(finding["severity"] == "warning" for finding in findings),
     }
 
 
@@ -7729,7 +7703,7 @@ class WikiGraph(LinkGraph):
             if file.id in typed
         }
 
-    def _types_of(self, first: str, second: str) -> tuple[str, str]:
+    def types_of(self, first: str, second: str) -> tuple[str, str]:
         one, other = sorted((self.types.get(first, ""), self.types.get(second, "")))
         return one, other
 
@@ -7742,7 +7716,7 @@ class WikiGraph(LinkGraph):
             * len(self.sources.get(first, set()) & self.sources.get(second, set())),
             "neighbours": NEIGHBOUR_WEIGHT
             * math.fsum([1 / math.log(self.degree(path)) for path in common]),
-            "affinity": AFFINITY.get(self._types_of(first, second), OTHER_AFFINITY),
+            "affinity": AFFINITY.get(self.types_of(first, second), OTHER_AFFINITY),
         }
 
     def related(self, path: str) -> list[Json]:
@@ -7841,94 +7815,6 @@ class WikiGraph(LinkGraph):
             else "general"
         )
 
-    def _is_content(self, path: str) -> bool:
-        return stem_of(path).lower() not in SIGNPOST_PAGES and not is_raw(path)
-
-    def surprises(self) -> list[Json]:
-        """The links that one would least expect: across clusters, types, or from rim to hub."""
-        most = max(map(self.degree, self.files), default=0)
-        crossings = Counter(
-            frozenset((self.cluster_of[a], self.cluster_of[b])) for a, b in self.weights
-        )
-        found = []
-        for first, second in self.weights:
-            ends, types = (
-                frozenset((self.cluster_of[first], self.cluster_of[second])),
-                self._types_of(first, second),
-            )
-            low, high = sorted((self.degree(first), self.degree(second)))
-            reasons = []
-            if len(ends) == 2:
-                one, other = (
-                    self.clusters[self.cluster_of[path]].label for path in (first, second)
-                )
-                share = (
-                    "the only link" if crossings[ends] == 1 else f"one of {crossings[ends]} links"
-                )
-                reasons.append((3, f"{share} between the clusters “{one}” and “{other}”"))
-            if all(types) and types[0] != types[1]:
-                reasons.append(
-                    (
-                        2 if types in DISTANT_TYPES else 1,
-                        f"joins the types {types[0]} and {types[1]}",
-                    )
-                )
-            if low <= 2 and high >= max(4, most / 2):
-                reasons.append((2, "joins a page on the rim to a hub"))
-            score = sum(points for points, _ in reasons)
-            if score >= 3 and self._is_content(first) and self._is_content(second):
-                entry = {
-                    "a": first,
-                    "b": second,
-                    "score": score,
-                    "reason": "; ".join(text for _, text in reasons),
-                }
-                found.append(((-score, crossings[ends]), entry))
-        return [entry for _, entry in sorted(found, key=itemgetter(0))]
-
-    def insights(self) -> Json:
-        spans = {
-            path: len({self.cluster_of[other] for other in others})
-            for path, others in self.neighbours.items()
-            if self._is_content(path)
-        }
-        bridges = sorted(
-            (path for path in spans if spans[path] >= 3), key=lambda path: -spans[path]
-        )
-        isolated = sorted((path for path in spans if self.degree(path) <= 1), key=self.degree)
-        sparse = [cluster for cluster in self.clusters if cluster.sparse]
-        return {
-            "surprising": [
-                {**entry, "next": "read both; if the tie is real, save why with `edge add`"}
-                for entry in self.surprises()
-            ],
-            "bridges": [
-                {
-                    "path": path,
-                    "reason": f"its links reach {spans[path]} clusters",
-                    "next": "keep it current: readers cross between topics here",
-                }
-                for path in bridges
-            ],
-            "isolated": [
-                {
-                    "path": path,
-                    "reason": "one link" if self.degree(path) else "no links",
-                    "next": "find it neighbours with `suggest --doc`",
-                }
-                for path in isolated
-            ],
-            "sparse": [
-                {
-                    "label": c.label,
-                    "central": c.central,
-                    "reason": f"{len(c.docs)} pages with cohesion {c.cohesion:.3f}",
-                    "next": "link its pages to each other, or write an overview",
-                }
-                for c in sparse
-            ],
-        }
-
     def drawing(self, centre: File | None, depth: int) -> Json:
         """The nodes and edges of the whole graph, or of one page's neighbourhood."""
         if centre and centre.path not in self.files:
@@ -7944,6 +7830,73 @@ class WikiGraph(LinkGraph):
                 for (a, b), weight in self.weights.items()
                 if a in paths and b in paths
             ],
+        }
+
+
+class Insights:
+    """What stands out in the graph, each with its reason and a next step."""
+
+    def __init__(self, graph: WikiGraph) -> None:
+        self.graph = graph
+        self.pages = [path for path in graph.files if is_content_page(path)]
+        self._hub_degree = max([8, *map(graph.degree, graph.files)]) / 2
+        self._crossings = Counter(self._clusters_of(pair) for pair in graph.weights)
+
+    def _clusters_of(self, paths: Iterable[str]) -> frozenset[int]:
+        return frozenset(map(self.graph.cluster_of.__getitem__, paths))
+
+    def _oddities(self, pair: tuple[str, str]) -> Iterator[tuple[int, str]]:
+        """Why one would not expect a link, with points for each reason."""
+        graph, ends, types = self.graph, self._clusters_of(pair), self.graph.types_of(*pair)
+        if len(ends) == 2:
+            one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
+            count = self._crossings[ends]
+            share = "the only link" if count == 1 else f"one of {count} links"
+            yield 3, f"{share} between the clusters “{one}” and “{other}”"
+        if all(types) and types[0] != types[1]:
+            yield 2 if types in DISTANT_TYPES else 1, f"joins the types {types[0]} and {types[1]}"
+        low, high = sorted(map(graph.degree, pair))
+        if low <= 2 and high >= self._hub_degree:
+            yield 2, "joins a page on the rim to a hub"
+
+    def surprising(self) -> list[Json]:
+        found = []
+        for pair in self.graph.weights:
+            oddities = list(self._oddities(pair)) if all(map(is_content_page, pair)) else []
+            score, reason = sum(points for points, _ in oddities), "; ".join(x for _, x in oddities)
+            if score >= 3:
+                entry = {"a": pair[0], "b": pair[1], "score": score, "reason": reason}
+                found.append(((-score, self._crossings[self._clusters_of(pair)]), entry))
+        return [entry for _, entry in sorted(found, key=itemgetter(0))]
+
+    def bridges(self) -> list[Json]:
+        spans = {path: len(self._clusters_of(self.graph.neighbours[path])) for path in self.pages}
+        paths = sorted((path for path in spans if spans[path] >= 3), key=lambda path: -spans[path])
+        return [
+            {"path": path, "reason": f"its links reach {spans[path]} clusters"} for path in paths
+        ]
+
+    def isolated(self) -> list[Json]:
+        degree = self.graph.degree
+        paths = sorted((path for path in self.pages if degree(path) <= 1), key=degree)
+        return [{"path": path, "reason": plural(degree(path), "link")} for path in paths]
+
+    def sparse(self) -> Iterator[Json]:
+        for label, cohesion, is_sparse, central, docs in self.graph.clusters:
+            if is_sparse:
+                reason = f"{len(docs):,} pages with cohesion {cohesion:.3f}"
+                yield {"label": label, "central": central, "reason": reason}
+
+    def report(self) -> Json:
+        kinds = {
+            "surprising": (self.surprising(), "read both; if the tie is real, `edge add` why"),
+            "bridges": (self.bridges(), "keep it current: readers cross between topics here"),
+            "isolated": (self.isolated(), "find it neighbours with `suggest --doc`"),
+            "sparse": (self.sparse(), "link its pages to each other, or write an overview"),
+        }
+        return {
+            kind: [{**entry, "next": step} for entry in found]
+            for kind, (found, step) in kinds.items()
         }
 
 
@@ -8794,27 +8747,19 @@ def _summary_lines(
     index: Index, files: Sequence[File], folder: str, room: float
 ) -> tuple[list[str], int]:
     """Folders in half of the room, then the most linked notes; and how many notes those are."""
-    groups = folder_groups(
-        [file.path for file in files], int(room / 130), len(folder.split("/")) * bool(folder)
-    )
-    rows = fitting(
-        (
-            f"  {name or './'} ({len(groups[name])})"
-            for name in sorted(groups, key=lambda name: -len(groups[name]))
-        ),
-        room / 2 - 40,
-    )
-    lines = ["Folders:", *sorted(rows)] + [f"  … {len(groups) - len(rows)} smaller folders"] * (
-        len(rows) < len(groups)
-    )
+    depth = folder.count("/") + 1 if folder else 0
+    groups = folder_groups([file.path for file in files], int(room / 130), depth)
+    largest = sorted(groups, key=lambda name: -len(groups[name]))
+    rows = fitting((f"  {name or './'} ({len(groups[name])})" for name in largest), room / 2 - 40)
+    lines = ["Folders:", *sorted(rows)]
+    if len(rows) < len(groups):
+        lines.append(f"  … {len(groups) - len(rows)} smaller folders")
+    lines.append("Most linked:")
     inbound = Counter(dest for _, dest in index.link_pairs())
     ranked = sorted(files, key=lambda file: -inbound[file.id])
-    notes = (
-        f"  {_note_line(file, '')}" + f" ← {inbound[file.id]}" * bool(inbound[file.id])
-        for file in ranked
-    )
-    kept = fitting(chain(lines, ["Most linked:"], notes), room)
-    return kept, max(0, len(kept) - len(lines) - 1)
+    notes = (f"  {_note_line(file, '')} ← {inbound[file.id]}" for file in ranked)
+    kept = fitting(chain(lines, notes), room)
+    return kept, max(0, len(kept) - len(lines))
 
 
 # ==================================================================================================
@@ -9019,11 +8964,8 @@ def _remove_artifact(vault: Vault, path: str) -> None:
     import shutil
 
     folder, name = posixpath.split(path)
-    if (
-        name not in (GRAPHIFY_FOLDER, GRAPHIFY_IGNORE)
-        and posixpath.basename(folder) != GRAPHIFY_FOLDER
-        or name in ("", ".", "..")
-    ):
+    is_inside = posixpath.basename(folder) == GRAPHIFY_FOLDER and name not in ("", ".", "..")
+    if not is_inside and name not in (GRAPHIFY_FOLDER, GRAPHIFY_IGNORE):
         raise WikimapError(f"{path} is no artifact of graphify; delete {JOURNAL_FILE}")
     location = os.path.join(vault.writable(folder) if folder else vault.root, name)
     if os.path.isdir(location) and not os.path.islink(location):
@@ -9738,7 +9680,7 @@ def plan_migration(memory: Memory, graph: str | None, skip_import: bool) -> tupl
         names = sorted(os.listdir(vault.on_disk(path))) if path.endswith(GRAPHIFY_FOLDER) else []
         doomed = [f"{path}/{name}" for name in names if name != GRAPHIFY_ANSWERS]
         removals += doomed if GRAPHIFY_ANSWERS in names else [path]
-        kept += [f"{path}/{GRAPHIFY_ANSWERS}"] * (GRAPHIFY_ANSWERS in names)
+        kept += [f"{path}/{name}" for name in names if name == GRAPHIFY_ANSWERS]
         if "graph.json" in names or (doomed and not graph):
             graphs.append(vault.on_disk(f"{path}/graph.json"))
     records: dict[tuple[str, ...], Json] = {}
@@ -10205,40 +10147,31 @@ def set_hook(vault: Vault, wanted: bool) -> list[Step]:
     moved aside, and called from ours.
     """
     repository = find_repository(vault.root)
-    path, root = (
-        os.path.join(repository.hooks, "post-commit"),
-        "./" + os.path.relpath(vault.root, repository.top).replace(os.sep, "/"),
-    )
+    path = os.path.join(repository.hooks, "post-commit")
+    root = "./" + os.path.relpath(vault.root, repository.top).replace(os.sep, "/")
     start, end = (f"# wikimap:{mark} {json.dumps(root)}\n" for mark in ("start", "end"))
     old = (read_file(path) or b"").decode("utf-8", "surrogateescape")
     text = pattern(PEER_HOOK).sub("", re.sub(f"(?s){re.escape(start)}.*?{re.escape(end)}", "", old))
     if not wanted:
         return _without_hook(path, text) if text != old else []
+    is_script = pattern(SHELL_SHEBANG).match(text) and not os.path.islink(path)
+    is_enabled = text != old or os.access(path, os.X_OK)
     steps = []
-    is_editable = (
-        pattern(SHELL_SHEBANG).match(text)
-        and not os.path.islink(path)
-        and (text != old or os.access(path, os.X_OK))
-    )
-    if os.path.lexists(path) and not is_editable:
-        if os.path.lexists(path + DISPLACED_HOOK):
-            raise WikimapError(f"{path}{DISPLACED_HOOK} is in the way; merge it with {path} first")
-        os.rename(path, path + DISPLACED_HOOK)
-        steps, text = (
-            [Step(path + DISPLACED_HOOK, "your hook is now here, and ours calls it")],
-            CHAINING_HOOK,
-        )
+    if os.path.lexists(path) and not (is_script and is_enabled):
+        steps.append(_displace_hook(path))
+        text = CHAINING_HOOK
     shebang, _, rest = (text or NEW_HOOK).partition("\n")
     script = f"{shebang}\n{start}{_hook_command(repository, root)}\n{end}{rest}"
+    mode = None if os.access(path, os.X_OK) else 0o755
     with vault.lock():  # which also marks the folder as a vault
-        return [
-            *steps,
-            _put(
-                path,
-                script.encode("utf-8", "surrogateescape"),
-                None if os.access(path, os.X_OK) else 0o755,
-            ),
-        ]
+        return [*steps, _put(path, script.encode("utf-8", "surrogateescape"), mode)]
+
+
+def _displace_hook(path: str) -> Step:
+    if os.path.lexists(path + DISPLACED_HOOK):
+        raise WikimapError(f"{path}{DISPLACED_HOOK} is in the way; merge it with {path} first")
+    os.rename(path, path + DISPLACED_HOOK)
+    return Step(path + DISPLACED_HOOK, "your hook is now here, and ours calls it")
 
 
 def _without_hook(path: str, rest: str) -> list[Step]:
@@ -10705,13 +10638,11 @@ def show_context(reply: Json, args: Arguments) -> Iterator[str]:
 
 
 def show_outline(reply: Json, args: Arguments) -> Iterator[str]:
-    yield f"{reply['path']} ({reply['chars']:,} characters)" + f": {reply['problem']}" * bool(
-        reply["problem"]
-    )
+    problem = f": {reply['problem']}" if reply["problem"] else ""
+    yield f"{reply['path']} ({reply['chars']:,} characters){problem}"
     for section in reply["sections"]:
-        yield "  " * max(0, section["level"] - 1) + "{heading}  {line}-{end} ({chars:,})".format(
-            **section
-        )
+        indent = "  " * max(0, section["level"] - 1)
+        yield indent + "{heading}  {line}-{end} ({chars:,})".format(**section)
     yield from more(reply)
 
 
@@ -10766,16 +10697,15 @@ def run_note_add(session: Session, args: Arguments) -> Json:
         return [note_record(session.memory, fields, session.documents(texts_of(fields, "sources")))]
 
     missing = [name for name in ("insight", "sources") if not getattr(args, name)]
-    missing += ["question"] * (args.question is None and not args.answers and not args.supersedes)
+    if args.question is None and not args.answers and not args.supersedes:
+        missing.append("question")
     if missing and not args.batch:
         raise WikimapError(f"note add needs --{' and --'.join(missing)}", USAGE)
     records = session.batch(build)
     replaced = [(old, new["key"]) for new in records for old in new.get("supersedes", ())]
     session.save(records + [amendment(old, replaced_by=new) for old, new in replaced])
-    keys, pinned = (
-        [record["key"] for record in records],
-        sum(len(record["sources"]) for record in records),
-    )
+    keys = [record["key"] for record in records]
+    pinned = sum(len(record["sources"]) for record in records)
     what = f"{len(keys)} notes saved" if args.batch else f"note {keys[0]} saved"
     return {"key": keys[0], "keys": keys, "text": f"{what} ({plural(pinned, 'source')} pinned)"}
 
@@ -10865,7 +10795,8 @@ def _by_topic(session: Session, entries: list[Json]) -> list[Json]:
 
 def _under_topics(entries: Iterable[Json], show: Callable[[Json], Iterable[str]]) -> Iterator[str]:
     for topic, group in groupby(entries, lambda entry: entry.get("topic")):
-        yield from [f"## {topic}"] * bool(topic)
+        if topic:
+            yield f"## {topic}"
         yield from chain.from_iterable(map(show, group))
 
 
@@ -10906,8 +10837,10 @@ def run_notes(session: Session, args: Arguments) -> Json:
 
 def _listing_end(reply: Json, noun: str, hidden_as: str) -> Iterator[str]:
     yield from more(reply) if reply[noun] else [f"no {noun}"]
-    yield from [f"{reply['hidden']} {hidden_as}; --all shows them"] * bool(reply["hidden"])
-    yield from [f"pruned {reply.get('pruned')} stale {noun}"] * bool(reply.get("pruned"))
+    if reply["hidden"]:
+        yield f"{reply['hidden']} {hidden_as}; --all shows them"
+    if reply.get("pruned"):
+        yield f"stale {noun} pruned: {reply['pruned']}"
 
 
 def show_notes(reply: Json, args: Arguments) -> Iterator[str]:
@@ -10947,7 +10880,8 @@ def show_questions(reply: Json, args: Arguments) -> Iterator[str]:
     def lines(question: Json) -> Iterator[str]:
         status = " ".join([question["status"], *question["answered_by"]])
         yield f"{question['key']} [{status}] {question['created'][:10]} {question['question']}"
-        yield from [indented(one_line(question["detail"]))] * bool(question["detail"])
+        if question["detail"]:
+            yield indented(one_line(question["detail"]))
 
     yield from _under_topics(reply["questions"], lines)
     yield from _listing_end(reply, "questions", "answered or buried")
@@ -11035,9 +10969,8 @@ def run_embed_status(session: Session, args: Arguments) -> Json:
 
 
 def show_embed_status(reply: Json, args: Arguments) -> Iterator[str]:
-    yield "embedded: {embedded:,} of {total_docs:,} documents".format(
-        **reply
-    ) + f" ({reply['dims']} dimensions)" * bool(reply["dims"])
+    size = f" ({reply['dims']} dimensions)" if reply["dims"] else ""
+    yield "embedded: {embedded:,} of {total_docs:,} documents".format(**reply) + size
     yield from titled("stale", reply["stale"]) + titled("missing", reply["missing"]) + more(reply)
 
 
@@ -11187,7 +11120,7 @@ def show_clusters(reply: Json, args: Arguments) -> Iterator[str]:
 
 
 def run_insights(session: Session, args: Arguments) -> Json:
-    insights = WikiGraph(session.memory).insights()
+    insights = Insights(WikiGraph(session.memory)).report()
     return capped(
         {**insights, "counts": {key: len(found) for key, found in insights.items()}},
         args,
@@ -11233,7 +11166,7 @@ def show_lint(reply: Json, args: Arguments) -> Iterator[str]:
     yield from map(_finding_line, reply["findings"])
     yield from more(reply, "-n 0 shows all, and --rule picks a rule")
     counts = ", ".join(f"{rule} {count:,}" for rule, count in reply["counts"].items())
-    yield f"{plural(reply['warnings'], 'warning')}" + f" (all findings: {counts})" * bool(counts)
+    yield plural(reply["warnings"], "warning") + (f" (all findings: {counts})" if counts else "")
 
 
 def run_sources(session: Session, args: Arguments) -> Json:
@@ -12087,7 +12020,7 @@ class McpServer:
 
     def __init__(self, args: Arguments) -> None:
         root, is_known = find_root(args.root)
-        self.roots = unique([root] * is_known + [find_root(folder)[0] for folder in args.vault])
+        self.roots = unique([*([root] if is_known else []), *(find_root(x)[0] for x in args.vault)])
         if not self.roots:
             raise WikimapError(
                 "no vault here or above; start the server as `wikimap mcp --root FOLDER`"
@@ -12270,27 +12203,17 @@ def _usage_error(command: Command | None, problem: str) -> WikimapError:
 
 
 def _named_option(word: str, command: Command | None) -> tuple[Option | None, str | None]:
-    """The option that a word names, and its value if that is attached (--n=5, -n5)."""
-    options = {
-        name: o
-        for o in (*GLOBAL_OPTIONS, *(command.options if command else ()))
-        if not o.is_positional
-        for name in o.names.split()
-    }
+    """The option that a word names or begins, and its value if that is attached (--x=5, -n5)."""
+    offered = *GLOBAL_OPTIONS, *(command.options if command else ())
+    options = {name: option for option in offered for name in option.names.split()}
     name, equals, value = word.partition("=")
-    starts = unique(
-        option
-        for other, option in options.items()
-        if len(name) > 2 and name.startswith("--") and other.startswith(name)
-    )
-    if name in options or len(starts) == 1:
-        return options.get(name) or starts[0], value if equals else None
+    begun = {options[full] for full in options if name[2:] and full.startswith(name)}
+    if name in options or len(begun) == 1:
+        return options.get(name) or begun.pop(), value if equals else None
     short = options.get(word[:2])
-    return (
-        (short, word[2:])
-        if short and short.form == "number" and word[2:].isdigit()
-        else (None, None)
-    )
+    if short and short.form == "number" and word[2:].isdigit():
+        return short, word[2:]
+    return None, None
 
 
 def _take_value(
