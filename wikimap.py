@@ -4065,12 +4065,14 @@ def _weight(job: Job) -> int:
     return job.size // (50 if extension in IMAGE_EXTENSIONS else 1) if extension in FORMATS else 0
 
 
-def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Neighbours share their words, which a worker then knows; so large builds batch more."""
+    scale = min(4, 1 + sum(map(_weight, jobs)) // (16 * BATCH_BYTES))
     batch, total = [], 0
     for job in jobs:
         batch.append(job)
         total += _weight(job)
-        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES:
+        if len(batch) >= scale * BATCH_FILES or total >= scale * BATCH_BYTES:
             yield batch
             batch, total = [], 0
     yield from [batch] if batch else []
@@ -4108,7 +4110,7 @@ def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
         with no_workers, ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
             running: deque[Any] = deque()
             while batches:  # only a few at a time, so that memory stays bounded
-                for batch in islice(batches, len(running), 4 * workers):
+                for batch in islice(batches, len(running), 2 * workers + 1):
                     running.append(pool.submit(prepare_batch, root, batch))
                 yield running.popleft().result()
                 batches.popleft()
