@@ -4262,6 +4262,8 @@ class Index:
 
     def close(self) -> None:
         self.db.close()
+        if "_stemmer" in vars(self):
+            self._stemmer.close()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
