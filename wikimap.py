@@ -3639,7 +3639,8 @@ class Walk:
             git = git + git_rules(self._vault.read_lines(folder + ".gitignore"), folder)
         self._drop_unwanted(folder, entries, git)
         files, follow = self.files, self._vault.settings.follow_symlinks
-        for name, entry in sorted(entries.items()) if follow else entries.items():
+        for name in sorted(entries) if follow else list(entries):
+            entry = entries.pop(name)  # with its stat result, so that the memory is used again
             try:
                 if (follow or not entry.is_symlink()) and entry.is_file():
                     status = entry.stat()
@@ -3672,11 +3673,12 @@ class Walk:
         if folder.endswith(".agents/skills/"):  # where `install --project` puts our own
             for name in SKILL_NAMES:
                 entries.pop(name, None)
-        if well_formed("".join(entries)) != "".join(entries):
+        names = "".join(entries)
+        if well_formed(names) != names:
             for name in [name for name in entries if well_formed(name) != name]:
                 self.unreadable.append((folder + well_formed(name), "the name is not UTF-8"))
                 del entries[name]
-        built = BUILD_FOLDERS if entries.keys() & MANIFESTS else frozenset()
+        built = BUILD_FOLDERS if any(name in entries for name in MANIFESTS) else frozenset()
         for name in list(entries) if self._rules or git or built else ():
             is_folder = (
                 os.path.isdir(entries[name])
@@ -6282,7 +6284,7 @@ def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
 
-EXCERPT_CHARS = 490  # for each result on average; the likelier a result, the larger its share
+EXCERPT_CHARS = 510  # for each result on average; the likelier a result, the larger its share
 MIN_EXCERPT_CHARS, MAX_EXCERPT_CHARS = 40, 3000
 SHARE_POWER = 8  # a result with 0.9 of the best score is under half as likely
 EXCERPT_LINE_CHARS = 240  # a longer line is taken sentence by sentence
