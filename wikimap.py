@@ -8419,9 +8419,10 @@ def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) 
 
 # ---- Context -------------------------------------------------------------------------------------
 
-CONTEXT_DOCUMENTS = 7
+CONTEXT_DOCUMENTS = 9
+SCRAP_CHARS = 20
 CONTEXT_FRAME = 140  # characters for what surrounds the pieces of a reply
-EXCERPT_SHARE = 0.8  # of the budget goes to excerpts before any section is made whole
+EXCERPT_SHARE = 0.85  # of the budget goes to excerpts before any section is made whole
 
 
 class ContextBuilder:
@@ -8502,13 +8503,10 @@ def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json
     room = min(builder.left, 4 * DEFAULT_BUDGET)
     files = ranking.best(max(1, min(CONTEXT_DOCUMENTS, int(room) // 600)))
     shares = excerpt_shares([ranking.scores[file.id] for file in files], EXCERPT_SHARE * room)
-    blocks = [
-        (file, block)
-        for file, share in zip(files, shares)
-        for block in Excerpter(index, file, ranking).blocks(share, CONTEXT_LINES)
-    ]
-    for file, block in blocks:
-        builder.add_block(file, block)
+    for file, share in zip(files, shares):
+        for place, block in enumerate(Excerpter(index, file, ranking).blocks(share, CONTEXT_LINES)):
+            if not place or len(block.text) > SCRAP_CHARS:  # a scrap is not worth citing
+                builder.add_block(file, block)
     omitted += builder.make_whole()
     for file in _linked_from(index, builder.pieces(), ranking):
         for block in Excerpter(index, file, ranking).blocks(0, 0):
