@@ -787,6 +787,9 @@ class UpdateTest(VaultTest):
         self.write({"a.md": DOC.replace("quokka", "wombat")})
         with mock.patch.object(wikimap, "Walk", return_value=frozen):
             self.assertEqual(self.hits("wombat"), ["a.md"])
+            self.write({"a.md": DOC})
+            with mock.patch.multiple(wikimap, BACKGROUND_FILES=1, worker_count=lambda: 2):
+                self.assertEqual(self.hits("quokka"), ["a.md"])
 
     def test_the_check_beside_a_search_misses_nothing(self):
         self.write({"a.md": DOC})

@@ -4379,8 +4379,9 @@ class Index:
             "SELECT path, problem FROM file WHERE problem != '' ORDER BY path"
         ).fetchall()
 
-    def stamps(self) -> dict[str, tuple[int, int, int]]:
-        return {row[0]: row[1:] for row in self.db.execute("SELECT * FROM seen")}
+    def stamps(self, since: int | None = None) -> dict[str, tuple[int, int, int]]:
+        query = "SELECT * FROM seen WHERE ? IS NULL OR mtime >= ? OR ctime >= ?"
+        return {row[0]: row[1:] for row in self.db.execute(query, (since,) * 3)}
 
     def stamp(self, path: str) -> Any:
         return self.db.execute(
@@ -4670,19 +4671,29 @@ def check_in_background(index: Index) -> Callable[[], bool] | None:
     if index.file_count() < BACKGROUND_FILES or worker_count() < 2:
         return None
     patterns, listing = json.loads(index.state("patterns")), index.state("listing")
-    horizon = index.checked_at() - RACY_NS
+    began = time.time_ns()
     try:
         child = os.fork()
     except OSError:
         return None
     if not child:
-        is_current = False
+        is_same = False
         try:
-            walk = Walk(index.vault, patterns)
-            is_current = walk.digest() == listing and not walk.changed_since(horizon)
+            is_same = Walk(index.vault, patterns).digest() == listing
         finally:
-            os._exit(not is_current)
-    return lambda: os.waitpid(child, 0)[1] == 0
+            os._exit(not is_same)
+
+    def is_current() -> bool:
+        try:
+            young = index.stamps(since=index.checked_at() - RACY_NS)
+            has_hidden = any(_has_hidden_change(index, *each) for each in young.items())
+        finally:
+            is_same = os.waitpid(child, 0)[1] == 0
+        if young and is_same and not has_hidden:
+            index.mark_checked(began)
+        return is_same and not has_hidden
+
+    return is_current
 
 
 def _has_hidden_change(index: Index, path: str, stamp: tuple[int, int, int]) -> bool:
@@ -10249,6 +10260,7 @@ class Session:
         except (OSError, sqlite3.OperationalError) as error:
             if is_damage(error) or not os.access(self.vault.root, os.R_OK):
                 raise
+            self._finish_check()
             self.close()
             self.vault.notices.append(
                 f"cannot save the index ({describe(error)}), so this answer took longer"
@@ -10261,14 +10273,18 @@ class Session:
             refresh(index, progress=show_progress)
         return Memory(index)
 
+    def _finish_check(self) -> bool:
+        """Whether the check on another core, if there is one, finds the index current."""
+        check, self._check, self._may_check_later = self._check, None, False
+        return not check or check()
+
     def beside_check(self, query: Callable[[], T]) -> T:
         """Answer while another core checks the files; and again, if they turn out to differ."""
         self._may_check_later = not self.args.no_refresh
         try:
             reply = query()
         finally:
-            check, self._check, self._may_check_later = self._check, None, False
-            is_current = not check or check()
+            is_current = self._finish_check()
         if is_current:
             return reply
         self.close()
