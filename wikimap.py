@@ -546,7 +546,8 @@ def is_telling(word: str) -> bool:
     )
 
 
-def shared_prefix(first: str, second: str) -> int:
+def shared_prefix(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many characters, or items, two sequences begin with in common."""
     length = 0
     for one, other in zip(first, second):
         if one != other:
@@ -4126,7 +4127,7 @@ def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
 def _connect(location: str, mode: str = "rwc") -> sqlite3.Connection:
     path = location.replace("%", "%25").replace("?", "%3f").replace("#", "%23").replace(os.sep, "/")
     uri = f"file://{'' if path.startswith('/') else '/'}{path}?mode={mode}"
-    return sqlite3.connect(uri, LOCK_WAIT_SECONDS, isolation_level=None, uri=True)
+    return sqlite3.connect(uri, timeout=LOCK_WAIT_SECONDS, isolation_level=None, uri=True)
 
 
 def _is_ours(db: sqlite3.Connection) -> bool:
@@ -9079,8 +9080,9 @@ def reaches(found: Resolution | None, path: str) -> bool:
 
 
 def relative_path(source: str, dest: str) -> str:
+    """The way from a file's folder to a path. posixpath.relpath would ask the current folder."""
     here, there = source.split("/")[:-1], dest.split("/")
-    shared = len(os.path.commonprefix([here, there]))
+    shared = shared_prefix(here, there)
     return "/".join([".."] * (len(here) - shared) + there[shared:]) or "."
 
 

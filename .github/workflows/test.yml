@@ -8,7 +8,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-22.04, macos-latest, windows-latest]
-        python: ["3.8", "3.x"]
+        python: ["3.8", "3.15", "3.x"]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
@@ -16,3 +16,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python tests.py
+        env:
+          PYTHONWARNINGS: error
