@@ -10,6 +10,7 @@ import ast
 import base64
 import contextlib
 import errno
+import faulthandler
 import hashlib
 import io
 import json
@@ -19,6 +20,7 @@ import re
 import shlex
 import shutil
 import sqlite3
+import string
 import struct
 import subprocess
 import sys
@@ -362,6 +364,48 @@ class MarkdownTest(unittest.TestCase):
                 for link in document.links:
                     if not link.quote and not set("%\\") & set(text):
                         self.assertEqual(text[link.start : link.end], link.target, text)
+
+
+class AmbiguityTest(VaultTest):
+    """A pattern that can read a text in many ways never ends on a long one that does not match."""
+
+    def setUp(self):
+        super().setUp()
+        faulthandler.dump_traceback_later(300, exit=True)  # a hang then names its pattern
+        self.addCleanup(faulthandler.cancel_dump_traceback_later)
+
+    def test_apostrophes_after_an_open_angle_bracket(self):
+        self.write({"a.md": "In src, while i<n.\n" + "It's so. a='b\n" * 90 + "[[b]]", "b.md": ""})
+        self.assertEqual(self.targets("a.md"), ["b.md"])
+
+    def test_quotes_in_a_tag(self):
+        page = """<img alt=it's src="a'b.png"><img alt='5" wide' src = 'c.png'><a href="d>e">"""
+        targets = [link.target for link in wikimap.parse_html(page).links]
+        self.assertEqual(targets, ["a'b.png", "c.png", "d>e"])
+
+    def test_text_made_of_the_patterns_own_punctuation(self):
+        constants = [value for name, value in vars(wikimap).items() if name.isupper()]
+        patterns = [text for text in constants if isinstance(text, str) and "[^" in text]
+        marks = [sorted(set(text) & set(string.punctuation)) for text in patterns]
+        openers = "<a ", "<a b=", "[[", "[a](", "[a]: ", "`", "$", "k: ", "k: [", "# ", "> ", ""
+        chance = random.Random(6)
+        for _ in range(700):
+            alphabet = [*chance.sample(chance.choice(marks), 2), "'", "a", "1", " ", "\n"]
+            unit = "".join(chance.choices(alphabet, k=chance.randint(1, 3)))
+            text = chance.choice(openers) + unit * 150
+            for page in f"[[first]] src\n\n{text}\n---\n", f"---\nk: [[first]]\n{text}\n---\n":
+                self.assertEqual(wikimap.parse_markdown(page).links[0].target, "first", text)
+                self.assertEqual(len(wikimap.linkable_text(page)), len(page), text)
+            self.assertEqual(wikimap.parse_plain_text(f"First\n\n{text}").title, "First", text)
+            self.assertEqual(wikimap.parse_html(f"<h1>First</h1>{text}").title, "First", text)
+            self.assertEqual(wikimap.parse_query(f"first {text}").keywords[0].text, "first", text)
+            self.assertEqual(wikimap.comparable(text + "x")[0], "text", text)
+
+    def test_ignore_patterns_with_many_stars(self):
+        stars, name = "*a" * 30 + "*b.md", "a" * 90
+        for rules in {".wikimapignore": stars}, {".gitignore": "**/" * 30 + stars}:
+            self.new_vault({**rules, f"x/y/{name}.md": DOC, f"x/y/{name}b.md": DOC})
+            self.assertEqual(self.indexed("--gitignore"), [f"x/y/{name}.md"])
 
 
 # ==================================================================================================

@@ -197,6 +197,12 @@ def pattern(source: str) -> re.Pattern[str]:
     return re.compile(source)
 
 
+def leading(source: str, text: str) -> str:
+    """What a pattern matches at the start of a text, if anything."""
+    match = pattern(source).match(text)
+    return match[0] if match else ""
+
+
 def sha256(data: bytes) -> str:
     import hashlib
 
@@ -714,11 +720,15 @@ def entities_decoded(text: str) -> str:
     return unescape(pattern(r"&#[0-9]{9,}").sub("", text))  # int() refuses endless digits
 
 
+# A URL up to its anchor or query: `a&#38;b.md` in `a&#38;b.md#top`, and all of `why?.md`.
+URL_PATH = r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?"
+
+
 def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str) -> Link | None:
     """The link for a URL written at `start`, unless it leads out of the vault."""
     if not url or pattern(URL_SCHEME).match(url):
         return None
-    path = pattern(r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?").findall(url)[0]
+    path = leading(URL_PATH, url)
     anchor = url[len(path) :].partition("#")[2]
     target = pattern(r"&#?\w+;").sub(lambda m: entities_decoded(m[0]), path)
     if "\\" in target:
@@ -729,7 +739,12 @@ def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str
 
 # ---- HTML and SVG --------------------------------------------------------------------------------
 
-HTML_ATTRIBUTES = r"""[^<>"']*(?:(?:"[^"]*"|'[^'<>]*'|')[^<>"']*){0,200}?"""
+# All between a tag's name and its `>`, such as ` src="a>b.png" alt='a "b"' title=it's`. An
+# apostrophe opens a string only after `=` and only if it is closed, so each is read in one way.
+HTML_ATTRIBUTES = (
+    r"""[^<>"']*(?:(?:"[^"]*"|(?:(?<==)|(?<== ))'[^'<>]*'|'(?!(?:(?<==')|(?<== '))[^'<>]*'))"""
+    r"""[^<>"']*){0,200}?"""
+)
 HTML_TAG = rf"<(/?)([A-Za-z][\w:-]*)(?![\w:-])({HTML_ATTRIBUTES})>"
 HTML_ATTRIBUTE = r"""(?<![\w:-])([\w:-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s"'>]+))"""
 HTML_BLOCKS = frozenset(
@@ -946,6 +961,7 @@ HIDDEN = "\x01"  # stands in for each character of code while the rest is scanne
 LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
 BLOCK_START = rf"[ \t>]*(?:\n|#{{1,6}} |\||{LIST_MARKER})"
+RULE_LINE = r"\s*(?:[-=*_][-=*_ ]*|[ ])\n"  # `* * *`
 CODE_SPAN = rf"`(?<![\\`]`)(`*)(?!`)[^\n]*?(?:\n(?!{BLOCK_START})[^\n]*?){{0,8}}?(?<!`)`\1(?!`)"
 INDENTED_CODE_START = r"\n(?:[ \t>]*|#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
 MATHS = r"\$(?<![\\$]\$)(?:\$(?:[^$\n]|\n(?!\n)){1,2000}\$\$|[^\s$][^$\n]{0,200}\$(?<!\s\$)(?!\d))"
@@ -1068,7 +1084,7 @@ class MarkdownScan:
             else:
                 end, start = start - 1, self.prose.rfind("\n", 0, max(0, start - 1)) + 1
                 level, heading = 1 if "=" in match[3] else 2, self.text[start : max(0, end)]
-                is_block = pattern(rf"{BLOCK_START}|\s*(?:[>{HIDDEN}]|[-=*_ ]+\n)| {{4}}").match
+                is_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}").match
                 is_taken = bool(found) and found[-1].line == self._lines.line(start)
                 if start < self.body or is_taken or is_block(self.unfenced, start):
                     continue
@@ -3354,24 +3370,46 @@ class Rule(Record):
     folders_only: bool = False
 
 
+ANY_FOLDERS = "(?:.*/)?"  # what `**/` stands for
+
+
+def _with_stars(stretches: Sequence[str], star: str) -> str:
+    """One pattern for some stretches of a glob, with a star between each two.
+
+    Each inner stretch is taken where it first fits, and never tried elsewhere. That loses no
+    match, and keeps `*a*a*a*a*b` from trying every way to divide a name.
+    """
+    first, *rest = stretches
+    source = first
+    for number, stretch in enumerate(rest[:-1]):
+        if ANY_FOLDERS in stretch:  # it can end in several places, so it must stay free
+            source += star + stretch
+        else:
+            source += f"(?=(?P<s{number}>{star}?{stretch}))(?P=s{number})"
+    return source + star + rest[-1] if rest else source
+
+
 def _rule_lines(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Each pattern, and whether it ignores (rather than takes back) what it matches."""
     for line in lines:
         line = composed(line.strip())
-        if line.strip("!") and not line.startswith("#"):
-            yield (line[1:], False) if line.startswith("!") else (line, True)
+        if not line.strip("!") or line.startswith("#"):
+            continue
+        if line.startswith("!"):
+            yield line[1:], False
+        else:
+            yield line, True
 
 
 def vault_rules(lines: Iterable[str]) -> list[Rule]:
     """Rules as 1.x reads them (`*` crosses `/`), plus `!` and git's anchoring by a leading `/`."""
     rules = []
     for line, ignores in _rule_lines(lines):
-        from fnmatch import translate
-
         name = line.rstrip("/")
         if line.startswith("/"):
             rules.append(_git_rule(line, ignores, ""))
         elif any(char in name for char in "/*?["):
-            rules.append(Rule(re.compile(translate(name)).match, ignores))
+            rules.append(_fnmatch_rule(name, ignores))
         else:
             rules.append(Rule(re.compile(rf"(?:^|/){re.escape(name)}\Z").search, ignores))
     return rules
@@ -3382,24 +3420,49 @@ def git_rules(lines: Iterable[str], folder: str) -> list[Rule]:
     return [_git_rule(line, ignores, folder) for line, ignores in _rule_lines(lines)]
 
 
+def _fnmatch_rule(glob: str, ignores: bool) -> Rule:
+    """The stars are joined here, since Python 3.8's own fnmatch can take for ever over them."""
+    from fnmatch import translate
+
+    stretches = [""]
+    for token in pattern(r"(?s)\*+|\[!?\]?[^\]]*\]|.").findall(glob):
+        if token.startswith("*"):
+            stretches.append("")
+        else:
+            stretches[-1] += token
+    sources = [translate(stretch)[: -len(r"\Z")] for stretch in stretches]
+    return Rule(re.compile(_with_stars(sources, ".*"), re.DOTALL).fullmatch, ignores)
+
+
+# The parts of a .gitignore pattern: `**/`, a last `/**`, `*`, `[a-z]`, `\#`, or any character.
+GIT_TOKEN = r"(?<![^/])(?:\*\*/)+|(?<=/)\*\*\Z|\*+|\[[!^]?\]?[^\]]*\]|\\.|."
+
+
 def _git_rule(line: str, ignores: bool, folder: str) -> Rule:
     glob = line.rstrip("/")
-    source = re.escape(composed(folder)) + ("" if "/" in glob else "(?:.*/)?")
-    tokens = r"(?<![^/])\*\*/|(?<=/)\*\*\Z|\*+|\[[!^]?\]?[^\]]*\]|\\.|."
-    for token in pattern(tokens).findall(glob.lstrip("/")):
-        if token == "**/":
-            source += "(?:.*/)?"
-        elif token[0] == "*":
-            source += ".+" if token == "**" and source.endswith("/") else "[^/]*"
-        elif token[0] == "[" and len(token) > 2:
+    stretches = [re.escape(composed(folder))]
+    if "/" not in glob:  # a bare name matches at any depth
+        stretches[0] += ANY_FOLDERS
+    for token in pattern(GIT_TOKEN).findall(glob.lstrip("/")):
+        if token.startswith("**/"):
+            stretches[-1] += ANY_FOLDERS
+        elif token == "**" and stretches[-1].endswith("/"):
+            stretches[-1] += ".+"
+        elif token.startswith("*"):
+            stretches.append("")
+        elif token.startswith("[") and len(token) > 2:
             members = re.escape(token[1:-1].lstrip("!^")).replace("\\-", "-")
-            source += f"(?!/)[{'^' * (token[1] in '!^')}{members}]"
+            negation = "^" if token[1] in "!^" else ""
+            stretches[-1] += f"(?!/)[{negation}{members}]"
+        elif token == "?":
+            stretches[-1] += "[^/]"
         else:
-            source += "[^/]" if token == "?" else re.escape(token[-1])
+            stretches[-1] += re.escape(token[-1])
     try:
-        return Rule(re.compile(source, re.DOTALL).fullmatch, ignores, line.endswith("/"))
+        matches = re.compile(_with_stars(stretches, "[^/]*"), re.DOTALL).fullmatch
     except re.error:  # such as [z-a], which matches nothing in git either
         return Rule(lambda path: False, ignores)
+    return Rule(matches, ignores, folders_only=line.endswith("/"))
 
 
 def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
@@ -8266,9 +8329,9 @@ def comparable(value: str) -> tuple[str, Any]:
     date = pattern(DATE).fullmatch(value)
     if date:
         return "date", tuple(int(part) for part in date.groups() if part)
-    if pattern(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch(value):
+    if pattern(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?").fullmatch(value):
         return "number", float(value)
-    link = pattern(r"\[\[([^|#]*).*\]\]").fullmatch(value)
+    link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
     return "text", fold(link[1] if link else value)
 
 
@@ -10092,7 +10155,9 @@ def set_agent_rules(path: str, wanted: bool) -> list[Step]:
 
 # ---- The git hook --------------------------------------------------------------------------------
 
-PEER_HOOK = r"(?m)^# wikimap: keep the index fresh after every commit\n(?:.*wikimap.* update.*\n?)?"
+PEER_HOOK = (  # 1.x's block has no end mark: it is this comment, and the command on the next line
+    r"(?m)^# wikimap: keep the index fresh after every commit\n(?:(?=.*wikimap).* update.*\n?)?"
+)
 SHELL_SHEBANG = r"#![^\n]*\b(?:ba|da|k|z|a)?sh\b[^\n]*(?:\n|\Z)"
 NEW_HOOK = "#!/bin/sh\n"
 DISPLACED_HOOK = ".before-wikimap"
