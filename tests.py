@@ -8,6 +8,7 @@ official `mcp` client.
 
 import ast
 import base64
+import concurrent.futures
 import contextlib
 import errno
 import faulthandler
@@ -35,7 +36,7 @@ from unittest import mock
 import wikimap
 
 HERE = Path(__file__).resolve().parent
-LOG, INDEX = ".wikimap/semantics.jsonl", ".wikimap/index.db"
+LOG, INDEX, CONFIG = ".wikimap/semantics.jsonl", ".wikimap/index.db", ".wikimap/config.json"
 DOC = "# Harbour\n\nThe quokka lives here.\n"
 KOREAN = "# 회의록\n\n로그인 세션은 삼십 분 뒤에 만료됩니다.\n"
 posix_only = unittest.skipIf(sys.platform == "win32", "needs a POSIX system")
@@ -519,6 +520,15 @@ def encrypted_pdf(method, password=b""):
     )
 
 
+REVISION_6 = (  # the entries U and UE, and the content stream
+    "bf2a6d63ed3049e8986d5053a1a984331876d7d037eea880466bb88ea0f50379"
+    "70dd10fa3404338c96f0f86f33967218",
+    "9c1b642c7ff93d86c4044beee2d9d4fb5a4a31a8a578c5b3a056eb7af9898c16",
+    "3a580273b2d430ef6d4ff0f8827186581f02f2880c3741438fa432847c14a9af"
+    "f2f97483eaa37be1e4ce7a9dc2972c82",
+)
+
+
 def office(parts):
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as package:
@@ -662,6 +672,44 @@ class PdfTest(unittest.TestCase):
             ]
         )
 
+    def test_the_graphics_state_moves_text(self):
+        first, second = b"BT /F 10 Tf (one) Tj ET ", b" BT /F 10 Tf 30 0 Td (two) Tj ET"
+        self.check(
+            [
+                (pdf(first + b"1 0 0 1 0 -20 cm" + second), "one\ntwo"),
+                (pdf(first + b"q 1 0 0 1 0 -20 cm Q" + second), "one two"),
+                (pdf(b"q 1 0 0 1 0 -20 cm " + first + b"Q" + second), "one\ntwo"),
+                (pdf(b"Q " + first + b"0.556 0 0 1 0 0 cm" + second), "onetwo"),
+                (pdf(b"BT /F 10 Tf (a) Tj 0 -12 TD (b) Tj T* (c) Tj ET"), "a\nb\nc"),
+            ]
+        )
+
+    def test_the_widths_of_cids_decide_where_words_end(self):
+        cmap = stream(b"1 beginbfrange <0000> <ffff> <0000> endbfrange")
+        content = b"BT /F 10 Tf %s 8 0 Td %s ET" % (shown("ab"), shown("c"))
+        for widths, text in (
+            (b"[97[400 400]]", "abc"),
+            (b"[97[400 100]]", "ab c"),
+            (b"[97 98 400]", "abc"),
+            (b"[97 98 200]", "ab c"),
+        ):
+            font = composite_font(entries=b"/ToUnicode 6 0 R", descendant=b"/W" + widths)
+            self.check([(pdf(content, font, cmap), text)])
+
+    def test_every_layout_of_a_truetype_cmap(self):
+        """In each, `o` is glyph 7 and `p` is glyph 8."""
+        head = struct.pack(">4xH6x4s4xI4xHHHHI", 1, b"cmap", 28, 0, 1, 3, 1, 12)
+        segment = struct.pack(">4H6xH2xH", 4, 0, 0, 2, 112, 111)
+        font = composite_font(descendant=b"/FontDescriptor<</FontFile2 6 0 R>>")
+        for table in (
+            bytes(6 + 111) + b"\7\x08" + bytes(143),
+            segment + struct.pack(">hH", 7 - 111, 0),
+            segment + struct.pack(">4H", 1, 2, 6, 7),
+            struct.pack(">H10x4I", 12, 1, 111, 112, 7),
+        ):
+            content = b"BT /F 10 Tf <00080007> Tj ET"
+            self.check([(pdf(content, font, stream(head + table)), "po")])
+
     def test_the_encoding_inside_a_cff_font(self):
         # A header; the name, the top DICT and the strings; the charset at 27; the encoding at 32.
         font = b"\1\0\4\1" + b"\0\1\1\1\2F" + b"\0\1\1\1\5\xa6\x0f\xab\x10" + bytes(8)
@@ -696,6 +744,16 @@ class PdfTest(unittest.TestCase):
         for method in b"V2", b"AESV2", b"AESV3":
             self.check([(encrypted_pdf(method), "Hello world")])
             self.assertEqual(self.problem(encrypted_pdf(method, b"secret")), "needs a password")
+
+    def test_aes_256_revision_6(self):
+        """qpdf encrypted this content, with an empty user password."""
+        user, wrapped, content = map(bytes.fromhex, REVISION_6)
+        entries = b"/V 5/R 6/U<%s>/UE<%s>/StmF/C/StrF/C/CF<</C<</CFM/AESV3>>>>" % (
+            user.hex().encode(),
+            wrapped.hex().encode(),
+        )
+        data = pdf_file(pdf_objects(stream(content)), b"/Encrypt<</Filter/Standard%s>>" % entries)
+        self.check([(data, "Hello world")])
 
     def test_no_garbage_is_indexed(self):
         scan = pdf(b"/X Do", HELVETICA, stream(b"", b"/Subtype/Image"))
@@ -761,13 +819,24 @@ class OfficeTest(unittest.TestCase):
                 document = wikimap.parse_document(office({"word/document.xml": text}), ".docx")
             self.assertRegex(document.problem, problem)
 
-    def test_mutated_files_give_text_or_a_reason(self):
+    def test_mutated_parts_give_text_or_say_that_the_xml_is_damaged(self):
         chance = random.Random(3)
-        for extension, parts in [(".docx", DOCX), (".pptx", PPTX), (".xlsx", XLSX)] * 60:
-            data = bytearray(office(parts))
-            data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
-            document = wikimap.parse_document(bytes(data), extension)
-            self.assertTrue(document.text or document.problem)
+        scraps = "", "0", "-1", "9" * 30, "<w:p/>", "<w:tc/>", "<w:tr/>", "<c/>", "<", '"', "../"
+        problems = []
+        for extension, parts in [(".docx", DOCX), (".pptx", PPTX), (".xlsx", XLSX)] * 150:
+            name = chance.choice(sorted(parts))
+            text = parts[name]
+            at = chance.choice([mark.end() for mark in re.finditer('[>"]', text)])
+            mutated = text[:at] + chance.choice(scraps) + text[at + chance.randint(0, 1) :]
+            document = wikimap.parse_document(office({**parts, name: mutated}), extension)
+            self.assertNotEqual(bool(document.text), bool(document.problem), mutated)
+            problems.append(document.problem)
+        self.assertEqual(set(problems) - {"no text"}, {"", "damaged (ExpatError)"})
+
+    def test_a_cut_file_gives_a_reason(self):
+        for extension, parts in (".docx", DOCX), (".pptx", PPTX), (".xlsx", XLSX):
+            cut = wikimap.parse_document(office(parts)[:-30], extension)
+            self.assertEqual((cut.text, cut.problem), ("", "damaged (BadZipFile)"))
 
 
 # ==================================================================================================
@@ -834,6 +903,44 @@ class UpdateTest(VaultTest):
             self.write({"a.md": DOC})
             with mock.patch.multiple(wikimap, BACKGROUND_FILES=1, worker_count=lambda: 2):
                 self.assertEqual(self.hits("quokka"), ["a.md"])
+
+    @posix_only
+    def test_an_edit_that_keeps_size_and_mtime_is_found_by_its_ctime(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        before = (self.root / "a.md").stat()
+        while (self.root / "a.md").stat().st_ctime_ns == before.st_ctime_ns:
+            self.write({"a.md": DOC.replace("quokka", "wombat")})
+            os.utime(self.root / "a.md", ns=(before.st_atime_ns, before.st_mtime_ns))
+        with mock.patch.object(wikimap, "RACY_NS", -(10**12)):  # no file counts as young
+            self.assertEqual(self.hits("wombat"), ["a.md"])
+
+    def test_a_file_over_the_limit_is_known_by_its_name_and_pinned_by_its_bytes(self):
+        self.write({"a.md": DOC, "huge.md": "quokka " * 200_000})
+        with mock.patch.object(wikimap, "MAX_FILE_BYTES", 1 << 20):
+            self.assertEqual(
+                pick(self.json("update")["problems"], "path", "reason"),
+                [("huge.md", "over the limit of 1 MiB")],
+            )
+            self.assertEqual((self.hits("quokka"), self.hits("huge")), (["a.md"], ["huge.md"]))
+            self.note("kept", "huge.md")
+            self.write({"huge.md": "quokka " * 200_000 + "!"})
+            self.assertEqual(self.fresh_notes(), [])
+
+    def test_an_unreadable_folder_costs_only_itself(self):
+        def guarded(path):
+            if "locked" in str(path):
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return scandir(path)
+
+        self.write({"a.md": DOC, "locked/b.md": DOC})
+        scandir = os.scandir
+        with mock.patch("os.scandir", guarded):
+            reply = self.json("update")
+        self.assertEqual(
+            (reply["indexed"], pick(reply["problems"], "path", "reason")),
+            (1, [("locked/", "Permission denied")]),
+        )
 
     def test_the_check_beside_a_search_misses_nothing(self):
         self.write({"a.md": DOC})
@@ -1111,6 +1218,11 @@ class MapTest(VaultTest):
             text = self.text("map", "--print", "--budget", str(budget))
             self.assertLessEqual(len(text), budget)
             self.assertRegex(text, r"\n… \d+ documents left out; use --folder")
+
+    def test_many_folders_are_folded_into_those_above(self):
+        self.write({f"{top}/{n}/a.md": "" for top in "xy" for n in range(30)})
+        self.text("update")
+        self.assertEqual(re.findall(r"(?m)^- `(.*)` \(30\)", self.read("MAP.md")), ["x/", "y/"])
 
     def test_printed_map(self):
         self.write({"s/a.md": "---\nstatus: draft\n---\n# Plan\n## Why\n[[b]]", "b.md": ""})
@@ -1435,6 +1547,16 @@ class ReadingTest(VaultTest):
         self.assertEqual(pick(self.json("grep", "-F", "a.c")["hits"], "line"), [1])
         self.assertEqual(self.json("grep", "a.c", "-n", "1")["omitted"], 1)
         self.refused("not a regular expression", "grep", "(")
+
+    def test_grep_keeps_its_time_limit_off_the_main_thread(self):
+        def grep(pattern):
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.call, "grep", pattern).result()
+
+        self.write({"a.md": "a" * 60 + "!"})
+        self.assertEqual(grep("a!"), (0, f"a.md:1 [(intro)] {'a' * 60}!\n", ""))
+        with mock.patch.object(wikimap, "MAX_GREP_SECONDS", 0.1):
+            self.assertIn("ran past the limit of 0.1 s", grep("(a+)+$")[2])
 
     def test_context(self):
         self.write(
@@ -2093,6 +2215,14 @@ class WikiTest(VaultTest):
             )
         self.assertEqual(self.snapshot(), before)
 
+    @posix_only
+    def test_write_does_not_go_through_a_symlink(self):
+        self.write({"real/a.md": "mine"})
+        (self.root / "alias").symlink_to("real")
+        stream = "---FILE: alias/a.md---\ntheirs\n---END FILE---\n"
+        self.refused("leads through a symlink", "write", "--apply", stdin=stream)
+        self.assertEqual(self.read("real/a.md"), "mine")
+
 
 # ==================================================================================================
 # Edits
@@ -2268,6 +2398,61 @@ class MoveTest(VaultTest):
                 self.text("mv", "b.md", "d/c.md", "--apply")
                 self.assertEqual((self.snapshot(), self.fresh_notes()), (after, ["kept"]))
                 self.assertTrue(self.json("doctor")["healthy"])
+
+    def interrupt(self, *args, writes=1):
+        """Run an edit, and stop it once it has replaced so many files. The journal is the first."""
+        effects = [mock.DEFAULT] * writes + [KeyboardInterrupt()]
+        with mock.patch("os.replace", wraps=os.replace, side_effect=effects):
+            self.refused("interrupted", *args, "--apply", status=130)
+
+    def test_finishing_an_edit_spares_a_file_that_was_edited_since(self):
+        self.write({"a.md": "[[b]]", "b.md": "", "z.md": "[[b]]"})
+        self.text("update")
+        self.interrupt("mv", "b.md", "c.md")
+        self.write({"a.md": "[[b]] typed since"})
+        status, _, err = self.call("mv", "b.md", "c.md", "--apply")
+        self.assertEqual(
+            (status, self.snapshot()),
+            (0, {"a.md": b"[[b]] typed since", "c.md": b"", "z.md": b"[[c]]"}),
+        )
+        self.assertIn("a.md was edited meanwhile and is left as it is", err)
+
+    def test_finishing_a_move_spares_a_file_that_has_taken_its_place(self):
+        self.write({"a.md": "[[b]]", "b.md": "old"})
+        self.text("update")
+        self.interrupt("mv", "b.md", "c.md")
+        self.write({"c.md": "new"})
+        self.refused("stopped half way (c.md now exists)", "mv", "b.md", "c.md", "--apply")
+        self.assertEqual((self.read("b.md"), self.read("c.md")), ("old", "new"))
+
+    def test_a_journal_deletes_nothing_but_graphifys_files(self):
+        self.write({"a.md": "[[b]]", "b.md": "", "mine.md": "mine"})
+        self.text("update")
+        self.interrupt("mv", "b.md", "c.md")
+        journal = {**json.loads(self.read(".wikimap/journal.json")), "removals": ["mine.md"]}
+        self.write({".wikimap/journal.json": json.dumps(journal)})
+        self.refused("mine.md is no artifact of graphify", "mv", "b.md", "c.md", "--apply")
+        self.write({".wikimap/journal.json": "{}"})
+        self.refused("journal.json is damaged", "mv", "b.md", "c.md", "--apply")
+        self.assertEqual(self.read("mine.md"), "mine")
+
+    def test_a_read_only_file_stops_the_edit(self):
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        with mock.patch("os.access", lambda path, mode: not path.endswith("a.md")):
+            self.refused("a.md is read-only; nothing was written", "mv", "b", "c", "--apply")
+        self.assertEqual(self.snapshot(), {"a.md": b"[[b]]", "b.md": b""})
+
+    def test_a_file_whose_bytes_would_not_survive_stops_the_edit(self):
+        odd_length = "[[b]]".encode("utf-16") + b"!"
+        # This page's codec has two spellings of one character, and writes the shorter.
+        respelled = b'<meta charset="euc-jp">\xa4\xa2\x8f\xa2\xb7<a href="b.md">'
+        for name, data, reason in (
+            ("a.md", odd_length, "a.md is not sound utf-16-le"),
+            ("a.html", respelled, "a.html cannot be edited safely in euc_jp"),
+        ):
+            self.new_vault({name: data, "b.md": ""})
+            self.refused(reason, "mv", "b.md", "c.md", "--apply")
+            self.assertEqual(self.snapshot(), {name: data, "b.md": b""})
 
     def resolved(self):
         """For each note, by its first line: its text without link targets, and where they lead."""
@@ -2738,6 +2923,11 @@ class CommandLineTest(VaultTest):
         ):
             self.refused(message, *args, status=2)
 
+    def test_the_help_lists_every_command(self):
+        listed = re.findall(r"(?m)^  ([a-z][a-z-]*(?: [a-z]+)?) +[A-Z]", self.text("--help"))
+        self.assertEqual(sorted(listed), sorted(wikimap.COMMANDS))
+        self.assertEqual(self.call(), (2, "", self.text("--help")))
+
     def test_finding_the_vault(self):
         self.write({"sub/a.md": DOC})
         os.chdir(self.root)
@@ -2831,6 +3021,82 @@ class DocumentsTest(VaultTest):
                 page = "---FILE: p.md---\np\n---END FILE---"
                 out = self.text(*command.name.split(), *shlex.split(example), stdin=page)
                 keys.setdefault(family, next(iter(re.findall(r"\b[nq][0-9a-f]{7}\b", out)), ""))
+
+
+class ReleasedTest(VaultTest):
+    """What 1.0.0 stored and replied, as kept in golden/released. Those files never change."""
+
+    KEPT = HERE / "golden/released"
+    PAGE = "---FILE: new.md---\nNew.\n---END FILE---\n---REVIEW: gap | Why?---\n---END REVIEW---"
+
+    def setUp(self):
+        super().setUp()
+        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / "golden"))
+        shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
+        (self.root / "MAP.md").unlink(missing_ok=True)
+        shutil.copytree(self.KEPT / "format-1", self.root / ".wikimap")
+        self.write(
+            {
+                "wiki/tide.md": "---\nsources: [glossary.md]\n---\n# Tide\nSee [[storm-day]].\n",
+                "specs/waitlist.md": self.read("specs/waitlist.md") + "[[nowhere]] [[glosary]]\n",
+                "graph.json": '{"nodes": [], "links": []}',
+                ".gitignore": "archive/\n",
+            }
+        )
+
+    def kept(self, name):
+        return json.loads((self.KEPT / name).read_text("utf-8"))
+
+    def fields(self, value, path=""):
+        """The place and type of everything in a reply, such as `.results[].line:int`."""
+        found = {f"{path}:{type(value).__name__}"}
+        if isinstance(value, list):
+            for item in value:
+                found |= self.fields(item, path + "[]")
+        elif isinstance(value, dict) and not path.endswith(("explain[]", ".counts")):
+            for key, item in value.items():
+                found |= self.fields(item, path + "." + key.replace(" ", "_"))
+        return found
+
+    def as_far_as(self, old, new):
+        """A new reply without the fields that an old one did not have."""
+        if isinstance(old, dict) and isinstance(new, dict):
+            return {key: self.as_far_as(old[key], new[key]) for key in new if key in old}
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            return [self.as_far_as(*pair) for pair in zip(old, new)]
+        return new
+
+    def test_the_stored_log_has_every_type_and_reads_back_whole(self):
+        stored = self.read(LOG)
+        types = {json.loads(line)["type"] for line in stored.splitlines()}
+        self.assertEqual(types, set("note question amend edge embed rejection page".split()))
+        for line, old in self.kept("values.json").items():
+            self.assertEqual(self.as_far_as(old, self.json(*shlex.split(line))), old, line)
+        self.assertNotIn("booking-flow", self.text("suggest", "--doc", "storm-day", "-n", "0"))
+        self.assertEqual(self.read(LOG), stored)
+
+    def test_the_stored_settings_hold(self):
+        reply = self.json("update")
+        self.assertEqual(
+            (reply["map"], reply["skipped"]["ignored"]), (".wikimap/MAP.md updated", 1)
+        )
+        self.assertEqual(json.loads(self.read(CONFIG)), self.kept("format-1/config.json"))
+
+    def test_every_command_keeps_its_exit_status_and_its_fields(self):
+        for line, old in self.kept("fields.json").items():
+            with self.subTest(line):
+                status, out, _ = self.call("--json", *shlex.split(line), stdin=self.PAGE)
+                lost = set(old["fields"].split()) - self.fields(json.loads(out or "null"))
+                self.assertEqual((status, lost), (old["status"], set()))
+
+    def test_every_tool_keeps_its_arguments(self):
+        request = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}'
+        done = subprocess.run(self.command("mcp"), input=request, capture_output=True, check=True)
+        tools = {t["name"]: t["inputSchema"] for t in json.loads(done.stdout)["result"]["tools"]}
+        for name, old in self.kept("tools.json").items():
+            types = {key: value["type"] for key, value in tools[name]["properties"].items()}
+            self.assertEqual(self.as_far_as(old["types"], types), old["types"], name)
+            self.assertLessEqual(set(tools[name].get("required", ())), set(old["required"]), name)
 
 
 class ShapeTest(unittest.TestCase):
