@@ -161,6 +161,18 @@ class VaultTest(unittest.TestCase):
 
 
 class TextTest(unittest.TestCase):
+    def test_a_record_refuses_a_wrong_field(self):
+        pin = wikimap.Pin("a", sha="b")
+        self.assertEqual((pin, pin._replace(raw="c")), (("a", "b", ""), ("a", "b", "c")))
+        for mistake in (
+            lambda: pin._replace(pth="x"),
+            lambda: wikimap.Pin("a", "b", rwa="z"),
+            lambda: wikimap.Pin("a", "b", path="twice"),
+            lambda: wikimap.Pin("a", "b", "c", "d"),
+            lambda: wikimap.Pin("a"),
+        ):
+            self.assertRaises(TypeError, mistake)
+
     def test_words(self):
         for text, words in {
             "OPS-0042 load_user_prefs": "ops 0042 load user prefs",

@@ -48,7 +48,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain, groupby, islice, repeat
+from itertools import accumulate, chain, groupby, islice, repeat, starmap
 from operator import add, attrgetter, itemgetter
 
 __version__ = "1.0.0"
@@ -71,7 +71,7 @@ if TYPE_CHECKING:
 else:
 
     class Record(tuple):
-        """A typing.NamedTuple that is cheap to define: the real one doubles our start-up time."""
+        """A typing.NamedTuple that is cheap to define: the real one adds a third to a search."""
 
         def __init_subclass__(cls):
             cls._fields = tuple(cls.__annotations__)
@@ -80,14 +80,20 @@ else:
                 setattr(cls, name, property(itemgetter(position)))
 
         def __new__(cls, *values, **named):
+            if not named and len(values) == len(cls._fields):
+                return tuple.__new__(cls, values)
+            if len(values) > len(cls._fields):
+                raise TypeError(f"{cls.__name__} has only {len(cls._fields)} fields")
+            for name in cls._fields[len(values) :]:
+                if name in named:
+                    values += (named.pop(name),)
+                elif name in cls._defaults:
+                    values += (cls._defaults[name],)
+                else:
+                    raise TypeError(f"{cls.__name__} needs a value for {name}")
             if named:
-                named = {**cls._defaults, **named}
-                values += tuple([named[name] for name in cls._fields[len(values) :]])
-            elif len(values) != len(cls._fields):
-                values += tuple(map(cls._defaults.__getitem__, cls._fields[len(values) :]))
+                raise TypeError(f"{cls.__name__} has no field left for {', '.join(named)}")
             return tuple.__new__(cls, values)
-
-        _make = classmethod(tuple.__new__)
 
         def __getnewargs__(self):
             return tuple(self)
@@ -96,7 +102,10 @@ else:
             return dict(zip(self._fields, self))
 
         def _replace(self, **changes):
-            return self._make(map(changes.pop, self._fields, self))
+            changed = tuple.__new__(type(self), map(changes.pop, self._fields, self))
+            if changes:
+                raise TypeError(f"{type(self).__name__} has no field {', '.join(changes)}")
+            return changed
 
 
 class WikimapError(Exception):
@@ -4047,7 +4056,7 @@ def unpack(packed: bytes) -> Stored:
     except zlib.error as error:
         raise IndexDamaged from error
     line_words, sections, title, links, *rest = json.loads(shape)
-    sections, links = list(map(Section._make, sections)), list(map(Link._make, links))
+    sections, links = list(starmap(Section, sections)), list(starmap(Link, links))
     return Stored(Document(text, sections, title, links, *rest), line_words)
 
 
