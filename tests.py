@@ -2178,6 +2178,16 @@ class WikiTest(VaultTest):
         self.text("mv", "wiki/p.md", "wiki/q.md", "--apply")
         self.assertEqual(pick([self.json("sources")], "unpinned", "unchanged"), [([], 2)])
 
+    def test_whatever_pins_looks_at_the_files_first(self):
+        self.write({"p.md": "---\nsources: [s.txt]\n---\nquokka", "s.txt": "old", "q.md": "quokka"})
+        self.text("update")
+        self.write({"s.txt": "new"})
+        self.text("sources", "--pin", "p", "--no-refresh")
+        self.assertEqual(pick([self.json("sources")], "changed", "unchanged"), [([], 1)])
+        self.write({"q.md": "quokka again"})
+        self.text("suggest", "--reject", "p", "q", "--no-refresh")
+        self.assertEqual(self.json("suggest")["candidates"], [])
+
     def test_write(self):
         self.write({"old.md": "\ufeffold\r\n"})
         stream = (
@@ -2951,6 +2961,13 @@ class CommandLineTest(VaultTest):
         os.chdir(self.base)
         with mock.patch.dict(os.environ, WIKIMAP_ROOT=str(self.root)):
             self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
+
+    def test_only_update_makes_a_vault_of_a_folder(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        os.chdir(self.root)
+        for args in ("sources", "--pin", "a"), ("suggest", "--reject", "a", "b"):
+            self.refused("no vault here or above", *args, root=False)
+        self.assertEqual(sorted(os.listdir()), ["a.md", "b.md"])
 
     def test_settings_keep_unknown_keys_and_name_their_faults(self):
         self.write({".wikimap/config.json": '{"later": 1}'})

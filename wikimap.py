@@ -12022,7 +12022,7 @@ COMMANDS = command_table()
 def execute(command: Command, session: Session) -> Json:
     """Run a command. One that writes holds the lock from its first look at the files."""
     args = session.args
-    is_writer = command.writes or vars(args).get("apply") or vars(args).get("prune")
+    is_writer = command.writes or any(map(vars(args).get, ("apply", "prune", "pin", "reject")))
     if is_writer:
         session.require_vault()
     if is_writer or "apply" in vars(args):
