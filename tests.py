@@ -2938,6 +2938,8 @@ class CommandLineTest(VaultTest):
             (["serch"], "did you mean search?"),
             (["search"], "search needs QUERY"),
             (["search", "x", "--nope"], "no option --nope"),
+            (["search", "--limit", "5", "x"], "no option --limit"),
+            (["context", "--limit=5", "x"], "no option --limit=5"),
             (["search", "x", "-n", "many"], "needs a whole number"),
             (["path", "a", "b", "c"], "unexpected argument c"),
             (["note"], "usage: wikimap note {add,"),

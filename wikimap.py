@@ -12371,6 +12371,7 @@ def parse_arguments(argv: Iterable[str]) -> tuple[Command | None, Arguments]:
     positional: list[str] = []
     values: Json = {option.key: option.initial() for option in GLOBAL_OPTIONS}
     command: Command | None = None
+    dashed = ""
     while words:
         word = words.popleft()
         option, attached = _named_option(word, command) if word.startswith("-") else (None, None)
@@ -12389,12 +12390,17 @@ def parse_arguments(argv: Iterable[str]) -> tuple[Command | None, Arguments]:
                 command, f"no option {word} (text that starts with a dash goes after --)"
             )
         elif command:
+            dashed = word if pattern(r"--[a-z][\w-]*(?:=.*)?").fullmatch(word) else dashed
             positional.append(word)
         else:
             command = _take_command(word, words)
             values.update(
                 {option.key: option.initial() for option in command.options}, command=command.name
             )
+    if command and dashed and len(positional) > 1:  # `--quokka` alone is a query
+        raise _usage_error(
+            command, f"no option {dashed} (text that starts with a dash goes after --)"
+        )
     if command and not values["help"] and not values["version"]:
         _assign_positional(command, positional, values)
     return command, Arguments(values)
