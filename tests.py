@@ -887,6 +887,32 @@ class UpdateTest(VaultTest):
             r"a PDF\n  bin.md: binary data, not text\n$",
         )
 
+    def test_a_guessed_encoding_is_reported_and_a_saved_one_replaces_it(self):
+        page = '<meta charset="koi8-r"><p>Привет</p>'
+        self.write(
+            {
+                "a.md": "Šťastný příliv".encode("cp1250"),
+                "b.md": "příliv",
+                "c.md": "příliv".encode("utf-16"),
+                "d.html": page.encode("koi8-r"),
+            }
+        )
+        self.assertEqual(
+            self.text("update").splitlines()[1:],
+            ["encoding guessed; if it is wrong, set --encoding:", "  a.md: read as cp1252"],
+        )
+        self.assertEqual(self.json("update", "--encoding", "Windows-1250")["guessed"], [])
+        self.assertEqual(self.json("grep", "příliv|Привет")["total"], 4)
+        self.assertEqual(json.loads(self.read(CONFIG))["encoding"], "cp1250")
+        self.write({CONFIG: '{"encoding": "utf-8"}'})
+        self.assertEqual(self.json("grep", "\ufffdliv")["total"], 1)
+        self.assertEqual(
+            self.json("update", "--no-encoding")["guessed"],
+            [{"path": "a.md", "encoding": "cp1252"}],
+        )
+        for name in "nonsense", "hex", "utf-16", "unicode_escape", "idna":
+            self.refused(f"cannot use the encoding {name}", "update", "--encoding", name)
+
     def test_a_renamed_or_copied_file_is_not_parsed_again(self):
         self.write({"a.md": DOC})
         self.text("update")
@@ -2306,6 +2332,16 @@ class MoveTest(VaultTest):
         self.new_vault({"a.md": "회의록".encode() + b"\xe2\x82 [[old]]", "old.md": ""})
         self.text("mv", "old.md", "new.md", "--apply")
         self.assertEqual(self.snapshot()["a.md"], "회의록".encode() + b"\xe2\x82 [[new]]")
+
+    def test_only_ascii_is_written_through_a_guess(self):
+        self.write({"a.md": "příliv [[t]]".encode("cp1250"), "t.md": ""})
+        self.refused("only guessed to be in cp1252", "mv", "t.md", "año.md", "--apply")
+        self.text("update", "--encoding", "cp1250")
+        self.refused("a.md is in cp1250, which cannot hold", "mv", "t.md", "año.md", "--apply")
+        self.assertIn("+příliv [[moře]]", self.text("mv", "t.md", "moře.md", "--apply"))
+        self.assertEqual(self.snapshot()["a.md"], "příliv [[moře]]".encode("cp1250"))
+        self.check("crème [x](t.md)", "t.md", "año.md", "crème [x](a%C3%B1o.md)", "cp1252")
+        self.check("crème [[été/t]]", "été/t.md", "été/u.md", "crème [[été/u]]", "cp1252")
 
     def test_names_that_the_move_would_shadow_or_blur(self):
         self.check("[[note]]", "b.md", "note.md", "[[x/note]]", others=["x/note.md"])

@@ -162,6 +162,7 @@ class Document(Record):
     anchors: Sequence[tuple[str, int]] = ()  # each HTML or {#heading} id, with its source line
     origins: Sequence[int] = ()  # the source line of each line of text, where the two differ
     problem: str = ""  # why text is missing
+    guess: str = ""  # the codec that it was read in, if that was a guess
 
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
@@ -233,7 +234,7 @@ def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def unique(items: Iterable[T]) -> list[T]:
@@ -269,6 +270,11 @@ def well_formed(text: str) -> str:
 class Encoding(Record):
     codec: str
     bom: bytes = b""
+    is_guess: bool = False
+
+    def decode(self, data: bytes) -> str:
+        """The text of a file, with LF line ends."""
+        return unix_lines(data[len(self.bom) :].decode(self.codec, "replace"))
 
 
 class Legacy(Record):
@@ -326,67 +332,93 @@ CODEC_SUPERSETS = {
 ENCODING_SAMPLE = 8192
 
 
-def detect_encoding(data: bytes, markup: bool = False) -> Encoding:
-    """The encoding of a text file. In `markup`, a declared charset counts."""
+DECLARED_CHARSET = (  # <meta charset="koi8-r">, or <?xml version="1.0" encoding="koi8-r"?>
+    rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w-]+)"""
+)
+
+
+def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
+    """By a BOM, as UTF-8, by the charset that `markup` declares, as saved, or else by a guess."""
     for encoding in BOMS:
         if data.startswith(encoding.bom):
             return encoding
     head = data[:ENCODING_SAMPLE]
-    if b"\0" in head:
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 20 and min(even, odd) < max(even, odd) / 5:
-            return Encoding("utf-16-be" if even > odd else "utf-16-le")
-    if data.isascii() or _is_mostly_utf8(data):
+    # English in UTF-16 is valid UTF-8 too, but half of its bytes are NUL.
+    if is_utf8(data) and (b"\0" not in head or guess_codec(data) == "utf-8"):
         return Encoding("utf-8")
-    return Encoding((markup and _declared_codec(head)) or _likeliest_codec(data))
+    stated = _declared_codec(head) if markup else ""
+    if stated or saved:
+        return Encoding(stated or saved)
+    return Encoding(guess_codec(data), is_guess=True)
 
 
-def decode(data: bytes, markup: bool = False) -> str:
-    """The text of a file, with LF line ends."""
-    codec, bom = detect_encoding(data, markup)
-    return unix_lines(data[len(bom) :].decode(codec, "replace"))
+def decode(data: bytes) -> str:
+    """Text that is no document, as 1.0.0 read it. A new kind of input is UTF-8 and needs none."""
+    return encoding_of(data).decode(data)
 
 
-def _is_mostly_utf8(data: bytes) -> bool:
-    text = data.decode("utf-8", "replace")
-    if "\ufffd" not in text:
-        return True
-    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
-    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
-    return sound >= 2 * damaged
+def is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
-def _declared_codec(head: bytes) -> str:
+def text_codec(name: str) -> str:
+    """Python's name for an encoding of text files; empty if there is none of that name."""
     import codecs
 
-    declared = re.search(rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w-]+)""", head)
-    if declared:
-        with suppress(LookupError, UnicodeError):
-            codec = codecs.lookup(declared[1].decode()).name
-            if b"<a>".decode(codec, "replace") == "<a>" and "escape" not in codec:
-                return CODEC_SUPERSETS.get(codec, codec)
+    with suppress(LookupError, ValueError):
+        codec = codecs.lookup(name).name
+        is_for_text = "<a>".encode(codec).decode(codec, "replace") == "<a>"
+        if is_for_text and "escape" not in codec and codec != "punycode":
+            return codec
     return ""
 
 
-def _likeliest_codec(data: bytes) -> str:
-    sample = b"\n".join(islice((x for x in data.splitlines() if not x.isascii()), 200))
-    return max(LEGACY_CODECS, key=lambda legacy: _fit(sample[:ENCODING_SAMPLE], legacy)).codec
+def _declared_codec(head: bytes) -> str:
+    declared = re.search(DECLARED_CHARSET, head)
+    codec = text_codec(declared[1].decode()) if declared else ""
+    if not codec or b"<a>".decode(codec, "replace") != "<a>":  # it could not have been read so
+        return ""
+    return CODEC_SUPERSETS.get(codec, codec)
 
 
-def _fit(sample: bytes, legacy: Legacy) -> float:
-    """How much like real writing the sample is in a codec: 2 at best."""
-    runs = re.findall(r"[^\x00-\x7f]+", sample.decode(legacy.codec, "replace"))
-    points = 0
-    for run in runs:
+def guess_codec(data: bytes) -> str:
+    """The guess that 1.0.0 made. It is frozen: what it reads must stay as it was read.
+
+    It can be wrong, so `update` reports it, and no edit writes anything but ASCII through it.
+    """
+
+    def fit(legacy: Legacy) -> float:
+        """How much like real writing the sample is in a codec: 2 at best."""
+        runs = re.findall(r"[^\x00-\x7f]+", sample.decode(legacy.codec, "replace"))
         # Western text has its accents between plain letters; other scripts come in runs.
-        if len(run) > 3 if legacy.codec == "cp1252" else len(run) == 1:
-            continue
-        for char in run:
+        if legacy.codec == "cp1252":
+            likely = [run for run in runs if len(run) <= 3]
+        else:
+            likely = [run for run in runs if len(run) > 1]
+        points = 0
+        for char in "".join(likely):
             if char == "\ufffd":
                 points -= 2
             elif re.fullmatch(legacy.everyday, char.encode(legacy.codec, "replace")):
-                points += 1 + (char in legacy.frequent)
-    return points / max(1, sum(map(len, runs)))
+                points += 2 if char in legacy.frequent else 1
+        return points / max(1, sum(map(len, runs)))
+
+    head = data[:ENCODING_SAMPLE]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 20 and min(even, odd) < max(even, odd) / 5:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    text = data.decode("utf-8", "replace")
+    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
+    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
+    if sound >= 2 * damaged:  # UTF-8 with a few stray bytes
+        return "utf-8"
+    lines = (line for line in data.splitlines() if not line.isascii())
+    sample = b"\n".join(islice(lines, 200))[:ENCODING_SAMPLE]
+    return max(LEGACY_CODECS, key=fit).codec
 
 
 # ---- Folding and words ---------------------------------------------------------------------------
@@ -3303,7 +3335,7 @@ def name_only(problem: str) -> Document:
     return Document(sections=[Section(1, 0, INTRO)], problem=problem)
 
 
-def parse_document(data: bytes, extension: str) -> Document:
+def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Document:
     """Never fails: a file that cannot be read is known by its name, and says why."""
     entry = FORMATS[extension]
     try:
@@ -3313,10 +3345,12 @@ def parse_document(data: bytes, extension: str) -> Document:
             return name_only("no text") if is_blank else document
         if len(data) > MAX_TEXT_BYTES:
             return name_only(f"over the limit of {MAX_TEXT_BYTES // MIB} MiB of text")
-        text = decode(data, entry.is_markup)
+        encoding = encoding_of(data, entry.is_markup, saved_codec)
+        text = encoding.decode(data)
         if text.count("\0", 0, ENCODING_SAMPLE) > 2 or not entry.from_text:
             return name_only("binary data, not text")
-        return entry.from_text(text.replace("\0", "\ufffd"))
+        document = entry.from_text(text.replace("\0", "\ufffd"))
+        return document._replace(guess=encoding.codec) if encoding.is_guess else document
     except WikimapError as error:
         return name_only(str(error))
     except Exception as error:  # whatever a damaged file sets off, it costs only that file
@@ -3327,11 +3361,9 @@ def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
     """The pin for a file's bytes, whose hash is `raw` if that is known."""
     raw = raw or sha256(data)
     entry = FORMATS.get(extension_of(path))
-    if not entry or entry.from_bytes or (data.isascii() and b"\r" not in data):
+    if not entry or entry.from_bytes:
         return Pin(path, raw, "")
-    try:
-        data.decode()
-    except UnicodeDecodeError:
+    if not is_utf8(data):
         return Pin(path, text_hash(data), raw)
     return Pin(path, text_hash(data) if b"\r" in data else raw, "")
 
@@ -3490,6 +3522,18 @@ class Settings(Record):
     map_path: str = DEFAULT_MAP  # empty: no map
     gitignore: bool = False
     follow_symlinks: bool = False
+    encoding: str = ""  # of the text files that are not UTF-8 and do not say; empty: guess
+
+
+def checked_encoding(name: str) -> str:
+    codec = text_codec(name)
+    # Without a BOM these would take the byte order of the machine, and add a BOM to every edit.
+    if codec in ("", "utf-16", "utf-32", "utf-8-sig"):
+        raise WikimapError(
+            f"cannot use the encoding {name}; give `update --encoding`, or {CONFIG_FILE}, "
+            "one such as cp1250, koi8-r, utf-16-le or utf-8"
+        )
+    return codec
 
 
 def find_root(given: str | None) -> tuple[str, bool]:
@@ -3657,12 +3701,16 @@ class Vault:
             if not isinstance(values[name], type(default)):
                 example = json.dumps(default)
                 raise WikimapError(f"{name} in {CONFIG_FILE} must be a value like {example}")
+        if values["encoding"]:
+            values["encoding"] = checked_encoding(values["encoding"])
         return Settings(**values)
 
     def save_settings(self, settings: Settings) -> None:
         if settings != self.settings:
             with self.lock():
                 config = {**self._config(), **settings._asdict()}
+                if not settings.encoding:  # so that the file stays as 1.0.0 writes it
+                    del config["encoding"]
                 self.write(CONFIG_FILE, json.dumps(config, indent=2).encode() + b"\n")
             self.settings = settings
 
@@ -3693,7 +3741,7 @@ class Walk:
     def digest(self) -> str:
         """If this is as it was, so is every name and stamp."""
         names = zlib.crc32("\0".join([*self.files, "", *self.ignored]).encode())
-        return f"{names} {hash(tuple(self.files.values()))}"
+        return f"{names} {hash(tuple(self.files.values()))} {self._vault.settings.encoding}"
 
     def changed_since(self, when: int) -> list[str]:
         return [
@@ -3930,8 +3978,9 @@ CREATE TABLE file (
 CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
 CREATE TABLE detail (
-    id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT
+    id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT, guess TEXT
 );
+CREATE INDEX guessed ON detail (guess) WHERE guess != '';
 CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
 CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
 CREATE TABLE name (key TEXT, file INT, alias TEXT, PRIMARY KEY (key, file, alias)) WITHOUT ROWID;
@@ -4025,6 +4074,7 @@ class Job(Record):
     path: str
     size: int
     known: Sequence[str]  # the keys of the indexed contents that have the same size
+    encoding: str  # the saved one
 
 
 class Content(Record):
@@ -4042,7 +4092,7 @@ class Prepared(Record):
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row; so packed, a build's worth is small
-    detail: Sequence[object] = (0, "", "", "")
+    detail: Sequence[object] = (0, "", "", "", "")
 
 
 def pack(stored: Stored) -> bytes:
@@ -4097,17 +4147,18 @@ def prepare(file: File, document: Document) -> Prepared:
         pack(Stored(document, line_words)),
         fields,
         marshal.dumps([_link_row(file.path, *each) for each in enumerate(document.links)]),
-        (checksum_of(fields), "\n".join(document.aliases), headings, properties),
+        (checksum_of(fields), "\n".join(document.aliases), headings, properties, document.guess),
     )
 
 
-def read_content(root: str, path: str, size: int) -> Content:
+def read_content(root: str, path: str, size: int, encoding: str = "") -> Content:
     try:
         with open(f"{root}/{path}", "rb", buffering=0) as file:
             if size <= MAX_FILE_BYTES:
                 data = file.read()
                 raw = sha256(data)
-                return Content(extension_of(path) + raw[:32], pin_of(path, data, raw), data, "")
+                key = extension_of(path) + raw[:32] + encoding
+                return Content(key, pin_of(path, data, raw), data, "")
             import hashlib
 
             digest = hashlib.sha256()
@@ -4123,11 +4174,13 @@ def prepare_file(root: str, job: Job) -> Prepared:
     path, extension = job.path, extension_of(job.path)
     if extension not in FORMATS:
         return Prepared(File(0, path, "", path, 0, "", "", "", "", ""), names_of(path, ()))
-    key, pin, data, problem = read_content(root, path, job.size)
+    key, pin, data, problem = read_content(root, path, job.size, job.encoding)
     file = File(0, path, FORMATS[extension].kind, "", 0, "", pin.sha, pin.raw, key, "")
     if key in job.known:
         return Prepared(file)
-    return prepare(file, name_only(problem) if problem else parse_document(data, extension))
+    return prepare(
+        file, name_only(problem) if problem else parse_document(data, extension, job.encoding)
+    )
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
@@ -4452,6 +4505,10 @@ class Index:
             "SELECT path, problem FROM file WHERE problem != '' ORDER BY path"
         ).fetchall()
 
+    def guesses(self) -> list[tuple[str, str]]:
+        query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
+        return sorted(self.db.execute(query))
+
     def stamps(self, since: int | None = None) -> dict[str, tuple[int, int, int]]:
         query = "SELECT * FROM seen WHERE ? IS NULL OR mtime >= ? OR ctime >= ?"
         return {row[0]: row[1:] for row in self.db.execute(query, (since,) * 3)}
@@ -4716,7 +4773,10 @@ def refresh(
     walk = Walk(index.vault, patterns)
     young = walk.changed_since(index.checked_at() - RACY_NS)
     hidden = [path for path in young if _has_hidden_change(index, path, walk.files[path])]
+    if index.state("encoding") != index.vault.settings.encoding:
+        hidden = list(walk.files)
     state = {
+        "encoding": index.vault.settings.encoding,
         "patterns": json.dumps(patterns),
         "ignored": json.dumps(sorted(walk.ignored)),
         "listing": walk.digest(),
@@ -4774,7 +4834,10 @@ def _has_hidden_change(index: Index, path: str, stamp: tuple[int, int, int]) -> 
     file = index.stamp(path) == stamp and index.file(path)
     if not file or not file.kind:
         return False
-    return read_content(index.vault.root, path, stamp[0]).key != file.content
+    return (
+        read_content(index.vault.root, path, stamp[0], index.vault.settings.encoding).key
+        != file.content
+    )
 
 
 class WordWriter:
@@ -4906,7 +4969,8 @@ class Refresh:
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         for size, key in self.index.among(query, set(sizes.values())):
             known[size].append(key)
-        return [Job(path, size, known.get(size, ())) for path, size in sizes.items()]
+        encoding = self.index.vault.settings.encoding
+        return [Job(path, size, known.get(size, ()), encoding) for path, size in sizes.items()]
 
     def _prepare_for_bulk(self) -> None:
         self.db.execute("PRAGMA cache_size = -32000")
@@ -4940,7 +5004,8 @@ class Refresh:
             [(id_, *new.file[1:]) for id_, new in files],
         )
         insert(
-            "INSERT INTO detail VALUES (?, ?, ?, ?, ?)", [(id_, *new.detail) for id_, new in files]
+            "INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?)",
+            [(id_, *new.detail) for id_, new in files],
         )
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
         insert("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
@@ -8884,22 +8949,27 @@ def moved_path(path: str, move: Sequence[str] | None) -> str:
     )
 
 
-def plan_diff(plan: Plan) -> str:
+def plan_diff(plan: Plan, saved_codec: str) -> str:
     from difflib import unified_diff
 
-    lines = [f"rename from {plan.move[0]}", f"rename to {plan.move[1]}"] if plan.move else []
+    lines: list[str] = []
+    if plan.move:
+        lines += f"rename from {plan.move[0]}", f"rename to {plan.move[1]}"
     for path, before, after in plan.rewrites:
-        old, new = (
-            pattern(r"[^\n]*\n|[^\n]+").findall(decode(data or b"", True))
-            for data in (before, after)
-        )
-        names = "/dev/null" if before is None else f"a/{path}", f"b/{moved_path(path, plan.move)}"
-        for number, line in enumerate(unified_diff(old, new, *names, n=1)):
-            lines.append(
-                line.rstrip("\n")
-                + "\n\\ No newline at end of file" * (not line.endswith("\n") and number > 1)
-            )
-    return "\n".join(lines + [f"delete {path}" for path in plan.removals])
+        old_name = "/dev/null" if before is None else f"a/{path}"
+        new_name = f"b/{moved_path(path, plan.move)}"
+        old, new = _diff_lines(before or b"", saved_codec), _diff_lines(after, saved_codec)
+        for line in unified_diff(old, new, old_name, new_name, n=1):
+            lines.append(line.rstrip("\n"))
+            if not line.endswith("\n"):
+                lines.append("\\ No newline at end of file")
+    lines += [f"delete {path}" for path in plan.removals]
+    return "\n".join(lines)
+
+
+def _diff_lines(data: bytes, saved_codec: str) -> list[str]:
+    text = encoding_of(data, markup=True, saved=saved_codec).decode(data)
+    return pattern(r"[^\n]*\n|[^\n]+").findall(text)
 
 
 # ---- Applying a plan -----------------------------------------------------------------------------
@@ -9074,14 +9144,15 @@ class Splice(Record):
 class SourceText:
     """A file's text with LF line ends, decoded so that every place maps back to its bytes."""
 
-    def __init__(self, path: str, data: bytes) -> None:
+    def __init__(self, path: str, data: bytes, saved_codec: str = "") -> None:
         self.path, self.data, self.format = path, data, FORMATS[extension_of(path)]
-        self.codec, self.bom = detect_encoding(data, self.format.is_markup)
-        self._errors = (
-            "surrogatepass" if self.codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        )
+        self._saved_codec = saved_codec
+        self.codec, self.bom, self.is_guess = encoding_of(data, self.format.is_markup, saved_codec)
+        # Either handler lets what is not valid text come back as the bytes that it was.
+        is_wide = self.codec.startswith(("utf-16", "utf-32"))
+        self._errors = "surrogatepass" if is_wide else "surrogateescape"
         try:
-            self._raw = data[len(self.bom) :].decode(self.codec, self._errors)
+            self._raw = self._decoded(data)
         except UnicodeError:
             raise WikimapError(
                 f"{path} is not sound {self.codec}, so it cannot be edited safely"
@@ -9090,43 +9161,61 @@ class SourceText:
         ending = pattern(r"\r\n?|\n").search(self._raw)
         self.newline = ending[0] if ending else "\n"
 
+    def _decoded(self, data: bytes) -> str:
+        return data[len(self.bom) :].decode(self.codec, self._errors)
+
+    def _size(self, start: int, end: int) -> int:
+        return len(self._raw[start:end].encode(self.codec, self._errors))
+
     def links(self) -> list[Link]:
         found = self.format.from_text(self.text).links if self.format.from_text else ()
         return [link for link in found if link.kind not in MENTION_KINDS]
 
     def can_hold(self, text: str) -> bool:
+        if self.is_guess:
+            return text.isascii()
         return text.encode(self.codec, "ignore").decode(self.codec) == text
 
+    def _narrowed(self, splice: Splice) -> Splice:
+        """A splice without the ends that it leaves as they are, whose bytes can then stay."""
+        old, new = self.text[splice.start : splice.end], splice.text
+        head = shared_prefix(old, new)
+        tail = shared_prefix(old[head:][::-1], new[head:][::-1])
+        new = new[head : len(new) - tail]
+        if self.can_hold(new):
+            return Splice(splice.start + head, splice.end - tail, new)
+        if self.is_guess:
+            raise WikimapError(
+                f"{self.path} is only guessed to be in {self.codec}, so it cannot hold "
+                f"“{one_line(splice.text, 60)}”; save it as UTF-8, or run `update --encoding CODEC`"
+            )
+        raise WikimapError(
+            f"{self.path} is in {self.codec}, which cannot hold “{one_line(splice.text, 60)}”; "
+            "save it as UTF-8 first"
+        )
+
+    def edited(self, splices: Iterable[Splice]) -> SourceText:
+        return SourceText(self.path, self.spliced(splices), self._saved_codec)
+
     def spliced(self, splices: Iterable[Splice]) -> bytes:
-        pairs = [
-            match.start() - count for count, match in enumerate(pattern("\r\n").finditer(self._raw))
-        ]
-        pieces, chars, offset = [self.bom], 0, len(self.bom)
+        """The file's bytes, with some stretches of its text replaced and all else copied."""
+        # Where `text` has one character for the two of a CRLF.
+        pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(self._raw))]
+        pieces = [self.bom]
         expected: list[str] = []
-        for start, end, text in sorted(splices):
-            if not self.can_hold(text):
-                raise WikimapError(
-                    f"{self.path} is in {self.codec}, which cannot hold “{one_line(text, 60)}”; "
-                    "save it as UTF-8 first"
-                )
-            start, end, text = (
-                start + bisect_left(pairs, start),
-                end + bisect_left(pairs, end),
-                text.replace("\n", self.newline),
-            )
-            kept, dropped = (
-                len(part.encode(self.codec, self._errors))
-                for part in (self._raw[chars:start], self._raw[start:end])
-            )
+        chars, offset = 0, len(self.bom)  # how far the raw text, and the bytes, have been used
+        for start, end, text in map(self._narrowed, sorted(splices)):
+            start += bisect_left(pairs, start)
+            end += bisect_left(pairs, end)
+            text = text.replace("\n", self.newline)
+            kept = self._size(chars, start)
             pieces += self.data[offset : offset + kept], text.encode(self.codec)
             expected += self._raw[chars:start], text
-            chars, offset = end, offset + kept + dropped
+            chars, offset = end, offset + kept + self._size(start, end)
         data = b"".join(pieces) + self.data[offset:]
+        # The sizes are wrong where a codec can spell one character in two ways.
         with suppress(UnicodeError):
-            if (
-                data[len(self.bom) :].decode(self.codec, self._errors)
-                == "".join(expected) + self._raw[chars:]
-            ):
+            if self._decoded(data) == "".join(expected) + self._raw[chars:]:
                 return data
         raise WikimapError(
             f"{self.path} cannot be edited safely in {self.codec}; save it as UTF-8 first"
@@ -9137,7 +9226,7 @@ def source_of(vault: Vault, path: str) -> SourceText:
     data = vault.read(path)
     if data is None:
         raise WikimapError(f"{path} has just gone; run the command again")
-    return SourceText(path, data)
+    return SourceText(path, data, vault.settings.encoding)
 
 
 def wiki_names(path: str) -> list[str]:
@@ -9294,9 +9383,9 @@ class Relinker:
         splices += self._source_splices(source)
         if not splices:
             return None
-        after = source.spliced(splices)
+        after = source.edited(splices)
         # Read the result as the index will: a name can hold something that breaks its link.
-        now_links = SourceText(path, after).links()
+        now_links = after.links()
         wanted = [self.before.resolve(path, link.target, link.syntax) for link in links]
         reached = [self.after.resolve(new_path, link.target, link.syntax) for link in now_links]
         if len(wanted) != len(reached) or any(
@@ -9306,7 +9395,7 @@ class Relinker:
             raise WikimapError(
                 f"a link in {path} cannot name {self.move[1]}; choose a plainer name"
             )
-        return Rewrite(path, source.data, after)
+        return Rewrite(path, source.data, after.data)
 
     def _source_splices(self, page: SourceText) -> Iterator[Splice]:
         """A plain name in the `sources` property is no link, but it follows a move all the same."""
@@ -9455,17 +9544,21 @@ def _list_splice(text: str, names: Sequence[str], heading: str | None) -> Splice
     return Splice(len(text), len(text), f"{gap}## {heading or 'Related'}\n\n{items}\n")
 
 
-def _inline_splice(index: Index, source: SourceText, target: File, name: str) -> Splice:
+def _inline_splices(index: Index, source: SourceText, target: File, name: str) -> list[Splice]:
+    """What to put before and after the first words that name a document, to make them a link."""
     names = mention_names(target, index.aliases().get(target.id, ()))
     mention = find_mention(source.text, names)
     if not mention:
         raise WikimapError(
             f"{source.path} has no prose that names {target.title}; leave out --inline"
         )
-    words = source.text[mention.start : mention.end]
-    in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
-    label = "" if caseless(words) == caseless(name) else "\\" * in_table + "|" + words
-    return Splice(mention.start, mention.end, f"[[{name if label else words}{label}]]")
+    if caseless(source.text[mention.start : mention.end]) == caseless(name):
+        opener = "[["
+    elif "|" in linkable_text(source.text.split("\n")[mention.line - 1]):  # in a table
+        opener = f"[[{name}\\|"
+    else:
+        opener = f"[[{name}|"
+    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, "]]")]
 
 
 def plan_links(
@@ -9490,11 +9583,9 @@ def plan_links(
             f"a wikilink cannot name {new[names.index('')].path}; rename it with `wikimap mv`"
         )
     for target, name in zip(new, names) if inline else ():
-        edited = SourceText(
-            page.path, edited.spliced([_inline_splice(index, edited, target, name)])
-        )
+        edited = edited.edited(_inline_splices(index, edited, target, name))
     if new and not inline:
-        edited = SourceText(page.path, source.spliced([_list_splice(source.text, names, heading)]))
+        edited = source.edited([_list_splice(source.text, names, heading)])
     if linked(edited) != before.union(target.path for target in new):
         raise WikimapError(
             f"a link added to {page.path} would land in code; close its open code fence first"
@@ -9604,7 +9695,7 @@ def _page_rewrites(
         if caseless(path) in pages:
             warnings.append(f"{path}: given twice; the last block is used")
         before = memory.vault.read(path)
-        old = SourceText(path, before or b"")
+        old = SourceText(path, before or b"", memory.vault.settings.encoding)
         pages[caseless(path)] = Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
     return list(pages.values())
 
@@ -10082,16 +10173,22 @@ def _put(path: str, data: bytes, mode: int | None = None) -> Step:
     return Step(path, "unchanged" if old == data else "created" if old is None else "updated")
 
 
+def _is_our_text(data: bytes, text: str) -> bool:
+    """Git or an editor may have given it other line ends, or a BOM."""
+    return unix_lines(data.decode("utf-8-sig", "replace")) == text
+
+
 def _install_skill_file(path: str, text: str, force: bool) -> Step:
     """Users edit their skills, so one that differs is replaced only on request, with a backup."""
     old = read_file(path)
-    if old is None or decode(old) == text:
+    if old is None or _is_our_text(old, text):
         return _put(path, old or text.encode())
     if not force:
         return Step(path, "kept: it differs from ours; --force replaces it and keeps a backup")
     backup, number = path + ".bak", 1
     while read_file(backup) not in (None, old):
-        backup, number = f"{path}.bak{number + 1}", number + 1
+        number += 1
+        backup = f"{path}.bak{number}"
     replace_file(backup, old)
     return _put(path, text.encode())._replace(action=f"replaced; yours is now {backup}")
 
@@ -10122,7 +10219,7 @@ def uninstall_skills(folder: str) -> list[Step]:
     for name in ("wikimap/wikimap.py", "wikimap/run.py", *SKILL_FILES):
         path = os.path.join(folder, *name.split("/"))
         old = read_file(path)
-        if old is not None and name in SKILL_FILES and decode(old) != SKILL_FILES[name]:
+        if old is not None and name in SKILL_FILES and not _is_our_text(old, SKILL_FILES[name]):
             steps.append(Step(path, "kept: it differs from ours"))
         elif old is not None:
             os.unlink(path)
@@ -10438,7 +10535,7 @@ class Session:
             "empty": plan.is_empty(),
             "changed": changed,
             **details,
-            "diff": plan_diff(plan),
+            "diff": plan_diff(plan, self.vault.settings.encoding),
         }
 
     def documents(self, names: Iterable[str]) -> list[File]:
@@ -10546,13 +10643,16 @@ def split_commas(values: Iterable[str]) -> list[str]:
 def _new_settings(vault: Vault, args: Arguments) -> Settings:
     if args.no_map and args.map_path:
         raise WikimapError("give --map-path or --no-map, not both", USAGE)
-    map_path, gitignore, follow_symlinks = vault.settings
+    map_path, gitignore, follow_symlinks, encoding = vault.settings
     if args.no_map or args.map_path:
         map_path = "" if args.no_map else checked_map_path(vault, args.map_path)
+    if args.no_encoding or args.encoding:
+        encoding = "" if args.no_encoding else checked_encoding(args.encoding)
     return Settings(
         map_path,
         (gitignore or args.gitignore) and not args.no_gitignore,
         (follow_symlinks or args.follow_symlinks) and not args.no_follow_symlinks,
+        encoding,
     )
 
 
@@ -10582,6 +10682,7 @@ def run_update(session: Session, args: Arguments) -> Json:
         "seconds": round(time.perf_counter() - began, 3),
         "skipped": {reason: count for reason, count in skipped.items() if count},
         "problems": [{"path": path, "reason": reason} for path, reason in problems],
+        "guessed": [{"path": path, "encoding": codec} for path, codec in index.guesses()],
         "notes": _freshness(memory.current_notes()),
         "edges": _freshness(memory.edges()),
         "map": outcome,
@@ -10600,6 +10701,9 @@ def show_update(reply: Json, args: Arguments) -> Iterator[str]:
     problems = ["{path}: {reason}".format(**problem) for problem in reply["problems"]]
     yield from titled("not fully indexed", problems[:10])
     yield from more({"omitted": len(problems[10:])}, "`update --json` lists all")
+    guesses = ["{path}: read as {encoding}".format(**guess) for guess in reply["guessed"]]
+    yield from titled("encoding guessed; if it is wrong, set --encoding", guesses[:10])
+    yield from more({"omitted": len(guesses[10:])}, "`update --json` lists all")
 
 
 def run_map(session: Session, args: Arguments) -> Json:
@@ -11549,6 +11653,8 @@ COMMAND_GROUPS: dict[str, Sequence[Command]] = {
                 flag("--no-gitignore", "stop honouring them (saved)"),
                 flag("--follow-symlinks", "index what symlinks lead to (saved)"),
                 flag("--no-follow-symlinks", "stop following them (saved)"),
+                Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
+                flag("--no-encoding", "guess it again (saved)"),
             ),
         ),
         Command(
