@@ -52,6 +52,10 @@ def pick(entries, *keys):
     return [entry[keys[0]] if len(keys) == 1 else tuple(map(entry.get, keys)) for entry in entries]
 
 
+def sections(document):
+    return [section[:3] for section in document.sections]
+
+
 # ==================================================================================================
 # A vault to test in
 # ==================================================================================================
@@ -251,7 +255,7 @@ class MarkdownTest(unittest.TestCase):
             (15, 2, "C#"),
             (20, 1, "`x` three"),
         ]
-        self.assertEqual(wikimap.parse_markdown(text).sections, expected)
+        self.assertEqual(sections(wikimap.parse_markdown(text)), expected)
 
     def test_every_form_of_link(self):
         text = (
@@ -336,12 +340,12 @@ class MarkdownTest(unittest.TestCase):
             (document.title, document.text), ("T & U", "T & U\nOne two\nab\nc\nNext\npic")
         )
         self.assertEqual(document.origins, [1, 4, 5, 6, 6, 6])
-        self.assertEqual(document.sections[1:], [(2, 1, "One two"), (5, 2, "Next")])
+        self.assertEqual(sections(document)[1:], [(2, 1, "One two"), (5, 2, "Next")])
         self.assertEqual([link[:5] for link in document.links], [("img", "p.png", "", "pic", 6)])
 
     def test_plain_text_goes_by_blocks_of_paragraphs(self):
         document = wikimap.parse_plain_text("Title\n=====\n\n" + "line\n" * 12 + "\nNext part\n")
-        self.assertEqual(document.sections, [(1, 0, "Title"), (17, 0, "Next part")])
+        self.assertEqual(sections(document), [(1, 0, "Title"), (17, 0, "Next part")])
 
     def test_code_in_plain_text_holds_no_links(self):
         text = "#+BEGIN_SRC sh\n[[ a ]]\n#+END_SRC\nSo::\n\n  x[0](b)\n\n[[c]]"
@@ -809,17 +813,17 @@ class OfficeTest(unittest.TestCase):
     def test_docx(self):
         document = wikimap.parse_docx(office(DOCX))
         self.assertEqual(document.text, "Plan\nlighthouse\na | b\nA footnote")
-        self.assertEqual(document.sections, [(1, 1, "Plan"), (4, 0, "(footnotes)")])
+        self.assertEqual(sections(document), [(1, 1, "Plan"), (4, 0, "(footnotes)")])
 
     def test_pptx(self):
         document = wikimap.parse_pptx(office(PPTX))
         self.assertEqual(document.text, "First\nSpeak up\nLast")
-        self.assertEqual(document.sections, [(1, 2, "slide 1: First"), (3, 2, "slide 2")])
+        self.assertEqual(sections(document), [(1, 2, "slide 1: First"), (3, 2, "slide 2")])
 
     def test_xlsx(self):
         document = wikimap.parse_xlsx(office(XLSX))
         self.assertEqual(document.text, "Stock\nrope | 0.1 | 2026-01-01 | ok")
-        self.assertEqual(document.sections, [(1, 2, "Stock")])
+        self.assertEqual(sections(document), [(1, 2, "Stock")])
 
     def test_hostile_files_hit_a_named_limit(self):
         for text, problem in (

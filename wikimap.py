@@ -125,6 +125,7 @@ MAX_INFLATED_BYTES = 64 * MIB  # one PDF stream or Office part, once decompresse
 MAX_WORK_BYTES = 256 * MIB  # all that is decompressed for one file
 MAX_STEPS, MAX_STEPS_PER_BYTE = 1_000_000, 12  # tokens parsed: so many, and more as the file is big
 MAX_NESTING = 64  # PDF objects, page trees and forms inside one another
+MAX_XML_NESTING = 256  # elements of an Office part inside one another
 MAX_WORD_CHARS = 64  # a longer word is indexed by its beginning
 MAX_LABEL_CHARS = 200  # headings, titles and link labels
 MAX_QUERY_TERMS = 64  # of a longer query, the rarest words are used
@@ -135,6 +136,7 @@ class Section(Record):
     line: int  # in Document.text, from 1; the section runs to the next one
     level: int  # 1 to 6 for a heading; 0 where the name is ours: a page, a paragraph, the intro
     heading: str
+    page: int = 0  # the number of the page or slide that it is
 
 
 class Link(Record):
@@ -167,6 +169,14 @@ class Document(Record):
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
 
+    def text_line(self, source_line: int) -> int:
+        """The first line of the text that comes from a line of the source, or from a later one."""
+        return bisect_left(self.origins, source_line) + 1 if self.origins else source_line
+
+    def line_count(self) -> int:
+        ends = self.text.count("\n")
+        return ends if self.text.endswith("\n") else ends + 1
+
     def section_at(self, line: int) -> int:
         """The position in `sections` of the one that holds a line of the text."""
         return max(0, bisect_right([section.line for section in self.sections], line) - 1)
@@ -178,7 +188,7 @@ class Document(Record):
             other = self.sections[following]
             if not (nested and 0 < section.level < other.level):
                 return section.line, other.line - 1
-        return section.line, self.text.count("\n") + (not self.text.endswith("\n"))
+        return section.line, self.line_count()
 
 
 class Stamp(Record):
@@ -444,10 +454,13 @@ UNSPACED_BOUNDS = (
     "\u0e00\u0f00\u1000\u10a0\u1780\u1800\u3005\u3006\u3041\u3100\u3400\ua000\uac00\ud7a4"
     "\U00020000\U00031350"
 )
+# `HTTP`, `Server2` and `IDs` in `HTTPServer2IDs`.
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+"
 SYMBOL_NAME = r"(?<![^ +#])(?:[A-Za-z]+\+\+|[A-Za-z]#)(?![A-Za-z+#])|[^ +#]+"  # C++, C#, or a word
-REMEMBERED_CHUNKS = 300_000
-LINE_MARK = b"\x01"
+MIN_PART_CHARS = 2.5  # on average; a word that falls into shorter parts is a hash or a key
+REMEMBERED_CHUNKS = 300_000  # about 50 MB; more than the words of most vaults
+LINE_MARK = b"\x01"  # stands for a line end while a text is split at white space
+# A bytes.translate table that turns `a-b (C++)` into `a b  C++ `. Other scripts pass unchanged.
 ASCII_BREAKS = bytes(
     byte if byte > 127 or chr(byte).isalnum() or byte in b"+#\n" else 32 for byte in range(256)
 )
@@ -493,21 +506,24 @@ class _WordCharacters(dict):  # type: ignore[type-arg]
     """
 
     def __missing__(self, code: int) -> str:
-        char = chr(code)
-        category = unicodedata.category(char)
-        if category == "So" and (code >= 0x1F000 or 0x2600 <= code <= 0x27BF):  # an emoji
-            kept = f" {char} "
-        elif category == "So" and fold(char).isalnum():  # such as ㎡
-            kept = f" {fold(char)} "
-        elif category[0] in "LNM" or code in _fold_table() or fold(char) in "+#":
-            kept = "".join(
-                x if unicodedata.category(x)[0] in "LNM" or x in "+#" else " " for x in fold(char)
-            )
-            kept = kept.upper() if char.isupper() and kept.isascii() else kept
-        else:
-            kept = " "
-        self[code] = kept
+        self[code] = kept = self._kept(chr(code))
         return kept
+
+    @staticmethod
+    def _is_in_words(char: str) -> bool:
+        return unicodedata.category(char)[0] in "LNM" or char in "+#"
+
+    def _kept(self, char: str) -> str:
+        code, folded = ord(char), fold(char)
+        if unicodedata.category(char) == "So":  # a symbol that says something is a word by itself
+            if code >= 0x1F000 or 0x2600 <= code <= 0x27BF:  # an emoji
+                return f" {char} "
+            if folded.isalnum():  # such as ㎡
+                return f" {folded} "
+        if not (self._is_in_words(char) or code in _fold_table() or folded in "+#"):
+            return " "
+        kept = "".join(part if self._is_in_words(part) else " " for part in folded)
+        return kept.upper() if char.isupper() and kept.isascii() else kept
 
 
 _WORD_CHARACTERS = _WordCharacters()
@@ -543,10 +559,13 @@ def words_of_run(run: str) -> list[str]:
     if is_unspaced(run):
         return [*map(add, run, run[1:]), run[-1]]
     word = run[:MAX_WORD_CHARS].lower()
-    if word[1:] != run[1:] and run.isascii() and not run.isupper():
+    if len(run) > MAX_WORD_CHARS:
+        return [word]
+    has_inner_capital = word[1:] != run[1:] and not run.isupper()
+    if has_inner_capital and run.isascii():
         parts = pattern(CAMEL_PART).findall(run)
-        if 1 < len(parts) <= len(word) / 2.5:  # more parts than that: a hash or a key
-            return [word, *map(str.lower, parts)][: 1 if len(run) > MAX_WORD_CHARS else None]
+        if 1 < len(parts) <= len(word) / MIN_PART_CHARS:
+            return [word, *map(str.lower, parts)]
     return [word]
 
 
@@ -588,9 +607,11 @@ def words_of(text: str) -> list[str]:
 
 def is_telling(word: str) -> bool:
     """Whether a word can stand as a reason. In any language the shortest ones say the least."""
-    return (
-        len(word) >= (2 if is_unspaced(word) else 4 if word.isascii() else 3) and not word.isdigit()
-    )
+    if word.isdigit():
+        return False
+    if is_unspaced(word):
+        return len(word) >= 2
+    return len(word) >= (4 if word.isascii() else 3)
 
 
 def shared_prefix(first: Sequence[str], second: Sequence[str]) -> int:
@@ -615,15 +636,10 @@ def one_edit_apart(first: str, second: str) -> bool:
 
 def closest(name: str, options: Iterable[str], count: int = 3) -> list[str]:
     """The options most like a name, best first."""
-    from difflib import SequenceMatcher
+    from difflib import get_close_matches
 
-    matcher = SequenceMatcher(None, "", fold(name))
-
-    def unlikeness(option: str) -> tuple[float, str]:
-        matcher.set_seq1(fold(option))
-        return -matcher.ratio(), option
-
-    return sorted(set(options), key=unlikeness)[:count]
+    by_folded = {fold(option): option for option in sorted(options, reverse=True)}
+    return [by_folded[match] for match in get_close_matches(fold(name), by_folded, count, 0)]
 
 
 # ---- The two-set Korean keyboard -----------------------------------------------------------------
@@ -639,26 +655,36 @@ FIRST_SYLLABLE, FIRST_LETTER = 0xAC00, 0x3131
 
 def other_keyboard(typed: str) -> str:
     """What the same keys give in the other input mode: dkssud is 안녕. Empty if nothing."""
+    return _hangul_of(typed) if typed.isascii() else _keys_of(typed)
+
+
+def _hangul_of(typed: str) -> str:
     initials, vowels, finals = KEYS_INITIAL.split(), KEYS_VOWEL.split(), KEYS_FINAL.split(" ")
-    if typed.isascii():
-        vowel = "hk|ho|hl|nj|np|nl|ml|[koiOjpuPhynbml]"
-        final = "|".join(sorted(finals, key=len, reverse=True))
-        syllable = f"([{''.join(initials)}])({vowel})({final})(?!{vowel})"
-        keys = "".join(key if key in "REQTWOP" else key.lower() for key in typed)
-        parts = pattern(syllable).findall(keys)
-        if "".join(chain.from_iterable(parts)) != keys:
-            return ""
-        codes = [
-            (initials.index(i) * 21 + vowels.index(v)) * 28 + finals.index(f) for i, v, f in parts
-        ]
-        return "".join(chr(FIRST_SYLLABLE + code) for code in codes)
+    any_vowel = "hk|ho|hl|nj|np|nl|ml|[koiOjpuPhynbml]"
+    any_final = "|".join(sorted(finals, key=len, reverse=True))
+    # A consonant before a vowel begins the next syllable, and is no final.
+    syllable = f"([{''.join(initials)}])({any_vowel})({any_final})(?!{any_vowel})"
+    keys = "".join(key if key in "REQTWOP" else key.lower() for key in typed)  # Shift matters there
+    syllables = pattern(syllable).findall(keys)
+    if "".join(chain.from_iterable(syllables)) != keys:
+        return ""
+    hangul = ""
+    for initial, vowel, final in syllables:
+        start = initials.index(initial) * len(vowels) + vowels.index(vowel)
+        hangul += chr(FIRST_SYLLABLE + start * len(finals) + finals.index(final))
+    return hangul
+
+
+def _keys_of(hangul: str) -> str:
+    initials, vowels, finals = KEYS_INITIAL.split(), KEYS_VOWEL.split(), KEYS_FINAL.split(" ")
     letters, keys = KEYS_LETTER.split(), ""
-    for char in typed:
-        code = ord(char) - FIRST_SYLLABLE
-        if 0 <= code < 19 * 21 * 28:
-            keys += initials[code // 588] + vowels[code // 28 % 21] + finals[code % 28]
-        elif 0 <= ord(char) - FIRST_LETTER < len(letters):
-            keys += letters[ord(char) - FIRST_LETTER]
+    for code in map(ord, hangul):
+        start, final = divmod(code - FIRST_SYLLABLE, len(finals))
+        initial, vowel = divmod(start, len(vowels))
+        if 0 <= initial < len(initials):
+            keys += initials[initial] + vowels[vowel] + finals[final]
+        elif 0 <= code - FIRST_LETTER < len(letters):
+            keys += letters[code - FIRST_LETTER]
         else:
             return ""
     return keys
@@ -668,12 +694,16 @@ def other_keyboard(typed: str) -> str:
 # Formats
 # ==================================================================================================
 
+# Parsers are pure: the same bytes give the same Document, which is why the index can be keyed by
+# content. A pattern here meets any text at all, so it must have only one way to match a stretch
+# of it; and where it can, it starts with a fixed character, which Python finds fastest.
+
 INTRO = "(intro)"
-URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"
+URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
 MENTION_KINDS = ("req", "code")
 CODE_ENDING = r"\.(?:kts?|swift|java|py|tsx?|gradle)\b"
-REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"
+REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
 
 class LineFinder:
@@ -707,13 +737,14 @@ class TextBuilder:
         for line in unix_lines(text).split("\n"):
             if line.strip():
                 self.lines.append(line.rstrip())
-                self.origins += [origin] if origin else []
+                if origin:
+                    self.origins.append(origin)
 
-    def open_section(self, heading: str, level: int = 0) -> None:
+    def open_section(self, heading: str, level: int = 0, page: int = 0) -> None:
         line = len(self.lines) + 1
-        if self.sections and self.sections[-1].line == line:
+        if self.sections and self.sections[-1].line == line:  # the last one stayed empty
             self.sections.pop()
-        self.sections.append(Section(line, level, one_line(heading)))
+        self.sections.append(Section(line, level, one_line(heading), page))
 
     def document(self, title: str = "", links: Sequence[Link] = ()) -> Document:
         text = well_formed("\n".join(self.lines))
@@ -735,11 +766,12 @@ def first_title(sections: Sequence[Section]) -> str:
 def find_mentions(text: str) -> list[Link]:
     """The first mention of each requirement ID and of each source file name."""
     found: dict[tuple[str, str], int] = {}
-    for match in pattern(REQUIREMENT_ID).finditer(text) if "REQ-" in text else ():
+    for match in pattern(REQUIREMENT_ID).finditer(text):
         found.setdefault(("req", match[0]), match.start())
     for match in pattern(CODE_ENDING).finditer(text):
-        before = text[max(0, match.start() - MAX_LABEL_CHARS) : match.start()][::-1]
-        name = pattern(r"[A-Za-z0-9_./-]*").findall(before)[0][::-1]
+        # Endings are rare, so find those, and read each name backwards from there.
+        before = text[max(0, match.start() - MAX_LABEL_CHARS) : match.start()]
+        name = leading(r"[A-Za-z0-9_./-]*", before[::-1])[::-1]
         if name[-1:] not in "./" and not name.startswith("//"):
             found.setdefault(("code", name + match[0]), match.start())
     lines = LineFinder(text)
@@ -747,10 +779,11 @@ def find_mentions(text: str) -> list[Link]:
 
 
 def percent_decoded(text: str) -> str:
-    def replace(match: re.Match[str]) -> str:
-        return bytes.fromhex(match[0].replace("%", "")).decode("utf-8", "replace")
+    if "%" not in text:
+        return text
+    from urllib.parse import unquote
 
-    return pattern(r"(?:%[0-9A-Fa-f]{2})+").sub(replace, text) if "%" in text else text
+    return unquote(text)
 
 
 def entities_decoded(text: str) -> str:
@@ -787,6 +820,7 @@ HTML_ATTRIBUTES = (
     r"""[^<>"']*){0,200}?"""
 )
 HTML_TAG = rf"<(/?)([A-Za-z][\w:-]*)(?![\w:-])({HTML_ATTRIBUTES})>"
+# a="b", a='b' or a=b
 HTML_ATTRIBUTE = r"""(?<![\w:-])([\w:-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s"'>]+))"""
 HTML_BLOCKS = frozenset(
     "address article aside blockquote br caption dd desc details div dl dt figcaption figure "
@@ -821,11 +855,14 @@ def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
 
 
 def html_ids(text: str) -> list[tuple[str, int]]:
-    """Each pattern starts with a fixed character, which is by far the fastest kind."""
-    sources = r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""", r"\{#([^\s{}]+)\}"
+    """The anchors that a text names itself, each with its line."""
+    matches: list[re.Match[str]] = []
+    if "<" in text:  # id="top" or name=top
+        matches += pattern(r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""").finditer(text)
+    if "{" in text:  # {#top}
+        matches += pattern(r"\{#([^\s{}]+)\}").finditer(text)
     lines = LineFinder(text)
-    found = (pattern(source).finditer(text) for source, sign in zip(sources, "<{") if sign in text)
-    return [(match[1], lines.line(match.start())) for match in chain.from_iterable(found)]
+    return [(match[1], lines.line(match.start())) for match in matches]
 
 
 class HtmlReader:
@@ -844,14 +881,14 @@ class HtmlReader:
 
     def read(self) -> Document:
         at, markup = 0, pattern(rf"{HTML_TAG}|<!--|<!\[CDATA\[|\]\]>|<[!?][^<>]*>")
-        while True:
-            tag = markup.search(self.source, at)
-            self._text(self.source[at : tag.start() if tag else None], at)
-            if not tag:
-                break
+        tag = markup.search(self.source)
+        while tag:
+            self._text(self.source[at : tag.start()], at)
             at = self._end_of(tag)
             if tag[2]:
                 self._tag(tag)
+            tag = markup.search(self.source, at)
+        self._text(self.source[at:], at)
         self._end_line()
         return self.out.document(self.title, self.links)._replace(anchors=html_ids(self.source))
 
@@ -877,16 +914,21 @@ class HtmlReader:
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
-        if name in HTML_BLOCKS and not (name == "br" and self._caption):
-            self._end_line()
-            self._is_preformatted = opens if name == "pre" else self._is_preformatted
-            self._caption = name if opens and (name in HTML_HEADINGS or name == "title") else ""
-        elif name in HTML_SPACERS or name == "br":
+        if name in HTML_SPACERS or (name == "br" and self._caption):
             self._pieces.append(" ")
+        elif name in HTML_BLOCKS:
+            self._block_edge(name, opens)
         if opens and "=" in tag[3]:
             self.links += filter(None, html_links(tag, self._lines))
             if name == "img":
                 self._text(html_attributes(tag).get("alt", ("", 0))[0] + " ", tag.start())
+
+    def _block_edge(self, name: str, opens: bool) -> None:
+        self._end_line()
+        if name == "pre":
+            self._is_preformatted = opens
+        is_caption = name in HTML_HEADINGS or name == "title"
+        self._caption = name if opens and is_caption else ""
 
     def _end_line(self) -> None:
         text = entities_decoded("".join(self._pieces))
@@ -909,7 +951,9 @@ def parse_svg(source: str) -> Document:
 
 # ---- Frontmatter ---------------------------------------------------------------------------------
 
+# `  due date: ` or `"a: b": `, as its indent and its key.
 YAML_KEY = r"""(\s*)("[^"]*"|'[^']*'|[^\s:#"'-][^:]*):(?:\s+|$)"""
+# "a \"b\"" or 'it''s'
 YAML_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
 
 
@@ -949,24 +993,25 @@ def _yaml_values(first: str, indent: int, following: deque[str]) -> list[str]:
     parts = [first]
     while following and not following[0][: indent + 1].strip(" \t]"):
         parts.append(following.popleft().strip())
-    if first[0] in "|>":
+    if first[0] in "|>":  # a block of text
         return [" ".join(filter(None, parts[1:]))]
     value = " ".join(parts).strip()
     if value[0] in "\"'" and pattern(rf"(?:{YAML_STRING})\s*,").match(value):
-        value = f"[{value}]"  # not YAML, but plain enough
+        return _yaml_items(value)  # "a", "b" is not YAML, but plain enough
     if value.startswith("[") and not value.startswith("[["):
-        inside = value[1:].rpartition("]")[0] if "]" in value else value[1:]
-        return [
-            _yaml_scalar(item) for item in pattern(rf"\s*({YAML_STRING}|[^,]+)").findall(inside)
-        ]
+        return _yaml_items(value[1:].rsplit("]", 1)[0])
     return [_yaml_scalar(value)]
+
+
+def _yaml_items(listed: str) -> list[str]:
+    return list(map(_yaml_scalar, pattern(rf"\s*({YAML_STRING}|[^,]+)").findall(listed)))
 
 
 def _yaml_scalar(value: str) -> str:
     value = value.strip()
-    quoted = value[:1] in "\"'" and pattern(YAML_STRING).match(value)
-    if quoted:
-        return unquoted(quoted[0][1:-1], value[0])
+    string = value[:1] in "\"'" and pattern(YAML_STRING).match(value)
+    if string:
+        return unquoted(string[0][1:-1], value[0])
     return "" if value in ("null", "~") else value.partition(" #")[0].rstrip()
 
 
@@ -979,50 +1024,68 @@ def unquoted(text: str, quote: str) -> str:
 
 
 def quoted(text: str, quote: str) -> str:
-    return compact_json(text)[1:-1] if quote == '"' else text.replace("'", "''") if quote else text
+    """A text as it must be written inside a YAML or JSON string."""
+    if quote == '"':
+        return compact_json(text)[1:-1]
+    return text.replace("'", "''") if quote else text
 
 
 def _listed(properties: dict[str, list[str]], *keys: str) -> list[str]:
     """The values of a list property, which may also be written `a, b`."""
     found = []
     for key, values in properties.items():
-        if values and key.lower() in keys:
+        if key.lower() in keys:
             found += values[0].split(",") if len(values) == 1 else values
-    return [one_line(unquoted_item(value)) for value in found if value.strip()]
+    return [one_line(_unquoted_item(value)) for value in found if value.strip()]
 
 
-def unquoted_item(value: str) -> str:
+def _unquoted_item(value: str) -> str:
     value = value.strip()
-    return value[1:-1] if len(value) > 2 and value[0] == value[-1] in "\"'" else value
+    is_quoted = len(value) > 2 and value[0] in "\"'" and value[0] == value[-1]
+    return value[1:-1] if is_quoted else value
 
 
 # ---- Markdown and plain text ---------------------------------------------------------------------
 
 HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
-LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"
+LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"  # `- ` or `12. `
+# A line such as "> - ```sh": what stands before the fence, the fence, and what follows it.
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
+# The start of a line that ends a paragraph: a blank one, a heading, a table's row or an item.
 BLOCK_START = rf"[ \t>]*(?:\n|#{{1,6}} |\||{LIST_MARKER})"
 RULE_LINE = r"\s*(?:[-=*_][-=*_ ]*|[ ])\n"  # `* * *`
+# `code`, or ``code with ` in it``. It may run over eight more lines of its paragraph.
 CODE_SPAN = rf"`(?<![\\`]`)(`*)(?!`)[^\n]*?(?:\n(?!{BLOCK_START})[^\n]*?){{0,8}}?(?<!`)`\1(?!`)"
+# A line that is indented by four after a blank line or a heading, and is no list item.
 INDENTED_CODE_START = r"\n(?:[ \t>]*|#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
+# `$$ a[i] $$`, which may have several lines, or `$a[i]$`; but not `$5 or $6`.
 MATHS = r"\$(?<![\\$]\$)(?:\$(?:[^$\n]|\n(?!\n)){1,2000}\$\$|[^\s$][^$\n]{0,200}\$(?<!\s\$)(?!\d))"
-PLAIN_CODE_BLOCK = (  # of Org, AsciiDoc and reStructuredText
+PLAIN_CODE_BLOCK = (
+    # Org: from `#+begin_src` to `#+end_`
     r"(?ims)^[ \t]*#\+begin_(?:src|example)[^#]*(?:#(?!\+(?:begin|end)_)[^#]*)*#\+end_"
+    # AsciiDoc: `[source,sh]`, then lines between two of `----`
     r"|^\[source[^\n]*\n----\n.{0,50000}?\n----"
+    # reStructuredText: the indented lines after `::` or `.. code`
     r"|(?:::|^\.\. code[^\n]*)\n(?:\n|[ \t][^\n]*\n)*[ \t][^\n]*"
 )
+# `## Title`, as its marks and its text; or the `===` or `---` under a title.
 HEADING = r"\n {0,3}(?:(#{1,6})[ \t]([^\n]*)|(=+|--+)[ \t]*(?=\n|\Z))"
+# `#ops/db` after white space, up to the next punctuation of any script but `-`, `_` and `/`.
 INLINE_TAG = r"#(?<!\S#)([^\s\x00-,.:-@\[-^`{-~\u2010-\u2027\u3001-\u3011\uff01-\uff1f]+)"
+# `[[note#part|a label [with] brackets]]`
 WIKILINK = r"\[\[([^\[\]\n]{1,1000}(?:\[[^\[\]\n]*\][^\[\]\n]*){0,9})\]\]"
-LINK_TITLE = r"""(?:\s+(?:"[^"\n]*"|'[^'\n]*'|\([^()\n]*\)))?"""
-INLINE_LINK = (
+LINK_TITLE = r"""(?:\s+(?:"[^"\n]*"|'[^'\n]*'|\([^()\n]*\)))?"""  # ` "a title"` after a URL
+INLINE_LINK = (  # `](<a b.md>)` or `](a(1).md "title")`; its label is found backwards from there
     r"\]\((?!https?:)[ \t]*(?:\n[ \t]*)?(?:<([^<>\n]*)>|((?:[^\s()\\]|\\.|\([^\s()]*\)){1,1000}))"
     rf"{LINK_TITLE}[ \t]*\)"
 )
-LINK_DEFINITION = (
+LINK_DEFINITION = (  # a line `[name]: <a b.md>` or `[name]: a.md "title"`; not a footnote's `[^1]:`
     r"\n[ >]{0,4}\[([^\[\]^\n][^\[\]\n]*)\]:[ \t]*(?:\n[ \t]*)?(?!https?:)(?:<([^<>\n]*)>|(\S+))"
     rf"{LINK_TITLE}[ \t]*(?=\n|\Z)"
 )
+# What has an indented body that is not code: a list item, a footnote, or an MkDocs admonition.
+CONTAINER_START = rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )"
+LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so that cost is bounded
 
 
 def _hidden(text: str, spans: Iterable[tuple[int, int]]) -> str:
@@ -1061,21 +1124,24 @@ def _indented_spans(text: str) -> Iterator[tuple[int, int]]:
     """The lines of indented code: four columns deeper than the list item that they are in."""
     if not pattern(INDENTED_CODE_START).search("\n\n" + text):
         return
-    offset, margin, may_start = 0, 0, True
+    offset = 0
+    margin = 0  # the column at which the open container's text starts
+    may_start = True  # code cannot interrupt a paragraph
     for line in text.split("\n"):
         content = pattern(r"^(?: {0,3}> ?)+").sub("", line) if ">" in line[:4] else line
-        item = pattern(rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )").match(content)
+        container = pattern(CONTAINER_START).match(content)
         if not content.strip():
             may_start = True
-        elif may_start and not item and _indent_of(content) >= margin + 4:
+        elif container:
+            margin, may_start = max(len(container[0].expandtabs(4)), 2), False
+        elif may_start and _indent_of(content) >= margin + 4:
             yield offset, offset + len(line)
+        elif pattern("#{1,6} ").match(content):
+            margin, may_start = 0, True
         else:
-            if item:  # a footnote or an admonition has an indented body too
-                margin = max(len(item[0].expandtabs(4)), 2)
-            elif may_start and not _indent_of(content) and content[0] != HIDDEN:
+            if may_start and not _indent_of(content) and content[0] != HIDDEN:
                 margin = 0
-            may_start = pattern("#{1,6} ").match(content) is not None
-            margin = 0 if may_start else margin
+            may_start = False
         offset += len(line) + 1
 
 
@@ -1101,18 +1167,22 @@ class MarkdownScan:
         self.text = text
         self.body = 0 if plain else frontmatter_end(text)
         self._lines = LineFinder(text)
+        # Each step hides what it finds from the next, and keeps every offset.
         body = text[self.body :]
         body = _hidden(body, fenced_spans(body))
         if plain:
             body = hidden_matches(PLAIN_CODE_BLOCK, body)
         elif "    " in body or "\t" in body:
             body = _hidden(body, _indented_spans(body))
-        self.unfenced = text[: self.body] + body
-        body = hidden_matches(CODE_SPAN, body) if "`" in body else body
-        body = hidden_matches(MATHS, body) if "$" in body else body
+        self.unfenced = text[: self.body] + body  # with code blocks hidden
+        if "`" in body:
+            body = hidden_matches(CODE_SPAN, body)
+        if "$" in body:
+            body = hidden_matches(MATHS, body)
         for opener, closer in ("<!--", "-->"), ("<pre", "</pre>"), ("<code", "</code>"):
-            body = _hidden(body, _enclosed_spans(body, opener, closer)) if closer in body else body
-        self.prose = text[: self.body] + body  # with code, maths and HTML comments hidden
+            if closer in body:
+                body = _hidden(body, _enclosed_spans(body, opener, closer))
+        self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
 
     def headings(self) -> list[Section]:
         found: list[Section] = []
@@ -1121,16 +1191,15 @@ class MarkdownScan:
             if match[1]:
                 level, heading = len(match[1]), self.text[match.start(2) - 1 : match.end(2) - 1]
                 unclosed = heading.rstrip().rstrip("#")
-                heading = unclosed if unclosed[-1:] in " \t" else heading
-            else:
-                end, start = start - 1, self.prose.rfind("\n", 0, max(0, start - 1)) + 1
-                level, heading = 1 if "=" in match[3] else 2, self.text[start : max(0, end)]
-                is_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}").match
-                is_taken = bool(found) and found[-1].line == self._lines.line(start)
-                if start < self.body or is_taken or is_block(self.unfenced, start):
-                    continue
-            if heading.strip():
-                found.append(Section(self._lines.line(start), level, one_line(heading)))
+                if unclosed[-1:] in " \t":  # `# One #` is closed; `# C#` is not
+                    heading = unclosed
+            else:  # an underline: the heading is the line above
+                level, end = 1 if "=" in match[3] else 2, max(0, start - 1)
+                start = self.prose.rfind("\n", 0, end) + 1
+                heading = self.text[start:end] if self._is_paragraph(start) else ""
+            line = self._lines.line(start)
+            if heading.strip() and not (found and found[-1].line == line):
+                found.append(Section(line, level, one_line(heading), 0))
         return found
 
     def tags(self) -> list[str]:
@@ -1148,36 +1217,35 @@ class MarkdownScan:
         found = chain(self._wikilinks(), self._inline_links(), self._definitions(), self._tags())
         return sorted(filter(None, found), key=attrgetter("start"))
 
+    def _is_paragraph(self, start: int) -> bool:
+        """Whether the line at an offset is plain text, and so can be underlined."""
+        other_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}")
+        return start >= self.body and not other_block.match(self.unfenced, start)
+
     def _wikilinks(self) -> Iterator[Link]:
-        for match in pattern(WIKILINK).finditer(self.prose) if "[[" in self.prose else ():
+        for match in pattern(WIKILINK).finditer(self.prose):
             start = match.start(1)
-            if self.prose[start - 3 : start - 2] == "\\" or self.prose.startswith(
-                "(http", match.end()
-            ):
+            is_escaped = self.prose[start - 3 : start - 2] == "\\"
+            if is_escaped or self.prose.startswith("(http", match.end()):  # as in [[1]](http://…)
                 continue
             address, bar, label = self.text[start : match.end(1)].partition("|")
             if bar:
                 address = address.rstrip("\\")  # in a table the bar is escaped
             written, _, anchor = address.partition("#")
             target = written.strip()
+            if not (target or anchor) or "[" in target:
+                continue
             start += written.find(target)
+            end, line = start + len(target), self._lines.line(start)
             quote = self._quote_at(start) if start < self.body else ""
-            if (target or anchor) and "[" not in target:
-                name, line, end = (
-                    unquoted(target, quote),
-                    self._lines.line(start),
-                    start + len(target),
-                )
-                yield Link(
-                    "wiki", name, anchor.strip(), one_line(label), line, start, end, "wiki", quote
-                )
+            target, label = unquoted(target, quote), one_line(label)
+            yield Link("wiki", target, anchor.strip(), label, line, start, end, "wiki", quote)
 
     def _quote_at(self, offset: int) -> str:
         """The quote of the frontmatter string that holds an offset."""
-        line_start = max(self.text.rfind("\n", 0, offset) + 1, offset - 2000)
-        for string in pattern(rf"(?<!\w)(?:{YAML_STRING})").finditer(
-            self.text, line_start, offset + 2000
-        ):
+        start = max(self.text.rfind("\n", 0, offset) + 1, offset - 2 * LOOK_AROUND)
+        strings = pattern(rf"(?<!\w)(?:{YAML_STRING})")
+        for string in strings.finditer(self.text, start, offset + 2 * LOOK_AROUND):
             if string.start() < offset < string.end():
                 return string[0][0]
         return ""
@@ -1191,8 +1259,8 @@ class MarkdownScan:
 
     def _opening_bracket(self, closer: int) -> int:
         """The offset of the `[` that a `]` closes, or -1."""
-        floor, at = max(0, closer - 1000), closer
-        for _ in range(8):
+        floor, at = max(0, closer - LOOK_AROUND), closer
+        for _ in range(8):  # a label may hold brackets of its own, as an image in a link does
             at = self.prose.rfind("[", floor, at)
             if at < 0 or "\n\n" in self.prose[at:closer]:
                 break
@@ -1200,21 +1268,25 @@ class MarkdownScan:
                 return -1 if self.prose[at - 1 : at] == "\\" else at
         return -1
 
+    def _alt_texts(self) -> dict[str, str]:
+        """The labels of images such as `![alt][name]` and `![name]`, by the name."""
+        found: dict[str, str] = {}
+        for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
+            name = caseless(image[2] or image[1])
+            found[name] = one_line(f"{found.get(name, '')} {image[1]}")
+        return found
+
     def _definitions(self) -> Iterator[Link | None]:
         if "]:" not in self.prose:
             return
-        alt_texts: dict[str, str] = {}
-        for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
-            key = caseless(image[2] or image[1])
-            alt_texts[key] = one_line(f"{alt_texts.get(key, '')} {image[1]}")
+        alt_texts = self._alt_texts()
         for match in pattern(LINK_DEFINITION).finditer("\n" + self.prose, self.body):
-            alt = alt_texts.get(caseless(match[1]))
-            above = self.prose[
-                self.prose.rfind("\n", 0, max(0, match.start() - 1)) + 1 : match.start()
-            ]
-            if above[:1].isalnum() and not set("./#") & set(match[2] or match[3] or ""):
-                continue  # it goes on with a paragraph, and names no file
-            yield self._url("md" if alt is None else "img", match, 2, alt or "", -1)
+            above = self.prose.rfind("\n", 0, max(0, match.start() - 1)) + 1
+            continues_paragraph = self.prose[above : match.start()][:1].isalnum()
+            names_file = set("./#").intersection(match[2] or match[3] or "")
+            if names_file or not continues_paragraph:
+                alt = alt_texts.get(caseless(match[1]))
+                yield self._url("md" if alt is None else "img", match, 2, alt or "", -1)
 
     def _url(
         self, kind: str, match: re.Match[str], group: int, label: str, shift: int
@@ -1229,7 +1301,8 @@ class MarkdownScan:
     def _tags(self) -> Iterator[Link | None]:
         if "href" in self.prose or "src" in self.prose:
             for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
-                yield from html_links(tag, self._lines) if "=" in tag[3] else ()
+                if "=" in tag[3]:
+                    yield from html_links(tag, self._lines)
 
     def mentions(self) -> list[Link]:
         """Those outside code blocks. A code span is where a file's name usually stands."""
@@ -1245,21 +1318,19 @@ def parse_markdown(text: str) -> Document:
     scan = MarkdownScan(text)
     properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
     sections = with_intro(scan.headings())
-    declared = [
-        tag.lstrip("#") for item in _listed(properties, "tags", "tag") for tag in item.split(" #")
-    ]
-    title = next(
-        (values[0] for key, values in properties.items() if key.lower() == "title" and values), ""
-    )
+    tags = []
+    for item in _listed(properties, "tags", "tag"):
+        tags += [tag.lstrip("#") for tag in item.split(" #")]
+    titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
     return Document(
         text,
         sections,
-        one_line(title) or first_title(sections),
-        scan.links() + scan.mentions(),
-        list(properties.items()),
-        unique(caseless(tag) for tag in declared + scan.tags() if tag),
-        unique(_listed(properties, "aliases", "alias")),
-        html_ids(text),
+        title=one_line(titles[0] if titles else "") or first_title(sections),
+        links=scan.links() + scan.mentions(),
+        properties=list(properties.items()),
+        tags=unique(map(caseless, filter(None, tags + scan.tags()))),
+        aliases=unique(_listed(properties, "aliases", "alias")),
+        anchors=html_ids(text),
     )
 
 
@@ -1281,7 +1352,9 @@ def parse_plain_text(text: str) -> Document:
 
 # ---- Canvas --------------------------------------------------------------------------------------
 
+# `"text": "A \"card\""`, as its key and the inside of its string.
 CANVAS_STRING = r'"(file|text|label|url|background)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)"'
+# What spells one character in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or itself.
 JSON_CHARACTER = r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|[^\\]"
 
 
@@ -1370,8 +1443,8 @@ class Package:
 
         def start(name: str, attributes: dict[str, str]) -> None:
             open_names.append(name.rpartition(":")[2])
-            if len(open_names) > 4 * MAX_NESTING:
-                raise WikimapError(f"nested deeper than the limit of {4 * MAX_NESTING}")
+            if len(open_names) > MAX_XML_NESTING:
+                raise WikimapError(f"nested deeper than the limit of {MAX_XML_NESTING}")
             for key in [key for key in attributes if ":" in key]:
                 local = key.rpartition(":")[2]
                 attributes[":" + local] = attributes[key]
@@ -1416,16 +1489,23 @@ class Package:
     def related(self, part: str, *kinds: str) -> list[str]:
         return unique(target for kind, target in self.relations(part).values() if kind in kinds)
 
+    def part(self, owner: str, kind: str, usual: str) -> str:
+        """The part that another names as being of some kind; failing that, the usual one."""
+        return next(iter(self.related(owner, kind)), usual)
+
     def main_part(self, usual: str) -> str:
-        part = next(iter(self.related("", "officeDocument")), usual)
+        part = self.part("", "officeDocument", usual)
         if part.lower() not in self._parts:
             raise WikimapError(f"damaged (no {usual})")
         return part
 
+    def paragraphs(self, *parts: str) -> Iterator[Paragraph]:
+        for part in parts:
+            yield from ParagraphReader().read(self.events(part))
+
     def title(self) -> str:
-        return "".join(
-            e.text for e in self.events("docProps/core.xml") if e.attributes.get("in") == "title"
-        )
+        events = self.events("docProps/core.xml")
+        return "".join(event.text for event in events if event.attributes.get("in") == "title")
 
 
 class Paragraph(Record):
@@ -1437,88 +1517,106 @@ class Paragraph(Record):
 OFFICE_CHARACTERS = {"tab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 
 
-def office_paragraphs(events: Iterable[XmlEvent]) -> Iterator[Paragraph]:
+OUTLINE_LEVELS = {str(level): level + 1 for level in range(9)}  # Word counts from 0; 9 is body text
+
+
+class ParagraphReader:
     """The paragraphs of Word or drawing markup. A table row is one, with `|` between its cells."""
-    open_texts: list[list[str]] = [[]]  # a text box puts paragraphs inside a paragraph
-    rows: list[list[str]] = []
-    style = outline = ""
-    for name, attributes, text in events:
+
+    def __init__(self) -> None:
+        self._open_texts: list[list[str]] = [[]]  # a text box puts paragraphs inside a paragraph
+        self._open_rows: list[list[str]] = []  # and a cell may hold a table
+        self._style = self._outline = ""
+
+    def read(self, events: Iterable[XmlEvent]) -> Iterator[Paragraph]:
+        for event in events:
+            if event.name == "/p":
+                yield from self._finish("".join(self._open_texts.pop()))
+            elif event.name == "/tr":
+                yield from self._finish(" | ".join(self._open_rows.pop()))
+            else:
+                self._take(event)
+
+    def _take(self, event: XmlEvent) -> None:
+        name, attributes, text = event
         if attributes.get("in") == "t":
-            open_texts[-1].append(text)
+            self._open_texts[-1].append(text)
         elif name in OFFICE_CHARACTERS:
-            open_texts[-1].append(OFFICE_CHARACTERS[name])
+            self._open_texts[-1].append(OFFICE_CHARACTERS[name])
         elif name in ("pStyle", "ph"):
-            style = attributes.get("val") or attributes.get("type", "")
+            self._style = attributes.get("val") or attributes.get("type", "")
         elif name == "outlineLvl":
-            outline = attributes.get("val", "")
+            self._outline = attributes.get("val", "")
         elif name == "p":
-            open_texts.append([])
+            self._open_texts.append([])
         elif name == "tr":
-            rows.append([])
-        elif name == "tc" and rows:
-            rows[-1].append("")
-        elif name in ("/p", "/tr"):
-            text = "".join(open_texts.pop()) if name == "/p" else " | ".join(rows.pop())
-            if rows and rows[-1]:
-                rows[-1][-1] = " ".join(f"{rows[-1][-1]} {text}".split())
-            elif text.strip(" |\n"):
-                yield Paragraph(text.strip(), style, outline)
-            style = outline = ""
+            self._open_rows.append([])
+        elif name == "tc" and self._open_rows:
+            self._open_rows[-1].append("")
+
+    def _finish(self, text: str) -> Iterator[Paragraph]:
+        cells = self._open_rows[-1] if self._open_rows else []
+        if cells:
+            cells[-1] = " ".join(f"{cells[-1]} {text}".split())
+        elif text.strip(" |\n"):
+            yield Paragraph(text.strip(), self._style, self._outline)
+        self._style = self._outline = ""
 
 
 def _heading_styles(package: Package, main: str) -> dict[str, int]:
     """The level of each style that makes a heading. Ids vary by language; names do not."""
     levels = {f"Heading{level}": level for level in range(1, 10)}
+    named_levels = {"title": 1, **{f"heading {level}": level for level in range(1, 10)}}
     parents, style = {}, ""
-    for name, attributes, _ in package.events(
-        next(iter(package.related(main, "styles")), "word/styles.xml")
-    ):
+    for name, attributes, _ in package.events(package.part(main, "styles", "word/styles.xml")):
         value = attributes.get("val", "")
         if name == "style":
             style = attributes.get("styleId", "")
-        elif name == "name" and pattern(r"(?i)heading [1-9]|title").fullmatch(value):
-            levels[style] = int(value[-1]) if value[-1].isdigit() else 1
-        elif name == "outlineLvl" and value in tuple("012345678"):
-            levels.setdefault(style, int(value) + 1)
+        elif name == "name" and value.lower() in named_levels:
+            levels[style] = named_levels[value.lower()]
+        elif name == "outlineLvl" and value in OUTLINE_LEVELS:
+            levels.setdefault(style, OUTLINE_LEVELS[value])
         elif name == "basedOn":
             parents[style] = value
-    return {
-        **{style: levels[parent] for style, parent in parents.items() if parent in levels},
-        **levels,
-    }
+    inherited = {style: levels[parent] for style, parent in parents.items() if parent in levels}
+    return {**inherited, **levels}
 
 
 def parse_docx(data: bytes) -> Document:
     package, out = Package(data), TextBuilder()
     main = package.main_part("word/document.xml")
     levels = _heading_styles(package, main)
-    for text, style, outline in office_paragraphs(package.events(main)):
-        level = int(outline) + 1 if outline in tuple("012345678") else levels.get(style, 0)
+    for text, style, outline in package.paragraphs(main):
+        level = OUTLINE_LEVELS.get(outline) or levels.get(style)
         if level:
             out.open_section(text, min(level, 6))
         out.add(text)
     for kind in "footnotes", "endnotes", "comments", "header", "footer":
         parts = package.related(main, kind) or [f"word/{kind}.xml"]
         out.open_section(f"({kind})")
-        for text in unique(
-            p.text for part in parts for p in office_paragraphs(package.events(part))
-        ):
+        for text in unique(paragraph.text for paragraph in package.paragraphs(*parts)):
             out.add(text)
     return out.document(package.title())
 
 
-def parse_pptx(data: bytes) -> Document:
-    package, out = Package(data), TextBuilder()
+def _slides(package: Package) -> list[str]:
+    """Their parts, in the order in which they are shown."""
     main = package.main_part("ppt/presentation.xml")
     relations = package.relations(main)
     ids = [event.attributes.get(":id") for event in package.events(main) if event.name == "sldId"]
+    return [relations[id_][1] for id_ in ids if id_ in relations]
+
+
+def parse_pptx(data: bytes) -> Document:
+    package, out = Package(data), TextBuilder()
     first_heading = ""
-    for number, slide in enumerate((relations[id_][1] for id_ in ids if id_ in relations), 1):
-        parts = [slide, *package.related(slide, "diagramData", "chart", "notesSlide")]
-        paragraphs = [p for part in parts for p in office_paragraphs(package.events(part))]
+    for number, slide in enumerate(_slides(package), 1):
+        attached = package.related(slide, "diagramData", "chart", "notesSlide")
+        paragraphs = list(package.paragraphs(slide, *attached))
         heading = next((p.text for p in paragraphs if p.style in ("title", "ctrTitle")), "")
         first_heading = first_heading or heading
-        out.open_section(f"slide {number}: {heading}" if heading else f"slide {number}", 2)
+        name = f"slide {number}: {heading}" if heading else f"slide {number}"
+        out.open_section(name, level=2, page=number)
         for paragraph in paragraphs:
             if paragraph.style != "sldNum":
                 out.add(paragraph.text)
@@ -1536,23 +1634,28 @@ def _shared_strings(events: Iterable[XmlEvent]) -> list[str]:
     return strings
 
 
+BUILT_IN_DATE_FORMATS = (*range(14, 18), 22, *range(27, 32), 36, *range(50, 59))
+FORMAT_LITERAL = r'"[^"]*"|\[[^\]]*\]|\\.'  # in a number format: "days", [Red] or \d
+EXCEL_EPOCH, MAC_EXCEL_EPOCH = 693594, 695056  # the ordinals of 1899-12-30 and 1904-01-01
+
+
 def _date_styles(events: Iterable[XmlEvent]) -> set[str]:
     """The cell styles that show a number as a date."""
-    formats = {str(number) for number in (*range(14, 18), 22, *range(27, 32), 36, *range(50, 59))}
+    date_formats = set(map(str, BUILT_IN_DATE_FORMATS))
     cell_formats: list[str] = []
     for name, attributes, _ in events:
+        number = attributes.get("numFmtId", "")
         if name == "numFmt":
-            code = pattern(r'"[^"]*"|\[[^\]]*\]|\\.').sub(
-                "", attributes.get("formatCode", "")[:255].lower()
-            )
-            (formats.add if "y" in code or "d" in code else formats.discard)(
-                attributes.get("numFmtId", "")
-            )
-        elif name == "cellXfs":
+            code = pattern(FORMAT_LITERAL).sub("", attributes.get("formatCode", "")[:255].lower())
+            if "y" in code or "d" in code:
+                date_formats.add(number)
+            else:
+                date_formats.discard(number)
+        elif name == "cellXfs":  # those before it are the formats of named styles
             cell_formats = []
         elif name == "xf":
-            cell_formats.append(attributes.get("numFmtId", ""))
-    return {str(style) for style, number in enumerate(cell_formats) if number in formats}
+            cell_formats.append(number)
+    return {str(style) for style, number in enumerate(cell_formats) if number in date_formats}
 
 
 class Workbook(Record):
@@ -1596,10 +1699,11 @@ def parse_xlsx(data: bytes) -> Document:
     relations = package.relations(main)
     listed = [event for event in package.events(main) if event.name in ("sheet", "workbookPr")]
     from_1904 = any(event.attributes.get("date1904") in ("1", "true") for event in listed)
-    strings = next(iter(package.related(main, "sharedStrings")), "xl/sharedStrings.xml")
-    styles = _date_styles(package.events("xl/styles.xml"))
+    strings = package.part(main, "sharedStrings", "xl/sharedStrings.xml")
     workbook = Workbook(
-        _shared_strings(package.events(strings)), styles, 695056 if from_1904 else 693594
+        strings=_shared_strings(package.events(strings)),
+        date_styles=_date_styles(package.events("xl/styles.xml")),
+        epoch=MAC_EXCEL_EPOCH if from_1904 else EXCEL_EPOCH,
     )
     for _, sheet, _ in listed:
         if sheet.get(":id") in relations:
@@ -1614,7 +1718,7 @@ def parse_xlsx(data: bytes) -> Document:
 # Objects become Python values: a name is a str, a string is bytes, null is None.
 
 PDF_REGULAR = r"[^\s\0()<>\[\]{}/%]"
-PDF_TOKEN = (
+PDF_TOKEN = (  # a reference `12 0 R`, a `/Name`, a number, or else one delimiter, comment or word
     rf"[\s\0]*(?:(\d{{1,10}})\s+\d+\s+R(?!{PDF_REGULAR})|(/{PDF_REGULAR}*)|([-+.\d]+)"
     rf"|(<<|>>|<[^<>]*>|%[^\r\n]*|{PDF_REGULAR}+|[^\s\0]|\Z))"
 )
@@ -1657,12 +1761,11 @@ def pdf_name(token: bytes) -> str:
 
 
 def pdf_hex(text: bytes) -> bytes:
-    digits = (
-        text
-        if text.isalnum() and not text.strip(b"0123456789ABCDEFabcdef")
-        else byte_pattern("[^0-9A-Fa-f]+").sub(b"", text)
-    )
-    return bytes.fromhex(digits.decode() + "0" * (len(digits) % 2))
+    if text.strip(b"0123456789ABCDEFabcdef"):
+        text = byte_pattern("[^0-9A-Fa-f]+").sub(b"", text)
+    if len(text) % 2:
+        text += b"0"
+    return bytes.fromhex(text.decode())
 
 
 def _pdf_escape(match: re.Match[bytes]) -> bytes:
@@ -1672,11 +1775,9 @@ def _pdf_escape(match: re.Match[bytes]) -> bytes:
 
 
 def pdf_unescaped(text: bytes) -> bytes:
-    return (
-        byte_pattern(r"\\(?:([0-7]{1,3})|\r\n?|\n|(.))").sub(_pdf_escape, text)
-        if b"\\" in text
-        else text
-    )
+    if b"\\" not in text:
+        return text
+    return byte_pattern(r"\\(?:([0-7]{1,3})|\r\n?|\n|(.))").sub(_pdf_escape, text)
 
 
 def pdf_literal(data: bytes, start: int) -> tuple[bytes, int]:
@@ -1705,37 +1806,40 @@ class PdfParser:
         self.data, self.at, self._allowance = data, at, allowance
         self._token = byte_pattern(PDF_TOKEN).match
 
+    def _next_token(self) -> re.Match[bytes] | None:
+        match = self._token(self.data, self.at)
+        while match and (match[4] or b"").startswith(b"%"):  # a comment
+            match = self._token(self.data, match.end())
+        return match
+
     def value(self, depth: int = 0) -> Any:
         """The next object. Anything else is a PdfKeyword, which is empty at the end."""
         self._allowance.step()
-        match = self._token(self.data, self.at)
-        while match and (match[4] or b"").startswith(b"%"):
-            match = self._token(self.data, match.end())
+        match = self._next_token()
         if not match:
             return PdfKeyword(b"")
         self.at = match.end()
         reference, name, number, token = match.groups()
-        if token is None:
-            return (
-                pdf_name(name)
-                if name
-                else pdf_number(number)
-                if number
-                else PdfReference(int(reference))
-            )
+        if name:
+            return pdf_name(name)
+        if number:
+            return pdf_number(number)
+        if reference:
+            return PdfReference(int(reference))
         if token == b"[":
             return self._items(depth)
         if token == b"<<":
-            items = self._items(depth)
-            return {
-                key: value for key, value in zip(items[::2], items[1::2]) if isinstance(key, str)
-            }
+            return self._entries(depth)
         if token == b"(":
             text, self.at = pdf_literal(self.data, self.at)
             return text
         if token.startswith(b"<"):
             return pdf_hex(token[1:-1])
         return {b"true": True, b"false": False, b"null": None}.get(token, PdfKeyword(token))
+
+    def _entries(self, depth: int) -> Json:
+        items = self._items(depth)
+        return {key: value for key, value in zip(items[::2], items[1::2]) if isinstance(key, str)}
 
     def _items(self, depth: int) -> list[Any]:
         if depth >= MAX_NESTING:
@@ -1766,6 +1870,7 @@ def inflate(data: bytes) -> bytes:
 
 
 def lzw_decode(data: bytes, early: int = 1) -> bytes:
+    clear, stop = 256, 257
     first_codes = [bytes([byte]) for byte in range(256)] + [b"", b""]
     table, out, previous = list(first_codes), bytearray(), b""
     bits = count = 0
@@ -1776,11 +1881,12 @@ def lzw_decode(data: bytes, early: int = 1) -> bytes:
             continue
         count -= width
         code, bits = divmod(bits, 1 << count)
-        if code == 257 or code > len(table) or len(out) > MAX_INFLATED_BYTES:
+        if code == stop or code > len(table) or len(out) > MAX_INFLATED_BYTES:
             break
-        if code == 256:
+        if code == clear:
             table, previous = list(first_codes), b""
             continue
+        # The one code that is not in the table yet is the one that is about to be added.
         entry = table[code] if code < len(table) else previous + previous[:1]
         if previous and len(table) < 4096:
             table.append(previous + entry[:1])
@@ -1793,35 +1899,37 @@ def run_length_decode(data: bytes) -> bytes:
     out, at = bytearray(), 0
     while at < len(data) and data[at] != 128 and len(out) <= MAX_INFLATED_BYTES:
         length = data[at]
-        out += (
-            data[at + 1 : at + 2 + length]
-            if length < 128
-            else data[at + 1 : at + 2] * (257 - length)
-        )
-        at += 2 + length if length < 128 else 2
+        if length < 128:  # so many bytes, and one more, as they are
+            out += data[at + 1 : at + 2 + length]
+            at += 2 + length
+        else:  # one byte, repeated
+            out += data[at + 1 : at + 2] * (257 - length)
+            at += 2
     return bytes(out)
 
 
-def _paeth(left: int, up: int, corner: int) -> int:
-    return min(left, up, corner, key=lambda near: abs(left + up - corner - near))
+def _predicted(method: int, left: int, up: int, corner: int) -> int:
+    """A byte as one of PNG's four methods predicts it from its neighbours."""
+    if method == 1:
+        return left
+    if method == 2:
+        return up
+    if method == 4:  # Paeth's
+        return min(left, up, corner, key=lambda near: abs(left + up - corner - near))
+    return (left + up) // 2
 
 
 def undo_predictor(data: bytes, predictor: int, pixel: int, width: int) -> bytes:
     """Undo a PNG predictor (10 and up) or TIFF's (2); `pixel` and `width` are in bytes."""
     out, above = bytearray(), bytearray(min(width, len(data)))
-    tagged = predictor >= 10
-    for start in range(0, len(data), width + tagged):
-        method = data[start] if tagged else 1
-        row = bytearray(data[start + tagged : start + tagged + width])
-        for at in range(len(row)) if method else ():
-            left, corner = (row[at - pixel], above[at - pixel]) if at >= pixel else (0, 0)
-            if method == 4:
-                guess = _paeth(left, above[at], corner)
-            else:
-                guess = (
-                    left if method == 1 else above[at] if method == 2 else (left + above[at]) // 2
-                )
-            row[at] = (row[at] + guess) & 255
+    tag = 1 if predictor >= 10 else 0  # PNG starts each row with its method
+    for start in range(0, len(data), tag + width):
+        method = data[start] if tag else 1
+        row = bytearray(data[start + tag : start + tag + width])
+        if method:
+            for at in range(len(row)):
+                left, corner = (row[at - pixel], above[at - pixel]) if at >= pixel else (0, 0)
+                row[at] = (row[at] + _predicted(method, left, above[at], corner)) & 255
         out += row
         above = row
     return bytes(out)
@@ -1882,27 +1990,46 @@ class AesTables(Record):
     last: list[list[int]]  # the same for the last round, which does not mix
 
 
+def _doubled(byte: int) -> int:
+    """Twice a byte, in the field of AES."""
+    return byte << 1 ^ 0x11B if byte & 0x80 else byte << 1
+
+
+def _field_tables() -> tuple[list[int], dict[int, int]]:
+    """The powers of 3, which generates the field, and their logarithms."""
+    powers = [1]
+    for _ in range(254):
+        powers.append(powers[-1] ^ _doubled(powers[-1]))
+    return powers, {power: exponent for exponent, power in enumerate(powers)}
+
+
+def _substitution_box() -> list[int]:
+    """Each byte's inverse, mixed with four of its rotations (FIPS 197, 5.1.1)."""
+    powers, logs = _field_tables()
+    box = [0x63]
+    for byte in range(1, 256):
+        twice = powers[-logs[byte] % 255] * 0x101  # side by side, so that a shift rotates
+        box.append((twice ^ twice >> 4 ^ twice >> 5 ^ twice >> 6 ^ twice >> 7 ^ 0x63) & 255)
+    return box
+
+
 @lru_cache(maxsize=None)
 def aes_tables(decrypt: bool) -> AesTables:
-    powers = [1]  # of 3, which generates the field
-    for _ in range(254):
-        powers.append(powers[-1] ^ powers[-1] << 1 ^ (0x11B if powers[-1] & 0x80 else 0))
-    logs = {power: exponent for exponent, power in enumerate(powers)}
-    box = []
-    for byte in range(256):
-        twice = powers[-logs[byte] % 255] * 0x101 if byte else 0
-        box.append((twice ^ twice >> 4 ^ twice >> 5 ^ twice >> 6 ^ twice >> 7 ^ 0x63) & 255)
+    (powers, logs), box = _field_tables(), _substitution_box()
+    mix, direction = (2, 1, 1, 3), -1  # the factors of a column, and the way that rows shift
     if decrypt:
-        box = [box.index(byte) for byte in range(256)]
-    mix = (14, 9, 13, 11) if decrypt else (2, 1, 1, 3)
-    products = [bytes(powers[(logs[x] + logs[m]) % 255] if x else 0 for m in mix) for x in box]
+        box, mix, direction = list(map(box.index, range(256))), (14, 9, 13, 11), 1
+
+    def times(byte: int, factor: int) -> int:
+        return powers[(logs[byte] + logs[factor]) % 255] if byte else 0
+
+    products = [bytes(times(byte, factor) for factor in mix) for byte in box]
     rounds, last = [], []
     for position in range(16):
         column, row = divmod(position, 4)
-        shift = 32 * (3 - (column + row if decrypt else column - row) % 4)
-        rounds.append(
-            [int.from_bytes(p[4 - row :] + p[: 4 - row], "big") << shift for p in products]
-        )
+        shift = 32 * (3 - (column + direction * row) % 4)
+        rotated = [product[4 - row :] + product[: 4 - row] for product in products]
+        rounds.append([int.from_bytes(word, "big") << shift for word in rotated])
         last.append([byte << shift + 8 * (3 - row) for byte in box])
     return AesTables(box, rounds, last)
 
@@ -1913,23 +2040,29 @@ def _aes_round(tables: list[list[int]], block: bytes, key: int) -> int:
     return key
 
 
-def aes_round_keys(key: bytes, decrypt: bool) -> list[int]:
-    box, _, shifted = aes_tables(False)
-    words, size, constant = [key[at : at + 4] for at in range(0, len(key), 4)], len(key) // 4, 1
-    for at in range(size, 4 * (size + 7)):
-        word = words[-1]
-        if at % size == 0:
+def _expanded_key(key: bytes) -> bytes:
+    """The round keys, one after another (FIPS 197, 5.2)."""
+    box = aes_tables(False).box
+    expanded, constant = key, 1
+    while len(expanded) < 16 * (len(key) // 4 + 7):
+        word = expanded[-4:]
+        if len(expanded) % len(key) == 0:
             word = bytes((box[word[1]] ^ constant, box[word[2]], box[word[3]], box[word[0]]))
-            constant = constant << 1 ^ (0x11B if constant & 0x80 else 0)
-        elif size == 8 and at % 4 == 0:
+            constant = _doubled(constant)
+        elif len(key) == 32 and len(expanded) % 16 == 0:
             word = bytes(box[byte] for byte in word)
-        words.append(bytes(a ^ b for a, b in zip(word, words[-size])))
-    keys = [int.from_bytes(b"".join(words[at : at + 4]), "big") for at in range(0, len(words), 4)]
+        expanded += bytes(a ^ b for a, b in zip(word, expanded[-len(key) :]))
+    return expanded
+
+
+def aes_round_keys(key: bytes, decrypt: bool) -> list[int]:
+    expanded = _expanded_key(key)
+    blocks = [expanded[at : at + 16] for at in range(0, len(expanded), 16)]
+    keys = [int.from_bytes(block, "big") for block in blocks]
     if decrypt:  # unmix the inner keys: a round backwards, after the other steps forwards
-        moved = [
-            _aes_round(shifted, k.to_bytes(16, "big"), 0).to_bytes(16, "big") for k in keys[1:-1]
-        ]
-        keys[1:-1] = [_aes_round(aes_tables(True).rounds, block, 0) for block in moved]
+        for at in range(1, len(keys) - 1):
+            moved = _aes_round(aes_tables(False).last, blocks[at], 0).to_bytes(16, "big")
+            keys[at] = _aes_round(aes_tables(True).rounds, moved, 0)
         keys.reverse()
     return keys
 
@@ -1994,14 +2127,13 @@ class PdfCipher:
 
     @staticmethod
     def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
+        """ISO 32000-2, algorithm 2; empty if algorithms 4 and 5 show that a password is needed."""
         size = 16 if entries.get("V") == 4 else max(5, entries.get("Length", 40) // 8)
-        seed = (
-            PASSWORD_PADDING
-            + entries["O"][:32]
-            + (entries["P"] % 2**32).to_bytes(4, "little")
-            + file_id
-        )
-        key = _md5(seed + b"\xff" * 4 * (revision >= 4 and entries.get("EncryptMetadata") is False))
+        permissions = (entries["P"] % 2**32).to_bytes(4, "little")
+        seed = PASSWORD_PADDING + entries["O"][:32] + permissions + file_id
+        if revision >= 4 and entries.get("EncryptMetadata") is False:
+            seed += b"\xff\xff\xff\xff"
+        key = _md5(seed)
         if revision == 2:
             return key[:5] if rc4(key[:5], PASSWORD_PADDING) == entries["U"][:32] else b""
         for _ in range(50):
@@ -2013,15 +2145,19 @@ class PdfCipher:
 
     def decrypt(self, data: bytes, use: str, number: int, generation: int) -> bytes:
         method, key = self.methods[use], self.key
-        if method in ("V2", "AESV2"):
-            place = (number % 2**24).to_bytes(3, "little") + (generation % 2**16).to_bytes(
-                2, "little"
-            )
-            key = _md5(key + place + b"sAlT" * (method == "AESV2"))[: len(key) + 5]
+        if method in ("V2", "AESV2"):  # each object has a key of its own
+            seed = key + (number % 2**24).to_bytes(3, "little")
+            seed += (generation % 2**16).to_bytes(2, "little")
+            if method == "AESV2":
+                seed += b"sAlT"
+            key = _md5(seed)[: len(key) + 5]
+        if method == "V2":
+            return rc4(key, data)
         if method not in ("AESV2", "AESV3"):
-            return rc4(key, data) if method == "V2" else data
+            return data
         plain = aes_cbc(key, data[:16], data[16:], decrypt=True)
-        return plain[: -plain[-1]] if plain and 0 < plain[-1] <= 16 else plain
+        is_padded = plain and 0 < plain[-1] <= 16
+        return plain[: -plain[-1]] if is_padded else plain
 
     def decrypt_strings(self, value: Any, number: int, generation: int) -> Any:
         if isinstance(value, bytes):
@@ -2037,7 +2173,9 @@ class PdfCipher:
 
 # ---- PDF: file structure -------------------------------------------------------------------------
 
-PDF_OBJECT_HEADER = r"(?<!\d)(\d{1,10})[\s\0]{1,4}(\d{1,5})[\s\0]{0,4}obj"
+PDF_OBJECT_HEADER = r"(?<!\d)(\d{1,10})[\s\0]{1,4}(\d{1,5})[\s\0]{0,4}obj"  # `12 0 obj`
+# In a table: `3 2` (two entries follow, from object 3), or an entry `0000000017 00000 n`.
+PDF_TABLE_LINE = r"(?<!\d)(\d{1,10}) +(\d{1,10})(?: +([nf]))?"
 
 
 class PdfPlace(Record):
@@ -2082,9 +2220,7 @@ class PdfFile:
 
     def _read_table(self, offset: int) -> Json:
         end, number = self.data.index(b"trailer", offset), 0
-        for entry in byte_pattern(r"(?<!\d)(\d{1,10}) +(\d{1,10})(?: +([nf]))?").finditer(
-            self.data, offset, end
-        ):
+        for entry in byte_pattern(PDF_TABLE_LINE).finditer(self.data, offset, end):
             self.allowance.step()
             if entry[3] == b"n":
                 self._places.setdefault(number, PdfPlace(int(entry[1]), 0))
@@ -2126,17 +2262,14 @@ class PdfFile:
 
     def _unlock(self, entries: Json) -> None:
         entries = {key: self.resolve(value) for key, value in entries.items()}
-        filters = self.dictionary(entries.get("CF"))
-        methods = {
-            use: self.dictionary(filters.get(entries.get(use, ""))).get("CFM", "None")
-            if entries.get("V", 0) >= 4
-            else "V2"
-            for use in ("StmF", "StrF")
-        }
-        self._cipher = PdfCipher(
-            entries, methods, next(iter(self.array(self.trailer.get("ID"))), b"")
-        )
-        self._objects.clear()
+        methods = {"StmF": "V2", "StrF": "V2"}
+        if entries.get("V", 0) >= 4:  # streams and strings each name a filter
+            filters = self.dictionary(entries.get("CF"))
+            for use in methods:
+                methods[use] = self.dictionary(filters.get(entries.get(use, ""))).get("CFM", "None")
+        file_id = next(iter(self.array(self.trailer.get("ID"))), b"")
+        self._cipher = PdfCipher(entries, methods, file_id)
+        self._objects.clear()  # they were read without the key
         self._containers.clear()
 
     def _object_at(self, offset: int, number: int | None) -> Any:
@@ -2195,29 +2328,35 @@ class PdfFile:
     def array(self, value: Any) -> list[Any]:
         """The resolved items of an array; a lone object counts as an array of one."""
         value = self.resolve(value)
-        items = value if isinstance(value, list) else [] if value is None else [value]
+        if value is None:
+            return []
+        items = value if isinstance(value, list) else [value]
         self.allowance.step(len(items))
         return [self.resolve(item) for item in items]
+
+    def _stored_bytes(self, stream: PdfStream) -> bytes:
+        """Writers get the length wrong, so it counts only if the end mark is there."""
+        length = self.entry(stream, "Length")
+        if isinstance(length, int) and length >= 0:
+            end = stream.start + length
+            if b"endstream" in self.data[end : end + 20]:
+                return self.data[stream.start : end]
+        end = self.data.find(b"endstream", stream.start)
+        return self.data[stream.start : end] if end >= 0 else self.data[stream.start :]
 
     def stream(self, value: Any) -> bytes:
         stream = self.resolve(value)
         if not isinstance(stream, PdfStream):
             return b""
-        length = self.entry(stream, "Length")
-        end = stream.start + length if isinstance(length, int) and length >= 0 else len(self.data)
-        if b"endstream" not in self.data[end : end + 20]:
-            end = self.data.find(b"endstream", stream.start)
-        data = self.data[stream.start : end if end >= 0 else None]
+        data = self._stored_bytes(stream)
         self.allowance.spend(len(data))
         if self._cipher and stream.entries.get("Type") != "XRef":
             self.allowance.step(len(data))
             data = self._cipher.decrypt(data, "StmF", stream.number, stream.generation)
-        options = self.array(stream.entries.get("DecodeParms"))
-        for at, name in enumerate(self.array(stream.entries.get("Filter"))):
-            given = self.dictionary(options[at]) if at < len(options) else {}
-            data = apply_filter(
-                name, data, {key: self.entry(given, key) for key in given}, self.allowance
-            )
+        parameters = chain(self.array(stream.entries.get("DecodeParms")), repeat(None))
+        for name, given in zip(self.array(stream.entries.get("Filter")), parameters):
+            options = {key: self.entry(given, key) for key in self.dictionary(given)}
+            data = apply_filter(name, data, options, self.allowance)
         return data
 
     def pages(self) -> list[Json]:
@@ -2366,7 +2505,8 @@ def collection_text(ordering: bytes) -> dict[int, str]:
         return {}
     half_width, codec, stretches = COLLECTIONS[ordering]
     table = {cid: chr(cid + 31) for cid in range(1, 95)}
-    table.update((half_width + at, chr(32 + at)) for at in range(ordering == b"GB1", 95))
+    first_half_width = 1 if ordering == b"GB1" else 0  # GB1 keeps its space elsewhere
+    table.update((half_width + at, chr(32 + at)) for at in range(first_half_width, 95))
     for cid, first, count in stretches:
         codes = (code for code in range(first, 0xFF00) if 0xA0 < code & 255 < 255)
         characters = (code.to_bytes(2, "big").decode(codec, "ignore") for code in codes)
@@ -2409,9 +2549,8 @@ class CMap:
                 self._add(low, high, meaning)
 
     def _add(self, low: bytes, high: bytes, meaning: Any) -> None:
-        codes = range(int.from_bytes(low[:4], "big"), int.from_bytes(high[:4], "big") + 1)[
-            : 1 << 16
-        ]
+        lowest, highest = int.from_bytes(low[:4], "big"), int.from_bytes(high[:4], "big")
+        codes = range(lowest, min(highest + 1, lowest + (1 << 16)))
         self._allowance.step(len(codes) // 4)
         if isinstance(meaning, int):
             self.cids.update(zip(codes, range(meaning, meaning + len(codes))))
@@ -2429,11 +2568,8 @@ class CMap:
     def _text_of(meaning: Any) -> str:
         if isinstance(meaning, str):
             return glyph_text(meaning)
-        return str(
-            meaning[:MAX_WORD_CHARS].decode(
-                "utf-16-be" if len(meaning) > 1 else "latin-1", "replace"
-            )
-        )
+        codec = "utf-16-be" if len(meaning) > 1 else "latin-1"
+        return str(meaning[:MAX_WORD_CHARS].decode(codec, "replace"))
 
 
 def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], dict[int, int]]:
@@ -2443,42 +2579,48 @@ def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], d
     tables = {}
     with suppress(struct.error, *PDF_DAMAGE):
         directory = font[12 : 12 + 16 * struct.unpack_from(">H", font, 4)[0]]
-        start = {tag: offset for tag, _, offset, _ in struct.iter_unpack(">4sIII", directory)}[
-            b"cmap"
-        ]
+        offsets = {tag: offset for tag, _, offset, _ in struct.iter_unpack(">4sIII", directory)}
+        start = offsets[b"cmap"]
         for at in range(min(16, struct.unpack_from(">H", font, start + 2)[0])):
             platform, encoding, offset = struct.unpack_from(">HHI", font, start + 4 + 8 * at)
             tables[platform, encoding] = dict(_truetype_glyphs(font, start + offset, allowance))
     return tables
 
 
+def _truetype_segments(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
+    """Layout 4: four arrays that give the last code, first code, delta and offset of each run."""
+    from struct import unpack_from
+
+    def number(at: int) -> int:
+        return int(unpack_from(">H", font, at)[0])
+
+    size = number(start + 6)  # of each array; two spare bytes follow the first
+    for at in range(start + 14, start + 14 + size, 2):
+        offset_at = at + 3 * size + 2
+        high, low, delta = number(at), number(at + size + 2), number(at + 2 * size + 2)
+        offset = number(offset_at)
+        allowance.step(max(1, high - low))
+        for code in range(low, min(high + 1, 0xFFFF)):
+            glyph = number(offset_at + offset + 2 * (code - low)) if offset else code
+            yield code, (glyph + delta) & 0xFFFF if glyph else 0
+
+
 def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
+    """Each code of one cmap table, with its glyph."""
     from struct import unpack_from
 
     layout, _, _, first, count = unpack_from(">5H", font, start)
-    if layout == 0:
+    if layout == 0:  # a byte for each of 256 codes
         yield from enumerate(font[start + 6 : start + 262])
-    elif layout == 6:
+    elif layout == 4:
+        yield from _truetype_segments(font, start, allowance)
+    elif layout == 6:  # one run of codes
         yield from enumerate(unpack_from(f">{count}H", font, start + 10), first)
-    elif layout == 12:
+    elif layout == 12:  # runs of 32-bit codes
         for group in range(unpack_from(">I", font, start + 12)[0]):
             low, high, glyph = unpack_from(">3I", font, start + 16 + 12 * group)
             allowance.step(max(1, high - low))
             yield from zip(range(low, high + 1), range(glyph, 1 << 16))
-    elif layout == 4:
-        for at in range(start + 14, start + 14 + first, 2):  # `first` is the size of each array
-            high, low, delta, offset = (
-                unpack_from(">H", font, at + n)[0]
-                for n in (0, first + 2, 2 * first + 2, 3 * first + 2)
-            )
-            allowance.step(max(1, high - low))
-            for code in range(low, min(high + 1, 0xFFFF)):
-                glyph = (
-                    unpack_from(">H", font, at + 3 * first + 2 + offset + 2 * (code - low))[0]
-                    if offset
-                    else code
-                )
-                yield code, (glyph + delta) & 0xFFFF if glyph else 0
 
 
 def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, str]:
@@ -2503,23 +2645,21 @@ CFF_STANDARD = (
     + "¹¬µ™Ð½±Þ¼÷¦°þ¾²®−ð×³©ÁÂÄÀÅÃÇÉÊËÈÍÎÏÌÑÓÔÖÒÕŠÚÛÜÙÝŸŽáâäàåãçéêëèíîïìñóôöòõšúûüùýÿž"
 )
 CFF_LIGATURES, CFF_STANDARD_COUNT = {266: "ﬀ", 267: "ﬃ", 268: "ﬄ"}, 391
-CFF_DICT_TOKEN = (
+CFF_DICT_TOKEN = (  # an integer of 2 or 4 bytes, a real number up to its end mark, 2 bytes, or 1
     r"\x1c..|\x1d....|\x1e.*?[\x0f\x1f/?O_o\x7f\x8f\x9f\xaf\xbf\xcf\xdf\xef\xff]|[\x0c\xf7-\xfe].|."
 )
 
 
 def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
-    """The items of an INDEX, and where it ends."""
+    """The beginning of each item of an INDEX, and where it ends."""
     count, size = int.from_bytes(font[at : at + 2], "big"), font[at + 2]
     if not count:
         return [], at + 2
-    base = at + 2 + (count + 1) * size
-    offsets = [
-        base + int.from_bytes(font[n : n + size], "big") for n in range(at + 3, base + 1, size)
-    ]
-    return [
-        font[start : min(end, start + 1000)] for start, end in zip(offsets, offsets[1:])
-    ], offsets[-1]
+    base = at + 2 + (count + 1) * size  # offsets count from the byte before the data
+    places = range(at + 3, base + 1, size)
+    offsets = [base + int.from_bytes(font[place : place + size], "big") for place in places]
+    items = [font[start : min(end, start + 1000)] for start, end in zip(offsets, offsets[1:])]
+    return items, offsets[-1]
 
 
 def _cff_offsets(top: bytes) -> dict[int, int]:
@@ -2656,37 +2796,37 @@ class SimpleFont(PdfFont):
 
     @cached_property
     def _encoding(self) -> dict[int, str]:
-        encoding = self.pdf.entry(self.entries, "Encoding")
-        name = (
-            encoding if isinstance(encoding, str) else self.pdf.entry(encoding, "BaseEncoding", "")
-        )
         if "dings" in self.name.lower() or "dingbats" in self.name.lower():
             return dict.fromkeys(range(256), " ")
+        encoding = name = self.pdf.entry(self.entries, "Encoding")
+        if not isinstance(encoding, str):
+            name = self.pdf.entry(encoding, "BaseEncoding", "")
         table, code = base_encoding(name) if name else self._built_in_encoding(), 0
+        # A code, then the glyph names of that code and the following ones.
         for item in self.pdf.array(self.pdf.entry(encoding, "Differences")):
-            if isinstance(item, str):
-                is_numbered = item in (
-                    f"a{code}",
-                    f"char{code}",
-                    f"c{code}",
-                    f"C{code}",
-                    f"G{code:02X}",
-                )
-                table[code] = (
-                    TEX_LIGATURES.get(code, chr(code % 256)) if is_numbered else glyph_text(item)
-                )
-            code = code + 1 if isinstance(item, str) else int(item)
+            if not isinstance(item, str):
+                code = int(item)
+                continue
+            if item in (f"a{code}", f"char{code}", f"c{code}", f"C{code}", f"G{code:02X}"):
+                table[code] = TEX_LIGATURES.get(code, chr(code % 256))  # the name says nothing
+            else:
+                table[code] = glyph_text(item)
+            code += 1
         return table
 
     def _built_in_encoding(self) -> dict[int, str]:
+        """The encoding in the font's own program: Type 1, CFF or TrueType."""
         program = self.pdf.stream(self.descriptor.get("FontFile")).partition(b"eexec")[0]
         listed = byte_pattern(rf"dup\s+(\d{{1,3}})\s*(/{PDF_REGULAR}+)\s+put").findall(program)
-        if listed:
+        if listed:  # lines such as `dup 65 /A put`
             return {int(code): glyph_text(pdf_name(name)) for code, name in listed}
         with suppress(*PDF_DAMAGE):
             return cff_encoding(self.pdf.stream(self.descriptor["FontFile3"]))
-        if "FontFile2" not in self.descriptor:
-            return base_encoding("Symbol" if "Symbol" in self.name else "")
+        if "FontFile2" in self.descriptor:
+            return self._truetype_encoding()
+        return base_encoding("Symbol" if "Symbol" in self.name else "")
+
+    def _truetype_encoding(self) -> dict[int, str]:
         tables = truetype_cmaps(self.pdf.stream(self.descriptor["FontFile2"]), self.pdf.allowance)
         text, glyphs = truetype_text(tables), tables.get((3, 0)) or tables.get((1, 0))
         if text and glyphs:
@@ -2696,27 +2836,23 @@ class SimpleFont(PdfFont):
         return {} if is_renumbered else base_encoding("WinAnsiEncoding")
 
     def width(self, code: Any, text: str) -> float:
-        if self.widths:
-            return (
-                float(
-                    self.widths.get(code, self.pdf.entry(self.descriptor, "MissingWidth", 0)) or 0
-                )
-                * self.unit
-            )
+        if not self.widths:
+            return self._standard_width(text)
+        missing = self.pdf.entry(self.descriptor, "MissingWidth", 0)
+        return float(self.widths.get(code, missing) or 0) * self.unit
+
+    def _standard_width(self, text: str) -> float:
         if "Courier" in self.name:
             return 0.6
-        is_times = "Times" in self.name
-        widths = (TIMES_WIDTHS if is_times else HELVETICA_WIDTHS).split()
+        regular, bold = HELVETICA_WIDTHS, HELVETICA_BOLD_LOWER
+        if "Times" in self.name:
+            regular, bold = TIMES_WIDTHS, TIMES_BOLD_LOWER
+        widths = dict(enumerate(regular.split(), ord(" ")))
         if "Bold" in self.name:
-            widths[ord("a") - 32 :] = (
-                TIMES_BOLD_LOWER if is_times else HELVETICA_BOLD_LOWER
-            ).split()
-        letters = [
-            ord(char) - 32
-            for char in unicodedata.normalize("NFKD", text)
-            if not unicodedata.combining(char)
-        ]
-        return sum(int(widths[at]) if 0 <= at < len(widths) else 500 for at in letters) / 1000
+            widths.update(enumerate(bold.split(), ord("a")))
+        letters = unicodedata.normalize("NFKD", text)
+        bare = [letter for letter in letters if not unicodedata.combining(letter)]
+        return sum(int(widths.get(ord(letter), 500)) for letter in bare) / 1000
 
 
 class CompositeFont(PdfFont):
@@ -2749,15 +2885,13 @@ class CompositeFont(PdfFont):
         return widths
 
     def _code_pattern(self) -> str:
+        """A pattern for the bytes of one code."""
         if self.cmap.spaces:
-            spaces = (zip(low[:4], high) for low, high in self.cmap.spaces[:MAX_NESTING])
-            return (
-                "|".join(
-                    "".join(f"[\\x{min(ends):02x}-\\x{max(ends):02x}]" for ends in space) or "."
-                    for space in spaces
-                )
-                + "|."
-            )
+            choices = []
+            for low, high in self.cmap.spaces[:MAX_NESTING]:
+                ranges = [f"[\\x{min(ends):02x}-\\x{max(ends):02x}]" for ends in zip(low[:4], high)]
+                choices.append("".join(ranges) or ".")
+            return "|".join([*choices, "."])
         return {
             "": "..",
             "utf-16-be": r"[\xd8-\xdb]...|..",
@@ -2789,12 +2923,10 @@ class CompositeFont(PdfFont):
         program = self.pdf.stream(descriptor.get("FontFile2") or descriptor.get("FontFile3"))
         text = truetype_text(truetype_cmaps(program, self.pdf.allowance))
         table = self.pdf.stream(self.descendant.get("CIDToGIDMap"))[: 1 << 17]
+        if not table:  # each CID is its own glyph
+            return text
         glyphs = (high << 8 | low for high, low in zip(table[::2], table[1::2]))
-        return (
-            {cid: text[glyph] for cid, glyph in enumerate(glyphs) if glyph in text}
-            if table
-            else text
-        )
+        return {cid: text[glyph] for cid, glyph in enumerate(glyphs) if glyph in text}
 
     def width(self, code: Any, text: str) -> float:
         default = self.pdf.entry(self.descendant, "DW", 1000)
@@ -2809,14 +2941,20 @@ class CompositeFont(PdfFont):
 
 # ---- PDF: pages ----------------------------------------------------------------------------------
 
+# In `1 0 Td (a\)b) Tj <41> /F`: numbers, an operator, a string without inner parentheses, a hex
+# string, a name; a comment; or the start of what needs the full parser.
 # Numbers are taken in runs and parsed only for the few operators that need them.
 CONTENT_TOKEN = (
     rf"[-+.\d][-+.\d\s]*|[A-Za-z'\"]{PDF_REGULAR}*|\([^()\\]*(?:\\.[^()\\]*){{0,2000}}\)"
     rf"|<<|<[^<>]*>|/{PDF_REGULAR}*|%[^\r\n]*|\("
 )
+# ` EI` with text after it, since the image's own bytes may hold those two letters by chance.
 INLINE_IMAGE_END = r"[\s\0>]EI(?=\s[\t\n\r -~]{8}|\s[\t\n\r -~]*\Z|\Z)"
 IDENTITY = (1.0, 0.0, 0.0, 1.0, 0.0, 0.0)
-WORD_GAP = 0.13  # of the font size: above any kerning, below any space
+# Gaps between runs, as shares of the font size.
+WORD_GAP = 0.13  # above any kerning, below any space
+WIDE_GAP = 0.7  # parts words in any script
+LEAP_BACK = -1.2  # further back than an accent goes: the pen has left for another column
 
 
 class Run(Record):
@@ -2888,11 +3026,11 @@ class PageReader:
             elif token in (b"(", b"<<", b"ID"):
                 resume = self._read_special(content, match, operands)
                 break
-            elif token[0] >= 65:  # a letter: some other operator
+            elif token >= b"A":  # a letter: some other operator
                 operands.clear()
-            elif token[0] != 37:  # not a comment
+            elif not token.startswith(b"%"):
                 operands.append(token)
-            if count == 10_000:
+            if count == 10_000:  # time to ask the allowance
                 resume = match.end()
                 break
         self.pdf.allowance.step(count)
@@ -2950,10 +3088,9 @@ class PageReader:
         key = id(entries) if entries else 0
         if key not in self.fonts:
             self.fonts[key] = None
+            kind = CompositeFont if "DescendantFonts" in entries else SimpleFont
             with suppress(*PDF_DAMAGE):
-                self.fonts[key] = (CompositeFont if "DescendantFonts" in entries else SimpleFont)(
-                    self.pdf, entries
-                )
+                self.fonts[key] = kind(self.pdf, entries)
         self.state = TextState(self.fonts[key], self.numbers(operands, 1)[0], *self.state[2:])
 
     def show_on_next_line(self, operands: list[Any]) -> None:
@@ -2992,12 +3129,13 @@ class PageReader:
         glyphs, least = font.glyphs(string), WORD_GAP * abs(size)
         char_space = -char_space if font.is_vertical else char_space
         self.pdf.allowance.step(len(glyphs) // 4)
-        for at, glyph in enumerate(glyphs) if word_space < 0 else ():
-            # A space that is squeezed to nothing is how some writers kern.
-            if glyph.is_space and glyph.width * abs(size) + word_space + char_space < least:
-                glyphs[at] = glyph._replace(text="")
+        if word_space < 0:  # a space that is squeezed to nothing is how some writers kern
+            for at, glyph in enumerate(glyphs):
+                if glyph.is_space and glyph.width * abs(size) + word_space + char_space < least:
+                    glyphs[at] = glyph._replace(text="")
         # Others make their spaces with wide character spacing.
-        for group in filter(None, zip(glyphs) if char_space > least else [glyphs]):
+        groups = [[glyph] for glyph in glyphs] if char_space > least else [glyphs]
+        for group in filter(None, groups):
             texts, widths, spaces = zip(*group)
             spacing = (len(group) - 1) * char_space + sum(spaces) * word_space
             yield "".join(texts), sum(widths) * size + spacing, char_space
@@ -3011,8 +3149,8 @@ class PageReader:
 
     def close_mark(self, operands: list[Any]) -> None:
         first, actual = self._marks.pop()
-        runs = self.runs[first:] if actual is not None else []
-        if runs and actual is not None:
+        if actual is not None and len(self.runs) > first:
+            runs = self.runs[first:]
             start, end = min(run.start for run in runs), max(run.end for run in runs)
             self.runs[first:] = [runs[0]._replace(start=start, end=end, text=visual_order(actual))]
 
@@ -3115,41 +3253,51 @@ def _word_gap(line: list[Run]) -> float:
 
 
 def _is_word_break(left: Run, right: Run, gap: float, word_gap: float) -> bool:
-    if gap < -1.2 or gap > 0.7:
+    if gap < LEAP_BACK or gap > WIDE_GAP:
         return True
-    if gap > word_gap:
+    if gap > word_gap:  # justified Chinese and Japanese have gaps, but no spaces
         return not pattern(f"[{HAN_AND_KANA}]{{2}}").match(left.text[-1] + right.text[0])
-    smaller = min(left, right, key=lambda run: run.size)  # a footnote's number is no part of a word
-    is_raised = abs(
-        left.baseline - right.baseline
-    ) > 0.25 * smaller.size and smaller.size < 0.85 * max(left.size, right.size)
+    # A footnote's number is small and raised, and no part of a word; an exponent's is.
+    smaller, larger = sorted((left.size, right.size))
+    is_raised = abs(left.baseline - right.baseline) > 0.25 * smaller and smaller < 0.85 * larger
     return is_raised and len(left.text + right.text) > 3
 
 
-def line_text(line: list[Run]) -> str:
-    has_rtl = any(
-        not run.text.isascii() and pattern(f"[{RIGHT_TO_LEFT}]").search(run.text) for run in line
-    )
-    if has_rtl:
-        line = sorted(line, key=lambda run: run.start + run.end)
+def _accented(before: str, after: str) -> tuple[str, str] | None:
+    """Two texts that overlap, if one ends or begins with an accent that TeX set over a letter."""
+    if before[-1:] in SPACING_ACCENTS and after[0].isalpha():
+        letter = after[0].replace("ı", "i")
+        return before[:-1], letter + SPACING_ACCENTS[before[-1]] + after[1:]
+    if after[0] in SPACING_ACCENTS and before[-1:].isalpha():
+        return before, SPACING_ACCENTS[after[0]] + after[1:]
+    return None
+
+
+def _joined_runs(line: list[Run], has_rtl: bool) -> str:
     word_gap, pieces, end = _word_gap(line), [line[0].text], line[0].end
     for left, right in zip(line, line[1:]):
         gap, text = (right.start - end) / (max(left.size, right.size) or 1), right.text
-        if gap < -0.1 and pieces[-1][-1:] in SPACING_ACCENTS and text[0].isalpha():  # as TeX sets é
-            accented = text[0].replace("ı", "i") + SPACING_ACCENTS[pieces[-1][-1]]
-            pieces[-1], text = pieces[-1][:-1], accented + text[1:]
-        elif gap < -0.1 and text[0] in SPACING_ACCENTS and left.text[-1].isalpha():
-            text = SPACING_ACCENTS[text[0]] + text[1:]
+        accented = gap < -0.1 and _accented(pieces[-1], text)
+        if accented:
+            pieces[-1], text = accented
         elif not (has_rtl and gap < 0) and _is_word_break(left, right, gap, word_gap):
             pieces.append(" ")
         pieces.append(text)
-        end = right.end if gap < -1.2 and not has_rtl else max(end, right.end)
-    text = " ".join("".join(pieces).split())
+        end = right.end if gap < LEAP_BACK and not has_rtl else max(end, right.end)
+    return " ".join("".join(pieces).split())
+
+
+def line_text(line: list[Run]) -> str:
+    shown = "".join(run.text for run in line)
+    has_rtl = not shown.isascii() and bool(pattern(f"[{RIGHT_TO_LEFT}]").search(shown))
+    if has_rtl:  # writers draw such lines in any order, so go by where the runs stand
+        line = sorted(line, key=lambda run: run.start + run.end)
+    text = _joined_runs(line, has_rtl)
     if text.isascii():
         return text
-    text = pattern("\xad[-\u2010]|[-\u2010]\xad").sub(
-        "\xad", reading_order(text) if has_rtl else text
-    )
+    if has_rtl:
+        text = reading_order(text)
+    text = pattern("\xad[-\u2010]|[-\u2010]\xad").sub("\xad", text)  # a soft hyphen that is drawn
     text = pattern(COMPATIBILITY_FORMS).sub(lambda m: unicodedata.normalize("NFKC", m[0]), text)
     return composed(text)
 
@@ -3159,6 +3307,7 @@ def reading_order(shown: str) -> str:
     rtl, ltr = f"[{RIGHT_TO_LEFT}]", f"[^\\W{RIGHT_TO_LEFT}]"
 
     def read_backwards(text: str) -> str:
+        # What is read from left to right even there: a number such as 1948-1949, or Latin words.
         forwards = rf"\d+(?:[-.,:/]\d+)*(?![\w.,:/]| [A-Za-z])|{ltr}(?:[^{RIGHT_TO_LEFT}]*{ltr})?"
         return pattern(forwards).sub(lambda match: match[0][::-1], text[::-1])
 
@@ -3175,21 +3324,29 @@ def _is_compound(first: str, second: str, vocabulary: Collection[str]) -> bool:
     return are_words or f"{first}-{second}" in vocabulary
 
 
+def _cut_word(before: str, line: str) -> str:
+    """The start of a word that a hyphen at the end of `before` cuts, if `line` has the rest."""
+    cut = pattern(r"([^\W\d_]{2,40}).\Z").search(before[-42:])
+    if not cut:
+        return ""
+    in_capitals = cut[1].isupper() and line[:2].isalpha() and line[:2].isupper()
+    return cut[1] if line[:1].islower() or in_capitals else ""
+
+
 def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
     """Mend the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
     joined: list[str] = []
     previous = ""
     for line in lines:
-        is_cut = previous.endswith(("-", "\xad", "\u2010"))
-        cut = is_cut and pattern(r"([^\W\d_]{2,40})(.)\Z").search(joined[-1][-42:])
-        if cut and (
-            line[:1].islower() or (cut[1].isupper() and line[:2].isalpha() and line[:2].isupper())
-        ):
+        first = previous.endswith(("-", "\xad", "\u2010")) and _cut_word(joined[-1], line)
+        if first:
             word, _, rest = line.partition(" ")
-            second = pattern(r"\w*").findall(word)[0].lower()
-            keeps_hyphen = cut[2] == "-" and _is_compound(cut[1].lower(), second, vocabulary)
-            joined[-1] = joined[-1][: None if keeps_hyphen else -1] + word
-            joined += [rest] if rest else []
+            second = leading(r"\w*", word).lower()
+            if joined[-1][-1] != "-" or not _is_compound(first.lower(), second, vocabulary):
+                joined[-1] = joined[-1][:-1]
+            joined[-1] += word
+            if rest:
+                joined.append(rest)
         elif _flows_on(previous, line) and len(joined[-1]) < 2000:
             joined[-1] += line
         else:
@@ -3200,13 +3357,12 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
 
 def _flows_on(previous: str, line: str) -> bool:
     """Whether unspaced text goes on: after a full line, or down a column of single glyphs."""
-    if (
-        not previous
-        or line.isascii()
-        or not pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0])
-    ):
+    if not previous or line.isascii() or previous.endswith("。"):
         return False
-    return previous[-1] != "。" and (len(previous) >= 16 or len(previous) <= 2 >= len(line))
+    if not pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0]):
+        return False
+    is_column = len(previous) <= 2 and len(line) <= 2
+    return is_column or len(previous) >= 16
 
 
 class Page(Record):
@@ -3255,26 +3411,29 @@ def _read_pages(data: bytes, allowance: Allowance, scan: bool) -> tuple[PdfFile,
     return pdf, pages
 
 
+def _read_or_repair(data: bytes, allowance: Allowance) -> tuple[PdfFile, list[Page]]:
+    """Go by the cross-references; if they fail or lie, look for the objects instead."""
+    with suppress(*PDF_DAMAGE):
+        pdf, pages = _read_pages(data, allowance, scan=False)
+        if pages and not pdf.misplaced:
+            return pdf, pages
+    try:
+        return _read_pages(data, allowance, scan=True)
+    except PDF_DAMAGE:
+        raise WikimapError("damaged beyond repair") from None
+
+
 def parse_pdf(data: bytes) -> Document:
     header = data.find(b"%PDF-", 0, 1024)
     if header < 0:
         raise WikimapError("not a PDF")
-    pdf: PdfFile | None = None
-    pages: list[Page] = []
-    allowance = Allowance(len(data))
-    with suppress(*PDF_DAMAGE):
-        pdf, pages = _read_pages(data[header:], allowance, scan=False)
-    if not pdf or pdf.misplaced or not pages:
-        try:
-            pdf, pages = _read_pages(data[header:], allowance, scan=True)
-        except PDF_DAMAGE:
-            raise WikimapError("damaged beyond repair") from None
+    pdf, pages = _read_or_repair(data[header:], Allowance(len(data)))
     # Words as they stand inside lines, where no line end has cut them.
     inner = (line.partition(" ")[2].rpartition(" ")[0] for page in pages for line in page.lines)
     vocabulary = set(pattern(r"\w+(?:-\w+)?").findall(" ".join(inner).lower()))
     out = TextBuilder()
     for number, page in enumerate(pages, 1):
-        out.open_section(f"page {number}")
+        out.open_section(f"page {number}", page=number)
         out.add("\n".join(rejoin(page.lines, vocabulary)))
     title = pdf_text(pdf.entry(pdf.trailer.get("Info"), "Title"))
     if not title.isprintable() or pattern(r"(?i)untitled|\.[a-z]{3,4}$").search(title):
@@ -3295,35 +3454,51 @@ def _page_problems(pages: list[Page], has_text: bool) -> str:
 
 
 class Format(Record):
+    """How a kind of file is read, and what the rest of the program may assume of it."""
+
     kind: str  # as `type:` knows it
     from_text: Callable[[str], Document] | None = None
     from_bytes: Callable[[bytes], Document] | None = None
     is_markup: bool = False  # it may declare its own charset
+    is_typed: bool = False  # its text is its source, as someone typed it
+    is_note: bool = False  # it is written in the vault, rather than brought there as a source
+    is_image: bool = False  # it is found by its name and alt texts, and is no page of the wiki
+    has_anchors: bool = False  # a link may name a place in it
+    has_pages: bool = False  # its sections are pages, and a viewer knows anchors that we do not
 
 
 def parse_image(data: bytes) -> Document:
     return Document(sections=[Section(1, 0, "(image)")])
 
 
+MARKDOWN = Format("md", parse_markdown, is_typed=True, is_note=True, has_anchors=True)
+PLAIN_TEXT = Format("text", parse_plain_text, is_typed=True)
+HTML = Format("html", parse_html, is_markup=True, has_anchors=True)
+PICTURE = Format("image", from_bytes=parse_image, is_image=True)
+UNINDEXED = Format("")
 FORMATS = {
-    ".md": Format("md", parse_markdown),
-    **dict.fromkeys((".txt", ".rst", ".org", ".adoc"), Format("text", parse_plain_text)),
-    **dict.fromkeys((".html", ".htm"), Format("html", parse_html, is_markup=True)),
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp"), Format("image", None, parse_image)),
-    ".svg": Format("image", parse_svg, is_markup=True),
-    ".canvas": Format("canvas", parse_canvas),
-    ".pdf": Format("pdf", None, parse_pdf),
-    ".docx": Format("docx", None, parse_docx),
-    ".pptx": Format("pptx", None, parse_pptx),
-    ".xlsx": Format("xlsx", None, parse_xlsx),
+    ".md": MARKDOWN,
+    **dict.fromkeys((".txt", ".rst", ".org", ".adoc"), PLAIN_TEXT),
+    **dict.fromkeys((".html", ".htm"), HTML),
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp"), PICTURE),
+    ".svg": Format("image", parse_svg, is_markup=True, is_image=True),
+    ".canvas": Format("canvas", parse_canvas, is_note=True),
+    ".pdf": Format("pdf", from_bytes=parse_pdf, has_anchors=True, has_pages=True),
+    ".docx": Format("docx", from_bytes=parse_docx),
+    ".pptx": Format("pptx", from_bytes=parse_pptx),
+    ".xlsx": Format("xlsx", from_bytes=parse_xlsx),
 }
-IMAGE_EXTENSIONS = frozenset(name for name, entry in FORMATS.items() if entry.kind == "image")
+IMAGE_EXTENSIONS = frozenset(name for name, entry in FORMATS.items() if entry.is_image)
 KINDS = sorted({entry.kind for entry in FORMATS.values()})
 
 
 def extension_of(path: str) -> str:
     dot = path.rfind(".")
     return path[dot:].lower() if dot > path.rfind("/") + 1 else ""
+
+
+def format_of(path: str) -> Format:
+    return FORMATS.get(extension_of(path), UNINDEXED)
 
 
 def stem_of(path: str) -> str:
@@ -3341,7 +3516,7 @@ def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Docume
     try:
         if entry.from_bytes:
             document = entry.from_bytes(data)
-            is_blank = not (document.text or document.problem or entry.kind == "image")
+            is_blank = not (document.text or document.problem or entry.is_image)
             return name_only("no text") if is_blank else document
         if len(data) > MAX_TEXT_BYTES:
             return name_only(f"over the limit of {MAX_TEXT_BYTES // MIB} MiB of text")
@@ -3366,6 +3541,67 @@ def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
     if not is_utf8(data):
         return Pin(path, text_hash(data), raw)
     return Pin(path, text_hash(data) if b"\r" in data else raw, "")
+
+
+# ---- Places in a document ------------------------------------------------------------------------
+
+# What a heading's link or tag does not show: `](url)`, `[[target|` and `<b>`.
+HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
+
+
+def _headed(document: Document, positions: Iterable[int], name: str) -> list[int]:
+    """The sections that a name fits, as their heading is written or as it is shown."""
+    wanted, found = letters_of(name), []
+    for position in positions:
+        heading = document.sections[position].heading
+        if wanted in (letters_of(heading), letters_of(pattern(HEADING_MARKUP).sub("", heading))):
+            found.append(position)
+    return found
+
+
+def _nested_heading(document: Document, names: Iterable[str]) -> int | None:
+    """The section that some headings lead to, each inside the one before."""
+    found, end = None, len(document.sections)
+    for name in names:
+        inside = range(0 if found is None else found + 1, end)
+        matches = _headed(document, inside, name)
+        repeated = pattern(r"(.*)-(\d{1,3})").fullmatch(name)  # GitHub numbers the repeats
+        if repeated and not matches:
+            matches = _headed(document, inside, repeated[1])[int(repeated[2]) :]
+        if not matches:
+            return None
+        found = matches[0]
+        end = document.section_at(document.section_lines(found, nested=True)[1]) + 1
+    return found
+
+
+def find_heading(document: Document, anchor: str) -> int | None:
+    """The position of the section that `Head`, `Head#Sub`, `a-slug` or `page=3` names."""
+    numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
+    for position, section in enumerate(document.sections):
+        if section.heading == anchor or (numbered and section.page == int(numbered[1])):
+            return position
+    for name, line in document.anchors:
+        if name == anchor:
+            return document.section_at(document.text_line(line))
+    return _nested_heading(document, filter(None, anchor.split("#")))
+
+
+def find_block(document: Document, block: str) -> tuple[int, int] | None:
+    """The first and last line of the paragraph, item or table that has a `^block` id."""
+    mark = re.search(rf"(?im)(?:^|(?<=[\s\]]))\^{re.escape(block)}[ \t]*$", document.text)
+    if not mark:
+        return None
+    lines = document.text[: mark.end()].split("\n")
+    first = last = len(lines) - 1
+    stands_alone = lines[last].strip() == mark[0].strip()  # then it names the whole block above
+    while stands_alone and first and not lines[first - 1].strip():
+        first -= 1
+    while first and lines[first - 1].strip() and not lines[first - 1].startswith("#"):
+        if not stands_alone and pattern(rf"\s*{LIST_MARKER}").match(lines[first]):
+            break
+        first -= 1
+    return first + 1, last + 1
 
 
 # ==================================================================================================
@@ -7133,58 +7369,6 @@ def health_of(memory: Memory) -> Json:
             "embeds": len(stale_vectors),
         },
     }
-
-
-def heading_keys(heading: str) -> set[str]:
-    """A heading may be named as it is written or as it is shown."""
-    shown = pattern(r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>").sub("", heading)
-    return {letters_of(heading), letters_of(shown)}
-
-
-def find_heading(document: Document, anchor: str) -> int | None:
-    """The position of the section that `Head`, `Head#Sub`, `a-slug` or `page=3` names."""
-    names = [section.heading for section in document.sections]
-    numbered = pattern(r"(page|slide)=(\d{1,9})(?:&.*)?").fullmatch(anchor)
-    if numbered:
-        wanted = [f"{unit} {int(numbered[2])}" for unit in ("page", "slide")]
-        return next((at for at, name in enumerate(names) if name.partition(":")[0] in wanted), None)
-    if anchor in names:
-        return names.index(anchor)
-    for name, line in document.anchors:
-        if name == anchor:
-            return document.section_at(
-                bisect_left(document.origins, line) + 1 if document.origins else line
-            )
-    found, end = -1, math.inf
-    for part in filter(None, anchor.split("#")):
-        inside = [at for at in range(found + 1, len(names)) if document.sections[at].line <= end]
-        matches = [at for at in inside if letters_of(part) in heading_keys(names[at])]
-        repeated = pattern(r"(.*)-(\d{1,3})").fullmatch(part)  # GitHub numbers the repeats
-        if repeated and not matches:
-            matches = [at for at in inside if letters_of(repeated[1]) in heading_keys(names[at])][
-                int(repeated[2]) :
-            ]
-        if not matches:
-            return None
-        found, end = matches[0], document.section_lines(matches[0], nested=True)[1]
-    return found if found >= 0 else None
-
-
-def find_block(document: Document, block: str) -> tuple[int, int] | None:
-    """The first and last line of the paragraph, item or table that has a `^block` id."""
-    mark = re.search(rf"(?im)(?:^|(?<=[\s\]]))\^{re.escape(block)}[ \t]*$", document.text)
-    if not mark:
-        return None
-    lines = document.text[: mark.end()].split("\n")
-    first = last = len(lines) - 1
-    stands_alone = lines[last].strip() == mark[0].strip()
-    while stands_alone and first and not lines[first - 1].strip():
-        first -= 1
-    while first and lines[first - 1].strip() and not lines[first - 1].startswith("#"):
-        if not stands_alone and pattern(rf"\s*{LIST_MARKER}").match(lines[first]):
-            break
-        first -= 1
-    return first + 1, last + 1
 
 
 def _dead_anchors(memory: Memory) -> Iterator[Finding]:
