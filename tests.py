@@ -26,6 +26,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import unicodedata
 import unittest
 import zipfile
@@ -1150,6 +1151,20 @@ class UpdateTest(VaultTest):
         )
         self.assertEqual(len(self.hits("wombat", "-n", "0")), 600)
         self.assertEqual(sorted(self.fresh_notes()), list("01234567"))
+
+    def test_the_lock_keeps_other_threads_out(self):
+        def enter():
+            with wikimap.Vault(str(self.root)).lock():
+                order.append("second")
+
+        order, other = [], threading.Thread(target=enter)
+        vault = wikimap.Vault(str(self.root))
+        with vault.lock(), vault.lock():
+            other.start()
+            other.join(0.2)
+            order.append("first")
+        other.join()
+        self.assertEqual(order, ["first", "second"])
 
     def test_history_changes_no_answer_and_no_stale_pin_is_served(self):
         chance = random.Random(4)
@@ -2377,6 +2392,26 @@ class MoveTest(VaultTest):
         self.write({"secret/x.md": "", ".wikimapignore": "secret/x.md"})
         remarks = self.json("mv", "secret", "open")["remarks"]
         self.assertEqual(remarks, ["warning: open/x.md will no longer be ignored"])
+
+    def test_every_rule_that_would_hide_a_document_is_named(self):
+        self.write({"a.md": "", ".gitignore": "out/", "go.mod": "", ".wikimapignore": "old"})
+        self.write(
+            {"app/go.mod": "", "app/dist/b.md": "", "app/.gitignore": "/c.md", "app/c.md": ""}
+        )
+        self.text("update", "--gitignore", "--ignore", "drafts")
+        for folder, rule in {
+            "out": ".gitignore",
+            "build": "the rule for build folders",
+            "old": ".wikimapignore or --ignore",
+            "drafts": ".wikimapignore or --ignore",
+        }.items():
+            warning = f"{folder}/a.md will be ignored by {rule}"
+            self.assertEqual(
+                self.json("mv", "a.md", folder + "/")["remarks"], ["warning: " + warning]
+            )
+            page = f"---FILE: {folder}/a.md---\ntext\n---END FILE---"
+            self.assertEqual(self.json("write", stdin=page)["warnings"], [warning])
+        self.assertEqual(self.json("mv", "app", "x/app")["remarks"], [])  # its rules move with it
 
     def test_a_dry_run_shows_a_diff_and_writes_nothing(self):
         self.write({"a.md": "[[b]]\n", "b.md": ""})

@@ -43,6 +43,7 @@ import sys
 import time
 import unicodedata
 import zlib
+from _thread import RLock
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
@@ -197,6 +198,13 @@ class Stamp(Record):
     size: int
     mtime: int
     ctime: int
+
+
+class Problem(Record):
+    """Why a file or folder is not fully indexed."""
+
+    path: str
+    reason: str
 
 
 class Pin(Record):
@@ -3751,6 +3759,29 @@ def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
     return None
 
 
+def never_indexed(folder: str) -> Collection[str]:
+    """The names in a folder that no rule takes back: programs' own files, and ours."""
+    ours = [TEMPORARY_SUFFIX, IGNORE_FILE]
+    if folder.endswith(".agents/skills/"):  # where `install --project` puts our skills
+        ours += SKILL_NAMES
+    return ALWAYS_IGNORED.union(ours)
+
+
+class FolderRules(Record):
+    folder: str  # empty, or ending with a slash
+    own: list[Rule]  # of .wikimapignore and --ignore
+    git: list[Rule]  # of each .gitignore from the root down to here
+
+    def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
+        """Which rule leaves out a name in this folder, if one does."""
+        ours = verdict(self.own, self.folder + name, is_folder)
+        if ours:
+            return f"{IGNORE_FILE} or --ignore"
+        if ours is None and has_manifest and is_folder and name in BUILD_FOLDERS:
+            return "the rule for build folders"
+        return ".gitignore" if verdict(self.git, self.folder + name, is_folder) else ""
+
+
 # ---- The folder on disk --------------------------------------------------------------------------
 
 
@@ -3788,7 +3819,13 @@ def find_root(given: str | None) -> tuple[str, bool]:
 
 
 def is_under(path: str, folder: str) -> bool:
+    """Whether a vault path is a folder or is in it, in any letter case. Empty is the root."""
     return not folder or (caseless(path) + "/").startswith(caseless(folder) + "/")
+
+
+def is_inside(location: str, folder: str) -> bool:
+    """The same for resolved paths on disk."""
+    return os.path.join(location, "").startswith(os.path.join(folder, ""))
 
 
 def read_file(path: str) -> bytes | None:
@@ -3836,6 +3873,33 @@ def sync_folder(path: str) -> None:
             os.close(descriptor)
 
 
+class VaultLock:
+    """Lets in one thread of one process at a time. It may be nested, and dies with the process."""
+
+    def __init__(self) -> None:
+        self._threads = RLock()  # the system's lock on the file does not tell threads apart
+        self._is_held = False
+
+    @contextmanager
+    def holding(self, location: str) -> Iterator[None]:
+        with self._threads:
+            if self._is_held:
+                yield
+                return
+            os.makedirs(os.path.dirname(location), exist_ok=True)
+            descriptor = os.open(location, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                _take_lock(descriptor)
+                self._is_held = True
+                yield
+            finally:
+                self._is_held = False
+                os.close(descriptor)
+
+
+_LOCKS: dict[str, VaultLock] = {}  # by root, since a process may open one vault many times
+
+
 def _take_lock(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
@@ -3857,7 +3921,7 @@ class Vault:
     def __init__(self, root: str) -> None:
         self.root = root
         self.notices: list[str] = []  # for the user, beside the answer
-        self._is_locked = False
+        self._lock = _LOCKS.setdefault(root, VaultLock())
 
     def on_disk(self, path: str) -> str:
         return os.path.join(self.root, *path.split("/"))
@@ -3869,8 +3933,9 @@ class Vault:
         return read_file(self.on_disk(path))
 
     def read_lines(self, path: str) -> list[str]:
-        is_regular = os.path.isfile(self.on_disk(path))
-        return decode(self.read(path) or b"").split("\n") if is_regular else []
+        if not os.path.isfile(self.on_disk(path)):  # reading a pipe would never end
+            return []
+        return decode(self.read(path) or b"").split("\n")
 
     def stamp(self, path: str) -> Stamp | None:
         try:
@@ -3891,10 +3956,10 @@ class Vault:
     def writable(self, path: str) -> str:
         """Where a path is on disk, once it is certain that writing there stays in the vault."""
         base = self.root
-        if path.startswith(STATE_FOLDER + "/"):
+        if path.startswith(STATE_FOLDER + "/"):  # a user may keep that folder elsewhere
             base = os.path.realpath(self.on_disk(STATE_FOLDER))
         real = os.path.realpath(self.on_disk(path))
-        if not real.startswith(os.path.join(base, "")):
+        if real == base or not is_inside(real, base):
             raise WikimapError(f"{path} is outside the vault; wikimap writes only inside it")
         return real
 
@@ -3903,22 +3968,12 @@ class Vault:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep every other writer out. The lock dies with the process, and may be nested."""
-        if self._is_locked:
-            yield
-            return
-        os.makedirs(self.on_disk(STATE_FOLDER), exist_ok=True)
-        descriptor = os.open(self.writable(LOCK_FILE), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _take_lock(descriptor)
-            self._is_locked = True
+        """Keep every other writer out. This also marks the folder as a vault."""
+        with self._lock.holding(self.writable(LOCK_FILE)):
             for path, text in GIT_FILES.items():
                 if not self.exists(path):
                     self.write(path, text.encode(), durable=False)
             yield
-        finally:
-            self._is_locked = False
-            os.close(descriptor)
 
     def _config(self) -> Json:
         try:
@@ -3959,6 +4014,41 @@ class Vault:
         return False
 
 
+class IgnoreRules:
+    """Decides what is left out of the index, for the walk and for paths that are yet to be."""
+
+    def __init__(self, vault: Vault, patterns: Sequence[str] = ()) -> None:
+        self._vault = vault
+        self._own = vault_rules([*vault.read_lines(IGNORE_FILE), *patterns])
+        self._known: dict[tuple[str, str], FolderRules] = {}
+
+    def entering(self, above: FolderRules | None, folder: str, place: str) -> FolderRules:
+        """The rules in a folder, whose own files are now in `place`. Both end with a slash."""
+        git = above.git if above else []
+        if self._vault.settings.gitignore:
+            git = git + git_rules(self._vault.read_lines(place + ".gitignore"), folder)
+        return FolderRules(folder, self._own, git)
+
+    def _has_manifest(self, folder: str) -> bool:
+        return any(self._vault.exists(folder + name) for name in MANIFESTS)
+
+    def why(self, path: str, is_folder: bool = False, now: Callable[[str], str] = str) -> str:
+        """Why a path is not indexed, if it is not. After a move, `now` says where a folder is."""
+        rules, folder = None, ""
+        *above, name = path.split("/")
+        for part, is_above in [*zip(above, repeat(True)), (name, False)]:
+            place = posixpath.join(now(folder.rstrip("/")), "")
+            if (folder, place) not in self._known:
+                self._known[folder, place] = self.entering(rules, folder, place)
+            rules = self._known[folder, place]
+            has_manifest = part in BUILD_FOLDERS and self._has_manifest(place)
+            reason = rules.why(part, is_above or is_folder, has_manifest)
+            if reason or part in never_indexed(folder):
+                return reason or "wikimap"
+            folder += part + "/"
+        return ""
+
+
 class Walk:
     """One pass over the vault: its files with their stamps, and what was passed over."""
 
@@ -3966,11 +4056,11 @@ class Walk:
         self.files: dict[str, tuple[int, int, int]] = {}  # plain Stamps: this loop must be fast
         self.ignored: list[str] = []  # by the user's rules
         self.skipped: Counter[str] = Counter()  # by reason
-        self.unreadable: list[tuple[str, str]] = []
+        self.unreadable: list[Problem] = []
         self._vault = vault
-        self._rules = vault_rules([*vault.read_lines(IGNORE_FILE), *patterns])
+        self._rules = IgnoreRules(vault, patterns)
         self._entered = {vault.root}
-        self._pending: deque[tuple[str, list[Rule]]] = deque([("", [])])
+        self._pending: deque[tuple[str, FolderRules | None]] = deque([("", None)])
         while self._pending:
             self._visit(*self._pending.popleft())
 
@@ -3984,68 +4074,76 @@ class Walk:
             path for path, (_, mtime, ctime) in self.files.items() if mtime >= when or ctime >= when
         ]
 
-    def _visit(self, folder: str, git: list[Rule]) -> None:
+    def _visit(self, folder: str, above: FolderRules | None) -> None:
         try:
             entries = {entry.name: entry for entry in os.scandir(self._vault.on_disk(folder))}
         except OSError as error:
             if not folder:
                 raise
-            self.unreadable.append((folder, error.strerror or "unreadable"))
+            self._cannot_read(folder, error)
             return
-        if self._vault.settings.gitignore and ".gitignore" in entries:
-            git = git + git_rules(self._vault.read_lines(folder + ".gitignore"), folder)
-        self._drop_unwanted(folder, entries, git)
+        rules = self._rules.entering(above, folder, folder)
+        self._drop_ours(folder, entries)
+        self._drop_misnamed(folder, entries)
+        self._drop_ignored(rules, entries)
         files, follow = self.files, self._vault.settings.follow_symlinks
-        for name in sorted(entries) if follow else list(entries):
+        # Of two symlinks to one folder, the same must win in every walk.
+        names = sorted(entries) if follow else list(entries)
+        for name in names:
             entry = entries.pop(name)  # with its stat result, so that the memory is used again
             try:
                 if (follow or not entry.is_symlink()) and entry.is_file():
                     status = entry.stat()
                     files[folder + name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                elif entry.is_dir(follow_symlinks=follow) and self._is_first_visit(entry):
-                    self._pending.append((folder + name + "/", git))
                 else:
-                    self.skipped["symlink" if entry.is_symlink() else "special file"] += 1
+                    self._enter_or_skip(entry, rules)
             except OSError as error:
-                self.unreadable.append((folder + name, error.strerror or "unreadable"))
+                self._cannot_read(folder + name, error)
+
+    def _cannot_read(self, path: str, error: OSError) -> None:
+        self.unreadable.append(Problem(path, error.strerror or "unreadable"))
+
+    def _enter_or_skip(self, entry: os.DirEntry[str], rules: FolderRules) -> None:
+        follow = self._vault.settings.follow_symlinks
+        if entry.is_dir(follow_symlinks=follow) and self._is_first_visit(entry):
+            self._pending.append((rules.folder + entry.name + "/", rules))
+        else:
+            self.skipped["symlink" if entry.is_symlink() else "special file"] += 1
 
     def _is_first_visit(self, folder: os.DirEntry[str]) -> bool:
         """False for a symlink to a folder that is reached another way, which could loop."""
         if not folder.is_symlink():
             return True
-        real = os.path.join(os.path.realpath(folder.path), "")
-        entered = [os.path.join(path, "") for path in self._entered]
-        if any(real.startswith(path) or path.startswith(real) for path in entered):
+        real = os.path.realpath(folder.path)
+        if any(is_inside(real, other) or is_inside(other, real) for other in self._entered):
             return False
         self._entered.add(real)
         return True
 
-    def _drop_unwanted(self, folder: str, entries: Json, git: list[Rule]) -> None:
-        for name in (*ALWAYS_IGNORED, TEMPORARY_SUFFIX, IGNORE_FILE):
+    def _drop_ours(self, folder: str, entries: dict[str, os.DirEntry[str]]) -> None:
+        for name in never_indexed(folder):
             entries.pop(name, None)
         for path in folder + DEFAULT_MAP, self._vault.settings.map_path:
             name = path[len(folder) :]
             if path.startswith(folder) and name in entries and self._vault.is_generated_map(path):
                 del entries[name]
-        if folder.endswith(".agents/skills/"):  # where `install --project` puts our own
-            for name in SKILL_NAMES:
-                entries.pop(name, None)
+
+    def _drop_misnamed(self, folder: str, entries: dict[str, os.DirEntry[str]]) -> None:
+        """A name that is not UTF-8 can be neither stored nor printed."""
         names = "".join(entries)
         if well_formed(names) != names:
             for name in [name for name in entries if well_formed(name) != name]:
-                self.unreadable.append((folder + well_formed(name), "the name is not UTF-8"))
+                self.unreadable.append(Problem(folder + well_formed(name), "the name is not UTF-8"))
                 del entries[name]
-        built = BUILD_FOLDERS if any(name in entries for name in MANIFESTS) else frozenset()
-        for name in list(entries) if self._rules or git or built else ():
-            is_folder = (
-                os.path.isdir(entries[name])
-                if entries[name].is_symlink()
-                else entries[name].is_dir()
-            )
-            ours = verdict(self._rules, folder + name, is_folder)
-            is_built = ours is None and is_folder and name in built
-            if ours or is_built or verdict(git, folder + name, is_folder):
-                self.ignored.append(folder + name)
+
+    def _drop_ignored(self, rules: FolderRules, entries: dict[str, os.DirEntry[str]]) -> None:
+        has_manifest = any(name in entries for name in MANIFESTS)
+        if not (rules.own or rules.git or has_manifest):
+            return
+        for name, entry in list(entries.items()):
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if rules.why(name, is_folder, has_manifest):
+                self.ignored.append(rules.folder + name)
                 del entries[name]
 
 
@@ -4075,8 +4173,11 @@ def link_key(source: str, target: str) -> str:
 def names_of(path: str, aliases: Iterable[str]) -> list[tuple[str, str]]:
     """The keys under which links find a file, each with the alias that it is for, if any."""
     folder, _, name = path.rpartition("/")
-    keys = [name_key(name), name_key(folder)] if stem_of(name) == "index" else [name_key(name)]
-    return unique([*((key, "") for key in keys), *((name_key(alias), alias) for alias in aliases)])
+    names = [(name_key(name), "")]
+    if stem_of(name) == "index":  # a site serves it under the name of its folder
+        names.append((name_key(folder), ""))
+    names += [(name_key(alias), alias) for alias in aliases]
+    return unique(names)
 
 
 def _shortest_first(paths: Iterable[str]) -> list[str]:
@@ -4105,6 +4206,8 @@ class Resolver:
         return cls(names.__getitem__)
 
     def _load(self, key: str) -> None:
+        if key in self._loaded:
+            return
         self._loaded.add(key)
         for path, alias in self._lookup(key):
             if alias:
@@ -4120,12 +4223,8 @@ class Resolver:
         """By its path from the root or the source's folder; else by name. `key` saves time."""
         if not target:
             return Resolution(source, "relative")
-        key, target = key or link_key(source, target), target.replace("\\", "/")
-        if key not in self._loaded:
-            self._load(key)
-        folder = source.rpartition("/")[0]
-        if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
-            return self._by_bare_name(folder, target, self._paths[key + ".md"])
+        self._load(key or link_key(source, target))
+        target, folder = target.replace("\\", "/"), source.rpartition("/")[0]
         is_url = syntax not in ("wiki", "path")
         endings = ("", ".md") if extension_of(target) else (".md", "")
         for base, how in self._bases(folder, target, is_url):
@@ -4138,25 +4237,19 @@ class Resolver:
             self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
         return self._by_name[target, is_url]
 
-    def _by_bare_name(self, folder: str, name: str, notes: Sequence[str]) -> Resolution:
-        """The same order, for the commonest link by far: [[Name]], where a note has that name."""
-        for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
-            rivals = self._paths.get("/" + caseless(place))
-            if rivals:
-                return Resolution(place if place in rivals else min(rivals), how)
-        if len(notes) == 1:
-            return Resolution(notes[0], "name")
-        return Resolution(_shortest_first(notes)[0], "ambiguous")
-
     @staticmethod
     def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
         """The folders that a path is tried from, in order."""
-        if target.startswith("/"):  # a site's root may be any folder above the page
-            above = accumulate(folder.split("/"), posixpath.join) if is_url and folder else ()
-            return [(base, "root") for base in ("", *above)]
+        root, own = ("", "root"), (folder, "relative")
+        if target.startswith("/"):
+            if is_url and folder:  # a site's root may be any folder above the page
+                above = accumulate(folder.split("/"), posixpath.join)
+                return [root, *((base, "root") for base in above)]
+            return [root]
         if (target + "/").startswith(("./", "../")):
-            return [(folder, "relative")]
-        return ((folder, "relative"), ("", "root"))[:: 1 if is_url else -1]
+            return [own]
+        # A browser starts from the page; Obsidian starts from the root.
+        return [own, root] if is_url else [root, own]
 
     def _at(self, place: str, endings: Iterable[str]) -> str:
         """The file at a place, given one of some endings; of rivals, the one in the same case."""
@@ -4165,9 +4258,10 @@ class Resolver:
         place = "" if place == "." else "/" + place.lstrip("/")
         wanted = caseless(place)
         for ending in endings:
-            found = self._paths.get(wanted + ending)
-            if found:
-                return (place + ending)[1:] if (place + ending)[1:] in found else min(found)
+            rivals = self._paths.get(wanted + ending)
+            if rivals:
+                exact = (place + ending)[1:]
+                return exact if exact in rivals else min(rivals)
         return ""
 
     def _named(self, name: str, endings: Iterable[str]) -> list[str]:
@@ -4177,8 +4271,10 @@ class Resolver:
 
     def _anywhere(self, name: str, endings: Iterable[str], is_url: bool) -> Resolution | None:
         found = self._named(name, endings)
-        if found or is_url:
-            return Resolution(found[0], "ambiguous" if found[1:] else "name") if found else None
+        if found:
+            return Resolution(found[0], "name" if len(found) == 1 else "ambiguous")
+        if is_url:
+            return None
         # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
         found, aliased = self._named(name, FORMATS), self._aliases.get(caseless(name))
         if found:
@@ -4187,14 +4283,12 @@ class Resolver:
 
     def candidates(self, name: str) -> list[str]:
         """Every file that a user could mean by a name."""
-        if name_key(name) not in self._loaded:
-            self._load(name_key(name))
+        self._load(name_key(name))
         whole = self._at("/" + name, ("", ".md"))
         if whole:
             return [whole]
-        return self._named(name, ("", *FORMATS)) or sorted(
-            set(self._aliases.get(caseless(name), ()))
-        )
+        aliased = self._aliases.get(caseless(name), ())
+        return self._named(name, ("", *FORMATS)) or sorted(set(aliased))
 
 
 # ==================================================================================================
@@ -4740,6 +4834,12 @@ class Index:
         return self.db.execute(
             "SELECT path, problem FROM file WHERE problem != '' ORDER BY path"
         ).fetchall()
+
+    def ignored_paths(self) -> list[str]:
+        return list(json.loads(self.state("ignored") or "[]"))
+
+    def ignore_rules(self) -> IgnoreRules:
+        return IgnoreRules(self.vault, json.loads(self.state("patterns") or "[]"))
 
     def guesses(self) -> list[tuple[str, str]]:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
@@ -9675,23 +9775,25 @@ def plan_move(index: Index, old_name: str, new_name: str) -> Plan:
     return Plan(f"mv {move[0]} {move[1]}", list(rewrites), move, links_only=True)
 
 
+MAX_WARNINGS = 10
+
+
 def move_warnings(index: Index, move: tuple[str, str]) -> list[str]:
-    """What a move would take into, or out of, the reach of .wikimapignore."""
-    rules = vault_rules(index.vault.read_lines(IGNORE_FILE))
-
-    def is_ignored(path: str) -> bool:
-        return any(
-            verdict(rules, part, part != path)
-            for part in accumulate(path.split("/"), posixpath.join)
-        )
-
-    paths = [file.path for file in index.files()] + json.loads(index.state("ignored") or "[]")
-    moved = ((path, moved_path(path, move)) for path in paths if rules)
-    crossing = [new for old, new in moved if old != new and is_ignored(old) != is_ignored(new)]
-    return [
-        f"{path} will {'be' if is_ignored(path) else 'no longer be'} ignored"
-        for path in crossing[:10]
-    ]
+    """What a move would take out of the index, or let into it."""
+    rules, back = index.ignore_rules(), (move[1], move[0])
+    warnings = []
+    for old in [file.path for file in index.files()] + index.ignored_paths():
+        new = moved_path(old, move)
+        if new == old:
+            continue
+        is_folder = os.path.isdir(index.vault.on_disk(old))
+        before = rules.why(old, is_folder)
+        after = rules.why(new, is_folder, now=lambda folder: moved_path(folder, back))
+        if after and not before:
+            warnings.append(f"{new} will be ignored by {after}")
+        elif before and not after:
+            warnings.append(f"{new} will no longer be ignored")
+    return warnings[:MAX_WARNINGS]
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -9892,6 +9994,10 @@ def plan_pages(memory: Memory, stream: str, sources: Sequence[File]) -> tuple[Pl
     if not pages and not reviews:
         usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
         raise WikimapError("; ".join([usage, *warnings]))
+    rules = memory.index.ignore_rules()
+    for page in pages:
+        if rules.why(page.path):
+            warnings.append(f"{page.path} will be ignored by {rules.why(page.path)}")
     records, pinned = _review_questions(memory, reviews), memory.pages()
     for path, _, after in pages:
         # A page keeps the sources that it had, each as it was when it was read.
@@ -10482,10 +10588,6 @@ def find_repository(root: str) -> Repository:
     return Repository(ask("--show-toplevel"), ask("--git-common-dir"), ask("--git-path", "hooks"))
 
 
-def _is_inside(path: str, folder: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(folder, ""))
-
-
 def _hook_command(repository: Repository, root: str) -> str:
     """Git runs a hook at the top of a work tree, so a relative root serves every one of them."""
     from shlex import quote
@@ -10500,13 +10602,13 @@ def _hook_command(repository: Repository, root: str) -> str:
         if extension == ".py" and "." not in module
         else [sys.executable, script]
     )
-    if _is_inside(script, repository.top):  # keep __pycache__ out of the user's commits
+    if is_inside(script, repository.top):  # keep __pycache__ out of the user's commits
         words[1:1] = "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
     command = (
         " ".join(map(quote, [*words, "--root", root, "update"]))
         + " </dev/null >/dev/null 2>&1 || true"
     )
-    if any(_is_inside(repository.hooks, own) for own in (repository.top, repository.store)):
+    if any(is_inside(repository.hooks, own) for own in (repository.top, repository.store)):
         return command
     # Other repositories share these hooks, and most of them are no vaults.
     return f"if [ -d {quote(root + '/' + STATE_FOLDER)} ]; then {command}; fi"
@@ -10852,7 +10954,7 @@ def run_update(session: Session, args: Arguments) -> Json:
     changed, deleted, walk = refresh(index, args.ignore, show_progress)
     memory = Memory(index)
     memory.mention_unreadable_lines()
-    outcome, problems = save_map(memory), sorted(index.problems() + walk.unreadable)
+    outcome, problems = save_map(memory), sorted([*index.problems(), *walk.unreadable])
     skipped = {
         "other format": len(walk.files) - index.file_count(),
         "ignored": len(walk.ignored),
