@@ -939,7 +939,7 @@ class UpdateTest(VaultTest):
     def test_an_edit_that_stat_cannot_see_is_found_while_the_file_is_young(self):
         self.write({"a.md": DOC})
         self.text("update")
-        frozen = wikimap.Walk(wikimap.Vault(str(self.root)))
+        frozen = wikimap.Walk(wikimap.Vault(str(self.root), print))
         self.write({"a.md": DOC.replace("quokka", "wombat")})
         with mock.patch.object(wikimap, "Walk", return_value=frozen):
             self.assertEqual(self.hits("wombat"), ["a.md"])
@@ -1154,11 +1154,11 @@ class UpdateTest(VaultTest):
 
     def test_the_lock_keeps_other_threads_out(self):
         def enter():
-            with wikimap.Vault(str(self.root)).lock():
+            with wikimap.Vault(str(self.root), print).lock():
                 order.append("second")
 
         order, other = [], threading.Thread(target=enter)
-        vault = wikimap.Vault(str(self.root))
+        vault = wikimap.Vault(str(self.root), print)
         with vault.lock(), vault.lock():
             other.start()
             other.join(0.2)
@@ -1503,6 +1503,94 @@ class SearchTest(VaultTest):
         self.assertEqual(len(ranks), 48)
         self.assertGreaterEqual(sum(rank == 1 for rank in ranks), 41)
         self.assertGreaterEqual(sum(rank <= 5 for rank in ranks), 42)
+
+
+class SignalTest(VaultTest):
+    """Each signal alone puts z.md above a.md, which wins a tie, and is shown to by its absence."""
+
+    FILLER = {f"f{n}.md": f"harbour filler{n}" for n in range(20)}
+
+    def check(self, without, query, a, z, **others):
+        self.new_vault({"a.md": a, "z.md": z, **self.FILLER})
+        self.write({f"{name}.md": text for name, text in others.items()})
+
+        def order():
+            return [path for path in self.hits(query, "-n", "0") if path in ("a.md", "z.md")]
+
+        self.assertEqual(order(), ["z.md", "a.md"])
+        with mock.patch.multiple(wikimap, **without):
+            self.assertEqual(order(), ["a.md", "z.md"])
+
+    def by_plain_counts(self):
+        self.patch(mock.patch.multiple(wikimap, PASSAGE_WEIGHT=0, LENGTH_DISCOUNT=0, BURST_POWER=0))
+
+    def test_a_rare_word_counts_for_more(self):
+        self.check({"RARITY_POWER": 0}, "harbour quokkas", "harbour one", "quokkas two")
+
+    def test_a_word_that_comes_in_bursts_counts_for_more(self):
+        others = {"b": "wombat", "c": "quokka " * 9}
+        self.check({"BURST_POWER": 0}, "wombat quokka", "wombat", "quokka", **others)
+
+    def test_a_short_word_counts_for_less(self):
+        self.check({"SHORT_WORD_POWER": 0}, "emu quokka", "emu", "quokka")
+
+    def test_the_word_itself_beats_another_form(self):
+        self.check({"SAME_STEM": 1}, "sailing", "sailed", "sailing")
+
+    def test_more_words_beat_more_uses_of_one(self):
+        self.by_plain_counts()
+        a, z = "quokka quokka quokka", "quokka 1 2 3 4 5 wombat"
+        self.check({"SATURATION": 1000}, "quokka wombat", a, z, b="wombat")
+
+    def test_a_short_text_needs_fewer_uses(self):
+        with mock.patch.object(wikimap, "PASSAGE_LUCK", 0):
+            self.check({"LENGTH_DISCOUNT": 0}, "quokka", "quokka" + " x" * 50, "quokka")
+
+    def test_a_long_text_has_a_good_passage_by_luck(self):
+        with mock.patch.object(wikimap, "LENGTH_DISCOUNT", 0):
+            self.check({"PASSAGE_LUCK": 0}, "quokka", "quokka" + " x" * 50, "quokka")
+
+    def test_a_title_counts_for_more_than_two_uses(self):
+        self.by_plain_counts()
+        self.check({"NAME_WEIGHT": 2}, "quokka", "quokka " * 3, "---\ntitle: quokka\n---")
+
+    def test_a_heading_counts_for_more_than_a_use(self):
+        self.by_plain_counts()
+        self.check({"HEADING_WEIGHT": 1}, "quokka", "quokka quokka", "## quokka")
+
+    def test_neighbours_in_the_query_count_when_they_stand_together(self):
+        a, z = "quokka 1 2 3 4 5 wombat", "quokka wombat 1 2 3 4 5"
+        self.check({"NEAR_WEIGHT": 0}, "quokka wombat", a, z)
+
+    def test_the_parts_of_an_identifier_count_when_they_follow_one_another(self):
+        self.check({"JOINED_WEIGHT": 0}, "load_prefs", "prefs load", "load prefs")
+
+    def test_words_in_one_passage_beat_words_far_apart(self):
+        a, z = "quokka" + " x" * 200 + " wombat", "quokka" + " x" * 9 + " wombat" + " x" * 191
+        self.check({"PASSAGE_WEIGHT": 0}, "quokka wombat", a, z)
+
+    def test_what_the_best_passages_share_counts(self):
+        best = {"b": "quokka wombat marsupial", "c": "quokka wombat marsupial"}
+        self.check({"FEEDBACK_WEIGHT": 0}, "quokka wombat", "quokka x", "quokka marsupial", **best)
+
+    def test_an_image_is_found_by_its_alt_text(self):
+        self.write({"a.md": "![quokka](z.png)", "z.png": "-", "b.png": "-", "c.md": "![x](b.png)"})
+        self.assertEqual(self.hits("quokka type:image"), ["z.png"])
+
+    def test_a_question_is_weak_if_no_passage_has_much_of_it_or_none_stands_out(self):
+        question = "quokka wombat numbat bilby dingo galah"
+        self.write({"a.md": question, **self.FILLER})
+        self.assertFalse(self.json("search", question)["weak"])
+        self.write({"a.md": "quokka"})
+        self.assertTrue(self.json("search", question)["weak"])
+        self.write({f"{name}.md": question for name in "abcde"})
+        self.assertTrue(self.json("search", question)["weak"])
+
+    def test_a_question_does_without_the_words_that_most_files_have(self):
+        self.write({f"{n}.md": "the" for n in range(60)})
+        self.write({"a.md": "the quokka wombat numbat"})
+        self.assertEqual(self.hits("the quokka wombat numbat"), ["a.md"])
+        self.assertEqual(len(self.hits("the quokka")), 8)
 
 
 class ReadingTest(VaultTest):
@@ -2469,8 +2557,8 @@ class MoveTest(VaultTest):
             return plan
 
         self.write({"a.md": "[[b]]", "b.md": ""})
-        planner = wikimap.plan_move
-        with mock.patch.object(wikimap, "plan_move", plan_then_edit):
+        planner = wikimap.propose_move
+        with mock.patch.object(wikimap, "propose_move", plan_then_edit):
             self.refused("nothing was written", "mv", "b.md", "c.md", "--apply")
         self.assertEqual(self.snapshot(), {"a.md": b"[[b]] typed meanwhile", "b.md": b""})
 
@@ -2840,10 +2928,9 @@ class McpTest(VaultTest):
         )
         self.start()
 
-    def start(self, *options):
-        self.server = wikimap.McpServer(
-            wikimap.parse_arguments(["mcp", "--root", str(self.root), *options])[1]
-        )
+    def start(self, *others, read_only=False):
+        workspaces = [wikimap.Workspace(str(root), "") for root in (self.root, *others)]
+        self.server = wikimap.McpServer(wikimap.Toolbox(workspaces, os.getcwd(), read_only))
 
     def ask(self, method, **params):
         return self.server.answer(
@@ -2888,14 +2975,14 @@ class McpTest(VaultTest):
             self.assertEqual(self.server.answer(line)["error"]["code"], code)
         self.assertEqual(self.ask("dance")["error"]["code"], -32601)
         self.assertEqual(self.ask("tools/call", name="mv")["error"]["code"], -32602)
-        self.assertEqual(self.tool("search"), (True, "query is required"))
+        self.assertEqual(self.tool("search"), (True, "search needs query"))
         self.assertEqual(
             self.tool("search", query="x", n=-1), (True, "n must be a whole number from 0")
         )
         self.assertTrue(self.tool("search", query="x", root="/")[0])
 
     def test_the_list_is_short_and_its_annotations_are_true(self):
-        self.start("--vault", str(self.base / "other"))
+        self.start(self.base / "other")
         tools = self.ask("tools/list")["result"]["tools"]
         self.assertLess(len(json.dumps(tools)), 8000)
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
@@ -2912,7 +2999,7 @@ class McpTest(VaultTest):
         self.assertEqual(
             [name for name in self.snapshot(state=True) if name.endswith(("md", "jsonl"))], ["a.md"]
         )
-        self.start("--read-only")
+        self.start(read_only=True)
         self.assertEqual(
             pick(self.ask("tools/list")["result"]["tools"], "name"), pick(readers, "name")
         )
@@ -2924,7 +3011,7 @@ class McpTest(VaultTest):
         self.assertNotIn("Ashore.", self.tool("search", query="quokka")[1])
 
     def test_only_named_vaults_can_be_reached(self):
-        self.start("--vault", str(self.base / "other"))
+        self.start(self.base / "other")
         self.assertEqual(
             self.tool("read", doc="b", vault="other"), (False, "== b.md:1-1 [(intro)]\nwombat")
         )
@@ -2989,8 +3076,92 @@ class McpTest(VaultTest):
                 timeout=120,
             )
             self.assertEqual(
-                done.stdout, f"{len(self.server.tools)} The quokka lives here.\n", done.stderr
+                done.stdout,
+                f"{len(self.server.toolbox.tools)} The quokka lives here.\n",
+                done.stderr,
             )
+
+
+class WorkspaceTest(VaultTest):
+    """One workspace, as a server has it, while other processes use the vault."""
+
+    def setUp(self):
+        super().setUp()
+        self.write({"a.md": DOC})
+        workspace = wikimap.Workspace(str(self.root), "")
+        self.toolbox = wikimap.Toolbox([workspace], str(self.root), read_only=False)
+
+    def found(self):
+        return re.findall(r"(?m)^\S+\.md", self.toolbox.call("grep", {"pattern": "quokka"}))
+
+    def test_it_blocks_no_writer_between_requests(self):
+        self.assertEqual(self.found(), ["a.md"])
+        self.write({"b.md": DOC})
+        with mock.patch.object(wikimap, "LOCK_WAIT_SECONDS", 0):
+            self.assertEqual(self.json("update")["changed"], 1)
+        shutil.rmtree(self.root / ".wikimap")
+        self.assertEqual(self.found(), ["a.md", "b.md"])
+
+    def test_it_sees_new_settings(self):
+        self.write({"b.md": DOC, ".gitignore": "b.md"})
+        self.assertEqual(self.found(), ["a.md", "b.md"])
+        self.write({CONFIG: '{"gitignore": true}'})
+        self.assertEqual(self.found(), ["a.md"])
+
+    def test_a_notice_reaches_only_its_own_request(self):
+        self.write({LOG: "junk\n"})
+        self.assertIn("kept, but not understood", self.toolbox.call("notes", {}))
+        self.assertEqual(self.toolbox.call("questions", {}), "no questions")
+
+    def test_many_threads_lose_no_note(self):
+        def save(number):
+            note = {"question": f"q{number}", "insight": "i", "sources": "a.md"}
+            self.toolbox.call("note_add", note)
+            return self.toolbox.call("read", {"doc": "a:3"})
+
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            replies = set(pool.map(save, range(12)))
+        self.assertEqual(replies, {"== a.md:3-3 [Harbour]\nThe quokka lives here."})
+        self.assertEqual(sorted(self.fresh_notes()), sorted(f"q{n}" for n in range(12)))
+
+    def test_a_new_record_type_is_one_class(self):
+        with mock.patch.dict(wikimap.RECORD_TYPES):
+
+            class Bookmark(wikimap.SourcedEntry):
+                type_name, required, name = "bookmark", ("name",), wikimap.Text()
+
+                def identity(self):
+                    return (self.type_name, self.name)
+
+            pin = wikimap.pin_of("a.md", DOC.encode())
+            line = wikimap.line_of(Bookmark.of(name="home").with_pins([pin]))
+            self.write({LOG: line + b'\n{"type": "bookmark", "sources": []}\n'})
+            self.text("mv", "a.md", "b.md", "--apply")
+            self.assertEqual(self.read(LOG).split("\n")[0], line.decode().replace("a.md", "b.md"))
+            self.assertEqual(
+                self.json("doctor")["semantics"],
+                {"lines": 2, "malformed": 1, "by_type": {"bookmark": 1}, "unknown_types": 0},
+            )
+
+    def test_a_new_command_is_one_declaration(self):
+        with mock.patch.dict(wikimap.COMMANDS):
+            options = (wikimap.DOC,)
+
+            @wikimap.command(
+                "title",
+                "A title.",
+                group="Links",
+                options=options,
+                show=wikimap.show_text,
+                is_tool=True,
+            )
+            def run_title(view, request):
+                return wikimap.Done(view.finder.file(request.args.doc).title)
+
+            toolbox = wikimap.Toolbox([wikimap.Workspace(str(self.root), "")], "/", False)
+            self.assertEqual(toolbox.call("title", {"doc": "a"}), "Harbour")
+            self.assertEqual(self.json("title", "a"), {"text": "Harbour"})
+            self.assertIn("\n  title            A title.\n", self.text("--help"))
 
 
 # ==================================================================================================
@@ -3015,7 +3186,7 @@ class CommandLineTest(VaultTest):
             (["search", "x", "--nope"], "no option --nope"),
             (["search", "--limit", "5", "x"], "no option --limit"),
             (["context", "--limit=5", "x"], "no option --limit=5"),
-            (["search", "x", "-n", "many"], "needs a whole number"),
+            (["search", "x", "-n", "many"], "-n must be a whole number from 0"),
             (["path", "a", "b", "c"], "unexpected argument c"),
             (["note"], "usage: wikimap note {add,"),
             (["note", "add", "--question", "q"], "needs --insight and --sources"),
@@ -3066,14 +3237,12 @@ class CommandLineTest(VaultTest):
 
     def test_every_command_answers_in_an_empty_vault(self):
         for command in wikimap.COMMANDS.values():
-            if not any(o.required for o in command.options) and not command.writes:
-                if command.name not in ("semsearch", "write", "install", "mcp"):
-                    self.assertTrue(self.text(*command.name.split()).strip(), command.name)
-                    self.assertIsInstance(self.json(*command.name.split()), dict)
-                self.assertIn(
-                    f"\nExample:\n  wikimap {command.name}",
-                    self.text(*command.name.split(), "--help"),
-                )
+            words = command.name.split()
+            self.assertIn(f"\nExample:\n  wikimap {command.name}", self.text(*words, "--help"))
+            needs_input = len(words) > 1 or any(option.required for option in command.options)
+            if not needs_input and command.name not in ("semsearch", "write", "install", "mcp"):
+                self.assertTrue(self.text(*words).strip(), command.name)
+                self.assertIsInstance(self.json(*words), dict)
 
 
 class DocumentsTest(VaultTest):
@@ -3208,11 +3377,10 @@ class ReleasedTest(VaultTest):
 class ShapeTest(unittest.TestCase):
     def test_each_section_uses_only_those_above_it(self):
         source = (HERE / "wikimap.py").read_text("utf-8")
-        banners = [
-            source.count("\n", 0, m.start())
-            for m in re.finditer(r"(?m)^# =+\n# \w+\n# =+$", source)
-        ]
-        self.assertEqual(len(banners), 12)
+        found = list(re.finditer(r"(?m)^# =+\n# (.+)\n# =+$", source))
+        listed = re.findall(r"(?m)^    ([A-Z]\w+(?: \w+)?)  +[a-z]", wikimap.__doc__)
+        self.assertEqual([banner[1] for banner in found], listed)
+        banners = [source.count("\n", 0, banner.start()) for banner in found]
         body = ast.parse(source).body
         homes = {}
         for node in body:
@@ -3230,6 +3398,19 @@ class ShapeTest(unittest.TestCase):
             section = sum(node.lineno > banner for banner in banners)
             below = {name.id for name in names if homes.get(name.id, 0) > section} - local
             self.assertEqual(below, set(), f"line {node.lineno}")
+
+    def test_no_section_knows_more_than_its_job(self):
+        source = (HERE / "wikimap.py").read_text("utf-8")
+        parts = re.split(r"(?m)^# =+\n# (.+)\n# =+$", source)
+        sections = dict(zip(parts[1::2], parts[2::2]))
+        for known, owners in {
+            r"sqlite3\.|SELECT ": ["Index"],
+            r"os\.getcwd|abspath|sys\.stdin|sys\.stdout|args\.json|\bprint\(": ["Front ends"],
+            r"\.fields\[|_sha\"": ["Log"],
+            r"command\.name (?:==|!=|in|not)": [],
+        }.items():
+            knowing = [name for name, text in sections.items() if re.search(known, text)]
+            self.assertEqual(knowing, owners, known)
 
     def test_the_public_surface(self):
         self.assertEqual(wikimap.__all__, ["__version__", "main"])

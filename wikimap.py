@@ -8,22 +8,28 @@ change. No model, no network, no dependency.
     files --parse--> Document --refresh--> .wikimap/index.db --+--> search, graph, reading
     agent --append--> .wikimap/semantics.jsonl --fold----------+--> plans that edit files
 
+    front end --Request--> Workspace --View--> handler --record--> Reply --> text or JSON
+
 The index is a cache. The log and .wikimap/config.json are the user's data.
 
 Contents. Each section opens with a banner and uses only the sections above it.
 
     Records     named records, the error type, limits
-    Text        decode, hash, fold, tokenise
+    Text        decode, hash, fold, tokenise; the budget
     Formats     bytes in, Document out: markdown, text, HTML, SVG, canvas, Office, PDF
     Vault       root, settings, ignore rules, walk, lock, safe writes, link resolution
     Index       schema, refresh, look-ups; all the SQL
-    Semantics   the log of notes, questions, edges and vectors, and their freshness
+    Log         semantics.jsonl: its lines, a class for each type of record, folding
+    Memory      pins and their freshness; notes, questions, edges and vectors
     Search      parse, expand, score, fuse, excerpt
-    Graph       links, paths, checks, suggestions, clusters
+    Links       links, paths, health, lint
+    Topics      suggestions, sources of pages, clusters, the graph page
     Reading     outline, read, query, grep, context, maps
     Edits       plans, diffs and crash-safe application: mv, link add, write, migrate
     Agents      skills and install
-    Commands    one table, from which the command line, --json and MCP derive
+    Workspace   opens, refreshes, heals and locks, for one request at a time
+    Commands    each command's declaration, handler and renderer; the validator
+    Front ends  the command line and MCP: each makes a Request and shows a Reply
 
 A search takes less time than many imports do, so modules that few commands need are imported
 where they are used, and patterns are compiled on first use.
@@ -47,10 +53,11 @@ from _thread import RLock
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache
-from itertools import accumulate, chain, groupby, islice, repeat, starmap
-from operator import add, attrgetter, itemgetter
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from datetime import datetime, timezone
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
+from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -62,13 +69,19 @@ __all__ = ["__version__", "main"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+    from contextlib import AbstractContextManager
     from typing import Any, Dict, Tuple, TypeVar
     from typing import NamedTuple as Record
+
+    from typing_extensions import Self
 
     Json = Dict[str, Any]
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
     Progress = Callable[[int, int], None]  # told how many files are done, and of how many
     T = TypeVar("T")
+    E = TypeVar("E", bound="Entry")
+    K = TypeVar("K", bound="KeyedEntry")
+    Topical = TypeVar("Topical", "Note", "Question")
 else:
 
     class Record(tuple):
@@ -180,7 +193,7 @@ class Document(Record):
 
     def section_at(self, line: int) -> int:
         """The position in `sections` of the one that holds a line of the text."""
-        return max(0, bisect_right([section.line for section in self.sections], line) - 1)
+        return max(0, bisect_left(self.sections, (line + 1,)) - 1)
 
     def section_lines(self, position: int, nested: bool = False) -> tuple[int, int]:
         """A section's first and last line; with `nested`, its subsections belong to it."""
@@ -259,6 +272,10 @@ def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
+def split_commas(values: Iterable[str]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
 def fitting(lines: Iterable[str], budget: float) -> list[str]:
     """As many of the first lines as fit a budget, their line ends included."""
     kept = []
@@ -268,6 +285,31 @@ def fitting(lines: Iterable[str], budget: float) -> list[str]:
             break
         kept.append(line)
     return kept
+
+
+class Budget(Record):
+    """How long a reply may be. Whoever prints it supplies the measure, so nothing is guessed."""
+
+    limit: int  # characters; 0 for no cap
+    size_of: Callable[[Any], int]
+
+    def fits(self, reply: object) -> bool:
+        return not self.limit or self.size_of(reply) <= self.limit
+
+    def fullest(self, make: Callable[[int], T], least: int, most: int) -> T:
+        """The reply that fits for the largest amount of something; for the least, if none does."""
+        reply = make(most)
+        if self.fits(reply):
+            return reply
+        best = make(least)
+        while most - least > 1:
+            middle = (least + most) // 2
+            reply = make(middle)
+            if self.fits(reply):
+                least, best = middle, reply
+            else:
+                most = middle
+        return best
 
 
 compact_json = json.JSONEncoder(
@@ -3803,19 +3845,23 @@ def checked_encoding(name: str) -> str:
     return codec
 
 
-def find_root(given: str | None) -> tuple[str, bool]:
-    """The vault's folder, and whether it is known to be one rather than merely current."""
-    given = given or os.environ.get("WIKIMAP_ROOT")
+class Root(Record):
+    folder: str
+    is_vault: bool  # false if it is merely the current folder, which only `update` may index
+
+
+def find_root(given: str | None, cwd: str) -> Root:
+    """The given folder, or else the nearest vault at or above the current one."""
     if given:
-        if not os.path.isdir(given):
+        if not os.path.isdir(os.path.join(cwd, given)):
             raise WikimapError(f"{given} is not a folder; give --root the folder of your notes")
-        return os.path.realpath(given), True
-    folder = os.getcwd()
+        return Root(os.path.realpath(os.path.join(cwd, given)), is_vault=True)
+    folder = cwd
     while not os.path.isdir(os.path.join(folder, STATE_FOLDER)):
         if os.path.dirname(folder) == folder:
-            return os.path.realpath(os.getcwd()), False
+            return Root(os.path.realpath(cwd), is_vault=False)
         folder = os.path.dirname(folder)
-    return os.path.realpath(folder), True
+    return Root(os.path.realpath(folder), is_vault=True)
 
 
 def is_under(path: str, folder: str) -> bool:
@@ -3918,9 +3964,9 @@ def _take_lock(descriptor: int) -> None:
 class Vault:
     """A folder of documents. Paths are relative to it and use `/`."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, notify: Callable[[str], None]) -> None:
         self.root = root
-        self.notices: list[str] = []  # for the user, beside the answer
+        self.notify = notify  # tells the user something, beside the answer
         self._lock = _LOCKS.setdefault(root, VaultLock())
 
     def on_disk(self, path: str) -> str:
@@ -3944,9 +3990,9 @@ class Vault:
             return None
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def relative(self, given: str) -> str | None:
-        """The vault path of a path from the current folder, if that is inside the vault."""
-        folder, name = os.path.split(os.path.abspath(given))
+    def relative(self, location: str) -> str | None:
+        """The vault path of an absolute one, if that is inside the vault."""
+        folder, name = os.path.split(os.path.normpath(location))
         with suppress(ValueError):  # another drive, or a NUL
             path = os.path.relpath(os.path.join(os.path.realpath(folder), name), self.root)
             if path.split(os.sep)[0] != os.pardir:
@@ -4068,11 +4114,6 @@ class Walk:
         """If this is as it was, so is every name and stamp."""
         names = zlib.crc32("\0".join([*self.files, "", *self.ignored]).encode())
         return f"{names} {hash(tuple(self.files.values()))} {self._vault.settings.encoding}"
-
-    def changed_since(self, when: int) -> list[str]:
-        return [
-            path for path, (_, mtime, ctime) in self.files.items() if mtime >= when or ctime >= when
-        ]
 
     def _visit(self, folder: str, above: FolderRules | None) -> None:
         try:
@@ -4223,8 +4264,11 @@ class Resolver:
         """By its path from the root or the source's folder; else by name. `key` saves time."""
         if not target:
             return Resolution(source, "relative")
-        self._load(key or link_key(source, target))
+        key = key or link_key(source, target)
+        self._load(key)
         target, folder = target.replace("\\", "/"), source.rpartition("/")[0]
+        if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
+            return self._by_bare_name(folder, target, self._paths[key + ".md"])
         is_url = syntax not in ("wiki", "path")
         endings = ("", ".md") if extension_of(target) else (".md", "")
         for base, how in self._bases(folder, target, is_url):
@@ -4236,6 +4280,16 @@ class Resolver:
         if (target, is_url) not in self._by_name:
             self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
         return self._by_name[target, is_url]
+
+    def _by_bare_name(self, folder: str, name: str, notes: Sequence[str]) -> Resolution:
+        """The same order for the commonest link, [[Name]]. It takes a tenth off a large build."""
+        for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
+            rivals = self._paths.get("/" + caseless(place))
+            if rivals:
+                return Resolution(place if place in rivals else min(rivals), how)
+        if len(notes) == 1:
+            return Resolution(notes[0], "name")
+        return Resolution(_shortest_first(notes)[0], "ambiguous")
 
     @staticmethod
     def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
@@ -4291,9 +4345,28 @@ class Resolver:
         return self._named(name, ("", *FORMATS)) or sorted(set(aliased))
 
 
+def reaches(found: Resolution | None, path: str) -> bool:
+    """Whether a link gets to a file in a way that Obsidian follows and that no twin can upset."""
+    return bool(found and found.path == path and found.how in ("relative", "root", "name"))
+
+
+def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
+    """What a wikilink to a file should say. Empty if the file's name cannot stand in one."""
+    bare = dest[:-3] if dest.endswith(".md") else dest
+    for name in posixpath.basename(bare), bare, dest, "/" + dest:
+        is_plain = not pattern(r"[#|\[\]\n]").search(name)
+        if is_plain and reaches(resolver.resolve(source, name, "wiki"), dest):
+            return name
+    return ""
+
+
 # ==================================================================================================
 # Index
 # ==================================================================================================
+
+# The index holds nothing that the files and the log do not, so it is never migrated: one that is
+# damaged, foreign or of another version is built again. Contents are stored by their hash, so a
+# renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
 READER_VERSION = 1  # raise it whenever a parser or the tokeniser changes
@@ -4339,8 +4412,9 @@ BODY, NAMES, HEADINGS, LABELS = range(4)
 FIELDS = 4
 DANGLING, MENTIONS = 0, {"req": -1, "code": -2}  # the values of link.dest that are no file's id
 RACY_NS = 2 * 10**9  # a file this young may change again without its stamp showing it
-BATCH_FILES, BATCH_BYTES = 64, MIB // 2
-BACKGROUND_FILES = 2000  # fewer are checked sooner than a process is forked
+BATCH_FILES, BATCH_BYTES = 64, MIB // 2  # what a worker is given at once
+UNREAD = "unread "  # begins the content key of a file that could not be read
+BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
@@ -4348,6 +4422,10 @@ LAST_CHARACTER = "\U0010ffff"
 
 class IndexDamaged(Exception):
     """The index contradicts itself, and must be built again."""
+
+
+class IndexUnavailable(OSError):
+    """The index is sound, but cannot be used: the disk is full, say, or read-only."""
 
 
 class File(Record):
@@ -4361,6 +4439,10 @@ class File(Record):
     raw: str
     content: str  # the key of its Document
     tags: str  # one a line
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.path)
 
     def pin(self) -> Pin:
         return Pin(self.path, self.sha, self.raw)
@@ -4392,6 +4474,31 @@ class Changes(Record):
     walk: Walk
 
 
+class Guess(Record):
+    path: str
+    encoding: str
+
+
+class Hub(Record):
+    path: str
+    title: str
+    sources: int  # how many files link to it
+
+
+class Salvage(Record):
+    """What only a foreign index holds: 1.x's map setting, and the notes and edges of 0.5.x."""
+
+    map_path: str | None
+    notes: list[Json]
+    edges: list[Json]
+
+
+class VectorLine(Record):
+    digest: str  # of its line in the log
+    pin: Pin
+    unit: bytes  # its numbers, scaled to length 1
+
+
 class Stored(Record):
     document: Document
     line_words: list[int]  # how many words each line of the text has
@@ -4421,7 +4528,7 @@ class Prepared(Record):
     names: Sequence[tuple[str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
-    links: bytes = marshal.dumps([])  # rows from _link_row; so packed, a build's worth is small
+    links: bytes = marshal.dumps([])  # rows from _link_row; so packed, they reach us sooner
     detail: Sequence[object] = (0, "", "", "", "")
 
 
@@ -4495,7 +4602,7 @@ def read_content(root: str, path: str, size: int, encoding: str = "") -> Content
             for block in iter(lambda: file.read(MIB), b""):
                 digest.update(block)
     except OSError as error:
-        return Content(f"unread {path}", Pin(path, ""), b"", f"cannot be read ({error.strerror})")
+        return Content(UNREAD + path, Pin(path, ""), b"", f"cannot be read ({error.strerror})")
     raw = digest.hexdigest()
     return Content(raw[:32], Pin(path, raw), b"", f"over the limit of {MAX_FILE_BYTES // MIB} MiB")
 
@@ -4524,16 +4631,15 @@ def _weight(job: Job) -> int:
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """Neighbours share their words, which a worker then knows; so large builds batch more."""
-    scale = min(4, 1 + sum(map(_weight, jobs)) // (16 * BATCH_BYTES))
     batch, total = [], 0
     for job in jobs:
         batch.append(job)
         total += _weight(job)
-        if len(batch) >= scale * BATCH_FILES or total >= scale * BATCH_BYTES:
+        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES:
             yield batch
             batch, total = [], 0
-    yield from [batch] if batch else []
+    if batch:
+        yield batch
 
 
 def _start_worker() -> None:
@@ -4576,94 +4682,126 @@ def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
         yield prepare_batch(root, batch)
 
 
+# ---- SQLite --------------------------------------------------------------------------------------
+
+
+# SQLite has one error for a full disk and for a broken table, so only its words tell them apart.
+DAMAGE_SIGNS = ("no such", "malformed", "vtable constructor", "fts5", "file format", "to UTF-8")
+
+
+def _our_error(error: sqlite3.DatabaseError) -> Exception:
+    if "no such module" in str(error):
+        return WikimapError(
+            f"this Python's SQLite ({sqlite3.sqlite_version}) lacks FTS5; "
+            "use a Python from python.org or from your system's packages"
+        )
+    if isinstance(error, sqlite3.OperationalError):
+        is_damage = any(sign in str(error) for sign in DAMAGE_SIGNS)
+        return IndexDamaged(error) if is_damage else IndexUnavailable(0, str(error))
+    if type(error) in (sqlite3.DatabaseError, sqlite3.IntegrityError):
+        return IndexDamaged(error)
+    return error  # a mistake of ours
+
+
+@contextmanager
+def _our_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise _our_error(error) from error
+
+
+class Database:
+    """A connection to SQLite that raises only our errors. Without a location it is in memory."""
+
+    def __init__(self, location: str = "", mode: str = "rwc") -> None:
+        path = location.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+        path = path.replace(os.sep, "/")
+        if not path.startswith("/"):  # such as C:/notes
+            path = "/" + path
+        uri = f"file://{path}?mode={mode}" if location else ":memory:"
+        with _our_errors():
+            self._db = sqlite3.connect(
+                uri, timeout=LOCK_WAIT_SECONDS, isolation_level=None, uri=True
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def run(self, query: str, *values: object) -> list[Any]:
+        """The rows of a query, if it has any."""
+        try:  # as _our_errors does, but this runs thousands of times
+            return self._db.execute(query, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise _our_error(error) from error
+
+    def run_for(self, query: str, rows: Iterable[Sequence[object]]) -> None:
+        with _our_errors():
+            self._db.executemany(query, rows)
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.run(query, *values)]
+
+    def value(self, query: str, *values: object) -> Any:
+        """The first value of the first row; None if there is no row."""
+        rows = self.run(query, *values)
+        return rows[0][0] if rows else None
+
+    def among(self, query: str, values: Iterable[object]) -> list[Any]:
+        """The rows of a query whose `IN ()` is filled with the values, however many."""
+        remaining, rows = iter(values), []
+        for some in iter(lambda: list(islice(remaining, 500)), []):  # old SQLite takes 999 at most
+            rows += self.run(query.replace("()", f"({','.join('?' * len(some))})"), *some)
+        return rows
+
+    def foreign_rows(self, query: str) -> list[Json]:
+        """Rows by their columns' names; none if the table is not there, or cannot be read."""
+        try:
+            cursor = self._db.execute(query)
+            return [dict(zip((column[0] for column in cursor.description), row)) for row in cursor]
+        except sqlite3.DatabaseError:
+            return []
+
+    def roll_back(self) -> None:
+        with _our_errors():
+            self._db.rollback()
+
+    def copy_to(self, other: Database) -> None:
+        with _our_errors():
+            self._db.backup(other._db)
+
+    def create_schema(self) -> None:
+        marks = f"PRAGMA application_id = {INDEX_ID}; PRAGMA user_version = {INDEX_VERSION};"
+        with _our_errors():
+            self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} {marks} COMMIT;")
+
+
 # ---- Opening -------------------------------------------------------------------------------------
 
 
-def _connect(location: str, mode: str = "rwc") -> sqlite3.Connection:
-    path = location.replace("%", "%25").replace("?", "%3f").replace("#", "%23").replace(os.sep, "/")
-    uri = f"file://{'' if path.startswith('/') else '/'}{path}?mode={mode}"
-    return sqlite3.connect(uri, timeout=LOCK_WAIT_SECONDS, isolation_level=None, uri=True)
-
-
-def _is_ours(db: sqlite3.Connection) -> bool:
-    marks = [
-        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-    ]
-    return marks == [INDEX_ID, INDEX_VERSION]
-
-
-def _create_schema(db: sqlite3.Connection) -> None:
-    marks = f"PRAGMA application_id = {INDEX_ID}; PRAGMA user_version = {INDEX_VERSION};"
-    try:
-        db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} {marks} COMMIT;")
-    except sqlite3.OperationalError as error:
-        if "no such module" not in str(error):
-            raise
-        raise WikimapError(
-            f"this Python's SQLite ({sqlite3.sqlite_version}) lacks FTS5; "
-            "use a Python from python.org or from your system's packages"
-        ) from None
-
-
-def is_damage(error: Exception) -> bool:
-    """Whether an error means a broken index, rather than, say, a full disk."""
-    signs = ("no such", "malformed", "vtable constructor", "fts5", "file format", "decode to UTF-8")
-    if isinstance(error, sqlite3.OperationalError):
-        return any(sign in str(error) for sign in signs)
-    return (
-        isinstance(error, (IndexDamaged, sqlite3.IntegrityError))
-        or type(error) is sqlite3.DatabaseError
-    )
-
-
-def _open_existing(vault: Vault, mode: str) -> sqlite3.Connection | None:
+def _open_existing(vault: Vault, mode: str) -> Database | None:
     """The index, if there is one and it is ours."""
     location = vault.on_disk(INDEX_FILE)
     if not os.path.isfile(location) or os.path.islink(location):
         return None
-    db = _connect(location, mode)
-    with suppress(sqlite3.DatabaseError):
-        if _is_ours(db):
+    db = Database(location, mode)
+    with suppress(IndexDamaged, IndexUnavailable):
+        marks = db.value("PRAGMA application_id"), db.value("PRAGMA user_version")
+        if marks == (INDEX_ID, INDEX_VERSION):
             return db
     db.close()
     return None
 
 
-def _foreign_rows(db: sqlite3.Connection, query: str) -> list[Json]:
-    try:
-        cursor = db.execute(query)
-        return [dict(zip((column[0] for column in cursor.description), row)) for row in cursor]
-    except sqlite3.DatabaseError:
-        return []
-
-
-def _salvage(vault: Vault) -> None:
-    """Save what only a foreign index holds: the map setting, and the notes and edges of 0.5.x."""
-    db = _connect(vault.on_disk(INDEX_FILE), "ro")
-    try:
-        setting = _foreign_rows(db, "SELECT value FROM meta WHERE key = 'map_path'")
+def _salvage(vault: Vault) -> Salvage:
+    with closing(Database(vault.on_disk(INDEX_FILE), "ro")) as db:
+        setting = db.foreign_rows("SELECT value FROM meta WHERE key = 'map_path'")
+        map_path = str(setting[0]["value"]) if setting else None
         # Later versions keep only a copy of the log there, and a deleted log must stay deleted.
-        is_copy = _foreign_rows(db, "SELECT 1 FROM sqlite_master WHERE name = 'embeds'")
-        notes = _foreign_rows(db, "SELECT * FROM notes ORDER BY id")
-        edges = _foreign_rows(db, "SELECT * FROM edges ORDER BY id")
-    finally:
-        db.close()
-    if setting and not vault.exists(CONFIG_FILE):
-        path = str(setting[0]["value"])
-        vault.save_settings(Settings(map_path="" if path == "-" else path))
-    if (notes or edges) and not is_copy and not vault.exists(LOG_FILE):
-        for note in notes:
-            with suppress(ValueError, TypeError, KeyError):
-                note["sources"] = json.loads(note["sources"])
-        records = [{"type": "note", **row} for row in notes] + [
-            {"type": "edge", **row} for row in edges
-        ]
-        lines = [
-            json.dumps({k: v for k, v in r.items() if k != "id"}, default=repr) for r in records
-        ]
-        vault.write(LOG_FILE, "".join(line + "\n" for line in lines).encode())
-        counts = f"{plural(len(notes), 'note')} and {plural(len(edges), 'edge')}"
-        vault.notices.append(f"moved {counts} from an old index to {LOG_FILE}")
+        if db.foreign_rows("SELECT 1 FROM sqlite_master WHERE name = 'embeds'"):
+            return Salvage(map_path, [], [])
+        notes = db.foreign_rows("SELECT * FROM notes ORDER BY id")
+        return Salvage(map_path, notes, db.foreign_rows("SELECT * FROM edges ORDER BY id"))
 
 
 def discard_index(vault: Vault) -> None:
@@ -4673,72 +4811,125 @@ def discard_index(vault: Vault) -> None:
                 os.unlink(vault.on_disk(INDEX_FILE + suffix))
 
 
-def open_index(vault: Vault) -> Index:
-    """The vault's index; a new one if it is missing, foreign or of another version."""
+def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> Database:
+    """The vault's own; a new one if it is missing, or if it is foreign and has been rescued."""
     db = _open_existing(vault, "rw")
-    if not db:
-        with vault.lock():
-            db = _open_existing(vault, "rw")
-            if not db:
-                if os.path.isfile(vault.on_disk(INDEX_FILE)):
-                    _salvage(vault)
-                discard_index(vault)
-                db = _connect(vault.on_disk(INDEX_FILE))
-                _create_schema(db)
-    return Index(vault, db)
+    if db:
+        return db
+    with vault.lock():
+        db = _open_existing(vault, "rw")  # another process may have made it meanwhile
+        if db:
+            return db
+        if os.path.isfile(vault.on_disk(INDEX_FILE)):
+            rescue(vault, _salvage(vault))
+        discard_index(vault)
+        return _prepared(Database(vault.on_disk(INDEX_FILE)), Database.create_schema)
 
 
-def borrow_index(vault: Vault, empty: bool = False) -> Index:
-    """A copy of the index in memory, for a vault that must not or cannot be written to."""
-    db = sqlite3.connect(":memory:", isolation_level=None)
+def copied_database(vault: Vault, empty: bool) -> Database:
+    """A copy in memory, for a vault that must not or cannot be written to."""
     stored = None if empty else _open_existing(vault, "ro")
-    if stored:
-        try:
-            stored.backup(db)
-        finally:
-            stored.close()
-    else:
-        _create_schema(db)
-    return Index(vault, db, is_copy=True)
+    if not stored:
+        return _prepared(Database(), Database.create_schema)
+    with closing(stored):
+        return _prepared(Database(), stored.copy_to)
+
+
+def _prepared(db: Database, fill: Callable[[Database], None]) -> Database:
+    try:
+        fill(db)
+    except BaseException:
+        db.close()
+        raise
+    return db
 
 
 # ---- Look-ups ------------------------------------------------------------------------------------
 
 
 class Index:
-    """An open index. Between writes it reads one snapshot, whatever other processes do."""
+    """An open index. Between writes it reads one snapshot, whatever other processes do.
 
-    def __init__(self, vault: Vault, db: sqlite3.Connection, is_copy: bool = False) -> None:
+    That snapshot keeps other writers waiting, so an Index lives no longer than one request.
+    """
+
+    def __init__(
+        self, vault: Vault, db: Database, cache: dict[str, Stored], is_copy: bool = False
+    ) -> None:
         self.vault = vault
-        self.db = db
         self.is_copy = is_copy
-        self.is_checked = False  # against the files, by this process
-        self._stored: dict[str, Stored] = {}
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA temp_store = MEMORY")
-        db.execute("BEGIN")
+        self.is_checked = False  # against the files, since it was opened
+        self._db = db
+        self._cache = cache  # by content key, so it cannot go stale
+        self._stemmer: Database | None = None
+
+    def begin(self) -> None:
+        self._db.run("PRAGMA synchronous = NORMAL")  # a cache need not survive a power cut whole
+        self._db.run("PRAGMA temp_store = MEMORY")
+        self._db.run("BEGIN")
 
     def close(self) -> None:
-        self.db.close()
-        if "_stemmer" in vars(self):
+        self._db.close()
+        if self._stemmer:
             self._stemmer.close()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """One transaction under the vault's lock."""
-        self.db.execute("COMMIT")  # a reader that waits for the lock would block its holder
+        self._db.run("COMMIT")  # a reader that waits for the lock would block its holder
         with nullcontext() if self.is_copy else self.vault.lock():
-            checked = self.checked_at()
-            self.db.execute("BEGIN IMMEDIATE")
+            checked = self._checked_at()
+            self._db.run("BEGIN IMMEDIATE")
             try:
                 yield
-                self.db.execute("COMMIT")
+                self._db.run("COMMIT")
             finally:
-                self.db.rollback()
-                self.mark_checked(checked)
-                self.db.execute("BEGIN")
+                self._db.roll_back()
+                self._mark_checked(checked)  # writing has moved the mtime that holds it
+                self._db.run("BEGIN")
 
-    def checked_at(self) -> int:
+    def is_sound(self) -> bool:
+        return bool(self._db.value("PRAGMA quick_check(1)") == "ok")
+
+    # What the index knows of itself
+
+    def _state(self, key: str) -> Any:
+        return self._db.value("SELECT value FROM state WHERE key = ?", key)
+
+    def _set_state(self, key: str, value: object) -> None:
+        self._db.run("REPLACE INTO state VALUES (?, ?)", key, value)
+
+    def is_built(self) -> bool:
+        return self._state("files") is not None
+
+    def file_count(self) -> int:
+        return int(self._state("files") or 0)
+
+    def word_counts(self) -> array[int]:
+        """The length of every file's text in words, by id."""
+        return array("I", self._state("lengths") or b"")
+
+    def _patterns(self) -> list[str]:
+        """Those of the last `update --ignore`."""
+        return list(json.loads(self._state("patterns") or "[]"))
+
+    def ignore_rules(self) -> IgnoreRules:
+        return IgnoreRules(self.vault, self._patterns())
+
+    def ignored_paths(self) -> list[str]:
+        return list(json.loads(self._state("ignored") or "[]"))
+
+    def map_version(self) -> str | None:
+        """Of the map as it was last written; None once anything that it shows has changed."""
+        return self._state("map") or None
+
+    def set_map_version(self, version: str | None) -> None:
+        self._set_state("map", version)
+
+    # Keeping up with the files. The index is current if a walk has the digest that it stored, and
+    # no file has a change that its stamp cannot show.
+
+    def _checked_at(self) -> int:
         """When the files were last compared with the index.
 
         It is kept as the index file's mtime, so that two builds can have the same bytes.
@@ -4746,151 +4937,166 @@ class Index:
         stamp = self.vault.stamp(INDEX_FILE)
         return stamp.mtime if stamp else 0
 
-    def mark_checked(self, when: int) -> None:
+    def _mark_checked(self, when: int) -> None:
         if not self.is_copy:
             with suppress(OSError):
                 os.utime(self.vault.on_disk(INDEX_FILE), ns=(when, when))
 
-    def _value(self, query: str, *values: object) -> Any:
-        row = self.db.execute(query, values).fetchone()
-        return row and row[0]
+    def _unproven(self) -> list[tuple[str, int, str]]:
+        """The path, size and content key of each file that was young when it was last seen."""
+        query = """
+            SELECT path, size, content FROM seen CROSS JOIN file USING (path)
+            WHERE max(mtime, ctime) >= ? AND kind != ''"""
+        return self._db.run(query, self._checked_at() - RACY_NS)
 
-    def column(self, query: str, *values: object) -> list[Any]:
-        return [row[0] for row in self.db.execute(query, values)]
+    def _hidden_changes(self, unproven: Iterable[tuple[str, int, str]]) -> list[str]:
+        root, encoding = self.vault.root, self.vault.settings.encoding
+        return [
+            path
+            for path, size, content in unproven
+            if os.path.isfile(self.vault.on_disk(path))
+            and read_content(root, path, size, encoding).key != content
+        ]
 
-    def among(self, query: str, values: Iterable[object]) -> Iterator[Any]:
-        """The rows of a query whose `IN ()` is filled with the values, however many."""
-        remaining = iter(values)
-        for some in iter(lambda: list(islice(remaining, 500)), []):
-            yield from self.db.execute(query.replace("()", f"({','.join('?' * len(some))})"), some)
+    def refresh(
+        self, patterns: Sequence[str] | None = None, progress: Progress | None = None
+    ) -> Changes:
+        """Bring the index in line with the files.
 
-    def state(self, key: str) -> Any:
-        return self._value("SELECT value FROM state WHERE key = ?", key)
+        `patterns` are ignored besides the vault's own; they hold until others are given.
+        """
+        began = time.time_ns()
+        patterns = self._patterns() if patterns is None else list(patterns)
+        walk, unproven = Walk(self.vault, patterns), self._unproven()
+        hidden, digest = self._hidden_changes(unproven), walk.digest()
+        changes = Changes(0, 0, walk)
+        if hidden or digest != self._state("listing") or patterns != self._patterns():
+            with self.writing():
+                if self._state("encoding") != self.vault.settings.encoding:
+                    hidden = list(walk.files)
+                refresh = Refresh(self, self._db)
+                changes = refresh.run(walk, hidden, progress)
+                self._set_state("lengths", refresh.lengths.tobytes())
+                self._set_state(
+                    "files", self._db.value("SELECT count(*) FROM file WHERE content > ''")
+                )
+                self._set_state("encoding", self.vault.settings.encoding)
+                self._set_state("patterns", json.dumps(patterns))
+                self._set_state("ignored", json.dumps(sorted(walk.ignored)))
+                self._set_state("listing", digest)
+                self.set_map_version(None)
+        if unproven or changes.changed:
+            self._mark_checked(began)
+        self.is_checked = True
+        return changes
 
-    def set_state(self, key: str, value: object) -> None:
-        self.db.execute("REPLACE INTO state VALUES (?, ?)", (key, value))
+    def check_in_background(self) -> Callable[[], bool] | None:
+        """Start the walk on another core, where that is possible and pays.
 
-    def is_sound(self) -> bool:
-        return bool(self._value("PRAGMA quick_check(1)") == "ok")
+        The function that is returned waits, and says whether the index is current.
+        """
+        if self.file_count() < BACKGROUND_FILES:
+            return None
+        began, patterns, digest = time.time_ns(), self._patterns(), self._state("listing")
+        has_same_digest = forked(lambda: Walk(self.vault, patterns).digest() == digest)
+        if not has_same_digest:
+            return None
+
+        def is_current() -> bool:
+            try:
+                unproven = self._unproven()
+                hidden = self._hidden_changes(unproven)
+            finally:
+                is_same = has_same_digest()
+            if hidden or not is_same:
+                return False
+            if unproven:
+                self._mark_checked(began)
+            return True
+
+        return is_current
 
     # Files
 
     def file(self, path: str) -> File | None:
-        row = self.db.execute("SELECT * FROM file WHERE path = ?", (well_formed(path),)).fetchone()
-        return File(*row) if row else None
+        rows = self._db.run("SELECT * FROM file WHERE path = ?", well_formed(path))
+        return File(*rows[0]) if rows else None
 
     def files(self, unindexed: bool = False) -> list[File]:
-        rows = self.db.execute(
-            "SELECT * FROM file WHERE kind != '' OR ? ORDER BY path", (unindexed,)
-        )
-        return [File(*row) for row in rows]
+        query = "SELECT * FROM file WHERE kind != '' OR ? ORDER BY path"
+        return list(starmap(File, self._db.run(query, unindexed)))
 
     def files_by_id(self, ids: Iterable[int]) -> dict[int, File]:
-        return {row[0]: File(*row) for row in self.among("SELECT * FROM file WHERE id IN ()", ids)}
+        rows = self._db.among("SELECT * FROM file WHERE id IN ()", ids)
+        return {row[0]: File(*row) for row in rows}
 
     def paths(self, ids: Iterable[int]) -> dict[int, str]:
-        return dict(self.among("SELECT id, path FROM file WHERE id IN ()", ids))
+        return dict(self._db.among("SELECT id, path FROM file WHERE id IN ()", ids))
+
+    def paths_named_like(self, name: str) -> list[str]:
+        """Some of the files with a name or alias that begins as a name does."""
+        start = well_formed(name_key(name)[:3])
+        query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
+        return self._db.column(query, start, start + LAST_CHARACTER)
 
     def hashes(self, paths: Iterable[str]) -> dict[str, Pin]:
         query = "SELECT path, sha, raw FROM file WHERE kind != '' AND path IN ()"
-        return {row[0]: Pin(*row) for row in self.among(query, paths)}
+        return {row[0]: Pin(*row) for row in self._db.among(query, paths)}
 
     def pins_with_sha(self, sha: str) -> list[Pin]:
-        return [
-            Pin(*row)
-            for row in self.db.execute("SELECT path, sha, raw FROM file WHERE sha = ?", (sha,))
-        ]
+        return list(
+            starmap(Pin, self._db.run("SELECT path, sha, raw FROM file WHERE sha = ?", sha))
+        )
 
-    def find(self, name: str, unindexed: bool = False) -> File:
-        """The file that a user means: by vault path, path from here, unique name or alias."""
-        slashed = name.replace("\\", "/")
-        for path in name, posixpath.normpath(slashed), self.vault.relative(name):
-            file = path and self.file(path)
-            if file and (file.kind or unindexed):
-                return file
-        files = filter(None, map(self.file, self.resolver().candidates(slashed)))
-        found = [file for file in files if file.kind or unindexed]
-        if not found:
-            raise WikimapError(f"{name} is not an indexed document; {self._hint(slashed)}")
-        if len(found) > 1:
-            paths = ", ".join(file.path for file in found[:8]) + ", …" * (len(found) > 8)
-            raise WikimapError(f"{name} could be {paths}; give its path")
-        return found[0]
+    def problems(self) -> list[Problem]:
+        rows = self._db.run("SELECT path, problem FROM file WHERE problem != '' ORDER BY path")
+        return list(starmap(Problem, rows))
 
-    def _hint(self, name: str) -> str:
-        start = well_formed(name_key(name)[:3])
-        query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
-        near = closest(name, set(self.column(query, start, start + LAST_CHARACTER)) - {name})
-        return f"did you mean {' or '.join(near)}?" if near else "find it with `wikimap search`"
-
-    def file_count(self) -> int:
-        return int(self.state("files") or 0)
-
-    def word_counts(self) -> array[int]:
-        """The length of every file's text in words, by id."""
-        return array("I", self.state("lengths") or b"")
-
-    def problems(self) -> list[tuple[str, str]]:
-        return self.db.execute(
-            "SELECT path, problem FROM file WHERE problem != '' ORDER BY path"
-        ).fetchall()
-
-    def ignored_paths(self) -> list[str]:
-        return list(json.loads(self.state("ignored") or "[]"))
-
-    def ignore_rules(self) -> IgnoreRules:
-        return IgnoreRules(self.vault, json.loads(self.state("patterns") or "[]"))
-
-    def guesses(self) -> list[tuple[str, str]]:
+    def guesses(self) -> list[Guess]:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
-        return sorted(self.db.execute(query))
+        return sorted(starmap(Guess, self._db.run(query)))
 
-    def stamps(self, since: int | None = None) -> dict[str, tuple[int, int, int]]:
-        query = "SELECT * FROM seen WHERE ? IS NULL OR mtime >= ? OR ctime >= ?"
-        return {row[0]: row[1:] for row in self.db.execute(query, (since,) * 3)}
-
-    def stamp(self, path: str) -> Any:
-        return self.db.execute(
-            "SELECT size, mtime, ctime FROM seen WHERE path = ?", (path,)
-        ).fetchone()
+    def stamp(self, path: str) -> Stamp | None:
+        rows = self._db.run("SELECT size, mtime, ctime FROM seen WHERE path = ?", path)
+        return Stamp(*rows[0]) if rows else None
 
     def newest_files(self, count: int) -> list[File]:
-        paths = self.column("SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?", 4 * count)
-        return [file for file in map(self.file, paths) if file and file.kind][:count]
+        query = "SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?"
+        files = map(self.file, self._db.column(query, 4 * count))  # some are not indexed
+        return [file for file in files if file and file.kind][:count]
 
     def listing(self) -> list[tuple[str, str, str]]:
-        """The path, title and tags of every indexed file."""
-        return sorted(self.db.execute("SELECT path, title, tags FROM file WHERE kind != ''"))
+        """The path, title and tags of every indexed file, as plain rows for speed."""
+        return sorted(self._db.run("SELECT path, title, tags FROM file WHERE kind != ''"))
 
     def load(self, file: File, keep: bool = True) -> Stored:
-        stored = self._stored.get(file.content)
+        stored = self._cache.get(file.content)
         if not stored:
-            packed = self._value("SELECT packed FROM content WHERE key = ?", file.content)
+            packed = self._db.value("SELECT packed FROM content WHERE key = ?", file.content)
             if not packed:
                 raise IndexDamaged
             stored = unpack(packed)
             if keep:
-                self._stored[file.content] = stored
+                self._cache[file.content] = stored
         return stored
 
     def document(self, file: File) -> Document:
+        """For a pass over many files, which would fill the memory if they were kept."""
         return self.load(file, keep=False).document
 
     def aliases(self) -> dict[int, list[str]]:
-        rows = self.db.execute("SELECT id, aliases FROM detail WHERE aliases != ''")
+        rows = self._db.run("SELECT id, aliases FROM detail WHERE aliases != ''")
         return {file: aliases.split("\n") for file, aliases in rows}
 
-    def properties(self, *having: str) -> dict[int, dict[str, list[str]]]:
-        """The properties of each file that may have one of some keys, or of all; keys caseless."""
-        tests = " OR ".join(["properties LIKE ?"] * len(having)) or "properties != ''"
-        rows = self.db.execute(
-            f"SELECT id, properties FROM detail WHERE {tests}", [f'%"{key}":%' for key in having]
-        )
+    def properties(self, having: str = "") -> dict[int, dict[str, list[str]]]:
+        """The properties of each file that may have a key, or of all files; keys caseless."""
+        wanted = f'%"{having}":%' if having else "{%"
+        rows = self._db.run("SELECT id, properties FROM detail WHERE properties LIKE ?", wanted)
         return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
 
     def labels(self, image: int) -> list[str]:
         """The alt texts of the links to an image."""
-        labels = self._value("SELECT labels FROM alt_text WHERE id = ?", image)
+        labels = self._db.value("SELECT labels FROM alt_text WHERE id = ?", image)
         return labels.split("\n") if labels else []
 
     def filtered(self, name: str, value: str) -> set[int]:
@@ -4902,10 +5108,8 @@ class Index:
             "tag": "tags",
             "type": "kind",
         }
-        rows = self.db.execute(
-            f"SELECT id, {columns[name]} FROM file JOIN detail USING (id) WHERE kind != ''"
-        )
-        return {file for file, text in rows if value in fold(text)}
+        query = f"SELECT id, {columns[name]} FROM file JOIN detail USING (id) WHERE kind != ''"
+        return {file for file, text in self._db.run(query) if value in fold(text)}
 
     # Words
 
@@ -4915,23 +5119,23 @@ class Index:
         if word.endswith("*"):
             source = "(SELECT * FROM occurrence WHERE term >= ? AND term <= ? ORDER BY doc, offset)"
             values = [word[:-1], word[:-1] + LAST_CHARACTER]
-        rows, offsets = self.db.execute(
-            f"SELECT group_concat(doc), group_concat(offset) FROM {source}", values
-        ).fetchone()
+        # As text that JSON parses in C, they reach Python several times faster than as rows.
+        query = f"SELECT group_concat(doc), group_concat(offset) FROM {source}"
+        [(rows, offsets)] = self._db.run(query, *values)
         return Postings(*json.loads(f"[[{rows or ''}],[{offsets or ''}]]"))
 
     def holders(self, words: Iterable[str], as_prefix: bool = False) -> set[int]:
         """The files that have all of some words in one field."""
-        query = " AND ".join(f'"{word}"' + "*" * as_prefix for word in words)
-        return {row // FIELDS for row in self.column("SELECT rowid FROM posting(?)", query)}
+        query = " AND ".join(_fts_term(word, as_prefix) for word in words)
+        return {row // FIELDS for row in self._db.column("SELECT rowid FROM posting(?)", query)}
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
         """How many files have each word; words that none has are left out."""
-        return dict(self.among("SELECT word, max(files, 1) FROM word WHERE word IN ()", words))
+        return dict(self._db.among("SELECT word, max(files, 1) FROM word WHERE word IN ()", words))
 
     def words_starting(self, prefix: str) -> dict[str, int]:
         query = "SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?"
-        return dict(self.db.execute(query, (prefix, prefix + LAST_CHARACTER)))
+        return dict(self._db.run(query, prefix, prefix + LAST_CHARACTER))
 
     def words_containing(
         self, parts: Sequence[str], shortest: int = 0, longest: int = MAX_WORD_CHARS
@@ -4942,45 +5146,26 @@ class Index:
             SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?
             AND ({" OR ".join(["instr(word, ?)"] * len(parts))}) AND length(word) BETWEEN ? AND ?"""
         values = chr(block or ord("0")), chr(block + 0x100), *parts, shortest, longest
-        return dict(self.db.execute(query, values))
+        return dict(self._db.run(query, *values))
 
     def stems(self, words: Sequence[str]) -> list[str]:
         """The English stem of each word, by SQLite's own Porter stemmer."""
-        self._stemmer.execute("INSERT INTO word VALUES (?)", (" ".join(words),))
-        stems = [row[0] for row in self._stemmer.execute("SELECT term FROM stem ORDER BY offset")]
-        self._stemmer.execute("DELETE FROM word")
+        if not self._stemmer:
+            self._stemmer = Database()
+            tokenizer = "porter ascii tokenchars '+#'"
+            self._stemmer.run(f'CREATE VIRTUAL TABLE word USING fts5 (w, tokenize="{tokenizer}")')
+            self._stemmer.run("CREATE VIRTUAL TABLE stem USING fts5vocab (word, instance)")
+        self._stemmer.run("BEGIN")
+        self._stemmer.run("INSERT INTO word VALUES (?)", " ".join(words))
+        stems = self._stemmer.column("SELECT term FROM stem ORDER BY offset")
+        self._stemmer.roll_back()
         return stems
-
-    @cached_property
-    def _stemmer(self) -> sqlite3.Connection:
-        db = sqlite3.connect(":memory:")
-        db.execute(
-            """CREATE VIRTUAL TABLE word USING fts5 (w, tokenize="porter ascii tokenchars '+#'")"""
-        )
-        db.execute("CREATE VIRTUAL TABLE stem USING fts5vocab (word, instance)")
-        return db
 
     # Links
 
-    def resolver(self, ids: dict[str, int] | None = None, everything: bool = False) -> Resolver:
-        """It notes the ids of the files that it meets. For many links, ask for `everything`."""
-        query = "SELECT key, path, alias, id FROM name JOIN file ON id = file"
-        loaded = defaultdict(list)
-        for row in self.db.execute(query) if everything else ():
-            loaded[row[0]].append(row)
-
-        def lookup(key: str) -> Iterator[tuple[str, str]]:
-            rows = (
-                loaded[key]
-                if everything
-                else self.db.execute(query + " WHERE key = ?", (well_formed(key),))
-            )
-            for _, path, alias, file_id in rows:
-                if ids is not None:
-                    ids[path] = file_id
-                yield path, alias
-
-        return Resolver(lookup)
+    def resolver(self) -> Resolver:
+        query = "SELECT path, alias FROM name JOIN file ON id = file WHERE key = ?"
+        return Resolver(lambda key: self._db.run(query, well_formed(key)))
 
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
@@ -4988,10 +5173,13 @@ class Index:
             FROM link CROSS JOIN file AS origin ON origin.id = source
             LEFT JOIN file ON file.id = dest
             WHERE {condition} ORDER BY origin.path, place"""
-        return [Reference(*row) for row in self.db.execute(query, values)]
+        return list(starmap(Reference, self._db.run(query, *values)))
 
     def links_from(self, file: File) -> list[Reference]:
         return self._references("source = ?", file.id)
+
+    def links_in(self, path: str) -> list[Reference]:
+        return self._references("source = (SELECT id FROM file WHERE path = ?)", path)
 
     def links_to(self, file: File) -> list[Reference]:
         return self._references("dest = ?", file.id)
@@ -5009,29 +5197,29 @@ class Index:
     def link_pairs(self) -> list[tuple[int, int]]:
         """The ids of source and destination, once for each pair of different files."""
         query = "SELECT DISTINCT dest, source FROM link WHERE dest > 0 AND dest != source"
-        return [(source, dest) for dest, source in self.db.execute(query)]
+        return [(source, dest) for dest, source in self._db.run(query)]
 
-    def most_linked(self, count: int) -> list[tuple[str, str, int]]:
-        """The path and title of the files that most files link to, and how many do."""
+    def most_linked(self, count: int) -> list[Hub]:
         query = """
             SELECT path, title, sources FROM file JOIN (
                 SELECT dest, count(DISTINCT source) AS sources FROM link
                 WHERE dest > 0 AND dest != source GROUP BY dest
             ) ON id = dest WHERE kind NOT IN ('', 'image') ORDER BY sources DESC, path LIMIT ?"""
-        return self.db.execute(query, (count,)).fetchall()
+        return list(starmap(Hub, self._db.run(query, count)))
 
     def pages_without_links(self, inbound: bool, outbound: bool) -> list[str]:
         """The documents, images aside, that no other file links to, or that link to no other."""
+        # A `+` keeps SQLite from choosing the index on that column, which is the slower one here.
         query = """
             SELECT path FROM file WHERE kind NOT IN ('', 'image')
             AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE dest = id AND +source != id))
             AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE source = id
                 AND +dest > 0 AND +dest != id))"""
-        return sorted(self.column(query, inbound, outbound))
+        return sorted(self._db.column(query, inbound, outbound))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
         """The files that have a link with one of some name keys."""
-        return {row[0] for row in self.among("SELECT source FROM link WHERE key IN ()", keys)}
+        return {row[0] for row in self._db.among("SELECT source FROM link WHERE key IN ()", keys)}
 
     def requirements(self) -> dict[str, list[str]]:
         """The files that mention each requirement ID."""
@@ -5042,146 +5230,98 @@ class Index:
 
     # The folded log
 
-    def entries(self, kind: str) -> list[Any]:
-        bodies = self.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind)
+    def log_version(self) -> str | None:
+        return self._state("log") or None
+
+    def line_counts(self) -> dict[str, int]:
+        """How many lines of the log each type has. Unreadable lines are under the empty type."""
+        return dict(json.loads(self._state("log types") or "{}"))
+
+    def entries(self, kind: str) -> list[Json]:
+        bodies = self._db.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind)
         return list(json.loads("[" + ",".join(bodies) + "]"))
 
-    def entries_by_id(self, ids: Iterable[int]) -> dict[int, Any]:
-        return {
-            row: json.loads(body)
-            for row, body in self.among("SELECT id, body FROM entry WHERE id IN ()", ids)
-        }
+    def entries_by_id(self, ids: Iterable[int]) -> dict[int, Json]:
+        rows = self._db.among("SELECT id, body FROM entry WHERE id IN ()", ids)
+        return {row: json.loads(body) for row, body in rows}
 
-    def notes_with(self, word: str, as_prefix: bool = False) -> list[int]:
-        """The rows that have a word of the same stem: 2 * entry id, plus 1 for the insight."""
-        return self.column("SELECT rowid FROM note_posting(?)", f'"{word}"' + "*" * as_prefix)
+    def entries_with(self, word: str, as_prefix: bool = False) -> tuple[set[int], set[int]]:
+        """The entries that have a form of a word in their first text, and in their second."""
+        rows = self._db.column("SELECT rowid FROM note_posting(?)", _fts_term(word, as_prefix))
+        return {row // 2 for row in rows if not row % 2}, {row // 2 for row in rows if row % 2}
 
-    def store_entries(self, entries: Iterable[tuple[str, object, Sequence[str]]]) -> None:
-        """Replace the folded log. An entry is its type, its JSON value and its texts to search."""
-        self.db.execute("DELETE FROM entry")
-        self.db.execute("INSERT INTO note_posting (note_posting) VALUES ('delete-all')")
-        for row, (kind, value, texts) in enumerate(entries):
-            self.db.execute("INSERT INTO entry VALUES (?, ?, ?)", (row, kind, json.dumps(value)))
-            for field, text in enumerate(texts):
-                self.db.execute(
-                    "INSERT INTO note_posting (rowid, words) VALUES (?, ?)",
-                    (2 * row + field, spaced_words(text)),
-                )
-        self.set_state("map", None)
+    def store_log(
+        self,
+        version: str | None,
+        line_counts: dict[str, int],
+        entries: Iterable[tuple[str, Json, Sequence[str]]],
+    ) -> None:
+        """Replace the folded log. An entry is its type, its fields and its texts to search."""
+        self._db.run("DELETE FROM entry")
+        self._db.run("INSERT INTO note_posting (note_posting) VALUES ('delete-all')")
+        for row, (kind, fields, texts) in enumerate(entries):
+            self._db.run("INSERT INTO entry VALUES (?, ?, ?)", row, kind, json.dumps(fields))
+            for place, text in enumerate(texts, 2 * row):
+                query = "INSERT INTO note_posting (rowid, words) VALUES (?, ?)"
+                self._db.run(query, place, spaced_words(text))
+        self._set_state("log", version)
+        self._set_state("log types", json.dumps(line_counts))
+        self.set_map_version(None)
 
     def vector_lines(self) -> dict[str, Pin]:
         """The pin of each stored vector, by the digest of its line in the log."""
-        return {
-            row[0]: Pin(*row[1:])
-            for row in self.db.execute("SELECT digest, path, sha, raw FROM vector ORDER BY rowid")
-        }
+        rows = self._db.run("SELECT digest, path, sha, raw FROM vector ORDER BY rowid")
+        return {digest: Pin(*pin) for digest, *pin in rows}
 
     def vectors(self) -> list[tuple[Pin, bytes]]:
-        return [
-            (Pin(*row[:3]), row[3])
-            for row in self.db.execute("SELECT path, sha, raw, unit FROM vector")
-        ]
+        rows = self._db.run("SELECT unit, path, sha, raw FROM vector")
+        return [(Pin(*pin), unit) for unit, *pin in rows]
 
-    def store_vectors(self, kept: Collection[str], new: Iterable[tuple[str, Pin, bytes]]) -> None:
-        rows = self.db.execute("SELECT rowid, digest FROM vector").fetchall()
-        self.db.executemany(
-            "DELETE FROM vector WHERE rowid = ?",
-            [(row,) for row, digest in rows if digest not in kept],
-        )
-        self.db.executemany(
-            "INSERT INTO vector VALUES (?, ?, ?, ?, ?)",
-            ((digest, *pin, unit) for digest, pin, unit in new),
-        )
+    def store_vectors(self, vectors: Collection[VectorLine]) -> None:
+        """Keep just these. One without its numbers is stored already."""
+        kept = {vector.digest for vector in vectors}
+        rows = self._db.run("SELECT rowid, digest FROM vector")
+        gone = [(row,) for row, digest in rows if digest not in kept]
+        self._db.run_for("DELETE FROM vector WHERE rowid = ?", gone)
+        new = ((digest, *pin, unit) for digest, pin, unit in vectors if unit)
+        self._db.run_for("INSERT INTO vector VALUES (?, ?, ?, ?, ?)", new)
+
+
+def _fts_term(word: str, as_prefix: bool) -> str:
+    return f'"{word}"*' if as_prefix else f'"{word}"'
+
+
+def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
+    """Run a test in a child process, if we can. The function that is returned waits for it."""
+    threading = sys.modules.get("threading")  # a process with threads must not fork
+    if (
+        sys.platform == "win32"
+        or worker_count() < 2
+        or (threading and threading.active_count() > 1)
+    ):
+        return None
+    try:
+        child = os.fork()
+    except OSError:
+        return None
+    if child:
+        return lambda: os.waitpid(child, 0)[1] == 0
+    has_passed = False
+    try:
+        has_passed = test()
+    finally:
+        os._exit(0 if has_passed else 1)
 
 
 # ---- Refreshing ----------------------------------------------------------------------------------
 
 
-def refresh(
-    index: Index, patterns: Sequence[str] | None = None, progress: Progress | None = None
-) -> Changes:
-    """Bring the index in line with the files.
-
-    `patterns` are ignored besides the vault's own; they hold until others are given.
-    """
-    began = time.time_ns()
-    patterns = json.loads(index.state("patterns") or "[]") if patterns is None else list(patterns)
-    walk = Walk(index.vault, patterns)
-    young = walk.changed_since(index.checked_at() - RACY_NS)
-    hidden = [path for path in young if _has_hidden_change(index, path, walk.files[path])]
-    if index.state("encoding") != index.vault.settings.encoding:
-        hidden = list(walk.files)
-    state = {
-        "encoding": index.vault.settings.encoding,
-        "patterns": json.dumps(patterns),
-        "ignored": json.dumps(sorted(walk.ignored)),
-        "listing": walk.digest(),
-    }
-    changes = Changes(0, 0, walk)
-    if hidden or any(index.state(key) != state[key] for key in state):
-        with index.writing():
-            changes = Refresh(index).run(walk, hidden, progress)
-            for key, value in {**state, "map": None}.items():
-                index.set_state(key, value)
-    if young:
-        index.mark_checked(began)
-    index.is_checked = True
-    return changes
-
-
-def check_in_background(index: Index) -> Callable[[], bool] | None:
-    """Start a look at a large vault's files on another core, where that is possible.
-
-    The function that is returned waits, and says whether the index is certainly current.
-    """
-    threading = sys.modules.get("threading")  # a process with threads must not fork
-    if sys.platform == "win32" or (threading and threading.active_count() > 1):
-        return None
-    if index.file_count() < BACKGROUND_FILES or worker_count() < 2:
-        return None
-    patterns, listing = json.loads(index.state("patterns")), index.state("listing")
-    began = time.time_ns()
-    try:
-        child = os.fork()
-    except OSError:
-        return None
-    if not child:
-        is_same = False
-        try:
-            is_same = Walk(index.vault, patterns).digest() == listing
-        finally:
-            os._exit(not is_same)
-
-    def is_current() -> bool:
-        try:
-            young = index.stamps(since=index.checked_at() - RACY_NS)
-            has_hidden = any(_has_hidden_change(index, *each) for each in young.items())
-        finally:
-            is_same = os.waitpid(child, 0)[1] == 0
-        if young and is_same and not has_hidden:
-            index.mark_checked(began)
-        return is_same and not has_hidden
-
-    return is_current
-
-
-def _has_hidden_change(index: Index, path: str, stamp: tuple[int, int, int]) -> bool:
-    """Whether a file's bytes differ from the indexed ones although its stamp does not."""
-    file = index.stamp(path) == stamp and index.file(path)
-    if not file or not file.kind:
-        return False
-    return (
-        read_content(index.vault.root, path, stamp[0], index.vault.settings.encoding).key
-        != file.content
-    )
-
-
 class WordWriter:
     """Keeps the postings, and the table of words, in step with the files."""
 
-    def __init__(self, index: Index) -> None:
-        self.db = index.db
-        self.is_first_build = not index.file_count()  # then SQLite counts the words, at the end
+    def __init__(self, db: Database, is_first_build: bool) -> None:
+        self.db = db
+        self.is_first_build = is_first_build  # then SQLite counts the words, at the end
         self._in_texts: Counter[str] = Counter()
         self._in_names: Counter[str] = Counter()
 
@@ -5189,58 +5329,66 @@ class WordWriter:
         """Add or delete rows of words. FTS5 is fastest when their numbers only ever rise."""
         command, values = "delete" if delete else None, []
         for row, words in rows:
-            is_text = row % FIELDS == BODY
-            if words:
-                values.append((command, row, words * is_text, words * (not is_text)))
-            if not self.is_first_build:
-                counts = self._in_texts if is_text else self._in_names
-                (counts.subtract if delete else counts.update)(set(words.split()))
-        self.db.executemany(
+            if not words:
+                continue
+            if row % FIELDS == BODY:
+                values.append((command, row, words, ""))
+                counts = self._in_texts
+            else:
+                values.append((command, row, "", words))
+                counts = self._in_names
+            if delete:
+                counts.subtract(set(words.split()))
+            elif not self.is_first_build:
+                counts.update(set(words.split()))
+        self.db.run_for(
             "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)", values
         )
 
     def finish(self) -> None:
         if self.is_first_build:
-            self.db.execute(
+            self.db.run(
                 """REPLACE INTO word
                 SELECT term, sum(doc * (col = 'text')), sum(doc * (col = 'name'))
                 FROM vocabulary GROUP BY term"""
             )
+            return
         words = sorted({*self._in_texts, *self._in_names})
         changes = [(word, self._in_texts[word], self._in_names[word]) for word in words]
-        self.db.executemany(
+        self.db.run_for(
             """INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
             DO UPDATE SET files = files + excluded.files, names = names + excluded.names""",
-            (change for change in changes if change[1] or change[2]),
+            ((word, files, names) for word, files, names in changes if files or names),
         )
-        self.db.executemany(
+        self.db.run_for(
             "DELETE FROM word WHERE word = ? AND files <= 0 AND names <= 0",
-            (change[:1] for change in changes if change[1] < 0 or change[2] < 0),
+            ((word,) for word, files, names in changes if min(files, names) < 0),
         )
 
 
 class LinkWriter:
     """Keeps names and links in step. Links wait until every name is known."""
 
-    def __init__(self, index: Index) -> None:
-        self.index, self.db = index, index.db
+    def __init__(self, db: Database) -> None:
+        self.db = db
         self._names: set[tuple[str, int, str]] = set()  # those that came or went
         self._waiting: list[tuple[int, str, bytes]] = []  # source id and path, links
+        self._ids: dict[str, int] = {}  # of the files that resolving has met
         self.relabelled: set[int] = set()  # the files that gained or lost a link with a label
 
     def add(self, files: Sequence[tuple[int, Prepared]]) -> None:
         names = [(key, id_, alias) for id_, prepared in files for key, alias in prepared.names]
-        self.db.executemany("INSERT INTO name VALUES (?, ?, ?)", names)
+        self.db.run_for("INSERT INTO name VALUES (?, ?, ?)", names)
         self._names.symmetric_difference_update(names)
         self._waiting += [(id_, prepared.file.path, prepared.links) for id_, prepared in files]
 
     def remove(self, file: File, aliases: Sequence[str]) -> None:
         names = [(key, file.id, alias) for key, alias in names_of(file.path, aliases)]
-        self.db.executemany("DELETE FROM name WHERE key = ? AND file = ? AND alias = ?", names)
+        self.db.run_for("DELETE FROM name WHERE key = ? AND file = ? AND alias = ?", names)
         self._names.symmetric_difference_update(names)
         labelled = "SELECT dest FROM link WHERE source = ? AND label != ''"
-        self.relabelled.update(self.index.column(labelled, file.id))
-        self.db.execute("DELETE FROM link WHERE source = ?", (file.id,))
+        self.relabelled.update(self.db.column(labelled, file.id))
+        self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
     def finish(self) -> None:
         """Insert the new links, and resolve again the old ones whose name came or went."""
@@ -5248,14 +5396,25 @@ class LinkWriter:
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax, key
             FROM link JOIN file ON id = source WHERE key IN ()"""
         keys = sorted({key for key, _, _ in self._names})
-        for dest, source, path, *link in list(self.index.among(query, keys)):
+        for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
             self.relabelled.add(dest)
-        self.db.executemany(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
+        self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
+
+    def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str]]]:
+        """The path and alias of each name, by its key."""
+        names = defaultdict(list)
+        query = f"SELECT key, path, alias, id FROM name JOIN file ON id = file {condition}"
+        for key, path, alias, file_id in self.db.run(query, *values):
+            self._ids[path] = file_id
+            names[key].append((path, alias))
+        return names
 
     def _resolved(self) -> Iterator[tuple[object, ...]]:
-        ids: dict[str, int] = {}
-        resolver = self.index.resolver(ids, everything=len(self._waiting) > 8 * BATCH_FILES)
+        if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
+            resolver = Resolver(self._named().__getitem__)
+        else:
+            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key])
         for source, path, links in self._waiting:
             for link in marshal.loads(links):
                 _, kind, target, _, label, _, syntax, key = link
@@ -5263,7 +5422,7 @@ class LinkWriter:
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
-                dest = ids[found.path] if target else source
+                dest = self._ids[found.path] if target else source
                 if label:
                     self.relabelled.add(dest)
                 yield source, *link, dest, found.how
@@ -5272,16 +5431,20 @@ class LinkWriter:
 class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
-    def __init__(self, index: Index) -> None:
-        self.index, self.db = index, index.db
-        self.words, self.links = WordWriter(index), LinkWriter(index)
-        self.lengths = index.word_counts() or array("I", [0])
+    def __init__(self, index: Index, db: Database) -> None:
+        self.index, self.db = index, db
+        self.words = WordWriter(db, is_first_build=not index.file_count())
+        self.links = LinkWriter(db)
+        self.lengths = index.word_counts() or array("I", [0])  # no file has the id 0
         self.released: set[str] = set()  # the contents that may have lost their last file
+        self.seen = {row[0]: row[1:] for row in db.run("SELECT * FROM seen")}
 
     def run(self, walk: Walk, hidden: Iterable[str], progress: Progress | None) -> Changes:
-        found, stamps = walk.files, self.index.stamps()
-        gone = sorted(filter(None, map(self.index.file, stamps.keys() - found.keys())))
-        suspects = sorted({path for path in found if stamps.get(path) != found[path]}.union(hidden))
+        """`hidden` are the files to read although their stamps are as they were."""
+        found = walk.files
+        gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
+        restamped = {path for path in found if self.seen.get(path) != found[path]}
+        suspects = sorted(restamped | (found.keys() & hidden))
         jobs = self._jobs({path: found[path][0] for path in suspects})
         if len(jobs) > BATCH_FILES:
             self._prepare_for_bulk()
@@ -5290,61 +5453,55 @@ class Refresh:
             self._forget(file)
         changed = done = 0
         for batch in prepare_all(self.index.vault.root, jobs):
-            changed += self._store(batch, stamps)
+            changed += self._store(batch)
             done += len(batch)
             if progress:
                 progress(done, len(jobs))
-        self.db.executemany(
-            "REPLACE INTO seen VALUES (?, ?, ?, ?)", ((path, *found[path]) for path in suspects)
-        )
+        stamps = ((path, *found[path]) for path in suspects)
+        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?)", stamps)
         self._finish()
-        return Changes(changed, sum(1 for file in gone if file.kind), walk)
+        return Changes(changed, sum(bool(file.kind) for file in gone), walk)
 
     def _jobs(self, sizes: dict[str, int]) -> list[Job]:
         known = defaultdict(list)
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
-        for size, key in self.index.among(query, set(sizes.values())):
+        for size, key in self.db.among(query, set(sizes.values())):
             known[size].append(key)
         encoding = self.index.vault.settings.encoding
         return [Job(path, size, known.get(size, ()), encoding) for path, size in sizes.items()]
 
     def _prepare_for_bulk(self) -> None:
-        self.db.execute("PRAGMA cache_size = -32000")
-        with suppress(sqlite3.OperationalError):  # fewer, larger segments are faster to write
-            self.db.execute(
-                "INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", (16 * MIB,)
-            )
+        self.db.run("PRAGMA cache_size = -32000")
+        # Fewer, larger segments are faster to write. Not every SQLite has this setting.
+        with suppress(IndexDamaged, IndexUnavailable):
+            self.db.run("INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", 16 * MIB)
 
-    def _store(self, batch: Sequence[Prepared], seen: Collection[str]) -> int:
+    def _store(self, batch: Sequence[Prepared]) -> int:
         """Replace the files of a batch whose content changed. Returns how many are indexed."""
         changed = []
         for prepared in batch:
             file = prepared.file
-            old = self.index.file(file.path) if file.path in seen else None
+            old = self.index.file(file.path) if file.path in self.seen else None
             if old and old.content == file.content:
                 continue
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
                 prepared = prepare(file, self.index.document(file))
             if old:
                 self._remove(old)
+                changed.append((old.id, prepared))
             else:
+                changed.append((len(self.lengths), prepared))
                 self.lengths.append(0)
-            changed.append((old.id if old else len(self.lengths) - 1, prepared))
         self._insert(sorted(changed, key=itemgetter(0)))
-        return sum(1 for _, prepared in changed if prepared.file.kind)
+        return sum(bool(prepared.file.kind) for _, prepared in changed)
 
     def _insert(self, files: Sequence[tuple[int, Prepared]]) -> None:
-        insert = self.db.executemany
-        insert(
-            f"INSERT INTO file VALUES ({', '.join('?' * 10)})",
-            [(id_, *new.file[1:]) for id_, new in files],
-        )
-        insert(
-            "INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?)",
-            [(id_, *new.detail) for id_, new in files],
-        )
+        rows = [(id_, *new.file[1:]) for id_, new in files]
+        self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
+        details = [(id_, *new.detail) for id_, new in files]
+        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?)", details)
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
-        insert("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
+        self.db.run_for("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
         self.links.add(files)
         self.words.write(row for id_, new in files for row in enumerate(new.fields, id_ * FIELDS))
         for id_, new in files:
@@ -5352,23 +5509,23 @@ class Refresh:
 
     def _remove(self, file: File) -> None:
         """Take out all that came from a file's content. Its id and labels stay."""
-        document = self.index.document(file) if file.kind else Document()
+        document = Document()
         if file.kind:
+            document = self.index.document(file)
             fields = fields_of(file.path, document)
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
-            if [checksum_of(fields)] != self.index.column(
-                "SELECT checksum FROM detail WHERE id = ?", file.id
-            ):
+            checksum = self.db.value("SELECT checksum FROM detail WHERE id = ?", file.id)
+            if checksum != checksum_of(fields):
                 raise IndexDamaged
             self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
         self.links.remove(file, document.aliases)
         for table in "file", "detail":
-            self.db.execute(f"DELETE FROM {table} WHERE id = ?", (file.id,))
+            self.db.run(f"DELETE FROM {table} WHERE id = ?", file.id)
 
     def _forget(self, file: File) -> None:
         self._set_labels(file.id, "")
-        self.db.execute("DELETE FROM seen WHERE path = ?", (file.path,))
+        self.db.run("DELETE FROM seen WHERE path = ?", file.path)
         self.lengths[file.id] = 0
 
     def _set_labels(self, file_id: int, labels: str) -> None:
@@ -5376,288 +5533,163 @@ class Refresh:
         if labels != old:
             self.words.write([(row, spaced_words(old))], delete=True)
             self.words.write([(row, spaced_words(labels))])
-            self.db.execute("REPLACE INTO alt_text VALUES (?, ?)", (file_id, labels))
+            self.db.run("REPLACE INTO alt_text VALUES (?, ?)", file_id, labels)
 
     def _finish(self) -> None:
-        index = self.index
         self.links.finish()
-        images = index.among(
-            "SELECT id FROM file WHERE kind = 'image' AND id IN ()", self.links.relabelled
-        )
+        images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
         labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
-        for (image,) in sorted(images):
-            self._set_labels(image, "\n".join(index.column(labels, image)))
+        for (image,) in sorted(self.db.among(images, self.links.relabelled)):
+            self._set_labels(image, "\n".join(self.db.column(labels, image)))
         self.words.finish()
-        self.db.executemany(
+        self.db.run_for(
             """DELETE FROM content WHERE key = ?
             AND NOT EXISTS (SELECT 1 FROM file WHERE content = key)""",
             zip(sorted(self.released)),
         )
-        index.set_state("lengths", self.lengths.tobytes())
-        index.set_state("files", index.column("SELECT count(*) FROM file WHERE content > ''")[0])
+
+
+# ---- What a user means by a name -----------------------------------------------------------------
+
+MAX_NAME_PARTS = 8  # how many commas, or `#`s, are tried as being part of a file's name
+
+
+class Finder:
+    """Finds the files and folders that a user names, who stands in some folder of the disk."""
+
+    def __init__(self, index: Index, cwd: str) -> None:
+        self.index, self.vault, self.cwd = index, index.vault, cwd
+
+    def on_disk(self, given: str) -> str:
+        return os.path.join(self.cwd, given)
+
+    def from_here(self, given: str) -> str | None:
+        """The vault path of a path from the user's folder, if that is inside the vault."""
+        return self.vault.relative(self.on_disk(given))
+
+    def candidates(self, name: str, unindexed: bool = False) -> list[File]:
+        """By vault path, or path from here; failing those, all of that name or alias."""
+
+        def files_at(paths: Iterable[str]) -> list[File]:
+            files = filter(None, map(self.index.file, paths))
+            return [file for file in files if file.kind or unindexed]
+
+        slashed = name.replace("\\", "/")
+        exact = files_at([name, posixpath.normpath(slashed), self.from_here(name) or name])
+        return exact[:1] or files_at(self.index.resolver().candidates(slashed))
+
+    def file(self, name: str, unindexed: bool = False) -> File:
+        found = self.candidates(name, unindexed)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            paths = [file.path for file in found]
+            listed = ", ".join(paths if len(paths) <= 8 else [*paths[:8], "…"])
+            raise WikimapError(f"{name} could be {listed}; give its path")
+        slashed = name.replace("\\", "/")
+        near = closest(slashed, set(self.index.paths_named_like(slashed)) - {slashed})
+        hint = f"did you mean {' or '.join(near)}?" if near else "find it with `wikimap search`"
+        raise WikimapError(f"{name} is not an indexed document; {hint}")
+
+    def files(self, lists: Iterable[str]) -> list[File]:
+        """The documents in some comma-separated lists. A path may itself hold commas."""
+        found = []
+        for listed in lists:
+            parts = listed.split(",")
+            while parts:
+                size = min(len(parts), MAX_NAME_PARTS)
+                while size > 1 and len(self.candidates(",".join(parts[:size]).strip())) != 1:
+                    size -= 1
+                name, parts = ",".join(parts[:size]).strip(), parts[size:]
+                if name:
+                    found.append(self.file(name))
+        return found
+
+    def path(self, given: str, from_here: bool = False) -> str:
+        """A path that need not exist yet. One that starts with ./ or ../ is from here."""
+        slashed = given.replace("\\", "/")
+        here = self.from_here(slashed)
+        if here and (from_here or os.path.isabs(given) or slashed.startswith(("./", "../"))):
+            return here
+        path = posixpath.normpath(slashed)
+        if os.path.isabs(given) or path.split("/")[0] == "..":
+            raise WikimapError(f"{given} is outside the vault; choose a path inside it")
+        return path
+
+    def folder(self, name: str | None) -> str:
+        """Empty for the whole vault."""
+        path = self.path(name) if name else "."
+        return "" if path == "." else path
 
 
 # ==================================================================================================
-# Semantics
+# Log
 # ==================================================================================================
-# The log has one JSON object a line. 1.x knows the types note, edge and embed, and keeps the rest:
-#
-#   question   {key, question, created, sources: [path], detail?}
-#   amend      {key, created, and one of: tags, buried, removed, or replaced_by: a key. That last
-#              one keeps a note superseded even once its successor has been pruned.}
-#   rejection  {src, dst, src_sha, dst_sha, created}: a suggested link that was turned down
-#   page       {path, sha, sources: [{path, sha}], created}: what a page was written from
+# One JSON object a line. 1.x knows the types note, edge and embed, and keeps the lines of others.
+# People edit the file and git merges it, so a line may hold anything: one that we cannot read is
+# kept as it is, and so is every field that we do not know.
 
-NOTE_KINDS = ("conclusion", "thought", "entity")
-TIES = ("supersedes", "supports", "contradicts", "answers")
-DEFAULT_RELATION = "conceptually_related_to"
-REQUIRED_TEXT = {
-    "note": ("question", "insight"),
-    "edge": ("src", "dst", "src_sha", "dst_sha"),
-    "embed": ("path", "sha"),
-    "question": ("key", "question"),
-    "amend": ("key",),
-    "rejection": ("src", "dst", "src_sha", "dst_sha"),
-    "page": ("path",),
-}
-AMENDMENTS = ("tags", "buried", "removed", "replaced_by")
-SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
-
-
-class Note(Record):
-    id: int  # its place among the notes; unlike the key, it changes when the log does
-    key: str
-    question: str
-    insight: str
-    created: str
-    kind: str
-    tags: list[str]
-    ties: dict[str, list[str]]  # the keys that it supersedes, supports, contradicts and answers
-    superseded_by: list[str]
-    sources: list[str]  # where they are now
-    changed: list[str]  # the sources that are not as they were pinned
-
-    @property
-    def fresh(self) -> bool:
-        return not self.changed
-
-
-class Question(Record):
-    key: str
-    question: str
-    created: str
-    sources: list[str]
-    detail: str
-    status: str  # open, answered or buried
-    answered_by: list[str]
-
-
-class Edge(Record):
-    src: str
-    dst: str
-    relation: str
-    rationale: str
-    origin: str
-    fresh: bool
-
-
-class Line(Record):
-    """A line of the log. Its record is empty if it is not one that we can read."""
-
-    data: bytes
-    record: Json
-
-
-# ---- Reading and writing the log -----------------------------------------------------------------
+# ---- Fields --------------------------------------------------------------------------------------
 
 
 def now() -> str:
-    seconds, micros = divmod(time.time_ns() // 1000, 10**6)
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{micros:06}+00:00"
+    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 
 
-def _is_wide(head: bytes) -> bool:
-    """Whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
-    return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
-
-
-def log_lines(vault: Vault) -> list[bytes]:
-    data = vault.read(LOG_FILE) or b""
-    data = decode(data).encode() if _is_wide(data[:4]) else data
-    data = data[3:] if data.startswith(b"\xef\xbb\xbf") else data
-    return [line for line in data.splitlines() if line.strip()]
-
-
-def parse_line(data: bytes) -> Json:
-    """The record on a line; empty unless it has a type and all that its type needs."""
-    try:
-        record = json.loads(decode(data.lstrip(b"\0")).strip("\ufeff\xa0"))
-    except (ValueError, RecursionError):
-        return {}
-    if not isinstance(record, dict) or not isinstance(record.get("type"), str):
-        return {}
-    kind, sources = record["type"], record.get("sources")
-    is_sound = all(isinstance(record.get(field), str) for field in REQUIRED_TEXT.get(kind, ()))
-    if kind in ("note", "page"):
-        is_sound = is_sound and isinstance(sources, list) and all(map(_is_pin, sources))
-    elif kind == "embed":
-        is_sound = is_sound and not vector_fault(record.get("vec"))
-    return record if is_sound else {}
-
-
-def _is_pin(value: object) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(field), str) for field in ("path", "sha")
-    )
-
-
-def read_log(vault: Vault) -> list[Line]:
-    return [Line(data, parse_line(data)) for data in log_lines(vault)]
-
-
-def encode_record(record: Json) -> bytes:
-    line = json.dumps(record, ensure_ascii=False)
-    for char in "\x85\u2028\u2029":  # 1.x would split the line at these
-        line = line.replace(char, f"\\u{ord(char):04x}")
-    return line.encode("utf-8", "backslashreplace")
-
-
-def log_bytes(lines: Iterable[bytes]) -> bytes:
-    return b"".join(line + b"\n" for line in lines)
-
-
-def _append_line(location: str, line: bytes) -> bool:
-    """False if the log's encoding does not allow it. A torn line is left on a line of its own."""
-    with open(location, "a+b", buffering=0) as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        if _is_wide(file.read(4)):
-            return False
-        file.seek(max(0, size - 1))
-        data = log_bytes([line] if file.read() in (b"", b"\n") else [b"", line])
-        try:
-            while data:
-                data = data[file.write(data) :]
-            os.fsync(file.fileno())
-        except OSError:
-            file.truncate(size)
-            raise
-    return True
-
-
-def append_records(vault: Vault, records: Sequence[Json]) -> None:
-    """Add to the log and flush it. A batch goes through a new file, so all is saved or nothing."""
-    lines = list(map(encode_record, records))
-    with vault.lock():
-        if len(lines) > 1 or not _append_line(vault.writable(LOG_FILE), lines[0]):
-            vault.write(LOG_FILE, log_bytes(log_lines(vault) + lines))
-        sync_folder(vault.on_disk(STATE_FOLDER))
-
-
-# ---- Records and their pins ----------------------------------------------------------------------
-
-
-def text_of(record: Json, field: str, default: str = "") -> str:
-    value = record.get(field)
+def text_of(fields: Json, name: str, default: str = "") -> str:
+    value = fields.get(name)
     return well_formed(value) if isinstance(value, str) else default
 
 
-def texts_of(record: Json, field: str) -> list[str]:
+def texts_of(fields: Json, name: str) -> list[str]:
     """A field that should be a list of strings, however it was edited."""
-    value = record.get(field)
-    return [
-        well_formed(x)
-        for x in (value if isinstance(value, list) else [value])
-        if isinstance(x, str)
-    ]
+    value = fields.get(name)
+    items = value if isinstance(value, list) else [value]
+    return [well_formed(item) for item in items if isinstance(item, str)]
 
 
-def key_of(record: Json) -> str:
-    """A note's or question's key. 1.x notes have none, so it follows from what never changes."""
-    identity = json.dumps([record.get(field) for field in ("question", "insight", "created")])
-    return text_of(record, "key") or record["type"][0] + sha256(identity.encode())[:7]
+class Text:
+    """Declares a field of an entry that holds text."""
+
+    def __init__(self, default: str = "") -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, entry: Entry, owner: type) -> str:
+        return text_of(entry.fields, self.name, self.default)
 
 
-def pins_of(record: Json) -> list[Pin]:
-    if "src_sha" in REQUIRED_TEXT.get(record["type"], ()):
-        return [
-            Pin(*(text_of(record, end + part) for part in ("", "_sha", "_raw")))
-            for end in ("src", "dst")
-        ]
-    pinned = (
-        [record]
-        if record["type"] == "embed"
-        else record["sources"]
-        if record["type"] in ("note", "page")
-        else []
-    )
-    return [Pin(*(text_of(pin, part) for part in Pin._fields)) for pin in pinned]
+class Texts:
+    """Declares one that holds a list of texts."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, entry: Entry, owner: type) -> list[str]:
+        return texts_of(entry.fields, self.name)
 
 
-def with_pins(record: Json, pins: Sequence[Pin]) -> Json:
-    """A copy of a record with other pins. The fields that we do not know stay."""
+class PinFields(Record):
+    """The names under which an object holds a pin."""
 
-    def pinned(old: Json, pin: Pin, names: Sequence[str] = Pin._fields) -> Json:
-        new = {**old, **dict(zip(names, pin))}
-        return {name: value for name, value in new.items() if name != names[2] or value}
+    path: str = "path"
+    sha: str = "sha"
+    raw: str = "raw"
 
-    if record["type"] == "embed":
-        return pinned(record, pins[0])
-    if record["type"] in ("note", "page"):
-        olds = record.get("sources") or []
-        olds = olds if len(olds) == len(pins) else [{}] * len(pins)
-        return {**record, "sources": list(map(pinned, olds, pins))}
-    for end, pin in zip(("src", "dst"), sorted(pins)):
-        record = pinned(record, pin, (end, end + "_sha", end + "_raw"))
-    return record
+    def read(self, fields: Json) -> Pin:
+        return Pin(text_of(fields, self.path), text_of(fields, self.sha), text_of(fields, self.raw))
 
-
-def pin_holds(pin: Pin, current: Pin | None) -> bool:
-    return bool(current and pin.sha and pin.sha == current.sha and pin.raw in ("", current.raw))
+    def written(self, fields: Json, pin: Pin) -> Json:
+        fields = {**fields, self.path: pin.path, self.sha: pin.sha, self.raw: pin.raw}
+        if not pin.raw:
+            del fields[self.raw]
+        return fields
 
 
-def identity_of(record: Json) -> tuple[str, ...]:
-    """What a record is about: of those with one identity, the last line counts."""
-    kind = record["type"]
-    if kind in ("note", "question", "amend"):
-        return ("key", key_of(record))
-    if kind in ("edge", "rejection"):
-        return (kind, *sorted((record["src"], record["dst"])), text_of(record, "relation"))
-    return (kind, record["path"])
-
-
-def fold_records(records: Iterable[Json]) -> list[Json]:
-    """The state that a log amounts to, oldest first, with amendments and ties applied."""
-    latest: dict[tuple[str, ...], Json] = {}
-    amendments: dict[str, Json] = defaultdict(dict)
-    for record in records:
-        if record.get("type") == "amend":
-            amendments[record["key"]].update({k: record[k] for k in AMENDMENTS if k in record})
-        elif record.get("type") in ("note", "question"):
-            latest[identity_of(record)] = {**record, "key": key_of(record)}
-        elif record.get("type") in REQUIRED_TEXT:
-            latest.pop(identity_of(record), None)
-            latest[identity_of(record)] = record
-    state = [
-        {**r, **amendments.get(r["key"], {})} if kind == "key" else r
-        for (kind, *_), r in latest.items()
-    ]
-    state = [record for record in state if not record.get("removed")]
-    keyed = {record["key"]: record for record in state if record["type"] in ("note", "question")}
-    notes = [record for record in keyed.values() if record["type"] == "note"]
-    for number, note in enumerate(notes, 1):
-        successors = [
-            key for key in texts_of(note, "replaced_by") if not amendments[key].get("removed")
-        ]
-        note.update(id=number, superseded_by=successors)
-    for note in notes:
-        for tie, field in ("supersedes", "superseded_by"), ("answers", "answered_by"):
-            for other in keyed.keys() & texts_of(note, tie):
-                keyed[other][field] = unique([*texts_of(keyed[other], field), note["key"]])
-    return state
-
-
-# ---- Vectors -------------------------------------------------------------------------------------
+PIN = PinFields()
+ENDS = PinFields("src", "src_sha", "src_raw"), PinFields("dst", "dst_sha", "dst_raw")
 
 
 def vector_fault(vector: object) -> str:
@@ -5672,19 +5704,529 @@ def vector_fault(vector: object) -> str:
     return "must not hold NaN or infinite numbers"
 
 
-def checked_vector(vector: Any) -> list[float]:
-    fault = vector_fault(vector) or ("" if any(vector) else "is all zeros, and so has no direction")
-    if fault:
-        raise WikimapError(f"the vector {fault}")
-    return list(vector)
+# ---- Record types --------------------------------------------------------------------------------
+# To add a type, add its class here. Reading, folding, pruning and carrying name none of them.
+
+RECORD_TYPES: dict[str, type[Entry]] = {}
+NOTE_KINDS = ("conclusion", "thought", "entity")
+TIES = ("supersedes", "supports", "contradicts", "answers")
+DEFAULT_RELATION = "conceptually_related_to"
+
+
+class Folding:
+    """The state that a log amounts to, while it is worked out."""
+
+    def __init__(self) -> None:
+        self.latest: dict[tuple[str, ...], Entry] = {}  # by identity, oldest first
+        self.amendments: dict[str, Json] = defaultdict(dict)  # by key
+        self.note_count = 0
+
+
+class Carry(Record):
+    """What an edit makes of the pins and the paths that records hold."""
+
+    pin: Callable[[Pin], Pin]
+    path: Callable[[str], str]
+
+
+class Entry:
+    """A record, as a view of its line's fields. This class itself stands for an unknown type."""
+
+    type_name = ""
+    required: Sequence[str] = ()  # the fields that must hold text
+    is_replaced_whole = False  # by a later line of its identity; pruning then drops the earlier
+    created = Text()
+
+    def __init_subclass__(cls) -> None:
+        if cls.type_name:
+            RECORD_TYPES[cls.type_name] = cls
+
+    def __init__(self, fields: Json) -> None:
+        self.fields = fields
+
+    @classmethod
+    def of(cls, **fields: object) -> Self:
+        return cls({"type": cls.type_name, **fields})
+
+    def changed(self, **fields: object) -> Self:
+        return type(self)({**self.fields, **fields})
+
+    def is_sound(self) -> bool:
+        return all(isinstance(self.fields.get(name), str) for name in self.required)
+
+    def identity(self) -> tuple[str, ...]:
+        """What it is about: of the records with one identity, the last counts."""
+        return ()
+
+    def pins(self) -> list[Pin]:
+        """It is fresh while all of these hold."""
+        return []
+
+    def with_pins(self, pins: Sequence[Pin]) -> Self:
+        return self
+
+    def carried(self, carry: Carry) -> Self:
+        """As it must be once files have moved, or had only their links edited."""
+        pins = list(map(carry.pin, self.pins()))
+        return self if pins == self.pins() else self.with_pins(pins)
+
+    def searched(self) -> Sequence[str]:
+        """Up to two texts by whose words a search finds it."""
+        return ()
+
+    # Folding takes three passes over the records, in their order.
+
+    def enter(self, state: Folding) -> None:
+        if self.identity():
+            state.latest.pop(self.identity(), None)
+            state.latest[self.identity()] = self
+
+    def amend(self, state: Folding) -> None:
+        """Take in what later lines have changed."""
+
+    def tie(self, state: Folding) -> None:
+        """Mark the records that it names."""
+
+
+class KeyedEntry(Entry):
+    """One that users name by a key, and can amend."""
+
+    question = Text()
+    answered_by = Texts()  # worked out in folding
+
+    @property
+    def key(self) -> str:
+        """1.x notes have none, so it follows from what never changes."""
+        key = text_of(self.fields, "key")
+        if key:
+            return key
+        lasting = [self.fields.get(name) for name in ("question", "insight", "created")]
+        return self.type_name[0] + sha256(json.dumps(lasting).encode())[:7]
+
+    def identity(self) -> tuple[str, ...]:
+        return ("key", self.key)
+
+    def enter(self, state: Folding) -> None:
+        state.latest[self.identity()] = self.changed(key=self.key)  # a copy keeps its place
+
+    def amend(self, state: Folding) -> None:
+        self.fields.update(state.amendments[self.key])
+        if self.fields.get("removed"):
+            del state.latest[self.identity()]
+
+
+class SourcedEntry(Entry):
+    """One that has `sources`: a list of pins."""
+
+    def is_sound(self) -> bool:
+        sources = self.fields.get("sources")
+        if not isinstance(sources, list) or not all(isinstance(pin, dict) for pin in sources):
+            return False
+        texts = [pin.get(name) for pin in sources for name in (PIN.path, PIN.sha)]
+        return super().is_sound() and all(isinstance(text, str) for text in texts)
+
+    def pins(self) -> list[Pin]:
+        return list(map(PIN.read, self.fields["sources"]))
+
+    def with_pins(self, pins: Sequence[Pin]) -> Self:
+        olds = self.fields.get("sources", [])
+        if len(olds) != len(pins):
+            olds = repeat({})
+        return self.changed(sources=list(map(PIN.written, olds, pins)))
+
+
+class PairEntry(Entry):
+    """One about two documents, which are kept in the order of their paths."""
+
+    required = ("src", "dst", "src_sha", "dst_sha")
+
+    @classmethod
+    def between(cls, first: Pin, second: Pin, **fields: str) -> Self:
+        if first.path == second.path:
+            raise WikimapError(f"both ends are {first.path}; give two different documents")
+        return cls.of(src="", dst="", **fields, created=now()).with_pins([first, second])
+
+    def identity(self) -> tuple[str, ...]:
+        ends = sorted((self.fields["src"], self.fields["dst"]))
+        return (self.type_name, *ends, text_of(self.fields, "relation"))
+
+    def pins(self) -> list[Pin]:
+        return [end.read(self.fields) for end in ENDS]
+
+    def with_pins(self, pins: Sequence[Pin]) -> Self:
+        fields = self.fields
+        for end, pin in zip(ENDS, sorted(pins)):
+            fields = end.written(fields, pin)
+        return type(self)(fields)
+
+
+class NoteEntry(KeyedEntry, SourcedEntry):
+    """An answer. It may have each of TIES as a list of keys."""
+
+    type_name = "note"
+    required = ("question", "insight")
+    insight = Text()
+    kind = Text(NOTE_KINDS[0])
+    tags = Texts()
+    superseded_by = Texts()  # worked out in folding
+
+    @classmethod
+    def new(cls, question: str, insight: str, pins: Sequence[Pin], **more: object) -> NoteEntry:
+        note = cls.of(question=question, insight=insight, created=now()).with_pins(pins)
+        return note.changed(key=note.key, **{name: value for name, value in more.items() if value})
+
+    @property
+    def number(self) -> int:
+        """Its place among the notes, which 1.x calls its id."""
+        return int(self.fields["id"])
+
+    def ties(self) -> dict[str, list[str]]:
+        return {tie: texts_of(self.fields, tie) for tie in TIES if texts_of(self.fields, tie)}
+
+    def repinned(self, pins: Sequence[Pin]) -> NoteEntry:
+        worked_out = ("id", "superseded_by", "answered_by", "replaced_by")
+        own = {name: value for name, value in self.fields.items() if name not in worked_out}
+        return NoteEntry(own).with_pins(pins).changed(repinned=now())
+
+    def searched(self) -> Sequence[str]:
+        if self.superseded_by:
+            return ()
+        return " ".join([self.question, *self.tags]), self.insight
+
+    def amend(self, state: Folding) -> None:
+        super().amend(state)
+        if self.identity() in state.latest:
+            state.note_count += 1
+            successors = texts_of(self.fields, "replaced_by")
+            standing = [key for key in successors if not state.amendments[key].get("removed")]
+            self.fields.update(id=state.note_count, superseded_by=standing)
+
+    def tie(self, state: Folding) -> None:
+        for tie, mark in ("supersedes", "superseded_by"), ("answers", "answered_by"):
+            for key in texts_of(self.fields, tie):
+                other = state.latest.get(("key", key))
+                if other:
+                    other.fields[mark] = unique([*texts_of(other.fields, mark), self.key])
+
+
+class QuestionEntry(KeyedEntry):
+    """Something that the vault could not answer. Its sources are paths, and pin nothing."""
+
+    type_name = "question"
+    required = ("key", "question")
+    sources = Texts()
+    detail = Text()
+
+    @classmethod
+    def new(cls, question: str, sources: Sequence[str], detail: str = "") -> QuestionEntry:
+        entry = cls.of(question=question, created=now())
+        entry = entry.changed(key=entry.key, sources=list(sources))
+        return entry.changed(detail=detail) if detail else entry
+
+    @property
+    def is_buried(self) -> bool:
+        return bool(self.fields.get("buried"))
+
+    def carried(self, carry: Carry) -> QuestionEntry:
+        return self.changed(sources=list(map(carry.path, self.sources))) if self.sources else self
+
+
+class Amendment(Entry):
+    """A change to a note or question.
+
+    `replaced_by` keeps a note superseded even once its successor has been pruned.
+    """
+
+    type_name = "amend"
+    required = ("key",)
+    key = Text()
+
+    @classmethod
+    def new(cls, key: str, **change: object) -> Amendment:
+        return cls.of(key=key, created=now(), **change)
+
+    def identity(self) -> tuple[str, ...]:
+        return ("key", self.key)  # so that it is pruned with its note
+
+    def enter(self, state: Folding) -> None:
+        for name in "tags", "buried", "removed", "replaced_by":
+            if name in self.fields:
+                state.amendments[self.key][name] = self.fields[name]
+
+
+class EdgeEntry(PairEntry):
+    """A connection that no link states."""
+
+    type_name = "edge"
+    is_replaced_whole = True
+    relation = Text(DEFAULT_RELATION)
+    rationale = Text()
+    origin = Text()
+
+    def repinned(self, pins: Sequence[Pin], rationale: str) -> EdgeEntry:
+        edge = self.changed(rationale=rationale) if rationale else self
+        return edge.with_pins(pins).changed(repinned=now())
+
+
+class Rejection(PairEntry):
+    """A suggested link that was turned down."""
+
+    type_name = "rejection"
+
+
+class VectorEntry(Entry):
+    """A document's embedding."""
+
+    type_name = "embed"
+    required = ("path", "sha")
+    is_replaced_whole = True
+
+    @classmethod
+    def new(cls, pin: Pin, vector: Sequence[float]) -> VectorEntry:
+        return cls.of().with_pins([pin]).changed(vec=vector)
+
+    @property
+    def vector(self) -> list[float]:
+        return list(self.fields["vec"])
+
+    def is_sound(self) -> bool:
+        return super().is_sound() and not vector_fault(self.fields.get("vec"))
+
+    def identity(self) -> tuple[str, ...]:
+        return (self.type_name, self.fields["path"])
+
+    def pins(self) -> list[Pin]:
+        return [PIN.read(self.fields)]
+
+    def with_pins(self, pins: Sequence[Pin]) -> VectorEntry:
+        return VectorEntry(PIN.written(self.fields, pins[0]))
+
+
+class PageEntry(SourcedEntry):
+    """What a page was written from. Its own hash serves only to follow it when it is renamed."""
+
+    type_name = "page"
+    required = ("path",)
+
+    @classmethod
+    def new(cls, page: Pin, sources: Sequence[Pin]) -> PageEntry:
+        return cls.of(path=page.path, sha=page.sha, created=now()).with_pins(sources)
+
+    @property
+    def page(self) -> Pin:
+        return Pin(self.fields["path"], text_of(self.fields, "sha"))
+
+    def identity(self) -> tuple[str, ...]:
+        return (self.type_name, self.page.path)
+
+    def carried(self, carry: Carry) -> PageEntry:
+        page = carry.pin(self.page)
+        return super().carried(carry).changed(path=page.path, sha=page.sha)
+
+
+def entry_of(fields: object) -> Entry | None:
+    """None unless it has a type, and all that its type needs."""
+    if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+        return None
+    entry = RECORD_TYPES.get(fields["type"], Entry)(fields)
+    return entry if entry.is_sound() else None
+
+
+def fold_log(entries: Iterable[Entry]) -> list[Entry]:
+    """The state that a log amounts to, oldest first, with amendments and ties applied."""
+    state = Folding()
+    for entry in entries:
+        entry.enter(state)
+    for entry in list(state.latest.values()):
+        entry.amend(state)
+    for entry in state.latest.values():
+        entry.tie(state)
+    return list(state.latest.values())
+
+
+# ---- Lines ---------------------------------------------------------------------------------------
+
+
+def _is_wide(head: bytes) -> bool:
+    """Whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
+    return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
+
+
+def log_lines(vault: Vault) -> list[bytes]:
+    data = vault.read(LOG_FILE) or b""
+    if _is_wide(data[:4]):
+        data = decode(data).encode()
+    if data.startswith(b"\xef\xbb\xbf"):
+        data = data[3:]
+    return [line for line in data.splitlines() if line.strip()]
+
+
+def parse_line(data: bytes) -> Entry | None:
+    """A crash can leave NULs before a line, and a merge or a paste a BOM or a no-break space."""
+    try:
+        return entry_of(json.loads(decode(data.lstrip(b"\0")).strip("\ufeff\xa0")))
+    except (ValueError, RecursionError):
+        return None
+
+
+def line_of(entry: Entry) -> bytes:
+    line = json.dumps(entry.fields, ensure_ascii=False)
+    for char in "\x85\u2028\u2029":  # 1.x would split the line at these
+        line = line.replace(char, f"\\u{ord(char):04x}")
+    return line.encode("utf-8", "backslashreplace")
+
+
+def _write_log(vault: Vault, lines: Iterable[bytes]) -> None:
+    vault.write(LOG_FILE, b"".join(line + b"\n" for line in lines))
+
+
+def _append_line(location: str, line: bytes) -> bool:
+    """False if the log's encoding does not allow it."""
+    with open(location, "a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if _is_wide(file.read(4)):
+            return False
+        file.seek(max(0, size - 1))
+        data = line + b"\n"
+        if file.read() not in (b"", b"\n"):  # a torn line is left on a line of its own
+            data = b"\n" + data
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise
+    return True
+
+
+def append_entries(vault: Vault, entries: Sequence[Entry]) -> None:
+    """Add to the log and flush it. A batch goes through a new file, so all is saved or nothing."""
+    lines = list(map(line_of, entries))
+    if not lines:
+        return
+    with vault.lock():
+        if len(lines) > 1 or not _append_line(vault.writable(LOG_FILE), lines[0]):
+            _write_log(vault, log_lines(vault) + lines)
+        sync_folder(vault.on_disk(STATE_FOLDER))
+
+
+def drop_from_log(vault: Vault, doomed: Collection[tuple[str, ...]]) -> None:
+    """Rewrite the log without some identities, and without lines that later ones replace."""
+    kept, seen = [], set()
+    for line in reversed(log_lines(vault)):
+        entry = parse_line(line)
+        identity = entry.identity() if entry else ()
+        is_replaced = entry and entry.is_replaced_whole and identity in seen
+        if identity not in doomed and not is_replaced:
+            kept.append(line)
+        seen.add(identity)
+    _write_log(vault, reversed(kept))
+
+
+def carry_log(vault: Vault, carry: Carry) -> None:
+    """Bring the log in line with an edit. A line that the edit does not touch keeps its bytes."""
+    old, new = log_lines(vault), []
+    for line in old:
+        entry = parse_line(line)
+        if entry:
+            carried = entry.carried(carry)
+            if carried.fields != entry.fields:
+                line = line_of(carried)
+        new.append(line)
+    if new != old:
+        _write_log(vault, new)
+
+
+def rescue(vault: Vault, salvage: Salvage) -> None:
+    """Save what a foreign index holds before it is replaced, unless the vault has its own."""
+    if salvage.map_path is not None and not vault.exists(CONFIG_FILE):
+        vault.save_settings(Settings(map_path="" if salvage.map_path == "-" else salvage.map_path))
+    if not (salvage.notes or salvage.edges) or vault.exists(LOG_FILE):
+        return
+    lines = []
+    for kind, rows in (NoteEntry, salvage.notes), (EdgeEntry, salvage.edges):
+        for row in rows:
+            fields = {"type": kind.type_name, **row}
+            fields.pop("id", None)
+            with suppress(ValueError, TypeError, KeyError):
+                fields["sources"] = json.loads(fields["sources"])
+            lines.append(json.dumps(fields, default=repr).encode())
+    _write_log(vault, lines)
+    counts = f"{plural(len(salvage.notes), 'note')} and {plural(len(salvage.edges), 'edge')}"
+    vault.notify(f"moved {counts} from an old index to {LOG_FILE}")
+
+
+# ==================================================================================================
+# Memory
+# ==================================================================================================
+# Nothing is marked stale in the log. Freshness is worked out on each reading, from the pins and
+# the files as they are, so undoing an edit or switching branches brings a note back.
+
+SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
+SHORTEST_KEY = 4  # characters that may stand for a whole key
+
+
+class Located(Record):
+    """What has become of a pinned file."""
+
+    path: str  # where it is now
+    holds: bool  # whether it is as it was pinned
+
+
+class Note(Record):
+    id: int  # its place among the notes; unlike the key, it changes when the log does
+    key: str
+    question: str
+    insight: str
+    created: str
+    kind: str
+    tags: list[str]
+    ties: dict[str, list[str]]  # the keys that it supersedes, supports, contradicts and answers
+    superseded_by: list[str]
+    sources: list[str]  # where they are now
+    changed: list[str]  # the sources that are not as they were pinned
+    fresh: bool
+    topic: str | None = None
+
+
+class Question(Record):
+    key: str
+    question: str
+    created: str
+    sources: list[str]
+    detail: str
+    status: str  # open, answered or buried
+    answered_by: list[str]
+    topic: str | None = None
+
+
+class Edge(Record):
+    src: str
+    dst: str
+    relation: str
+    rationale: str
+    origin: str
+    fresh: bool
+
+
+class Vectors(Record):
+    fresh: dict[str, bytes]  # by path: 32-bit floats, scaled to length 1
+    stale: list[str]
+
+
+def pin_holds(pin: Pin, current: Pin | None) -> bool:
+    return bool(current and pin.sha and pin.sha == current.sha and pin.raw in ("", current.raw))
 
 
 def unit_vector(vector: Sequence[float]) -> array[float]:
-    length = math.hypot(*vector)
-    return array("f", [value / length for value in vector] if length else vector)
+    length = math.hypot(*vector) or 1
+    return array("f", [value / length for value in vector])
 
 
-# ---- The state of the log ------------------------------------------------------------------------
+def dimensions(unit: bytes) -> int:
+    return len(unit) // 4
 
 
 class Memory:
@@ -5692,80 +6234,72 @@ class Memory:
 
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
-        self._located: dict[Pin, tuple[str, bool]] = {}
+        self._located: dict[Pin, Located] = {}
         self.sync()
 
     def sync(self) -> None:
-        """Fold the log again if it has changed. Call it after the index has changed, too."""
-        self._located.clear()
-        if self._log_version() != self.index.state("log"):
+        """Fold the log again if it has changed."""
+        if self._log_version() != self.index.log_version():
             with self.index.writing():
-                self.index.set_state("log", self._log_version())
-                self._fold()
+                self._fold(self._log_version())
 
     def _log_version(self) -> str | None:
         stamp = self.vault.stamp(LOG_FILE)
-        if stamp and stamp.size < SMALL_LOG_BYTES:
+        if not stamp:
+            return None
+        if stamp.size < SMALL_LOG_BYTES:
             return f"{stamp.size} {zlib.crc32(self.vault.read(LOG_FILE) or b'')} {stamp.mtime}"
-        return str(tuple(stamp)) if stamp else None
+        return str(tuple(stamp))
 
-    def _fold(self) -> None:
+    def _fold(self, version: str | None) -> None:
         """Vectors are most of a large log, so a line whose vector is stored is not parsed again."""
-        stored, records = self.index.vector_lines(), []
-        latest: dict[str, tuple[str, Pin, bytes]] = {}
+        stored = self.index.vector_lines()
+        vectors: dict[str, VectorLine] = {}
+        entries = []
         types: Counter[str] = Counter()
-        for data in log_lines(self.vault):
-            digest = sha256(data)[:24]
-            record: Json = {"type": "embed"} if digest in stored else parse_line(data)
-            types[text_of(record, "type")] += 1
+        for line in log_lines(self.vault):
+            digest = sha256(line)[:24]
             if digest in stored:
-                latest[stored[digest].path] = digest, stored[digest], b""
-            elif record.get("type") == "embed":
-                pin = pins_of(record)[0]
-                latest[pin.path] = digest, pin, unit_vector(record["vec"]).tobytes()
-            else:
-                records.append(record)
-        self.index.store_vectors(
-            {entry[0] for entry in latest.values()},
-            (entry for entry in latest.values() if entry[2]),
-        )
-        self.index.store_entries(
-            (r["type"], r, self._searched_texts(r)) for r in fold_records(records)
-        )
-        self.index.set_state("log types", json.dumps(types))
+                types[VectorEntry.type_name] += 1
+                vectors[stored[digest].path] = VectorLine(digest, stored[digest], b"")
+                continue
+            entry = parse_line(line)
+            types[text_of(entry.fields, "type") if entry else ""] += 1
+            if isinstance(entry, VectorEntry):
+                [pin] = entry.pins()
+                vectors[pin.path] = VectorLine(digest, pin, unit_vector(entry.vector).tobytes())
+            elif entry:
+                entries.append(entry)
+        self.index.store_vectors(vectors.values())
+        folded = ((entry.type_name, entry.fields, entry.searched()) for entry in fold_log(entries))
+        self.index.store_log(version, types, folded)
 
-    @staticmethod
-    def _searched_texts(record: Json) -> list[str]:
-        if record["type"] != "note" or record["superseded_by"]:
-            return []
-        return [
-            " ".join([text_of(record, "question"), *texts_of(record, "tags")]),
-            text_of(record, "insight"),
-        ]
+    def mention_unreadable_lines(self) -> None:
+        count = self.index.line_counts().get("")
+        if count:
+            self.vault.notify(f"{plural(count, 'line')} of {LOG_FILE} kept, but not understood")
 
-    def line_counts(self) -> dict[str, int]:
-        """How many lines each type has. Unreadable lines are under the empty type."""
-        return dict(json.loads(self.index.state("log types") or "{}"))
+    # Pins
 
-    def save(self, records: Sequence[Json]) -> None:
-        if records:
-            append_records(self.vault, records)
-            self.sync()
-
-    def locate(self, pins: Sequence[Pin]) -> list[tuple[str, bool]]:
-        """Where each pinned file is now, and whether it is as it was."""
+    def locate(self, pins: Sequence[Pin]) -> list[Located]:
         unknown = [pin for pin in pins if pin not in self._located]
         current = self.index.hashes({pin.path for pin in unknown})
         for pin in unknown:
-            found = current.get(pin.path)
-            if not found:  # renamed outside the tool, if exactly one file has that content
-                twins = [
-                    other for other in self.index.pins_with_sha(pin.sha) if pin_holds(pin, other)
-                ]
-                found = twins[0] if len(twins) == 1 else None
-            holds = bool(found and pin_holds(pin, found) and self._is_as_indexed(found))
-            self._located[pin] = found.path if found else pin.path, holds
+            found = current.get(pin.path) or self._renamed(pin)
+            if found:
+                holds = pin_holds(pin, found) and self._is_as_indexed(found)
+                self._located[pin] = Located(found.path, holds)
+            else:
+                self._located[pin] = Located(pin.path, False)
         return [self._located[pin] for pin in pins]
+
+    def path_now(self, pin: Pin) -> str:
+        return self.locate([pin])[0].path
+
+    def _renamed(self, pin: Pin) -> Pin | None:
+        """A file that was renamed outside the tool, if exactly one has the pinned content."""
+        twins = [other for other in self.index.pins_with_sha(pin.sha) if pin_holds(pin, other)]
+        return twins[0] if len(twins) == 1 else None
 
     def _is_as_indexed(self, pin: Pin) -> bool:
         """Even when the index was taken on trust, nothing stale is served."""
@@ -5773,338 +6307,441 @@ class Memory:
             return True
         return self._pin_on_disk(pin.path) == pin
 
-    def is_outdated(self, record: Json) -> bool:
+    def _pin_on_disk(self, path: str) -> Pin | None:
+        stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
+        return read_content(self.vault.root, path, stamp.size).pin if stamp else None
+
+    def is_outdated(self, entry: Entry) -> bool:
         """Stale, and not merely because a source that has not changed is ignored just now."""
-        pins = pins_of(record)
+        pins = entry.pins()
         for pin, (path, holds) in zip(pins, self.locate(pins)):
             is_in_vault = self.vault.relative(self.vault.on_disk(path)) == path
             if not holds and not (is_in_vault and pin_holds(pin, self._pin_on_disk(path))):
                 return True
         return False
 
-    def _pin_on_disk(self, path: str) -> Pin | None:
-        stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
-        return read_content(self.vault.root, path, stamp.size).pin if stamp else None
+    # Records
 
-    def note_from(self, record: Json) -> Note:
-        places = self.locate(pins_of(record))
+    def entries(self, kind: type[E]) -> list[E]:
+        """Those of one type that count, oldest first."""
+        return list(map(kind, self.index.entries(kind.type_name)))
+
+    def _located_entries(self, kind: type[E]) -> list[E]:
+        entries = self.entries(kind)
+        self.locate([pin for entry in entries for pin in entry.pins()])  # in one query
+        return entries
+
+    def keyed(self, key: str, *kinds: type[K]) -> K:
+        """The note or question with a key, or with a unique beginning of one."""
+        entries = [entry for kind in kinds for entry in self.entries(kind)]
+        found = [entry for entry in entries if entry.key == key]
+        if not found and len(key) >= SHORTEST_KEY:
+            found = [entry for entry in entries if entry.key.startswith(key)]
+        if len(found) != 1:
+            names = [kind.type_name for kind in kinds]
+            raise WikimapError(
+                f"no {' or '.join(names)} has the key {key}; see `wikimap {names[0]}s --all`"
+            )
+        return found[0]
+
+    def note_from(self, entry: NoteEntry) -> Note:
+        places = self.locate(entry.pins())
+        changed = [place.path for place in places if not place.holds]
         return Note(
-            id=record["id"],
-            key=record["key"],
-            question=text_of(record, "question"),
-            insight=text_of(record, "insight"),
-            created=text_of(record, "created"),
-            kind=text_of(record, "kind", NOTE_KINDS[0]),
-            tags=texts_of(record, "tags"),
-            ties={tie: texts_of(record, tie) for tie in TIES if texts_of(record, tie)},
-            superseded_by=record["superseded_by"],
-            sources=[path for path, _ in places],
-            changed=[path for path, holds in places if not holds],
+            id=entry.number,
+            key=entry.key,
+            question=entry.question,
+            insight=entry.insight,
+            created=entry.created,
+            kind=entry.kind,
+            tags=entry.tags,
+            ties=entry.ties(),
+            superseded_by=entry.superseded_by,
+            sources=[place.path for place in places],
+            changed=changed,
+            fresh=not changed,
         )
-
-    def _entries(self, kind: str) -> list[Json]:
-        records = self.index.entries(kind)
-        self.locate([pin for record in records for pin in pins_of(record)])  # in one query
-        return records
 
     def notes(self) -> list[Note]:
         """Newest first."""
-        notes = map(self.note_from, self._entries("note"))
+        notes = map(self.note_from, self._located_entries(NoteEntry))
         return sorted(notes, key=lambda note: (note.created, note.id), reverse=True)
-
-    def mention_unreadable_lines(self) -> None:
-        count = self.line_counts().get("")
-        if count:
-            self.vault.notices.append(
-                f"{plural(count, 'line')} of {LOG_FILE} kept, but not understood"
-            )
 
     def current_notes(self) -> list[Note]:
         return [note for note in self.notes() if not note.superseded_by]
 
     def questions(self) -> list[Question]:
+        """Newest first."""
         found = []
-        for record in reversed(self.index.entries("question")):
-            answers = texts_of(record, "answered_by")
-            status = "answered" if answers else "buried" if record.get("buried") else "open"
-            key, question, created, detail = (
-                text_of(record, f) for f in ("key", "question", "created", "detail")
-            )
+        for entry in reversed(self.entries(QuestionEntry)):
+            status = "buried" if entry.is_buried else "open"
             found.append(
                 Question(
-                    key, question, created, texts_of(record, "sources"), detail, status, answers
+                    key=entry.key,
+                    question=entry.question,
+                    created=entry.created,
+                    sources=entry.sources,
+                    detail=entry.detail,
+                    status="answered" if entry.answered_by else status,
+                    answered_by=entry.answered_by,
                 )
             )
         return found
 
-    def keyed(self, key: str, *kinds: str) -> Json:
-        """The note or question with a key, or with a unique beginning of one."""
-        records = [record for kind in kinds for record in self.index.entries(kind)]
-        found = [r for r in records if r["key"] == key] or [
-            r for r in records if len(key) > 3 and r["key"].startswith(key)
-        ]
-        if len(found) != 1:
-            raise WikimapError(
-                f"no {' or '.join(kinds)} has the key {key}; see `wikimap {kinds[0]}s --all`"
-            )
-        return dict(found[0])
+    def _ends(self, entry: PairEntry) -> tuple[str, str, bool]:
+        """Its documents as they are named now, in order, and whether it is fresh."""
+        src, dst = sorted(self.locate(entry.pins()))
+        return src.path, dst.path, src.holds and dst.holds and src.path != dst.path
 
-    def edge_records(self, kind: str = "edge") -> list[tuple[Edge, Json]]:
-        """Each edge between files as they are named now, with its record; newest first."""
-        found: dict[tuple[str, ...], tuple[Edge, Json]] = {}
-        for record in reversed(self._entries(kind)):
-            (src, src_holds), (dst, dst_holds) = sorted(self.locate(pins_of(record)))
-            texts = (
-                text_of(record, "relation", DEFAULT_RELATION),
-                text_of(record, "rationale"),
-                text_of(record, "origin"),
-            )
-            found.setdefault(
-                (src, dst, texts[0]),
-                (Edge(src, dst, *texts, fresh=src_holds and dst_holds and src != dst), record),
-            )
+    def edge_entries(self) -> list[tuple[Edge, EdgeEntry]]:
+        """Newest first. Renames can make two entries one edge; then the newer counts."""
+        found: dict[tuple[str, ...], tuple[Edge, EdgeEntry]] = {}
+        for entry in reversed(self._located_entries(EdgeEntry)):
+            src, dst, fresh = self._ends(entry)
+            edge = Edge(src, dst, entry.relation, entry.rationale, entry.origin, fresh)
+            found.setdefault((src, dst, edge.relation), (edge, entry))
         return list(found.values())
 
     def edges(self) -> list[Edge]:
-        return [edge for edge, _ in self.edge_records()]
+        return [edge for edge, _ in self.edge_entries()]
 
     def fresh_edges(self) -> list[Edge]:
         return [edge for edge in self.edges() if edge.fresh]
 
     def rejected_pairs(self) -> set[tuple[str, str]]:
-        return {(edge.src, edge.dst) for edge, _ in self.edge_records("rejection") if edge.fresh}
+        pairs = map(self._ends, self._located_entries(Rejection))
+        return {(src, dst) for src, dst, fresh in pairs if fresh}
 
     def pages(self) -> dict[str, list[Pin]]:
         """The sources that each pinned page was written from."""
-        pages = {}
-        for record in self._entries("page"):
-            [(path, _)] = self.locate([Pin(record["path"], text_of(record, "sha"), "")])
-            pages[path] = pins_of(record)
-        return pages
+        entries = self._located_entries(PageEntry)
+        return {self.path_now(entry.page): entry.pins() for entry in entries}
 
-    def vectors(self) -> tuple[dict[str, bytes], list[str]]:
-        """The fresh unit vectors by path, and the paths whose vector is stale."""
+    def vectors(self) -> Vectors:
         stored = self.index.vectors()
         places = self.locate([pin for pin, _ in stored])
-        fresh = {path: unit for (path, holds), (_, unit) in zip(places, stored) if holds}
-        return fresh, sorted({path for path, _ in places} - fresh.keys())
-
-    def cosines(self, vector: Sequence[float]) -> dict[str, float]:
-        """How alike each fresh vector of the same length is to one."""
-        from struct import Struct
-
-        query, layout = tuple(unit_vector(vector)), Struct(f"{len(vector)}f")
-        found, other_sizes = {}, []
-        for path, unit in self.vectors()[0].items():
-            if len(unit) != layout.size:
-                other_sizes.append(len(unit) // 4)
-            elif any(unit):  # for unit vectors the cosine follows from the distance, which C finds
-                found[path] = 1 - math.dist(query, layout.unpack(unit)) ** 2 / 2
-        if other_sizes:
-            sizes = " or ".join(map(str, sorted(set(other_sizes))))
-            self.vault.notices.append(
-                f"dimensions differ: this vector has {len(vector)}, so "
-                f"{plural(len(other_sizes), 'stored vector')} with {sizes} could not be compared"
-            )
-        return found
+        fresh = {place.path: unit for place, (_, unit) in zip(places, stored) if place.holds}
+        return Vectors(fresh, sorted({place.path for place in places} - fresh.keys()))
 
 
-# ---- Changing the log ----------------------------------------------------------------------------
+# ---- Notes and questions -------------------------------------------------------------------------
 
 
-def required_text(fields: Json, name: str) -> str:
-    if not text_of(fields, name).strip():
+class NoteDraft(Record):
+    question: str  # if empty, that of what it answers or supersedes
+    insight: str
+    sources: Sequence[File]
+    kind: str
+    tags: Sequence[str]
+    ties: dict[str, list[str]]  # keys, or their beginnings
+
+
+class Tie(Record):
+    tie: str
+    key: str
+    question: str | None  # None if the other has been removed
+
+
+class TiedNote(Record):
+    details: Note
+    outgoing: list[Tie]
+    incoming: list[Tie]
+
+
+class NoteList(Record):
+    notes: list[Note]
+    hidden: int  # stale or superseded
+    pruned: int = 0
+    omitted: int = 0
+
+
+class QuestionList(Record):
+    questions: list[Question]
+    hidden: int  # answered or buried
+    omitted: int = 0
+
+
+def required_text(text: str, name: str) -> str:
+    if not text.strip():
         raise WikimapError(f"{name} is missing or empty")
-    return text_of(fields, name)
+    return well_formed(text)
 
 
-def clean_tags(tags: Iterable[str]) -> list[str]:
-    return unique(
-        filter(
-            None, (caseless(tag.strip().lstrip("#")) for item in tags for tag in item.split(","))
-        )
-    )
+def clean_tags(given: Iterable[str]) -> list[str]:
+    tags = (tag.strip().lstrip("#") for item in given for tag in item.split(","))
+    return unique(caseless(tag) for tag in tags if tag)
 
 
-def note_record(memory: Memory, fields: Json, sources: Sequence[File]) -> Json:
-    """A new note. `fields` are named as the flags of `note add` are."""
-    ties = {}
-    for tie in TIES:
-        kinds = ("question", "note") if tie == "answers" else ("note",)
-        others = [memory.keyed(key, *kinds) for key in texts_of(fields, tie)]
-        if others:
-            ties[tie] = unique(other["key"] for other in others)
-        if others and tie in ("answers", "supersedes") and not fields.get("question"):
-            fields = {**fields, "question": others[0]["question"]}
-    kind, tags = fields.get("kind") or NOTE_KINDS[0], clean_tags(texts_of(fields, "tags"))
-    if kind not in NOTE_KINDS:
+def new_note(memory: Memory, draft: NoteDraft) -> list[Entry]:
+    """A note, and an amendment of each one that it supersedes."""
+    question, ties = draft.question, {}
+    for tie, keys in draft.ties.items():
+        kinds = (QuestionEntry, NoteEntry) if tie == "answers" else (NoteEntry,)
+        others: list[KeyedEntry] = [memory.keyed(key, *kinds) for key in keys]
+        ties[tie] = unique(other.key for other in others)
+        if others and not question and tie in ("answers", "supersedes"):
+            question = others[0].question
+    if draft.kind not in NOTE_KINDS:
         raise WikimapError(f"kind must be one of {', '.join(NOTE_KINDS)}")
-    if not sources:
+    if not draft.sources:
         raise WikimapError("a note needs sources: the documents that it rests on")
-    record = {
-        "type": "note",
-        "question": required_text(fields, "question"),
-        "insight": required_text(fields, "insight"),
-        "created": now(),
-    }
-    record = with_pins(record, [file.pin() for file in unique(sources)])
-    return {
-        **record,
-        "key": key_of(record),
-        "kind": kind,
-        **({"tags": tags} if tags else {}),
+    note = NoteEntry.new(
+        required_text(question, "question"),
+        required_text(draft.insight, "insight"),
+        [file.pin() for file in unique(draft.sources)],
+        kind=draft.kind,
+        tags=clean_tags(draft.tags),
         **ties,
-    }
-
-
-def repinned_note(memory: Memory, key: str, sources: Sequence[File]) -> Json:
-    """A copy of a note, pinned to the given sources or to its own as they are now."""
-    record = memory.keyed(key, "note")
-    pins = [file.pin() for file in unique(sources)]
-    for path in [] if pins else memory.note_from(record).sources:
-        file = memory.index.file(path)
-        if not file or not file.sha:
-            raise WikimapError(
-                f"its source {path} is gone; repin with --sources, or `note rm {key}`"
-            )
-        pins.append(file.pin())
-    saved = {
-        name: value
-        for name, value in record.items()
-        if name not in ("id", "superseded_by", "answered_by", "replaced_by")
-    }
-    return {**with_pins(saved, pins), "repinned": now()}
-
-
-def question_record(question: str, sources: Sequence[str], detail: str = "") -> Json:
-    record: Json = {
-        "type": "question",
-        "question": required_text({"question": question}, "question"),
-        "created": now(),
-    }
-    return {
-        **record,
-        "key": key_of(record),
-        "sources": list(sources),
-        **({"detail": detail} if detail else {}),
-    }
-
-
-def amendment(key: str, **change: object) -> Json:
-    return {"type": "amend", "key": key, "created": now(), **change}
-
-
-def pair_record(kind: str, first: File, second: File, **fields: str) -> Json:
-    if first.path == second.path:
-        raise WikimapError(f"both ends are {first.path}; give two different documents")
-    return with_pins(
-        {"type": kind, "src": "", "dst": "", **fields, "created": now()},
-        [first.pin(), second.pin()],
     )
+    replaced = note.ties().get("supersedes", [])
+    return [note, *(Amendment.new(key, replaced_by=note.key) for key in replaced)]
 
 
-def edge_record(first: File, second: File, fields: Json, origin: str = "claude") -> Json:
-    relation = text_of(fields, "relation") or DEFAULT_RELATION
-    return pair_record(
-        "edge",
-        first,
-        second,
-        relation=relation,
-        rationale=required_text(fields, "rationale"),
+def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[File]) -> NoteEntry | None:
+    """A copy pinned to the given sources, or to its own as they are now; None if it is already."""
+    pins = [file.pin() for file in unique(sources)]
+    if not pins:
+        for path in memory.note_from(note).sources:
+            file = memory.index.file(path)
+            if not file or not file.sha:
+                raise WikimapError(
+                    f"its source {path} is gone; repin with --sources, or `note rm {note.key}`"
+                )
+            pins.append(file.pin())
+    return None if pins == note.pins() else note.repinned(pins)
+
+
+def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[str]) -> list[str]:
+    return [tag for tag in clean_tags([*tags, *added]) if tag not in clean_tags(removed)]
+
+
+def tied_note(memory: Memory, key: str) -> TiedNote:
+    note, notes = memory.note_from(memory.keyed(key, NoteEntry)), memory.notes()
+    questions = {other.key: other.question for other in notes}
+    questions.update((question.key, question.question) for question in memory.questions())
+    outgoing, incoming = [], []
+    for tie, keys in note.ties.items():
+        outgoing += [Tie(tie, other, questions.get(other)) for other in keys]
+    for other in notes:
+        ties = [tie for tie, keys in other.ties.items() if note.key in keys]
+        incoming += [Tie(tie, other.key, other.question) for tie in ties]
+    return TiedNote(note, outgoing, incoming)
+
+
+def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]:
+    """A source that is gone can still be named by its path."""
+    citing = [note for note in notes if name in note.sources]
+    if citing:
+        return citing
+    path = finder.file(name).path
+    return [note for note in notes if path in note.sources]
+
+
+def note_list(
+    notes: Sequence[Note], kind: str | None, tags: Sequence[str], stale: bool
+) -> NoteList:
+    wanted = set(clean_tags(tags))
+    chosen = [note for note in notes if kind in (None, note.kind) and wanted <= set(note.tags)]
+    shown = [note for note in chosen if stale or (note.fresh and not note.superseded_by)]
+    return NoteList(shown, hidden=len(chosen) - len(shown))
+
+
+def question_list(memory: Memory, closed: bool) -> QuestionList:
+    questions = memory.questions()
+    shown = [question for question in questions if closed or question.status == "open"]
+    return QuestionList(shown, hidden=len(questions) - len(shown))
+
+
+def open_question(memory: Memory, text: str) -> Question | None:
+    for question in memory.questions():
+        if question.status == "open" and fold(question.question) == fold(text):
+            return question
+    return None
+
+
+# ---- Edges ---------------------------------------------------------------------------------------
+
+
+class EdgeList(Record):
+    edges: list[Edge]
+    hidden: int  # stale
+    pruned: int = 0
+    omitted: int = 0
+
+
+def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -> EdgeEntry:
+    return EdgeEntry.between(
+        src.pin(),
+        dst.pin(),
+        relation=relation or DEFAULT_RELATION,
+        rationale=required_text(rationale, "rationale"),
         origin=origin,
     )
 
 
-def repinned_edges(memory: Memory, first: File, second: File, fields: Json) -> list[Json]:
-    ends = sorted((first.path, second.path))
-    records = [
-        r
-        for edge, r in memory.edge_records()
-        if [edge.src, edge.dst] == ends and fields.get("relation") in (None, edge.relation)
+def repinned_edges(
+    memory: Memory, src: File, dst: File, relation: str, rationale: str
+) -> list[EdgeEntry]:
+    """Of one relation, or of all. A new rationale replaces the old."""
+    ends = sorted((src.path, dst.path))
+    repinned = [
+        entry.repinned([src.pin(), dst.pin()], rationale)
+        for edge, entry in memory.edge_entries()
+        if [edge.src, edge.dst] == ends and relation in ("", edge.relation)
     ]
-    if not records:
+    if not repinned:
         raise WikimapError(f"no edge joins {ends[0]} and {ends[1]}; see `wikimap edges --all`")
-    reason = {"rationale": fields["rationale"]} if fields.get("rationale") else {}
-    return [
-        {**with_pins(record, [first.pin(), second.pin()]), **reason, "repinned": now()}
-        for record in records
-    ]
+    return repinned
 
 
-def page_record(page: Pin, sources: Sequence[Pin]) -> Json:
-    return with_pins(
-        {"type": "page", "path": page.path, "sha": page.sha, "created": now()}, sources
+def edge_list(memory: Memory, stale: bool) -> EdgeList:
+    edges = memory.edges()
+    shown = [edge for edge in edges if stale or edge.fresh]
+    return EdgeList(shown, hidden=len(edges) - len(shown))
+
+
+# ---- Vectors -------------------------------------------------------------------------------------
+
+
+class Coverage(Record):
+    total_docs: int
+    embedded: int
+    stale: list[str]
+    missing: list[str]
+    dims: int | None  # the commonest
+    omitted: int = 0
+
+
+class Neighbour(Record):
+    path: str
+    cosine: float
+
+
+class Neighbours(Record):
+    results: list[Neighbour]
+
+
+def checked_vector(vector: Any) -> list[float]:
+    fault = vector_fault(vector)
+    if fault:
+        raise WikimapError(f"the vector {fault}")
+    if not any(vector):
+        raise WikimapError("the vector is all zeros, and so has no direction")
+    return list(vector)
+
+
+def mention_mixed_dimensions(memory: Memory, new: Iterable[VectorEntry]) -> None:
+    by_path = {path: dimensions(unit) for path, unit in memory.vectors().fresh.items()}
+    by_path.update((entry.pins()[0].path, len(entry.vector)) for entry in new)
+    sizes = sorted(set(by_path.values()))
+    if len(sizes) > 1:
+        memory.vault.notify(
+            f"the stored vectors differ in dimensions {sizes}; use one model for all"
+        )
+
+
+def vector_coverage(memory: Memory) -> Coverage:
+    fresh, stale = memory.vectors()
+    paths = {file.path for file in memory.index.files()}
+    sizes = Counter(dimensions(fresh[path]) for path in sorted(fresh)).most_common(1)
+    return Coverage(
+        total_docs=len(paths),
+        embedded=len(fresh),
+        stale=sorted(paths.intersection(stale)),
+        missing=sorted(paths.difference(fresh, stale)),
+        dims=sizes[0][0] if sizes else None,
     )
 
 
-def prune(memory: Memory, kind: str) -> int:
-    """Rewrite the log without the stale notes or edges, and without outdated edges and vectors."""
-    doomed = {
-        identity_of(record) for record in memory.index.entries(kind) if memory.is_outdated(record)
-    }
-    if not doomed:
-        return 0
-    lines = read_log(memory.vault)
-    identities = [identity_of(r) if r.get("type") in REQUIRED_TEXT else () for _, r in lines]
-    last = {identity: at for at, identity in enumerate(identities)}
-    kept = [
-        line.data
-        for at, (line, identity) in enumerate(zip(lines, identities))
-        if identity not in doomed
-        and (identity[:1] not in (("edge",), ("embed",)) or last[identity] == at)
-    ]
-    memory.vault.write(LOG_FILE, log_bytes(kept))
-    memory.sync()
+def cosines_with(memory: Memory, vector: Sequence[float]) -> dict[str, float]:
+    """How alike each fresh vector of the same length is to one."""
+    from struct import Struct
+
+    query, layout = tuple(unit_vector(vector)), Struct(f"{len(vector)}f")
+    found, other_sizes = {}, []
+    for path, unit in memory.vectors().fresh.items():
+        if len(unit) != layout.size:
+            other_sizes.append(dimensions(unit))
+        elif any(unit):  # for unit vectors the cosine follows from the distance, which C finds
+            found[path] = 1 - math.dist(query, layout.unpack(unit)) ** 2 / 2
+    if other_sizes:
+        sizes = " or ".join(map(str, sorted(set(other_sizes))))
+        memory.vault.notify(
+            f"dimensions differ: this vector has {len(vector)}, so "
+            f"{plural(len(other_sizes), 'stored vector')} with {sizes} could not be compared"
+        )
+    return found
+
+
+def rounded_cosine(cosine: float) -> float:
+    return round(cosine, 4) + 0.0  # and never -0.0
+
+
+def nearest_documents(memory: Memory, vector: Sequence[float], count: int) -> Neighbours:
+    cosines = cosines_with(memory, vector)
+    ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: count or None]
+    return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
+
+
+# ---- Pruning and carrying ------------------------------------------------------------------------
+
+
+def prune(memory: Memory, kind: type[Entry]) -> int:
+    """Delete the stale records of one type from the log. Returns how many there were."""
+    doomed = {entry.identity() for entry in memory.entries(kind) if memory.is_outdated(entry)}
+    if doomed:
+        drop_from_log(memory.vault, doomed)
+        memory.sync()
     return len(doomed)
 
 
-def carried_log(
-    memory: Memory, moved: Callable[[str], str], edited: dict[str, tuple[Pin, Pin]]
-) -> bytes | None:
-    """The log as it must be once files have moved or had only their links edited.
+class Repin(Record):
+    """A file whose links an edit rewrites. What was true of it stays true."""
 
-    `edited` has each such file's pin before and after. None if the log can stay as it is.
-    """
+    before: Pin
+    after: Pin
+
+
+def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Iterable[Repin]) -> None:
+    """Make fresh pins follow an edit. Stale ones follow its move, and stay stale."""
+    edited = {repin.before.path: repin for repin in repins}
 
     def carried(pin: Pin) -> Pin:
         is_touched = pin.path in edited or moved(pin.path) != pin.path
-        path = pin.path if is_touched else memory.locate([pin])[0][0]
-        if path in edited and pin_holds(pin, edited[path][0]):
-            pin = edited[path][1]
+        path = pin.path if is_touched else memory.path_now(pin)
+        if path in edited and pin_holds(pin, edited[path].before):
+            pin = edited[path].after
         return pin if moved(path) == path else pin._replace(path=moved(path))
 
-    def updated(record: Json) -> Json:
-        pins = pins_of(record)
-        if list(map(carried, pins)) != pins:
-            record = with_pins(record, list(map(carried, pins)))
-        if record["type"] == "page":
-            page = carried(Pin(record["path"], text_of(record, "sha"), ""))
-            return {**record, "path": page.path, "sha": page.sha}
-        if record["type"] == "question" and texts_of(record, "sources"):
-            return {**record, "sources": list(map(moved, texts_of(record, "sources")))}
-        return record
-
-    lines = read_log(memory.vault)
-    records = [
-        updated(line.record) if line.record.get("type") in REQUIRED_TEXT else line.record
-        for line in lines
-    ]
-    if records == [line.record for line in lines]:
-        return None
-    return log_bytes(
-        line.data if new == line.record else encode_record(new) for line, new in zip(lines, records)
-    )
+    carry_log(memory.vault, Carry(carried, moved))
 
 
 # ==================================================================================================
 # Search
 # ==================================================================================================
-# A query word stands for a family of indexed words, and a family is scored as one term. Documents
-# are ranked by BM25, and the best of them again by their best passage and by the words that the
-# very best have in common. Nothing here lists words: how much a word matters comes from the vault.
+# A query word stands for a family of indexed words, and a family is scored as one term. Nothing
+# here lists words: how much a word matters comes from the vault. For one phrasing and one file,
+#
+#     weight(term)  = idf ** RARITY_POWER * burstiness * a discount for short words
+#     uses(term)    = uses in the text / length factor + FIELD_WEIGHTS * uses in names and headings,
+#                     each use counted by how close a relative of the query word it is
+#     document      = sum of weight(term) * saturated(uses(term))                  which is BM25
+#                   + sum over query neighbours of worth * saturated(times they stand together)
+#                   + sum over feedback words of their weight * saturated(uses)
+#     passage       = the best of all windows of PASSAGE_WORDS words:
+#                     sum of weight(term) * passage_saturated(uses there and in the file's name)
+#                     + worth of the neighbours there,
+#                     all divided by (PASSAGE_BASE + words in the file) ** PASSAGE_LUCK
+#     score         = document / the best document / 2 + passage / the best passage / 2
+#
+# Only the RERANKED best files by BM25 get neighbours, feedback and a passage. The scores of several
+# phrasings, and of a vector, are summed. The weights were tuned together on the sets named in
+# golden/README.md, which also says what each signal is worth. Each has a test that it decides.
+
 
 # ---- Parsing -------------------------------------------------------------------------------------
 
+# `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
 QUERY_PART = r'(?:(title|path|heading|tag|type|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
 
 
@@ -6149,33 +6786,42 @@ def files_with_phrase(index: Index, phrase: str) -> set[int]:
     return {file.id for file in holders.values() if has_phrase(file)}
 
 
+def _files_with_word(index: Index, text: str) -> set[int]:
+    """Those with a word in any of its forms; if the text is no single word, with just that."""
+    words = words_of(text)
+    if not text.isalnum() or len(words) != 1:
+        return files_with_phrase(index, text)
+    forms = [word for word, weight in relatives(index, words[0]).items() if weight >= SAME_STEM]
+    return {file for word in forms for file in index.holders([word])}
+
+
 def allowed_files(index: Index, filters: Sequence[tuple[str, str]]) -> set[int] | None:
     """The files that pass every filter; None if there are no filters."""
-    allowed = index.filtered("path", "") if filters else set()
+    if not filters:
+        return None
+    allowed = index.filtered("path", "")
     for name, value in filters:
         if name == "type" and value.lower() not in KINDS:
             raise WikimapError(f"there is no type:{value}; the types are {', '.join(KINDS)}")
-        if name != "not":
-            allowed &= index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
-        elif value.isalnum() and len(words_of(value)) == 1:
-            family = [
-                word
-                for word, weight in relatives(index, words_of(value)[0]).items()
-                if weight >= SAME_STEM
-            ]
-            allowed -= {file for word in family for file in index.holders([word])}
+        if name == "not":
+            allowed -= _files_with_word(index, value)
         else:
-            allowed -= files_with_phrase(index, value)
-    return allowed if filters else None
+            allowed &= index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
+    return allowed
 
 
 # ---- Word families -------------------------------------------------------------------------------
 
 # How much an indexed word counts towards the query word that it resembles.
-SAME_STEM, SAME_ROOT, CONTAINS, SAME_START = 0.85, 0.6, 0.3, 0.15
-MAX_RELATIVES = 24
+SAME_STEM = 0.85  # `cancelled` for `cancelling`
+SAME_ROOT = 0.6  # most of both agrees: `authentication` for `authenticator`
+CONTAINS = 0.3  # it begins with the whole word: `authentication` for `auth`
+SAME_START = 0.15  # five letters agree: `contract` for `control`
+SPLIT_WORD = 0.7  # each of two words that were typed without their space
 LONE_CHARACTER = 0.4  # beside the pairs of a run: each Han character, a Hangul word's first one
 WORD_ENDING = 0.5  # the last pair of a Hangul word, which is mostly a particle
+MAX_RELATIVES = 24  # the closest and commonest; each costs a look-up
+SHORTEST_TYPO = 5  # letters; a shorter word is one slip away from too many others
 # Arabic and Hebrew join articles, prepositions and verb prefixes to the front of a word.
 PROCLITICS = {
     0x6: "ال و وال ب بال ل لل ف فال ك كال ي ت ا ن س سي ست",
@@ -6188,41 +6834,57 @@ def _likeness(word: str, other: str) -> float:
     shared, (shorter, longer) = shared_prefix(word, other), sorted((len(word), len(other)))
     if any(map(str.isdigit, word)):  # a code is no form of another code
         return CONTAINS if shared == len(word) else 0.0
+    # There is a stemmer for English alone; elsewhere, an ending is taken to be two letters.
     is_inflected = not word.isascii() and shared >= max(3, longer - 2)
     if is_inflected or shared >= max(4, 0.7 * shorter, 0.5 * longer):
         return SAME_ROOT
-    return CONTAINS if shared == len(word) >= 4 else SAME_START if shared >= 5 else 0.0
+    if shared == len(word) and shared >= 4:
+        return CONTAINS
+    return SAME_START if shared >= 5 else 0.0
 
 
 def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict[str, float]:
+    """The words that have the same core behind any clitic, give or take an ending."""
     found: dict[str, float] = {}
-    for core in [word[len(c) :] for c in clitics if word.startswith(c) and len(word) - len(c) >= 3]:
-        for clitic in clitics:
-            for other in index.words_starting(clitic + core[:3]):
-                bare = other[len(clitic) :]
-                shared = shared_prefix(bare, core)
-                if len(core) - shared <= 2 and len(bare) - shared <= 3:
-                    found[other] = max(
-                        found.get(other, 0), SAME_STEM if bare == core else SAME_ROOT
-                    )
+    cores = [word[len(clitic) :] for clitic in clitics if word.startswith(clitic)]
+    for core, clitic in product(cores, clitics):
+        if len(core) < 3:
+            continue
+        for other in index.words_starting(clitic + core[:3]):
+            bare = other[len(clitic) :]
+            shared = shared_prefix(bare, core)
+            if len(core) - shared <= 2 and len(bare) - shared <= 3:
+                weight = SAME_STEM if bare == core else SAME_ROOT
+                found[other] = max(found.get(other, 0), weight)
     return found
 
 
 def _suffixed_relatives(index: Index, word: str) -> dict[str, float]:
-    stem = index.stems([word])[0] if word.isascii() else ""
-    start = word[: min(4, max(2, len(stem) - 1))] if stem else word[:3]
+    if not word.isascii():
+        return {other: _likeness(word, other) for other in index.words_starting(word[:3])}
+    [stem] = index.stems([word])
+    # A stem's last letter need not be in its forms: `policy` has the stem `polici`.
+    start = word[: min(4, max(2, len(stem) - 1))]
     found = {other: _likeness(word, other) for other in index.words_starting(start)}
-    forms = [x for x in found if stem and x.startswith(stem[:-1]) and len(x) <= 2 * len(stem) + 2]
-    found.update((form, SAME_STEM) for form, its in zip(forms, index.stems(forms)) if its == stem)
-    return {other: weight for other, weight in found.items() if weight or other == word}
+    likely = [x for x in found if x.startswith(stem[:-1]) and len(x) <= 2 * len(stem) + 2]
+    for other, its_stem in zip(likely, index.stems(likely)):
+        if its_stem == stem:
+            found[other] = SAME_STEM
+    return found
+
+
+def _unspaced_relatives(word: str) -> dict[str, float]:
+    if len(word) > 1:
+        return {word: 1.0}
+    if is_hangul(word):  # a syllable is likelier to be meant as a word than as the start of one
+        return {word: 1 - CONTAINS, word + "*": CONTAINS}
+    return {word + "*": 1.0}
 
 
 def relatives(index: Index, word: str) -> dict[str, float]:
     """The indexed words that count towards a query word. `x*` is every word that starts with x."""
     if is_unspaced(word):
-        if len(word) > 1:
-            return {word: 1.0}
-        return {word: 1 - CONTAINS, word + "*": CONTAINS} if is_hangul(word) else {word + "*": 1.0}
+        return _unspaced_relatives(word)
     if len(word) < 3 or word.isdigit():
         return dict.fromkeys(index.frequencies([word]), 1.0)
     if "\u05d0" <= word < "\u0700":
@@ -6231,8 +6893,8 @@ def relatives(index: Index, word: str) -> dict[str, float]:
         found = _suffixed_relatives(index, word)
     if word in found:
         found[word] = 1.0
-    counts = index.frequencies(found)
-    best = sorted(found, key=lambda other: (-found[other], -counts[other], other))
+    counts = index.frequencies(other for other in found if found[other])
+    best = sorted(counts, key=lambda other: (-found[other], -counts[other], other))
     return {other: found[other] for other in best[:MAX_RELATIVES]}
 
 
@@ -6240,33 +6902,43 @@ def is_hangul(word: str) -> bool:
     return "\uac00" <= word < "\ud7a4"
 
 
-def _respelling(index: Index, word: str, has_relatives: bool) -> str:
-    """The likeliest word that an absent one is a slip for, or two words that lack their space."""
-    if len(word) >= 5 and word.isalpha():
-        ends = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
-        near = index.words_containing(ends, len(word) - 1, len(word) + 1)
-        slips = [other for other in sorted(near) if one_edit_apart(word, other)]
-        if slips:
-            return max(slips, key=near.__getitem__)
-    splits = [(word[:at], word[at:]) for at in range(3, len(word) - 2)] if not has_relatives else []
+def _without_typo(index: Index, word: str) -> str:
+    """The commonest indexed word that is one slip away."""
+    if len(word) < SHORTEST_TYPO or not word.isalpha():
+        return ""
+    halves = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
+    near = index.words_containing(halves, len(word) - 1, len(word) + 1)
+    slips = [other for other in sorted(near) if one_edit_apart(word, other)]
+    return max(slips, key=near.__getitem__, default="")
+
+
+def _two_words(index: Index, word: str) -> Sequence[str]:
+    """The two indexed words that lack their space, if there are such."""
+    splits = [(word[:at], word[at:]) for at in range(3, len(word) - 2)]
     counts = index.frequencies(chain.from_iterable(splits))
-    sound = [split for split in splits if all(part in counts for part in split)]
-    return (
-        " ".join(max(sound, key=lambda split: min(map(counts.__getitem__, split)))) if sound else ""
-    )
+    sound = [split for split in splits if split[0] in counts and split[1] in counts]
+    return max(sound, key=lambda split: min(map(counts.__getitem__, split)), default=())
+
+
+def _retyped_as_hangul(index: Index, typed: str) -> str:
+    if len(typed) < 4 or index.frequencies([typed.lower()]):
+        return ""
+    hangul = other_keyboard(typed)
+    is_present = len(hangul) > 1 and index.frequencies([hangul[:2]])
+    return hangul if is_present and not index.words_starting(typed.lower()) else ""
 
 
 def _retyped(index: Index, typed: str) -> str:
     """A word typed in the wrong keyboard mode, if it is absent and what it would be is not."""
-    if typed.isascii():
-        is_absent = len(typed) >= 4 and not index.frequencies([typed.lower()])
-        other = other_keyboard(typed) if is_absent else ""
-        is_present = len(other) > 1 and index.frequencies([other[:2]])
-        return other if is_present and not index.words_starting(typed.lower()) else ""
-    other = other_keyboard(typed).lower()
-    if len(typed) < 2 or len(other) < 3 or not index.frequencies([other]):
+    if not typed.isalpha():
         return ""
-    return "" if all(map(is_hangul, typed)) and index.frequencies([typed[:2]]) else other
+    if typed.isascii():
+        return _retyped_as_hangul(index, typed)
+    keys = other_keyboard(typed).lower()
+    if len(typed) < 2 or len(keys) < 3 or not index.frequencies([keys]):
+        return ""
+    is_korean = all(map(is_hangul, typed)) and index.frequencies([typed[:2]])
+    return "" if is_korean else keys
 
 
 class Sought(Record):
@@ -6274,169 +6946,154 @@ class Sought(Record):
 
     word: str
     family: dict[str, float]
-    weight: float
+    weight: float = 1.0
     is_main: bool = True  # false for a lone character that only adds to the score
 
 
-def _sought_unspaced(index: Index, run: str) -> list[Sought]:
-    pairs = words_of_run(run)[:-1] or [run]
-    weights = [
-        WORD_ENDING if is_hangul(run) and 0 < at == len(pairs) - 1 else 1.0
-        for at in range(len(pairs))
-    ]
-    lone = (
-        ""
-        if len(run) == 1
-        else run[0]
-        if is_hangul(run)
-        else [char for char in run if char >= "\u3400"]
-    )
-    sought = [
-        Sought(pair, relatives(index, pair), weight, True) for pair, weight in zip(pairs, weights)
-    ]
-    return sought + [Sought(char, relatives(index, char), LONE_CHARACTER, False) for char in lone]
+class Reading(Record):
+    """How a part of the query is understood."""
+
+    sought: list[Sought]
+    text: str  # as it is searched
+    is_repaired: bool = False
 
 
-def _sought_word(index: Index, word: str, may_repair: bool) -> tuple[list[Sought], str]:
+def _read_unspaced(index: Index, run: str) -> Reading:
+    if len(run) == 1:
+        return Reading([Sought(run, relatives(index, run))], run)
+    sought = [Sought(pair, relatives(index, pair)) for pair in words_of_run(run)[:-1]]
+    lone = [char for char in run if char >= "\u3400"]
+    if is_hangul(run):
+        lone = [run[0]]
+        if len(sought) > 1:
+            sought[-1] = sought[-1]._replace(weight=WORD_ENDING)
+    sought += [Sought(char, relatives(index, char), LONE_CHARACTER, False) for char in lone]
+    return Reading(sought, run)
+
+
+def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
     family = relatives(index, word)
     if not may_repair or max(family.values(), default=0) >= SAME_STEM:
-        return [Sought(word, family, 1.0, True)], ""
-    repair = _respelling(index, word, bool(family))
-    if " " in repair:
-        return [Sought(part, relatives(index, part), 0.7, True) for part in repair.split()], repair
-    if repair:
-        return [Sought(repair, {**family, **relatives(index, repair)}, 1.0, True)], repair
+        return Reading([Sought(word, family)], word)
+    meant = _without_typo(index, word)
+    if meant:
+        return Reading([Sought(meant, {**family, **relatives(index, meant)})], meant, True)
+    parts = () if family else _two_words(index, word)
+    if parts:
+        sought = [Sought(part, relatives(index, part), SPLIT_WORD) for part in parts]
+        return Reading(sought, " ".join(parts), True)
     if len(word) >= 2 and not any(other.startswith(word) for other in family):
+        # Last, it may be a part of longer words, as 1.x takes every query word to be.
         inside = index.words_containing([word]) if len(word) > 2 else index.words_starting(word)
         family.update(dict.fromkeys(_commonest(inside), SAME_ROOT))
-    return [Sought(word, family, 1.0, True)], ""
+    return Reading([Sought(word, family)], word)
 
 
 def _commonest(counts: dict[str, int]) -> list[str]:
     return sorted(counts, key=lambda word: (-counts[word], word))[:MAX_RELATIVES]
 
 
-def _version_start(index: Index, number: str) -> Sought:
+def _read_version_start(index: Index, number: str) -> Reading:
     """The first number of a version, which may be joined to a name: v1.2, python3.11."""
-    named = index.words_containing([number])
     named = {
-        word: named[word]
-        for word in named
+        word: count
+        for word, count in index.words_containing([number]).items()
         if word.endswith(number) and word[: -len(number)].isalpha()
     }
-    return Sought(
-        number, {**relatives(index, number), **dict.fromkeys(_commonest(named), SAME_STEM)}, 1.0
-    )
+    family = {**relatives(index, number), **dict.fromkeys(_commonest(named), SAME_STEM)}
+    return Reading([Sought(number, family)], number)
 
 
-def sought_words(index: Index, keyword: Keyword, may_repair: bool) -> tuple[list[Sought], str]:
-    """The words to search for a keyword, and how it was respelled, if it was."""
+def _read_run(index: Index, run: str, may_repair: bool) -> list[Reading]:
+    if is_unspaced(run):
+        return [_read_unspaced(index, run)]
+    whole, *parts = words_of_run(run)
+    words = parts if parts and not index.frequencies([whole]) else [whole]
+    readings = []
+    for word in words:
+        reading = _read_word(index, word, may_repair)
+        # `C` is a name, but `a`, `I` and the `s` of `it's` count only if there is nothing else.
+        if len(word) == 1 and word.isalpha() and (not run.isupper() or run == "I"):
+            reading = Reading([Sought(word, reading.sought[0].family, 0.0, False)], word)
+        readings.append(reading)
+    return readings
+
+
+def read_keyword(index: Index, keyword: Keyword, may_repair: bool) -> Reading:
     typed = composed(keyword.text).strip("?!.,")
-    retyped = _retyped(index, typed) if may_repair and typed.isalpha() else ""
-    sought, shown, is_repaired = [], [], bool(retyped)
+    retyped = _retyped(index, typed) if may_repair else ""
+    readings: list[Reading] = []
     for run in runs_of(retyped or keyword.text):
-        words = words_of_run(run)
-        if is_unspaced(run):
-            sought += _sought_unspaced(index, run)
-            shown.append(run)
-            continue
-        for word in words[:1] if len(words) < 2 or index.frequencies(words[:1]) else words[1:]:
-            found, repair = _sought_word(index, word, may_repair)
-            if len(word) == 1 and word.isalpha() and (not run.isupper() or run == "I"):
-                found = [entry._replace(is_main=False, weight=0.0) for entry in found]
-            elif not sought and word.isdigit() and typed.startswith(word + "."):
-                found = [_version_start(index, word)]
-            sought += found
-            shown.append(repair or word)
-            is_repaired = is_repaired or bool(repair)
-    return sought, " ".join(shown) if is_repaired else ""
+        if not readings and run.isdigit() and typed.startswith(run + "."):
+            readings.append(_read_version_start(index, run))
+        else:
+            readings += _read_run(index, run, may_repair)
+    return Reading(
+        sought=[sought for reading in readings for sought in reading.sought],
+        text=" ".join(reading.text for reading in readings),
+        is_repaired=bool(retyped) or any(reading.is_repaired for reading in readings),
+    )
 
 
 # ---- Scoring -------------------------------------------------------------------------------------
 
-SATURATION, LENGTH_DISCOUNT = 2.0, 0.85  # BM25's k1 and b
-FIELD_WEIGHTS = {NAMES: 3.0, HEADINGS: 1.5, LABELS: 0.5}  # against one use in the text
-COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a long query
-RERANKED = 40
-PASSAGE_WORDS = 80
+# A term's weight
+RARITY_POWER = 0.8  # under 1, so that one odd word of a question does not outweigh all the others
+BURST_POWER = 0.5  # favours a word that comes in bursts, as subjects do and function words do not
+FULL_WORD_LETTERS = 6  # a shorter word is likelier to be a function word, even if it is rare here
+SHORT_WORD_POWER = 0.75  # how steep that discount is: three letters count 0.6
+# The document
+SATURATION = 2.0  # BM25's k1: at this many uses, a term has half of what it can give
+LENGTH_DISCOUNT = 0.85  # BM25's b: how far a long text must have more uses to score the same
+NAME_WEIGHT = 3.0  # a word in the file's name, title or aliases, against one use in the text
+HEADING_WEIGHT = 1.5  # the same, for headings, tags and folders
+LABEL_WEIGHT = 0.5  # the same, for the alt texts of an image
+NEAR_WORDS = 4  # how far apart two neighbours of the query may stand in the text
+NEAR_WEIGHT = 0.3  # what they then add, as a share of the lighter one's weight
+JOINED_WEIGHT = 1.5  # the same for the parts of an identifier, which must follow one another
+# The passage
+RERANKED = 40  # files; a right answer is seldom lower by BM25, and each costs a look at its words
+PASSAGE_WORDS = 80  # about a paragraph
+PASSAGE_WEIGHT = 1.0  # against the document
 PASSAGE_LUCK = 0.12  # the longer a document, the likelier that some passage matches by chance
-NEAR_WORDS, NEAR_WEIGHT = 4, 0.3  # for neighbours in the query that stay neighbours in the text
-JOINED_WEIGHT = 1.5  # the same, for the parts of an identifier
-FEEDBACK_FILES, FEEDBACK_WORDS, FEEDBACK_WEIGHT = 4, 12, 0.3
+PASSAGE_BASE = 200  # words; under about this length, luck makes little difference
+# Feedback: the words that the best passages share are often what the question meant
+FEEDBACK_FILES = 4  # whose passages are compared
+FEEDBACK_POWER = 4  # a file's say falls steeply with its score
 FEEDBACK_SHARE = 0.15  # of the files: a word in more is no feedback
-SHORT_QUERY_TERMS = 3
+FEEDBACK_WORDS = 12
+FEEDBACK_WEIGHT = 0.3  # of the best such word, against a word of the query
+# The query
+SHORT_QUERY_TERMS = (
+    3  # up to here a query is keywords, and all are wanted; beyond, it is a question
+)
+COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a question
+# A question is weak if its best passage's share of its weight, times the best file's lead over the
+# fifth, is under this. Most questions that then miss are under it, and about a third of the rest.
 WEAK_CONFIDENCE = 0.21
-
-
-class Term:
-    """A word's family, with where it occurs and how much it tells."""
-
-    def __init__(self, corpus: Corpus, sought: Sought) -> None:
-        self.word, self.family = sought.word, sought.family
-        self.postings = [(corpus.postings(word), weight) for word, weight in sought.family.items()]
-        self.counts: dict[int, float] = {}  # by file: its uses, weighted by field and length
-        self.named: dict[int, float] = {}  # the files that have it in their name
-        self.weight = sought.weight * self._count(corpus)
-        self._places: dict[int, list[tuple[int, float]]] = {}
-
-    def _count(self, corpus: Corpus) -> float:
-        """Fill in the counts, and return the term's weight."""
-        counts, lengths, slope = self.counts, corpus.lengths, LENGTH_DISCOUNT / corpus.mean_length
-        files = uses = 0.0
-        for postings, weight in self.postings:  # the closest relative comes first
-            known = len(counts)
-            for row, count in Counter(postings.rows).items():
-                file, field = divmod(row, FIELDS)
-                if field == BODY:
-                    value = weight * count / (1 - LENGTH_DISCOUNT + slope * lengths[file])
-                else:
-                    value = weight * FIELD_WEIGHTS[field] * min(count, 1 if field == NAMES else 2)
-                    if field == NAMES:
-                        self.named.setdefault(file, weight)
-                counts[file] = counts.get(file, 0.0) + value
-            files += weight * (len(counts) - known)
-            uses += weight * len(postings.rows)
-        return term_weight(self.word, files, uses, corpus.size)
-
-    @cached_property
-    def holders(self) -> Collection[int]:
-        """The files that have the word itself, and not merely one that begins like it."""
-        word, rows = self.word, []
-        for other, (postings, weight) in zip(self.family, self.postings):
-            is_form = weight >= (SAME_STEM if word.isascii() else SAME_ROOT)
-            if is_form or word in other or (word.startswith(other) and weight >= SAME_ROOT):
-                rows.append(postings.rows)
-        if len(rows) == len(self.postings):
-            return self.counts
-        return {row // FIELDS for row in set(chain.from_iterable(rows))}
-
-    def places(self, file: int) -> list[tuple[int, float]]:
-        """Each offset in a file's text at which the family occurs, with its weight."""
-        if file not in self._places:
-            row, found = file * FIELDS + BODY, []
-            for (rows, offsets), weight in self.postings if file in self.counts else ():
-                found += [
-                    (at, weight) for at in offsets[bisect_left(rows, row) : bisect_right(rows, row)]
-                ]
-            self._places[file] = sorted(found)
-        return self._places[file]
+LEAD_PLACE = 5
+UNRIVALLED_LEAD = 0.6  # where there is no fifth
 
 
 def term_weight(word: str, files: float, uses: float, total: int) -> float:
-    """Inverse document frequency, and two more signs that a word is not a mere function word.
+    """Inverse document frequency, and two more signs that a word is not a mere function word."""
+    weight: float = math.log(1 + (total - files + 0.5) / (files + 0.5)) ** RARITY_POWER
+    if files:
+        by_chance = total * (1 - math.exp(-uses / total))  # the files that so many uses would reach
+        weight *= (1 + math.log(max(1.0, by_chance / files))) ** BURST_POWER
+    if word.isalpha() and not is_unspaced(word):
+        weight *= min(1.0, len(word) / FULL_WORD_LETTERS) ** SHORT_WORD_POWER
+    return weight
 
-    A word of substance comes in bursts, in fewer files than chance would put it; and it is long.
-    """
-    rarity = math.log(1 + (total - files + 0.5) / (files + 0.5)) ** 0.8
-    by_chance = total * (1 - math.exp(-uses / total))
-    burst = math.sqrt(1 + math.log(max(1.0, by_chance / files))) if files else 1.0
-    length = min(1.0, len(word) / 6) ** 0.75 if word.isalpha() and not is_unspaced(word) else 1.0
-    return float(rarity * burst * length)
+
+def saturated(uses: float) -> float:
+    """BM25's curve: one use gives 1, and each further one adds less."""
+    return (SATURATION + 1) * uses / (uses + SATURATION)
 
 
-def saturated(count: float) -> float:
-    """BM25's curve: each further use of a word adds less."""
-    return (SATURATION + 1) * count / (count + SATURATION)
+def passage_saturated(uses: float) -> float:
+    """A flatter one, since within a passage more terms matter more than more uses of one."""
+    return 2 * uses / (uses + 1)
 
 
 class Corpus:
@@ -6444,12 +7101,12 @@ class Corpus:
 
     def __init__(self, index: Index) -> None:
         self.index, self.size, self.lengths = index, max(1, index.file_count()), index.word_counts()
-        self.mean_length = max(1.0, sum(self.lengths) / self.size)
+        self._mean_length = max(1.0, sum(self.lengths) / self.size)
         self.postings = lru_cache(maxsize=None)(index.postings)
         self._terms: dict[tuple[str, float], Term] = {}
 
     def length_factor(self, file: int) -> float:
-        return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self.mean_length
+        return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self._mean_length
 
     def term(self, sought: Sought) -> Term:
         key = sought.word, sought.weight
@@ -6464,13 +7121,74 @@ class Corpus:
         return sorted(paths, key=lambda file: (-scores[file], paths[file]))[: count or None]
 
 
+class Term:
+    """A word's family, with where it occurs and how much it tells."""
+
+    def __init__(self, corpus: Corpus, sought: Sought) -> None:
+        self.word, self.family = sought.word, sought.family
+        self.postings = [(corpus.postings(word), weight) for word, weight in sought.family.items()]
+        self.uses: dict[int, float] = {}  # by file, weighted by field and length
+        self.named: dict[int, float] = {}  # the files that have it in their name
+        self._places: dict[int, list[tuple[int, float]]] = {}
+        files = occurrences = 0.0
+        for postings, closeness in self.postings:  # the closest relative comes first
+            known = len(self.uses)
+            self._add_uses(corpus, postings, closeness)
+            files += closeness * (len(self.uses) - known)
+            occurrences += closeness * len(postings.rows)
+        self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.size)
+
+    def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> None:
+        uses = self.uses
+        for row, count in Counter(postings.rows).items():
+            file, field = divmod(row, FIELDS)
+            if field == BODY:
+                value = count / corpus.length_factor(file)
+            elif field == NAMES:  # a title mostly repeats the name, so once is enough
+                value = NAME_WEIGHT
+                self.named.setdefault(file, closeness)
+            else:
+                value = min(count, 2) * (HEADING_WEIGHT if field == HEADINGS else LABEL_WEIGHT)
+            uses[file] = uses.get(file, 0.0) + closeness * value
+
+    def _is_itself(self, other: str, closeness: float) -> bool:
+        """Whether a relative is a form of the word or holds it, and not just begins like it."""
+        is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
+        is_root = closeness >= SAME_ROOT and self.word.startswith(other)
+        return is_form or is_root or self.word in other
+
+    @cached_property
+    def holders(self) -> Collection[int]:
+        """The files that have the word itself."""
+        rows = [
+            postings.rows
+            for other, (postings, closeness) in zip(self.family, self.postings)
+            if self._is_itself(other, closeness)
+        ]
+        if len(rows) == len(self.postings):
+            return self.uses
+        return {row // FIELDS for row in set(chain.from_iterable(rows))}
+
+    def places(self, file: int) -> Places:
+        """Each offset in a file's text at which the family occurs, with its closeness."""
+        if file not in self.uses:
+            return ()
+        if file not in self._places:
+            row, found = file * FIELDS + BODY, []
+            for (rows, offsets), closeness in self.postings:
+                own = offsets[bisect_left(rows, row) : bisect_right(rows, row)]
+                found += [(at, closeness) for at in own]
+            self._places[file] = sorted(found)
+        return self._places[file]
+
+
 class Match(Record):
     """A keyword, and the files that have it."""
 
     keyword: Keyword
     terms: list[Term]  # none if it is too common to search for
     files: Collection[int]
-    df: int
+    df: int  # how many files have it as it was typed
     repaired: str
 
 
@@ -6479,173 +7197,247 @@ def _rarest_keywords(index: Index, keywords: Sequence[Keyword]) -> Sequence[Keyw
         return keywords
     words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
     counts = index.frequencies(set(chain.from_iterable(words.values())))
-    rarity = {
-        keyword: min(counts.get(word, math.inf) for word in words[keyword]) for keyword in words
-    }
-    return sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
+
+    def rarity(keyword: Keyword) -> float:
+        return min(counts.get(word, math.inf) for word in words[keyword])
+
+    return sorted(keywords, key=rarity)[:MAX_QUERY_TERMS]
 
 
-def _worth_searching(
-    sought: Sequence[Sought], counts: dict[str, int], size: int
-) -> dict[str, Sought]:
+def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Sought]:
     """The words of a query without those that most files have, unless there are no others."""
-    is_long = len(sought) > SHORT_QUERY_TERMS
-    limit = max(COMMON_FILES, COMMON_SHARE * size) if is_long else math.inf
-    wanted = [entry for entry in sought if entry.weight and counts.get(entry.word, 0) <= limit]
+    wanted = [entry for entry in sought if entry.weight]
+    if len(sought) > SHORT_QUERY_TERMS:
+        counts = corpus.index.frequencies(entry.word for entry in wanted)
+        limit = max(COMMON_FILES, COMMON_SHARE * corpus.size)
+        wanted = [entry for entry in wanted if counts.get(entry.word, 0) <= limit]
     if not any(entry.family for entry in wanted):
-        wanted += [entry._replace(weight=1.0, is_main=True) for entry in sought if entry.family]
+        wanted += [Sought(entry.word, entry.family) for entry in sought if entry.family]
     chosen: dict[str, Sought] = {}
     for entry in sorted(wanted, key=lambda entry: -entry.weight)[: 4 * MAX_QUERY_TERMS]:
         chosen.setdefault(entry.word, entry)
     return chosen
 
 
+def _having(terms: Sequence[Term]) -> Collection[int]:
+    """The files that have a keyword: all of its words, or a good share of its character pairs."""
+    if len(terms) == 1:
+        return terms[0].holders
+    enough: float = len(terms)
+    if any(is_unspaced(term.word) for term in terms):  # a long run is several words, in any order
+        enough = min(len(terms) / 2, 2 + len(terms) / 8)
+    counts = Counter(chain.from_iterable(term.holders for term in terms))
+    return {file for file, count in counts.items() if count >= enough}
+
+
+def _match(index: Index, keyword: Keyword, reading: Reading, terms: list[Term]) -> Match | None:
+    """None for a keyword with nothing in it to search for."""
+    repaired = reading.text if reading.is_repaired else ""
+    if keyword.is_phrase:
+        files: Collection[int] = files_with_phrase(index, keyword.text)
+    elif terms:
+        files = _having(terms)
+    elif any(entry.weight for entry in reading.sought):
+        words = [entry.word for entry in reading.sought]
+        df = min(map(index.frequencies(words).get, words, repeat(0)))
+        return Match(keyword, [], (), df, repaired)
+    else:
+        return None
+    return Match(keyword, terms, files, 0 if repaired else len(files), repaired)
+
+
 def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
     """All the terms to score by, and what each keyword matches."""
-    index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2
-    keywords = _rarest_keywords(index, keywords)
-    found = [sought_words(index, each, may_repair and not each.is_phrase) for each in keywords]
-    everything = [entry for sought, _ in found for entry in sought]
-    counts = index.frequencies(entry.word for entry in everything)
-    chosen = _worth_searching(everything, counts, corpus.size)
+    index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2  # not in a pasted text
+    readings = {
+        keyword: read_keyword(index, keyword, may_repair and not keyword.is_phrase)
+        for keyword in _rarest_keywords(index, keywords)
+    }
+    chosen = _worth_searching(corpus, [x for each in readings.values() for x in each.sought])
     matches = []
-    for keyword, (sought, repaired) in zip(keywords, found):
-        kept = [chosen[entry.word] for entry in sought if entry.word in chosen]
+    for keyword, reading in readings.items():
+        kept = [chosen[entry.word] for entry in reading.sought if entry.word in chosen]
         terms = [corpus.term(entry) for entry in kept if entry.is_main]
-        if terms or keyword.is_phrase:
-            files = files_with_phrase(index, keyword.text) if keyword.is_phrase else _having(terms)
-            matches.append(Match(keyword, terms, files, 0 if repaired else len(files), repaired))
-        elif any(entry.weight for entry in sought):
-            df = min(counts.get(entry.word, 0) for entry in sought)
-            matches.append(Match(keyword, [], (), df, repaired))
-    return list(map(corpus.term, chosen.values())), matches
+        matches.append(_match(index, keyword, reading, terms))
+    return list(map(corpus.term, chosen.values())), list(filter(None, matches))
 
 
-class Passage(Record):
+class Pair(Record):
+    """Two terms that follow one another in the query."""
+
+    first: Term
+    second: Term
+    gaps: Sequence[int]  # how many words after the first the second may stand
+    worth: float
+
+    def places(self, file: int) -> list[int]:
+        """Where the first has the second near it."""
+        firsts = self.first.places(file)
+        if not firsts:
+            return []
+        starts = {at - gap for at, _ in self.second.places(file) for gap in self.gaps}
+        return [at for at, _ in firsts if at in starts]
+
+
+def _pairs(matches: Iterable[Match]) -> list[Pair]:
+    sequence = [(term, match) for match in matches for term in match.terms]
+    pairs = []
+    for (first, match), (second, other) in zip(sequence, sequence[1:]):
+        if first is second:
+            continue
+        weight = min(first.weight, second.weight)
+        if match is other and not is_unspaced(first.word):
+            pairs.append(Pair(first, second, [1], JOINED_WEIGHT * weight))
+        else:
+            gaps = [-1, *range(1, NEAR_WORDS + 1)]
+            pairs.append(Pair(first, second, gaps, NEAR_WEIGHT * weight))
+    return pairs
+
+
+class Window(Record):
+    """A file's best stretch of PASSAGE_WORDS words."""
+
     score: float
     start: int  # an offset in the file's words
+
+
+class TermUse(Record):
+    weight: float
+    uses: float
+
+
+class Explanation(Record):
+    document: float
+    passage: float
+    feedback: float
+    terms: dict[str, TermUse]
 
 
 class Phrasing:
     """One wording of a question, scored against every file."""
 
-    def __init__(self, corpus: Corpus, query: Query) -> None:
+    def __init__(self, corpus: Corpus, query: Query, is_alone: bool) -> None:
         self.corpus, self.query = corpus, query
         self.terms, self.matches = match_keywords(corpus, query.keywords)
-        self.allowed = allowed_files(corpus.index, query.filters)
-        phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
-        if phrases:
-            having = set.intersection(*phrases) or set.union(*phrases)
-            self.allowed = having if self.allowed is None else self.allowed & having
-        self.documents = self._score_documents()  # BM25, by file
-        self.passages: dict[int, Passage] = {}
+        self._searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
+        self.allowed = self._allowed_files()
+        # The parts of the score, by file.
+        self.documents = self._bm25()
+        self.windows: dict[int, Window] = {}
         self.feedback: dict[int, float] = {}
-        for file in corpus.best(self.documents, RERANKED) if self.terms else ():
-            self.passages[file] = self._best_passage(file)
+        if self.terms:
+            self._rerank()
+        self.scores = self._combined()
+        if is_alone and len(self.terms) > 1:  # rewrites are better than feedback
+            self.feedback = self._feedback()
+            self.scores = self._combined()
 
-    def _score_documents(self) -> dict[int, float]:
+    def _allowed_files(self) -> set[int] | None:
+        """By the filters; and by the phrases, as far as any file has them."""
+        allowed = allowed_files(self.corpus.index, self.query.filters)
+        phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
+        if not phrases:
+            return allowed
+        having = set.intersection(*phrases) or set.union(*phrases)
+        return having if allowed is None else allowed & having
+
+    def _bm25(self) -> dict[int, float]:
         scores: dict[int, float] = {}
         for term in self.terms:
-            peak = term.weight * (SATURATION + 1)
-            for file, count in term.counts.items():
-                scores[file] = scores.get(file, 0.0) + peak * count / (count + SATURATION)
-        if self.allowed is None or (
-            self.query.keywords and not self.terms and not any(m.files for m in self.matches)
-        ):
+            for file, uses in term.uses.items():
+                scores[file] = scores.get(file, 0.0) + term.weight * saturated(uses)
+        if self.allowed is None:
             return scores
-        return {
-            file: scores.get(file, 1.0) for file in self.allowed if file in scores or not self.terms
-        }
+        if self.terms:
+            return {file: scores[file] for file in self.allowed.intersection(scores)}
+        # Only filters, or a phrase without words: all that pass are equal.
+        is_found = not self.query.keywords or any(match.files for match in self.matches)
+        return dict.fromkeys(self.allowed, 1.0) if is_found else {}
 
-    @cached_property
-    def _neighbours(self) -> list[tuple[Term, Term, int, float]]:
-        """Each two terms that follow one another, how far apart they may be, and their worth."""
-        sequence = [(term, match) for match in self.matches for term in match.terms]
-        pairs = []
-        for (first, match), (second, other) in zip(sequence, sequence[1:]):
-            is_joined = match is other and not is_unspaced(first.word)
-            reach, weight = (1, JOINED_WEIGHT) if is_joined else (NEAR_WORDS, NEAR_WEIGHT)
-            if first is not second:
-                pairs.append((first, second, reach, weight * min(first.weight, second.weight)))
-        return pairs
+    def _rerank(self) -> None:
+        """Look at where the words stand in the best files."""
+        pairs = _pairs(self.matches)
+        for file in self.corpus.best(self.documents, RERANKED):
+            together = [(pair.worth, pair.places(file)) for pair in pairs]
+            self.documents[file] += sum(worth * saturated(len(at)) for worth, at in together)
+            self.windows[file] = self._best_window(file, together)
 
-    def _best_passage(self, file: int) -> Passage:
-        """Passages overlap by half. Neighbouring terms also add to the document's score."""
+    def _best_window(self, file: int, together: Iterable[tuple[float, list[int]]]) -> Window:
+        """Windows overlap by half, so each word is in two."""
         step = PASSAGE_WORDS // 2
-        scores: dict[int, float] = defaultdict(float)
-        floor = 0.0  # what the file's name gives to every passage
+        gains: dict[int, float] = defaultdict(float)
+        by_name = 0.0  # what every window has, from the file's name
         for term in self.terms:
-            counts: dict[int, float] = defaultdict(float)
-            for at, weight in term.places(file):
-                counts[at // step] += weight
-                counts[at // step - 1] += weight
+            uses: dict[int, float] = defaultdict(float)
+            for at, closeness in term.places(file):
+                uses[at // step] += closeness
+                uses[at // step - 1] += closeness
             named = term.named.get(file, 0.0)
-            base = 2 * term.weight * named / (named + 1)
-            floor += base
-            for passage, count in counts.items():
-                scores[passage] += 2 * term.weight * (count + named) / (count + named + 1) - base
-        for first, second, reach, worth in self._neighbours:
-            near = _followed_by(first.places(file), second.places(file), reach)
-            self.documents[file] += worth * saturated(len(near))
-            for passage in {at // step - back for at in near for back in (0, 1)}:
-                scores[passage] += worth
-        best = max(scores, key=scores.__getitem__, default=0)
-        return Passage(floor + scores[best], max(0, best * step))
+            base = term.weight * passage_saturated(named)
+            by_name += base
+            for window, count in uses.items():
+                gains[window] += term.weight * passage_saturated(count + named) - base
+        for worth, places in together:
+            for window in {at // step - back for at in places for back in (0, 1)}:
+                gains[window] += worth
+        best = max(gains, key=gains.__getitem__, default=0)
+        return Window(by_name + gains[best], max(0, best * step))
 
-    @cached_property
-    def scores(self) -> dict[int, float]:
-        """Each file's score as a document and by its best passage, each scaled to its maximum."""
-        documents = {
-            **self.documents,
-            **{file: self.documents[file] + gain for file, gain in self.feedback.items()},
-        }
+    def _combined(self) -> dict[int, float]:
+        """Each file's score, from 0 to 1."""
+        documents = dict(self.documents)
+        for file, gain in self.feedback.items():
+            documents[file] += gain
         passages = {
-            file: p.score / (200 + self.corpus.lengths[file]) ** PASSAGE_LUCK
-            for file, p in self.passages.items()
+            file: window.score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
+            for file, window in self.windows.items()
         }
-        top, top_passage = (
-            2 * max(documents.values(), default=1),
-            2 * max(passages.values(), default=0) or 1,
-        )
-        scores = {file: score / top for file, score in documents.items()}
+        whole = 1 + PASSAGE_WEIGHT
+        best = max(documents.values(), default=0) * whole or 1
+        best_passage = max(passages.values(), default=0) * whole or 1
+        scores = {file: score / best for file, score in documents.items()}
         for file, score in passages.items():
-            scores[file] += score / top_passage
+            scores[file] += PASSAGE_WEIGHT * score / best_passage
         return scores
+
+    def _best(self, count: int) -> list[int]:
+        return self.corpus.best({file: self.scores[file] for file in self.windows}, count)
 
     def _shared_words(self) -> dict[str, float]:
         """The words, besides the query's, that the best passages share, with their support."""
-        index, scores = self.corpus.index, self.scores
-        best = self.corpus.best({file: scores[file] for file in self.passages}, FEEDBACK_FILES)
+        index = self.corpus.index
         support: dict[str, list[float]] = defaultdict(list)
-        for file in index.files_by_id(best).values():
-            start = max(0, self.passages[file.id].start - PASSAGE_WORDS // 2)
+        for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
+            start = max(0, self.windows[file.id].start - PASSAGE_WORDS // 2)
             words = words_between(index.load(file), start, start + 2 * PASSAGE_WORDS)
+            say = self.scores[file.id] ** FEEDBACK_POWER
             for word, count in Counter(words).items():
-                support[word].append(scores[file.id] ** 4 * count / (count + 1))
-        asked = {word for term in self.terms for word in term.family}
-        shared = (word for word in support if len(support[word]) > 1 and len(word) > 1)
-        return {word: math.fsum(support[word]) for word in shared if word not in asked}
+                support[word].append(say * passage_saturated(count))
+        for term in self.terms:
+            for word in term.family:
+                support.pop(word, None)
+        return {
+            word: math.fsum(says)
+            for word, says in support.items()
+            if len(says) > 1 and len(word) > 1
+        }
 
-    def add_feedback(self) -> None:
-        """Favour the files that have the rare words which the best passages share."""
+    def _feedback(self) -> dict[int, float]:
+        """What each file gains for having the rare words that the best passages share."""
         corpus, support = self.corpus, self._shared_words()
         counts = corpus.index.frequencies(support)
         rare = [word for word in counts if counts[word] < FEEDBACK_SHARE * corpus.size]
         worth = {word: support[word] * math.log(corpus.size / counts[word]) for word in rare}
         best = sorted(worth, key=lambda word: (-worth[word], word))[:FEEDBACK_WORDS]
+        gains: dict[int, float] = defaultdict(float)
         for word in best:
             rows = corpus.postings(word).rows
             weight = term_weight(word, counts[word], len(rows), corpus.size)
             weight *= FEEDBACK_WEIGHT * worth[word] / worth[best[0]]
-            for file in self.passages:
+            for file in self.windows:
                 uses = bisect_left(rows, (file + 1) * FIELDS) - bisect_left(rows, file * FIELDS)
-                gain = weight * saturated(uses / corpus.length_factor(file))
-                self.feedback[file] = self.feedback.get(file, 0.0) + gain
-        del self.scores
-
-    @cached_property
-    def _searched(self) -> list[Match]:
-        return [match for match in self.matches if match.terms or match.keyword.is_phrase]
+                gains[file] += weight * saturated(uses / corpus.length_factor(file))
+        return gains
 
     def coverage(self, file: int) -> tuple[int, int]:
         """How many of the keywords that were searched for a file has, and how many there are."""
@@ -6663,50 +7455,31 @@ class Phrasing:
     @cached_property
     def is_weak(self) -> bool:
         """Whether the best passage has little of the query, or hardly stands out from the rest."""
-        scores = self.scores
-        if not scores or not self.terms:
-            return not scores
-        ranked = self.corpus.best({file: scores[file] for file in self.passages}, 5)
-        main = [term for match in self.matches for term in match.terms]
-        if len(main) <= SHORT_QUERY_TERMS:
+        if not self.scores:
+            return True
+        if not self.terms:
+            return False
+        ranked = self._best(LEAD_PLACE)
+        if sum(len(match.terms) for match in self.matches) <= SHORT_QUERY_TERMS:
             found, keywords = self.coverage(ranked[0])
             return found < keywords
-        share = self.passages[ranked[0]].score / sum(term.weight for term in self.terms)
-        lead = 1 - scores[ranked[4]] / scores[ranked[0]] if len(ranked) == 5 else 0.6
+        share = self.windows[ranked[0]].score / sum(term.weight for term in self.terms)
+        lead = UNRIVALLED_LEAD
+        if len(ranked) == LEAD_PLACE:
+            lead = 1 - self.scores[ranked[-1]] / self.scores[ranked[0]]
         return share * lead < WEAK_CONFIDENCE
 
-    def explanation(self, file: int) -> Json:
-        terms = {
-            term.word: {"weight": round(term.weight, 2), "uses": round(term.counts[file], 2)}
-            for term in self.terms
-            if file in term.counts
-        }
-        return {
-            "document": round(self.documents.get(file, 0.0), 2),
-            "passage": round(self.passages.get(file, Passage(0.0, 0)).score, 2),
-            "feedback": round(self.feedback.get(file, 0.0), 2),
-            "terms": terms,
-        }
-
-
-def _followed_by(first: Places, second: Places, reach: int) -> list[int]:
-    """Where one term has the other within reach after it or, if the reach is loose, before."""
-    gaps = [1] if reach == 1 else [-1, *range(1, reach + 1)]
-    starts = {at - gap for at, _ in second for gap in gaps} if first else set()
-    return [at for at, _ in first if at in starts]
-
-
-def _having(terms: Sequence[Term]) -> Collection[int]:
-    """The files that have a keyword: all of its words, or a good share of its character pairs."""
-    if len(terms) == 1:
-        return terms[0].holders
-    is_run = any(is_unspaced(term.word) for term in terms)
-    enough = min(len(terms) / 2, 2 + len(terms) / 8) if is_run else len(terms)
-    return {
-        file
-        for file, count in Counter(chain.from_iterable(t.holders for t in terms)).items()
-        if count >= enough
-    }
+    def explanation(self, file: int) -> Explanation:
+        return Explanation(
+            document=round(self.documents.get(file, 0.0), 2),
+            passage=round(self.windows.get(file, Window(0.0, 0)).score, 2),
+            feedback=round(self.feedback.get(file, 0.0), 2),
+            terms={
+                term.word: TermUse(round(term.weight, 2), round(term.uses[file], 2))
+                for term in self.terms
+                if file in term.uses
+            },
+        )
 
 
 def words_between(stored: Stored, start: int, end: int) -> list[str]:
@@ -6715,6 +7488,9 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
     first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
     words = words_of("\n".join(stored.document.text.split("\n", last)[first:last]))
     return words[start - starts[first] : end - starts[first]]
+
+
+# ---- Fusing --------------------------------------------------------------------------------------
 
 
 class Ranking(Record):
@@ -6734,32 +7510,40 @@ class Ranking(Record):
 
 def _queries(texts: Sequence[str]) -> list[Query]:
     """The phrasings of a search. An argument that has only filters holds for all of them."""
-    parsed = [parse_query(well_formed(text)) for text in texts]
-    shared = [each for query in parsed if not query.keywords for each in query.filters]
-    queries = [query._replace(filters=query.filters + shared) for query in parsed if query.keywords]
-    if not queries and not shared:
+    texts = list(map(well_formed, texts))
+    queries, shared = [], []
+    for query in map(parse_query, texts):
+        if query.keywords:
+            queries.append(query)
+        else:
+            shared += query.filters
+    if queries:
+        return [query._replace(filters=query.filters + shared) for query in queries]
+    if not shared:
         raise WikimapError('the query is empty; try: wikimap search "a question"')
-    return queries or [Query(" ".join(query.text for query in parsed), [], shared)]
+    return [Query(" ".join(texts), [], shared)]
 
 
 def _vector_scores(index: Index, cosines: dict[str, float], query: Query) -> dict[int, float]:
     """The nearest files, scaled from the nearest down to those that are no nearer than most."""
     nearest = sorted(cosines, key=lambda path: (-cosines[path], path))[:RERANKED]
     high, low = cosines[nearest[0]], cosines[nearest[-1]]
-    low = low if len(nearest) == RERANKED and low < high else min(0.0, low)
-    allowed = allowed_files(index, query.filters)
-    files = [file for file in map(index.find, nearest) if allowed is None or file.id in allowed]
-    return {f.id: (cosines[f.path] - low) / (high - low) for f in files if cosines[f.path] > low}
+    if len(nearest) < RERANKED or low == high:  # too few to say what is usual
+        low = min(0.0, low)
+    allowed, scores = allowed_files(index, query.filters), {}
+    for file in filter(None, map(index.file, nearest)):
+        if cosines[file.path] > low and (allowed is None or file.id in allowed):
+            scores[file.id] = (cosines[file.path] - low) / (high - low)
+    return scores
 
 
 def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = None) -> Ranking:
     """Fuse the phrasings, and the cosines of a vector, by summing their scaled scores."""
     corpus, queries = Corpus(index), _queries(texts)
-    phrasings = [Phrasing(corpus, query) for query in queries]
-    if len(phrasings) == 1 and len(phrasings[0].terms) > 1:  # rewrites are better than feedback
-        phrasings[0].add_feedback()
+    phrasings = [Phrasing(corpus, query, is_alone=len(queries) == 1) for query in queries]
     parts = [phrasing.scores for phrasing in phrasings]
-    parts += [_vector_scores(index, cosines, queries[0])] if cosines else []
+    if cosines:
+        parts.append(_vector_scores(index, cosines, queries[0]))
     scores = dict(parts[0])
     for part in parts[1:]:
         for file, score in part.items():
@@ -6961,12 +7745,21 @@ class Excerpter:
 
 
 # ---- Saved notes ---------------------------------------------------------------------------------
+# A note is scored by the share of the query's weight that it has, and must share a subject too.
 
 MAX_NOTES = 3
-NOTES_EXAMINED = 30
-NOTE_COVERAGE = 0.45  # of the query's weight, for a note to answer it; each sign below adds to it
-TELLING_BONUS, SOURCE_BONUS = 0.07, 0.12  # for each telling word; for a source that is a top result
-INSIGHT_WORTH, UNKNOWN_WORTH = 0.85, 0.4  # of a word found in the insight alone; or found nowhere
+NOTES_EXAMINED = 30  # the best by their words; only for these are the sources looked at
+NOTE_COVERAGE = 0.45  # the score that a note needs
+NOTE_RIVALRY = 0.7  # and the share that it needs of the best note's score
+SUBJECT_BONUS, MOST_SUBJECTS = 0.07, 4  # for each further subject that it shares, up to so many
+SOURCE_BONUS, TOP_RESULTS = 0.12, 3  # for a source that is among so many best results
+INSIGHT_WORTH = 0.85  # of a word that is in the insight, but not in the question
+UNKNOWN_WORTH = 0.4  # of a word that is in no note or document: it is likely the asker's own
+SHORT_WORTH = 0.5  # of a word that is too short to be telling
+NAMED_PENALTY = 2  # a word that names a document is a subject, so lacking it counts this often
+COMMON_NOTE_SHARE, COMMON_NOTE_HOLDERS = 0.12, 10  # a word with more holders than both is common
+ASSUMED_HOLDERS, ASSUMED_OTHERS = 2, 20  # so that in a tiny vault not every word looks rare
+LONG_WORD = 7  # letters; such a word is a subject wherever it stands
 
 
 class NoteTerm(Record):
@@ -6977,97 +7770,116 @@ class NoteTerm(Record):
     is_common: bool
 
 
+class FoundNote(Record):
+    question: str
+    insight: str
+    created: str
+    sources: list[str]
+    key: str
+    kind: str
+
+
+class StaleNote(Record):
+    """It gives its key and what changed, and never its answer."""
+
+    key: str
+    question: str
+    changed: list[str]
+
+
 def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
     word, total = term.word, corpus.size + note_count
-    rows = corpus.index.notes_with(word)
-    if len(word) > 4 and word.isalpha() and not rows:
-        rows = corpus.index.notes_with(word[: max(5, len(word) * 3 // 5)], as_prefix=True)
-    holders = len(term.holders) + len({row // 2 for row in rows})
-    weight = term_weight(word, max(holders, 2), 0, total + 20) * (1 if holders else UNKNOWN_WORTH)
-    return NoteTerm(
-        term,
-        weight if is_telling(word) else weight / 2,
-        {row // 2 for row in rows if not row % 2},
-        {row // 2 for row in rows if row % 2},
-        holders > max(10, 0.12 * total),
-    )
+    in_question, in_insight = corpus.index.entries_with(word)
+    if len(word) > 4 and word.isalpha() and not (in_question or in_insight):
+        start = word[: max(5, len(word) * 3 // 5)]  # a form that the stemmer does not know
+        in_question, in_insight = corpus.index.entries_with(start, as_prefix=True)
+    holders = len(term.holders) + len(in_question | in_insight)
+    weight = term_weight(word, max(holders, ASSUMED_HOLDERS), 0, total + ASSUMED_OTHERS)
+    if not holders:
+        weight *= UNKNOWN_WORTH
+    if not is_telling(word):
+        weight *= SHORT_WORTH
+    is_common = holders > max(COMMON_NOTE_HOLDERS, COMMON_NOTE_SHARE * total)
+    return NoteTerm(term, weight, in_question, in_insight, is_common)
 
 
 def _note_share(terms: Sequence[NoteTerm], entry: int) -> float:
-    """A word that names some document is a subject, and so counts double when the note lacks it."""
-    found = lacking = 0.0
+    found = whole = 0.0
     for term in terms:
-        worth = 1 if entry in term.in_question else INSIGHT_WORTH * (entry in term.in_insight)
-        found += term.weight * worth
-        lacking += term.weight * (1 - worth) * (2 if term.term.named and not worth else 1)
-    return found / (found + lacking)
+        whole += term.weight
+        if entry in term.in_question:
+            found += term.weight
+        elif entry in term.in_insight:
+            found += term.weight * INSIGHT_WORTH
+        elif term.term.named:
+            whole += term.weight * (NAMED_PENALTY - 1)
+    return found / whole
 
 
-def _is_subject(found: NoteTerm, entry: int, note: Note, sources: Collection[int]) -> bool:
+def _is_subject(found: NoteTerm, entry: int, note: Note, sources: set[int]) -> bool:
     """Whether a word is what a note is about, rather than one that any question has."""
     term, places = found.term, (entry in found.in_question) + (entry in found.in_insight)
-    if places and any(file in term.named for file in sources) and len(term.word) > 1:
+    if not places:
+        return False
+    if len(term.word) > 1 and not sources.isdisjoint(term.named):
         return not found.is_common or is_telling(term.word)
-    if found.is_common or not places:
+    if found.is_common:
         return False
     if not is_telling(term.word):
         is_acronym = term.word.upper() in runs_of(f"{note.question} {note.insight}")
         return is_acronym or term.word in note.tags
-    return places == 2 or len(term.word) > 6 or any(file in term.holders for file in sources)
+    return places == 2 or len(term.word) >= LONG_WORD or not sources.isdisjoint(term.holders)
 
 
 def _phrasing_notes(
     memory: Memory, phrasing: Phrasing, top: Collection[int]
 ) -> Iterator[tuple[float, Note]]:
-    note_count = memory.line_counts().get("note", 0)
-    searched = unique(term for match in phrasing.matches for term in match.terms)
+    note_count = memory.index.line_counts()[NoteEntry.type_name]
+    searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
     terms = [_note_term(phrasing.corpus, term, note_count) for term in searched]
-    shares = {
-        entry: _note_share(terms, entry) for t in terms for entry in t.in_question | t.in_insight
-    }
+    entries = set().union(*(term.in_question | term.in_insight for term in terms))
+    shares = {entry: _note_share(terms, entry) for entry in entries}
     best = sorted(shares, key=lambda entry: (-shares[entry], -entry))[:NOTES_EXAMINED]
-    for entry, record in memory.index.entries_by_id(best).items():
-        note = memory.note_from(record)
-        sources = {file.id for file in map(memory.index.file, note.sources) if file}
-        if phrasing.query.filters and not sources.intersection(phrasing.allowed or ()):
+    for entry, fields in memory.index.entries_by_id(best).items():
+        note = memory.note_from(NoteEntry(fields))
+        sources = {file.id for file in filter(None, map(memory.index.file, note.sources))}
+        if phrasing.query.filters and sources.isdisjoint(phrasing.allowed or ()):
             continue
         subjects = sum(_is_subject(term, entry, note, sources) for term in terms)
-        is_verbatim = letters_of(note.question) == letters_of(phrasing.query.text)
-        if subjects or is_verbatim:
-            bonus = TELLING_BONUS * min(4, subjects - 1) + SOURCE_BONUS * bool(
-                sources.intersection(top)
-            )
-            yield shares[entry] + bonus + is_verbatim, note
+        score = shares[entry] + SUBJECT_BONUS * min(MOST_SUBJECTS, subjects - 1)
+        if not sources.isdisjoint(top):
+            score += SOURCE_BONUS
+        if letters_of(note.question) == letters_of(phrasing.query.text):
+            yield score + 1, note  # this very question
+        elif subjects:
+            yield score, note
 
 
 def matching_notes(memory: Memory, ranking: Ranking) -> list[Note]:
     """The notes that answer a query, best first; stale ones too, but none that is superseded."""
-    if not memory.line_counts().get("note"):
+    if not memory.index.line_counts().get(NoteEntry.type_name):
         return []
-    top = ranking.corpus.best(ranking.scores, 3)
+    top = ranking.corpus.best(ranking.scores, TOP_RESULTS)
     found = [entry for p in ranking.phrasings for entry in _phrasing_notes(memory, p, top)]
+    if not found:
+        return []
     found.sort(key=lambda entry: (-entry[0], -entry[1].id))
-    floor = max(NOTE_COVERAGE, 0.7 * min(1.0, found[0][0])) if found else 0
+    floor = max(NOTE_COVERAGE, NOTE_RIVALRY * min(1.0, found[0][0]))
     return list({note.key: note for score, note in found if score >= floor}.values())
 
 
-def note_summary(note: Note) -> Json:
-    """A stale note gives its key and what changed, and never its answer."""
-    if not note.fresh:
-        return {"key": note.key, "question": note.question, "changed": note.changed}
-    return {
-        field: getattr(note, field)
-        for field in ("question", "insight", "created", "sources", "key", "kind")
-    }
-
-
-def found_notes(memory: Memory, ranking: Ranking) -> Json:
-    notes = matching_notes(memory, ranking)
-    stale = [note_summary(note) for note in notes if not note.fresh][:MAX_NOTES]
-    return {
-        "notes": [note_summary(note) for note in notes if note.fresh][:MAX_NOTES],
-        **({"stale_notes": stale} if stale else {}),
-    }
+def found_notes(memory: Memory, ranking: Ranking) -> tuple[list[FoundNote], list[StaleNote]]:
+    fresh, stale = [], []
+    for note in matching_notes(memory, ranking):
+        if note.fresh:
+            fresh.append(
+                FoundNote(
+                    note.question, note.insight, note.created, note.sources, note.key, note.kind
+                )
+            )
+        else:
+            stale.append(StaleNote(note.key, note.question, note.changed))
+    return fresh[:MAX_NOTES], stale[:MAX_NOTES]
 
 
 # ---- The reply -----------------------------------------------------------------------------------
@@ -7075,15 +7887,56 @@ def found_notes(memory: Memory, ranking: Ranking) -> Json:
 
 class Display(Record):
     results: int = 8
-    budget: int | None = None  # for the whole reply; None: the usual share for each result
     context: int | None = None
     full: bool = False
     compact: bool = False
     explain: bool = False
-    # For the budget: the printed size of a result, or of a reply without any; and about how much
-    # of a result's size is neither its path nor its excerpts.
-    size_of: Callable[[Json], int] = len
-    frame: int = 140
+    is_unbounded: bool = False  # as asked for by a budget of 0
+
+
+class Hit(Record):
+    path: str
+    line: int  # of the section that holds the best block
+    heading: str
+    score: float
+    matched: list[str]  # verbatim blocks, best first
+    matched_lines: list[int]
+    page: int | None = None
+    content: str | None = None  # the whole section
+    omitted_chars: int | None = None  # of that
+    explain: list[Explanation] | None = None
+    sources: str | None = None  # how many of the fused rankings have it near their top: `2/3`
+    partial: str | None = None  # how many of the keywords it has, if not all: `1/2`
+    cosine: float | None = None
+
+
+class KeywordCount(Record):
+    term: str
+    df: int
+    repaired: str | None = None
+
+
+class Asked(Record):
+    """How one phrasing fared."""
+
+    query: str
+    partial: bool
+    weak: bool
+    terms: list[KeywordCount]
+
+
+class Found(Record):
+    query: str | list[str]
+    partial: bool
+    weak: bool
+    terms: list[KeywordCount]  # of the first phrasing
+    notes: list[FoundNote]
+    hybrid: bool
+    results: list[Hit]
+    stale_notes: list[StaleNote] | None = None
+    fused: bool | None = None
+    queries: list[Asked] | None = None
+    omitted: int | None = None
 
 
 def _shown_blocks(excerpter: Excerpter, display: Display, place: int, chars: int) -> list[Block]:
@@ -7092,153 +7945,171 @@ def _shown_blocks(excerpter: Excerpter, display: Display, place: int, chars: int
         return [excerpter.with_lines(block, context) for block in excerpter.blocks(0, 0)]
     if display.full:
         return excerpter.blocks(min(chars, EXCERPT_LINE_CHARS), 0)
-    if place < CONTEXT_RESULTS:
-        return excerpter.blocks(chars, CONTEXT_LINES)
-    return excerpter.blocks(chars, 0)
+    return excerpter.blocks(chars, CONTEXT_LINES if place < CONTEXT_RESULTS else 0)
 
 
-def _result(ranking: Ranking, file: File, display: Display, place: int, chars: int) -> Json:
+def _hit(ranking: Ranking, file: File, display: Display, place: int, chars: int) -> Hit:
     index = ranking.corpus.index
     excerpter = Excerpter(index, file, ranking)
     document, has_words = excerpter.document, any(p.query.keywords for p in ranking.phrasings)
     blocks = _shown_blocks(excerpter, display, place, chars) if has_words else []
     position = document.section_at(blocks[0].focus if blocks else 1)
     first, last = document.section_lines(position)
-    result: Json = {
-        "path": file.path,
-        "line": document.source_line(first),
-        "heading": document.sections[position].heading,
-        "score": round(ranking.scores[file.id], 3) if has_words else 1,
-        "matched": [block.text for block in blocks],
-        "matched_lines": [document.source_line(block.first) for block in blocks],
-    }
-    if file.kind == "image" and not excerpter.terms:  # it was found by its name or alt texts
+    hit = Hit(
+        path=file.path,
+        line=document.source_line(first),
+        heading=document.sections[position].heading,
+        score=round(ranking.scores[file.id], 3) if has_words else 1,
+        matched=[block.text for block in blocks],
+        matched_lines=[document.source_line(block.first) for block in blocks],
+    )
+    if file.format.is_image and not excerpter.terms:  # it was found by its name or alt texts
         labels = [label for label in index.labels(file.id) if label][: 1 if display.compact else 3]
-        result.update(matched=labels, matched_lines=[1] * len(labels))
-    if file.kind == "pdf" and result["heading"] != INTRO:
-        result["page"] = int(result["heading"].split()[1])
+        hit = hit._replace(matched=labels, matched_lines=[1] * len(labels))
+    if file.format.has_pages:
+        hit = hit._replace(page=document.sections[position].page or None)
     if display.full:
-        content = "\n".join(excerpter.lines[first - 1 : last]).rstrip()
-        result["content"] = content[: chars if display.budget else None]
-        if len(result["content"]) < len(content):
-            result["omitted_chars"] = len(content) - chars
+        hit = hit._replace(content="\n".join(excerpter.lines[first - 1 : last]).rstrip())
     if display.explain:
-        result["explain"] = [phrasing.explanation(file.id) for phrasing in ranking.phrasings]
-    return result
+        hit = hit._replace(explain=[each.explanation(file.id) for each in ranking.phrasings])
+    return hit
 
 
-def _results(
-    ranking: Ranking, files: Sequence[File], display: Display, room: float | None
-) -> list[Json]:
-    if room is not None:
-        total = (room - sum(len(file.path) + display.frame for file in files)) / 1.15
-    else:
-        each = MAX_EXCERPT_CHARS if display.budget == 0 else EXCERPT_CHARS
-        total = max(3, len(files)) * each
-    shares = excerpt_shares([ranking.scores[file.id] for file in files], total)
-    is_fused = len(ranking.phrasings) > 1
-    tops = [set(ranking.corpus.best(part, RERANKED // 2)) for part in ranking.parts if is_fused]
-    results = []
-    for place, (file, chars) in enumerate(zip(files, shares)):
-        result = _result(ranking, file, display, place, chars)
-        found, keywords = ranking.phrasings[0].coverage(file.id)
-        if is_fused:
-            result["sources"] = f"{max(1, sum(file.id in top for top in tops))}/{len(tops)}"
-        elif found < keywords:
-            result["partial"] = f"{found}/{keywords}"
-        results.append(result)
-    return results
+def _with_agreement(hit: Hit, file: File, ranking: Ranking) -> Hit:
+    """Add how much of the query, or how many of its phrasings, a result answers to."""
+    if len(ranking.phrasings) > 1:
+        tops = [ranking.corpus.best(part, RERANKED // 2) for part in ranking.parts]
+        return hit._replace(sources=f"{max(1, sum(file.id in top for top in tops))}/{len(tops)}")
+    found, keywords = ranking.phrasings[0].coverage(file.id)
+    return hit._replace(partial=f"{found}/{keywords}") if found < keywords else hit
 
 
-def _within(results: list[Json], display: Display, room: float) -> list[Json]:
-    """The first results that fit. Rather than none, the best one comes without its excerpts."""
-    sizes = list(accumulate(map(display.size_of, results)))
-    kept = results[: bisect_right(sizes, room)]
-    bare = [{**result, "matched": [], "matched_lines": []} for result in results[:1]]
-    return kept or [result for result in bare if display.size_of(result) <= room]
+def _asked(phrasing: Phrasing) -> Asked:
+    terms = [
+        KeywordCount(one_line(caseless(match.keyword.text)), match.df, match.repaired or None)
+        for match in phrasing.matches
+    ]
+    return Asked(phrasing.query.text, phrasing.is_partial, phrasing.is_weak, terms)
 
 
-def _phrasing_summary(phrasing: Phrasing) -> Json:
-    terms = []
-    for match in phrasing.matches:
-        term = {"term": one_line(caseless(match.keyword.text)), "df": match.df}
-        terms.append({**term, "repaired": match.repaired} if match.repaired else term)
-    return {
-        "query": phrasing.query.text,
-        "partial": phrasing.is_partial,
-        "weak": phrasing.is_weak,
-        "terms": terms,
-    }
+def _without_results(memory: Memory, ranking: Ranking, is_hybrid: bool) -> Found:
+    asked = list(map(_asked, ranking.phrasings))
+    notes, stale = found_notes(memory, ranking)
+    found = Found(*asked[0], notes, is_hybrid, results=[], stale_notes=stale or None)
+    if len(asked) == 1:
+        return found
+    return found._replace(
+        query=[each.query for each in asked],
+        partial=all(each.partial for each in asked),
+        weak=ranking.is_weak,
+        fused=True,
+        queries=asked,
+    )
 
 
 def search(
-    memory: Memory, texts: Sequence[str], display: Display, vector: Sequence[float] | None = None
-) -> Json:
-    cosines = memory.cosines(vector) if vector else {}
+    memory: Memory,
+    texts: Sequence[str],
+    display: Display,
+    budget: Budget,
+    vector: Sequence[float] | None = None,
+) -> Found:
+    cosines = cosines_with(memory, vector) if vector else {}
     ranking = rank(memory.index, texts, cosines)
-    summaries = list(map(_phrasing_summary, ranking.phrasings))
-    reply = {**summaries[0], **found_notes(memory, ranking), "hybrid": bool(cosines)}
-    if len(summaries) > 1:
-        reply.update(query=[each["query"] for each in summaries], fused=True, queries=summaries)
-        reply.update({key: all(each[key] for each in summaries) for key in ("partial", "weak")})
-    files, room = ranking.best(display.results), None
-    if display.budget:
-        room = display.budget - display.size_of({**reply, "results": []}) - 45
-    most = None if room is None else max(1, room // (display.frame + EXCERPT_LINE_CHARS // 2))
-    results = _results(ranking, files[:most], display, room)
-    for result in results:
-        if result["path"] in cosines:
-            result["cosine"] = rounded_cosine(cosines[result["path"]])
-    results = results if room is None else _within(results, display, room)
-    omitted = {"omitted": len(files) - len(results)} if len(results) < len(files) else {}
-    return {**reply, "results": results, **omitted}
+    found, files = _without_results(memory, ranking, bool(cosines)), ranking.best(display.results)
 
+    def with_excerpts(total: int) -> Found:
+        shown = files[: math.ceil(total / (EXCERPT_LINE_CHARS // 2))]
+        shares = excerpt_shares([ranking.scores[file.id] for file in shown], total)
+        hits = []
+        for place, (file, chars) in enumerate(zip(shown, shares)):
+            hit = _with_agreement(_hit(ranking, file, display, place, chars), file, ranking)
+            if budget.limit and hit.content and len(hit.content) > chars:
+                hit = hit._replace(
+                    content=hit.content[:chars], omitted_chars=len(hit.content) - chars
+                )
+            if file.path in cosines:
+                hit = hit._replace(cosine=rounded_cosine(cosines[file.path]))
+            hits.append(hit)
+        return found._replace(results=hits, omitted=len(files) - len(hits) or None)
 
-def rounded_cosine(cosine: float) -> float:
-    return round(cosine, 4) + 0.0  # and never -0.0
+    each = MAX_EXCERPT_CHARS if display.is_unbounded else EXCERPT_CHARS
+    return budget.fullest(with_excerpts, 0, budget.limit or max(3, len(files)) * each)
 
 
 # ==================================================================================================
-# Graph
+# Links
 # ==================================================================================================
 
 # ---- Links and paths -----------------------------------------------------------------------------
 
 
-def links_of(memory: Memory, file: File) -> Json:
-    outlinks: dict[tuple[str, str], Json] = {}
+class Outlink(Record):
+    target: str  # the file's path; as it is written, if it reaches none
+    kind: str
+    line: int
+    resolved: bool
+
+
+class Backlink(Record):
+    source: str
+    kind: str
+    line: int
+
+
+class Inferred(Record):
+    other: str
+    relation: str
+    origin: str
+    rationale: str
+
+
+class Links(Record):
+    target: str
+    outlinks: list[Outlink]
+    backlinks: list[Backlink]
+    inferred: list[Inferred]
+    omitted: int = 0
+
+
+class Requirement(Record):
+    target: str
+    docs: list[str]  # that mention it
+    kind: str = "req"
+    omitted: int = 0
+
+
+class Hop(Record):
+    path: str
+    via: str | None  # None for the first
+
+
+class Route(Record):
+    src: str
+    dst: str
+    found: bool
+    hops: int | None
+    chain: list[Hop]
+
+
+def links_of(memory: Memory, file: File) -> Links:
+    """Of the links of one kind between two files, the first. Those within a file are left out."""
+    outlinks: dict[tuple[str, str], Outlink] = {}
     for link in memory.index.links_from(file):
         if link.target:
-            entry = {
-                "target": link.dest or link.target,
-                "kind": link.kind,
-                "line": link.line,
-                "resolved": bool(link.dest),
-            }
-            outlinks.setdefault((link.dest or link.target, link.kind), entry)
-    backlinks: dict[tuple[str, str], Json] = {}
+            outlink = Outlink(link.dest or link.target, link.kind, link.line, bool(link.dest))
+            outlinks.setdefault((outlink.target, link.kind), outlink)
+    backlinks: dict[tuple[str, str], Backlink] = {}
     for link in memory.index.links_to(file):
         if link.target:
-            backlinks.setdefault(
-                (link.source, link.kind),
-                {"source": link.source, "kind": link.kind, "line": link.line},
-            )
-    inferred = [
-        {
-            "other": edge.dst if edge.src == file.path else edge.src,
-            "relation": edge.relation,
-            "origin": edge.origin,
-            "rationale": edge.rationale,
-        }
-        for edge in memory.fresh_edges()
-        if file.path in (edge.src, edge.dst)
-    ]
-    return {
-        "target": file.path,
-        "outlinks": list(outlinks.values()),
-        "backlinks": list(backlinks.values()),
-        "inferred": inferred,
-    }
+            backlink = Backlink(link.source, link.kind, link.line)
+            backlinks.setdefault((link.source, link.kind), backlink)
+    inferred = []
+    for edge in memory.fresh_edges():
+        if file.path in (edge.src, edge.dst):
+            other = edge.dst if edge.src == file.path else edge.src
+            inferred.append(Inferred(other, edge.relation, edge.origin, edge.rationale))
+    return Links(file.path, list(outlinks.values()), list(backlinks.values()), inferred)
 
 
 class LinkGraph:
@@ -7246,22 +8117,23 @@ class LinkGraph:
 
     def __init__(self, memory: Memory, images: bool = False) -> None:
         self.memory = memory
-        self.files = {
-            file.path: file for file in memory.index.files() if images or file.kind != "image"
-        }
-        paths = {file.id: path for path, file in self.files.items()}
-        self.links = {
-            (paths[a], paths[b]) for a, b in memory.index.link_pairs() if a in paths and b in paths
-        }
+        files = [file for file in memory.index.files() if images or not file.format.is_image]
+        self.files = {file.path: file for file in files}
+        self.links = self._links()
         self.edges = {
-            (e.src, e.dst): e
-            for e in memory.fresh_edges()
-            if e.src in self.files and e.dst in self.files
+            (edge.src, edge.dst): edge
+            for edge in memory.fresh_edges()
+            if edge.src in self.files and edge.dst in self.files
         }
         self.neighbours: dict[str, set[str]] = {path: set() for path in self.files}
         for first, second in chain(self.links, self.edges):
             self.neighbours[first].add(second)
             self.neighbours[second].add(first)
+
+    def _links(self) -> set[tuple[str, str]]:
+        paths = {file.id: path for path, file in self.files.items()}
+        pairs = self.memory.index.link_pairs()
+        return {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
 
     def degree(self, path: str) -> int:
         return len(self.neighbours[path])
@@ -7287,39 +8159,24 @@ class LinkGraph:
         return f"↔[{edge.relation}|{edge.origin}]"
 
 
-def shortest_path(memory: Memory, start: File, end: File) -> Json:
+def shortest_path(memory: Memory, start: File, end: File) -> Route:
     graph = LinkGraph(memory, images=True)
     previous = graph.reach(start.path)
-    steps: list[Json] = []
-    path = end.path if end.path in previous else ""
-    while path:
-        steps.insert(
-            0, {"path": path, "via": graph.via(previous[path], path) if previous[path] else None}
-        )
+    if end.path not in previous:
+        return Route(start.path, end.path, found=False, hops=None, chain=[])
+    hops, path = [], end.path
+    while previous[path]:
+        hops.append(Hop(path, graph.via(previous[path], path)))
         path = previous[path]
-    return {
-        "src": start.path,
-        "dst": end.path,
-        "found": bool(steps),
-        "hops": len(steps) - 1 if steps else None,
-        "chain": steps,
-    }
+    return Route(start.path, end.path, True, len(hops), [Hop(start.path, None), *reversed(hops)])
 
 
-# ---- Checks --------------------------------------------------------------------------------------
+# ---- Broken links --------------------------------------------------------------------------------
 
-SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
 LIKELY_REPAIR = 0.74  # how alike a name must be to a broken link's to be offered
-ALIKE_SHARE = 0.8  # of their three-word phrases, for two texts to be near duplicates
-SKETCH_SIZE = 48
-MIN_DUPLICATE_WORDS = 30
-TEMPLATE_PAGES = 12  # a line that more pages than this have comes from a template
-
-
-class Finding(Record):
-    path: str
-    line: int
-    message: str
+CONTAINED_LIKENESS = 0.82  # what it counts that one name holds the other
+MAX_REPAIRS = 3
+IGNORED_FOLDERS_SEEN = 500  # under each ignored path; it may be a whole dependency tree
 
 
 class Unresolved(Record):
@@ -7327,8 +8184,27 @@ class Unresolved(Record):
     lines: list[int]
 
 
+class LinkFault(Record):
+    link: str
+    in_: str
+    line: int
+    lines: list[int]
+    candidates: list[str] | None = None
+
+
+class LinkFaults(Record):
+    broken: list[LinkFault]
+    unindexed: list[LinkFault]
+    omitted: int = 0
+
+
 def written(link: Reference) -> str:
     return f"[[{link.target}]]" if link.syntax == "wiki" else link.target
+
+
+def names_a_path(link: Link | Reference) -> bool:
+    """Whether a link says where its target is. A bare wikilink may mean any folder."""
+    return link.syntax != "wiki" or "/" in link.target
 
 
 def place_on_disk(vault: Vault, source: str, target: str) -> str:
@@ -7344,9 +8220,9 @@ def place_on_disk(vault: Vault, source: str, target: str) -> str:
 def _ignored_names(index: Index) -> set[str]:
     """The caseless names of the files that the user's rules ignore, within reason."""
     names = {posixpath.basename(index.vault.settings.map_path)}
-    for path in json.loads(index.state("ignored") or "[]"):
+    for path in index.ignored_paths():
         names.add(posixpath.basename(path))
-        for _, folders, files in islice(os.walk(index.vault.on_disk(path)), 500):
+        for _, folders, files in islice(os.walk(index.vault.on_disk(path)), IGNORED_FOLDERS_SEEN):
             folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
             names.update(files)
     return set(map(caseless, names))
@@ -7358,17 +8234,17 @@ def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
     ignored = _ignored_names(index) if dangling else set()
 
     @lru_cache(maxsize=None)
-    def is_on_disk(folder: str, target: str, syntax: str) -> bool:
+    def is_on_disk(folder: str, target: str, is_path: bool) -> bool:
         if caseless(target) in ignored or caseless(target) + ".md" in ignored:
             return True
-        is_path = syntax != "wiki" or "/" in target
         return is_path and bool(place_on_disk(index.vault, folder + "/", target))
 
-    broken: list[Reference] = []
-    unindexed = index.links_to_unindexed()
+    broken, unindexed = [], index.links_to_unindexed()
     for link in dangling:
-        is_there = is_on_disk(link.source.rpartition("/")[0], link.target, link.syntax)
-        (unindexed if is_there else broken).append(link)
+        if is_on_disk(link.source.rpartition("/")[0], link.target, names_a_path(link)):
+            unindexed.append(link)
+        else:
+            broken.append(link)
     return _once_each(broken), _once_each(unindexed)
 
 
@@ -7399,43 +8275,87 @@ class RepairHints:
     def _alike(self, name: str) -> list[str]:
         from difflib import SequenceMatcher
 
+        # Comparing is slow, so only the few names that share most of its rarest triples are.
         rarest = sorted((self._names.get(triple, []) for triple in self._triples(name)), key=len)
         shared = Counter(chain.from_iterable(names[:200] for names in rarest[:24]))
-        scored = []
-        for other in unique(
-            [name] * (name in self._paths) + [other for other, _ in shared.most_common(8)]
-        ):
+        others = {other for other, _ in shared.most_common(8)} | (self._paths.keys() & {name})
+        likeness = {}
+        for other in others:
+            likeness[other] = SequenceMatcher(None, name, other).ratio()
             short, long = sorted((name, other), key=len)
-            contained = len(short) >= max(4, len(long) / 3) and short in long
-            scored.append(
-                (-max(SequenceMatcher(None, name, other).ratio(), 0.82 * contained), other)
-            )
-        return [other for score, other in sorted(scored) if -score >= LIKELY_REPAIR]
+            if len(short) >= max(4, len(long) / 3) and short in long:
+                likeness[other] = max(likeness[other], CONTAINED_LIKENESS)
+        likely = [other for other in sorted(others) if likeness[other] >= LIKELY_REPAIR]
+        return sorted(likely, key=lambda other: -likeness[other])
 
     def candidates(self, link: Reference) -> list[str]:
+        """The likeliest names first; of the files with one name, the nearest to the link."""
         last = link.target.rstrip("/").rpartition("/")[2]
         name = fold(stem_of(last) if extension_of(last)[1:].isalnum() else last)
         if name not in self._known:
             self._known[name] = self._alike(name)
-        nearest = (
-            sorted(self._paths[other], key=lambda path: -shared_prefix(path, link.source))
-            for other in self._known[name]
-        )
-        return list(
-            islice((path for path in chain.from_iterable(nearest) if path != link.source), 3)
-        )
+        found: list[str] = []
+        for other in self._known[name]:
+            paths = [path for path in self._paths[other] if path != link.source]
+            found += sorted(paths, key=lambda path: -shared_prefix(path, link.source))
+            if len(found) >= MAX_REPAIRS:
+                break
+        return found[:MAX_REPAIRS]
 
 
-def link_repairs(index: Index) -> Json:
-    def entry(link: Reference, lines: list[int]) -> Json:
-        return {"link": written(link), "in": link.source, "line": link.line, "lines": unique(lines)}
+def link_faults(index: Index) -> LinkFaults:
+    def fault(each: Unresolved, candidates: list[str] | None) -> LinkFault:
+        link = each.link
+        return LinkFault(written(link), link.source, link.line, unique(each.lines), candidates)
 
     broken, unindexed = unresolved_links(index)
     hints = RepairHints(index.files(unindexed=True) if broken else ())
-    return {
-        "broken": [{**entry(*each), "candidates": hints.candidates(each.link)} for each in broken],
-        "unindexed": [entry(*each) for each in unindexed],
-    }
+    return LinkFaults(
+        broken=[fault(each, hints.candidates(each.link)) for each in broken],
+        unindexed=[fault(each, None) for each in unindexed],
+    )
+
+
+# ---- Health --------------------------------------------------------------------------------------
+
+
+class IndexHealth(Record):
+    files: int
+    pending: int  # changed since they were indexed
+    deleted: int
+
+
+class LogHealth(Record):
+    lines: int
+    malformed: int
+    by_type: dict[str, int]
+    unknown_types: int
+
+
+class LinkHealth(Record):
+    broken: int
+    unindexed: int
+    orphans: int
+
+
+class Staleness(Record):
+    notes: int
+    edges: int
+    embeds: int
+
+
+class Ailment(Record):
+    problem: str
+    next: str  # what to do about it
+
+
+class Checkup(Record):
+    index_: IndexHealth
+    semantics: LogHealth
+    links: LinkHealth
+    stale: Staleness
+    healthy: bool
+    problems: list[Ailment]
 
 
 def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) -> list[str]:
@@ -7445,101 +8365,43 @@ def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) 
     return [path for path in pages if path not in joined]
 
 
-def health_of(memory: Memory) -> Json:
-    """The counts that `doctor` reports."""
-    types, (broken, unindexed) = memory.line_counts(), unresolved_links(memory.index)
-    stale_vectors = [path for path in memory.vectors()[1] if memory.index.file(path)]
-    return {
-        "semantics": {
-            "lines": sum(types.values()),
-            "malformed": types.get("", 0),
-            "by_type": {kind: count for kind, count in types.items() if kind},
-            "unknown_types": sum(
-                count for kind, count in types.items() if kind and kind not in REQUIRED_TEXT
-            ),
-        },
-        "links": {
-            "broken": len(broken),
-            "unindexed": len(unindexed),
-            "orphans": len(unlinked_pages(memory)),
-        },
-        "stale": {
-            "notes": sum(not note.fresh for note in memory.current_notes()),
-            "edges": sum(not edge.fresh for edge in memory.edges()),
-            "embeds": len(stale_vectors),
-        },
-    }
+def _log_health(index: Index) -> LogHealth:
+    by_type = index.line_counts()
+    lines, malformed = sum(by_type.values()), by_type.pop("", 0)
+    unknown = sum(count for kind, count in by_type.items() if kind not in RECORD_TYPES)
+    return LogHealth(lines, malformed, by_type, unknown)
 
 
-def _dead_anchors(memory: Memory) -> Iterator[Finding]:
-    anchored = sorted(
-        (link for link in memory.index.doubtful_links() if link.anchor),
-        key=lambda link: (link.dest, link.anchor),
+def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Checkup:
+    """All that `doctor` reports. `known` are the problems that the caller has found."""
+    log, (broken, unindexed) = _log_health(memory.index), unresolved_links(memory.index)
+    links = LinkHealth(len(broken), len(unindexed), len(unlinked_pages(memory)))
+    stale = Staleness(
+        notes=sum(not note.fresh for note in memory.current_notes()),
+        edges=sum(not edge.fresh for edge in memory.edges()),
+        embeds=sum(bool(memory.index.file(path)) for path in memory.vectors().stale),
     )
-    for dest, links in groupby(anchored, lambda link: link.dest):
-        file = memory.index.file(dest)
-        if not file or file.kind not in ("md", "html", "pdf") or not file.words:
-            continue
-        document = memory.index.document(file)
-        for anchor, same in groupby(links, lambda link: link.anchor):
-            if anchor.startswith("^"):
-                is_live = bool(find_block(document, anchor[1:]))
-            else:
-                is_exempt = anchor == "top" or (file.kind == "pdf" and "page=" not in anchor)
-                is_live = is_exempt or find_heading(document, anchor) is not None
-            kind = "block" if anchor.startswith("^") else "heading"
-            yield from (
-                Finding(x.source, x.line, f"{dest} has no {kind} #{anchor}")
-                for x in same
-                if not is_live
-            )
+    problems = list(known)
+    for count, noun, step in (
+        (log.malformed, "unreadable log line", f"mend {LOG_FILE}"),
+        (links.broken, "broken link", "wikimap fix-links"),
+        (stale.notes, "stale note", "wikimap notes --all; note repin or note rm"),
+        (stale.edges, "stale edge", "wikimap edges --all; edge repin, or --prune"),
+        (stale.embeds, "stale vector", "wikimap embed status; embed set"),
+    ):
+        if count:
+            problems.append(Ailment(plural(count, noun), step))
+    return Checkup(index, log, links, stale, not problems, problems)
 
 
-def other_lines(lines: Sequence[int]) -> str:
-    return f" (also at {one_line(', '.join(map(str, lines[1:])), 40)})" if lines[1:] else ""
+# ---- Near duplicates -----------------------------------------------------------------------------
 
-
-def _broken_links(memory: Memory) -> Iterator[Finding]:
-    for link in link_repairs(memory.index)["broken"]:
-        hint = f"; did you mean {link['candidates'][0]}?" if link["candidates"] else ""
-        message = f"{link['link']} leads nowhere{other_lines(link['lines'])}{hint}"
-        yield Finding(link["in"], link["line"], message)
-
-
-def _ambiguous_names(memory: Memory) -> Iterator[Finding]:
-    rivals = lru_cache(maxsize=None)(memory.index.resolver().candidates)
-    for link in memory.index.doubtful_links():
-        if link.how == "ambiguous":
-            others = [path for path in rivals(link.target) if path != link.dest]
-            also = ", ".join(others[:2]) + f" and {len(others) - 2} more" * (len(others) > 2)
-            yield Finding(
-                link.source,
-                link.line,
-                f"{written(link)} reaches {link.dest}, but could mean {also}",
-            )
-
-
-def _alias_links(memory: Memory) -> Iterator[Finding]:
-    for link in memory.index.doubtful_links():
-        if link.how == "alias":
-            better = f"[[{stem_of(link.dest)}|{link.target}]]"
-            yield Finding(
-                link.source,
-                link.line,
-                f"Obsidian does not follow the alias {written(link)}; write {better}",
-            )
-
-
-def _contradictions(memory: Memory) -> Iterator[Finding]:
-    for edge in memory.fresh_edges():
-        if edge.relation.lower() == "contradicts":
-            yield Finding(edge.src, 1, f"contradicts {edge.dst}: {one_line(edge.rationale)}")
-
-
-def _unlinked(memory: Memory, inbound: bool) -> Iterator[Finding]:
-    for path in unlinked_pages(memory, inbound, outbound=not inbound):
-        if extension_of(path) == ".md" and is_content_page(path):
-            yield Finding(path, 1, "no page links here" if inbound else "links to no other page")
+ALIKE_SHARE = 0.8  # of their three-word phrases, for two texts to be near duplicates
+SKETCH_SIZE = 48  # phrases by which a text is compared
+SKETCH_KEYS = 4  # of those, by which its likely twins are found; and how many twins each key keeps
+MIN_DUPLICATE_WORDS = 30  # shorter texts are alike by chance
+TEMPLATE_PAGES, TEMPLATE_SHARE = 12, 1 / 200  # a line on more pages than both is a template's
+SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
 
 
 def is_raw(path: str) -> bool:
@@ -7578,14 +8440,15 @@ def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
     groups: list[list[T]] = []
     for place, text in texts:
         sketch = _sketch(text)
-        for other, group in (entry for key in sketch[:4] for entry in buckets[key]):
+        keys = sketch[:SKETCH_KEYS]
+        for other, group in chain.from_iterable(buckets[key] for key in keys):
             if _is_alike(sketch, other):
                 group.append(place)
                 break
         else:
             groups.append([place])
-            for key in sketch[:4]:
-                buckets[key] = [*buckets[key][-3:], (sketch, groups[-1])]
+            for key in keys:
+                buckets[key] = [*buckets[key], (sketch, groups[-1])][-SKETCH_KEYS:]
     return [group for group in groups if len(group) > 1]
 
 
@@ -7593,13 +8456,13 @@ class Duplicates:
     """The pages and paragraphs that are nearly the same, apart from what templates put there."""
 
     def __init__(self, index: Index) -> None:
-        files = [file for file in index.files() if file.kind in ("md", "text")]
-        self._texts = {f.path: index.document(f).text for f in files if not is_raw(f.path)}
-        lines = (set(text.split("\n")) for text in self._texts.values())
+        files = [file for file in index.files() if file.format.is_typed]
+        texts = {file.path: index.document(file).text for file in files if not is_raw(file.path)}
+        lines = (set(text.split("\n")) for text in texts.values())
         counts = Counter(map(hash, chain.from_iterable(lines)))
-        most = max(TEMPLATE_PAGES, len(files) // 200)
+        most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * len(files))
         self._template = {line for line, count in counts.items() if count > most} - {hash("")}
-        self._texts = {path: self._own_text(text) for path, text in self._texts.items()}
+        self._texts = {path: self._own_text(text) for path, text in texts.items()}
         self.pages = _alike_groups(self._texts.items())
 
     def _own_text(self, text: str) -> str:
@@ -7609,36 +8472,132 @@ class Duplicates:
         return "\n" * text.count("\n", 0, body) + without_urls("\n".join(lines))
 
     def paragraphs(self) -> Iterator[tuple[tuple[str, int], str]]:
+        """Each long one with its path and line, but for code, and for pages that are copies."""
         copies = {path for group in self.pages for path in group[1:]}
         for path, text in self._texts.items():
+            if path in copies:
+                continue
             lines = LineFinder(text)
-            for paragraph in pattern(r"[^\n]+(?:\n[^\n]+)*").finditer(
-                "" if path in copies else text
-            ):
-                if (
-                    len(paragraph[0].encode()) > 4 * MIN_DUPLICATE_WORDS
-                    and "```" not in paragraph[0]
-                ):
+            for paragraph in pattern(r"[^\n]+(?:\n[^\n]+)*").finditer(text):
+                is_long = len(paragraph[0].encode()) > 4 * MIN_DUPLICATE_WORDS
+                if is_long and "```" not in paragraph[0]:
                     yield (path, lines.line(paragraph.start())), paragraph[0]
 
 
-_duplicates = lru_cache(maxsize=1)(Duplicates)  # two checks share the work
+# ---- Lint ----------------------------------------------------------------------------------------
 
 
-def _duplicate_pages(memory: Memory) -> Iterator[Finding]:
-    for first, *copies in _duplicates(memory.index).pages:
+class Finding(Record):
+    path: str
+    line: int
+    message: str
+    rule: str = ""
+    severity: str = ""
+
+
+class LintReport(Record):
+    findings: list[Finding]
+    counts: dict[str, int]  # by rule
+    warnings: int
+    omitted: int = 0
+
+
+class Inspection:
+    """What the checks of one run share."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.index = memory, memory.index
+
+    @cached_property
+    def doubtful_links(self) -> list[Reference]:
+        return self.index.doubtful_links()
+
+    @cached_property
+    def duplicates(self) -> Duplicates:
+        return Duplicates(self.index)
+
+
+def other_lines(lines: Sequence[int]) -> str:
+    return f" (also at {one_line(', '.join(map(str, lines[1:])), 40)})" if len(lines) > 1 else ""
+
+
+def _broken_links(vault: Inspection) -> Iterator[Finding]:
+    for fault in link_faults(vault.index).broken:
+        message = f"{fault.link} leads nowhere{other_lines(fault.lines)}"
+        if fault.candidates:
+            message += f"; did you mean {fault.candidates[0]}?"
+        yield Finding(fault.in_, fault.line, message)
+
+
+def _anchor_fault(file: File, document: Document, anchor: str) -> str:
+    if anchor.startswith("^"):
+        return "" if find_block(document, anchor[1:]) else f"{file.path} has no block #{anchor}"
+    # Every browser knows #top, and a PDF has named places that we do not read.
+    if anchor == "top" or (file.format.has_pages and "page=" not in anchor):
+        return ""
+    is_live = find_heading(document, anchor) is not None
+    return "" if is_live else f"{file.path} has no heading #{anchor}"
+
+
+def _dead_anchors(vault: Inspection) -> Iterator[Finding]:
+    anchored = [link for link in vault.doubtful_links if link.anchor]
+    anchored.sort(key=attrgetter("dest", "anchor"))  # so that each is looked up once
+    for dest, links in groupby(anchored, attrgetter("dest")):
+        file = vault.index.file(dest)
+        if not (file and file.format.has_anchors and file.words):
+            continue
+        document = vault.index.document(file)
+        for anchor, same in groupby(links, attrgetter("anchor")):
+            fault = _anchor_fault(file, document, anchor)
+            if fault:
+                yield from (Finding(link.source, link.line, fault) for link in same)
+
+
+def _ambiguous_names(vault: Inspection) -> Iterator[Finding]:
+    rivals = lru_cache(maxsize=None)(vault.index.resolver().candidates)
+    for link in vault.doubtful_links:
+        if link.how == "ambiguous":
+            others = [path for path in rivals(link.target) if path != link.dest]
+            message = f"{written(link)} reaches {link.dest}, but could mean {', '.join(others[:2])}"
+            if len(others) > 2:
+                message += f" and {len(others) - 2} more"
+            yield Finding(link.source, link.line, message)
+
+
+def _alias_links(vault: Inspection) -> Iterator[Finding]:
+    for link in vault.doubtful_links:
+        if link.how == "alias":
+            better = f"[[{stem_of(link.dest)}|{link.target}]]"
+            message = f"Obsidian does not follow the alias {written(link)}; write {better}"
+            yield Finding(link.source, link.line, message)
+
+
+def _contradictions(vault: Inspection) -> Iterator[Finding]:
+    for edge in vault.memory.fresh_edges():
+        if edge.relation.lower() == "contradicts":
+            yield Finding(edge.src, 1, f"contradicts {edge.dst}: {one_line(edge.rationale)}")
+
+
+def _duplicate_pages(vault: Inspection) -> Iterator[Finding]:
+    for first, *copies in vault.duplicates.pages:
         yield from (Finding(path, 1, f"nearly the same as {first}") for path in copies)
 
 
-def _duplicate_paragraphs(memory: Memory) -> Iterator[Finding]:
-    for (first, first_line), *copies in _alike_groups(_duplicates(memory.index).paragraphs()):
+def _duplicate_paragraphs(vault: Inspection) -> Iterator[Finding]:
+    for (first, first_line), *copies in _alike_groups(vault.duplicates.paragraphs()):
         message = f"nearly the same as {first}:{first_line}"
         yield from (Finding(path, line, message) for path, line in copies if path != first)
 
 
+def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
+    for path in unlinked_pages(vault.memory, inbound, outbound=not inbound):
+        if format_of(path) is MARKDOWN and is_content_page(path):
+            yield Finding(path, 1, "no page links here" if inbound else "links to no other page")
+
+
 class Check(Record):
     severity: str  # a warning fails `lint`; info does not
-    find: Callable[[Memory], Iterable[Finding]]
+    find: Callable[[Inspection], Iterable[Finding]]
 
 
 CHECKS = {
@@ -7649,38 +8608,52 @@ CHECKS = {
     "contradiction": Check("warning", _contradictions),
     "duplicate-page": Check("info", _duplicate_pages),
     "duplicate-paragraph": Check("info", _duplicate_paragraphs),
-    "orphan": Check("info", lambda memory: _unlinked(memory, inbound=True)),
-    "no-outlinks": Check("info", lambda memory: _unlinked(memory, inbound=False)),
+    "orphan": Check("info", lambda vault: _unlinked(vault, inbound=True)),
+    "no-outlinks": Check("info", lambda vault: _unlinked(vault, inbound=False)),
 }
 
 
-def lint(memory: Memory, chosen: Sequence[str], skipped: Sequence[str]) -> Json:
-    unknown = [rule for rule in (*chosen, *skipped) if rule not in CHECKS]
-    if unknown:
-        raise WikimapError(f"no rule {unknown[0]}; the rules are {', '.join(CHECKS)}", USAGE)
-    findings = []
+def lint(memory: Memory, chosen: Sequence[str], skipped: Sequence[str]) -> LintReport:
+    for rule in (*chosen, *skipped):
+        if rule not in CHECKS:
+            raise WikimapError(f"no rule {rule}; the rules are {', '.join(CHECKS)}", USAGE)
+    inspection, findings = Inspection(memory), []
     for rule, (severity, find) in CHECKS.items():
         if rule in (chosen or CHECKS) and rule not in skipped:
-            found = sorted(find(memory))
-            findings += [{**each._asdict(), "rule": rule, "severity": severity} for each in found]
-    return {
-        "findings": findings,
-        "counts": dict(Counter(finding["rule"] for finding in findings)),
-        "warnings": sum(finding["severity"] == "warning" for finding in findings),
-    }
+            found = sorted(find(inspection))
+            findings += [each._replace(rule=rule, severity=severity) for each in found]
+    counts = Counter(finding.rule for finding in findings)
+    return LintReport(findings, counts, sum(each.severity == "warning" for each in findings))
+
+
+# ==================================================================================================
+# Topics
+# ==================================================================================================
 
 
 # ---- Suggested links -----------------------------------------------------------------------------
 
+# Two documents score the cosine of their most telling words, plus something for each that names
+# the other, for requirement IDs that they share, and for being near in the folders.
+
 PROFILE_WORDS = 40  # a document is compared by this many of its most telling words
+PROFILE_PADDING = (
+    2.8  # rarest words' worth of added length: two stubs that share a word are no twins
+)
+SHARED_WORD_SHARE = 0.25  # of the documents: a word in more is no reason to link two
 WORD_FAN_OUT = 16  # a word brings together at most this many documents, so the cost is linear
 KEPT_CANDIDATES = 30  # for each document
-MENTION_WEIGHT, REQUIREMENT_WEIGHT = 0.45, 0.3  # against a cosine of 0 to 1
-FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}
+MENTION_WEIGHT = 0.45  # for a sure mention, against a cosine of 0 to 1; half again if it is mutual
+SINGLE_MENTION_DOUBT = 0.3  # what a name that is used once loses; used twice, half of that
+NAME_SURENESS = 1.5  # a name two thirds as rare as the rarest word is sure to mean its file
+MAX_NAMESAKES = 3  # a name that more files share is a mention of none
+REQUIREMENT_WEIGHT = 0.3  # for each shared ID, up to two
+FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}  # only enough to break ties
 
-
-NOT_PROSE = (  # links and other brackets, addresses, comments, HTML tags and tags
+NOT_PROSE = (
+    # `[[a]]`, `[a]`, `[a](b)`, `[a]: b`, an address, `%% a comment %%`
     r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|:[^\n]*)?|https?://\S+|%%[^%]*%%"
+    # `<a href=b>a</a>`, any other HTML tag, `#tag`
     r"|<a [^<>]*>[^<>]*</a>|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
 )
 
@@ -7691,10 +8664,38 @@ class Mention(Record):
     end: int
 
 
+class Naming(Record):
+    strength: float  # how sure it is that the name means the file, from 0 to 1
+    name: str
+
+
 class Profile(Record):
     weights: dict[str, float]  # a unit vector of tf-idf, cut to its largest parts
-    mentions: dict[str, tuple[float, str]]  # by the path mentioned: the strength, and the name
+    mentions: dict[str, Naming]  # by the path mentioned
     requirements: set[str]
+
+
+class MentionPlace(Record):
+    in_: str
+    line: int
+    text: str
+    target: str
+
+
+class Suggestion(Record):
+    a: str
+    b: str
+    score: float
+    dir: str
+    signals: list[str]
+    mentions: list[MentionPlace]
+    wikilinks: list[str] | None = None  # to `a` from `b`, and the other way
+
+
+class Suggestions(Record):
+    doc: str | None
+    candidates: list[Suggestion]
+    omitted: int
 
 
 def linkable_text(text: str) -> str:
@@ -7708,12 +8709,13 @@ def find_mention(text: str, names: Iterable[str]) -> Mention | None:
     """The first place, outside headings, code and links, where a text uses one of some names."""
     prose, headings = linkable_text(text), {s.line for s in MarkdownScan(text).headings()}
     for name in sorted(names, key=len, reverse=True):
-        words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name)))) or "(?!)"
-        source = (
-            f"(?<!!){words}"
-            if is_unspaced(name[-1:])
-            else rf"(?<![\w/.!\\-]){words}s?(?![\w/-]|\.\w)"
-        )
+        words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name))))
+        if not words:
+            continue
+        # After `!` a link would be an embed. Elsewhere the name must not be part of a word or path.
+        source = rf"(?<![\w/.!\\-]){words}s?(?![\w/-]|\.\w)"
+        if is_unspaced(name[-1:]):
+            source = f"(?<!!){words}"
         lines = LineFinder(text)
         for match in re.finditer(source, prose, re.IGNORECASE):
             if lines.line(match.start()) not in headings:
@@ -7753,7 +8755,7 @@ class Profiler:
         self.index, self.files, self.aliases = index, files, index.aliases()
         self.top_idf = math.log(len(files) + 2)
         self.frequencies = index.words_starting("")
-        limit = max_df or max(4, len(files) // 4)
+        limit = max_df or max(4, int(SHARED_WORD_SHARE * len(files)))
         self.idfs = {  # of the words that can count as shared
             word: max(0.1, self.top_idf - math.log(count))
             for word, count in self.frequencies.items()
@@ -7765,42 +8767,46 @@ class Profiler:
     def names_of(self, file: File) -> list[str]:
         return mention_names(file, self.aliases.get(file.id, ()))
 
-    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
+    def _owners(self) -> dict[str, dict[str, str]]:
+        """For the words of each name, the files that have it, and how each writes it."""
         named = [(path, name) for path, file in self.files.items() for name in self.names_of(file)]
         spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
         owners: dict[str, dict[str, str]] = defaultdict(dict)
         for (path, name), phrase in zip(named, spaced):
-            is_wordy = len(name) >= (3 if name.isascii() else 2) and any(map(str.isalpha, name))
-            if phrase and is_wordy:
+            shortest = 3 if name.isascii() else 2
+            if phrase and len(name) >= shortest and any(map(str.isalpha, name)):
                 owners[phrase].setdefault(path, name)
+        return owners
+
+    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
         names: dict[str, list[KnownName]] = defaultdict(list)
-        for phrase, owned in owners.items():
+        for phrase, owned in self._owners().items():
+            if len(owned) > MAX_NAMESAKES:
+                continue
             words = name_words(phrase)
             counts = [self.frequencies.get(word, 1) for word in words]
             # Further words make a name rarer than its rarest word, if less than chance would.
             idfs = [max(0.0, self.top_idf - math.log(count)) for count in counts]
             rarity = max(idfs) / 2 + sum(idfs) / 2 + (len(words) - 1) / 4
-            strength = min(1.0, 1.5 * rarity / self.top_idf) / len(owned)
-            if len(owned) <= 3:  # a name that many files share is a mention of none
-                rarest = words[counts.index(min(counts))]
-                names[rarest] += [
-                    KnownName(words, name, path, strength) for path, name in owned.items()
-                ]
+            strength = min(1.0, NAME_SURENESS * rarity / self.top_idf) / len(owned)
+            rarest = words[counts.index(min(counts))]
+            names[rarest] += [
+                KnownName(words, name, path, strength) for path, name in owned.items()
+            ]
         return names
 
-    def _mentions(self, path: str, prose: str, used: Counter[str]) -> dict[str, tuple[float, str]]:
-        found: dict[str, tuple[float, str]] = {}
+    def _mentions(self, path: str, prose: str, used: Counter[str]) -> dict[str, Naming]:
+        found: dict[str, Naming] = {}
         for rarest in used.keys() & self.names.keys():
             for words, name, other, strength in self.names[rarest]:
-                if other != path and all(map(used.__contains__, words)):
-                    repeats = prose.count(f" {' '.join(words)} ") if words[1:] else used[rarest]
-                    if repeats:
-                        found[other] = max(
-                            found.get(other, (0.0, "")), (strength * (1 - 0.3 / repeats), name)
-                        )
-        return dict(
-            sorted(found.items(), key=lambda item: (-item[1][0], item[0]))[:KEPT_CANDIDATES]
-        )
+                if other == path or not all(map(used.__contains__, words)):
+                    continue
+                repeats = prose.count(f" {' '.join(words)} ") if len(words) > 1 else used[rarest]
+                if repeats:
+                    naming = Naming(strength * (1 - SINGLE_MENTION_DOUBT / repeats), name)
+                    found[other] = max(found.get(other, naming), naming)
+        strongest = sorted(found, key=lambda other: (-found[other].strength, other))
+        return {other: found[other] for other in strongest[:KEPT_CANDIDATES]}
 
     def _profile(self, path: str) -> Profile:
         file, idfs = self.files[path], self.idfs
@@ -7809,15 +8815,12 @@ class Profiler:
         used = Counter(prose.split())
         mentions = self._mentions(path, prose, used)
         used.update(words_of(f"{stem_of(path)} {file.title}"))
-        ranked = sorted(
-            [(-(1 + math.log(used[word])) * idfs[word], word) for word in used if word in idfs]
-        )
-        # The added length keeps two stubs that share one word from looking like twins.
-        length = math.hypot(*map(itemgetter(0), ranked), 2.8 * self.top_idf)
+        shared = [word for word in used if word in idfs]
+        ranked = sorted([(-(1 + math.log(used[word])) * idfs[word], word) for word in shared])
+        length = math.hypot(*map(itemgetter(0), ranked), PROFILE_PADDING * self.top_idf)
         weights = {word: -weight / length for weight, word in ranked[:PROFILE_WORDS]}
-        return Profile(
-            weights, mentions, {link.target for link in document.links if link.kind == "req"}
-        )
+        requirements = {link.target for link in document.links if link.kind == "req"}
+        return Profile(weights, mentions, requirements)
 
 
 class Suggester:
@@ -7835,24 +8838,24 @@ class Suggester:
         nearest = sorted(shares, key=shares.__getitem__, reverse=True)
         best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
         others = best + [other for other in self.profile(path).mentions if other not in closed]
-        return [
-            other
-            for other in others
-            if not self.rejected or (min(path, other), max(path, other)) not in self.rejected
-        ]
+        if not self.rejected:
+            return others
+        return [other for other in others if tuple(sorted((path, other))) not in self.rejected]
 
     def score(self, first: str, second: str) -> float:
         words, mentions, requirements = self.profile(first)
         other_words, other_mentions, other_requirements = self.profile(second)
-        evidence = math.fsum(
-            [words[word] * other_words[word] for word in words.keys() & other_words.keys()]
-        )
+        shared = words.keys() & other_words.keys()
+        evidence = math.fsum([words[word] * other_words[word] for word in shared])
         if second in mentions or first in other_mentions:
-            both = mentions.get(second, (0.0,))[0], other_mentions.get(first, (0.0,))[0]
-            evidence += MENTION_WEIGHT * (max(both) + min(both) / 2)
+            unnamed = Naming(0.0, "")
+            weaker, stronger = sorted(
+                (mentions.get(second, unnamed), other_mentions.get(first, unnamed))
+            )
+            evidence += MENTION_WEIGHT * (stronger.strength + weaker.strength / 2)
         if requirements:
             evidence += REQUIREMENT_WEIGHT * min(2, len(requirements & other_requirements))
-        return evidence and evidence + FOLDER_WEIGHT[folder_relation(first, second)]
+        return evidence + FOLDER_WEIGHT[folder_relation(first, second)] if evidence else 0.0
 
     def _clues(self, path: str) -> list[tuple[str, float]]:
         profile = self.profile(path)
@@ -7877,71 +8880,67 @@ class Suggester:
 
     def pairs_with(self, file: File) -> set[tuple[str, str]]:
         """The same search for one document, through the index instead of every profile."""
+        if file.path not in self.graph.files:
+            return set()
         files = {other.id: other for other in self.graph.files.values()}
+        names = [(name, 1.0) for name in self.profiler.names_of(file)]
         shares: dict[str, float] = defaultdict(float)
-        for clue, weight in self._clues(file.path) + [
-            (name, 1.0) for name in self.profiler.names_of(file)
-        ]:
+        for clue, weight in self._clues(file.path) + names:
             phrase = " ".join(name_words(spaced_words(clue)))
             holders = [files[id_] for id_ in self.index.holders([phrase]) & files.keys()]
-            for other in holders:
+            for other in holders:  # roughly what its profile would say: rare words, in a short text
                 shares[other.path] += (
                     weight / math.log(2 + len(holders)) / math.log(20 + other.words)
                 )
-        others = self._open_partners(
-            file.path, dict(sorted(shares.items())), 3 * KEPT_CANDIDATES // 2
-        )
+        count = 3 * KEPT_CANDIDATES // 2  # more than usual, as those shares are rough
+        others = self._open_partners(file.path, dict(sorted(shares.items())), count)
         return {(file.path, other) for other in others}
 
-    def candidate(self, first: str, second: str, score: float) -> Json:
+    def suggestion(self, first: str, second: str, score: float) -> Suggestion:
         one, other = self.profile(first), self.profile(second)
         relation = folder_relation(first, second)
         shared = sorted(
-            (-one.weights[word] * other.weights[word], word)
-            for word in one.weights.keys() & other.weights.keys()
+            one.weights.keys() & other.weights.keys(),
+            key=lambda word: (-one.weights[word] * other.weights[word], word),
         )
         mentions = [*self._mention(first, second), *self._mention(second, first)]
-        signals = ['mention:"{text}" in {in}:{line}'.format(**found) for found in mentions]
+        signals = [f'mention:"{place.text}" in {place.in_}:{place.line}' for place in mentions]
         signals += [f"req:{id_}" for id_ in sorted(one.requirements & other.requirements)[:3]]
-        signals += [f"term:{word}" for _, word in shared[:4]]
-        signals += [f"dir:{relation}"] if relation != "far" else []
-        return {
-            "a": first,
-            "b": second,
-            "score": round(score, 3),
-            "dir": relation,
-            "signals": signals,
-            "mentions": mentions,
-        }
+        signals += [f"term:{word}" for word in shared[:4]]
+        if relation != "far":
+            signals.append(f"dir:{relation}")
+        return Suggestion(first, second, round(score, 3), relation, signals, mentions)
 
-    def _mention(self, path: str, other: str) -> Iterator[Json]:
-        mentions = self.profile(path).mentions
-        if other in mentions:
+    def _mention(self, path: str, other: str) -> Iterator[MentionPlace]:
+        naming = self.profile(path).mentions.get(other)
+        if naming:
             document = self.index.document(self.graph.files[path])
-            found = find_mention(document.text, [mentions[other][1]])
+            found = find_mention(document.text, [naming.name])
             if found:
-                line, text = (
-                    document.source_line(found.line),
-                    document.text[found.start : found.end],
-                )
-                yield {"in": path, "line": line, "text": text, "target": other}
+                text = document.text[found.start : found.end]
+                yield MentionPlace(path, document.source_line(found.line), text, other)
 
 
-def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Json:
+def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
     suggester = Suggester(memory, max_df)
-    if file:
-        pairs = suggester.pairs_with(file) if file.path in suggester.graph.files else set()
-    else:
-        pairs = suggester.all_pairs()
-    ranked = [
-        entry for entry in sorted((-suggester.score(*pair), pair) for pair in pairs) if entry[0]
+    pairs = suggester.pairs_with(file) if file else suggester.all_pairs()
+    scored = sorted((-suggester.score(*pair), pair) for pair in pairs)
+    ranked = [(-score, pair) for score, pair in scored if score]
+    shown = [suggester.suggestion(*pair, score) for score, pair in ranked[: count or None]]
+    return Suggestions(file.path if file else None, shown, len(ranked) - len(shown))
+
+
+def with_wikilinks(index: Index, suggestions: Suggestions) -> Suggestions:
+    resolver = index.resolver()
+
+    def link(source: str, dest: str) -> str:
+        return f"[[{shortest_link(resolver, source, dest) or dest}]]"
+
+    candidates = [
+        pair._replace(wikilinks=[link(pair.b, pair.a), link(pair.a, pair.b)])
+        for pair in suggestions.candidates
     ]
-    candidates = [suggester.candidate(*pair, -score) for score, pair in ranked[: count or None]]
-    return {
-        "doc": file.path if file else None,
-        "candidates": candidates,
-        "omitted": len(ranked) - len(candidates),
-    }
+    return suggestions._replace(candidates=candidates)
 
 
 # ---- Sources of pages ----------------------------------------------------------------------------
@@ -7957,7 +8956,9 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
     names = []
     for value in values:
         links = MarkdownScan(value).links()
-        names += [link.target for link in links] if links or "://" in value else [value]
+        names += [link.target for link in links]
+        if not links and "://" not in value:
+            names.append(value)
     return [Cited(name, _source_path(resolver, page, name)) for name in unique(names)]
 
 
@@ -7973,8 +8974,10 @@ def cited_sources(index: Index) -> dict[str, list[Cited]]:
 def _source_path(resolver: Resolver, page: str, name: str) -> str:
     """A page about a source often has the source's name, so a raw file comes first."""
     raw = [path for path in resolver.candidates(name) if is_raw(path)]
+    if len(raw) == 1:
+        return raw[0]
     found = resolver.resolve(page, name, "wiki")
-    return raw[0] if len(raw) == 1 else found.path if found and found.path != page else ""
+    return found.path if found and found.path != page else ""
 
 
 def page_sources(memory: Memory) -> dict[str, set[str]]:
@@ -7983,68 +8986,109 @@ def page_sources(memory: Memory) -> dict[str, set[str]]:
     for page, cited in cited_sources(memory.index).items():
         sources[page].update(source.path or source.name for source in cited)
     for page, pins in memory.pages().items():
-        sources[page].update(path for path, _ in memory.locate(pins))
+        sources[page].update(place.path for place in memory.locate(pins))
     return dict(sources)
 
 
-def _raw_files(files: Iterable[File], folder: str | None) -> list[str]:
-    if folder is None:  # a plain vault: its sources are the documents that are not notes
-        return [file.path for file in files if file.kind not in ("", "md", "image", "canvas")]
-    paths = (file.path for file in files if is_under(file.path, folder))
-    return [path for path in paths if not stem_of(path).startswith(".")]
+class ChangedSource(Record):
+    source: str
+    pages: list[str]
 
 
-def ingest_queue(memory: Memory, folder: str | None) -> Json:
-    """Which raw files need reading, and which pages need another look."""
-    files = {file.path: file for file in memory.index.files(unindexed=True)}
-    folder = "raw" if folder is None and any(map(is_raw, files)) else folder
-    pinned = {
-        page: dict(memory.locate(pins))
-        for page, pins in sorted(memory.pages().items())
-        if page in files
-    }
-    changed, lost, unpinned = defaultdict(list), [], []
-    for page, sources in pinned.items():
-        for path, holds in sources.items():
-            if path not in files:
-                lost.append({"page": page, "source": path})
-            elif not holds:
-                changed[path].append(page)
-    cited = set(chain.from_iterable(pinned.values()))
-    unchanged = len(cited.intersection(files).difference(changed))
-    for page, named in cited_sources(memory.index).items():
-        cited.update(source.path for source in named)
-        known = {name_key(path) for path in pinned.get(page, ())}
-        lost += [
-            {"page": page, "source": x.name}
-            for x in named
-            if not x.path and name_key(x.name) not in known
-        ]
-        if page not in pinned or any(x.path and x.path not in pinned[page] for x in named):
-            unpinned.append(page)
-    return {
-        "folder": folder,
-        "uncited": [path for path in _raw_files(files.values(), folder) if path not in cited],
-        "changed": [{"source": path, "pages": pages} for path, pages in sorted(changed.items())],
-        "lost": lost,
-        "unpinned": unpinned,
-        "unchanged": unchanged,
-    }
+class LostSource(Record):
+    page: str
+    source: str
 
 
-def pinned_from_property(memory: Memory, page: File) -> Json:
-    cited = cited_sources(memory.index).get(page.path)
+class IngestQueue(Record):
+    folder: str | None  # of the raw files; None in a vault that has none
+    uncited: list[str]
+    changed: list[ChangedSource]
+    lost: list[LostSource]
+    unpinned: list[str]
+    unchanged: int
+    omitted: int = 0
+
+
+class Ingest:
+    """Works out which raw files need reading, and which pages need another look."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.files = {file.path: file for file in memory.index.files(unindexed=True)}
+        self.named = cited_sources(memory.index)
+        self.pinned = {  # by page and source: whether the source is as it was read
+            page: {place.path: place.holds for place in memory.locate(pins)}
+            for page, pins in sorted(memory.pages().items())
+            if page in self.files
+        }
+
+    def _raw_files(self, folder: str | None) -> list[str]:
+        if folder is not None:
+            paths = [path for path in self.files if is_under(path, folder)]
+            return [path for path in paths if not stem_of(path).startswith(".")]
+        # A plain vault: its sources are the documents that are not notes.
+        files = [file for file in self.files.values() if file.kind]
+        return [file.path for file in files if not (file.format.is_note or file.format.is_image)]
+
+    def _changed(self) -> dict[str, list[str]]:
+        pages = defaultdict(list)
+        for page, sources in self.pinned.items():
+            for path, holds in sources.items():
+                if path in self.files and not holds:
+                    pages[path].append(page)
+        return pages
+
+    def _lost(self) -> list[LostSource]:
+        lost = []
+        for page, sources in self.pinned.items():
+            lost += [LostSource(page, path) for path in sources if path not in self.files]
+        for page, cited in self.named.items():
+            listed = set(map(name_key, self.pinned.get(page, ())))
+            for name, path in cited:
+                if not path and name_key(name) not in listed:
+                    lost.append(LostSource(page, name))
+        return lost
+
+    def _is_pinned(self, page: str) -> bool:
+        """Whether a page is pinned to every file that its property names."""
+        paths = {source.path for source in self.named[page]} - {""}
+        return page in self.pinned and paths <= self.pinned[page].keys()
+
+    def queue(self, folder: str | None) -> IngestQueue:
+        if folder is None and any(map(is_raw, self.files)):
+            folder = "raw"
+        pinned, changed = set(chain.from_iterable(self.pinned.values())), self._changed()
+        cited = pinned | {source.path for source in chain.from_iterable(self.named.values())}
+        return IngestQueue(
+            folder,
+            uncited=[path for path in self._raw_files(folder) if path not in cited],
+            changed=list(starmap(ChangedSource, sorted(changed.items()))),
+            lost=self._lost(),
+            unpinned=[page for page in self.named if not self._is_pinned(page)],
+            unchanged=len(pinned.intersection(self.files).difference(changed)),
+        )
+
+
+def ingest_queue(memory: Memory, folder: str) -> IngestQueue:
+    if folder and not os.path.isdir(memory.vault.on_disk(folder)):
+        raise WikimapError(f"{folder} is not a folder of the vault; see `wikimap map --print`")
+    return Ingest(memory).queue(folder or None)
+
+
+def pinned_from_property(finder: Finder, page: File) -> PageEntry:
+    cited = cited_sources(finder.index).get(page.path)
     if not cited:
         raise WikimapError(f"{page.path} has no `sources` property that names a file; add one")
-    return page_record(
-        page.pin(), [memory.index.find(source.path or source.name).pin() for source in cited]
-    )
+    return PageEntry.new(page.pin(), [finder.file(path or name).pin() for name, path in cited])
 
 
 # ---- Relevance, clusters and insights ------------------------------------------------------------
 
-LINK_WEIGHT, SOURCE_WEIGHT, NEIGHBOUR_WEIGHT = 3.0, 4.0, 1.5
-AFFINITY = {
+# How relevant one page is to another, by the weights of the LLM Wiki pattern.
+LINK_WEIGHT = 3.0  # for each direction in which they link
+SOURCE_WEIGHT = 4.0  # for each source that they share
+NEIGHBOUR_WEIGHT = 1.5  # times the Adamic-Adar index: shared neighbours, the less linked the better
+AFFINITY = {  # by their `type` properties
     ("concept", "concept"): 0.8,
     ("concept", "entity"): 1.2,
     ("concept", "query"): 1.0,
@@ -8060,9 +9104,37 @@ AFFINITY = {
     ("synthesis", "synthesis"): 0.8,
 }
 OTHER_AFFINITY = 0.5
-DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))
-SPARSE_COHESION = 0.15
-LABEL_SAMPLE = 24  # a cluster is named from this many of its pages
+NO_TOPIC = "general"
+SPARSE_COHESION = 0.15  # a cluster with less is one whose pages should link to each other more
+LABEL_SAMPLE, LABEL_CHARS = 24, 4000  # a cluster is named from so much of so many of its pages
+LABEL_TEXT_WORTH = 0.5  # of a word in a page's text, against one in its name
+CENTRAL_PAGES, CENTRAL_WORTH = 3, 0.5  # the name of the most linked page adds this; the next, less
+MAX_LABEL_RARITY = 3.0  # beyond this, a word's rarity makes it no better a label
+# What makes a link surprising, in points.
+CROSSING_POINTS = 3  # it joins two clusters; it takes this many to be listed
+DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))  # 2; others 1
+RIM_POINTS, RIM_LINKS = 2, 2  # it joins a hub to a page with no more links than this
+BRIDGE_CLUSTERS = 3  # that a page's links must reach for it to be a bridge
+
+
+class Signals(Record):
+    links: float
+    sources: float
+    neighbours: float
+    affinity: float
+
+
+class RelatedPage(Record):
+    path: str
+    title: str
+    score: float
+    signals: Signals
+
+
+class RelatedPages(Record):
+    doc: str
+    related: list[RelatedPage]
+    omitted: int = 0
 
 
 class Cluster(Record):
@@ -8071,6 +9143,52 @@ class Cluster(Record):
     sparse: bool
     central: list[str]
     docs: list[str]
+
+
+class Clusters(Record):
+    modularity: float
+    clusters: list[Cluster]  # largest first
+    unlinked: int  # how many of them are a single page
+    omitted: int = 0
+
+
+class Node(Record):
+    path: str
+    title: str
+    cluster: int
+
+
+class Stroke(Record):
+    source: str
+    target: str
+    weight: float
+
+
+class Drawing(Record):
+    nodes: list[Node]
+    edges: list[Stroke]
+
+
+class Insight(Record):
+    """About a link (`a`, `b`), a page (`path`) or a cluster (`label`)."""
+
+    reason: str
+    next: str  # what to do about it
+    a: str | None = None
+    b: str | None = None
+    score: int | None = None
+    path: str | None = None
+    label: str | None = None
+    central: list[str] | None = None
+
+
+class InsightReport(Record):
+    surprising: list[Insight]
+    bridges: list[Insight]
+    isolated: list[Insight]
+    sparse: list[Insight]
+    counts: dict[str, int]  # of each of those
+    omitted: int = 0
 
 
 def _local_moves(graph: list[dict[int, float]]) -> list[int]:
@@ -8082,9 +9200,10 @@ def _local_moves(graph: list[dict[int, float]]) -> list[int]:
     while pending:
         node = pending.popleft()
         queued.remove(node)
-        pulls: dict[int, float] = defaultdict(float, {community[node]: 1e-9})
+        pulls: dict[int, float] = defaultdict(float, {community[node]: 1e-9})  # on a tie, it stays
         for other, weight in graph[node].items():
-            pulls[community[other]] += weight * (other != node)
+            if other != node:
+                pulls[community[other]] += weight
         totals[community[node]] -= strengths[node]
         best = max(pulls, key=lambda group: pulls[group] - totals[group] * strengths[node] / twice)
         totals[best] += strengths[node]
@@ -8146,35 +9265,31 @@ class WikiGraph(LinkGraph):
         one, other = sorted((self.types.get(first, ""), self.types.get(second, "")))
         return one, other
 
-    def signals(self, first: str, second: str) -> dict[str, float]:
+    def signals(self, first: str, second: str) -> Signals:
         directions = ((first, second) in self.links) + ((second, first) in self.links)
+        if second in self.neighbours[first]:  # a saved edge counts as one direction
+            directions = max(1, directions)
+        sources = self.sources.get(first, set()) & self.sources.get(second, set())
         common = self.neighbours[first] & self.neighbours[second]
-        return {
-            "links": LINK_WEIGHT * (directions or second in self.neighbours[first]),
-            "sources": SOURCE_WEIGHT
-            * len(self.sources.get(first, set()) & self.sources.get(second, set())),
-            "neighbours": NEIGHBOUR_WEIGHT
-            * math.fsum([1 / math.log(self.degree(path)) for path in common]),
-            "affinity": AFFINITY.get(self.types_of(first, second), OTHER_AFFINITY),
-        }
+        return Signals(
+            LINK_WEIGHT * directions,
+            SOURCE_WEIGHT * len(sources),
+            NEIGHBOUR_WEIGHT * math.fsum([1 / math.log(self.degree(path)) for path in common]),
+            AFFINITY.get(self.types_of(first, second), OTHER_AFFINITY),
+        )
 
-    def related(self, path: str) -> list[Json]:
+    def related(self, path: str) -> RelatedPages:
+        """The pages within two links of one, and those that share a source with it."""
         own, near = self.sources.get(path, set()), self.neighbours.get(path, set())
         others = near.union(*(self.neighbours[other] for other in near))
-        others.update(
-            page for page, sources in self.sources.items() if sources & own and page in self.files
-        )
-        scored = [(other, self.signals(path, other)) for other in sorted(others - {path})]
-        scored.sort(key=lambda entry: -sum(entry[1].values()))
-        return [
-            {
-                "path": other,
-                "title": self.files[other].title,
-                "score": round(sum(signals.values()), 3),
-                "signals": {name: round(value, 3) for name, value in signals.items()},
-            }
-            for other, signals in scored
-        ]
+        others.update(page for page in self.sources.keys() & self.files if self.sources[page] & own)
+        scored = {other: self.signals(path, other) for other in others - {path}}
+        pages = []
+        for other in sorted(scored, key=lambda other: (-sum(scored[other]), other)):
+            score = round(sum(scored[other]), 3)
+            signals = Signals(*(round(value, 3) for value in scored[other]))
+            pages.append(RelatedPage(other, self.files[other].title, score, signals))
+        return RelatedPages(path, pages)
 
     @cached_property
     def weights(self) -> dict[tuple[str, str], float]:
@@ -8184,22 +9299,18 @@ class WikiGraph(LinkGraph):
             for other in others
             if path < other
         )
-        return {pair: round(sum(self.signals(*pair).values()), 3) for pair in pairs}
+        return {pair: round(sum(self.signals(*pair)), 3) for pair in pairs}
 
     @cached_property
     def partition(self) -> tuple[float, list[list[str]]]:
         """The modularity, and the pages of each community, largest first."""
         numbers = {path: number for number, path in enumerate(self.files)}
-        edges = [
-            (numbers[first], numbers[second], weight)
-            for (first, second), weight in self.weights.items()
-        ]
+        edges = [(numbers[a], numbers[b], weight) for (a, b), weight in self.weights.items()]
         membership, groups = louvain(len(numbers), edges), defaultdict(list)
         for path, group in zip(self.files, membership):
             groups[group].append(path)
-        return modularity(membership, edges), sorted(
-            groups.values(), key=lambda docs: (-len(docs), docs[0])
-        )
+        communities = sorted(groups.values(), key=lambda docs: (-len(docs), docs[0]))
+        return modularity(membership, edges), communities
 
     @cached_property
     def cluster_of(self) -> dict[str, int]:
@@ -8215,61 +9326,69 @@ class WikiGraph(LinkGraph):
             ranked = sorted(docs, key=lambda path: -inner[path])
             is_sparse = len(docs) >= 3 and cohesion < SPARSE_COHESION
             clusters.append(
-                Cluster(self._label(ranked), round(cohesion, 4), is_sparse, ranked[:3], docs)
+                Cluster(
+                    self._label(ranked), round(cohesion, 4), is_sparse, ranked[:CENTRAL_PAGES], docs
+                )
             )
         return clusters
+
+    def cluster_report(self) -> Clusters:
+        unlinked = sum(len(cluster.docs) == 1 for cluster in self.clusters)
+        return Clusters(round(self.partition[0], 4), self.clusters, unlinked)
+
+    def _word_shares(self, ranked: Sequence[str]) -> dict[str, float]:
+        """About what share of a cluster's pages has each word. Names count for more."""
+        sample = unique([*ranked[: CENTRAL_PAGES + 1], *ranked[:: len(ranked) // LABEL_SAMPLE + 1]])
+        size = len(sample) + 2  # a few pages say less than many
+        shares: dict[str, float] = defaultdict(float)
+        for place, file in enumerate(map(self.files.__getitem__, sample)):
+            text = self.memory.index.document(file).text
+            for word in set(words_of(without_urls(text[frontmatter_end(text) :][:LABEL_CHARS]))):
+                shares[word] += LABEL_TEXT_WORTH / size
+            centrality = CENTRAL_WORTH / (1 + place) if place < CENTRAL_PAGES else 0
+            for word in set(words_of(f"{stem_of(file.path)} {file.title}")):
+                shares[word] += 1 / size + centrality
+        return shares
 
     def _label(self, ranked: Sequence[str]) -> str:
         """The words that are much more usual in a cluster's pages and names than elsewhere."""
         index, central = self.memory.index, self.files[ranked[0]]
         if len(ranked) < 3:
             return central.title
-        sample = unique([*ranked[:4], *ranked[:: len(ranked) // LABEL_SAMPLE + 1]])
-        shares: dict[str, float] = defaultdict(float)  # of the pages; names count again
-        for place, file in enumerate(map(self.files.__getitem__, sample)):
-            text = index.document(file).text
-            for word in set(words_of(without_urls(text[frontmatter_end(text) :][:4000]))):
-                shares[word] += 0.5 / (len(sample) + 2)
-            for word in set(words_of(f"{stem_of(file.path)} {file.title}")):
-                shares[word] += 1 / (len(sample) + 2) + (0.5 / (1 + place) if place < 3 else 0)
-        frequencies = index.frequencies(
-            word for word in shares if is_telling(word) and word.isalpha()
-        )
+        shares = self._word_shares(ranked)
+        counts = index.frequencies(word for word in shares if is_telling(word) and word.isalpha())
 
         def distinction(word: str) -> float:
-            usual = frequencies[word] / (index.file_count() + 1)
-            return (shares[word] - usual / 2) * min(3.0, 0.5 - math.log(usual))
+            usual = counts[word] / (index.file_count() + 1)
+            rarity = min(MAX_LABEL_RARITY, 0.5 - math.log(usual))
+            return (shares[word] - LABEL_TEXT_WORTH * usual) * rarity
 
         words: dict[str, str] = {}
-        for word in sorted(frequencies, key=lambda word: (-distinction(word), word))[:10]:
+        for word in sorted(counts, key=lambda word: (-distinction(word), word))[:10]:
             words.setdefault(word[:4], word)  # one form of a word is enough
         return ", ".join(list(words.values())[:3]) or central.title
 
     def topic_of(self, sources: Iterable[str]) -> str:
         """The label of the cluster that holds most of some sources."""
         numbers = Counter(self.cluster_of[path] for path in sources if self.neighbours.get(path))
-        return (
-            self.clusters[min(numbers, key=lambda n: (-numbers[n], n))].label
-            if numbers
-            else "general"
-        )
+        if not numbers:
+            return NO_TOPIC
+        return self.clusters[min(numbers, key=lambda number: (-numbers[number], number))].label
 
-    def drawing(self, centre: File | None, depth: int) -> Json:
-        """The nodes and edges of the whole graph, or of one page's neighbourhood."""
+    def by_topic(self, entries: Iterable[Topical]) -> list[Topical]:
+        filed = [entry._replace(topic=self.topic_of(entry.sources)) for entry in entries]
+        return sorted(filed, key=lambda entry: (entry.topic == NO_TOPIC, entry.topic))
+
+    def drawing(self, centre: File | None, depth: int) -> Drawing:
+        """The whole graph, or one page's neighbourhood."""
         if centre and centre.path not in self.files:
             raise WikimapError(f"{centre.path} is an image, and the graph holds only pages")
         paths = set(self.reach(centre.path, depth) if centre else self.files)
-        return {
-            "nodes": [
-                {"path": path, "title": self.files[path].title, "cluster": self.cluster_of[path]}
-                for path in sorted(paths)
-            ],
-            "edges": [
-                {"source": a, "target": b, "weight": weight}
-                for (a, b), weight in self.weights.items()
-                if a in paths and b in paths
-            ],
-        }
+        nodes = [
+            Node(path, self.files[path].title, self.cluster_of[path]) for path in sorted(paths)
+        ]
+        edges = [Stroke(*ends, weight) for ends, weight in self.weights.items() if paths >= {*ends}]
+        return Drawing(nodes, edges)
 
 
 class Insights:
@@ -8291,52 +9410,52 @@ class Insights:
             one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
             count = self._crossings[ends]
             share = "the only link" if count == 1 else f"one of {count} links"
-            yield 3, f"{share} between the clusters “{one}” and “{other}”"
+            yield CROSSING_POINTS, f"{share} between the clusters “{one}” and “{other}”"
         if all(types) and types[0] != types[1]:
             yield 2 if types in DISTANT_TYPES else 1, f"joins the types {types[0]} and {types[1]}"
         low, high = sorted(map(graph.degree, pair))
-        if low <= 2 and high >= self._hub_degree:
-            yield 2, "joins a page on the rim to a hub"
+        if low <= RIM_LINKS and high >= self._hub_degree:
+            yield RIM_POINTS, "joins a page on the rim to a hub"
 
-    def surprising(self) -> list[Json]:
-        found = []
+    def surprising(self) -> list[Insight]:
+        """By their points; then the fewer links join the same clusters, the sooner."""
+        step, found = "read both; if the tie is real, `edge add` why", []
         for pair in self.graph.weights:
-            oddities = list(self._oddities(pair)) if all(map(is_content_page, pair)) else []
-            score, reason = sum(points for points, _ in oddities), "; ".join(x for _, x in oddities)
-            if score >= 3:
-                entry = {"a": pair[0], "b": pair[1], "score": score, "reason": reason}
-                found.append(((-score, self._crossings[self._clusters_of(pair)]), entry))
-        return [entry for _, entry in sorted(found, key=itemgetter(0))]
+            if not all(map(is_content_page, pair)):
+                continue
+            oddities = list(self._oddities(pair))
+            score = sum(points for points, _ in oddities)
+            if score >= CROSSING_POINTS:
+                reason = "; ".join(why for _, why in oddities)
+                insight = Insight(reason, step, a=pair[0], b=pair[1], score=score)
+                found.append(((-score, self._crossings[self._clusters_of(pair)]), insight))
+        return [insight for _, insight in sorted(found, key=itemgetter(0))]
 
-    def bridges(self) -> list[Json]:
+    def bridges(self) -> list[Insight]:
+        step = "keep it current: readers cross between topics here"
         spans = {path: len(self._clusters_of(self.graph.neighbours[path])) for path in self.pages}
-        paths = sorted((path for path in spans if spans[path] >= 3), key=lambda path: -spans[path])
         return [
-            {"path": path, "reason": f"its links reach {spans[path]} clusters"} for path in paths
+            Insight(f"its links reach {spans[path]} clusters", step, path=path)
+            for path in sorted(spans, key=lambda path: -spans[path])
+            if spans[path] >= BRIDGE_CLUSTERS
         ]
 
-    def isolated(self) -> list[Json]:
-        degree = self.graph.degree
+    def isolated(self) -> list[Insight]:
+        step, degree = "find it neighbours with `suggest --doc`", self.graph.degree
         paths = sorted((path for path in self.pages if degree(path) <= 1), key=degree)
-        return [{"path": path, "reason": plural(degree(path), "link")} for path in paths]
+        return [Insight(plural(degree(path), "link"), step, path=path) for path in paths]
 
-    def sparse(self) -> Iterator[Json]:
-        for label, cohesion, is_sparse, central, docs in self.graph.clusters:
-            if is_sparse:
-                reason = f"{len(docs):,} pages with cohesion {cohesion:.3f}"
-                yield {"label": label, "central": central, "reason": reason}
+    def sparse(self) -> list[Insight]:
+        step, found = "link its pages to each other, or write an overview", []
+        for cluster in self.graph.clusters:
+            if cluster.sparse:
+                reason = f"{len(cluster.docs):,} pages with cohesion {cluster.cohesion:.3f}"
+                found.append(Insight(reason, step, label=cluster.label, central=cluster.central))
+        return found
 
-    def report(self) -> Json:
-        kinds = {
-            "surprising": (self.surprising(), "read both; if the tie is real, `edge add` why"),
-            "bridges": (self.bridges(), "keep it current: readers cross between topics here"),
-            "isolated": (self.isolated(), "find it neighbours with `suggest --doc`"),
-            "sparse": (self.sparse(), "link its pages to each other, or write an overview"),
-        }
-        return {
-            kind: [{**entry, "next": step} for entry in found]
-            for kind, (found, step) in kinds.items()
-        }
+    def report(self) -> InsightReport:
+        found = self.surprising(), self.bridges(), self.isolated(), self.sparse()
+        return InsightReport(*found, counts=dict(zip(InsightReport._fields, map(len, found))))
 
 
 # ---- The graph as a page -------------------------------------------------------------------------
@@ -8528,12 +9647,15 @@ choose(byPath.get(data.centre) || null);
 """
 
 
-def graph_page(graph: WikiGraph, drawing: Json, centre: File | None) -> str:
-    labels = {node["cluster"]: graph.clusters[node["cluster"]].label for node in drawing["nodes"]}
-    data = json.dumps(
-        {**drawing, "labels": labels, "centre": centre and centre.path}, separators=(",", ":")
-    )
-    return GRAPH_PAGE.replace("NOTICE", GRAPH_NOTICE).replace("DATA", data.replace("<", "\\u003c"))
+def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None) -> str:
+    data = {
+        "nodes": [node._asdict() for node in drawing.nodes],
+        "edges": [edge._asdict() for edge in drawing.edges],
+        "labels": {node.cluster: graph.clusters[node.cluster].label for node in drawing.nodes},
+        "centre": centre.path if centre else None,
+    }
+    script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # no `</script>`
+    return GRAPH_PAGE.replace("NOTICE", GRAPH_NOTICE).replace("DATA", script)
 
 
 # ==================================================================================================
@@ -8546,140 +9668,164 @@ RAISE_BUDGET = "raise --budget (0: no cap)"
 
 # ---- Outline and read ----------------------------------------------------------------------------
 
-
-def outline(index: Index, file: File, count: int) -> Json:
-    """The sections of a document. If there are too many, the deepest are left out first."""
-    document = index.document(file)
-    offsets = [0, *accumulate(len(line) + 1 for line in document.text.split("\n"))]
-    sections: list[Json] = []
-    for position, section in enumerate(document.sections) if document.text else ():
-        first, last = document.section_lines(position, nested=True)
-        lines = {"line": document.source_line(first), "end": document.source_line(last)}
-        sections.append(
-            {
-                "heading": section.heading,
-                "level": section.level,
-                **lines,
-                "chars": offsets[last] - offsets[first - 1],
-            }
-        )
-    kept = sorted(
-        sorted(range(len(sections)), key=lambda at: sections[at]["level"])[: count or None]
-    )
-    return {
-        "path": file.path,
-        "title": file.title,
-        "chars": len(document.text),
-        "problem": file.problem,
-        "sections": [sections[at] for at in kept],
-        "omitted": len(sections) - len(kept),
-    }
+LEAST_READ_CHARS = 20  # of each selection, whatever the budget, so that reading on always advances
 
 
-CITATION_CHARS, SEQUEL_CHARS = 22, 85  # around a passage, besides its path: above it, and if cut
+class Heading(Record):
+    heading: str
+    level: int
+    line: int
+    end: int  # with its subsections
+    chars: int
+
+
+class Outline(Record):
+    path: str
+    title: str
+    chars: int
+    problem: str
+    sections: list[Heading]
+    omitted: int
 
 
 class Selection(Record):
     file: File
+    document: Document
     first: int  # lines of the document's text
     last: int
 
 
-def _split_address(index: Index, address: str) -> tuple[File, str]:
+class Passage(Record):
+    path: str
+    heading: str
+    line: int
+    end: int
+    text: str
+    omitted_chars: int
+    next: str | None  # the address of the rest
+    problem: str
+
+
+class Passages(Record):
+    passages: list[Passage]
+
+
+def outline(index: Index, file: File, count: int) -> Outline:
+    """The sections of a document. If there are too many, the deepest are left out first."""
+    document = index.document(file)
+    offsets = [0, *accumulate(len(line) + 1 for line in document.text.split("\n"))]
+    sections = document.sections if document.text else ()
+    by_level = sorted(range(len(sections)), key=lambda position: sections[position].level)
+    headings = []
+    for position in sorted(by_level[: count or None]):
+        section, (first, last) = sections[position], document.section_lines(position, nested=True)
+        line, end = document.source_line(first), document.source_line(last)
+        chars = offsets[last] - offsets[first - 1]
+        headings.append(Heading(section.heading, section.level, line, end, chars))
+    omitted = len(sections) - len(headings)
+    return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
+
+
+def _split_address(finder: Finder, address: str) -> tuple[File, str]:
     """The document and what follows it. A file's own name may hold `#` or `:`."""
     cuts = [match.start() for match in pattern(r"#|:\d{1,9}(?:-\d{0,9})?\Z").finditer(address)]
-    for cut in (len(address), *reversed(cuts[1:8])) if cuts else ():
-        with suppress(WikimapError):
-            return index.find(address[:cut]), address[cut:]
-    cut = cuts[0] if cuts else len(address)
-    return index.find(address[:cut]), address[cut:]
+    shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
+    for cut in reversed(longer):
+        found = finder.candidates(address[:cut])
+        if len(found) == 1:
+            return found[0], address[cut:]
+    return finder.file(address[:shortest]), address[shortest:]
 
 
-def select(index: Index, address: str) -> Selection:
-    """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
-    file, part = _split_address(index, address)
-    document = index.load(file).document
-    last = document.section_lines(len(document.sections) - 1)[1]
-    if part in ("", "#"):
-        return Selection(file, 1, last)
-    if part.startswith(":"):
-        start, dash, end = part[1:].partition("-")
-        numbers = document.origins or range(1, last + 1)
-        first = bisect_left(numbers, int(start)) + 1
-        final = last if dash and not end else bisect_right(numbers, int(end or start))
-        if first > final:
-            ending = f"it ends at line {numbers[-1]}" if numbers else "it is empty"
-            raise WikimapError(f"{file.path} has no text in lines {part[1:]}; {ending}")
-        return Selection(file, first, final)
-    if part.startswith("#^"):
-        lines = find_block(document, part[2:])
-        if not lines:
-            blocks = ", ".join(
-                closest(part[1:], pattern(r"(?m)\^[A-Za-z0-9-]+$").findall(document.text), 5)
-            )
-            raise WikimapError(
-                f"{file.path} has no block {part[1:]}; "
-                + (f"nearest: {blocks}" if blocks else "it has none")
-            )
-        return Selection(file, *lines)
-    position = find_heading(document, part[1:])
+def _numbered_lines(file: File, document: Document, numbers: str) -> tuple[int, int]:
+    """The lines of the text that come from `10`, `10-40` or `10-` of the source."""
+    start, dash, end = numbers.partition("-")
+    origins = document.origins or range(1, document.line_count() + 1)
+    first = bisect_left(origins, int(start)) + 1
+    last = len(origins) if dash and not end else bisect_right(origins, int(end or start))
+    if first > last:
+        ending = f"it ends at line {origins[-1]}" if origins else "it is empty"
+        raise WikimapError(f"{file.path} has no text in lines {numbers}; {ending}")
+    return first, last
+
+
+def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
+    lines = find_block(document, block)
+    if lines:
+        return lines
+    blocks = closest("^" + block, pattern(r"(?m)\^[A-Za-z0-9-]+$").findall(document.text), 5)
+    hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
+    raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
+
+
+def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, int]:
+    position = find_heading(document, anchor)
     if position is None:
-        nearest = "; ".join(
-            closest(part[1:], (section.heading for section in document.sections), 5)
-        )
-        raise WikimapError(f"{file.path} has no heading “{part[1:]}”; nearest: {nearest}")
-    return Selection(file, *document.section_lines(position, nested=True))
+        nearest = closest(anchor, (section.heading for section in document.sections), 5)
+        raise WikimapError(f"{file.path} has no heading “{anchor}”; nearest: {'; '.join(nearest)}")
+    return document.section_lines(position, nested=True)
 
 
-def passage_of(index: Index, selection: Selection, budget: float) -> Json:
-    """The selected text, as far as it fits; `next` is the address of the rest."""
-    file, first, last = selection
-    document = index.load(file).document
-    lines = document.text.split("\n")[first - 1 : last]
-    kept = fitting(lines, budget) if len(lines) > 1 or len(lines[0]) > budget else lines
-    end, text = first + max(1, len(kept)) - 1, "\n".join(kept) if kept else lines[0][: int(budget)]
-    omitted = len("\n".join(lines)) - len(text)
-    rest = (
-        f"{file.path}:{document.source_line(first + len(kept))}-{document.source_line(last)}"
-        if omitted
-        else None
+def select(finder: Finder, address: str) -> Selection:
+    """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
+    file, part = _split_address(finder, address)
+    document = finder.index.load(file).document
+    if part in ("", "#"):
+        lines = 1, document.line_count()
+    elif part.startswith(":"):
+        lines = _numbered_lines(file, document, part[1:])
+    elif part.startswith("#^"):
+        lines = _block_lines(file, document, part[2:])
+    else:
+        lines = _heading_lines(file, document, part[1:])
+    return Selection(file, document, *lines)
+
+
+def _passage(selection: Selection, whole: str, chars: int) -> Passage:
+    """The selected text, cut at the last line end within some characters, if it has one."""
+    file, document, first, last = selection
+    text, rest = whole, None
+    if len(whole) > chars:
+        line_end = whole.rfind("\n", 0, chars + 1)
+        text = whole[: line_end if line_end > 0 else chars]
+        following = first + whole.count("\n", 0, len(text) + 1)
+        rest = f"{file.path}:{document.source_line(following)}-{document.source_line(last)}"
+    return Passage(
+        path=file.path,
+        heading=document.sections[document.section_at(first)].heading,
+        line=document.source_line(first),
+        end=document.source_line(first + text.count("\n")),
+        text=text,
+        omitted_chars=len(whole) - len(text),
+        next=rest,
+        problem=file.problem,
     )
-    return {
-        "path": file.path,
-        "heading": document.sections[document.section_at(first)].heading,
-        "line": document.source_line(first),
-        "end": document.source_line(end),
-        "text": text,
-        "omitted_chars": omitted,
-        "next": rest,
-        "problem": file.problem,
-    }
 
 
-def read_passages(index: Index, addresses: Sequence[str], budget: int) -> list[Json]:
-    """Short selections come whole, and the long ones share what is left of the budget."""
-    selections = [select(index, address) for address in addresses]
-    passages = [passage_of(index, selection, math.inf) for selection in selections]
-    citations = sum(len(each["path"]) + len(each["heading"]) + CITATION_CHARS for each in passages)
-    left = budget - citations
-    shortest_first = sorted(range(len(passages)), key=lambda at: len(passages[at]["text"]))
-    for done, at in enumerate(shortest_first if budget else ()):
-        share = left // (len(passages) - done)
-        if len(passages[at]["text"]) > share:
-            left -= min(share, len(passages[at]["path"]) + SEQUEL_CHARS)
-            share -= len(passages[at]["path"]) + SEQUEL_CHARS
-            passages[at] = passage_of(index, selections[at], max(share, min(budget, 20)))
-        left -= len(passages[at]["text"])
-    return passages
+def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> Passages:
+    """Short selections come whole, and the long ones share alike what is left of the budget."""
+    selections = [select(finder, address) for address in addresses]
+    texts = [
+        "\n".join(each.document.text.split("\n")[each.first - 1 : each.last]) for each in selections
+    ]
+
+    def cut_to(chars: int) -> Passages:
+        return Passages(list(map(_passage, selections, texts, repeat(chars))))
+
+    return budget.fullest(cut_to, min(budget.limit, LEAST_READ_CHARS), max(map(len, texts)))
 
 
 # ---- Queries by property -------------------------------------------------------------------------
 
-CONDITION = (  # a key, and perhaps an operator and a value that runs to the next condition
+# `status:draft`, `review date <= 2026-03-01`, `title:"a, b"` or a bare `due`: a key, and perhaps an
+# operator and a value. That runs to a comma, or to where another key and its operator start.
+CONDITION = (
     r"[\s,]*([^:=<>!,\s][^:=<>!,]*)(?:(?=,|\Z)|(>=|<=|!=|[:=<>])\s*(?![\s=<>])"
     r'((?:"[^"]*"|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
 )
-DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"
+DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"  # 2026-3-1T9:30Z
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
 
 
 def comparable(value: str) -> tuple[str, Any]:
@@ -8687,7 +9833,7 @@ def comparable(value: str) -> tuple[str, Any]:
     date = pattern(DATE).fullmatch(value)
     if date:
         return "date", tuple(int(part) for part in date.groups() if part)
-    if pattern(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?").fullmatch(value):
+    if pattern(NUMBER).fullmatch(value):
         return "number", float(value)
     link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
     return "text", fold(link[1] if link else value)
@@ -8708,15 +9854,14 @@ class Condition(Record):
             return True
         if self.operator == ":" and self.key in ("title", "path"):
             return fold(self.value) in fold(value)
-        if self.operator in ":=" and self.key in ("tag", "tags"):
-            return (fold(value) + "/").startswith(fold(self.value).lstrip("#") + "/")
+        if self.operator in (":", "=") and self.key in ("tag", "tags"):  # `ops` covers `ops/db`
+            return is_under(fold(value), fold(self.value).lstrip("#") or "#")
         (kind, have), (wanted_kind, wanted) = comparable(value), comparable(self.value)
         if kind != wanted_kind:
             return False
         if kind == "date":  # a time of day counts only if both give one
             have, wanted = have[: len(wanted)], wanted[: len(have)]
-        order = "=" if have == wanted else "<" if have < wanted else ">"
-        return order in self.operator.replace(":", "=")
+        return bool(COMPARISONS[self.operator](have, wanted))
 
 
 def parse_conditions(text: str) -> list[Condition]:
@@ -8733,40 +9878,46 @@ def parse_conditions(text: str) -> list[Condition]:
     return conditions
 
 
-def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> list[Json]:
-    """The documents whose properties meet every condition. `-key` sorts downwards."""
-    conditions, properties, aliases = parse_conditions(text), index.properties(), index.aliases()
-    order_key = caseless(order.lstrip("-"))
-    shown = unique(map(caseless, fields)) or [
-        key
-        for key in unique([*(c.key for c in conditions), order_key])
-        if key not in ("", "path", "title")
-    ]
-    found = []
+class Row(Record):
+    path: str
+    title: str
+    properties: dict[str, list[str]]
+
+
+class Table(Record):
+    total: int
+    results: list[Row]
+    omitted: int = 0
+
+
+def _rows_where(index: Index, conditions: Sequence[Condition]) -> Iterator[Row]:
+    properties, aliases = index.properties(), index.aliases()
     for file in index.files():
         tags = file.tags.split("\n") if file.tags else []
-        values = {
-            **properties.get(file.id, {}),
-            "path": [file.path],
-            "title": [file.title],
-            "tag": tags,
-            "tags": tags,
-        }
+        own = {"path": [file.path], "title": [file.title], "tag": tags, "tags": tags}
+        values = {**properties.get(file.id, {}), **own}
         searched = {**values, "title": [file.title, *aliases.get(file.id, ())]}
-        if file.kind != "image" and all(c.holds(searched.get(c.key, ())) for c in conditions):
-            found.append((file, values))
-    ordered = [entry for entry in found if entry[1].get(order_key)]
-    ordered.sort(
-        key=lambda entry: comparable(entry[1][order_key][0]), reverse=order.startswith("-")
-    )
-    return [
-        {
-            "path": file.path,
-            "title": file.title,
-            "properties": {key: values[key] for key in shown if values.get(key)},
-        }
-        for file, values in ordered + [entry for entry in found if not entry[1].get(order_key)]
-    ]
+        if not file.format.is_image and all(c.holds(searched.get(c.key, ())) for c in conditions):
+            yield Row(file.path, file.title, values)
+
+
+def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> Table:
+    """The documents whose properties meet every condition. `-key` sorts downwards."""
+    conditions, key = parse_conditions(text), caseless(order.lstrip("-"))
+    rows = list(_rows_where(index, conditions))
+    ordered = [row for row in rows if row.properties.get(key)]
+    ordered.sort(key=lambda row: comparable(row.properties[key][0]), reverse=order.startswith("-"))
+    ordered += [row for row in rows if not row.properties.get(key)]
+    shown = unique(map(caseless, fields))
+    if not shown:  # then what was asked about
+        asked = unique([*(condition.key for condition in conditions), key])
+        shown = [name for name in asked if name not in ("", "path", "title")]
+    return Table(len(rows), [_with_only(row, shown) for row in ordered])
+
+
+def _with_only(row: Row, keys: Iterable[str]) -> Row:
+    values = row.properties
+    return row._replace(properties={key: values[key] for key in keys if values.get(key)})
 
 
 # ---- Grep ----------------------------------------------------------------------------------------
@@ -8775,20 +9926,28 @@ GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 240
 
 
-def _matching_lines(
-    expression: re.Pattern[str], texts: Sequence[str]
-) -> list[list[tuple[int, int]]]:
-    """For each text, the number of each line that matches and where in it the match starts."""
+class GrepHit(Record):
+    path: str
+    heading: str
+    line: int
+    text: str
+
+
+class GrepHits(Record):
+    hits: list[GrepHit]
+    total: int
+    omitted: int
+
+
+def _matching_lines(expression: re.Pattern[str], texts: Sequence[str]) -> list[dict[int, int]]:
+    """For each text, the column of the match in each line that has one."""
     found = []
     for text in texts:
-        lines = (text[:-1] if text.endswith("\n") else text).split("\n") if text else []
-        found.append(
-            [
-                (number, match.start())
-                for number, match in enumerate(map(expression.search, lines), 1)
-                if match
-            ]
-        )
+        lines = text.split("\n")
+        if not lines[-1]:
+            lines.pop()
+        matches = enumerate(map(expression.search, lines), 1)
+        found.append({number: match.start() for number, match in matches if match})
     return found
 
 
@@ -8812,84 +9971,93 @@ def _within_time(function: Callable[..., T], *arguments: object) -> T:
             signal.signal(signal.SIGALRM, previous)
     import multiprocessing
 
-    with multiprocessing.Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # a thread must not fork
         call = pool.apply_async(function, arguments)
         call.wait(MAX_GREP_SECONDS)
         return call.get() if call.ready() else give_up()
 
 
-def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) -> Json:
+def _grep_hits(file: File, document: Document, columns: dict[int, int]) -> Iterator[GrepHit]:
+    lines = composed(document.text).split("\n")
+    for number, column in columns.items():
+        heading = document.sections[document.section_at(number)].heading
+        shown = cut_around(lines[number - 1], column, GREP_LINE_CHARS)
+        yield GrepHit(file.path, heading, document.source_line(number), shown)
+
+
+def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) -> GrepHits:
     try:
         expression = re.compile(composed(source), re.IGNORECASE if ignore_case else 0)
     except (re.error, OverflowError, RecursionError) as error:
         raise WikimapError(f"not a regular expression ({error}); for plain text use -F") from None
     files = [file for file in index.files() if is_under(file.path, folder)]
-    hits: list[Json] = []
+    hits: list[GrepHit] = []
     total = 0
     for start in range(0, len(files), GREP_BATCH):
         batch = files[start : start + GREP_BATCH]
-        documents = [index.document(file) for file in batch]
+        documents = list(map(index.document, batch))
         texts = [composed(document.text) for document in documents]
-        for file, document, text, matches in zip(
-            batch, documents, texts, _within_time(_matching_lines, expression, texts)
-        ):
-            total += len(matches)
-            matches = matches[: count - len(hits)] if count else matches
-            lines = text.split("\n") if matches else []
-            for number, column in matches:
-                heading = document.sections[document.section_at(number)].heading
-                shown = cut_around(lines[number - 1], column, GREP_LINE_CHARS)
-                hits.append(
-                    {
-                        "path": file.path,
-                        "heading": heading,
-                        "line": document.source_line(number),
-                        "text": shown,
-                    }
-                )
-    return {"hits": hits, "total": total, "omitted": total - len(hits)}
+        found = _within_time(_matching_lines, expression, texts)
+        for file, document, columns in zip(batch, documents, found):
+            total += len(columns)
+            if columns:
+                room = count - len(hits) if count else None
+                hits += islice(_grep_hits(file, document, columns), room)
+    return GrepHits(hits, total, total - len(hits))
 
 
 # ---- Context -------------------------------------------------------------------------------------
 
 CONTEXT_DOCUMENTS = 9
 SCRAP_CHARS = 20
-CONTEXT_FRAME = 140  # characters for what surrounds the pieces of a reply
 EXCERPT_SHARE = 0.85  # of the budget goes to excerpts before any section is made whole
+
+
+class Cutting(Record):
+    """A section, or the best parts of it."""
+
+    path: str
+    heading: str
+    line: int
+    end: int
+    text: str
+    whole: bool
+    linked: bool | None = None  # it is here because a better one links to it
+
+
+class Context(Record):
+    notes: list[FoundNote]
+    sections: list[Cutting]
+    weak: bool
+    omitted: int
+    stale_notes: list[StaleNote] | None = None
 
 
 class ContextBuilder:
     """Fills a budget with one cited piece for each section: all of it, or its best blocks."""
 
-    def __init__(self, index: Index, budget: float) -> None:
-        self.index, self.left = index, budget
-        self._pieces: dict[tuple[File, int], Json] = {}  # by file and section
+    def __init__(self, index: Index, fits: Callable[[list[Cutting]], bool]) -> None:
+        self.index, self._fits = index, fits
+        self._pieces: dict[tuple[File, int], Cutting] = {}  # by file and section
         self._blocks: dict[tuple[File, int], list[Block]] = {}
-
-    def afford(self, entry: Json, instead_of: Json | None = None) -> bool:
-        cost = len(compact_json(entry)) - (len(compact_json(instead_of)) if instead_of else -1)
-        if cost > self.left:
-            return False
-        self.left -= cost
-        return True
 
     def _put(
         self, file: File, position: int, blocks: list[Block], whole: bool, linked: bool
     ) -> bool:
         document = self.index.load(file).document
-        piece = {
-            "path": file.path,
-            "heading": document.sections[position].heading,
-            "line": document.source_line(blocks[0].first),
-            "end": document.source_line(blocks[-1].last),
-            "text": "\n…\n".join(block.text for block in blocks),
-            "whole": whole,
-            **({"linked": True} if linked else {}),
-        }
-        others = (other for key, other in self._pieces.items() if key != (file, position))
-        if any(other["text"] == piece["text"] for other in others):
+        piece = Cutting(
+            path=file.path,
+            heading=document.sections[position].heading,
+            line=document.source_line(blocks[0].first),
+            end=document.source_line(blocks[-1].last),
+            text="\n…\n".join(block.text for block in blocks),
+            whole=whole,
+            linked=linked or None,
+        )
+        others = [other for key, other in self._pieces.items() if key != (file, position)]
+        if any(other.text == piece.text for other in others):
             return True
-        is_kept = self.afford(piece, self._pieces.get((file, position)))
+        is_kept = self._fits([*others, piece])
         if is_kept:
             self._pieces[file, position], self._blocks[file, position] = piece, blocks
         return is_kept
@@ -8919,46 +10087,50 @@ class ContextBuilder:
             for (file, _), blocks in list(self._blocks.items())
         )
 
-    def pieces(self) -> list[Json]:
+    def pieces(self) -> list[Cutting]:
         """Documents in the order that they came in; their sections in their own order."""
         files = unique(file for file, _ in self._pieces)
         keys = sorted(self._pieces, key=lambda key: (files.index(key[0]), key[1]))
         return [self._pieces[key] for key in keys]
 
 
-def build_context(memory: Memory, questions: Sequence[str], budget: int) -> Json:
+def build_context(memory: Memory, questions: Sequence[str], budget: Budget) -> Context:
     """Notes first. Then the best excerpts, grown to whole sections as far as the budget goes."""
     index, ranking = memory.index, rank(memory.index, questions)
-    builder = ContextBuilder(index, (budget or math.inf) - CONTEXT_FRAME)
-    found = found_notes(memory, ranking)
-    notes = {key: list(filter(builder.afford, listed)) for key, listed in found.items()}
-    omitted = sum(len(found[key]) - len(notes[key]) for key in found)
-    room = min(builder.left, 4 * DEFAULT_BUDGET)
+    notes, stale = found_notes(memory, ranking)
+
+    def with_notes(count: int) -> Context:
+        omitted = len(notes[count:] + stale[count:])
+        return Context(notes[:count], [], ranking.is_weak, omitted, stale[:count] or None)
+
+    context = budget.fullest(with_notes, 0, MAX_NOTES)
+    builder = ContextBuilder(
+        index, lambda pieces: budget.fits(context._replace(sections=pieces, omitted=100))
+    )
+    room = min((budget.limit or math.inf) - budget.size_of(context), 4 * DEFAULT_BUDGET)
     files = ranking.best(max(1, min(CONTEXT_DOCUMENTS, int(room) // 600)))
     shares = excerpt_shares([ranking.scores[file.id] for file in files], EXCERPT_SHARE * room)
     for file, share in zip(files, shares):
         for place, block in enumerate(Excerpter(index, file, ranking).blocks(share, CONTEXT_LINES)):
             if not place or len(block.text) > SCRAP_CHARS:  # a scrap is not worth citing
                 builder.add_block(file, block)
-    omitted += builder.make_whole()
+    omitted = context.omitted + builder.make_whole()
     for file in _linked_from(index, builder.pieces(), ranking):
         for block in Excerpter(index, file, ranking).blocks(0, 0):
             omitted += not builder.add_section(file, block.focus, linked=True)
-    return {**notes, "sections": builder.pieces(), "weak": ranking.is_weak, "omitted": omitted}
+    return context._replace(sections=builder.pieces(), omitted=omitted)
 
 
-def _linked_from(index: Index, pieces: Sequence[Json], ranking: Ranking) -> list[File]:
+def _linked_from(index: Index, pieces: Sequence[Cutting], ranking: Ranking) -> list[File]:
     """The few other documents that some pieces link to, best for the question first."""
     linked: set[str] = set()
     for piece in pieces:
-        links = index.links_from(index.find(piece["path"]))
-        linked.update(
-            link.dest for link in links if link.dest and piece["line"] <= link.line <= piece["end"]
-        )
-    files = filter(None, map(index.file, sorted(linked - {piece["path"] for piece in pieces})))
-    return sorted(
-        (file for file in files if file.words), key=lambda file: -ranking.scores.get(file.id, 0)
-    )[:3]
+        for link in index.links_in(piece.path):
+            if piece.line <= link.line <= piece.end:
+                linked.add(link.dest)
+    files = filter(None, map(index.file, sorted(linked - {piece.path for piece in pieces})))
+    worded = [file for file in files if file.words]
+    return sorted(worded, key=lambda file: -ranking.scores.get(file.id, 0))[:3]
 
 
 # ---- MAP.md --------------------------------------------------------------------------------------
@@ -8969,30 +10141,31 @@ MAP_LABEL_CHARS = 70
 
 def as_text(text: str) -> str:
     """Someone's words, made safe to put into markdown."""
-    shown = "".join(char for char in one_line(text, MAP_LABEL_CHARS) if char.isprintable())
+    shown = "".join(filter(str.isprintable, one_line(text, MAP_LABEL_CHARS)))
+    # Also the first of `%%`, which opens a comment, and a `_` that could open emphasis.
     return pattern(r"[\\`*\[\]<>#|$&]|%(?=%)|(?<![^\W_])_").sub(r"\\\g<0>", shown)
 
 
 def as_code(text: str) -> str:
-    return (
-        "`"
-        + "".join(
-            char if char.isprintable() and char != "`" else "?" for char in one_line(text, 120)
-        )
-        + "`"
-    )
+    shown = "".join(char if char.isprintable() else "?" for char in one_line(text, 120))
+    return "`" + shown.replace("`", "?") + "`"
 
 
 def percent_encoded(text: str, unsafe: str) -> str:
     """`unsafe` is the inside of a character class."""
-    return pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]").sub(
-        lambda m: "".join(f"%{byte:02X}" for byte in m[0].encode()), text
-    )
+
+    def escaped(char: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in char[0].encode())
+
+    return pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]").sub(escaped, text)
 
 
 def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str = "") -> list[str]:
-    more = [f"- … {total - len(rows):,} more: `wikimap {command}`"] if total > len(rows) else []
-    return ["", f"## {heading}", "", *(f"- {row}" for row in rows), *more] if rows or total else []
+    """Some rows out of a total, and the command that lists the others."""
+    lines = [f"- {row}" for row in rows]
+    if total > len(rows):
+        lines.append(f"- … {total - len(rows):,} more: `wikimap {command}`")
+    return ["", f"## {heading}", "", *lines] if lines else []
 
 
 def folder_groups(paths: Sequence[str], most: int, base: int = 0) -> dict[str, list[int]]:
@@ -9022,9 +10195,14 @@ class MapWriter:
     def text(self) -> str:
         words = sum(self.index.word_counts())
         hubs = [
-            f"{self.link(path, title)} ← {plural(count, 'link')}"
-            for path, title, count in self.index.most_linked(MAP_ROWS)
+            f"{self.link(hub.path, hub.title)} ← {plural(hub.sources, 'link')}"
+            for hub in self.index.most_linked(MAP_ROWS)
         ]
+        recent = [self.link(file.path, file.title) for file in self.index.newest_files(10)]
+        edges, notes = self.memory.edges(), self.memory.current_notes()
+        joins = [self._join(edge) for edge in edges if edge.fresh]
+        questions = [as_text(note.question) for note in notes if note.fresh]
+        stale_edges, stale_notes = len(edges) - len(joins), len(notes) - len(questions)
         lines = [
             MAP_TITLE,
             "",
@@ -9032,26 +10210,24 @@ class MapWriter:
             f"> {plural(len(self.listing), 'file')} · ~{words:,} words",
             *self._directories(),
             *_map_section("Hubs (most backlinks)", hubs),
-            *_map_section(
-                "Recently changed",
-                [self.link(f.path, f.title) for f in self.index.newest_files(10)],
-            ),
+            *_map_section("Recently changed", recent),
             *self._tags(),
             *self._requirements(),
-            *self._semantics_and_health(),
+            *self._saved("Inferred connections", joins, stale_edges, "edges"),
+            *self._saved("Semantic notes", questions, stale_notes, "notes"),
+            *self._health(stale_notes, stale_edges),
         ]
         return "\n".join(lines) + "\n"
 
     def _directories(self) -> list[str]:
-        groups, rows = folder_groups([row[0] for row in self.listing], MAP_FOLDERS), []
-        for folder in sorted(sorted(groups, key=lambda folder: -len(groups[folder]))[:MAP_FOLDERS]):
-            titles = [
-                as_text(one_line(self.listing[at][1], 40)) for at in groups[folder][:MAP_EXAMPLES]
-            ]
-            more = " · …" * (len(groups[folder]) > MAP_EXAMPLES)
-            rows.append(
-                f"{as_code(folder or './')} ({len(groups[folder])}): {' · '.join(titles)}{more}"
-            )
+        groups, rows = folder_groups([path for path, _, _ in self.listing], MAP_FOLDERS), []
+        largest = sorted(groups, key=lambda folder: -len(groups[folder]))[:MAP_FOLDERS]
+        for folder in sorted(largest):
+            members = groups[folder]
+            titles = [as_text(one_line(self.listing[at][1], 40)) for at in members[:MAP_EXAMPLES]]
+            if len(members) > MAP_EXAMPLES:
+                titles.append("…")
+            rows.append(f"{as_code(folder or './')} ({len(members)}): {' · '.join(titles)}")
         return _map_section("Directories", rows, len(groups), "map --print --budget 0")
 
     def _tags(self) -> list[str]:
@@ -9066,36 +10242,27 @@ class MapWriter:
         rows = [f"{id_} ({-count} docs): `wikimap links {id_}`" for count, id_ in shared[:MAP_ROWS]]
         return _map_section("Cross-document requirement IDs", rows, len(shared), "grep REQ-")
 
-    def _semantics_and_health(self) -> list[str]:
-        edges, notes = self.memory.edges(), self.memory.current_notes()
-        joins = [
-            f"{self.link(e.src)} ↔ {self.link(e.dst)}: {as_text(e.relation)} ({as_text(e.origin)})"
-            for e in edges
-            if e.fresh
-        ]
-        questions = [as_text(note.question) for note in notes if note.fresh]
-        stale_edges, stale_notes = len(edges) - len(joins), len(notes) - len(questions)
-        lines = []
-        if edges:
-            heading = f"Inferred connections ({len(joins)} fresh / {stale_edges} stale)"
-            lines += _map_section(
-                heading, joins[:MAP_ROWS] or ["none is fresh"], len(joins), "edges"
-            )
-        if notes:
-            heading = f"Semantic notes ({len(questions)} fresh / {stale_notes} stale)"
-            lines += _map_section(
-                heading, questions[:MAP_ROWS] or ["none is fresh"], len(questions), "notes"
-            )
+    def _join(self, edge: Edge) -> str:
+        ends = f"{self.link(edge.src)} ↔ {self.link(edge.dst)}"
+        return f"{ends}: {as_text(edge.relation)} ({as_text(edge.origin)})"
+
+    @staticmethod
+    def _saved(title: str, fresh: Sequence[str], stale: int, command: str) -> list[str]:
+        if not fresh and not stale:
+            return []
+        heading = f"{title} ({len(fresh)} fresh / {stale} stale)"
+        return _map_section(heading, fresh[:MAP_ROWS] or ["none is fresh"], len(fresh), command)
+
+    def _health(self, stale_notes: int, stale_edges: int) -> list[str]:
         broken, unindexed = unresolved_links(self.index)
-        health = [
+        elsewhere = "links to unindexed files (on disk, not in the index)"
+        rows = [
             self._count("orphan docs (no links in or out)", unlinked_pages(self.memory), as_code),
             self._count("broken links (target missing)", broken, self._place),
-            self._count(
-                "links to unindexed files (on disk, not in the index)", unindexed, self._place
-            ),
+            self._count(elsewhere, unindexed, self._place),
             f"stale semantics: {plural(stale_notes, 'note')}, {plural(stale_edges, 'edge')}",
         ]
-        return lines + _map_section("Health", health)
+        return _map_section("Health", rows)
 
     @staticmethod
     def _place(each: Unresolved) -> str:
@@ -9103,100 +10270,106 @@ class MapWriter:
 
     @staticmethod
     def _count(label: str, items: Sequence[T], show: Callable[[T], str]) -> str:
-        return f"{label}: {len(items)}" + (
-            f", such as {', '.join(map(show, items[:3]))}" if items else ""
-        )
+        examples = f", such as {', '.join(map(show, items[:3]))}" if items else ""
+        return f"{label}: {len(items)}{examples}"
 
 
 # ---- The map for an agent ------------------------------------------------------------------------
 
-MAP_FOOTER_CHARS = 90
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
+MAP_DETAILS = 6  # properties, sections and links for each note
+CHARS_PER_FOLDER = 130  # of the room: about two lines, as folders get half of it
+
+
+class Overview(Record):
+    folder: str
+    view: str  # details, notes or folders
+    documents: int
+    left_out: int
+    text: str
 
 
 def _note_line(file: File, folder: str) -> str:
-    is_named = fold(file.title) == fold(stem_of(file.path))
-    return file.path[len(folder) + 1 if folder else 0 :] + (
-        "" if is_named else f" — {one_line(file.title, MAP_LABEL_CHARS)}"
-    )
+    name = file.path[len(folder) + 1 :] if folder else file.path
+    if fold(file.title) == fold(stem_of(file.path)):
+        return name
+    return f"{name} — {one_line(file.title, MAP_LABEL_CHARS)}"
+
+
+def _detail_row(name: str, items: Sequence[str]) -> str:
+    row = f"  {name}: {' · '.join(items[:MAP_DETAILS])}"
+    return f"{row} (+{len(items) - MAP_DETAILS})" if len(items) > MAP_DETAILS else row
 
 
 def _detailed_lines(index: Index, file: File, folder: str) -> str:
     document = index.document(file)
-    details = {
-        "properties": [
-            f"{k}={one_line(', '.join(v), 40)}"
-            for k, v in document.properties
-            if v and k not in UNINFORMATIVE_PROPERTIES
-        ],
-        "sections": [
-            one_line(section.heading, 40) for section in document.sections if section.level == 2
-        ],
-        "links": unique(
-            stem_of(link.dest)
-            for link in index.links_from(file)
-            if link.dest not in ("", file.path)
-        ),
-    }
-    rows = [
-        f"  {name}: {' · '.join(items[:6])}" + f" (+{len(items) - 6})" * (len(items) > 6)
-        for name, items in details.items()
-        if items
+    properties = [
+        f"{key}={one_line(', '.join(values), 40)}"
+        for key, values in document.properties
+        if values and key not in UNINFORMATIVE_PROPERTIES
     ]
+    sections = [one_line(each.heading, 40) for each in document.sections if each.level == 2]
+    linked = [link.dest for link in index.links_from(file) if link.dest not in ("", file.path)]
+    details = {
+        "properties": properties,
+        "sections": sections,
+        "links": unique(map(stem_of, linked)),
+    }
+    rows = [_detail_row(name, items) for name, items in details.items() if items]
     return "\n".join([_note_line(file, folder), *rows])
 
 
-def vault_map(index: Index, folder: str, budget: int) -> Json:
-    """The fullest view of a folder that fits: its notes in detail, a line each, or a summary."""
-    everything = [file for file in index.files() if is_under(file.path, folder)]
-    if folder and not everything:
-        raise WikimapError(f"no indexed document is in {folder}; see `wikimap map --print`")
-    files = [file for file in everything if file.kind != "image"]
-    head = f"{one_line(folder, 80) + '/' if folder else 'vault'}: {plural(len(files), 'document')}"
-    if len(files) < len(everything):
-        head += f", and {plural(len(everything) - len(files), 'image')} (not listed)"
-    room = (budget or math.inf) - len(head) - MAP_FOOTER_CHARS
-    lines = fitting((_note_line(file, folder) for file in files), room)
-    view, left_out = "notes", 0
-    if len(lines) < len(files):
-        lines, listed = _summary_lines(index, files, folder, room)
-        view, left_out = "folders", len(files) - listed
-        lines.append(
-            f"… {plural(left_out, 'document')} left out; use --folder F, or {RAISE_BUDGET}"
-        )
-    elif folder:
-        detailed = fitting((_detailed_lines(index, file, folder) for file in files), room)
-        if len(detailed) == len(files):
-            view, lines = "details", detailed
-        else:
+class FolderMap:
+    """The views of a folder, from the fullest to the briefest."""
+
+    def __init__(self, index: Index, folder: str) -> None:
+        self.index, self.folder = index, folder
+        everything = [file for file in index.files() if is_under(file.path, folder)]
+        if folder and not everything:
+            raise WikimapError(f"no indexed document is in {folder}; see `wikimap map --print`")
+        self.files = [file for file in everything if not file.format.is_image]
+        name = one_line(folder, 80) + "/" if folder else "vault"
+        self._head = f"{name}: {plural(len(self.files), 'document')}"
+        if len(self.files) < len(everything):
+            self._head += f", and {plural(len(everything) - len(self.files), 'image')} (not listed)"
+
+    def _overview(self, view: str, lines: Iterable[str], left_out: int = 0) -> Overview:
+        text = "\n".join([self._head, *lines])
+        return Overview(self.folder, view, len(self.files), left_out, text)
+
+    def fullest(self, budget: Budget) -> Overview:
+        if self.folder:
+            details = (_detailed_lines(self.index, file, self.folder) for file in self.files)
+            lines = fitting(details, budget.limit or math.inf)  # reads no more files than could fit
+            if len(lines) == len(self.files) and budget.fits(self._overview("details", lines)):
+                return self._overview("details", lines)
+        lines = [_note_line(file, self.folder) for file in self.files]
+        if self.folder:
             lines.append(f"… properties, sections and links left out; {RAISE_BUDGET}")
-    text = "\n".join([head, *lines])
-    return {
-        "folder": folder,
-        "view": view,
-        "documents": len(files),
-        "left_out": left_out,
-        "text": text,
-    }
+        if budget.fits(self._overview("notes", lines)):
+            return self._overview("notes", lines)
+        return budget.fullest(self._summary, 0, budget.limit)
 
+    @cached_property
+    def _most_linked(self) -> list[str]:
+        inbound = Counter(dest for _, dest in self.index.link_pairs())
+        ranked = sorted(self.files, key=lambda file: -inbound[file.id])
+        return [f"  {_note_line(file, '')} ← {inbound[file.id]}" for file in ranked]
 
-def _summary_lines(
-    index: Index, files: Sequence[File], folder: str, room: float
-) -> tuple[list[str], int]:
-    """Folders in half of the room, then the most linked notes; and how many notes those are."""
-    depth = folder.count("/") + 1 if folder else 0
-    groups = folder_groups([file.path for file in files], int(room / 130), depth)
-    largest = sorted(groups, key=lambda name: -len(groups[name]))
-    rows = fitting((f"  {name or './'} ({len(groups[name])})" for name in largest), room / 2 - 40)
-    lines = ["Folders:", *sorted(rows)]
-    if len(rows) < len(groups):
-        lines.append(f"  … {len(groups) - len(rows)} smaller folders")
-    lines.append("Most linked:")
-    inbound = Counter(dest for _, dest in index.link_pairs())
-    ranked = sorted(files, key=lambda file: -inbound[file.id])
-    notes = (f"  {_note_line(file, '')} ← {inbound[file.id]}" for file in ranked)
-    kept = fitting(chain(lines, notes), room)
-    return kept, max(0, len(kept) - len(lines))
+    def _summary(self, room: int) -> Overview:
+        """Folders in half of the room, then the most linked notes."""
+        depth = self.folder.count("/") + 1 if self.folder else 0
+        groups = folder_groups([file.path for file in self.files], room // CHARS_PER_FOLDER, depth)
+        largest = sorted(groups, key=lambda name: -len(groups[name]))
+        rows = fitting((f"  {name or './'} ({len(groups[name])})" for name in largest), room / 2)
+        lines = ["Folders:", *sorted(rows)]
+        if len(rows) < len(groups):
+            lines.append(f"  … {len(groups) - len(rows)} smaller folders")
+        lines.append("Most linked:")
+        kept = fitting(chain(lines, self._most_linked), room)
+        left_out = len(self.files) - max(0, len(kept) - len(lines))
+        kept.append(f"… {plural(left_out, 'document')} left out; use --folder F, or {RAISE_BUDGET}")
+        return self._overview("folders", kept, left_out)
 
 
 # ==================================================================================================
@@ -9213,24 +10386,45 @@ class Rewrite(Record):
     after: bytes
 
 
+class Move(Record):
+    """Of a file or a folder."""
+
+    old: str
+    new: str
+
+    def of(self, path: str) -> str:
+        """Where a path is afterwards."""
+        if (path + "/").startswith(self.old + "/"):
+            return self.new + path[len(self.old) :]
+        return path
+
+    def backwards(self) -> Move:
+        return Move(self.new, self.old)
+
+
 class Plan(Record):
     """One change to the vault. Its parts are carried out in this order."""
 
     title: str
     rewrites: Sequence[Rewrite] = ()
-    move: tuple[str, str] | None = None  # of a file or a folder
+    move: Move | None = None
     links_only: bool = False  # the rewrites touch only links, so fresh pins stay fresh
-    records: Sequence[Json] = ()  # for the log
+    entries: Sequence[Entry] = ()  # for the log
     removals: Sequence[str] = ()
 
     def is_empty(self) -> bool:
-        return not (self.rewrites or self.move or self.records or self.removals)
+        return not (self.rewrites or self.move or self.entries or self.removals)
+
+    def moved(self, path: str) -> str:
+        return self.move.of(path) if self.move else path
 
 
-def moved_path(path: str, move: Sequence[str] | None) -> str:
-    return (
-        move[1] + path[len(move[0]) :] if move and (path + "/").startswith(move[0] + "/") else path
-    )
+class Proposal(Record):
+    """A plan, and what the user is told of it."""
+
+    plan: Plan
+    details: object  # a record of the command's own
+    remarks: Sequence[str] = ()
 
 
 def plan_diff(plan: Plan, saved_codec: str) -> str:
@@ -9238,12 +10432,11 @@ def plan_diff(plan: Plan, saved_codec: str) -> str:
 
     lines: list[str] = []
     if plan.move:
-        lines += f"rename from {plan.move[0]}", f"rename to {plan.move[1]}"
+        lines += f"rename from {plan.move.old}", f"rename to {plan.move.new}"
     for path, before, after in plan.rewrites:
         old_name = "/dev/null" if before is None else f"a/{path}"
-        new_name = f"b/{moved_path(path, plan.move)}"
         old, new = _diff_lines(before or b"", saved_codec), _diff_lines(after, saved_codec)
-        for line in unified_diff(old, new, old_name, new_name, n=1):
+        for line in unified_diff(old, new, old_name, f"b/{plan.moved(path)}", n=1):
             lines.append(line.rstrip("\n"))
             if not line.endswith("\n"):
                 lines.append("\\ No newline at end of file")
@@ -9269,7 +10462,20 @@ def editable(vault: Vault, path: str) -> str:
     return vault.writable(path)
 
 
+def _check_place(vault: Vault, path: str) -> None:
+    folder = os.path.dirname(editable(vault, path))
+    while not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise WikimapError(
+            f"cannot write {path}: {folder} is not a writable folder; nothing was written"
+        )
+    if any(len(os.fsencode(part)) > 255 for part in path.split("/")):
+        raise WikimapError(f"{one_line(path)} is too long a name; nothing was written")
+
+
 def _check_ready(vault: Vault, plan: Plan) -> None:
+    """Refuse now whatever could be known to stop the edit half way."""
     for path, before, _ in plan.rewrites:
         if vault.read(path) != before:
             raise WikimapError(
@@ -9277,78 +10483,103 @@ def _check_ready(vault: Vault, plan: Plan) -> None:
             )
         if before is not None and not os.access(editable(vault, path), os.W_OK):
             raise WikimapError(f"{path} is read-only; nothing was written")
-    for path in [rewrite.path for rewrite in plan.rewrites] + list(plan.move or ()):
-        folder = os.path.dirname(editable(vault, path))
-        while not os.path.lexists(folder):
-            folder = os.path.dirname(folder)
-        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-            raise WikimapError(
-                f"cannot write {path}: {folder} is not a writable folder; nothing was written"
-            )
-        if any(len(os.fsencode(part)) > 255 for part in path.split("/")):
-            raise WikimapError(f"{one_line(path)} is too long a name; nothing was written")
+        _check_place(vault, path)
+    for path in plan.move or ():
+        _check_place(vault, path)
+
+
+class PendingRewrite(Record):
+    path: str  # before any move
+    expected: str | None  # the hash of the bytes that may be replaced; None for a new file
+    after: bytes
+
+
+class Journal(Record):
+    """A plan, as it waits on disk until all of it is done."""
+
+    plan: Plan  # without its rewrites, whose old bytes need not be kept
+    rewrites: Sequence[PendingRewrite]
+    repins: Sequence[Repin]
+
+    @staticmethod
+    def of(plan: Plan) -> Journal:
+        rewrites, repins = [], []
+        for path, before, after in plan.rewrites:
+            rewrites.append(PendingRewrite(path, _hash_of(before), after))
+            if plan.links_only and before is not None:
+                repins.append(Repin(pin_of(path, before), pin_of(path, after)))
+        return Journal(plan._replace(rewrites=()), rewrites, repins)
+
+    def encoded(self) -> bytes:
+        fields = {
+            "title": self.plan.title,
+            # Latin-1 gives each byte a character, so that JSON can hold any file.
+            "rewrites": [(path, old, new.decode("latin-1")) for path, old, new in self.rewrites],
+            "move": self.plan.move,
+            "links_only": self.plan.links_only,
+            "records": [entry.fields for entry in self.plan.entries],
+            "removals": self.plan.removals,
+            "pins": self.repins,
+        }
+        return json.dumps(fields).encode()
+
+    @staticmethod
+    def decoded(data: bytes) -> Journal:
+        fields = json.loads(data)
+        plan = Plan(
+            title=str(fields["title"]),
+            move=Move(*fields["move"]) if fields["move"] else None,
+            links_only=fields["links_only"],
+            entries=list(map(Entry, fields["records"])),
+            removals=fields["removals"],
+        )
+        rewrites = [
+            PendingRewrite(path, old, new.encode("latin-1"))
+            for path, old, new in fields["rewrites"]
+        ]
+        repins = [Repin(Pin(*before), Pin(*after)) for before, after in fields["pins"]]
+        return Journal(plan, rewrites, repins)
 
 
 def apply_plan(memory: Memory, plan: Plan) -> None:
-    vault = memory.vault
+    vault, journal = memory.vault, Journal.of(plan)
     with vault.lock():
         _check_ready(vault, plan)
-        journal = {
-            **plan._asdict(),
-            "rewrites": [
-                (path, _hash_of(before), after.decode("latin-1"))
-                for path, before, after in plan.rewrites
-            ],
-            "pins": [
-                (pin_of(path, before), pin_of(path, after))
-                for path, before, after in plan.rewrites
-                if plan.links_only and before is not None
-            ],
-        }
-        vault.write(JOURNAL_FILE, json.dumps(journal).encode())
+        vault.write(JOURNAL_FILE, journal.encoded())
         sync_folder(vault.on_disk(STATE_FOLDER))
-        finish_edit(memory)
+        finish_edit(memory, journal)
 
 
-def unfinished_edit(vault: Vault) -> Json | None:
+def unfinished_edit(vault: Vault) -> Journal | None:
     data = vault.read(JOURNAL_FILE)
     if data is None:
         return None
-    with suppress(ValueError, TypeError, KeyError):
-        journal = json.loads(data)
-        return {field: journal[field] for field in (*Plan._fields, "pins")}
-    raise WikimapError(
-        f"{JOURNAL_FILE} is damaged; check the documents with `fix-links`, then delete it"
-    )
-
-
-def finish_edit(memory: Memory) -> str:
-    """Carry out what is left of the journal's plan. Returns its title, if there was one."""
-    vault, journal = memory.vault, unfinished_edit(memory.vault)
-    if not journal:
-        return ""
-    move = journal["move"]
     try:
-        has_moved = move and not _is_listed(vault, move[0])
-        for path, before, after in journal["rewrites"]:
-            _rewrite(
-                vault,
-                moved_path(path, move) if has_moved else path,
-                before,
-                after.encode("latin-1"),
-            )
-        if move and not has_moved:
-            _move(vault, *move)
+        return Journal.decoded(data)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise WikimapError(
+            f"{JOURNAL_FILE} is damaged; check the documents with `fix-links`, then delete it"
+        ) from None
+
+
+def finish_edit(memory: Memory, journal: Journal) -> None:
+    """Carry out what is left of a journal's plan."""
+    vault, plan = memory.vault, journal.plan
+    try:
+        has_moved = plan.move and not _is_listed(vault, plan.move.old)
+        for path, expected, after in journal.rewrites:
+            _rewrite(vault, plan.moved(path) if has_moved else path, expected, after)
+        if plan.move and not has_moved:
+            _move(vault, *plan.move)
         _update_log(memory, journal)
-        for path in journal["removals"]:
+        for path in plan.removals:
             _remove_artifact(vault, path)
     except OSError as error:
         raise WikimapError(
-            f"`{journal['title']}` stopped half way ({error.strerror}); no document is torn; "
+            f"`{plan.title}` stopped half way ({error.strerror}); no document is torn; "
             f"remove the cause and run it again, or give it up by deleting {JOURNAL_FILE}"
         ) from None
     os.unlink(vault.on_disk(JOURNAL_FILE))
-    return str(journal["title"])
 
 
 def _hash_of(data: bytes | None) -> str | None:
@@ -9361,9 +10592,7 @@ def _rewrite(vault: Vault, path: str, expected: str | None, after: bytes) -> Non
         replace_file(editable(vault, path), after)
         sync_folder(os.path.dirname(vault.on_disk(path)))
     elif current != after:
-        vault.notices.append(
-            f"{path} was edited meanwhile and is left as it is; check it with `fix-links`"
-        )
+        vault.notify(f"{path} was edited meanwhile and is left as it is; check it with `fix-links`")
 
 
 def _is_listed(vault: Vault, path: str) -> bool:
@@ -9388,17 +10617,13 @@ def _move(vault: Vault, old: str, new: str) -> None:
         sync_folder(os.path.dirname(vault.on_disk(path)))
 
 
-def _update_log(memory: Memory, journal: Json) -> None:
-    edited = {before[0]: (Pin(*before), Pin(*after)) for before, after in journal["pins"]}
-    log = (
-        carried_log(memory, lambda path: moved_path(path, journal["move"]), edited)
-        if edited or journal["move"]
-        else None
-    )
-    if log is not None:
-        memory.vault.write(LOG_FILE, log)
-    saved = set(log_lines(memory.vault)) if journal["records"] else set()
-    memory.save([record for record in journal["records"] if encode_record(record) not in saved])
+def _update_log(memory: Memory, journal: Journal) -> None:
+    plan = journal.plan
+    if journal.repins or plan.move:
+        carry_pins(memory, plan.moved, journal.repins)
+    if plan.entries:
+        saved = set(log_lines(memory.vault))  # by an earlier try
+        append_entries(memory.vault, [each for each in plan.entries if line_of(each) not in saved])
 
 
 def _remove_artifact(vault: Vault, path: str) -> None:
@@ -9513,17 +10738,6 @@ def source_of(vault: Vault, path: str) -> SourceText:
     return SourceText(path, data, vault.settings.encoding)
 
 
-def wiki_names(path: str) -> list[str]:
-    """The ways to write a wikilink to a file, shortest first."""
-    name = path[:-3] if path.endswith(".md") else path
-    return unique([posixpath.basename(name), name, path, "/" + path])
-
-
-def reaches(found: Resolution | None, path: str) -> bool:
-    """Whether a link gets to a file in a way that Obsidian follows and that no twin can upset."""
-    return bool(found and found.path == path and found.how in ("relative", "root", "name"))
-
-
 def relative_path(source: str, dest: str) -> str:
     """The way from a file's folder to a path. posixpath.relpath would ask the current folder."""
     here, there = source.split("/")[:-1], dest.split("/")
@@ -9534,16 +10748,7 @@ def relative_path(source: str, dest: str) -> str:
 # ---- mv ------------------------------------------------------------------------------------------
 
 
-def vault_path(vault: Vault, given: str, from_here: bool) -> str:
-    """A path that need not exist yet. One that starts with ./ or ../ is from the current folder."""
-    slashed = given.replace("\\", "/")
-    here = vault.relative(slashed)
-    if here and (from_here or os.path.isabs(given) or slashed.startswith(("./", "../"))):
-        return here
-    path = posixpath.normpath(slashed)
-    if os.path.isabs(given) or path.split("/")[0] == "..":
-        raise WikimapError(f"{given} is outside the vault; choose a path inside it")
-    return path
+MAX_WARNINGS = 10
 
 
 def _case_twin(index: Index, path: str) -> str:
@@ -9552,23 +10757,31 @@ def _case_twin(index: Index, path: str) -> str:
     return next((other for other in found if caseless(other) == caseless(path)), "")
 
 
-def move_ends(index: Index, old_name: str, new_name: str) -> tuple[str, str]:
-    """The vault paths that the arguments of `mv` mean, checked."""
-    vault = index.vault
-    old = vault_path(vault, old_name, from_here=False)
-    from_here = (
-        not vault.exists(old) and bool(vault.relative(old_name)) and os.path.lexists(old_name)
-    )
-    old = vault_path(vault, old_name, from_here)
-    is_folder = os.path.isdir(vault.on_disk(old))
-    if not is_folder and not _is_listed(vault, old):
-        old = index.find(old_name, unindexed=True).path
-    new = vault_path(vault, new_name, from_here)
-    if new_name.endswith(("/", "\\")) or (not is_folder and os.path.isdir(vault.on_disk(new))):
-        new = posixpath.normpath(posixpath.join(new, posixpath.basename(old)))
-    elif not is_folder and extension_of(old) in FORMATS and extension_of(new) not in FORMATS:
-        new += old[-len(extension_of(old)) :]
-    for path in old, new:
+def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
+    """As for the shell's mv, a folder means into it. A note's extension may be left out."""
+    is_file = not os.path.isdir(vault.on_disk(old))
+    if into_folder or (is_file and os.path.isdir(vault.on_disk(given))):
+        return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
+    if is_file and extension_of(old) in FORMATS and extension_of(given) not in FORMATS:
+        return given + old[-len(extension_of(old)) :]
+    return given
+
+
+def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
+    """Both names are vault paths, unless the first is there only as a path from here."""
+    vault = finder.vault
+    is_here = bool(finder.from_here(old_name)) and os.path.lexists(finder.on_disk(old_name))
+    from_here = is_here and not vault.exists(finder.path(old_name))
+    old = finder.path(old_name, from_here)
+    if not os.path.isdir(vault.on_disk(old)) and not _is_listed(vault, old):
+        old = finder.file(old_name, unindexed=True).path
+    given = finder.path(new_name, from_here)
+    return Move(old, _destination(vault, old, given, new_name.endswith(("/", "\\"))))
+
+
+def _check_move(index: Index, move: Move) -> None:
+    vault, (old, new) = index.vault, move
+    for path in move:
         editable(vault, path)
     if pattern("[\0-\x1f\ud800-\udfff]").search(new) or os.path.islink(vault.on_disk(old)):
         raise WikimapError(
@@ -9578,9 +10791,8 @@ def move_ends(index: Index, old_name: str, new_name: str) -> tuple[str, str]:
         raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
         raise WikimapError(f"cannot move {old} into itself")
-    if not is_folder and FORMATS.get(extension_of(old)) != FORMATS.get(extension_of(new)):
+    if not os.path.isdir(vault.on_disk(old)) and format_of(old) != format_of(new):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
-    return old, new
 
 
 def _unwritten_ending(link: Link, path: str) -> str:
@@ -9592,6 +10804,23 @@ def _unwritten_ending(link: Link, path: str) -> str:
     return ".md" if link.syntax == "wiki" else "/index.md"
 
 
+def _dotted(relative: str) -> str:
+    return relative if (relative + "/").startswith(("./", "../")) else "./" + relative
+
+
+def _in_old_style(link: Link, old: Resolution, source: str, name: str, site: str) -> str:
+    """A path written as a link's target was: from a site's root, from the page, or by name."""
+    target, is_url = link.target.replace("\\", "/"), link.syntax not in ("wiki", "path")
+    if target.startswith("/"):
+        return "/" + (name[len(site) :] if name.startswith(site) else name)
+    if target.startswith("./") or (target.startswith("../") and not is_url):
+        return _dotted(relative_path(source, name))
+    if is_url and old.how == "relative":
+        return relative_path(source, name)
+    is_by_name = link.syntax == "wiki" or (is_url and old.how != "root")
+    return posixpath.basename(name) if is_by_name and "/" not in target else name
+
+
 def spellings(link: Link, old: Resolution, source: str, dest: str) -> Iterator[str]:
     """The ways to write a link to `dest`, the most like the old way first."""
     target, ending = link.target.replace("\\", "/"), _unwritten_ending(link, old.path)
@@ -9599,201 +10828,196 @@ def spellings(link: Link, old: Resolution, source: str, dest: str) -> Iterator[s
     if ending and not dest.lower().endswith(ending):
         ending = ".md" if dest.lower().endswith(".md") else ""
     slash = "/" if ending and target.endswith("/") else ""
-    is_url = link.syntax not in ("wiki", "path")
     for name, tail in (dest[: len(dest) - len(ending)], slash), (dest, ""):
-        relative = relative_path(source, name)
-        dotted = relative if (relative + "/").startswith(("./", "../")) else "./" + relative
-        if target.startswith("/"):
-            yield "/" + (name[len(site) :] if name.startswith(site) else name) + tail
-        elif target.startswith("./") or (target.startswith("../") and not is_url):
-            yield dotted + tail
-        elif is_url and old.how == "relative":
-            yield relative + tail
-        elif "/" not in target and (link.syntax == "wiki" or (is_url and old.how != "root")):
-            yield posixpath.basename(name)
-        yield from (name + tail, dotted + tail)
+        yield _in_old_style(link, old, source, name, site) + tail
+        yield name + tail
+        yield _dotted(relative_path(source, name)) + tail
 
 
 class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
-    def __init__(self, index: Index, move: tuple[str, str]) -> None:
+    def __init__(self, index: Index, move: Move) -> None:
         self.index, self.move = index, move
-        self.files, aliases = index.files(unindexed=True), index.aliases()
-        self.before, self.cited = index.resolver(), cited_sources(index)
-        self.after = Resolver.over({self.moved(f.path): aliases.get(f.id, ()) for f in self.files})
-
-    def moved(self, path: str) -> str:
-        return moved_path(path, self.move)
-
-    def affected(self) -> list[File]:
-        """The files that move, and those with a link that could mean a name that comes or goes."""
-        aliases = self.index.aliases()
-        moving = [file for file in self.files if self.moved(file.path) != file.path]
-        keys = {
-            key
-            for f in moving
-            for path in (f.path, self.moved(f.path))
-            for key, _ in names_of(path, aliases.get(f.id, ()))
-        }
-        ids = self.index.sources_using(keys) | {file.id for file in moving}
-        near = {
-            link.source
-            for link in self.index.dangling_links()
-            if link.syntax != "wiki" or "/" in link.target
-        }
-        near.update(
-            page
-            for page, cited in self.cited.items()
-            if any(self.moved(x.path) != x.path for x in cited)
+        self.files, self.aliases = index.files(unindexed=True), index.aliases()
+        self.cited = cited_sources(index)
+        self.before = index.resolver()
+        self.after = Resolver.over(
+            {move.of(file.path): self.aliases.get(file.id, ()) for file in self.files}
         )
-        return [
-            f
-            for f in self.files
-            if (f.id in ids or f.path in near)
-            and f.kind
-            and not f.problem
-            and FORMATS[extension_of(f.path)].from_text
-        ]
+
+    def _is_moved(self, path: str) -> bool:
+        return self.move.of(path) != path
+
+    def _linking_by_name(self) -> set[int]:
+        """The files with a link that could mean a name that comes or goes."""
+        keys: set[str] = set()
+        for file in self.files:
+            if self._is_moved(file.path):
+                for path in file.path, self.move.of(file.path):
+                    keys.update(key for key, _ in names_of(path, self.aliases.get(file.id, ())))
+        return self.index.sources_using(keys)
+
+    def affected(self) -> Iterator[File]:
+        """Those too; the files that move; and those that may name what the index does not hold."""
+        ids = self._linking_by_name()
+        paths = {link.source for link in self.index.dangling_links() if names_a_path(link)}
+        for page, cited in self.cited.items():
+            if any(self._is_moved(source.path) for source in cited):
+                paths.add(page)
+        for file in self.files:
+            may_change = file.id in ids or file.path in paths or self._is_moved(file.path)
+            if may_change and file.format.from_text and not file.problem:
+                yield file
 
     def rewrite(self, path: str) -> Rewrite | None:
-        source, new_path = source_of(self.index.vault, path), self.moved(path)
-        links, splices = source.links(), []
+        source = source_of(self.index.vault, path)
+        links, splices = source.links(), list(self._source_splices(source))
         for link in links:
-            old = source.text[link.start : link.end]
-            target = self._new_target(path, link) if link.target else link.target
+            target = self._new_target(path, link)
             if target != link.target:
-                splices.append(Splice(link.start, link.end, spelled(link, target, old, source)))
-        splices += self._source_splices(source)
+                splices.append(Splice(link.start, link.end, spelled(link, target, source)))
         if not splices:
             return None
         after = source.edited(splices)
         # Read the result as the index will: a name can hold something that breaks its link.
-        now_links = after.links()
-        wanted = [self.before.resolve(path, link.target, link.syntax) for link in links]
-        reached = [self.after.resolve(new_path, link.target, link.syntax) for link in now_links]
-        if len(wanted) != len(reached) or any(
-            old and (not new or new.path != self.moved(old.path))
-            for old, new in zip(wanted, reached)
-        ):
+        if not self._keeps_aims(path, links, after.links()):
             raise WikimapError(
-                f"a link in {path} cannot name {self.move[1]}; choose a plainer name"
+                f"a link in {path} cannot name {self.move.new}; choose a plainer name"
             )
         return Rewrite(path, source.data, after.data)
 
+    def _keeps_aims(self, path: str, olds: Sequence[Link], news: Sequence[Link]) -> bool:
+        for old, new in zip(olds, news):
+            wanted = self.before.resolve(path, old.target, old.syntax)
+            reached = self.after.resolve(self.move.of(path), new.target, new.syntax)
+            if wanted and not (reached and reached.path == self.move.of(wanted.path)):
+                return False
+        return len(olds) == len(news)
+
     def _source_splices(self, page: SourceText) -> Iterator[Splice]:
         """A plain name in the `sources` property is no link, but it follows a move all the same."""
-        block = pattern(r"(?im)^sources:.*(?:\n[ \t-].*)*").search(
-            page.text, 0, frontmatter_end(page.text)
-        )
-        if not block:
-            return
+        entry = pattern(r"(?im)^sources:.*(?:\n[ \t-].*)*")
+        block = entry.search(page.text, 0, frontmatter_end(page.text))
         for name, path in self.cited.get(page.path, ()):
-            new = self.moved(path) if "/" in name else posixpath.basename(self.moved(path))
-            new = new if extension_of(name) else new[: len(new) - len(extension_of(new))]
-            value = rf"""(?<=[\s\[,])(?<!\[\[)(["']?){re.escape(name)}\1(?=\s*[,\]\n]|\s*\Z)"""
-            for match in re.finditer(value, block[0]) if self.moved(path) != path else ():
-                quote = match[1] or ("" if pattern(r"\w[\w ./-]*").fullmatch(new) else '"')
-                start, end = (block.start() + at for at in match.span())
-                yield Splice(start, end, quote + quoted(new, quote) + quote)
+            if block and self._is_moved(path):
+                yield from _renamed_values(block, name, self.move.of(path))
 
     def _new_target(self, path: str, link: Link) -> str:
-        old, source = self.before.resolve(path, link.target, link.syntax), self.moved(path)
+        if not link.target:
+            return ""
+        old, source = self.before.resolve(path, link.target, link.syntax), self.move.of(path)
         if not old:
             return self._new_target_on_disk(path, link)
         if self._may_stay(path, link, old):
             return link.target
-        dest = self.moved(old.path)
+        dest = self.move.of(old.path)
         for target in spellings(link, old, source, dest):
             found = self.after.resolve(source, target, link.syntax)
-            if reaches(found, dest) or (
-                old.how in ("stem", "ambiguous") and found == (dest, old.how)
-            ):
+            is_as_lucky = old.how in ("stem", "ambiguous") and found == (dest, old.how)
+            if reaches(found, dest) or is_as_lucky:
                 return target
         return dest  # `rewrite` will find that this does not do
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
         """Whether a link still gets there as it is, and by no more luck than before."""
-        dest, new = (
-            self.moved(old.path),
-            self.after.resolve(self.moved(path), link.target, link.syntax),
-        )
-        is_renamed = posixpath.basename(dest) != posixpath.basename(old.path)
-        if not new or new.path != dest or (is_renamed and old.how != "alias"):
+        dest = self.move.of(old.path)
+        new = self.after.resolve(self.move.of(path), link.target, link.syntax)
+        if not new or new.path != dest:
             return False
+        if posixpath.basename(dest) != posixpath.basename(old.path) and old.how != "alias":
+            return False  # it would show the old name, if only in its letter case
         if "/" not in link.target and (link.syntax == "wiki" or old.how in ("name", "ambiguous")):
             return True
         return dest == old.path and (old.how != "relative" or new.how == "relative")
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
         """A link to a folder, an ignored file or a file outside the vault keeps its aim too."""
-        place = (
-            place_on_disk(self.index.vault, path, link.target)
-            if link.syntax != "wiki" or "/" in link.target
-            else ""
-        )
-        if not place or (self.moved(place), self.moved(path)) == (place, path):
+        place = names_a_path(link) and place_on_disk(self.index.vault, path, link.target)
+        if not place or not (self._is_moved(place) or self._is_moved(path)):
             return link.target
+        target = self.move.of(place)
         joined = posixpath.normpath(posixpath.join(posixpath.dirname(path), link.target))
-        is_relative, is_rooted = place in (joined, joined + ".md"), link.target.startswith("/")
-        target = (
-            relative_path(self.moved(path), self.moved(place))
-            if is_relative
-            else "/" * is_rooted + self.moved(place)
-        )
-        target = (
-            target[:-3] if place.endswith(".md") and not link.target.endswith(".md") else target
-        )
-        is_dotted = link.target.startswith("./") and not target.startswith(".")
-        return "./" * is_dotted + target + "/" * link.target.endswith("/")
+        if place in (joined, joined + ".md"):
+            target = relative_path(self.move.of(path), target)
+        elif link.target.startswith("/"):
+            target = "/" + target
+        return _with_ends_of(link.target, target)
 
 
-def spelled(link: Link, target: str, old: str, source: SourceText) -> str:
+def _with_ends_of(old: str, target: str) -> str:
+    """A new target that begins and ends as the old one did: `./`, no `.md`, a slash."""
+    if target.endswith(".md") and not old.endswith(".md"):
+        target = target[:-3]
+    if old.startswith("./") and not target.startswith("."):
+        target = "./" + target
+    return target + "/" if old.endswith("/") else target
+
+
+def _renamed_values(block: re.Match[str], name: str, path: str) -> Iterator[Splice]:
+    """Make each value in some YAML that is a name name another path, as fully as it did."""
+    new = path if "/" in name else posixpath.basename(path)
+    if not extension_of(name):
+        new = new[: len(new) - len(extension_of(new))]
+    # The name as a whole item, in quotes or not: `[a, name]`, `- "name"`; but not `[[name]]`.
+    value = rf"""(?<=[\s\[,])(?<!\[\[)(["']?){re.escape(name)}\1(?=\s*[,\]\n]|\s*\Z)"""
+    for match in re.finditer(value, block[0]):
+        quote = match[1]
+        if not quote and not pattern(r"\w[\w ./-]*").fullmatch(new):
+            quote = '"'
+        start, end = block.start() + match.start(), block.start() + match.end()
+        yield Splice(start, end, quote + quoted(new, quote) + quote)
+
+
+def _unsafe_characters(link: Link, old: str) -> str:
+    """What to escape in a URL: what its syntax needs, and what its old spelling escaped."""
+    unsafe = URL_UNSAFE
+    if " " in old or (link.syntax == "angle" and "%20" not in old):
+        unsafe = unsafe.replace(" ", "")
+    if link.syntax != "url" and "%28" not in old:
+        unsafe = unsafe.replace("()", "")
+    return unsafe + "&'" if link.syntax == "html" else unsafe
+
+
+def spelled(link: Link, target: str, source: SourceText) -> str:
     """A new target, escaped as the old one was. Path segments that stay keep their spelling."""
     if link.syntax in ("wiki", "path"):
         return quoted(target, link.quote)
-    was_raw = " " in old or (link.syntax == "angle" and "%20" not in old)
-    unsafe = URL_UNSAFE.replace(" ", "") if was_raw else URL_UNSAFE
-    unsafe = unsafe.replace("()", "") if link.syntax != "url" and "%28" not in old else unsafe
+    old = source.text[link.start : link.end]
+    unsafe = _unsafe_characters(link, old)
     if pattern("(?i)%[89a-f][0-9a-f]").search(old) or not source.can_hold(target):
         unsafe += "\x80-" + LAST_CHARACTER
-    kept = (
-        dict(zip(link.target.split("/"), old.split("/")))
-        if link.target.count("/") == old.count("/")
-        else {}
-    )
-    return "/".join(
-        kept.get(part) or percent_encoded(part, unsafe + "&'" * (link.syntax == "html"))
-        for part in target.split("/")
-    )
+    kept: dict[str, str] = {}
+    if link.target.count("/") == old.count("/"):
+        kept.update(zip(link.target.split("/"), old.split("/")))
+    return "/".join(kept.get(part) or percent_encoded(part, unsafe) for part in target.split("/"))
 
 
-def plan_move(index: Index, old_name: str, new_name: str) -> Plan:
-    move = move_ends(index, old_name, new_name)
-    relinker = Relinker(index, move)
-    rewrites = filter(None, (relinker.rewrite(file.path) for file in relinker.affected()))
-    return Plan(f"mv {move[0]} {move[1]}", list(rewrites), move, links_only=True)
-
-
-MAX_WARNINGS = 10
-
-
-def move_warnings(index: Index, move: tuple[str, str]) -> list[str]:
+def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
     """What a move would take out of the index, or let into it."""
-    rules, back = index.ignore_rules(), (move[1], move[0])
-    warnings = []
+    rules = index.ignore_rules()
     for old in [file.path for file in index.files()] + index.ignored_paths():
-        new = moved_path(old, move)
+        new = move.of(old)
         if new == old:
             continue
         is_folder = os.path.isdir(index.vault.on_disk(old))
-        before = rules.why(old, is_folder)
-        after = rules.why(new, is_folder, now=lambda folder: moved_path(folder, back))
+        before, after = rules.why(old, is_folder), rules.why(new, is_folder, move.backwards().of)
         if after and not before:
-            warnings.append(f"{new} will be ignored by {after}")
+            yield f"warning: {new} will be ignored by {after}"
         elif before and not after:
-            warnings.append(f"{new} will no longer be ignored")
-    return warnings[:MAX_WARNINGS]
+            yield f"warning: {new} will no longer be ignored"
+
+
+def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
+    """`finished` is an interrupted edit that has just been finished, and may be this very one."""
+    if finished and finished.move and finished.move == (old_name, new_name):
+        return Proposal(Plan(finished.title), finished.move)
+    index, move = finder.index, _asked_move(finder, old_name, new_name)
+    _check_move(index, move)
+    relinker = Relinker(index, move)
+    rewrites = filter(None, (relinker.rewrite(file.path) for file in relinker.affected()))
+    plan = Plan(f"mv {move.old} {move.new}", list(rewrites), move, links_only=True)
+    return Proposal(plan, move, list(islice(_ignore_warnings(index, move), MAX_WARNINGS)))
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -9801,33 +11025,38 @@ def move_warnings(index: Index, move: tuple[str, str]) -> list[str]:
 RELATED_HEADINGS = ("related", "related pages", "related docs", "see also")
 
 
-def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
-    """Empty if the file's name cannot stand in a wikilink."""
-    for name in wiki_names(dest):
-        if reaches(resolver.resolve(source, name, "wiki"), dest) and not pattern(
-            r"[#|\[\]\n]"
-        ).search(name):
-            return name
-    return ""
+class AddedLinks(Record):
+    added: list[str]
 
 
-def _list_splice(text: str, names: Sequence[str], heading: str | None) -> Splice:
+def _end_of_list(text: str, first: int, last: int) -> tuple[int, bool]:
+    """The offset at which a section's own text ends, and whether that is with a list item."""
+    lines = text.split("\n")
+    own = "\n".join(lines[first - 1 : last])
+    footer = pattern(r"\n\n(?:---|\*\*\*|\[\^|%%)")  # a rule, a footnote or a comment
+    own = footer.split(own)[0].rstrip()
+    end = len("\n".join(lines[: first + own.count("\n")]))
+    return end, bool(pattern(rf"\s*{LIST_MARKER}").match(own.rpartition("\n")[2]))
+
+
+def blank_line_after(text: str) -> str:
+    """What to add to a text so that a new block can follow."""
+    if not text or text.endswith("\n\n"):
+        return ""
+    return "\n" if text.endswith("\n") else "\n\n"
+
+
+def _list_splice(text: str, names: Sequence[str], heading: str) -> Splice:
     """Items for the list of related pages, whose section is made if there is none."""
     document, items = parse_markdown(text), "\n".join(f"- [[{name}]]" for name in names)
-    heading = heading and one_line(heading.lstrip("# "))
+    heading = one_line(heading.lstrip("# "))
     wanted = (caseless(heading),) if heading else RELATED_HEADINGS
     for position, section in enumerate(document.sections):
         if section.level and caseless(section.heading) in wanted:
-            first, last = document.section_lines(position)
-            lines = text.split("\n")
-            own = "\n".join(lines[first - 1 : last])
-            footer = pattern(r"\n\n(?:---|\*\*\*|\[\^|%%)").search(own)  # not part of the list
-            own = own[: footer.start() if footer else None].rstrip()
-            end = sum(len(line) + 1 for line in lines[: first + own.count("\n")]) - 1
-            is_list = pattern(rf"\s*{LIST_MARKER}").match(own.rpartition("\n")[2])
-            return Splice(end, end, ("\n" if is_list else "\n\n") + items)
-    gap = "" if not text or text.endswith("\n\n") else "\n" if text.endswith("\n") else "\n\n"
-    return Splice(len(text), len(text), f"{gap}## {heading or 'Related'}\n\n{items}\n")
+            end, is_list = _end_of_list(text, *document.section_lines(position))
+            return Splice(end, end, f"\n{items}" if is_list else f"\n\n{items}")
+    added = f"{blank_line_after(text)}## {heading or 'Related'}\n\n{items}\n"
+    return Splice(len(text), len(text), added)
 
 
 def _inline_splices(index: Index, source: SourceText, target: File, name: str) -> list[Splice]:
@@ -9847,43 +11076,61 @@ def _inline_splices(index: Index, source: SourceText, target: File, name: str) -
     return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, "]]")]
 
 
-def plan_links(
-    index: Index, page: File, targets: Sequence[File], heading: str | None, inline: bool
-) -> tuple[Plan, list[str]]:
-    """The plan, and the targets that it adds: those that the page does not link to yet."""
-    if page.kind != "md" or page.problem or page in targets:
+def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
+    found = (resolver.resolve(page.path, link.target, link.syntax) for link in page.links())
+    return {resolution.path for resolution in found if resolution}
+
+
+def _with_links(
+    index: Index, source: SourceText, targets: Sequence[File], heading: str, inline: bool
+) -> SourceText:
+    resolver, names = index.resolver(), []
+    for target in targets:
+        names.append(shortest_link(resolver, source.path, target.path))
+        if not names[-1]:
+            raise WikimapError(f"a wikilink cannot name {target.path}; rename it with `wikimap mv`")
+    edited = source
+    if inline:  # one at a time, since two names may share their words
+        for target, name in zip(targets, names):
+            edited = edited.edited(_inline_splices(index, edited, target, name))
+    else:
+        edited = source.edited([_list_splice(source.text, names, heading)])
+    wanted = _linked_paths(resolver, source).union(target.path for target in targets)
+    if _linked_paths(resolver, edited) != wanted:
+        raise WikimapError(
+            f"a link added to {source.path} would land in code; close its open code fence first"
+        )
+    return edited
+
+
+def propose_links(
+    index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
+) -> Proposal:
+    """Link a note to those of the targets that it does not link to yet."""
+    if page.format is not MARKDOWN or page.problem or page in targets:
         raise WikimapError(
             f"cannot link {page.path}: it must be a markdown note, and not its own target"
         )
-    resolver, source = index.resolver(), source_of(index.vault, page.path)
-
-    def linked(text: SourceText) -> set[str]:
-        found = (resolver.resolve(page.path, link.target, link.syntax) for link in text.links())
-        return {resolution.path for resolution in found if resolution}
-
-    before = linked(source)
-    new, edited = [target for target in unique(targets) if target.path not in before], source
-    names = [shortest_link(resolver, page.path, target.path) for target in new]
-    if not all(names):
-        raise WikimapError(
-            f"a wikilink cannot name {new[names.index('')].path}; rename it with `wikimap mv`"
-        )
-    for target, name in zip(new, names) if inline else ():
-        edited = edited.edited(_inline_splices(index, edited, target, name))
-    if new and not inline:
-        edited = source.edited([_list_splice(source.text, names, heading)])
-    if linked(edited) != before.union(target.path for target in new):
-        raise WikimapError(
-            f"a link added to {page.path} would land in code; close its open code fence first"
-        )
-    rewrites = [Rewrite(page.path, source.data, edited.data)] if new else []
-    return Plan(f"link add {page.path}", rewrites, links_only=True), [target.path for target in new]
+    source = source_of(index.vault, page.path)
+    linked = _linked_paths(index.resolver(), source)
+    new, remarks, rewrites = [], [], []
+    for target in unique(targets):
+        if target.path in linked:
+            remarks.append(f"{page.path} already links to {target.path}")
+        else:
+            new.append(target)
+    if new:
+        edited = _with_links(index, source, new, heading, inline)
+        rewrites.append(Rewrite(page.path, source.data, edited.data))
+    plan = Plan(f"link add {page.path}", rewrites, links_only=True)
+    return Proposal(plan, AddedLinks([target.path for target in new]), remarks)
 
 
 # ---- write ---------------------------------------------------------------------------------------
 
-BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"
-BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"
+BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"  # `---FILE: wiki/a.md---`
+BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"  # `---END FILE---`
+# What Windows refuses: `a:b`, `a.`, a very long name, `con.md`.
 UNPORTABLE_NAME = r'(?i).*[<>:"|?*\\].*|.*[. ]|.{200,}|(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?'
 
 
@@ -9893,64 +11140,88 @@ class StreamBlock(Record):
     lines: list[str]
 
 
-def parse_stream(stream: str) -> tuple[list[StreamBlock], list[str]]:
+class WrittenPages(Record):
+    warnings: list[str]
+    questions: list[str]
+
+
+class Stream:
     """The whole blocks of a model's output, and a warning for all else that it holds."""
-    blocks, warnings, stray, fence = [], [], 0, ""
-    block: StreamBlock | None = None
-    for line in unix_lines(stream).split("\n"):
-        opener, closer = (pattern(mark).fullmatch(line) for mark in (BLOCK_OPENER, BLOCK_CLOSER))
-        if opener and not fence:
-            warnings += [f"{block.name}: not written, as it is never closed"] if block else []
-            block = StreamBlock(opener[1].upper(), opener[2].strip(), [])
-        elif block and closer and not fence and closer[1].upper() == block.kind:
-            blocks.append(block)
-            block = None
-        elif block:
-            if opener:
-                warnings.append(
-                    f"{opener[2].strip()}: taken as text, in a code fence of {block.name}"
-                )
-            block.lines.append(line)
-            fence = _fence_after(line, fence)
-        else:
-            stray += bool(line.strip())
-    if block:
-        cause = (
-            "its code fence is never closed" if fence else "the stream is cut off inside its block"
+
+    def __init__(self, text: str) -> None:
+        self.blocks: dict[str, list[StreamBlock]] = {"FILE": [], "REVIEW": []}
+        self.warnings: list[str] = []
+        self._open: StreamBlock | None = None
+        self._fence = ""  # the open code fence, in which marks are text
+        self._stray_lines = 0
+        for line in unix_lines(text).split("\n"):
+            self._take(line)
+        if self._fence:
+            self._drop_open("its code fence is never closed")
+        self._drop_open("the stream is cut off inside its block")
+        if self._stray_lines:
+            self.warnings.append(f"{plural(self._stray_lines, 'line')} outside any block ignored")
+
+    def _take(self, line: str) -> None:
+        opener, closer = (
+            pattern(BLOCK_OPENER).fullmatch(line),
+            pattern(BLOCK_CLOSER).fullmatch(line),
         )
-        warnings.append(f"{block.name}: not written, as {cause}")
-    if stray:
-        warnings.append(f"{plural(stray, 'line')} outside any block ignored")
-    return blocks, warnings
+        if opener and not self._fence:
+            self._drop_open("it is never closed")
+            self._open = StreamBlock(opener[1].upper(), opener[2].strip(), [])
+        elif not self._open:
+            self._stray_lines += bool(line.strip())
+        elif closer and not self._fence and closer[1].upper() == self._open.kind:
+            self.blocks[self._open.kind].append(self._open)
+            self._open = None
+        else:
+            if opener:
+                name = opener[2].strip()
+                self.warnings.append(f"{name}: taken as text, in a code fence of {self._open.name}")
+            self._open.lines.append(line)
+            self._fence = _fence_after(line, self._fence)
+
+    def _drop_open(self, cause: str) -> None:
+        if self._open:
+            self.warnings.append(f"{self._open.name}: not written, as {cause}")
+        self._open = None
 
 
 def _fence_after(line: str, fence: str) -> str:
     """The code fence that is open after a line, given the one that was open before it."""
     if fence:
-        return "" if line.strip().startswith(fence) and not line.strip().strip(fence[0]) else fence
+        closes = line.strip().startswith(fence) and not line.strip().strip(fence[0])
+        return "" if closes else fence
     opener = pattern(FENCE).match("\n" + line)
     return opener[2] if opener and ">" not in opener[1] else ""
 
 
-def page_path_fault(vault: Vault, path: str, protected: Collection[str]) -> str:
-    """Why a model may not write to a path, if it may not."""
-    parts = path.split("/")
+def _name_fault(path: str) -> str:
     if not path.lower().endswith(".md"):
         return "only markdown (.md) is written"
     if ".md/" in path.lower():
         return "a page cannot be a folder"
-    if any(not part or part.startswith(".") or part.lower() in ALWAYS_IGNORED for part in parts):
+    parts = path.split("/")
+    if any(part[:1] in ("", ".") or part.lower() in ALWAYS_IGNORED for part in parts):
         return "the path is absolute, leaves the vault, or is in a dot-folder or an ignored one"
-    if not path.isprintable() or any(pattern(UNPORTABLE_NAME).fullmatch(part) for part in parts):
+    if not path.isprintable() or any(map(pattern(UNPORTABLE_NAME).fullmatch, parts)):
         return "the name is not valid on every system"
+    return ""
+
+
+def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
+    vault, location = index.vault, index.vault.on_disk(path)
     if is_raw(path) or caseless(path) in protected:
         return "it is a source, or in raw/, and sources are never written"
-    location = vault.on_disk(path)
-    if caseless(os.path.realpath(location)) != caseless(location) or (
-        vault.exists(path) and not os.path.isfile(location)
-    ):
+    is_other_thing = vault.exists(path) and not os.path.isfile(location)
+    if is_other_thing or caseless(os.path.realpath(location)) != caseless(location):
         return "the path leads through a symlink, or to something that is not a file"
-    return "it is the generated map" if vault.is_generated_map(path) else ""
+    if vault.is_generated_map(path):
+        return "it is the generated map"
+    if composed(_case_twin(index, path)) not in ("", composed(path)):
+        return "a page has that name in another letter case"
+    return ""
 
 
 def _protected_paths(
@@ -9965,91 +11236,103 @@ def _protected_paths(
     return set(map(caseless, paths))
 
 
-def _page_rewrites(
-    memory: Memory, blocks: Sequence[StreamBlock], sources: Sequence[File], warnings: list[str]
-) -> list[Rewrite]:
-    protected = _protected_paths(memory, blocks, sources)
+def _page_rewrite(vault: Vault, path: str, text: str) -> Rewrite:
+    """A page that is there keeps its encoding and line ends."""
+    before = vault.read(path)
+    old = SourceText(path, before or b"", vault.settings.encoding)
+    return Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
+
+
+def _page_rewrites(memory: Memory, stream: Stream, sources: Sequence[File]) -> list[Rewrite]:
+    """Those that a model may make. The stream gets a warning for each of the others."""
+    index, rules = memory.index, memory.index.ignore_rules()
+    protected = _protected_paths(memory, stream.blocks["FILE"], sources)
     pages: dict[str, Rewrite] = {}
-    for _, name, lines in blocks:
+    for _, name, lines in stream.blocks["FILE"]:
         path, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
-        fault = page_path_fault(memory.vault, path, protected)
-        if not fault and composed(_case_twin(memory.index, path)) not in ("", composed(path)):
-            fault = "a page has that name in another letter case"
+        fault = _name_fault(path) or _place_fault(index, path, protected)
         if fault or not text.strip():
-            warnings.append(f"{path or '(no path)'}: not written: {fault or 'its block is empty'}")
+            fault = fault or "its block is empty"
+            stream.warnings.append(f"{path or '(no path)'}: not written: {fault}")
             continue
         if caseless(path) in pages:
-            warnings.append(f"{path}: given twice; the last block is used")
-        before = memory.vault.read(path)
-        old = SourceText(path, before or b"", memory.vault.settings.encoding)
-        pages[caseless(path)] = Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
+            stream.warnings.append(f"{path}: given twice; the last block is used")
+        elif rules.why(path):
+            stream.warnings.append(f"{path} will be ignored by {rules.why(path)}")
+        pages[caseless(path)] = _page_rewrite(memory.vault, path, text)
     return list(pages.values())
 
 
-def plan_pages(memory: Memory, stream: str, sources: Sequence[File]) -> tuple[Plan, list[str]]:
-    """The plan for a stream of FILE and REVIEW blocks, and the warnings about what it leaves."""
-    blocks, warnings = parse_stream(stream)
-    files, reviews = ([b for b in blocks if b.kind == kind] for kind in ("FILE", "REVIEW"))
-    pages = _page_rewrites(memory, files, sources, warnings)
-    if not pages and not reviews:
-        usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
-        raise WikimapError("; ".join([usage, *warnings]))
-    rules = memory.index.ignore_rules()
-    for page in pages:
-        if rules.why(page.path):
-            warnings.append(f"{page.path} will be ignored by {rules.why(page.path)}")
-    records, pinned = _review_questions(memory, reviews), memory.pages()
+def _page_entries(
+    memory: Memory, pages: Iterable[Rewrite], sources: Sequence[File]
+) -> Iterator[PageEntry]:
+    """A page keeps the sources that it had, each as it was when it was read."""
+    pinned = memory.pages()
     for path, _, after in pages:
-        # A page keeps the sources that it had, each as it was when it was read.
-        pins = {memory.locate([pin])[0][0]: pin for pin in pinned.get(path, ())}
+        pins = {memory.path_now(pin): pin for pin in pinned.get(path, ())}
         pins.update((file.path, file.pin()) for file in sources)
-        records += [page_record(pin_of(path, after), list(pins.values()))] if pins else []
-    title = "write " + one_line(", ".join(page.path for page in pages))
-    return Plan(
-        title, [page for page in pages if page.before != page.after], records=records
-    ), warnings
+        if pins:
+            yield PageEntry.new(pin_of(path, after), list(pins.values()))
 
 
-def _review_questions(memory: Memory, blocks: Sequence[StreamBlock]) -> list[Json]:
-    asked, records = {(each.question, each.detail) for each in memory.questions()}, []
+def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator[QuestionEntry]:
+    asked = {(each.question, each.detail) for each in memory.questions()}
     for _, name, lines in blocks:
-        kind, bar, title = (part.strip() for part in name.partition("|"))
+        kind, bar, title = map(str.strip, name.partition("|"))
         question, detail = f"{kind}: {title}" if bar else kind or "review", "\n".join(lines).strip()
-        pages = ",".join(pattern(r"(?im)^PAGES:(.*)").findall(detail)).split(",")
         if (question, detail) not in asked:
             asked.add((question, detail))
-            records.append(
-                question_record(question, [p.strip() for p in pages if p.strip()], detail)
-            )
-    return records
+            pages = split_commas(pattern(r"(?im)^PAGES:(.*)").findall(detail))
+            yield QuestionEntry.new(question, pages, detail)
+
+
+def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposal:
+    """Save the FILE blocks of a stream as pages, and its REVIEW blocks as open questions."""
+    stream = Stream(text)
+    pages = _page_rewrites(memory, stream, sources)
+    if not pages and not stream.blocks["REVIEW"]:
+        usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
+        raise WikimapError("; ".join([usage, *stream.warnings]))
+    reviews = list(_review_questions(memory, stream.blocks["REVIEW"]))
+    plan = Plan(
+        title="write " + one_line(", ".join(page.path for page in pages)),
+        rewrites=[page for page in pages if page.before != page.after],
+        entries=[*reviews, *_page_entries(memory, pages, sources)],
+    )
+    questions = [review.question for review in reviews]
+    remarks = [f"warning: {warning}" for warning in stream.warnings]
+    remarks += [f"open question: {question}" for question in questions]
+    return Proposal(plan, WrittenPages(stream.warnings, questions), remarks)
 
 
 # ---- Leaving graphify ----------------------------------------------------------------------------
 
 
 class GraphImport(Record):
-    records: list[Json]
+    edges: list[EdgeEntry]  # those that the log does not have yet
     inferred: int  # the inferred links between two different files
     mapped: int  # those whose files are both indexed documents
 
 
+class Migration(Record):
+    edges: int
+    deleted: list[str]
+    kept: list[str]  # the folders of saved answers
+
+
 def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
+    """Its nodes by id, and its links, which some versions of graphify call edges."""
     try:
         with open(location, "rb") as file:
             graph = json.loads(decode(file.read()))
-        lists = [graph[key] for key in ("links", "edges") if key in graph]
-        if not lists:
-            raise KeyError("links")
-        return {str(node["id"]): node for node in graph["nodes"]}, [
-            dict(link) for link in chain(*lists)
-        ]
-    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        cause = (
-            error.strerror
-            if isinstance(error, OSError)
-            else f"not a graphify graph: {type(error).__name__} {error}"
-        )
-        raise WikimapError(f"cannot read {location} ({cause})") from None
+        lists = [graph[key] for key in ("links", "edges") if key in graph] or [graph["links"]]
+        nodes = {str(node["id"]): node for node in graph["nodes"]}
+        return nodes, list(map(dict, chain.from_iterable(lists)))
+    except OSError as error:
+        cause = error.strerror
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"not a graphify graph: {type(error).__name__} {error}"
+    raise WikimapError(f"cannot read {location} ({cause})")
 
 
 class SourceFiles:
@@ -10078,19 +11361,15 @@ class SourceFiles:
         roots = [self.root] if path.startswith(self.root) else self._possible_roots(path)
         if roots:
             return self._at(path[len(roots[0]) :])
-        here, parts = (
-            self.index.vault.on_disk(self.base).replace(os.sep, "/").rstrip("/"),
-            path.split("/"),
-        )
+        here = self.index.vault.on_disk(self.base).replace(os.sep, "/").rstrip("/") + "/"
+        parts = path.split("/")
         for cut in range(len(parts)):  # it may be relative to a folder above
-            file = (not cut or here.endswith("/" + "/".join(parts[:cut]))) and self._at(
-                "/".join(parts[cut:])
-            )
+            above = "/".join(["", *parts[:cut], ""])
+            file = here.endswith(above) and self._at("/".join(parts[cut:]))
             if file:
                 return file
-        below = [
-            other for other in self.index.resolver().candidates(path) if other.endswith("/" + path)
-        ]
+        named = self.index.resolver().candidates(path)  # or to one below
+        below = [other for other in named if other.endswith("/" + path)]
         return self._at(below[0]) if len(below) == 1 else None
 
 
@@ -10106,28 +11385,36 @@ def _inferred_links(
             yield one, other, text_of(link, "relation") or DEFAULT_RELATION
 
 
+def _reasons_by_pair(
+    inferred: Iterable[tuple[Json, Json, str]], files: dict[str, File | None]
+) -> dict[tuple[File, File], list[tuple[str, str]]]:
+    """The relation and the wording of each link, by the two documents that it joins."""
+    pairs = defaultdict(list)
+    for one, other, relation in inferred:
+        first, second = files.get(one["source_file"]), files.get(other["source_file"])
+        if first and second and first != second:
+            labels = [text_of(node, "label", str(node["id"])) for node in (one, other)]
+            pair = (first, second) if first.path < second.path else (second, first)
+            pairs[pair].append((relation, f" --{relation}→ ".join(labels)))
+    return pairs
+
+
 def import_graph(memory: Memory, location: str) -> GraphImport:
     """One edge for each pair of documents that graphify inferred a link between."""
     nodes, links = _read_graph(location)
     inferred = list(_inferred_links(nodes, links))
     base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
-    files = SourceFiles(
-        memory.index, base, (text_of(n, "source_file") for n in nodes.values())
-    ).found
-    pairs: dict[tuple[File, ...], list[tuple[str, str]]] = defaultdict(list)
-    for one, other, relation in inferred:
-        ends = set(filter(None, (files.get(node["source_file"]) for node in (one, other))))
-        if len(ends) == 2:
-            labels = [text_of(node, "label", str(node["id"])) for node in (one, other)]
-            pair = tuple(sorted(ends, key=lambda file: file.path))
-            pairs[pair].append((relation, f" --{relation}→ ".join(labels)))
-    known, records = {edge[:3] for edge in memory.edges()}, []
+    names = [text_of(node, "source_file") for node in nodes.values()]
+    pairs = _reasons_by_pair(inferred, SourceFiles(memory.index, base, names).found)
+    known = {(edge.src, edge.dst, edge.relation) for edge in memory.edges()}
+    edges = []
     for (first, second), found in pairs.items():
-        relation = Counter(relation for relation, _ in found).most_common(1)[0][0]
-        fields = {"relation": relation, "rationale": " | ".join(reason for _, reason in found[:3])}
+        relations, reasons = zip(*found)
+        [(relation, _)] = Counter(relations).most_common(1)
         if (first.path, second.path, relation) not in known:
-            records.append(edge_record(first, second, fields, "graphify-import"))
-    return GraphImport(records, len(inferred), sum(map(len, pairs.values())))
+            rationale = " | ".join(reasons[:3])
+            edges.append(new_edge(first, second, relation, rationale, "graphify-import"))
+    return GraphImport(edges, len(inferred), sum(map(len, pairs.values())))
 
 
 def _graphify_artifacts(vault: Vault) -> Iterator[str]:
@@ -10136,25 +11423,16 @@ def _graphify_artifacts(vault: Vault) -> Iterator[str]:
         folder = "" if folder == "./" else folder
         if GRAPHIFY_IGNORE in files:
             yield folder + GRAPHIFY_IGNORE
-        if GRAPHIFY_FOLDER in folders and not os.path.islink(
-            vault.on_disk(folder + GRAPHIFY_FOLDER)
-        ):
+        is_symlink = os.path.islink(os.path.join(location, GRAPHIFY_FOLDER))
+        if GRAPHIFY_FOLDER in folders and not is_symlink:
             yield folder + GRAPHIFY_FOLDER
         folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
 
 
-def plan_migration(memory: Memory, graph: str | None, skip_import: bool) -> tuple[Plan, list[str]]:
-    """The plan, and the folders of saved answers that it keeps."""
-    vault, removals, kept, graphs = memory.vault, [], [], [graph] if graph else []
-    for path in _graphify_artifacts(vault):
-        names = sorted(os.listdir(vault.on_disk(path))) if path.endswith(GRAPHIFY_FOLDER) else []
-        doomed = [f"{path}/{name}" for name in names if name != GRAPHIFY_ANSWERS]
-        removals += doomed if GRAPHIFY_ANSWERS in names else [path]
-        kept += [f"{path}/{name}" for name in names if name == GRAPHIFY_ANSWERS]
-        if "graph.json" in names or (doomed and not graph):
-            graphs.append(vault.on_disk(f"{path}/graph.json"))
-    records: dict[tuple[str, ...], Json] = {}
-    for location in () if skip_import else unique(map(os.path.realpath, graphs)):
+def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
+    """It refuses if any graph would be lost: the next step is to delete them."""
+    edges = {}
+    for location in unique(map(os.path.realpath, graphs)):
         try:
             found = import_graph(memory, location)
             if found.inferred and not found.mapped:
@@ -10163,36 +11441,66 @@ def plan_migration(memory: Memory, graph: str | None, skip_import: bool) -> tupl
             raise WikimapError(
                 f"{error}; nothing was deleted; to give up that graph, add --no-import"
             ) from None
-        records.update((identity_of(record), record) for record in found.records)
+        for edge in found.edges:
+            edges[edge.identity()] = edge
         if found.mapped < found.inferred:
             lost = plural(found.inferred - found.mapped, "inferred link")
-            vault.notices.append(f"{lost} in {location} left out: an end is no indexed document")
-    return Plan("migrate", records=list(records.values()), removals=removals), kept
+            memory.vault.notify(f"{lost} in {location} left out: an end is no indexed document")
+    return list(edges.values())
+
+
+def _artifact_parts(vault: Vault, path: str) -> tuple[list[str], list[str]]:
+    """What to delete of an artifact, and the names of that inside it. Saved answers stay."""
+    names = sorted(os.listdir(vault.on_disk(path))) if path.endswith(GRAPHIFY_FOLDER) else []
+    if GRAPHIFY_ANSWERS not in names:
+        return [path], names
+    names.remove(GRAPHIFY_ANSWERS)
+    return [f"{path}/{name}" for name in names], names
+
+
+def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> Proposal:
+    vault, removals, kept = memory.vault, [], []
+    graphs = [graph] if graph else []
+    for path in _graphify_artifacts(vault):
+        doomed, names = _artifact_parts(vault, path)
+        removals += doomed
+        if doomed != [path]:
+            kept.append(f"{path}/{GRAPHIFY_ANSWERS}")
+        # Output without its graph stops the migration, unless the graph was given.
+        if "graph.json" in names or (names and not graph):
+            graphs.append(vault.on_disk(f"{path}/graph.json"))
+    edges = [] if skip_import else _imported_edges(memory, graphs)
+    plan = Plan("migrate", entries=edges, removals=removals)
+    remarks = [f"{plural(len(edges), 'edge')} from graphify's inferred links"]
+    if plan.is_empty():
+        remarks = ["no graphify artifacts found"]
+    remarks += [f"graphify's saved answers are kept in {path}/" for path in kept]
+    return Proposal(plan, Migration(len(edges), removals, kept), remarks)
 
 
 # ---- Generated files -----------------------------------------------------------------------------
 
 
+def _is_users_file(vault: Vault, path: str) -> bool:
+    return vault.exists(path) and not vault.is_generated_map(path)
+
+
 def map_location(vault: Vault) -> str:
     """Where the map goes: nowhere if it is off, and aside if a user's file is in its place."""
     path = vault.settings.map_path
-    return (
-        FALLBACK_MAP if path and vault.exists(path) and not vault.is_generated_map(path) else path
-    )
+    return FALLBACK_MAP if path and _is_users_file(vault, path) else path
 
 
-def checked_map_path(vault: Vault, path: str) -> str:
-    path = (
-        vault_path(vault, path, from_here=False)
-        if os.path.isabs(path)
-        else posixpath.normpath(path.replace("\\", "/"))
-    )
+def checked_map_path(vault: Vault, given: str) -> str:
+    path = posixpath.normpath(given.replace("\\", "/"))
+    if os.path.isabs(given):
+        inside = vault.relative(given)
+        if not inside:
+            raise WikimapError(f"{given} is outside the vault; choose a path inside it")
+        path = inside
     vault.writable(path)
-    if (
-        ".git" in path.lower().split("/")
-        or stem_of(path).startswith(".")
-        or (path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md")
-    ):
+    is_ours = path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md"
+    if is_ours or ".git" in path.lower().split("/") or stem_of(path).startswith("."):
         raise WikimapError(f"{path} is no place for the map; choose another --map-path")
     return path
 
@@ -10202,11 +11510,7 @@ def change_settings(vault: Vault, settings: Settings) -> None:
     if settings == vault.settings:
         return
     old, new = map_location(vault), settings.map_path
-    if (
-        new not in (vault.settings.map_path, DEFAULT_MAP, "")
-        and vault.exists(new)
-        and not vault.is_generated_map(new)
-    ):
+    if new not in (vault.settings.map_path, DEFAULT_MAP, "") and _is_users_file(vault, new):
         raise WikimapError(f"{new} exists and is not a generated map; choose another --map-path")
     vault.save_settings(settings)
     if old and old != map_location(vault) and vault.is_generated_map(old):
@@ -10219,26 +11523,26 @@ def save_map(memory: Memory, force: bool = False) -> str:
     if not path:
         return "map off"
     old, outcome = vault.read(checked_map_path(vault, path)) or b"", "unchanged"
-    if force or index.state("map") != f"{path} {zlib.crc32(old)}":
+    if force or index.map_version() != f"{path} {zlib.crc32(old)}":
         with index.writing():
             new = MapWriter(memory, path).text().encode()
             if new != old:
                 vault.write(path, new, durable=False)
                 outcome = "updated"
-            index.set_state("map", f"{path} {zlib.crc32(new)}")
-    return f"{path} {outcome}" + f" ({vault.settings.map_path} is yours, so ours goes there)" * (
-        path != vault.settings.map_path
-    )
+            index.set_map_version(f"{path} {zlib.crc32(new)}")
+    if path != vault.settings.map_path:
+        outcome += f" ({vault.settings.map_path} is yours, so ours goes there)"
+    return f"{path} {outcome}"
 
 
 def save_graph_page(location: str, page: str) -> None:
-    old = read_file(location) if os.path.isfile(location) else None
-    if os.path.lexists(location) and (
-        old is None or (old and GRAPH_NOTICE.encode() not in old[:100])
-    ):
-        raise WikimapError(
-            f"{location} exists and is not a graph page of ours; choose another name"
-        )
+    """It may replace an earlier one, or an empty file."""
+    if os.path.lexists(location):
+        old = read_file(location) if os.path.isfile(location) else None
+        if old is None or (old and GRAPH_NOTICE.encode() not in old[:100]):
+            raise WikimapError(
+                f"{location} exists and is not a graph page of ours; choose another name"
+            )
     replace_file(os.path.realpath(location), page.encode())
 
 
@@ -10458,9 +11762,10 @@ class Step(Record):
 
 def _put(path: str, data: bytes, mode: int | None = None) -> Step:
     old = read_file(path)
-    if old != data:
-        replace_file(os.path.realpath(path), data, mode)
-    return Step(path, "unchanged" if old == data else "created" if old is None else "updated")
+    if old == data:
+        return Step(path, "unchanged")
+    replace_file(os.path.realpath(path), data, mode)
+    return Step(path, "created" if old is None else "updated")
 
 
 def _is_our_text(data: bytes, text: str) -> bool:
@@ -10521,28 +11826,46 @@ def uninstall_skills(folder: str) -> list[Step]:
     return steps
 
 
-def set_agent_rules(path: str, wanted: bool) -> list[Step]:
-    """Add, refresh or remove our block of AGENTS.md. Every other byte stays."""
-    source = SourceText(path, read_file(path) or b"")
-    text, block = source.text, f"{AGENTS_START}\n{AGENTS_RULES}{AGENTS_END}"
+def skill_folders(base: str, target: str) -> list[str]:
+    chosen = [folder for name, folder in AGENT_FOLDERS.items() if target in (name, "all")]
+    return [os.path.join(base, *folder.split("/")) for folder in chosen]
+
+
+def _rules_span(source: SourceText) -> tuple[int, int] | None:
+    """Where our block of AGENTS.md is, with its marks."""
+    text = source.text
     end = text.find(AGENTS_END, max(0, text.find(AGENTS_START)))
     start = text.rfind(AGENTS_START, 0, max(0, end))
-    if start < 0 and AGENTS_START in text:
-        raise WikimapError(f"{path} has {AGENTS_START} without {AGENTS_END}; mend it first")
-    end += len(AGENTS_END)
-    if wanted:
-        gap = "" if not text else "\n" if text.endswith("\n") else "\n\n"
-        splice = (
-            Splice(start, end, block)
-            if start >= 0
-            else Splice(len(text), len(text), f"{gap}{block}\n")
-        )
-        return [_put(path, source.spliced([splice]))]
-    if start < 0:
+    if start >= 0:
+        return start, end + len(AGENTS_END)
+    if AGENTS_START in text:
+        raise WikimapError(f"{source.path} has {AGENTS_START} without {AGENTS_END}; mend it first")
+    return None
+
+
+def add_agent_rules(path: str) -> list[Step]:
+    """Add or refresh our block. Every other byte stays."""
+    source = SourceText(path, read_file(path) or b"")
+    text, span = source.text, _rules_span(source)
+    block = f"{AGENTS_START}\n{AGENTS_RULES}{AGENTS_END}"
+    if span:
+        return [_put(path, source.spliced([Splice(*span, block)]))]
+    if text:  # one blank line, which is what removing the block takes away
+        block = ("\n" if text.endswith("\n") else "\n\n") + block
+    return [_put(path, source.spliced([Splice(len(text), len(text), block + "\n")]))]
+
+
+def remove_agent_rules(path: str) -> list[Step]:
+    source = SourceText(path, read_file(path) or b"")
+    span = _rules_span(source)
+    if not span:
         return []
-    rest = source.spliced(
-        [Splice(start - text.endswith("\n\n", 0, start), end + text.startswith("\n", end), "")]
-    )
+    start, end = span
+    if source.text.endswith("\n\n", 0, start):
+        start -= 1
+    if source.text.startswith("\n", end):
+        end += 1
+    rest = source.spliced([Splice(start, end, "")])
     if rest or os.path.islink(path):
         return [_put(path, rest)]
     os.unlink(path)
@@ -10554,7 +11877,7 @@ def set_agent_rules(path: str, wanted: bool) -> list[Step]:
 PEER_HOOK = (  # 1.x's block has no end mark: it is this comment, and the command on the next line
     r"(?m)^# wikimap: keep the index fresh after every commit\n(?:(?=.*wikimap).* update.*\n?)?"
 )
-SHELL_SHEBANG = r"#![^\n]*\b(?:ba|da|k|z|a)?sh\b[^\n]*(?:\n|\Z)"
+SHELL_SHEBANG = r"#![^\n]*\b(?:ba|da|k|z|a)?sh\b[^\n]*(?:\n|\Z)"  # `#!/usr/bin/env bash`
 NEW_HOOK = "#!/bin/sh\n"
 DISPLACED_HOOK = ".before-wikimap"
 CHAINING_HOOK = (
@@ -10590,296 +11913,119 @@ def find_repository(root: str) -> Repository:
 
 def _hook_command(repository: Repository, root: str) -> str:
     """Git runs a hook at the top of a work tree, so a relative root serves every one of them."""
-    from shlex import quote
+    from shlex import join, quote
 
     script = os.path.realpath(__file__)
-    folder, (module, extension) = (
-        os.path.dirname(script),
-        os.path.splitext(os.path.basename(script)),
-    )
-    words = (
-        [sys.executable, "-c", HOOK_PROGRAM, folder, module]
-        if extension == ".py" and "." not in module
-        else [sys.executable, script]
-    )
+    module, extension = os.path.splitext(os.path.basename(script))
+    words = [sys.executable]
     if is_inside(script, repository.top):  # keep __pycache__ out of the user's commits
-        words[1:1] = "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
-    command = (
-        " ".join(map(quote, [*words, "--root", root, "update"]))
-        + " </dev/null >/dev/null 2>&1 || true"
-    )
+        words += "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
+    if extension == ".py" and "." not in module:  # an import starts from cached bytecode
+        words += "-c", HOOK_PROGRAM, os.path.dirname(script), module
+    else:
+        words.append(script)
+    command = join([*words, "--root", root, "update"]) + " </dev/null >/dev/null 2>&1 || true"
     if any(is_inside(repository.hooks, own) for own in (repository.top, repository.store)):
         return command
     # Other repositories share these hooks, and most of them are no vaults.
     return f"if [ -d {quote(root + '/' + STATE_FOLDER)} ]; then {command}; fi"
 
 
-def set_hook(vault: Vault, wanted: bool) -> list[Step]:
-    """Add, refresh or remove this vault's block of the post-commit hook.
+class Hook:
+    """The post-commit hook of a vault's repository, which has a marked block for each vault."""
 
-    The block goes first, where no `exit` can pass it by. A hook that we cannot safely edit is
-    moved aside, and called from ours.
-    """
-    repository = find_repository(vault.root)
-    path = os.path.join(repository.hooks, "post-commit")
-    root = "./" + os.path.relpath(vault.root, repository.top).replace(os.sep, "/")
-    start, end = (f"# wikimap:{mark} {json.dumps(root)}\n" for mark in ("start", "end"))
-    old = (read_file(path) or b"").decode("utf-8", "surrogateescape")
-    text = pattern(PEER_HOOK).sub("", re.sub(f"(?s){re.escape(start)}.*?{re.escape(end)}", "", old))
-    if not wanted:
-        return _without_hook(path, text) if text != old else []
-    is_script = pattern(SHELL_SHEBANG).match(text) and not os.path.islink(path)
-    is_enabled = text != old or os.access(path, os.X_OK)
-    steps = []
-    if os.path.lexists(path) and not (is_script and is_enabled):
-        steps.append(_displace_hook(path))
-        text = CHAINING_HOOK
-    shebang, _, rest = (text or NEW_HOOK).partition("\n")
-    script = f"{shebang}\n{start}{_hook_command(repository, root)}\n{end}{rest}"
-    mode = None if os.access(path, os.X_OK) else 0o755
-    with vault.lock():  # which also marks the folder as a vault
-        return [*steps, _put(path, script.encode("utf-8", "surrogateescape"), mode)]
+    def __init__(self, vault: Vault) -> None:
+        self._vault, self._repository = vault, find_repository(vault.root)
+        self.path = os.path.join(self._repository.hooks, "post-commit")
+        self._root = "./" + os.path.relpath(vault.root, self._repository.top).replace(os.sep, "/")
+        self._start = f"# wikimap:start {json.dumps(self._root)}\n"
+        self._end = f"# wikimap:end {json.dumps(self._root)}\n"
+        old = (read_file(self.path) or b"").decode("utf-8", "surrogateescape")
+        block = f"(?s){re.escape(self._start)}.*?{re.escape(self._end)}"
+        self._rest = pattern(PEER_HOOK).sub("", re.sub(block, "", old))  # all that is not ours
+        self._has_block = self._rest != old
 
+    def _write(self, script: str, mode: int | None = None) -> Step:
+        return _put(self.path, script.encode("utf-8", "surrogateescape"), mode)
 
-def _displace_hook(path: str) -> Step:
-    if os.path.lexists(path + DISPLACED_HOOK):
-        raise WikimapError(f"{path}{DISPLACED_HOOK} is in the way; merge it with {path} first")
-    os.rename(path, path + DISPLACED_HOOK)
-    return Step(path + DISPLACED_HOOK, "your hook is now here, and ours calls it")
+    def install(self) -> list[Step]:
+        """The block goes first, where no `exit` can pass it by.
 
+        A hook that we cannot safely edit is moved aside, and called from ours.
+        """
+        text, steps = self._rest or NEW_HOOK, []
+        is_script = pattern(SHELL_SHEBANG).match(self._rest) and not os.path.islink(self.path)
+        is_enabled = self._has_block or os.access(self.path, os.X_OK)
+        if os.path.lexists(self.path) and not (is_script and is_enabled):
+            steps.append(self._displace())
+            text = CHAINING_HOOK
+        shebang, _, rest = text.partition("\n")
+        command = _hook_command(self._repository, self._root)
+        script = f"{shebang}\n{self._start}{command}\n{self._end}{rest}"
+        mode = None if os.access(self.path, os.X_OK) else 0o755
+        with self._vault.lock():  # which also marks the folder as a vault
+            return [*steps, self._write(script, mode)]
 
-def _without_hook(path: str, rest: str) -> list[Step]:
-    if rest == CHAINING_HOOK and os.path.lexists(path + DISPLACED_HOOK):
-        os.replace(path + DISPLACED_HOOK, path)
-        return [Step(path, "your own hook is back")]
-    if rest == NEW_HOOK:
-        os.unlink(path)
-        return [Step(path, "removed")]
-    return [_put(path, rest.encode("utf-8", "surrogateescape"))]
+    def _displace(self) -> Step:
+        aside = self.path + DISPLACED_HOOK
+        if os.path.lexists(aside):
+            raise WikimapError(f"{aside} is in the way; merge it with {self.path} first")
+        os.rename(self.path, aside)
+        return Step(aside, "your hook is now here, and ours calls it")
+
+    def uninstall(self) -> list[Step]:
+        if not self._has_block:
+            return []
+        if self._rest == CHAINING_HOOK and os.path.lexists(self.path + DISPLACED_HOOK):
+            os.replace(self.path + DISPLACED_HOOK, self.path)
+            return [Step(self.path, "your own hook is back")]
+        if self._rest == NEW_HOOK:
+            os.unlink(self.path)
+            return [Step(self.path, "removed")]
+        return [self._write(self._rest)]
 
 
 # ==================================================================================================
-# Commands
+# Workspace
 # ==================================================================================================
-# A handler turns arguments into a reply, which is what --json prints. A renderer turns the reply
-# into lines of text. The table at the end ties them to names, options and help.
+# A command never opens the index itself. It is given a View, and may be run a second time if the
+# index turns out to be damaged or out of date before it has changed anything.
 
-TEXT_ROWS = 40  # how much of a list the text shows, unless -n says otherwise
-
-# ---- One run of a command ------------------------------------------------------------------------
-
-
-class Arguments:
-    """A command's options, as attributes."""
-
-    def __init__(self, values: Json) -> None:
-        vars(self).update(values)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-        def __setattr__(self, name: str, value: object) -> None: ...
+CACHED_DOCUMENTS = 500  # between requests; a search looks at a few dozen
+# How a reader's index is compared with the files.
+CHECK_FIRST, CHECK_MEANWHILE, NO_CHECK = "first", "meanwhile", "not"
 
 
-class Session:
-    """Opens the vault, the index and the log as a handler asks for them."""
-
-    def __init__(self, args: Arguments, stdin: str = "") -> None:
-        self.args, self.stdin = args, stdin
-        self.has_written = False  # so that a command is not run again after healing the index
-        self._index: Index | None = None
-        self._is_healing = self._may_check_later = False
-        self._check: Callable[[], bool] | None = None
-
-    @cached_property
-    def vault(self) -> Vault:
-        return Vault(find_root(self.args.root)[0])
-
-    def require_vault(self) -> None:
-        if not find_root(self.args.root)[1]:
-            raise WikimapError(
-                "no vault here or above; run `wikimap update` in your notes, or pass --root"
-            )
-
-    def open(self) -> Index:
-        """The index as it is stored."""
-        self._index = open_index(self.vault)
-        return self._index
-
-    def borrow(self) -> Index:
-        """A copy of the index, through which nothing is written."""
-        self._index = borrow_index(self.vault, empty=self._is_healing)
-        return self._index
-
-    @cached_property
-    def memory(self) -> Memory:
-        self.require_vault()
-        try:
-            return self._refreshed(self.open())
-        except (OSError, sqlite3.OperationalError) as error:
-            if is_damage(error) or not os.access(self.vault.root, os.R_OK):
-                raise
-            self._finish_check()
-            self.close()
-            self.vault.notices.append(
-                f"cannot save the index ({describe(error)}), so this answer took longer"
-            )
-            return self._refreshed(self.borrow())
-
-    def _refreshed(self, index: Index) -> Memory:
-        self._check = check_in_background(index) if self._may_check_later else None
-        if not (self._check or self.args.no_refresh) or index.state("files") is None:
-            refresh(index, progress=show_progress)
-        return Memory(index)
-
-    def _finish_check(self) -> bool:
-        """Whether the check on another core, if there is one, finds the index current."""
-        check, self._check, self._may_check_later = self._check, None, False
-        return not check or check()
-
-    def beside_check(self, query: Callable[[], T]) -> T:
-        """Answer while another core checks the files; and again, if they turn out to differ."""
-        self._may_check_later = not self.args.no_refresh
-        try:
-            reply = query()
-        finally:
-            is_current = self._finish_check()
-        if is_current:
-            return reply
-        self.close()
-        self.vault.notices.clear()
-        return query()
-
-    @property
-    def index(self) -> Index:
-        return self.memory.index
-
-    def close(self) -> None:
-        if self._index:
-            self._index.close()
-        self._index = None
-        vars(self).pop("memory", None)
-
-    def healed(self, work: Callable[[], T]) -> T:
-        """Do some work; if the index turns out to be damaged, build it anew and do it again."""
-        try:
-            return work()
-        except (IndexDamaged, sqlite3.DatabaseError) as error:
-            if not is_damage(error) or self.has_written:
-                raise
-        is_copy = bool(self._index and self._index.is_copy) or self.args.command == "doctor"
-        self.close()
-        self._is_healing = True
-        if not is_copy:
-            with suppress(PermissionError):
-                discard_index(self.vault)
-        return work()
-
-    def settle(self) -> None:
-        """After a write, bring the index and the map up to date."""
-
-        def update() -> None:
-            refresh(self.index)
-            self.memory.sync()
-            save_map(self.memory)
-
-        self.has_written = False
-        try:
-            self.healed(update)
-        except (OSError, sqlite3.OperationalError, WikimapError) as error:
-            self.vault.notices.append(f"saved, but the map is not up to date ({describe(error)})")
-        self.has_written = True
-
-    def save(self, records: Sequence[Json]) -> None:
-        if records:
-            append_records(self.vault, records)
-            self.settle()
-
-    def edit(self, make_plan: Callable[[], tuple[Plan, Json]]) -> Json:
-        """The one way to edit documents: plan, show, and with --apply carry out."""
-        finished = finish_edit(self.memory) if self.args.apply else ""
-        if finished:
-            self.vault.notices.append(f"finished the interrupted `{finished}`")
-            self.settle()
-        elif unfinished_edit(self.vault):
-            self.vault.notices.append(
-                "an edit was interrupted; any editing command with --apply finishes it first"
-            )
-        try:
-            plan, details = make_plan()
-        except WikimapError:
-            if finished != f"mv {getattr(self.args, 'old', '')} {getattr(self.args, 'new', '')}":
-                raise
-            plan, details = Plan(finished), {}  # the very move that has just been finished
-        if self.args.apply and not plan.is_empty():
-            self.has_written = True
-            apply_plan(self.memory, plan)
-            self.settle()
-        changed = [moved_path(rewrite.path, plan.move) for rewrite in plan.rewrites]
-        return {
-            "applied": self.args.apply,
-            "empty": plan.is_empty(),
-            "changed": changed,
-            **details,
-            "diff": plan_diff(plan, self.vault.settings.encoding),
-        }
-
-    def documents(self, names: Iterable[str]) -> list[File]:
-        """The documents in some comma-separated lists. A path may itself hold commas."""
-        found = []
-        for listed in names:
-            parts = listed.split(",")
-            while parts:
-                size = next(
-                    (
-                        n
-                        for n in range(min(len(parts), 8), 1, -1)
-                        if self._is_document(",".join(parts[:n]).strip())
-                    ),
-                    1,
-                )
-                name, parts = ",".join(parts[:size]).strip(), parts[size:]
-                found += [self.index.find(name)] if name else []
-        return found
-
-    def _is_document(self, name: str) -> bool:
-        with suppress(WikimapError):
-            return bool(self.index.find(name))
-        return False
-
-    def folder(self, name: str | None) -> str:
-        path = vault_path(self.vault, name or ".", from_here=False) if name and name != "." else "."
-        return "" if path == "." else path
-
-    def batch(self, build: Callable[[Json], list[Json]]) -> list[Json]:
-        """The records for the options or, with --batch, for each JSON line of stdin."""
-        if not self.args.batch:
-            return build(vars(self.args))
-        records = []
-        for number, line in enumerate(self.stdin.split("\n"), 1):
-            try:
-                fields = parsed_json(line, "it") if line.strip() else None
-                if line.strip() and not isinstance(fields, dict):
-                    raise WikimapError("it is not a JSON object")
-                records += [] if fields is None else build(fields)
-            except WikimapError as error:
-                raise WikimapError(f"line {number}: {error}; nothing was saved") from None
-        if not records:
-            raise WikimapError("stdin is empty; give one JSON object a line")
-        return records
-
-    def vector(self, given: str | None) -> list[float]:
-        text = self.stdin if given in (None, "-") else given
-        if not text or not text.strip():
-            raise WikimapError("no vector; give --vector '[0.1, 0.2]', or --stdin")
-        return checked_vector(parsed_json(text, "the vector"))
+class Edit(Record):
+    applied: bool
+    empty: bool
+    changed: list[str]
+    details: object
+    remarks: Sequence[str]
+    diff: str
 
 
-def parsed_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise WikimapError(f"{what} is not JSON ({error})") from None
+class Freshness(Record):
+    fresh: int
+    stale: int
+
+    @staticmethod
+    def of(entries: Sequence[Note | Edge]) -> Freshness:
+        fresh = sum(entry.fresh for entry in entries)
+        return Freshness(fresh, len(entries) - fresh)
+
+
+class Update(Record):
+    indexed: int
+    changed: int
+    deleted: int
+    seconds: float
+    skipped: dict[str, int]  # by reason
+    problems: list[Problem]
+    guessed: list[Guess]
+    notes: Freshness
+    edges: Freshness
+    map: str  # what became of it
 
 
 def describe(error: BaseException) -> str:
@@ -10888,26 +12034,500 @@ def describe(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def show_progress(done: int, total: int) -> None:
-    if total > 8 * BATCH_FILES and sys.stderr.isatty():
-        line = f"indexing {done:,} of {total:,} files"
-        print(
-            "\r" + (line if done < total else " " * len(line) + "\r"),
-            end="",
-            file=sys.stderr,
-            flush=True,
+class View:
+    """The vault as one request sees it, and the ways in which that may change it."""
+
+    def __init__(self, memory: Memory, cwd: str) -> None:
+        self.memory, self.index, self.vault = memory, memory.index, memory.vault
+        self.finder = Finder(memory.index, cwd)
+        self.finished: Plan | None = None  # an interrupted edit that this request has finished
+        self.has_changed = False  # the log or the documents; then the request is never run again
+
+    def save(self, entries: Sequence[Entry]) -> None:
+        """The view goes on showing the log as it was before."""
+        if entries:
+            append_entries(self.vault, entries)
+            self.has_changed = True
+
+    def prune(self, kind: type[Entry]) -> int:
+        count = prune(self.memory, kind)
+        if count:
+            self.has_changed = True
+        return count
+
+    def edit(self, proposal: Proposal, apply: bool) -> Edit:
+        """The one way to change documents: show a plan and, if asked, carry it out."""
+        plan = proposal.plan
+        if not apply and unfinished_edit(self.vault):
+            self.vault.notify(
+                "an edit was interrupted; any editing command with --apply finishes it first"
+            )
+        if apply and not plan.is_empty():
+            self.has_changed = True
+            apply_plan(self.memory, plan)
+        changed = [plan.moved(rewrite.path) for rewrite in plan.rewrites]
+        diff = plan_diff(plan, self.vault.settings.encoding)
+        return Edit(apply, plan.is_empty(), changed, proposal.details, proposal.remarks, diff)
+
+
+class Workspace:
+    """A vault, for as long as the process lives. It serves one request at a time.
+
+    Between requests it holds no file open, so other processes can write to the index, or replace
+    it, meanwhile. What it keeps is keyed by content, and so is never stale.
+    """
+
+    def __init__(self, root: str | None, cwd: str, progress: Progress | None = None) -> None:
+        """Without a `root`, it is the vault at or above `cwd`."""
+        self._given, self._progress = (root, cwd), progress
+        self._turn = RLock()
+        self._documents: dict[str, Stored] = {}
+        self._notices: list[str] = []
+        self._vault: Vault | None = None
+
+    @cached_property
+    def root(self) -> Root:
+        return find_root(*self._given)
+
+    @property
+    def vault(self) -> Vault:
+        if not self._vault:
+            self._vault = Vault(self.root.folder, self.notify)
+        return self._vault
+
+    def notify(self, notice: str) -> None:
+        if notice not in self._notices:  # work that is run again says the same again
+            self._notices.append(notice)
+
+    @contextmanager
+    def turn(self) -> Iterator[list[str]]:
+        """Hold the workspace for one request. The list gathers what the user should be told."""
+        with self._turn:
+            self._notices = []
+            self._vault = None  # so that the settings are read again
+            if len(self._documents) > CACHED_DOCUMENTS:
+                self._documents.clear()
+            yield self._notices
+
+    # Opening and healing
+
+    def _require_vault(self) -> None:
+        if not self.root.is_vault:
+            raise WikimapError(
+                "no vault here or above; run `wikimap update` in your notes, or pass --root"
+            )
+
+    @contextmanager
+    def _index(self, db: Database, is_copy: bool = False) -> Iterator[Index]:
+        with closing(Index(self.vault, db, self._documents, is_copy)) as index:
+            index.begin()
+            yield index
+
+    def _stored_index(self) -> AbstractContextManager[Index]:
+        return self._index(stored_database(self.vault, rescue))
+
+    def _copied_index(self, empty: bool) -> AbstractContextManager[Index]:
+        return self._index(copied_database(self.vault, empty), is_copy=True)
+
+    def _memory_of(self, index: Index, check: bool) -> Memory:
+        if check or not index.is_built():
+            index.refresh(progress=self._progress)
+        return Memory(index)
+
+    @contextmanager
+    def _memory(self, check: bool, is_retry: bool) -> Iterator[Memory]:
+        """From the stored index or, if that cannot be brought up to date, from a copy."""
+        with ExitStack() as opened:
+            try:
+                memory = self._memory_of(opened.enter_context(self._stored_index()), check)
+            except OSError as error:
+                if not os.access(self.root.folder, os.R_OK):
+                    raise
+                opened.close()
+                self.notify(
+                    f"cannot save the index ({describe(error)}), so this answer took longer"
+                )
+                memory = self._memory_of(opened.enter_context(self._copied_index(is_retry)), check)
+            yield memory
+
+    def _discard_index(self) -> None:
+        with suppress(OSError):  # in a read-only vault; the retry then makes do with a copy
+            discard_index(self.vault)
+
+    def _viewing(self, work: Callable[[View], T], cwd: str, check: bool = True) -> tuple[T, bool]:
+        """What some work gives, and whether it changed anything. A damaged index is built anew."""
+        view = None
+        try:
+            with self._memory(check, is_retry=False) as memory:
+                view = View(memory, cwd)
+                return work(view), view.has_changed
+        except IndexDamaged:
+            self._discard_index()
+            if view and view.has_changed:
+                raise
+        with self._memory(check, is_retry=True) as memory:
+            view = View(memory, cwd)
+            return work(view), view.has_changed
+
+    def _settle(self) -> None:
+        """After a change, bring the index and the map up to date. The change stands regardless."""
+        try:
+            self._viewing(lambda view: save_map(view.memory), self.root.folder)
+        except (OSError, WikimapError) as error:
+            self.notify(f"saved, but the map is not up to date ({describe(error)})")
+
+    # What a request can do
+
+    def read(self, work: Callable[[View], T], cwd: str, check: str = CHECK_FIRST) -> T:
+        self._require_vault()
+        if check == CHECK_MEANWHILE:
+            # Whatever goes wrong here is met again below, where it is dealt with.
+            with suppress(OSError, IndexDamaged), self._stored_index() as index:
+                is_current = index.check_in_background()
+                if is_current:
+                    try:
+                        result = work(View(Memory(index), cwd))
+                    finally:
+                        is_answered = is_current()
+                    if is_answered:
+                        return result
+        return self._viewing(work, cwd, check != NO_CHECK)[0]
+
+    def write(self, work: Callable[[View], T], cwd: str) -> T:
+        """It holds the lock from its first look at the files, on which its pins and plans rest."""
+        self._require_vault()
+        with self.vault.lock():
+            result, has_changed = self._viewing(work, cwd)
+            if has_changed:
+                self._settle()
+            return result
+
+    def edit(self, work: Callable[[View], T], cwd: str) -> T:
+        """The same, once any interrupted edit is finished: a plan must not rest on half of one."""
+        self._require_vault()
+        with self.vault.lock():
+            journal = unfinished_edit(self.vault)
+            if not journal:
+                return self.write(work, cwd)
+            self._viewing(lambda view: finish_edit(view.memory, journal), cwd)
+            self.notify(f"finished the interrupted `{journal.plan.title}`")
+            self._settle()
+
+            def afterwards(view: View) -> T:
+                view.finished = journal.plan
+                return work(view)
+
+            return self.write(afterwards, cwd)
+
+    def update(self, changes: Json, patterns: Sequence[str]) -> Update:
+        """Change some settings, and bring all up to date. Only this makes a folder a vault."""
+        try:
+            return self._update(changes, patterns)
+        except IndexDamaged:
+            self._discard_index()
+            return self._update(changes, patterns)
+
+    def _update(self, changes: Json, patterns: Sequence[str]) -> Update:
+        began = time.perf_counter()
+        with self._stored_index() as index:  # first, since a foreign index may hold a setting
+            change_settings(self.vault, self.vault.settings._replace(**changes))
+            changed, deleted, walk = index.refresh(patterns, self._progress)
+            memory = Memory(index)
+            memory.mention_unreadable_lines()
+            outcome = save_map(memory)
+            skipped = {
+                "other format": len(walk.files) - index.file_count(),
+                "ignored": len(walk.ignored),
+                **dict(sorted(walk.skipped.items())),
+                "unreadable": len(walk.unreadable),
+            }
+            return Update(
+                indexed=index.file_count(),
+                changed=changed,
+                deleted=deleted,
+                seconds=round(time.perf_counter() - began, 3),
+                skipped={reason: count for reason, count in skipped.items() if count},
+                problems=sorted(index.problems() + walk.unreadable),
+                guessed=index.guesses(),
+                notes=Freshness.of(memory.current_notes()),
+                edges=Freshness.of(memory.edges()),
+                map=outcome,
+            )
+
+    def examine(self) -> Checkup:
+        """It works on a copy of the index, and writes nothing."""
+        self._require_vault()
+        with suppress(IndexDamaged), self._copied_index(empty=False) as index:
+            if index.is_sound():
+                return self._checkup(index)
+        with self._copied_index(empty=True) as index:
+            return self._checkup(index)
+
+    def _checkup(self, index: Index) -> Checkup:
+        was_built, files = index.is_built(), index.file_count()
+        pending, deleted, _ = index.refresh(progress=self._progress)
+        journal, known = unfinished_edit(self.vault), []
+        if journal:
+            problem = f"`{journal.plan.title}` was interrupted"
+            known.append(Ailment(problem, "run it again with --apply"))
+        if not was_built:
+            known.append(Ailment("there is no sound index", "wikimap update"))
+        elif pending or deleted:
+            known.append(Ailment(plural(pending + deleted, "changed file"), "wikimap update"))
+        return checkup(Memory(index), IndexHealth(files, pending, deleted), known)
+
+
+# ==================================================================================================
+# Commands
+# ==================================================================================================
+# To add a command, add its handler here under `@command`, with its renderer above it. The handler
+# turns a Request into a record, which is what --json prints; the renderer turns that into lines.
+
+# ---- Declaring a command -------------------------------------------------------------------------
+
+TEXT_ROWS = 40  # how much of a list the text shows, unless -n says otherwise
+GROUPS = INDEXING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = (
+    "Index",
+    "Find and read",
+    "Remember",
+    "Links",
+    "Edit",
+    "Agents",
+)
+# What a command reads, and so what its handler is given.
+FILES = "a View of the files as they are, unless --no-refresh"
+FILES_QUICKLY = "the same, but the files may be checked while it runs, and it may be run again"
+PLANS = "a View of the files as they are, for an edit of documents"
+NOTHING = "the Workspace"
+# What a remote caller, such as an MCP client, may do with an option.
+LOCAL, OFFERED, REQUIRED, IMPLIED = "not give", "give", "must give", "always has it set"
+
+
+class Option(Record):
+    names: str  # such as "-n", "-i --ignore-case", or "doc" for a positional one
+    form: str  # flag, text, number, texts (repeats), pair, or maybe (a value that may be left out)
+    help: str
+    remote: str = LOCAL
+    default: object = None
+    choices: Sequence[str] = ()
+    required: bool = False
+    is_obvious: bool = False  # a tool list, which an agent reads whole, leaves out its help
+    takes_dashes: bool = False  # a lone `--word` is a value for it, not a mistyped option
+
+    @property
+    def key(self) -> str:
+        return self.names.split()[-1].lstrip("-").replace("-", "_")
+
+    @property
+    def is_positional(self) -> bool:
+        return not self.names.startswith("-")
+
+    def initial(self) -> object:
+        return {"texts": [], "flag": False}.get(self.form, self.default)
+
+
+def needed(name: str, help: str, form: str = "text") -> Option:
+    return Option(name, form, help, REQUIRED, required=True)
+
+
+def flag(names: str, help: str, remote: str = LOCAL) -> Option:
+    return Option(names, "flag", help, remote)
+
+
+def count_option(default: int | None, what: str = "entries") -> Option:
+    help = f"at most this many {what}; 0: all"
+    return Option("-n", "number", help, OFFERED, default, is_obvious=True)
+
+
+def budget_option(default: int | None) -> Option:
+    help = "at most this many characters; 0: no cap"
+    return Option("--budget", "number", help, OFFERED, default, is_obvious=True)
+
+
+DOC = needed("doc", "a path, unique name or alias")
+KEY = needed("key", "as `notes` or `questions` shows it")
+ROWS = count_option(None)
+FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
+GLOBAL_OPTIONS = (
+    Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
+    flag("--json", "reply in JSON"),
+    flag("--no-refresh", "trust the index instead of checking the files first"),
+    flag("-h --help", "show this help"),
+    flag("--version", "show the version"),
+)
+
+
+class Arguments:
+    """The checked values of a command's options, as attributes."""
+
+    def __init__(self, values: Json) -> None:
+        vars(self).update(values)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def never(args: Arguments) -> bool:
+    return False
+
+
+def always(args: Arguments) -> bool:
+    return True
+
+
+class Command(Record):
+    name: str
+    summary: str
+    run: Callable[[Any, Request], Any]
+    group: str
+    show: Callable[[Any, Arguments], Iterable[str]]
+    example: str = ""  # its arguments
+    options: Sequence[Option] = ()
+    reads: str = FILES
+    writes: Callable[[Arguments], object] = never
+    reads_stdin: Callable[[Arguments], object] = never
+    fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
+    rows: int | None = None  # if -n cuts the lists of its result: what text shows without it
+    is_tool: bool = False  # remote callers are offered it
+    advice: str = ""  # for its help, and for an agent that reads the tool list
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(name: str, summary: str, **declared: Any) -> Callable[[T], T]:
+    """Declare the function below to be a command's handler. `declared` are fields of Command."""
+
+    def register(run: Any) -> Any:
+        COMMANDS[name] = Command(name, summary, run, **declared)
+        return run
+
+    return register
+
+
+# ---- Running one ---------------------------------------------------------------------------------
+
+
+class Request(Record):
+    """All that a command may know of its caller."""
+
+    command: Command
+    args: Arguments
+    cwd: str
+    stdin: str
+    size_of: Callable[[Any], int]  # of a result, as this caller will be shown it
+
+    def budget(self, default: int = 0) -> Budget:
+        return Budget(default if self.args.budget is None else self.args.budget, self.size_of)
+
+
+class Reply(Record):
+    result: Any  # a record; None if there is nothing to show
+    notices: list[str]
+    status: int
+    error: Exception | None = None
+
+
+def _checked_value(option: Option, value: Any, name: str) -> Any:
+    if option.form in ("texts", "pair"):
+        items = value if isinstance(value, list) else [value]
+        return [_checked_value(option._replace(form="text"), item, name) for item in items]
+    if option.form == "flag":
+        is_valid, wanted = isinstance(value, bool), "true or false"
+    elif option.form == "number":
+        is_valid, wanted = type(value) is int and 0 <= value < 10**15, "a whole number from 0"
+    elif option.choices:
+        is_valid, wanted = value in option.choices, "one of " + ", ".join(option.choices)
+    else:
+        is_valid, wanted = isinstance(value, str), "text"
+    if not is_valid:
+        raise WikimapError(f"{name} must be {wanted}", USAGE)
+    return value
+
+
+def checked_arguments(
+    command: Command, options: Iterable[Option], given: Json, name_of: Callable[[Option], str]
+) -> Arguments:
+    """The one validator. A front end says which options it offers, and what it calls them."""
+    values = {option.key: option.initial() for option in (*GLOBAL_OPTIONS, *command.options)}
+    offered = {option.key: option for option in options}
+    unknown = sorted(given.keys() - offered.keys())
+    if unknown:
+        names = ", ".join(offered)
+        raise WikimapError(f"there is no argument {unknown[0]}; there are: {names}", USAGE)
+    for key, option in offered.items():
+        if given.get(key) not in (None, []):
+            values[key] = _checked_value(option, given[key], name_of(option))
+        elif option.required:
+            raise WikimapError(f"{command.name} needs {name_of(option)}", USAGE)
+    return Arguments(values)
+
+
+def capped(result: Any, limit: int | None) -> Any:
+    """A record with each of its lists cut to a length, and a count of what that left out."""
+    if not limit or not hasattr(result, "omitted"):
+        return result
+    lists = {name: value for name, value in result._asdict().items() if type(value) is list}
+    omitted = sum(len(items[limit:]) for items in lists.values())
+    return result._replace(**{name: lists[name][:limit] for name in lists}, omitted=omitted)
+
+
+def _result_of(workspace: Workspace, request: Request) -> Any:
+    command, args = request.command, request.args
+
+    def work(view: View) -> Any:
+        return command.run(view, request)
+
+    if command.reads == NOTHING:
+        return command.run(workspace, request)
+    if command.writes(args):
+        writer = workspace.edit if command.reads == PLANS else workspace.write
+        return writer(work, request.cwd)
+    if args.no_refresh and command.reads != PLANS:
+        return workspace.read(work, request.cwd, NO_CHECK)
+    check = CHECK_MEANWHILE if command.reads == FILES_QUICKLY else CHECK_FIRST
+    return workspace.read(work, request.cwd, check)
+
+
+def execute(workspace: Workspace, request: Request) -> Reply:
+    command, args = request.command, request.args
+    with workspace.turn() as notices:
+        try:
+            result = _result_of(workspace, request)
+        except Exception as error:  # a server must outlive any request
+            return Reply(None, notices, failure_of(error).status, error)
+    if command.rows is not None:
+        result = capped(result, args.n)
+    return Reply(result, notices, 1 if command.fails and command.fails(result, args) else 0)
+
+
+def failure_of(error: Exception) -> WikimapError:
+    """Any failure, as one line for the user."""
+    if isinstance(error, WikimapError):
+        return error
+    if isinstance(error, OSError):
+        return WikimapError(
+            f"{describe(error)}; check the path, its permissions and the free disk space"
         )
+    if isinstance(error, IndexDamaged):
+        return WikimapError("the index is damaged; run the command again, and it is rebuilt")
+    return WikimapError(f"unexpected {error!r}; delete {INDEX_FILE}, and report it if it recurs")
 
 
-def capped(reply: Json, args: Arguments, *keys: str, rows: int = TEXT_ROWS) -> Json:
-    """Cut a reply's lists to -n. Without it, JSON stays whole and text shows some rows."""
-    limit = (0 if args.json else rows) if args.n is None else args.n
-    omitted = sum(max(0, len(reply[key]) - limit) for key in keys) if limit else 0
-    return {**reply, **{key: reply[key][: limit or None] for key in keys}, "omitted": omitted}
+# ---- What many commands share --------------------------------------------------------------------
 
 
-def more(reply: Json, how: str = "-n 0 shows all") -> list[str]:
-    return [f"… {reply['omitted']:,} more; {how}"] if reply.get("omitted") else []
+class Done(Record):
+    text: str
+
+
+def show_text(result: Any, args: Arguments) -> list[str]:
+    return [result.text]
+
+
+def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
+    return [f"… {omitted:,} more; {how}"] if omitted else []
 
 
 def titled(title: str, rows: Iterable[str]) -> list[str]:
@@ -10919,1524 +12539,1380 @@ def indented(text: str) -> str:
     return "  " + text.replace("\n", "\n  ")
 
 
-def split_commas(values: Iterable[str]) -> list[str]:
-    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+def size_of_lines(lines: Iterable[str]) -> int:
+    return sum(len(line) + 1 for line in lines)
+
+
+def parsed_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise WikimapError(f"{what} is not JSON ({error})") from None
+
+
+def require(request: Request, *keys: str) -> None:
+    """For options that only a batch can do without."""
+    missing = [f"--{key}" for key in keys if not getattr(request.args, key)]
+    if missing:
+        raise WikimapError(f"{request.command.name} needs {' and '.join(missing)}", USAGE)
+
+
+def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
+    """The entries for each JSON line, whose fields are named as the command's options are."""
+    entries: list[E] = []
+    for number, line in enumerate(stdin.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            fields = parsed_json(line, "it")
+            if not isinstance(fields, dict):
+                raise WikimapError("it is not a JSON object")
+            entries += build(fields)
+        except WikimapError as error:
+            raise WikimapError(f"line {number}: {error}; nothing was saved") from None
+    if not entries:
+        raise WikimapError("stdin is empty; give one JSON object a line")
+    return entries
+
+
+def given_vector(request: Request, given: str | None) -> list[float]:
+    text = request.stdin if given in (None, "-") else given
+    if not text or not text.strip():
+        raise WikimapError("no vector; give --vector '[0.1, 0.2]', or --stdin")
+    return checked_vector(parsed_json(text, "the vector"))
 
 
 # ---- update, map, doctor -------------------------------------------------------------------------
 
 
-def _new_settings(vault: Vault, args: Arguments) -> Settings:
+def _first_ten(title: str, rows: Sequence[str]) -> list[str]:
+    return titled(title, rows[:10]) + more(len(rows[10:]), "`update --json` lists all")
+
+
+def show_update(update: Update, args: Arguments) -> Iterator[str]:
+    counts = f"({update.changed:,} changed, {update.deleted:,} deleted) in {update.seconds:.2f}s"
+    parts = [f"wikimap: {plural(update.indexed, 'file')} indexed {counts}"]
+    if update.skipped:
+        parts.append("skipped " + ", ".join(f"{n:,} {why}" for why, n in update.skipped.items()))
+    for kind, (fresh, stale) in ("notes", update.notes), ("edges", update.edges):
+        if fresh or stale:
+            parts.append(f"{kind}: {fresh} fresh, {stale} stale")
+    yield " | ".join([*parts, update.map])
+    yield from _first_ten("not fully indexed", [f"{path}: {why}" for path, why in update.problems])
+    guesses = [f"{path}: read as {encoding}" for path, encoding in update.guessed]
+    yield from _first_ten("encoding guessed; if it is wrong, set --encoding", guesses)
+
+
+@command(
+    "update",
+    "Index what has changed, and rewrite the map.",
+    group=INDEXING,
+    example="--ignore drafts",
+    options=(
+        Option("--ignore", "texts", "also ignore this pattern, until the next update"),
+        Option("--map-path", "text", "write the map here (saved)"),
+        flag("--no-map", "write no map (saved)"),
+        flag("--gitignore", "honour .gitignore files (saved)"),
+        flag("--no-gitignore", "stop honouring them (saved)"),
+        flag("--follow-symlinks", "index what symlinks lead to (saved)"),
+        flag("--no-follow-symlinks", "stop following them (saved)"),
+        Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
+        flag("--no-encoding", "guess it again (saved)"),
+    ),
+    reads=NOTHING,
+    writes=always,
+    show=show_update,
+)
+def run_update(workspace: Workspace, request: Request) -> Update:
+    args = request.args
     if args.no_map and args.map_path:
         raise WikimapError("give --map-path or --no-map, not both", USAGE)
-    map_path, gitignore, follow_symlinks, encoding = vault.settings
-    if args.no_map or args.map_path:
-        map_path = "" if args.no_map else checked_map_path(vault, args.map_path)
-    if args.no_encoding or args.encoding:
-        encoding = "" if args.no_encoding else checked_encoding(args.encoding)
-    return Settings(
-        map_path,
-        (gitignore or args.gitignore) and not args.no_gitignore,
-        (follow_symlinks or args.follow_symlinks) and not args.no_follow_symlinks,
-        encoding,
+    changes: Json = {}
+    for setting, is_turned_off, value in (
+        (
+            "map_path",
+            args.no_map,
+            args.map_path and checked_map_path(workspace.vault, args.map_path),
+        ),
+        ("gitignore", args.no_gitignore, args.gitignore),
+        ("follow_symlinks", args.no_follow_symlinks, args.follow_symlinks),
+        ("encoding", args.no_encoding, args.encoding and checked_encoding(args.encoding)),
+    ):
+        if is_turned_off:
+            changes[setting] = False if isinstance(value, bool) else ""
+        elif value:
+            changes[setting] = value
+    return workspace.update(changes, args.ignore)
+
+
+def _prints_map(args: Arguments) -> bool:
+    return bool(args.print or args.folder is not None or args.budget is not None)
+
+
+@command(
+    "map",
+    "An overview of the vault or a folder.",
+    group=INDEXING,
+    example="--print --folder specs",
+    options=(
+        flag(
+            "--print",
+            f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
+            IMPLIED,
+        ),
+        FOLDER,
+        budget_option(None),
+    ),
+    writes=lambda args: not _prints_map(args),
+    show=show_text,
+    is_tool=True,
+)
+def run_map(view: View, request: Request) -> Overview | Done:
+    if not _prints_map(request.args):
+        return Done(save_map(view.memory, force=True))
+    folder = view.finder.folder(request.args.folder)
+    return FolderMap(view.index, folder).fullest(request.budget(DEFAULT_BUDGET))
+
+
+def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
+    index, log, links, stale, is_healthy, problems = checkup
+    yield f"index: {index.files:,} files, {index.pending:,} pending, {index.deleted:,} deleted"
+    yield (
+        f"log:   {log.lines:,} lines, {log.malformed} unreadable, "
+        f"{log.unknown_types} of unknown types"
     )
-
-
-def _freshness(entries: Sequence[Note | Edge]) -> Json:
-    fresh = sum(entry.fresh for entry in entries)
-    return {"fresh": fresh, "stale": len(entries) - fresh}
-
-
-def run_update(session: Session, args: Arguments) -> Json:
-    began, vault = time.perf_counter(), session.vault
-    index = session.open()  # first, since a foreign index may hold a setting
-    change_settings(vault, _new_settings(vault, args))
-    changed, deleted, walk = refresh(index, args.ignore, show_progress)
-    memory = Memory(index)
-    memory.mention_unreadable_lines()
-    outcome, problems = save_map(memory), sorted([*index.problems(), *walk.unreadable])
-    skipped = {
-        "other format": len(walk.files) - index.file_count(),
-        "ignored": len(walk.ignored),
-        **dict(sorted(walk.skipped.items())),
-        "unreadable": len(walk.unreadable),
-    }
-    return {
-        "indexed": index.file_count(),
-        "changed": changed,
-        "deleted": deleted,
-        "seconds": round(time.perf_counter() - began, 3),
-        "skipped": {reason: count for reason, count in skipped.items() if count},
-        "problems": [{"path": path, "reason": reason} for path, reason in problems],
-        "guessed": [{"path": path, "encoding": codec} for path, codec in index.guesses()],
-        "notes": _freshness(memory.current_notes()),
-        "edges": _freshness(memory.edges()),
-        "map": outcome,
-    }
-
-
-def show_update(reply: Json, args: Arguments) -> Iterator[str]:
-    counts = "({changed:,} changed, {deleted:,} deleted) in {seconds:.2f}s".format(**reply)
-    parts = [f"wikimap: {plural(reply['indexed'], 'file')} indexed {counts}"]
-    if reply["skipped"]:
-        parts.append("skipped " + ", ".join(f"{n:,} {why}" for why, n in reply["skipped"].items()))
-    for kind in "notes", "edges":
-        if any(reply[kind].values()):
-            parts.append(kind + ": {fresh} fresh, {stale} stale".format(**reply[kind]))
-    yield " | ".join([*parts, reply["map"]])
-    problems = ["{path}: {reason}".format(**problem) for problem in reply["problems"]]
-    yield from titled("not fully indexed", problems[:10])
-    yield from more({"omitted": len(problems[10:])}, "`update --json` lists all")
-    guesses = ["{path}: read as {encoding}".format(**guess) for guess in reply["guessed"]]
-    yield from titled("encoding guessed; if it is wrong, set --encoding", guesses[:10])
-    yield from more({"omitted": len(guesses[10:])}, "`update --json` lists all")
-
-
-def run_map(session: Session, args: Arguments) -> Json:
-    if args.print or args.folder is not None or args.budget is not None:
-        budget = DEFAULT_BUDGET if args.budget is None else args.budget
-        return vault_map(session.index, session.folder(args.folder), budget)
-    return {"text": save_map(session.memory, force=True)}
-
-
-def _problems(report: Json, index: Json | None, journal: Json | None) -> Iterator[tuple[str, str]]:
-    """Each problem in a report, with the next step. `index` is None if there is no sound one."""
-    if journal:
-        yield f"`{journal['title']}` was interrupted", "run it again with --apply"
-    if index is None:
-        yield "there is no sound index", "wikimap update"
-    counted = (
-        (index and index["pending"] + index["deleted"], "changed file", "wikimap update"),
-        (report["semantics"]["malformed"], "unreadable log line", f"mend {LOG_FILE}"),
-        (report["links"]["broken"], "broken link", "wikimap fix-links"),
-        (report["stale"]["notes"], "stale note", "wikimap notes --all; note repin or note rm"),
-        (report["stale"]["edges"], "stale edge", "wikimap edges --all; edge repin, or --prune"),
-        (report["stale"]["embeds"], "stale vector", "wikimap embed status; embed set"),
+    yield (
+        f"links: {links.broken:,} broken, {links.unindexed:,} to unindexed files, "
+        f"{links.orphans:,} orphans"
     )
-    yield from ((plural(count, noun), step) for count, noun, step in counted if count)
+    yield f"stale: {stale.notes} notes, {stale.edges} edges, {stale.embeds} vectors"
+    yield "verdict: " + ("healthy" if is_healthy else plural(len(problems), "problem"))
+    yield from (f"  - {problem}; next: {step}" for problem, step in problems)
 
 
-def run_doctor(session: Session, args: Arguments) -> Json:
-    session.require_vault()
-    index = session.borrow()
-    if not index.is_sound():
-        raise IndexDamaged
-    indexed = index.state("files")
-    pending, deleted, _ = refresh(index, progress=show_progress)
-    counts = {"files": indexed or 0, "pending": pending, "deleted": deleted}
-    report = health_of(Memory(index))
-    found = _problems(report, None if indexed is None else counts, unfinished_edit(session.vault))
-    problems = [{"problem": problem, "next": step} for problem, step in found]
-    return {"index": counts, **report, "healthy": not problems, "problems": problems}
-
-
-def show_doctor(reply: Json, args: Arguments) -> Iterator[str]:
-    yield "index: {files:,} files, {pending:,} pending, {deleted:,} deleted".format(
-        **reply["index"]
-    )
-    yield "log:   {lines:,} lines, {malformed} unreadable, {unknown_types} of unknown types".format(
-        **reply["semantics"]
-    )
-    yield "links: {broken:,} broken, {unindexed:,} to unindexed files, {orphans:,} orphans".format(
-        **reply["links"]
-    )
-    yield "stale: {notes} notes, {edges} edges, {embeds} vectors".format(**reply["stale"])
-    yield "verdict: " + (
-        "healthy" if reply["healthy"] else plural(len(reply["problems"]), "problem")
-    )
-    yield from ("  - {problem}; next: {next}".format(**problem) for problem in reply["problems"])
+@command(
+    "doctor",
+    "Check the index, the log and the links. Writes nothing.",
+    group=INDEXING,
+    example="--strict",
+    options=(flag("--strict", "exit 1 if there are problems"),),
+    reads=NOTHING,
+    fails=lambda checkup, args: args.strict and not checkup.healthy,
+    show=show_doctor,
+)
+def run_doctor(workspace: Workspace, request: Request) -> Checkup:
+    return workspace.examine()
 
 
 # ---- Searching and reading -----------------------------------------------------------------------
 
-
-def run_search(session: Session, args: Arguments) -> Json:
-    vector = session.vector(args.hybrid) if args.hybrid else None
-
-    def size_of(part: Json) -> int:
-        lines = show_search(part, args) if "results" in part else _hit_lines(part, args.compact)
-        return len(compact_json(part) if args.json else "\n".join(lines)) + 1
-
-    options = args.n, args.budget, args.context, args.full, args.compact, args.explain
-    display = Display(*options, size_of, 140 if args.json else 60)
-    return session.beside_check(lambda: search(session.memory, args.query, display, vector))
-
-
-CITATION = "== {path}:{line}-{end} [{heading}]"
-HIT_REMARKS = {"partial": "terms", "sources": "phrasings", "cosine": "cosine"}
 WEAK_HINT = "weak match: add one or two rewrites, in the words that the documents might use"
 
 
-def _found_notes(reply: Json) -> Iterator[str]:
-    for note in reply["notes"]:
-        yield f"NOTE {note['key']} ({note['created'][:10]}) {note['question']}"
-        yield indented(f"{note['insight']}\nsources: {', '.join(note['sources'])}")
-    for note in reply.get("stale_notes", ()):
-        yield f"STALE {note['key']} {note['question']}"
-        yield f"  withheld, as {', '.join(note['changed'])} changed; review it, then `note repin`"
+def _found_notes(found: Found | Context) -> Iterator[str]:
+    for note in found.notes:
+        yield f"NOTE {note.key} ({note.created[:10]}) {note.question}"
+        yield indented(f"{note.insight}\nsources: {', '.join(note.sources)}")
+    for stale in found.stale_notes or ():
+        yield f"STALE {stale.key} {stale.question}"
+        yield f"  withheld, as {', '.join(stale.changed)} changed; review it, then `note repin`"
 
 
-def _hit_lines(hit: Json, compact: bool) -> Iterator[str]:
-    remarks = [f"score {hit['score']}"]
-    remarks += [f"{hit[key]} {what}" for key, what in HIT_REMARKS.items() if key in hit]
-    head = "{path}:{line}  [{heading}]".format(**hit) + f"  ({', '.join(remarks)})"
-    blocks = sorted(zip(hit["matched_lines"], hit["matched"]), key=itemgetter(0))
+def _hit_lines(hit: Hit, compact: bool) -> Iterator[str]:
+    remarks = [f"score {hit.score}"]
+    for value, what in (hit.partial, "terms"), (hit.sources, "phrasings"), (hit.cosine, "cosine"):
+        if value is not None:
+            remarks.append(f"{value} {what}")
+    head = f"{hit.path}:{hit.line}  [{hit.heading}]  ({', '.join(remarks)})"
+    blocks = sorted(zip(hit.matched_lines, hit.matched), key=itemgetter(0))
     if compact:
         yield "  ".join([head, *(f"{line}: {text}" for line, text in blocks)])
         return
     yield head
-    for number, text in [(hit["line"], hit["content"])] if "content" in hit else blocks:
+    if hit.content is not None:
+        blocks = [(hit.line, hit.content)]
+    for number, text in blocks:
         first, *rest = text.split("\n")
         yield f"{number:5}| {first}"
         yield from (f"     | {line}" for line in rest if line.strip())
-    if hit.get("omitted_chars"):
-        yield f"       … {hit['omitted_chars']:,} more characters; {RAISE_BUDGET}"
-    if "explain" in hit:
-        yield "       why: " + compact_json(hit["explain"])
+    if hit.omitted_chars:
+        yield f"       … {hit.omitted_chars:,} more characters; {RAISE_BUDGET}"
+    for why in hit.explain or ():
+        terms = ", ".join(f"{word} {weight}×{uses}" for word, (weight, uses) in why.terms.items())
+        parts = f"document {why.document}, passage {why.passage}, feedback {why.feedback}"
+        yield f"       why: {parts}; weight×uses: {terms}"
 
 
-def show_search(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from _found_notes(reply)
-    terms = [term for query in reply.get("queries", [reply]) for term in query["terms"]]
-    repaired = [term for term in terms if "repaired" in term]
-    yield from unique("“{term}” was searched as “{repaired}”".format(**term) for term in repaired)
-    for hit in reply["results"]:
+def show_search(found: Found, args: Arguments) -> Iterator[str]:
+    yield from _found_notes(found)
+    terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
+    yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
+    for hit in found.results:
         yield from _hit_lines(hit, args.compact)
-    yield from more(reply, RAISE_BUDGET) or ([] if reply["results"] else ["no results"])
-    absent = unique(term["term"] for term in terms if not term["df"] and term not in repaired)
+    yield from more(found.omitted, RAISE_BUDGET)
+    if not found.results and not found.omitted:
+        yield "no results"
+    absent = unique(term.term for term in terms if not term.df and not term.repaired)
     if absent:
         yield f"in no document: {one_line(', '.join(absent))}"
-    if reply["weak"]:
+    if found.weak:
         yield WEAK_HINT
 
 
-def show_context(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from _found_notes(reply)
-    for piece in reply["sections"]:
-        remark = " (linked)" if "linked" in piece else "" if piece["whole"] else " (excerpt)"
-        yield from (CITATION.format(**piece) + remark, piece["text"])
-    if reply["omitted"]:
-        yield f"… {plural(reply['omitted'], 'section')} not given whole; {RAISE_BUDGET}"
-    elif not reply["sections"]:
+@command(
+    "search",
+    "Find the file, section and line that answer a question.",
+    group=FINDING,
+    example='"refund after a storm"',
+    options=(
+        needed(
+            "query",
+            'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
+            "texts",
+        )._replace(takes_dashes=True),
+        count_option(8, "results"),
+        Option("-C --context", "number", "lines of context for every result"),
+        flag("--full", "give each result's whole section"),
+        flag("--compact", "one line for each result"),
+        Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
+        budget_option(None),
+        flag("--explain", "show the parts of each score"),
+    ),
+    reads=FILES_QUICKLY,
+    reads_stdin=lambda args: args.hybrid == "-",
+    show=show_search,
+    is_tool=True,
+    advice="Saved notes come first. Ask in plain words; add rewrites only on a weak match.",
+)
+def run_search(view: View, request: Request) -> Found:
+    args = request.args
+    vector = given_vector(request, args.hybrid) if args.hybrid else None
+    display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget == 0)
+    return search(view.memory, args.query, display, request.budget(), vector)
+
+
+def citation(part: Cutting | Passage) -> str:
+    return f"== {part.path}:{part.line}-{part.end} [{part.heading}]"
+
+
+def show_context(context: Context, args: Arguments) -> Iterator[str]:
+    yield from _found_notes(context)
+    for cutting in context.sections:
+        if cutting.linked:
+            yield citation(cutting) + " (linked)"
+        else:
+            yield citation(cutting) + ("" if cutting.whole else " (excerpt)")
+        yield cutting.text
+    if context.omitted:
+        yield f"… {plural(context.omitted, 'section')} not given whole; {RAISE_BUDGET}"
+    elif not context.sections:
         yield "no results"
-    if reply["weak"]:
+    if context.weak:
         yield WEAK_HINT
 
 
-def show_outline(reply: Json, args: Arguments) -> Iterator[str]:
-    problem = f": {reply['problem']}" if reply["problem"] else ""
-    yield f"{reply['path']} ({reply['chars']:,} characters){problem}"
-    for section in reply["sections"]:
-        indent = "  " * max(0, section["level"] - 1)
-        yield indent + "{heading}  {line}-{end} ({chars:,})".format(**section)
-    yield from more(reply)
+@command(
+    "context",
+    "Saved notes and the best sections for a question, cited, in one call.",
+    group=FINDING,
+    example='"refund after a storm" --budget 4000',
+    options=(
+        needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True),
+        budget_option(DEFAULT_BUDGET),
+    ),
+    show=show_context,
+    is_tool=True,
+)
+def run_context(view: View, request: Request) -> Context:
+    return build_context(view.memory, request.args.question, request.budget())
 
 
-def show_read(reply: Json, args: Arguments) -> Iterator[str]:
-    for passage in reply["passages"]:
-        yield CITATION.format(**passage)
-        yield from filter(
-            None, (passage["text"].strip("\n"), passage["problem"] and f"({passage['problem']})")
-        )
-        if passage["omitted_chars"]:
-            rest = '… {omitted_chars:,} more characters; read "{next}", or '.format(**passage)
-            yield rest + RAISE_BUDGET
+def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
+    problem = f": {outline.problem}" if outline.problem else ""
+    yield f"{outline.path} ({outline.chars:,} characters){problem}"
+    for heading, level, line, end, chars in outline.sections:
+        indent = "  " * max(0, level - 1)
+        yield f"{indent}{heading}  {line}-{end} ({chars:,})"
+    yield from more(outline.omitted)
 
 
-def run_query(session: Session, args: Arguments) -> Json:
-    results = query_notes(
-        session.index, ", ".join(args.filter), args.sort or "", split_commas(args.fields)
+@command(
+    "outline",
+    "A document's headings, with line ranges and sizes.",
+    group=FINDING,
+    example="refund-policy",
+    options=(DOC, count_option(80, "headings")),
+    show=show_outline,
+    is_tool=True,
+)
+def run_outline(view: View, request: Request) -> Outline:
+    return outline(view.index, view.finder.file(request.args.doc), request.args.n)
+
+
+def show_read(read: Passages, args: Arguments) -> Iterator[str]:
+    for passage in read.passages:
+        yield citation(passage)
+        if passage.text.strip("\n"):
+            yield passage.text.strip("\n")
+        if passage.problem:
+            yield f"({passage.problem})"
+        if passage.next:
+            rest = f'{passage.omitted_chars:,} more characters; read "{passage.next}"'
+            yield f"… {rest}, or {RAISE_BUDGET}"
+
+
+@command(
+    "read",
+    "The text of a section, block, page or line range, in any format.",
+    group=FINDING,
+    example='"refund-policy#Weather cancellations"',
+    options=(
+        needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=3", "texts"),
+        budget_option(2 * DEFAULT_BUDGET),
+    ),
+    show=show_read,
+    is_tool=True,
+)
+def run_read(view: View, request: Request) -> Passages:
+    return read_passages(view.finder, request.args.doc, request.budget())
+
+
+def show_query(table: Table, args: Arguments) -> Iterator[str]:
+    for row in table.results:
+        cells = [f"{key}={one_line(', '.join(each), 80)}" for key, each in row.properties.items()]
+        yield "  ".join([row.path, *cells])
+    yield from more(table.omitted) if table.results else ["no document matches"]
+
+
+@command(
+    "query",
+    "List notes by their frontmatter properties.",
+    group=FINDING,
+    example='"status:approved" --fields tags',
+    options=(
+        needed(
+            "filter",
+            "such as: status:draft, score>5, due<2026-03-01, tag:ops, title:x, path:y",
+            "texts",
+        ),
+        Option("--sort", "text", "a property to sort by; -name sorts downwards", OFFERED),
+        Option("--fields", "texts", "the properties to show", OFFERED),
+        count_option(50, "notes"),
+    ),
+    rows=0,
+    show=show_query,
+    is_tool=True,
+)
+def run_query(view: View, request: Request) -> Table:
+    args = request.args
+    return query_notes(
+        view.index, ", ".join(args.filter), args.sort or "", split_commas(args.fields)
     )
-    return capped({"total": len(results), "results": results}, args, "results")
 
 
-def show_query(reply: Json, args: Arguments) -> Iterator[str]:
-    for note in reply["results"]:
-        yield "  ".join(
-            [
-                note["path"],
-                *(
-                    f"{key}={one_line(', '.join(values), 80)}"
-                    for key, values in note["properties"].items()
-                ),
-            ]
-        )
-    yield from more(reply) if reply["results"] else ["no document matches"]
+def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
+    yield from (f"{hit.path}:{hit.line} [{hit.heading}] {hit.text}" for hit in found.hits)
+    yield from more(found.omitted) if found.hits else ["no matches"]
 
 
-def run_grep(session: Session, args: Arguments) -> Json:
+@command(
+    "grep",
+    "Match a regular expression against each line of all documents, PDF and Office too.",
+    group=FINDING,
+    example='-i "req-[0-9]+"',
+    options=(
+        needed("pattern", "a Python regular expression"),
+        Option("-i --ignore-case", "flag", "ignore case", OFFERED, is_obvious=True),
+        flag("-F --fixed-strings", "the pattern is plain text", OFFERED),
+        FOLDER,
+        count_option(TEXT_ROWS, "lines"),
+    ),
+    show=show_grep,
+    is_tool=True,
+)
+def run_grep(view: View, request: Request) -> GrepHits:
+    args = request.args
     source = re.escape(args.pattern) if args.fixed_strings else args.pattern
-    return grep(session.index, source, args.ignore_case, session.folder(args.folder), args.n)
+    return grep(view.index, source, args.ignore_case, view.finder.folder(args.folder), args.n)
 
 
-def show_grep(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from ("{path}:{line} [{heading}] {text}".format(**hit) for hit in reply["hits"])
-    yield from more(reply) if reply["hits"] else ["no matches"]
+# ---- Notes and questions -------------------------------------------------------------------------
+
+BATCH = flag("--stdin --batch", "read many as JSON lines from stdin; all are saved or none")
+BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
+STALE = (
+    flag("--all", "stale ones too", OFFERED),
+    flag("--prune", "delete the stale ones from the log"),
+)
 
 
-# ---- Notes, questions, edges and vectors ---------------------------------------------------------
+class Saved(Record):
+    key: str
+    text: str
+    keys: list[str] | None = None  # of every new note
+    tags: list[str] | None = None
 
 
-def run_note_add(session: Session, args: Arguments) -> Json:
-    def build(fields: Json) -> list[Json]:
-        fields = {**fields, "tags": texts_of(fields, "tag") + texts_of(fields, "tags")}
-        return [note_record(session.memory, fields, session.documents(texts_of(fields, "sources")))]
-
-    missing = [name for name in ("insight", "sources") if not getattr(args, name)]
-    if args.question is None and not args.answers and not args.supersedes:
-        missing.append("question")
-    if missing and not args.batch:
-        raise WikimapError(f"note add needs --{' and --'.join(missing)}", USAGE)
-    records = session.batch(build)
-    replaced = [(old, new["key"]) for new in records for old in new.get("supersedes", ())]
-    session.save(records + [amendment(old, replaced_by=new) for old, new in replaced])
-    keys = [record["key"] for record in records]
-    pinned = sum(len(record["sources"]) for record in records)
-    what = f"{len(keys)} notes saved" if args.batch else f"note {keys[0]} saved"
-    return {"key": keys[0], "keys": keys, "text": f"{what} ({plural(pinned, 'source')} pinned)"}
+def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str) -> Saved:
+    view.save([entry])
+    return Saved(entry.key, f"{entry.key} {outcome}")
 
 
-def _saved(session: Session, record: Json, outcome: str) -> Json:
-    session.save([record])
-    return {"key": record["key"], "text": f"{record['key']} {outcome}"}
-
-
-def run_note_repin(session: Session, args: Arguments) -> Json:
-    note = session.memory.keyed(args.key, "note")
-    record = repinned_note(session.memory, args.key, session.documents(args.sources))
-    if pins_of(record) == pins_of(note):
-        return {"key": note["key"], "text": f"{note['key']} is fresh as it is"}
-    return _saved(session, record, "repinned")
-
-
-def run_note_tag(session: Session, args: Arguments) -> Json:
-    note = session.memory.keyed(args.key, "note")
-    if not (args.tags or args.tag or args.add or args.remove or args.clear):
-        raise WikimapError("give the new tags, or --add, --remove or --clear", USAGE)
-    base = args.tags + args.tag or ([] if args.clear else texts_of(note, "tags"))
-    tags = [tag for tag in clean_tags(base + args.add) if tag not in clean_tags(args.remove)]
-    return {
-        **_saved(session, amendment(note["key"], tags=tags), f"tags: {', '.join(tags) or 'none'}"),
-        "tags": tags,
-    }
-
-
-def run_remove(session: Session, args: Arguments) -> Json:
-    record = session.memory.keyed(args.key, args.command.split()[0])
-    return _saved(session, amendment(record["key"], removed=True), "removed")
-
-
-def run_note_show(session: Session, args: Arguments) -> Json:
-    memory = session.memory
-    note, notes = memory.note_from(memory.keyed(args.key, "note")), memory.notes()
-    questions = {other.key: other.question for other in notes}
-    questions.update((question.key, question.question) for question in memory.questions())
-    outgoing = [
-        {"tie": tie, "key": key, "question": questions.get(key)}
-        for tie, keys in note.ties.items()
-        for key in keys
-    ]
-    incoming = [
-        {"tie": tie, "key": other.key, "question": other.question}
-        for other in notes
-        for tie, keys in other.ties.items()
-        if note.key in keys
-    ]
-    return {**note._asdict(), "fresh": note.fresh, "outgoing": outgoing, "incoming": incoming}
-
-
-def _note_lines(note: Json) -> Iterator[str]:
-    state = "superseded" if note["superseded_by"] else "fresh" if note["fresh"] else "STALE"
-    yield " ".join(
-        [
-            note["key"],
-            f"[{state} {note['kind']}]",
-            note["created"][:10],
-            note["question"],
-            *("#" + tag for tag in note["tags"]),
-        ]
-    )
-    yield indented(note["insight"])
-    yield "  sources: " + ", ".join(
-        path + " (changed)" * (path in note["changed"]) for path in note["sources"]
+def _note_draft(view: View, fields: Json) -> NoteDraft:
+    return NoteDraft(
+        question=text_of(fields, "question"),
+        insight=text_of(fields, "insight"),
+        sources=view.finder.files(texts_of(fields, "sources")),
+        kind=fields.get("kind") or NOTE_KINDS[0],
+        tags=texts_of(fields, "tag") + texts_of(fields, "tags"),
+        ties={tie: texts_of(fields, tie) for tie in TIES},
     )
 
 
-def show_note(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from _note_lines(reply)
-    yield from (
-        f"  {tie['tie']} → {tie['key']} {tie['question'] or '(removed)'}"
-        for tie in reply["outgoing"]
-    )
-    yield from ("  ← {key} {tie} this: {question}".format(**tie) for tie in reply["incoming"])
+@command(
+    "note add",
+    "Save an answer that took work.",
+    group=REMEMBERING,
+    example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy',
+    options=(
+        Option("--question", "text", "what was asked", REQUIRED),
+        Option("--insight", "text", "the answer", REQUIRED),
+        Option("--sources", "texts", "the documents that it rests on", REQUIRED),
+        Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
+        Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
+        Option("--supersedes", "texts", "the key of what it supersedes", OFFERED),
+        Option("--supports", "texts", "the key of what it supports"),
+        Option("--contradicts", "texts", "the key of what it contradicts"),
+        Option("--answers", "texts", "the key of what it answers", OFFERED),
+        BATCH,
+    ),
+    writes=always,
+    reads_stdin=attrgetter("batch"),
+    show=show_text,
+    is_tool=True,
+    advice="Search serves it until one of its sources changes.",
+)
+def run_note_add(view: View, request: Request) -> Saved:
+    def build(fields: Json) -> list[Entry]:
+        return new_note(view.memory, _note_draft(view, fields))
+
+    args = request.args
+    if args.batch:
+        entries = batch_entries(request.stdin, build)
+    else:
+        require(request, "insight", "sources")
+        if args.question is None and not (args.answers or args.supersedes):
+            require(request, "question")
+        entries = build(vars(args))
+    view.save(entries)
+    notes = [entry for entry in entries if isinstance(entry, NoteEntry)]
+    pinned = plural(sum(len(note.pins()) for note in notes), "source")
+    what = f"{len(notes)} notes" if args.batch else f"note {notes[0].key}"
+    return Saved(notes[0].key, f"{what} saved ({pinned} pinned)", [note.key for note in notes])
 
 
-def _by_topic(session: Session, entries: list[Json]) -> list[Json]:
-    if not session.args.by_topic:
-        return entries
-    graph = WikiGraph(session.memory)
-    filed = [{**entry, "topic": graph.topic_of(entry["sources"])} for entry in entries]
-    return sorted(filed, key=lambda entry: (entry["topic"] == "general", entry["topic"]))
+def _note_lines(note: Note) -> Iterator[str]:
+    state = "fresh" if note.fresh else "STALE"
+    if note.superseded_by:
+        state = "superseded"
+    head = f"{note.key} [{state} {note.kind}] {note.created[:10]} {note.question}"
+    yield " #".join([head, *note.tags])
+    yield indented(note.insight)
+    sources = [f"{path} (changed)" if path in note.changed else path for path in note.sources]
+    yield "  sources: " + ", ".join(sources)
 
 
-def _under_topics(entries: Iterable[Json], show: Callable[[Json], Iterable[str]]) -> Iterator[str]:
-    for topic, group in groupby(entries, lambda entry: entry.get("topic")):
+def _under_topics(
+    entries: Iterable[Topical], show: Callable[[Topical], Iterable[str]]
+) -> Iterator[str]:
+    for topic, group in groupby(entries, attrgetter("topic")):
         if topic:
             yield f"## {topic}"
         yield from chain.from_iterable(map(show, group))
 
 
-def _pruned(session: Session, kind: str) -> int:
-    session.memory.mention_unreadable_lines()
-    count = prune(session.memory, kind) if session.args.prune else 0
-    if count:
-        session.settle()
-    return count
+def _listing_end(
+    listing: NoteList | QuestionList | EdgeList, noun: str, hidden_as: str, pruned: int = 0
+) -> Iterator[str]:
+    yield from more(listing.omitted) if listing[0] else [f"no {noun}"]
+    if listing.hidden:
+        yield f"{listing.hidden} {hidden_as}; --all shows them"
+    if pruned:
+        yield f"stale {noun} pruned: {pruned}"
 
 
-def run_notes(session: Session, args: Arguments) -> Json:
-    pruned, tags = _pruned(session, "note"), set(clean_tags(args.tag))
-    notes = session.memory.notes()
-    cited = {path for note in notes for path in note.sources}
-    source = (
-        args.source
-        if args.source in cited or not args.source
-        else session.index.find(args.source).path
-    )
-    notes = [
-        n
-        for n in notes
-        if args.kind in (None, n.kind) and tags <= set(n.tags) and source in (None, *n.sources)
-    ]
-    shown = [
-        {**note._asdict(), "fresh": note.fresh}
-        for note in notes
-        if args.all or (note.fresh and not note.superseded_by)
-    ]
-    reply = {
-        "notes": _by_topic(session, shown),
-        "pruned": pruned,
-        "hidden": len(notes) - len(shown),
-    }
-    return capped(reply, args, "notes", rows=20)
+def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
+    yield from _under_topics(listing.notes, _note_lines)
+    yield from _listing_end(listing, "notes", "stale or superseded", listing.pruned)
 
 
-def _listing_end(reply: Json, noun: str, hidden_as: str) -> Iterator[str]:
-    yield from more(reply) if reply[noun] else [f"no {noun}"]
-    if reply["hidden"]:
-        yield f"{reply['hidden']} {hidden_as}; --all shows them"
-    if reply.get("pruned"):
-        yield f"stale {noun} pruned: {reply['pruned']}"
+@command(
+    "notes",
+    "List the saved notes.",
+    group=REMEMBERING,
+    example="--tag fares",
+    options=(
+        *STALE,
+        Option("--kind", "text", "only this kind", choices=NOTE_KINDS),
+        Option("--tag", "texts", "only with this tag"),
+        Option("--source", "text", "only those that cite this document"),
+        BY_TOPIC,
+        ROWS,
+    ),
+    writes=attrgetter("prune"),
+    rows=TEXT_ROWS // 2,
+    show=show_notes,
+    is_tool=True,
+)
+def run_notes(view: View, request: Request) -> NoteList:
+    args = request.args
+    view.memory.mention_unreadable_lines()
+    pruned = view.prune(NoteEntry) if args.prune else 0
+    notes = view.memory.notes()
+    if args.source:
+        notes = notes_citing(notes, view.finder, args.source)
+    if args.by_topic:
+        notes = WikiGraph(view.memory).by_topic(notes)
+    return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
 
 
-def show_notes(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from _under_topics(reply["notes"], _note_lines)
-    yield from _listing_end(reply, "notes", "stale or superseded")
+def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
+    yield from _note_lines(note.details)
+    for tie, key, question in note.outgoing:
+        yield f"  {tie} → {key} {question or '(removed)'}"
+    for tie, key, question in note.incoming:
+        yield f"  ← {key} {tie} this: {question}"
 
 
-def run_question_add(session: Session, args: Arguments) -> Json:
-    text = " ".join(args.text) or args.question or ""
-    for question in session.memory.questions():
-        if question.status == "open" and fold(question.question) == fold(text):
-            return {"key": question.key, "text": f"{question.key} is already open"}
-    return _saved(
-        session,
-        question_record(text, [file.path for file in session.documents(args.sources)]),
-        "saved",
-    )
+@command(
+    "note show",
+    "One note, with its ties in both directions.",
+    group=REMEMBERING,
+    example="KEY",
+    options=(KEY,),
+    show=show_note,
+)
+def run_note_show(view: View, request: Request) -> TiedNote:
+    return tied_note(view.memory, request.args.key)
 
 
-def run_question_bury(session: Session, args: Arguments) -> Json:
-    key = session.memory.keyed(args.key, "question")["key"]
-    outcome = "is open again" if args.undo else "buried; --undo brings it back"
-    return _saved(session, amendment(key, buried=not args.undo), outcome)
+@command(
+    "note tag",
+    "Change a note's tags.",
+    group=REMEMBERING,
+    example="KEY fares weather",
+    options=(
+        KEY,
+        Option("tags", "texts", "its tags from now on"),
+        Option("--tag", "texts", "the same"),
+        Option("--add", "texts", "add a tag"),
+        Option("--remove", "texts", "remove a tag"),
+        flag("--clear", "remove all"),
+    ),
+    writes=always,
+    show=show_text,
+)
+def run_note_tag(view: View, request: Request) -> Saved:
+    args = request.args
+    note, given = view.memory.keyed(args.key, NoteEntry), args.tags + args.tag
+    if not (given or args.add or args.remove or args.clear):
+        raise WikimapError("give the new tags, or --add, --remove or --clear", USAGE)
+    tags = changed_tags(given if given or args.clear else note.tags, args.add, args.remove)
+    saved = _saved(view, Amendment.new(note.key, tags=tags), f"tags: {', '.join(tags) or 'none'}")
+    return saved._replace(tags=tags)
 
 
-def run_questions(session: Session, args: Arguments) -> Json:
-    questions = session.memory.questions()
-    shown = [question._asdict() for question in questions if args.all or question.status == "open"]
-    return capped(
-        {"questions": _by_topic(session, shown), "hidden": len(questions) - len(shown)},
-        args,
-        "questions",
-    )
+@command(
+    "note repin",
+    "Mark a stale note as still true, after reading its changed sources.",
+    group=REMEMBERING,
+    example="KEY",
+    options=(KEY, Option("--sources", "texts", "the documents that it rests on")),
+    writes=always,
+    show=show_text,
+)
+def run_note_repin(view: View, request: Request) -> Saved:
+    note = view.memory.keyed(request.args.key, NoteEntry)
+    repinned = repinned_note(view.memory, note, view.finder.files(request.args.sources))
+    if not repinned:
+        return Saved(note.key, f"{note.key} is fresh as it is")
+    return _saved(view, repinned, "repinned")
 
 
-def show_questions(reply: Json, args: Arguments) -> Iterator[str]:
-    def lines(question: Json) -> Iterator[str]:
-        status = " ".join([question["status"], *question["answered_by"]])
-        yield f"{question['key']} [{status}] {question['created'][:10]} {question['question']}"
-        if question["detail"]:
-            yield indented(one_line(question["detail"]))
-
-    yield from _under_topics(reply["questions"], lines)
-    yield from _listing_end(reply, "questions", "answered or buried")
-
-
-def run_edge(session: Session, args: Arguments) -> Json:
-    is_new = args.command == "edge add"
-
-    def build(fields: Json) -> list[Json]:
-        first, second = (session.index.find(required_text(fields, end)) for end in ("src", "dst"))
-        return (
-            [edge_record(first, second, fields)]
-            if is_new
-            else repinned_edges(session.memory, first, second, fields)
-        )
-
-    if not args.batch and not (args.src and args.dst):
-        raise WikimapError(f"{args.command} needs --src and --dst", USAGE)
-    records = session.batch(build)
-    session.save(records)
-    return {
-        "saved": len(records),
-        "text": f"{plural(len(records), 'edge')} {'saved' if is_new else 'repinned'}",
-    }
+@command(
+    "note rm",
+    "Retract a note.",
+    group=REMEMBERING,
+    example="KEY",
+    options=(KEY,),
+    writes=always,
+    show=show_text,
+)
+def run_note_rm(view: View, request: Request) -> Saved:
+    note = view.memory.keyed(request.args.key, NoteEntry)
+    return _saved(view, Amendment.new(note.key, removed=True), "removed")
 
 
-def run_edges(session: Session, args: Arguments) -> Json:
-    pruned = _pruned(session, "edge")
-    edges = session.memory.edges()
-    shown = [edge._asdict() for edge in edges if args.all or edge.fresh]
-    return capped(
-        {"edges": shown, "pruned": pruned, "hidden": len(edges) - len(shown)}, args, "edges"
-    )
+@command(
+    "question add",
+    "Record a question that the vault could not answer.",
+    group=REMEMBERING,
+    example='"Are hotel costs covered?"',
+    options=(
+        Option("text", "texts", "the question"),
+        Option("--question", "text", "the question", REQUIRED),
+        Option("--sources", "texts", "the documents that it is about", OFFERED),
+    ),
+    writes=always,
+    show=show_text,
+    is_tool=True,
+)
+def run_question_add(view: View, request: Request) -> Saved:
+    args = request.args
+    text = required_text(" ".join(args.text) or args.question or "", "question")
+    known = open_question(view.memory, text)
+    if known:
+        return Saved(known.key, f"{known.key} is already open")
+    sources = [file.path for file in view.finder.files(args.sources)]
+    return _saved(view, QuestionEntry.new(text, sources), "saved")
 
 
-def show_edges(reply: Json, args: Arguments) -> Iterator[str]:
-    for edge in reply["edges"]:
-        state = "fresh" if edge["fresh"] else "STALE"
-        yield "[{}|{origin}] {src} ↔ {dst}: {relation}".format(state, **edge)
-        yield indented(edge["rationale"])
-    yield from _listing_end(reply, "edges", "stale")
+def _question_lines(question: Question) -> Iterator[str]:
+    status = " ".join([question.status, *question.answered_by])
+    yield f"{question.key} [{status}] {question.created[:10]} {question.question}"
+    if question.detail:
+        yield indented(one_line(question.detail))
 
 
-def run_embed_set(session: Session, args: Arguments) -> Json:
-    def build(fields: Json) -> list[Json]:
-        vector = (
-            checked_vector(fields.get("vec", fields.get("vector")))
-            if args.batch
-            else session.vector(args.vector)
-        )
-        file = session.index.find(text_of(fields, "doc") or required_text(fields, "path"))
-        return [{**with_pins({"type": "embed"}, [file.pin()]), "vec": vector}]
-
-    args.batch = args.batch or (args.stdin and not args.doc)
-    if not args.batch and not args.doc:
-        raise WikimapError("embed set needs a document, or --batch", USAGE)
-    records = session.batch(build)
-    session.save(records)
-    sizes = sorted({len(unit) // 4 for unit in session.memory.vectors()[0].values()})
-    if len(sizes) > 1:
-        session.vault.notices.append(
-            f"the stored vectors differ in dimensions {sizes}; use one model for all"
-        )
-    return {
-        "saved": len(records),
-        "text": f"{plural(len(records), 'vector')} saved ({len(records[0]['vec'])} dimensions)",
-    }
+def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
+    yield from _under_topics(listing.questions, _question_lines)
+    yield from _listing_end(listing, "questions", "answered or buried")
 
 
-def run_embed_status(session: Session, args: Arguments) -> Json:
-    (fresh, stale), paths = session.memory.vectors(), [file.path for file in session.index.files()]
-    sizes = Counter(len(fresh[path]) // 4 for path in sorted(fresh)).most_common(1)
-    stale, missing = (
-        sorted(set(stale).intersection(paths)),
-        sorted(set(paths).difference(fresh, stale)),
-    )
-    reply = {
-        "total_docs": len(paths),
-        "embedded": len(fresh),
-        "stale": stale,
-        "missing": missing,
-        "dims": sizes[0][0] if sizes else None,
-    }
-    return capped(reply, args, "stale", "missing", rows=10)
+@command(
+    "questions",
+    "List the open questions.",
+    group=REMEMBERING,
+    example="--by-topic",
+    options=(flag("--all", "answered and buried ones too"), BY_TOPIC, ROWS),
+    rows=TEXT_ROWS,
+    show=show_questions,
+    is_tool=True,
+)
+def run_questions(view: View, request: Request) -> QuestionList:
+    listing = question_list(view.memory, closed=request.args.all)
+    if request.args.by_topic:
+        return listing._replace(questions=WikiGraph(view.memory).by_topic(listing.questions))
+    return listing
 
 
-def show_embed_status(reply: Json, args: Arguments) -> Iterator[str]:
-    size = f" ({reply['dims']} dimensions)" if reply["dims"] else ""
-    yield "embedded: {embedded:,} of {total_docs:,} documents".format(**reply) + size
-    yield from titled("stale", reply["stale"]) + titled("missing", reply["missing"]) + more(reply)
+@command(
+    "question bury",
+    "Set a question aside.",
+    group=REMEMBERING,
+    example="KEY",
+    options=(KEY, flag("--undo", "open it again")),
+    writes=always,
+    show=show_text,
+)
+def run_question_bury(view: View, request: Request) -> Saved:
+    question, undo = view.memory.keyed(request.args.key, QuestionEntry), request.args.undo
+    outcome = "is open again" if undo else "buried; --undo brings it back"
+    return _saved(view, Amendment.new(question.key, buried=not undo), outcome)
 
 
-def run_semsearch(session: Session, args: Arguments) -> Json:
-    cosines = session.memory.cosines(session.vector(args.vector))
-    ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: args.n or None]
-    return {"results": [{"path": path, "cosine": rounded_cosine(cosines[path])} for path in ranked]}
+@command(
+    "question rm",
+    "Retract a question.",
+    group=REMEMBERING,
+    example="KEY",
+    options=(KEY,),
+    writes=always,
+    show=show_text,
+)
+def run_question_rm(view: View, request: Request) -> Saved:
+    question = view.memory.keyed(request.args.key, QuestionEntry)
+    return _saved(view, Amendment.new(question.key, removed=True), "removed")
 
 
-def show_semsearch(reply: Json, args: Arguments) -> list[str]:
-    return ["{cosine:7.4f}  {path}".format(**hit) for hit in reply["results"]] or [
-        "no fresh vector to compare with; see `embed status`"
-    ]
+# ---- Edges and vectors ---------------------------------------------------------------------------
+
+EDGE = (
+    Option("--src", "text", "one document", REQUIRED, is_obvious=True),
+    Option("--dst", "text", "the other document", REQUIRED, is_obvious=True),
+    Option("--relation", "text", "such as depends_on or contradicts", OFFERED),
+    Option("--rationale", "text", "why they are related", REQUIRED),
+    BATCH,
+)
+VECTOR = Option("--vector", "text", "a JSON list of numbers"), flag("--stdin", "read it from stdin")
 
 
-# ---- Links and the graph -------------------------------------------------------------------------
+class SavedCount(Record):
+    saved: int
+    text: str
 
 
-def run_links(session: Session, args: Arguments) -> Json:
-    if pattern(REQUIREMENT_ID).fullmatch(args.target):
-        docs = session.index.requirements().get(args.target, [])
-        return capped({"target": args.target, "kind": "req", "docs": docs}, args, "docs")
-    return capped(
-        links_of(session.memory, session.index.find(args.target, unindexed=True)),
-        args,
-        "outlinks",
-        "backlinks",
-        "inferred",
-    )
+def _save_edges(
+    view: View, request: Request, make: Callable[[File, File, str, str], list[EdgeEntry]], verb: str
+) -> SavedCount:
+    def build(fields: Json) -> list[EdgeEntry]:
+        src, dst = (required_text(text_of(fields, end), end) for end in ("src", "dst"))
+        relation, rationale = text_of(fields, "relation"), text_of(fields, "rationale")
+        return make(view.finder.file(src), view.finder.file(dst), relation, rationale)
 
-
-def show_links(reply: Json, args: Arguments) -> Iterator[str]:
-    yield f"== {reply['target']}"
-    if "docs" in reply:
-        yield from reply["docs"] or ["no document mentions it"]
+    if request.args.batch:
+        edges = batch_entries(request.stdin, build)
     else:
-        for_link = (
-            "[{kind}] {target}".format(**x)
-            + " (unresolved)" * (not x["resolved"] and x["kind"] not in MENTION_KINDS)
-            for x in reply["outlinks"]
-        )
-        lines = titled("outlinks", for_link) + titled(
-            "backlinks", ("[{kind}] {source}:{line}".format(**x) for x in reply["backlinks"])
-        )
-        yield from lines + titled(
-            "inferred",
-            ("[{relation}|{origin}] {other}: {rationale}".format(**x) for x in reply["inferred"]),
-        ) or ["no links"]
-    yield from more(reply)
+        require(request, "src", "dst")
+        edges = build(vars(request.args))
+    view.save(edges)
+    return SavedCount(len(edges), f"{plural(len(edges), 'edge')} {verb}")
 
 
-def show_path(reply: Json, args: Arguments) -> list[str]:
-    steps = [
-        f"  {step['via']} {step['path']}" if step["via"] else step["path"]
-        for step in reply["chain"]
-    ]
-    return (
-        [*steps, plural(reply["hops"], "hop")]
-        if steps
-        else ["no path joins {src} and {dst}".format(**reply)]
-    )
+@command(
+    "edge add",
+    "Save a connection between two documents that no link states.",
+    group=REMEMBERING,
+    example='--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
+    options=EDGE,
+    writes=always,
+    reads_stdin=attrgetter("batch"),
+    show=show_text,
+    is_tool=True,
+)
+def run_edge_add(view: View, request: Request) -> SavedCount:
+    def make(src: File, dst: File, relation: str, rationale: str) -> list[EdgeEntry]:
+        return [new_edge(src, dst, relation, rationale, origin="claude")]  # as 1.x calls any agent
+
+    return _save_edges(view, request, make, "saved")
 
 
-def show_fix_links(reply: Json, args: Arguments) -> Iterator[str]:
-    def row(link: Json) -> str:
-        hint = f" → {' or '.join(link['candidates'])}?" if link.get("candidates") else ""
-        return "{in}:{line}: {link}".format(**link) + other_lines(link["lines"]) + hint
+@command(
+    "edge repin",
+    "Mark a stale edge as still true.",
+    group=REMEMBERING,
+    example="--src storm-day --dst refund-policy",
+    options=EDGE,
+    writes=always,
+    reads_stdin=attrgetter("batch"),
+    show=show_text,
+)
+def run_edge_repin(view: View, request: Request) -> SavedCount:
+    return _save_edges(view, request, partial(repinned_edges, view.memory), "repinned")
 
-    yield from titled("broken links", map(row, reply["broken"])) or ["no broken links"]
-    yield from titled("on disk, but not indexed", map(row, reply["unindexed"]))
-    yield from more(reply)
+
+def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
+    for edge in listing.edges:
+        state = "fresh" if edge.fresh else "STALE"
+        yield f"[{state}|{edge.origin}] {edge.src} ↔ {edge.dst}: {edge.relation}"
+        yield indented(edge.rationale)
+    yield from _listing_end(listing, "edges", "stale", listing.pruned)
 
 
-def run_suggest(session: Session, args: Arguments) -> Json:
+@command(
+    "edges",
+    "List the saved edges.",
+    group=REMEMBERING,
+    example="--all",
+    options=(*STALE, ROWS),
+    writes=attrgetter("prune"),
+    rows=TEXT_ROWS,
+    show=show_edges,
+)
+def run_edges(view: View, request: Request) -> EdgeList:
+    view.memory.mention_unreadable_lines()
+    pruned = view.prune(EdgeEntry) if request.args.prune else 0
+    return edge_list(view.memory, stale=request.args.all)._replace(pruned=pruned)
+
+
+@command(
+    "embed set",
+    "Save a document's vector, which you compute.",
+    group=REMEMBERING,
+    example="refund-policy --vector [0.1,0.9]",
+    options=(Option("doc", "text", DOC.help), *VECTOR, BATCH._replace(names="--batch")),
+    writes=always,
+    reads_stdin=lambda args: args.batch or args.stdin or args.vector == "-",
+    show=show_text,
+)
+def run_embed_set(view: View, request: Request) -> SavedCount:
+    def build(fields: Json) -> list[VectorEntry]:
+        vector = checked_vector(fields.get("vec", fields.get("vector")))
+        name = text_of(fields, "doc") or required_text(text_of(fields, "path"), "path")
+        return [VectorEntry.new(view.finder.file(name).pin(), vector)]
+
+    args = request.args
+    if args.batch or (args.stdin and not args.doc):
+        vectors = batch_entries(request.stdin, build)
+    elif args.doc:
+        vectors = build({"doc": args.doc, "vec": given_vector(request, args.vector)})
+    else:
+        raise WikimapError("embed set needs a document, or --batch", USAGE)
+    mention_mixed_dimensions(view.memory, vectors)
+    view.save(vectors)
+    text = f"{plural(len(vectors), 'vector')} saved ({len(vectors[0].vector)} dimensions)"
+    return SavedCount(len(vectors), text)
+
+
+def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
+    size = f" ({coverage.dims} dimensions)" if coverage.dims else ""
+    yield f"embedded: {coverage.embedded:,} of {coverage.total_docs:,} documents{size}"
+    yield from titled("stale", coverage.stale)
+    yield from titled("missing", coverage.missing)
+    yield from more(coverage.omitted)
+
+
+@command(
+    "embed status",
+    "Which documents have a fresh vector.",
+    group=REMEMBERING,
+    options=(ROWS,),
+    rows=10,
+    show=show_embed_status,
+)
+def run_embed_status(view: View, request: Request) -> Coverage:
+    return vector_coverage(view.memory)
+
+
+def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
+    lines = [f"{cosine:7.4f}  {path}" for path, cosine in nearest.results]
+    return lines or ["no fresh vector to compare with; see `embed status`"]
+
+
+@command(
+    "semsearch",
+    "Rank documents by their likeness to a vector.",
+    group=REMEMBERING,
+    example="--vector [0.1,0.9]",
+    options=(*VECTOR, count_option(10, "results")),
+    reads_stdin=lambda args: args.stdin or args.vector == "-",
+    show=show_semsearch,
+)
+def run_semsearch(view: View, request: Request) -> Neighbours:
+    vector = given_vector(request, request.args.vector)
+    return nearest_documents(view.memory, vector, request.args.n)
+
+
+# ---- Links and topics ----------------------------------------------------------------------------
+
+LINT_CHARS = 7600  # of text, unless -n says otherwise
+
+
+def _outlink_line(link: Outlink) -> str:
+    is_broken = not link.resolved and link.kind not in MENTION_KINDS
+    return f"[{link.kind}] {link.target}" + (" (unresolved)" if is_broken else "")
+
+
+def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
+    yield f"== {links.target}"
+    if isinstance(links, Requirement):
+        yield from links.docs or ["no document mentions it"]
+    else:
+        backlinks = [f"[{link.kind}] {link.source}:{link.line}" for link in links.backlinks]
+        inferred = [f"[{x.relation}|{x.origin}] {x.other}: {x.rationale}" for x in links.inferred]
+        lines = titled("outlinks", map(_outlink_line, links.outlinks))
+        lines += titled("backlinks", backlinks) + titled("inferred", inferred)
+        yield from lines or ["no links"]
+    yield from more(links.omitted)
+
+
+@command(
+    "links",
+    "A document's links, backlinks and saved edges, or the documents that mention an ID.",
+    group=LINKING,
+    example="refund-policy",
+    options=(needed("target", "a document, or an ID such as REQ-12"), ROWS),
+    rows=TEXT_ROWS,
+    show=show_links,
+    is_tool=True,
+)
+def run_links(view: View, request: Request) -> Links | Requirement:
+    target = request.args.target
+    if pattern(REQUIREMENT_ID).fullmatch(target):
+        return Requirement(target, view.index.requirements().get(target, []))
+    return links_of(view.memory, view.finder.file(target, unindexed=True))
+
+
+def show_path(route: Route, args: Arguments) -> list[str]:
+    if route.hops is None:
+        return [f"no path joins {route.src} and {route.dst}"]
+    steps = [f"  {hop.via} {hop.path}" for hop in route.chain[1:]]
+    return [route.src, *steps, plural(route.hops, "hop")]
+
+
+@command(
+    "path",
+    "The shortest chain of links and edges between two documents.",
+    group=LINKING,
+    example="booking-flow refund-policy",
+    options=(needed("src", DOC.help), needed("dst", DOC.help)),
+    show=show_path,
+)
+def run_path(view: View, request: Request) -> Route:
+    src, dst = view.finder.file(request.args.src), view.finder.file(request.args.dst)
+    return shortest_path(view.memory, src, dst)
+
+
+def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
+    for page in pages.related:
+        signals = page.signals._asdict().items()
+        shares = ", ".join(f"{name} {value / page.score:.0%}" for name, value in signals if value)
+        yield f"{page.score:5.1f}  {page.path}  ({shares})"
+    if not pages.related:
+        yield "nothing is linked to it or shares its sources; try `suggest --doc`"
+    yield from more(pages.omitted)
+
+
+@command(
+    "related",
+    "The pages closest to one, by links, shared sources, neighbours and type.",
+    group=LINKING,
+    example="refund-policy",
+    options=(DOC, count_option(10, "pages")),
+    rows=0,
+    show=show_related,
+    is_tool=True,
+)
+def run_related(view: View, request: Request) -> RelatedPages:
+    page = view.finder.file(request.args.doc)
+    return WikiGraph(view.memory).related(page.path)
+
+
+class Rejected(Record):
+    rejected: tuple[str, str]
+
+
+def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[str]:
+    if isinstance(result, Rejected):
+        yield f"{' ↔ '.join(result.rejected)} will not be suggested until one of them changes"
+        return
+    for pair in result.candidates:
+        first, second = pair.wikilinks or (pair.a, pair.b)
+        names = second if result.doc else f"{first} ↔ {second}"
+        yield f"{names}  ({pair.score})"
+        yield "  " + ", ".join(pair.signals)
+    yield from more(result.omitted) if result.candidates else ["no suggestions"]
+
+
+@command(
+    "suggest",
+    "Pairs of documents that probably should be linked, with reasons.",
+    group=LINKING,
+    example="--doc storm-day",
+    options=(
+        Option("--doc", "text", "only pairs with this document", OFFERED),
+        count_option(10, "pairs"),
+        Option("--max-df", "number", "use only terms that at most this many documents have"),
+        flag("--wikilink", "show them as [[links]]"),
+        Option("--reject", "pair", "remember that two documents do not belong together"),
+    ),
+    writes=attrgetter("reject"),
+    show=show_suggest,
+    is_tool=True,
+)
+def run_suggest(view: View, request: Request) -> Suggestions | Rejected:
+    args = request.args
     if args.reject:
-        first, second = map(session.index.find, args.reject)
-        with session.vault.lock():
-            session.save([pair_record("rejection", first, second)])
-        return {"rejected": [first.path, second.path]}
-    reply = suggest(
-        session.memory, session.index.find(args.doc) if args.doc else None, args.n, args.max_df
-    )
-    resolver = session.index.resolver()
-    for pair in reply["candidates"] if args.wikilink else ():
-        ends = ((pair["b"], pair["a"]), (pair["a"], pair["b"]))
-        pair["wikilinks"] = [
-            f"[[{shortest_link(resolver, source, dest) or dest}]]" for source, dest in ends
-        ]
-    return reply
+        first, second = map(view.finder.file, args.reject)
+        view.save([Rejection.between(first.pin(), second.pin())])
+        return Rejected((first.path, second.path))
+    page = view.finder.file(args.doc) if args.doc else None
+    suggestions = suggest(view.memory, page, args.n, args.max_df)
+    return with_wikilinks(view.index, suggestions) if args.wikilink else suggestions
 
 
-def show_suggest(reply: Json, args: Arguments) -> Iterator[str]:
-    if "rejected" in reply:
-        yield "{} ↔ {} will not be suggested until one of them changes".format(*reply["rejected"])
+def _fault_line(fault: LinkFault) -> str:
+    hint = f" → {' or '.join(fault.candidates)}?" if fault.candidates else ""
+    return f"{fault.in_}:{fault.line}: {fault.link}{other_lines(fault.lines)}{hint}"
+
+
+def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
+    yield from titled("broken links", map(_fault_line, faults.broken)) or ["no broken links"]
+    yield from titled("on disk, but not indexed", map(_fault_line, faults.unindexed))
+    yield from more(faults.omitted)
+
+
+@command(
+    "fix-links",
+    "List broken links, with likely targets. Never edits.",
+    group=LINKING,
+    options=(ROWS,),
+    rows=TEXT_ROWS,
+    show=show_fix_links,
+)
+def run_fix_links(view: View, request: Request) -> LinkFaults:
+    return link_faults(view.index)
+
+
+def show_lint(report: LintReport, args: Arguments) -> list[str]:
+    shown, counts = report.findings, report.counts
+    summary = plural(report.warnings, "warning")
+    if counts:
+        summary += f" (all findings: {', '.join(f'{rule} {n:,}' for rule, n in counts.items())})"
+
+    def lines_with(count: int) -> list[str]:
+        lines = [f"{x.path}:{x.line}: {x.rule}: {x.message}" for x in shown[:count]]
+        omitted = sum(counts.values()) - len(lines)
+        return [*lines, *more(omitted, "-n 0 shows all, and --rule picks a rule"), summary]
+
+    if args.n is not None:
+        return lines_with(len(shown))
+    each = TEXT_ROWS // max(2, len(counts))  # a few of each rule, so that no rule hides another
+    shown = [x for _, group in groupby(shown, attrgetter("rule")) for x in islice(group, each)]
+    return Budget(LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(shown))
+
+
+@command(
+    "lint",
+    "Find broken links, dead anchors, orphans, contradictions and duplicates.",
+    group=LINKING,
+    example="--skip orphan",
+    options=(
+        Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED),
+        Option("--rules", "texts", "the same"),
+        Option("--skip", "texts", "all rules but these"),
+        ROWS,
+    ),
+    rows=0,
+    fails=lambda report, args: report.warnings,
+    show=show_lint,
+    is_tool=True,
+)
+def run_lint(view: View, request: Request) -> LintReport:
+    args = request.args
+    return lint(view.memory, split_commas(args.rule + args.rules), split_commas(args.skip))
+
+
+def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
+    unlinked = plural(report.unlinked, "page")
+    yield f"modularity {report.modularity}; {unlinked} without links; --json lists every member"
+    total = len(report.clusters) + report.omitted
+    if args.n != 0:  # the single pages, which come last, are only counted
+        total -= report.unlinked
+    shown = report.clusters[:total]
+    for cluster in shown:
+        size = plural(len(cluster.docs), "page")
+        remark = " (sparse)" if cluster.sparse else ""
+        yield f"{cluster.label}: {size}, cohesion {cluster.cohesion:.3f}{remark}"
+        yield "  central: " + " · ".join(one_line(stem_of(path), 60) for path in cluster.central)
+    yield from more(total - len(shown))
+
+
+@command(
+    "clusters",
+    "The vault's topics: groups of pages that link to each other.",
+    group=LINKING,
+    options=(ROWS,),
+    rows=TEXT_ROWS // 2,
+    show=show_clusters,
+)
+def run_clusters(view: View, request: Request) -> Clusters:
+    return WikiGraph(view.memory).cluster_report()
+
+
+def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
+    for kind, title in (
+        ("surprising", "Surprising connections"),
+        ("bridges", "Bridge pages"),
+        ("isolated", "Isolated pages"),
+        ("sparse", "Sparse clusters"),
+    ):
+        found: list[Insight] = getattr(report, kind)
+        rows = [f"{x.path or x.label or f'{x.a} ↔ {x.b}'}: {x.reason}" for x in found]
+        if found:
+            yield from titled(
+                f"{title} ({report.counts[kind]:,})", [*rows, f"next: {found[0].next}"]
+            )
+    yield from more(report.omitted) if any(report.counts.values()) else ["nothing stands out"]
+
+
+@command(
+    "insights",
+    "Surprising links, bridge pages, isolated pages and sparse clusters.",
+    group=LINKING,
+    options=(count_option(5, "of each"),),
+    rows=0,
+    show=show_insights,
+    is_tool=True,
+)
+def run_insights(view: View, request: Request) -> InsightReport:
+    return Insights(WikiGraph(view.memory)).report()
+
+
+class Pinned(Record):
+    pinned: list[str]
+
+
+def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
+    if isinstance(queue, Pinned):
+        yield from (f"{page} is pinned to its sources" for page in queue.pinned)
         return
-    for pair in reply["candidates"]:
-        first, second = pair.get("wikilinks") or (pair["a"], pair["b"])
-        yield f"{second if reply['doc'] else f'{first} ↔ {second}'}  ({pair['score']})"
-        yield "  " + ", ".join(pair["signals"])
-    yield from more(reply) if reply["candidates"] else ["no suggestions"]
+    changed = [f"{source} → {', '.join(pages)}" for source, pages in queue.changed]
+    lost = [f"{page}: {source}" for page, source in queue.lost]
+    yield from titled("cited by no page", queue.uncited)
+    yield from titled("changed since their pages were written", changed)
+    yield from titled("pages that lost a source", lost)
+    yield from titled("unpinned pages (`sources --pin PAGE` pins one)", queue.unpinned)
+    yield from more(queue.omitted)
+    yield f"{plural(queue.unchanged, 'source')} unchanged"
 
 
-def run_related(session: Session, args: Arguments) -> Json:
-    file, graph = session.index.find(args.doc), WikiGraph(session.memory)
-    return capped({"doc": file.path, "related": graph.related(file.path)}, args, "related")
+@command(
+    "sources",
+    "Raw files that no page cites, and pages whose sources changed or are gone.",
+    group=LINKING,
+    example="specs",
+    options=(
+        Option(
+            "folder", "text", "where the raw files are (default: raw)", OFFERED, is_obvious=True
+        ),
+        Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
+        ROWS,
+    ),
+    writes=attrgetter("pin"),
+    rows=TEXT_ROWS,
+    show=show_sources,
+    is_tool=True,
+)
+def run_sources(view: View, request: Request) -> IngestQueue | Pinned:
+    finder, args = view.finder, request.args
+    if not args.pin:
+        return ingest_queue(view.memory, finder.folder(args.folder))
+    entries = [pinned_from_property(finder, finder.file(name)) for name in args.pin]
+    view.save(entries)
+    return Pinned([entry.page.path for entry in entries])
 
 
-def show_related(reply: Json, args: Arguments) -> Iterator[str]:
-    for page in reply["related"]:
-        shares = (
-            f"{name} {value / page['score']:.0%}"
-            for name, value in page["signals"].items()
-            if value
-        )
-        yield f"{page['score']:5.1f}  {page['path']}  ({', '.join(shares)})"
-    yield from (
-        more(reply)
-        if reply["related"]
-        else ["nothing is linked to it or shares its sources; try `suggest --doc`"]
-    )
+def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
+    size = f"{plural(len(drawing.nodes), 'page')}, {plural(len(drawing.edges), 'link')}"
+    if args.html:
+        return [f"wrote {args.html} ({size})"]
+    return [f"{size}; --html FILE draws them, --json lists them"]
 
 
-def run_clusters(session: Session, args: Arguments) -> Json:
-    graph = WikiGraph(session.memory)
-    clusters = [cluster._asdict() for cluster in graph.clusters]
-    shown = (
-        clusters
-        if args.json or args.n == 0
-        else [cluster for cluster in clusters if len(cluster["docs"]) > 1]
-    )
-    reply = {
-        "modularity": round(graph.partition[0], 4),
-        "clusters": shown,
-        "unlinked": sum(len(c["docs"]) == 1 for c in clusters),
-    }
-    return capped(reply, args, "clusters", rows=20)
-
-
-def show_clusters(reply: Json, args: Arguments) -> Iterator[str]:
-    unlinked = plural(reply["unlinked"], "page")
-    yield f"modularity {reply['modularity']}; {unlinked} without links; --json lists every member"
-    for cluster in reply["clusters"]:
-        size, remark = plural(len(cluster["docs"]), "page"), " (sparse)" * cluster["sparse"]
-        yield f"{cluster['label']}: {size}, cohesion {cluster['cohesion']:.3f}{remark}"
-        yield "  central: " + " · ".join(one_line(stem_of(path), 60) for path in cluster["central"])
-    yield from more(reply)
-
-
-def run_insights(session: Session, args: Arguments) -> Json:
-    insights = Insights(WikiGraph(session.memory)).report()
-    return capped(
-        {**insights, "counts": {key: len(found) for key, found in insights.items()}},
-        args,
-        *insights,
-    )
-
-
-def show_insights(reply: Json, args: Arguments) -> Iterator[str]:
-    kinds = (
-        ("surprising", "Surprising connections", "{a} ↔ {b}"),
-        ("bridges", "Bridge pages", "{path}"),
-        ("isolated", "Isolated pages", "{path}"),
-        ("sparse", "Sparse clusters", "{label}"),
-    )
-    for key, title, subject in kinds:
-        rows = [f"{subject}: {{reason}}".format(**entry) for entry in reply[key]]
-        yield from titled(
-            f"{title} ({reply['counts'][key]:,})",
-            rows + [f"next: {entry['next']}" for entry in reply[key][:1]],
-        )
-    yield from more(reply) if any(reply["counts"].values()) else ["nothing stands out"]
-
-
-def run_lint(session: Session, args: Arguments) -> Json:
-    reply = lint(session.memory, split_commas(args.rule + args.rules), split_commas(args.skip))
-    if args.n is None and not args.json:  # a few of each rule, so that no rule hides another
-        each = TEXT_ROWS // max(2, len(reply["counts"]))
-        shown = [
-            x
-            for _, group in groupby(reply["findings"], itemgetter("rule"))
-            for x in islice(group, each)
-        ]
-        shown = shown[: len(fitting(map(_finding_line, shown), 7400))]
-        return {**reply, "findings": shown, "omitted": len(reply["findings"]) - len(shown)}
-    return capped(reply, args, "findings")
-
-
-def _finding_line(finding: Json) -> str:
-    return "{path}:{line}: {rule}: {message}".format(**finding)
-
-
-def show_lint(reply: Json, args: Arguments) -> Iterator[str]:
-    yield from map(_finding_line, reply["findings"])
-    yield from more(reply, "-n 0 shows all, and --rule picks a rule")
-    counts = ", ".join(f"{rule} {count:,}" for rule, count in reply["counts"].items())
-    yield plural(reply["warnings"], "warning") + (f" (all findings: {counts})" if counts else "")
-
-
-def run_sources(session: Session, args: Arguments) -> Json:
-    if args.pin:
-        with session.vault.lock():
-            records = [
-                pinned_from_property(session.memory, session.index.find(page)) for page in args.pin
-            ]
-            session.save(records)
-        return {"pinned": [record["path"] for record in records]}
-    folder = session.folder(args.folder) if args.folder else None
-    if folder and not os.path.isdir(session.vault.on_disk(folder)):
-        raise WikimapError(f"{folder} is not a folder of the vault; see `wikimap map --print`")
-    return capped(
-        ingest_queue(session.memory, folder or None), args, "uncited", "changed", "lost", "unpinned"
-    )
-
-
-def show_sources(reply: Json, args: Arguments) -> Iterator[str]:
-    if "pinned" in reply:
-        yield from (f"{page} is pinned to its sources" for page in reply["pinned"])
-        return
-    yield from titled("cited by no page", reply["uncited"])
-    yield from titled(
-        "changed since their pages were written",
-        (f"{x['source']} → {', '.join(x['pages'])}" for x in reply["changed"]),
-    )
-    yield from titled(
-        "pages that lost a source", ("{page}: {source}".format(**x) for x in reply["lost"])
-    )
-    yield from titled("unpinned pages (`sources --pin PAGE` pins one)", reply["unpinned"])
-    yield from [*more(reply), f"{plural(reply['unchanged'], 'source')} unchanged"]
-
-
-def run_graph(session: Session, args: Arguments) -> Json:
-    graph, centre = WikiGraph(session.memory), session.index.find(args.doc) if args.doc else None
+@command(
+    "graph",
+    "The graph of pages, as JSON or as an offline page to look at.",
+    group=LINKING,
+    example="--html graph.html",
+    options=(
+        Option("--html", "text", "write the page to this file"),
+        Option("--doc", "text", "only this page's neighbourhood"),
+        Option("--depth", "number", "its size in hops", default=1),
+    ),
+    show=show_graph,
+)
+def run_graph(view: View, request: Request) -> Drawing:
+    args, graph = request.args, WikiGraph(view.memory)
+    centre = view.finder.file(args.doc) if args.doc else None
     drawing = graph.drawing(centre, args.depth)
     if args.html:
-        save_graph_page(args.html, graph_page(graph, drawing, centre))
+        save_graph_page(view.finder.on_disk(args.html), graph_page(graph, drawing, centre))
     return drawing
-
-
-def show_graph(reply: Json, args: Arguments) -> list[str]:
-    size = f"{plural(len(reply['nodes']), 'page')}, {plural(len(reply['edges']), 'link')}"
-    return [
-        f"wrote {args.html} ({size})"
-        if args.html
-        else f"{size}; --html FILE draws them, --json lists them"
-    ]
 
 
 # ---- Editing and installing ----------------------------------------------------------------------
 
-
-def run_mv(session: Session, args: Arguments) -> Json:
-    def plan() -> tuple[Plan, Json]:
-        plan = plan_move(session.index, args.old, args.new)
-        old, new = plan.move or ("", "")
-        remarks = [f"warning: {text}" for text in move_warnings(session.index, (old, new))]
-        return plan, {"old": old, "new": new, "remarks": remarks}
-
-    return session.edit(plan)
-
-
-def run_link_add(session: Session, args: Arguments) -> Json:
-    def plan() -> tuple[Plan, Json]:
-        page, targets = (
-            session.index.find(args.doc),
-            [session.index.find(name, unindexed=True) for name in args.targets],
-        )
-        plan, added = plan_links(session.index, page, targets, args.section, args.inline)
-        linked = unique(target.path for target in targets if target.path not in added)
-        return plan, {
-            "added": added,
-            "remarks": [f"{page.path} already links to {path}" for path in linked],
-        }
-
-    return session.edit(plan)
-
-
-def run_write(session: Session, args: Arguments) -> Json:
-    def plan() -> tuple[Plan, Json]:
-        plan, warnings = plan_pages(session.memory, session.stdin, session.documents(args.sources))
-        questions = [record["question"] for record in plan.records if record["type"] == "question"]
-        remarks = [f"warning: {warning}" for warning in warnings] + [
-            f"open question: {text}" for text in questions
-        ]
-        return plan, {"warnings": warnings, "questions": questions, "remarks": remarks}
-
-    return session.edit(plan)
-
-
-def run_migrate(session: Session, args: Arguments) -> Json:
-    def plan() -> tuple[Plan, Json]:
-        plan, kept = plan_migration(session.memory, args.graph, args.no_import)
-        remarks = [
-            f"{plural(len(plan.records), 'edge')} from graphify's inferred links"
-            if not plan.is_empty()
-            else "no graphify artifacts found"
-        ]
-        remarks += [f"graphify's saved answers are kept in {path}/" for path in kept]
-        return plan, {
-            "edges": len(plan.records),
-            "deleted": plan.removals,
-            "kept": kept,
-            "remarks": remarks,
-        }
-
-    return session.edit(plan)
-
-
-def show_edit(reply: Json, args: Arguments) -> Iterator[str]:
-    lines = reply["diff"].split("\n") if reply["diff"] else []
-    shown = fitting(lines, args.budget or math.inf)
-    yield from shown + more(
-        {"omitted": len(lines) - len(shown)}, "--budget 0 shows every line of the diff"
-    )
-    yield from reply.get("remarks", ())
-    if reply["empty"]:
-        yield "nothing to change"
-    else:
-        files = plural(len(reply["changed"]), "file")
-        yield (
-            f"applied; {files} rewritten"
-            if reply["applied"]
-            else f"dry run: nothing was written; add --apply ({files} to rewrite)"
-        )
-
-
-def run_import_graphify(session: Session, args: Arguments) -> Json:
-    in_vault = session.vault.on_disk(args.file)
-    found = import_graph(
-        session.memory,
-        args.file if os.path.exists(args.file) or not os.path.exists(in_vault) else in_vault,
-    )
-    session.save(found.records)
-    text = (
-        f"{plural(len(found.records), 'new edge')} saved; {found.mapped} of "
-        f"{plural(found.inferred, 'inferred link')} between files join indexed documents"
-    )
-    return {
-        "edges": len(found.records),
-        "inferred": found.inferred,
-        "mapped": found.mapped,
-        "text": text,
-    }
-
-
-def run_install(session: Session, args: Arguments) -> Json:
-    if args.hook and args.agents_md:
-        session.vault.notices.append("--hook does only its own job; run --agents-md by itself")
-    if args.hook:
-        steps = set_hook(session.vault, not args.uninstall)
-    elif args.agents_md:
-        steps = set_agent_rules(os.path.abspath("AGENTS.md"), not args.uninstall)
-    else:
-        base = os.getcwd() if args.project else os.path.expanduser("~")
-        folders = [
-            os.path.join(base, *folder.split("/"))
-            for name, folder in AGENT_FOLDERS.items()
-            if args.target in (name, "all")
-        ]
-        steps = [
-            step
-            for f in folders
-            for step in (uninstall_skills(f) if args.uninstall else install_skills(f, args.force))
-        ]
-    return {"files": [step._asdict() for step in steps]}
-
-
-def show_install(reply: Json, args: Arguments) -> list[str]:
-    return ["{path}: {action}".format(**step) for step in reply["files"]] or [
-        "nothing of ours is installed there"
-    ]
-
-
-def show_text(reply: Json, args: Arguments) -> list[str]:
-    return [reply["text"]]
-
-
-# ---- The table -----------------------------------------------------------------------------------
-
-
-class Option(Record):
-    names: str  # such as "-n", "-i --ignore-case", or "doc" for a positional one
-    form: str  # flag, text, number, texts (repeats), pair, or maybe (a value that may be left out)
-    help: str
-    default: object = None
-    choices: Sequence[str] = ()
-    required: bool = False
-
-    @property
-    def key(self) -> str:
-        return self.names.split()[-1].lstrip("-").replace("-", "_")
-
-    @property
-    def is_positional(self) -> bool:
-        return not self.names.startswith("-")
-
-    def shape(self) -> str:
-        name = self.key.upper() + ("..." if self.form == "texts" else "")
-        return name if self.required else f"[{name}]"
-
-    def initial(self) -> object:
-        return [] if self.form == "texts" else False if self.form == "flag" else self.default
-
-
-class Command(Record):
-    name: str
-    summary: str
-    example: str  # its arguments
-    run: Callable[[Session, Arguments], Json]
-    show: Callable[[Json, Arguments], Iterable[str]]
-    options: Sequence[Option] = ()
-    writes: bool = False  # always; others do so only with --apply or --prune
-    tool: str = ""  # the options that MCP offers, if it offers the command
-    advice: str = ""  # for its help, and for an agent that reads the tool list
-
-
-def needed(name: str, help: str, form: str = "text") -> Option:
-    return Option(name, form, help, None, (), True)
-
-
-def flag(names: str, help: str) -> Option:
-    return Option(names, "flag", help, None, (), False)
-
-
-def count_option(default: int | None, what: str = "entries") -> Option:
-    return Option("-n", "number", f"at most this many {what}; 0: all", default, (), False)
-
-
-def budget_option(default: int | None) -> Option:
-    return Option(
-        "--budget", "number", "at most this many characters; 0: no cap", default, (), False
-    )
-
-
-DOC = needed("doc", "a path, unique name or alias")
-KEY = needed("key", "as `notes` or `questions` shows it")
-ROWS = count_option(None)
-FOLDER = Option("--folder", "text", "only this folder")
-SOURCES = Option("--sources", "texts", "the documents that it rests on")
-BATCH = flag("--batch", "read many as JSON lines from stdin; all are saved or none")
-BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
-VECTOR = Option("--vector", "text", "a JSON list of numbers"), flag("--stdin", "read it from stdin")
-STALE = flag("--all", "stale ones too"), flag("--prune", "delete the stale ones from the log")
-EDITING = (
+APPLY = (
     flag("--apply", "write the change; without it, only show it"),
     budget_option(2 * DEFAULT_BUDGET),
 )
-EDGE = (
-    Option("--src", "text", "one document"),
-    Option("--dst", "text", "the other document"),
-    Option("--relation", "text", "such as depends_on or contradicts"),
-    Option("--rationale", "text", "why they are related"),
-    flag("--stdin --batch", BATCH.help),
+
+
+def show_edit(edit: Edit, args: Arguments) -> list[str]:
+    diff, files = edit.diff.split("\n") if edit.diff else [], plural(len(edit.changed), "file")
+    if edit.empty:
+        outcome = "nothing to change"
+    elif edit.applied:
+        outcome = f"applied; {files} rewritten"
+    else:
+        outcome = f"dry run: nothing was written; add --apply ({files} to rewrite)"
+
+    def lines_with(count: int) -> list[str]:
+        rest = more(len(diff) - count, "--budget 0 shows every line of the diff")
+        return [*diff[:count], *rest, *edit.remarks, outcome]
+
+    return Budget(args.budget, size_of_lines).fullest(lines_with, 0, len(diff))
+
+
+@command(
+    "mv",
+    "Move a note, attachment or folder, and keep every link.",
+    group=EDITING,
+    example="runbooks/storm-day.md runbooks/storms.md",
+    options=(needed("old", "what to move"), needed("new", "its new path"), *APPLY),
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    show=show_edit,
 )
-GLOBAL_OPTIONS = (
-    Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
-    flag("--json", "reply in JSON"),
-    flag("--no-refresh", "trust the index instead of checking the files first"),
-    flag("-h --help", "show this help"),
-    flag("--version", "show the version"),
+def run_mv(view: View, request: Request) -> Edit:
+    args = request.args
+    return view.edit(propose_move(view.finder, args.old, args.new, view.finished), args.apply)
+
+
+@command(
+    "link add",
+    "Link a note to other documents.",
+    group=EDITING,
+    example="storm-day refund-policy --inline",
+    options=(
+        DOC,
+        needed("targets", "what to link to", "texts"),
+        Option("--section", "text", "under this heading (default: Related)"),
+        flag("--inline", "turn the first mention into the link"),
+        *APPLY,
+    ),
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    show=show_edit,
 )
+def run_link_add(view: View, request: Request) -> Edit:
+    args, page = request.args, view.finder.file(request.args.doc)
+    targets = [view.finder.file(name, unindexed=True) for name in args.targets]
+    proposal = propose_links(view.index, page, targets, args.section or "", args.inline)
+    return view.edit(proposal, args.apply)
 
 
-def command_table() -> dict[str, Command]:
-    return {command.name: command for group in COMMAND_GROUPS.values() for command in group}
+@command(
+    "write",
+    "Save the pages in a ---FILE: path--- … ---END FILE--- stream on stdin.",
+    group=EDITING,
+    example="--sources refund-policy < pages.txt",
+    options=(Option("--sources", "texts", "pin the pages to these documents"), *APPLY),
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    reads_stdin=always,
+    show=show_edit,
+)
+def run_write(view: View, request: Request) -> Edit:
+    sources = view.finder.files(request.args.sources)
+    return view.edit(propose_pages(view.memory, request.stdin, sources), request.args.apply)
 
 
-COMMAND_GROUPS: dict[str, Sequence[Command]] = {
-    "Index": (
-        Command(
-            "update",
-            "Index what has changed, and rewrite the map.",
-            "--ignore drafts",
-            run_update,
-            show_update,
-            (
-                Option("--ignore", "texts", "also ignore this pattern, until the next update"),
-                Option("--map-path", "text", "write the map here (saved)"),
-                flag("--no-map", "write no map (saved)"),
-                flag("--gitignore", "honour .gitignore files (saved)"),
-                flag("--no-gitignore", "stop honouring them (saved)"),
-                flag("--follow-symlinks", "index what symlinks lead to (saved)"),
-                flag("--no-follow-symlinks", "stop following them (saved)"),
-                Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
-                flag("--no-encoding", "guess it again (saved)"),
-            ),
-        ),
-        Command(
-            "map",
-            "An overview of the vault or a folder.",
-            "--print --folder specs",
-            run_map,
-            show_text,
-            (
-                flag(
-                    "--print",
-                    f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
-                ),
-                FOLDER,
-                budget_option(None),
-            ),
-            tool="folder budget",
-        ),
-        Command(
-            "doctor",
-            "Check the index, the log and the links. Writes nothing.",
-            "--strict",
-            run_doctor,
-            show_doctor,
-            (flag("--strict", "exit 1 if there are problems"),),
-        ),
+@command(
+    "migrate",
+    "Import graphify's inferred links, then delete its artifacts.",
+    group=EDITING,
+    example="--apply",
+    options=(
+        Option("--graph", "text", "its graph.json, if that is elsewhere"),
+        flag("--no-import", "delete without importing"),
+        *APPLY,
     ),
-    "Find and read": (
-        Command(
-            "search",
-            "Find the file, section and line that answer a question.",
-            '"refund after a storm"',
-            run_search,
-            show_search,
-            (
-                needed(
-                    "query",
-                    'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
-                    "texts",
-                ),
-                count_option(8, "results"),
-                Option("-C --context", "number", "lines of context for every result"),
-                flag("--full", "give each result's whole section"),
-                flag("--compact", "one line for each result"),
-                Option(
-                    "--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"
-                ),
-                budget_option(None),
-                flag("--explain", "show the parts of each score"),
-            ),
-            tool="query n budget",
-            advice="Saved notes come first. Ask in plain words; add rewrites only on a weak match.",
-        ),
-        Command(
-            "context",
-            "Saved notes and the best sections for a question, cited, in one call.",
-            '"refund after a storm" --budget 4000',
-            lambda session, args: build_context(session.memory, args.question, args.budget),
-            show_context,
-            (
-                needed("question", "one or more phrasings", "texts"),
-                budget_option(DEFAULT_BUDGET),
-            ),
-            tool="question budget",
-        ),
-        Command(
-            "outline",
-            "A document's headings, with line ranges and sizes.",
-            "refund-policy",
-            lambda session, args: outline(session.index, session.index.find(args.doc), args.n),
-            show_outline,
-            (
-                DOC,
-                count_option(80, "headings"),
-            ),
-            tool="doc n",
-        ),
-        Command(
-            "read",
-            "The text of a section, block, page or line range, in any format.",
-            '"refund-policy#Weather cancellations"',
-            lambda session, args: {"passages": read_passages(session.index, args.doc, args.budget)},
-            show_read,
-            (
-                needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=3", "texts"),
-                budget_option(2 * DEFAULT_BUDGET),
-            ),
-            tool="doc budget",
-        ),
-        Command(
-            "query",
-            "List notes by their frontmatter properties.",
-            '"status:approved" --fields tags',
-            run_query,
-            show_query,
-            (
-                needed(
-                    "filter",
-                    "such as: status:draft, score>5, due<2026-03-01, tag:ops, title:x, path:y",
-                    "texts",
-                ),
-                Option("--sort", "text", "a property to sort by; -name sorts downwards"),
-                Option("--fields", "texts", "the properties to show"),
-                count_option(50, "notes"),
-            ),
-            tool="filter sort fields n",
-        ),
-        Command(
-            "grep",
-            "Match a regular expression against each line of all documents, PDF and Office too.",
-            '-i "req-[0-9]+"',
-            run_grep,
-            show_grep,
-            (
-                needed("pattern", "a Python regular expression"),
-                flag("-i --ignore-case", "ignore case"),
-                flag("-F --fixed-strings", "the pattern is plain text"),
-                FOLDER,
-                count_option(TEXT_ROWS, "lines"),
-            ),
-            tool="pattern ignore_case fixed_strings folder n",
-        ),
-    ),
-    "Remember": (
-        Command(
-            "note add",
-            "Save an answer that took work.",
-            '--question "Is a storm refunded?" --insight "Yes." --sources refund-policy',
-            run_note_add,
-            show_text,
-            (
-                Option("--question", "text", "what was asked"),
-                Option("--insight", "text", "the answer"),
-                SOURCES,
-                Option("--kind", "text", "what it is", choices=NOTE_KINDS),
-                Option("--tag", "texts", "a tag"),
-                *(Option(f"--{tie}", "texts", f"the key of what it {tie}") for tie in TIES),
-                flag("--stdin --batch", BATCH.help),
-            ),
-            writes=True,
-            tool="question! insight! sources! kind tag supersedes answers",
-            advice="Search serves it until one of its sources changes.",
-        ),
-        Command(
-            "notes",
-            "List the saved notes.",
-            "--tag fares",
-            run_notes,
-            show_notes,
-            (
-                *STALE,
-                Option("--kind", "text", "only this kind", choices=NOTE_KINDS),
-                Option("--tag", "texts", "only with this tag"),
-                Option("--source", "text", "only those that cite this document"),
-                BY_TOPIC,
-                ROWS,
-            ),
-            tool="all n",
-        ),
-        Command(
-            "note show",
-            "One note, with its ties in both directions.",
-            "KEY",
-            run_note_show,
-            show_note,
-            (KEY,),
-        ),
-        Command(
-            "note tag",
-            "Change a note's tags.",
-            "KEY fares weather",
-            run_note_tag,
-            show_text,
-            (
-                KEY,
-                Option("tags", "texts", "its tags from now on"),
-                Option("--tag", "texts", "the same"),
-                Option("--add", "texts", "add a tag"),
-                Option("--remove", "texts", "remove a tag"),
-                flag("--clear", "remove all"),
-            ),
-            writes=True,
-        ),
-        Command(
-            "note repin",
-            "Mark a stale note as still true, after reading its changed sources.",
-            "KEY",
-            run_note_repin,
-            show_text,
-            (KEY, SOURCES),
-            writes=True,
-        ),
-        Command("note rm", "Retract a note.", "KEY", run_remove, show_text, (KEY,), writes=True),
-        Command(
-            "question add",
-            "Record a question that the vault could not answer.",
-            '"Are hotel costs covered?"',
-            run_question_add,
-            show_text,
-            (
-                Option("text", "texts", "the question"),
-                Option("--question", "text", "the question"),
-                Option("--sources", "texts", "the documents that it is about"),
-            ),
-            writes=True,
-            tool="question! sources",
-        ),
-        Command(
-            "questions",
-            "List the open questions.",
-            "--by-topic",
-            run_questions,
-            show_questions,
-            (flag("--all", "answered and buried ones too"), BY_TOPIC, ROWS),
-            tool="n",
-        ),
-        Command(
-            "question bury",
-            "Set a question aside.",
-            "KEY",
-            run_question_bury,
-            show_text,
-            (KEY, flag("--undo", "open it again")),
-            writes=True,
-        ),
-        Command(
-            "question rm", "Retract a question.", "KEY", run_remove, show_text, (KEY,), writes=True
-        ),
-        Command(
-            "edge add",
-            "Save a connection between two documents that no link states.",
-            '--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
-            run_edge,
-            show_text,
-            EDGE,
-            writes=True,
-            tool="src! dst! relation rationale!",
-        ),
-        Command(
-            "edge repin",
-            "Mark a stale edge as still true.",
-            "--src storm-day --dst refund-policy",
-            run_edge,
-            show_text,
-            EDGE,
-            writes=True,
-        ),
-        Command("edges", "List the saved edges.", "--all", run_edges, show_edges, (*STALE, ROWS)),
-        Command(
-            "embed set",
-            "Save a document's vector, which you compute.",
-            "refund-policy --vector [0.1,0.9]",
-            run_embed_set,
-            show_text,
-            (Option("doc", "text", DOC.help), *VECTOR, BATCH),
-            writes=True,
-        ),
-        Command(
-            "embed status",
-            "Which documents have a fresh vector.",
-            "",
-            run_embed_status,
-            show_embed_status,
-            (ROWS,),
-        ),
-        Command(
-            "semsearch",
-            "Rank documents by their likeness to a vector.",
-            "--vector [0.1,0.9]",
-            run_semsearch,
-            show_semsearch,
-            (*VECTOR, count_option(10, "results")),
-        ),
-    ),
-    "Links": (
-        Command(
-            "links",
-            "A document's links, backlinks and saved edges, or the documents that mention an ID.",
-            "refund-policy",
-            run_links,
-            show_links,
-            (needed("target", "a document, or an ID such as REQ-12"), ROWS),
-            tool="target n",
-        ),
-        Command(
-            "path",
-            "The shortest chain of links and edges between two documents.",
-            "booking-flow refund-policy",
-            lambda session, args: shortest_path(
-                session.memory, session.index.find(args.src), session.index.find(args.dst)
-            ),
-            show_path,
-            (needed("src", DOC.help), needed("dst", DOC.help)),
-        ),
-        Command(
-            "related",
-            "The pages closest to one, by links, shared sources, neighbours and type.",
-            "refund-policy",
-            run_related,
-            show_related,
-            (DOC, count_option(10, "pages")),
-            tool="doc n",
-        ),
-        Command(
-            "suggest",
-            "Pairs of documents that probably should be linked, with reasons.",
-            "--doc storm-day",
-            run_suggest,
-            show_suggest,
-            (
-                Option("--doc", "text", "only pairs with this document"),
-                count_option(10, "pairs"),
-                Option(
-                    "--max-df", "number", "use only terms that at most this many documents have"
-                ),
-                flag("--wikilink", "show them as [[links]]"),
-                Option("--reject", "pair", "remember that two documents do not belong together"),
-            ),
-            tool="doc n",
-        ),
-        Command(
-            "fix-links",
-            "List broken links, with likely targets. Never edits.",
-            "",
-            lambda session, args: capped(link_repairs(session.index), args, "broken", "unindexed"),
-            show_fix_links,
-            (ROWS,),
-        ),
-        Command(
-            "lint",
-            "Find broken links, dead anchors, orphans, contradictions and duplicates.",
-            "--skip orphan",
-            run_lint,
-            show_lint,
-            (
-                Option("--rule", "texts", "only these: " + ", ".join(CHECKS)),
-                Option("--rules", "texts", "the same"),
-                Option("--skip", "texts", "all rules but these"),
-                ROWS,
-            ),
-            tool="rule n",
-        ),
-        Command(
-            "clusters",
-            "The vault's topics: groups of pages that link to each other.",
-            "",
-            run_clusters,
-            show_clusters,
-            (ROWS,),
-        ),
-        Command(
-            "insights",
-            "Surprising links, bridge pages, isolated pages and sparse clusters.",
-            "",
-            run_insights,
-            show_insights,
-            (count_option(5, "of each"),),
-            tool="n",
-        ),
-        Command(
-            "sources",
-            "Raw files that no page cites, and pages whose sources changed or are gone.",
-            "specs",
-            run_sources,
-            show_sources,
-            (
-                Option("folder", "text", "where the raw files are (default: raw)"),
-                Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
-                ROWS,
-            ),
-            tool="folder n",
-        ),
-        Command(
-            "graph",
-            "The graph of pages, as JSON or as an offline page to look at.",
-            "--html graph.html",
-            run_graph,
-            show_graph,
-            (
-                Option("--html", "text", "write the page to this file"),
-                Option("--doc", "text", "only this page's neighbourhood"),
-                Option("--depth", "number", "its size in hops", 1),
-            ),
-        ),
-    ),
-    "Edit": (
-        Command(
-            "mv",
-            "Move a note, attachment or folder, and keep every link.",
-            "runbooks/storm-day.md runbooks/storms.md",
-            run_mv,
-            show_edit,
-            (needed("old", "what to move"), needed("new", "its new path"), *EDITING),
-        ),
-        Command(
-            "link add",
-            "Link a note to other documents.",
-            "storm-day refund-policy --inline",
-            run_link_add,
-            show_edit,
-            (
-                DOC,
-                needed("targets", "what to link to", "texts"),
-                Option("--section", "text", "under this heading (default: Related)"),
-                flag("--inline", "turn the first mention into the link"),
-                *EDITING,
-            ),
-        ),
-        Command(
-            "write",
-            "Save the pages in a ---FILE: path--- … ---END FILE--- stream on stdin.",
-            "--sources refund-policy < pages.txt",
-            run_write,
-            show_edit,
-            (Option("--sources", "texts", "pin the pages to these documents"), *EDITING),
-        ),
-        Command(
-            "migrate",
-            "Import graphify's inferred links, then delete its artifacts.",
-            "--apply",
-            run_migrate,
-            show_edit,
-            (
-                Option("--graph", "text", "its graph.json, if that is elsewhere"),
-                flag("--no-import", "delete without importing"),
-                *EDITING,
-            ),
-        ),
-        Command(
-            "import-graphify",
-            "Save a graphify graph's inferred links as edges.",
-            "graph.json",
-            run_import_graphify,
-            show_text,
-            (needed("file", "its graph.json"),),
-            writes=True,
-        ),
-    ),
-    "Agents": (
-        Command(
-            "install",
-            "Install the agent skills, the AGENTS.md rules or the git hook.",
-            "--project --target claude",
-            run_install,
-            show_install,
-            (
-                Option("--target", "text", "whose skills folder", "all", (*AGENT_FOLDERS, "all")),
-                flag("--project", "in the current folder, not in your home"),
-                flag("--agents-md", "instead, put rules in ./AGENTS.md"),
-                flag("--hook", "instead, update after every git commit"),
-                flag("--force", "replace a SKILL.md that differs, keeping a backup"),
-                flag("--uninstall", "remove what the same options install"),
-            ),
-        ),
-        Command(
-            "mcp",
-            "Serve the vault to an MCP client over stdio.",
-            "--read-only",
-            lambda session, args: McpServer(args).serve(),
-            lambda reply, args: (),
-            (
-                Option("--vault", "texts", "another vault that calls may name"),
-                flag("--read-only", "offer no tool that saves anything"),
-            ),
-        ),
-    ),
-}
-COMMANDS = command_table()
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    show=show_edit,
+)
+def run_migrate(view: View, request: Request) -> Edit:
+    args = request.args
+    graph = view.finder.on_disk(args.graph) if args.graph else None
+    return view.edit(propose_migration(view.memory, graph, args.no_import), args.apply)
 
 
-def execute(command: Command, session: Session) -> Json:
-    """Run a command. One that writes holds the lock from its first look at the files."""
-    args = session.args
-    is_writer = command.writes or any(map(vars(args).get, ("apply", "prune", "pin", "reject")))
-    if is_writer:
-        session.require_vault()
-    if is_writer or "apply" in vars(args):
-        args.no_refresh = False  # pins and plans must rest on the files as they are
-    try:
-        with session.vault.lock() if is_writer else nullcontext():
-            return session.healed(lambda: command.run(session, args))
-    finally:
-        session.close()
+class Imported(Record):
+    edges: int
+    inferred: int
+    mapped: int
+    text: str
 
 
-def failure_of(error: Exception) -> WikimapError:
-    """Any failure, as one line for the user."""
-    if isinstance(error, WikimapError):
-        return error
-    if isinstance(error, (OSError, sqlite3.OperationalError)):
-        return WikimapError(
-            f"{describe(error)}; check the path, its permissions and the free disk space"
-        )
-    if is_damage(error):
-        return WikimapError("the index is damaged; run the command again, and it is rebuilt")
-    return WikimapError(f"unexpected {error!r}; delete {INDEX_FILE}, and report it if it recurs")
+@command(
+    "import-graphify",
+    "Save a graphify graph's inferred links as edges.",
+    group=EDITING,
+    example="graph.json",
+    options=(needed("file", "its graph.json"),),
+    writes=always,
+    show=show_text,
+)
+def run_import_graphify(view: View, request: Request) -> Imported:
+    places = view.finder.on_disk(request.args.file), view.vault.on_disk(request.args.file)
+    found = import_graph(view.memory, next(filter(os.path.exists, places), places[0]))
+    view.save(found.edges)
+    text = (
+        f"{plural(len(found.edges), 'new edge')} saved; {found.mapped} of "
+        f"{plural(found.inferred, 'inferred link')} between files join indexed documents"
+    )
+    return Imported(len(found.edges), found.inferred, found.mapped, text)
+
+
+class Installed(Record):
+    files: list[Step]
+
+
+def show_install(installed: Installed, args: Arguments) -> list[str]:
+    lines = [f"{step.path}: {step.action}" for step in installed.files]
+    return lines or ["nothing of ours is installed there"]
+
+
+@command(
+    "install",
+    "Install the agent skills, the AGENTS.md rules or the git hook.",
+    group=AGENTS,
+    example="--project --target claude",
+    options=(
+        Option(
+            "--target",
+            "text",
+            "whose skills folder",
+            default="all",
+            choices=(*AGENT_FOLDERS, "all"),
+        ),
+        flag("--project", "in the current folder, not in your home"),
+        flag("--agents-md", "instead, put rules in ./AGENTS.md"),
+        flag("--hook", "instead, update after every git commit"),
+        flag("--force", "replace a SKILL.md that differs, keeping a backup"),
+        flag("--uninstall", "remove what the same options install"),
+    ),
+    reads=NOTHING,
+    writes=always,
+    show=show_install,
+)
+def run_install(workspace: Workspace, request: Request) -> Installed:
+    args = request.args
+    if args.hook:
+        if args.agents_md:
+            workspace.notify("--hook does only its own job; run --agents-md by itself")
+        hook = Hook(workspace.vault)
+        return Installed(hook.uninstall() if args.uninstall else hook.install())
+    if args.agents_md:
+        path = os.path.join(request.cwd, "AGENTS.md")
+        return Installed(remove_agent_rules(path) if args.uninstall else add_agent_rules(path))
+    steps = []
+    for folder in skill_folders(
+        request.cwd if args.project else os.path.expanduser("~"), args.target
+    ):
+        steps += uninstall_skills(folder) if args.uninstall else install_skills(folder, args.force)
+    return Installed(steps)
+
+
+# ==================================================================================================
+# Front ends
+# ==================================================================================================
+# Each makes a Request and shows a Reply. Only here is it known whether that is as text or as JSON.
+
+# ---- The two forms of a result -------------------------------------------------------------------
+
+
+def to_json(value: Any) -> Any:
+    """Records become objects.
+
+    A field whose default is None is left out while it is None; the fields of the record in
+    `details` stand among its owner's; and `in_` is `in`, which Python does not allow as a name.
+    """
+    if hasattr(value, "_fields"):
+        fields = {}
+        for name, item in zip(value._fields, value):
+            if name == "details":
+                fields.update(to_json(item))
+            elif item is not None or name not in value._defaults:
+                fields[name.rstrip("_")] = to_json(item)
+        return fields
+    if isinstance(value, (list, tuple)):
+        return list(map(to_json, value))
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    return value
 
 
 def printable(text: str) -> str:
@@ -12444,32 +13920,149 @@ def printable(text: str) -> str:
     return pattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]").sub("\ufffd", text)
 
 
-def rendered(command: Command, reply: Json, args: Arguments) -> str:
-    if args.json:
-        return pattern(r"[\x7f-\x9f]").sub(
-            lambda match: f"\\u{ord(match[0]):04x}", compact_json(reply)
-        )
-    return printable("\n".join(command.show(reply, args)))
+def as_json(result: Any) -> str:
+    """JSON escapes the low control characters by itself."""
+    text = compact_json(to_json(result))
+    return pattern(r"[\x7f-\x9f]").sub(lambda char: f"\\u{ord(char[0]):04x}", text)
+
+
+def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
+    """Without -n, JSON lists are whole, as in 1.x, but text shows only some rows."""
+    rows = command.rows if command.rows and args.n is None else None
+    return lambda result: printable("\n".join(command.show(capped(result, rows), args)))
+
+
+def request_for(
+    command: Command, args: Arguments, cwd: str, form: Callable[[Any], str], stdin: str = ""
+) -> Request:
+    return Request(command, args, cwd, stdin, size_of=lambda result: len(form(result)) + 1)
+
+
+def emit(stream: Any, text: str) -> None:
+    """Write a line in UTF-8, whatever the locale."""
+    if not stream:  # as under pythonw, or when it was closed
+        return
+    if hasattr(stream, "buffer"):
+        stream.flush()
+        stream.buffer.write(text.encode("utf-8", "replace") + b"\n")
+    else:
+        stream.write(text + "\n")
+    stream.flush()
+
+
+# ---- Tools: the commands as remote callers see them ----------------------------------------------
+
+JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
+
+
+def _remote_options(command: Command) -> list[Option]:
+    return [
+        option._replace(required=option.remote == REQUIRED)
+        for option in command.options
+        if option.remote in (OFFERED, REQUIRED)
+    ]
+
+
+def _remote_arguments(command: Command, options: Iterable[Option], given: Json) -> Arguments:
+    args = checked_arguments(command, options, given, attrgetter("key"))
+    implied = {option.key: True for option in command.options if option.remote == IMPLIED}
+    return Arguments({**vars(args), **implied})
+
+
+def _is_writer(command: Command) -> bool:
+    """No option that is offered to remote callers makes a reader write."""
+    return bool(command.writes(_remote_arguments(command, (), {})))
+
+
+def _schema_of(option: Option) -> Json:
+    schema: Json = {"type": JSON_TYPES[option.form]}
+    if option.form == "texts":
+        schema["items"] = {"type": "string"}
+    if option.choices:
+        schema["enum"] = option.choices
+    elif not option.is_obvious:
+        schema["description"] = option.help
+    return schema
+
+
+class Toolbox:
+    """Some vaults, and the tools that may be called on them."""
+
+    def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
+        self._workspaces = {each.root.folder: each for each in workspaces}
+        self._cwd = cwd
+        offered = [command for command in COMMANDS.values() if command.is_tool]
+        self.tools = {
+            command.name.replace(" ", "_"): command
+            for command in offered
+            if not (read_only and _is_writer(command))
+        }
+
+    def vault_names(self) -> list[str]:
+        """Those that a call may choose from; none if there is no choice."""
+        return list(map(os.path.basename, self._workspaces)) if len(self._workspaces) > 1 else []
+
+    def described(self, name: str) -> Json:
+        command = self.tools[name]
+        options = _remote_options(command)
+        schema: Json = {"type": "object", "properties": {x.key: _schema_of(x) for x in options}}
+        if self.vault_names():
+            schema["properties"]["vault"] = {"type": "string"}
+        required = [option.key for option in options if option.required]
+        if required:
+            schema["required"] = required
+        hints = {"readOnlyHint": not _is_writer(command), "openWorldHint": False}
+        if _is_writer(command):
+            hints["destructiveHint"] = False
+        description = f"{command.summary} {command.advice}".strip()
+        return {
+            "name": name,
+            "description": description,
+            "inputSchema": schema,
+            "annotations": hints,
+        }
+
+    def _workspace(self, name: object) -> Workspace:
+        roots = list(self._workspaces)
+        if name is None:
+            return self._workspaces[roots[0]]
+        if isinstance(name, str) and os.path.isabs(name):
+            name = os.path.realpath(name)
+        found = [root for root in roots if name in (root, os.path.basename(root))]
+        if len(found) != 1:
+            named = ", ".join(roots)
+            raise WikimapError(f"vault must be one of the folders named at start-up: {named}")
+        return self._workspaces[found[0]]
+
+    def call(self, name: str, arguments: Json) -> str:
+        """The text of a tool's result, and then its notices. It raises what the command raised."""
+        command = self.tools[name]
+        given = json.loads(well_formed(compact_json(arguments)))
+        workspace = self._workspace(given.pop("vault", None))
+        args = _remote_arguments(command, _remote_options(command), given)
+        form = text_form(command, args)
+        reply = execute(workspace, request_for(command, args, self._cwd, form))
+        if reply.error:
+            raise reply.error
+        return "\n".join([form(reply.result), *reply.notices])
 
 
 # ---- MCP -----------------------------------------------------------------------------------------
 
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-STATELESS_REVISION = "2026-07-28"
+STATELESS_REVISION = "2026-07-28"  # each request says who asks, and there is no handshake
 MCP_META = "io.modelcontextprotocol/"
-MCP_INSTRUCTIONS = (
-    "Search this vault of documents before opening its files. Read sections, not files, and save "
-    "answers that took work with note_add."
-)
-PLAIN_ARGUMENTS = ("n", "budget", "ignore_case", "folder", "tag", "src", "dst")  # need no help
-JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
-PARSE_ERROR, BAD_REQUEST, NO_SUCH_METHOD, BAD_PARAMS, BAD_REVISION = (
-    -32700,
-    -32600,
-    -32601,
-    -32602,
-    -32022,
-)
+MCP_SERVER = {"name": "wikimap", "version": __version__}
+MCP_ABOUT = {
+    "capabilities": {"tools": {}},
+    "instructions": "Search this vault of documents before opening its files. Read sections, not "
+    "files, and save answers that took work with note_add.",
+}
+PARSE_ERROR = -32700
+BAD_REQUEST = -32600
+NO_SUCH_METHOD = -32601
+BAD_PARAMS = -32602
+BAD_REVISION = -32022
 
 
 class RpcError(Exception):
@@ -12478,54 +14071,11 @@ class RpcError(Exception):
         self.reply = {"code": code, "message": message, **more}
 
 
-def tool_options(command: Command) -> dict[str, Option]:
-    """The options that a tool offers; a `!` in the table makes one required."""
-    options = {option.key: option for option in command.options}
-    names = command.tool.split()
-    return {
-        n.rstrip("!"): options[n[:-1]]._replace(required=True) if n.endswith("!") else options[n]
-        for n in names
-    }
-
-
-def tool_value(option: Option, value: Any) -> Any:
-    """A tool call's argument, checked as the command line would check it."""
-    if option.form == "texts":
-        items = value if isinstance(value, list) else [value]
-        return [tool_value(option._replace(form="text"), item) for item in items]
-    if option.form == "text" and isinstance(value, str) and value in (option.choices or [value]):
-        return well_formed(value)
-    if option.form == "number" and type(value) is int and 0 <= value < 10**15:
-        return value
-    if option.form == "flag" and isinstance(value, bool):
-        return value
-    forms = {"text": "text", "number": "a whole number from 0", "flag": "true or false"}
-    raise WikimapError(f"{option.key} must be {' or '.join(option.choices) or forms[option.form]}")
-
-
 class McpServer:
-    """JSON-RPC over stdio, a message a line. Each call is a fresh run of its command."""
+    """JSON-RPC, a message or a batch of them at a time."""
 
-    def __init__(self, args: Arguments) -> None:
-        root, is_known = find_root(args.root)
-        self.roots = unique([*([root] if is_known else []), *(find_root(x)[0] for x in args.vault)])
-        if not self.roots:
-            raise WikimapError(
-                "no vault here or above; start the server as `wikimap mcp --root FOLDER`"
-            )
-        offered = (
-            command
-            for command in COMMANDS.values()
-            if command.tool and not (command.writes and args.read_only)
-        )
-        self.tools = {command.name.replace(" ", "_"): command for command in offered}
-
-    def serve(self) -> Json:
-        for line in sys.stdin.buffer:
-            reply = self.answer(line) if line.strip() else None
-            if reply:
-                emit(sys.stdout, json.dumps(reply, separators=(",", ":")))
-        return {}
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.toolbox = toolbox
 
     def answer(self, line: bytes) -> Json | list[Json] | None:
         try:
@@ -12537,360 +14087,354 @@ class McpServer:
         return self._answer_one(message)
 
     def _answer_one(self, message: Any) -> Json | None:
-        message = message if isinstance(message, dict) else {}
-        has_method, has_id = (
-            isinstance(message.get("method"), str),
-            type(message.get("id")) in (int, str),
-        )
-        if (has_method and "id" not in message) or (
-            not has_method and message.keys() & {"result", "error"}
-        ):
-            return None  # a notification, or a response
+        if not isinstance(message, dict):
+            message = {}
+        if isinstance(message.get("method"), str):
+            if "id" not in message:  # a notification
+                return None
+        elif "result" in message or "error" in message:  # a response
+            return None
+        request_id = message["id"] if type(message.get("id")) in (int, str) else None
         try:
-            if not (has_method and has_id and message.get("jsonrpc") == "2.0"):
-                raise RpcError(BAD_REQUEST, "not a JSON-RPC 2.0 request")
-            params = {} if message.get("params") is None else message["params"]
-            if not isinstance(params, dict):
-                raise RpcError(BAD_PARAMS, "params must be an object")
-            outcome = {"result": self._result(message["method"], params)}
+            outcome = {"result": self._result(message, request_id)}
         except RpcError as error:
             outcome = {"error": error.reply}
-        return {"jsonrpc": "2.0", "id": message["id"] if has_id else None, **outcome}
+        return {"jsonrpc": "2.0", "id": request_id, **outcome}
 
-    def _result(self, method: str, params: Json) -> Json:
-        meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
-        server = {"name": "wikimap", "version": __version__}
-        about = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
-        if MCP_META + "protocolVersion" not in meta:
-            if method == "initialize":
-                wanted = params.get("protocolVersion")
-                return {
-                    "protocolVersion": wanted
-                    if wanted in HANDSHAKE_REVISIONS
-                    else HANDSHAKE_REVISIONS[-1],
-                    "serverInfo": server,
-                    **about,
-                }
-            return {} if method == "ping" else self._tools_result(method, params)
-        if meta[MCP_META + "protocolVersion"] != STATELESS_REVISION:
-            data = {
-                "supported": [STATELESS_REVISION],
-                "requested": meta[MCP_META + "protocolVersion"],
-            }
+    def _result(self, message: Json, request_id: object) -> Json:
+        method, params = message.get("method"), message.get("params")
+        if request_id is None or not isinstance(method, str) or message.get("jsonrpc") != "2.0":
+            raise RpcError(BAD_REQUEST, "not a JSON-RPC 2.0 request")
+        if params is None:
+            params = {}
+        if not isinstance(params, dict):
+            raise RpcError(BAD_PARAMS, "params must be an object")
+        meta = params.get("_meta")
+        if isinstance(meta, dict) and MCP_META + "protocolVersion" in meta:
+            return self._stateless_result(method, params, meta)
+        return self._handshake_result(method, params)
+
+    def _handshake_result(self, method: str, params: Json) -> Json:
+        if method == "initialize":
+            revision = params.get("protocolVersion")
+            if revision not in HANDSHAKE_REVISIONS:
+                revision = HANDSHAKE_REVISIONS[-1]
+            return {"protocolVersion": revision, "serverInfo": MCP_SERVER, **MCP_ABOUT}
+        return {} if method == "ping" else self._tools_result(method, params)
+
+    def _stateless_result(self, method: str, params: Json, meta: Json) -> Json:
+        revision = meta[MCP_META + "protocolVersion"]
+        if revision != STATELESS_REVISION:
+            data = {"supported": [STATELESS_REVISION], "requested": revision}
             raise RpcError(BAD_REVISION, "unsupported protocol version", data=data)
         if not isinstance(meta.get(MCP_META + "clientCapabilities"), dict):
             raise RpcError(BAD_PARAMS, f"_meta lacks {MCP_META}clientCapabilities")
-        result = (
-            {"supportedVersions": [STATELESS_REVISION], **about}
-            if method == "server/discover"
-            else self._tools_result(method, params)
-        )
-        caching = {} if method == "tools/call" else {"ttlMs": 0, "cacheScope": "private"}
-        return {
-            **result,
-            **caching,
-            "resultType": "complete",
-            "_meta": {MCP_META + "serverInfo": server},
-        }
+        if method == "server/discover":
+            result: Json = {"supportedVersions": [STATELESS_REVISION], **MCP_ABOUT}
+        else:
+            result = self._tools_result(method, params)
+        if method != "tools/call":
+            result.update(ttlMs=0, cacheScope="private")
+        return {**result, "resultType": "complete", "_meta": {MCP_META + "serverInfo": MCP_SERVER}}
 
     def _tools_result(self, method: str, params: Json) -> Json:
         if method == "tools/list":
-            return {
-                "tools": [self._described(name, command) for name, command in self.tools.items()]
-            }
+            tools = list(map(self.toolbox.described, self.toolbox.tools))
+            vaults = ", ".join(self.toolbox.vault_names())
+            if vaults:  # said once, since an agent reads the whole list
+                tools[0]["description"] += f" In every tool, vault may be one of: {vaults}."
+            return {"tools": tools}
         if method != "tools/call":
             raise RpcError(NO_SUCH_METHOD, f"no method {method}")
-        command, arguments = self.tools.get(text_of(params, "name")), params.get("arguments")
-        if not command or not isinstance(arguments, (dict, type(None))):
-            raise RpcError(
-                BAD_PARAMS,
-                "arguments must be an object" if command else f"no tool {params.get('name')}",
-            )
+        name, arguments = text_of(params, "name"), params.get("arguments")
+        if name not in self.toolbox.tools:
+            raise RpcError(BAD_PARAMS, f"no tool {params.get('name')}")
+        if not isinstance(arguments, (dict, type(None))):
+            raise RpcError(BAD_PARAMS, "arguments must be an object")
         try:
-            text, failed = self._call(command, dict(arguments or {})), False
+            text, has_failed = self.toolbox.call(name, arguments or {}), False
         except Exception as error:  # one bad call must not end the server
-            text, failed = str(failure_of(error)), True
-        return {"content": [{"type": "text", "text": well_formed(text)}], "isError": failed}
+            text, has_failed = str(failure_of(error)), True
+        return {"content": [{"type": "text", "text": well_formed(text)}], "isError": has_failed}
 
-    def _described(self, name: str, command: Command) -> Json:
-        properties: Json = {}
-        for key, option in tool_options(command).items():
-            described = {"description": option.help} if key not in PLAIN_ARGUMENTS else {}
-            items = {"items": {"type": "string"}} if option.form == "texts" else {}
-            properties[key] = {
-                "type": JSON_TYPES[option.form],
-                **items,
-                **({"enum": option.choices} if option.choices else described),
-            }
-        if len(self.roots) > 1:
-            properties["vault"] = {"type": "string"}
-        required = [key for key, option in tool_options(command).items() if option.required]
-        return {
-            "name": name,
-            "description": f"{command.summary} {command.advice}".strip() + self._vaults_hint(name),
-            "inputSchema": {
-                "type": "object",
-                "properties": properties,
-                **({"required": required} if required else {}),
-            },
-            "annotations": {
-                "readOnlyHint": not command.writes,
-                **({"destructiveHint": False} if command.writes else {}),
-                "openWorldHint": False,
-            },
-        }
 
-    def _vaults_hint(self, name: str) -> str:
-        names = ", ".join(map(os.path.basename, self.roots))
-        return (
-            f" In every tool, vault may be one of: {names}."
-            if name == "search" and len(self.roots) > 1
-            else ""
+def served_workspaces(own: Workspace, others: Iterable[str], cwd: str) -> list[Workspace]:
+    roots = [own.root.folder] if own.root.is_vault else []
+    roots += [find_root(other, cwd).folder for other in others]
+    if not roots:
+        raise WikimapError(
+            "no vault here or above; start the server as `wikimap mcp --root FOLDER`"
         )
+    return [Workspace(root, cwd) for root in unique(roots)]
 
-    def _root(self, name: object) -> str:
-        found = [
-            root
-            for root in self.roots
-            if name in (None, root, os.path.basename(root))
-            or (isinstance(name, str) and os.path.isabs(name) and os.path.realpath(name) == root)
-        ]
-        if not found or (name is not None and len(found) > 1):
-            raise WikimapError(
-                f"vault must be one of the folders named at start-up: {', '.join(self.roots)}"
-            )
-        return found[0]
 
-    def _call(self, command: Command, arguments: Json) -> str:
-        values = {option.key: option.initial() for option in (*GLOBAL_OPTIONS, *command.options)}
-        values.update(
-            command=command.name, root=self._root(arguments.pop("vault", None)), print=True
-        )
-        options = tool_options(command)
-        for key in sorted(arguments.keys() - options.keys()):
-            raise WikimapError(f"there is no argument {key}; there are: {', '.join(options)}")
-        for key, option in options.items():
-            if arguments.get(key) not in (None, []):
-                values[key] = tool_value(option, arguments[key])
-            elif option.required:
-                raise WikimapError(f"{key} is required")
-        session = Session(Arguments(values))
-        return "\n".join(
-            [rendered(command, execute(command, session), session.args), *session.vault.notices]
-        )
+@command(
+    "mcp",
+    "Serve the vault to an MCP client over stdio.",
+    group=AGENTS,
+    example="--read-only",
+    options=(
+        Option("--vault", "texts", "another vault that calls may name"),
+        flag("--read-only", "offer no tool that saves anything"),
+    ),
+    reads=NOTHING,
+    show=lambda result, args: (),
+)
+def run_mcp(workspace: Workspace, request: Request) -> None:
+    workspaces = served_workspaces(workspace, request.args.vault, request.cwd)
+    server = McpServer(Toolbox(workspaces, request.cwd, request.args.read_only))
+    for line in sys.stdin.buffer:
+        reply = server.answer(line) if line.strip() else None
+        if reply:
+            emit(sys.stdout, json.dumps(reply, separators=(",", ":")))
 
 
 # ---- The command line ----------------------------------------------------------------------------
-# argparse would take a tenth of a search's time to start, and would read `-foo` as a mistake.
+# argparse would add a sixth to a search's time, and would take `-quokka` or `--sort -due` amiss.
+
+LONG_OPTION = r"--[a-z][\w-]*(?:=.*)?"  # `--limit`, or `--limit=5`
 
 
-def _usage_error(command: Command | None, problem: str) -> WikimapError:
-    return WikimapError(
-        f"{problem}; see `wikimap {command.name + ' ' if command else ''}--help`", USAGE
-    )
+class CommandLine:
+    """Sorts the words of a command line into a command and the values given for its options."""
 
+    def __init__(self, argv: Iterable[str]) -> None:
+        self.command: Command | None = None
+        self.given: Json = {}
+        self._words = deque(argv)
+        self._positional: list[str] = []
+        self._dashed: list[str] = []  # those of them that look like a mistyped option
+        while self._words:
+            self._take(self._words.popleft())
+        if self._dashed and not self._is_dashed_text():
+            hint = "text that starts with a dash goes after --"
+            raise self._misuse(f"no option {self._dashed[0]} ({hint})")
 
-def _named_option(word: str, command: Command | None) -> tuple[Option | None, str | None]:
-    """The option that a word names or begins, and its value if that is attached (--x=5, -n5)."""
-    offered = *GLOBAL_OPTIONS, *(command.options if command else ())
-    options = {name: option for option in offered for name in option.names.split()}
-    name, equals, value = word.partition("=")
-    begun = {options[full] for full in options if name[2:] and full.startswith(name)}
-    if name in options or len(begun) == 1:
-        return options.get(name) or begun.pop(), value if equals else None
-    short = options.get(word[:2])
-    if short and short.form == "number" and word[2:].isdigit():
-        return short, word[2:]
-    return None, None
+    def _options(self) -> Sequence[Option]:
+        return (*GLOBAL_OPTIONS, *self.command.options) if self.command else GLOBAL_OPTIONS
 
+    def _misuse(self, problem: str) -> WikimapError:
+        name = f"{self.command.name} " if self.command else ""
+        return WikimapError(f"{problem}; see `wikimap {name}--help`", USAGE)
 
-def _take_value(
-    option: Option, attached: str | None, words: deque[str], command: Command | None
-) -> Any:
-    if option.form == "flag":
-        if attached is not None:
-            raise _usage_error(command, f"{option.names} takes no value")
-        return True
-    if option.form == "maybe":
-        return attached or (
-            words.popleft()
-            if words and (words[0] == "-" or words[0].lstrip().startswith(("[", "{")))
-            else "-"
-        )
-    values = [] if attached is None else [attached]
-    while len(values) < (2 if option.form == "pair" else 1):
-        if not words or (words[0].startswith("--") and _named_option(words[0], command)[0]):
-            raise _usage_error(
-                command,
-                f"{option.names} needs {'two values' if option.form == 'pair' else 'a value'}",
-            )
-        values.append(words.popleft())
-    if option.form == "number" and not (
-        values[0].isascii() and values[0].isdigit() and len(values[0]) < 16
-    ):
-        raise _usage_error(command, f"{option.names} needs a whole number from 0, not {values[0]}")
-    if option.choices and values[0] not in option.choices:
-        raise _usage_error(command, f"{option.names} must be one of {', '.join(option.choices)}")
-    return (
-        int(values[0])
-        if option.form == "number"
-        else values
-        if option.form == "pair"
-        else values[0]
-    )
+    def _is_dashed_text(self) -> bool:
+        """`search --quokka` is a query, but `search --limit 5 refund` is a mistake."""
+        takes_dashes = any(option.takes_dashes for option in self._options())
+        return takes_dashes and len(self._positional) == 1
 
-
-def _take_command(first: str, words: deque[str]) -> Command:
-    family = [name.partition(" ")[2] for name in COMMANDS if name.startswith(first + " ")]
-    second = next((word for word in words if word in family), "")
-    if second:
-        words.remove(second)
-    if family and not second:
-        asks_help = {"-h", "--help"}.intersection(words)
-        raise WikimapError(
-            f"usage: wikimap {first} {{{','.join(family)}}}; each has --help",
-            0 if asks_help else USAGE,
-        )
-    if not family and first not in COMMANDS:
-        raise _usage_error(
-            None, f"no command {first} (did you mean {closest(first, COMMANDS, 1)[0]}?)"
-        )
-    return COMMANDS[f"{first} {second}".strip()]
-
-
-def parse_arguments(argv: Iterable[str]) -> tuple[Command | None, Arguments]:
-    words = deque(argv)
-    positional: list[str] = []
-    values: Json = {option.key: option.initial() for option in GLOBAL_OPTIONS}
-    command: Command | None = None
-    dashed = ""
-    while words:
-        word = words.popleft()
-        option, attached = _named_option(word, command) if word.startswith("-") else (None, None)
+    def _take(self, word: str) -> None:
+        option, attached = self._named_option(word)
         if option:
-            value = _take_value(option, attached, words, command)
-            values[option.key] = [*values[option.key], value] if option.form == "texts" else value
-        elif word == "--" and command:
-            positional += words
-            words.clear()
-        elif command and command.name == "grep" and word in ("-iF", "-Fi"):
-            words.extendleft(("-i", "-F"))
-        elif pattern(r"--[a-z][\w-]*(?:=.*)?").fullmatch(word) and (
-            positional or not command or command.name not in ("search", "context")
-        ):
-            raise _usage_error(
-                command, f"no option {word} (text that starts with a dash goes after --)"
-            )
-        elif command:
-            dashed = word if pattern(r"--[a-z][\w-]*(?:=.*)?").fullmatch(word) else dashed
-            positional.append(word)
+            self._take_option(option, attached)
+        elif word == "--" and self.command:
+            self._positional += self._words
+            self._words.clear()
+        elif self._are_flags(word):
+            self._words.extendleft("-" + letter for letter in word[1:])
+        elif pattern(LONG_OPTION).fullmatch(word):
+            if not self.command:
+                raise self._misuse(f"no option {word}")
+            self._dashed.append(word)
+            self._positional.append(word)
+        elif self.command:
+            self._positional.append(word)
         else:
-            command = _take_command(word, words)
-            values.update(
-                {option.key: option.initial() for option in command.options}, command=command.name
+            self.command = self._take_command(word)
+
+    def _named_option(self, word: str) -> tuple[Option | None, str | None]:
+        """The option that a word names or begins, and its value if attached: --x=5, -n5."""
+        if not word.startswith("-"):
+            return None, None
+        options = {name: option for option in self._options() for name in option.names.split()}
+        name, equals, value = word.partition("=")
+        option = options.get(name)
+        if not option and len(name) > 2:
+            begun = {options[full] for full in options if full.startswith(name)}
+            option = begun.pop() if len(begun) == 1 else None
+        if option:
+            return option, value if equals else None
+        short = options.get(word[:2])
+        is_number = short and short.form == "number" and word[2:].isdigit()
+        return (short, word[2:]) if is_number else (None, None)
+
+    def _are_flags(self, word: str) -> bool:
+        """Whether a word is several of the command's short flags, as -iF is."""
+        if not self.command or len(word) < 3 or not word.startswith("-"):
+            return False
+        flags = [
+            option.names.split()[0] for option in self.command.options if option.form == "flag"
+        ]
+        return all("-" + letter in flags for letter in word[1:])
+
+    def _take_option(self, option: Option, attached: str | None) -> None:
+        if option.form == "flag":
+            if attached is not None:
+                raise self._misuse(f"{option.names} takes no value")
+            self.given[option.key] = True
+        elif option.form == "maybe":
+            self.given[option.key] = attached or self._take_json()
+        elif option.form == "pair":
+            self.given[option.key] = [self._value(option, attached), self._value(option, None)]
+        elif option.form == "texts":
+            self.given.setdefault(option.key, []).append(self._value(option, attached))
+        else:
+            value = self._value(option, attached)
+            is_number = option.form == "number" and pattern("[0-9]{1,15}").fullmatch(value)
+            self.given[option.key] = int(value) if is_number else value
+
+    def _value(self, option: Option, attached: str | None) -> str:
+        if attached is not None:
+            return attached
+        following = self._words[0] if self._words else ""
+        if not self._words or (following.startswith("--") and self._named_option(following)[0]):
+            wanted = "two values" if option.form == "pair" else "a value"
+            raise self._misuse(f"{option.names} needs {wanted}")
+        return self._words.popleft()
+
+    def _take_json(self) -> str:
+        """The next word if it is JSON or `-`; else `-`, which means stdin."""
+        following = self._words[0] if self._words else ""
+        if following == "-" or following.lstrip().startswith(("[", "{")):
+            return self._words.popleft()
+        return "-"
+
+    def _take_command(self, first: str) -> Command:
+        if first in COMMANDS:
+            return COMMANDS[first]
+        family = [name.partition(" ")[2] for name in COMMANDS if name.startswith(first + " ")]
+        if not family:
+            raise self._misuse(
+                f"no command {first} (did you mean {closest(first, COMMANDS, 1)[0]}?)"
             )
-    if command and dashed and len(positional) > 1:  # `--quokka` alone is a query
-        raise _usage_error(
-            command, f"no option {dashed} (text that starts with a dash goes after --)"
+        for word in self._words:
+            if word in family:
+                self._words.remove(word)
+                return COMMANDS[f"{first} {word}"]
+        status = 0 if "-h" in self._words or "--help" in self._words else USAGE
+        raise WikimapError(
+            f"usage: wikimap {first} {{{','.join(family)}}}; each has --help", status
         )
-    if command and not values["help"] and not values["version"]:
-        _assign_positional(command, positional, values)
-    return command, Arguments(values)
+
+    def arguments(self, command: Command) -> Arguments:
+        given, words = dict(self.given), list(self._positional)
+        for option in command.options:
+            if option.is_positional and option.form == "texts":
+                given[option.key], words = words, []
+            elif option.is_positional and words:
+                given[option.key] = words.pop(0)
+        if words:
+            raise self._misuse(f"unexpected argument {words[0]}")
+        try:
+            return checked_arguments(command, self._options(), given, _label_of)
+        except WikimapError as error:
+            raise self._misuse(str(error)) from None
 
 
-def _assign_positional(command: Command, words: list[str], values: Json) -> None:
-    for option in command.options:
-        if option.is_positional and words:
-            values[option.key], words = (
-                (words, []) if option.form == "texts" else (words[0], words[1:])
-            )
-        elif option.is_positional and option.required:
-            raise _usage_error(command, f"{command.name} needs {option.key.upper()}")
-    if words:
-        raise _usage_error(command, f"unexpected argument {words[0]}")
+def _label_of(option: Option) -> str:
+    return option.key.upper() if option.is_positional else option.names.replace(" ", ", ")
 
 
 def _option_line(option: Option) -> str:
-    value = {"flag": "", "number": " N", "pair": " A B", "maybe": " [JSON]"}.get(
-        option.form, " " + ("|".join(option.choices) or "TEXT")
-    )
-    label = option.key.upper() if option.is_positional else option.names.replace(" ", ", ") + value
-    repeats = "; may be repeated" * (option.form == "texts" and not option.is_positional)
-    return f"  {label:24} {option.help}{repeats}" + f" (default: {option.default})" * (
-        option.default is not None
-    )
+    label, help = _label_of(option), option.help
+    if not option.is_positional:
+        values = {"flag": "", "number": " N", "pair": " A B", "maybe": " [JSON]"}
+        label += values.get(option.form, " " + ("|".join(option.choices) or "TEXT"))
+        if option.form == "texts":
+            help += "; may be repeated"
+    if option.default is not None:
+        help += f" (default: {option.default})"
+    return f"  {label:24} {help}"
+
+
+def _usage_word(option: Option) -> str:
+    word = _label_of(option) + ("..." if option.form == "texts" else "")
+    return word if option.required else f"[{word}]"
 
 
 def help_text(command: Command | None) -> str:
     if command:
-        shapes = [option.shape() for option in command.options if option.is_positional]
-        lines = [" ".join(["usage: wikimap", command.name, *shapes, "[options]"]), ""]
+        words = [_usage_word(option) for option in command.options if option.is_positional]
+        lines = [" ".join(["usage: wikimap", command.name, *words, "[options]"]), ""]
         lines += [f"{command.summary} {command.advice}".strip(), ""]
         lines += map(_option_line, command.options)
         example = f"wikimap {command.name} {command.example}".strip()
     else:
         lines = ["usage: wikimap COMMAND [options]", ""]
         lines.append("Index a vault of notes, search it, and remember what was worked out.")
-        for title, group in COMMAND_GROUPS.items():
-            lines += ["", f"{title}:", *(f"  {each.name:16} {each.summary}" for each in group)]
+        for group in GROUPS:
+            members = [each for each in COMMANDS.values() if each.group == group]
+            lines += ["", f"{group}:", *(f"  {each.name:16} {each.summary}" for each in members)]
         example = 'wikimap --root notes search "a question"'
     lines += ["", "Options of every command:", *map(_option_line, GLOBAL_OPTIONS)]
     return "\n".join([*lines, "", "Example:", "  " + example])
 
 
-def emit(stream: Any, text: str) -> None:
-    """Write a line in UTF-8, whatever the locale."""
-    if hasattr(stream, "buffer"):
-        stream.flush()
-        stream.buffer.write(text.encode("utf-8", "replace") + b"\n")
-    elif stream:
-        stream.write(text + "\n")
-    if stream:
-        stream.flush()
+def show_progress(done: int, total: int) -> None:
+    if total > 8 * BATCH_FILES and sys.stderr.isatty():
+        line = f"indexing {done:,} of {total:,} files"
+        if done == total:
+            line = " " * len(line) + "\r"
+        print("\r" + line, end="", file=sys.stderr, flush=True)
 
 
-def _read_stdin(args: Arguments) -> str:
-    """Read before any lock is taken, so that a slow writer keeps nobody else waiting."""
-    given = vars(args)
-    if not (
-        given.get("batch")
-        or given.get("stdin")
-        or "-" in (given.get("hybrid"), given.get("vector"))
-        or args.command == "write"
-    ):
-        return ""
+def _read_stdin(command: Command) -> str:
     if not sys.stdin or sys.stdin.isatty():
-        raise WikimapError(f"{args.command} reads stdin here; pipe the input to it")
+        raise WikimapError(f"{command.name} reads stdin here; pipe the input to it")
     return decode(sys.stdin.buffer.read()) if hasattr(sys.stdin, "buffer") else sys.stdin.read()
 
 
-def _run(argv: Sequence[str]) -> int:
-    command, args = parse_arguments(argv)
-    if args.version or args.help or not command:
-        is_asked = args.version or args.help
-        emit(
-            sys.stdout if is_asked else sys.stderr,
-            f"wikimap {__version__}" if args.version else help_text(command),
-        )
-        return 0 if is_asked else USAGE
-    session = Session(args, _read_stdin(args))
+def _current_folder(root: str | None) -> str:
+    """It may have been deleted, which need not matter if the vault is named in full."""
     try:
-        reply = execute(command, session)
-    finally:
-        for notice in session.vault.notices if "vault" in vars(session) else ():
-            emit(sys.stderr, printable(f"wikimap: {notice}"))
-    if reply:
-        emit(sys.stdout, rendered(command, reply, args))
-    is_failed = (
-        reply.get("warnings")
-        if command.name == "lint"
-        else vars(args).get("strict") and not reply["healthy"]
-    )
-    return int(bool(is_failed))
+        return os.getcwd()
+    except OSError:
+        if root and os.path.isabs(root):
+            return root
+        raise
+
+
+def _run_command(command: Command, args: Arguments) -> int:
+    # Stdin is read before any lock is taken, so that a slow writer keeps nobody else waiting.
+    stdin = _read_stdin(command) if command.reads_stdin(args) else ""
+    root = args.root or os.environ.get("WIKIMAP_ROOT")
+    cwd, form = _current_folder(root), as_json if args.json else text_form(command, args)
+    request = request_for(command, args, cwd, form, stdin)
+    reply = execute(Workspace(root, cwd, show_progress), request)
+    for notice in reply.notices:
+        emit(sys.stderr, printable(f"wikimap: {notice}"))
+    if reply.error:
+        raise reply.error
+    if reply.result is not None:
+        emit(sys.stdout, form(reply.result))
+    return reply.status
+
+
+def _run(argv: Sequence[str]) -> int:
+    line = CommandLine(argv)
+    if "version" in line.given:
+        emit(sys.stdout, f"wikimap {__version__}")
+    elif "help" in line.given:
+        emit(sys.stdout, help_text(line.command))
+    elif line.command:
+        return _run_command(line.command, line.arguments(line.command))
+    else:
+        emit(sys.stderr, help_text(None))
+        return USAGE
+    return 0
+
+
+def _report(error: Exception) -> int:
+    if os.environ.get("WIKIMAP_DEBUG") and not isinstance(error, WikimapError):
+        raise error
+    failure = failure_of(error)
+    message = printable("wikimap: " + str(failure).replace("\n", " "))
+    emit(sys.stderr if failure.status else sys.stdout, message)
+    return failure.status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (by default the process's own) and return its exit status."""
+    thresholds = gc.get_threshold()
     gc.set_threshold(GC_THRESHOLD)
     try:
         if argv is None and sys.getfilesystemencoding() == "ascii":
@@ -12904,17 +14448,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         emit(sys.stderr, "wikimap: interrupted")
         return 130
     except Exception as error:
-        if os.environ.get("WIKIMAP_DEBUG") and not isinstance(error, WikimapError):
-            raise
-        failure = failure_of(error)
-        emit(
-            sys.stderr if failure.status else sys.stdout,
-            printable("wikimap: " + " ".join(str(failure).split("\n"))),
-        )
-        return failure.status
+        return _report(error)
     finally:
-        if argv is None:  # the process is about to end: spare it a last search for cycles
+        if argv is None:  # the process is about to end; a last search for cycles would add 5%
             gc.freeze()
+        else:
+            gc.set_threshold(*thresholds)
 
 
 if __name__ == "__main__":
