@@ -1055,19 +1055,22 @@ class UpdateTest(VaultTest):
         self.assertEqual(self.json("update")["skipped"], {"special file": 1, "symlink": 2})
         self.assertEqual(self.indexed("--follow-symlinks"), ["a.md", "out/b.md"])
 
-    def test_an_unreadable_file_costs_only_itself(self):
+    def test_an_unreadable_file_costs_only_itself_and_only_while_it_is_so(self):
         def guarded(path, *args, **options):
             if str(path).endswith("b.md"):
                 raise PermissionError(errno.EACCES, "Permission denied")
             return open(path, *args, **options)
 
         self.write({"a.md": DOC, "b.md": DOC})
+        self.patch(mock.patch.object(wikimap, "RACY_NS", -(10**12)))  # no file counts as young
         with mock.patch.object(wikimap, "open", guarded, create=True):
             problems = self.json("update")["problems"]
             self.assertEqual(
                 problems, [{"path": "b.md", "reason": "cannot be read (Permission denied)"}]
             )
             self.assertEqual(self.hits("quokka"), ["a.md"])
+        self.assertEqual(pick(self.json("doctor")["problems"], "problem"), ["1 changed file"])
+        self.assertEqual(self.hits("quokka"), ["a.md", "b.md"])
 
     def test_a_read_only_vault_still_answers(self):
         self.write({"a.md": DOC})

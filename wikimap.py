@@ -4943,11 +4943,13 @@ class Index:
                 os.utime(self.vault.on_disk(INDEX_FILE), ns=(when, when))
 
     def _unproven(self) -> list[tuple[str, int, str]]:
-        """The path, size and content key of each file that was young when it was last seen."""
+        """The path, size and content key of each file that was young, or unreadable, when seen."""
         query = """
             SELECT path, size, content FROM seen CROSS JOIN file USING (path)
-            WHERE max(mtime, ctime) >= ? AND kind != ''"""
-        return self._db.run(query, self._checked_at() - RACY_NS)
+            WHERE max(mtime, ctime) >= ? AND kind != ''
+            UNION SELECT path, size, content FROM file CROSS JOIN seen USING (path)
+            WHERE content BETWEEN ? AND ?"""
+        return self._db.run(query, self._checked_at() - RACY_NS, UNREAD, UNREAD + LAST_CHARACTER)
 
     def _hidden_changes(self, unproven: Iterable[tuple[str, int, str]]) -> list[str]:
         root, encoding = self.vault.root, self.vault.settings.encoding
