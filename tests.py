@@ -1640,6 +1640,17 @@ class ReadingTest(VaultTest):
             len(self.text("read", "b", "a", "b:9-", "--budget", "1000")), range(900, 1001)
         )
 
+    def test_reading_on_gives_all_of_a_text_once(self):
+        paragraphs = "".join(f"<p>Paragraph {n}.</p>" for n in range(90))
+        self.write({"a.html": f"<h1>Top</h1>\n{paragraphs}\n<p>End</p>"})
+        self.write({"b.md": "\nshort\n" + " ".join(map(str, range(400))) + "\n\nend"})
+        for name in "a.html", "b.md":
+            parts = [self.passage(name, "--budget", "400")]
+            while parts[-1]["next"] and len(parts) < 20:
+                parts.append(self.passage(parts[-1]["next"], "--budget", "400"))
+            whole = self.passage(name)["text"].replace("\n", "")
+            self.assertEqual("".join(pick(parts, "text")).replace("\n", ""), whole)
+
     def test_naming_a_document(self):
         self.write({"x/a.md": "---\naliases: [First]\n---", "y/a.md": "", nfd("y/회의.md"): ""})
         self.refused("a could be x/a.md, y/a.md", "outline", "a")

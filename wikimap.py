@@ -9695,6 +9695,7 @@ class Selection(Record):
     document: Document
     first: int  # lines of the document's text
     last: int
+    skipped: int = 0  # characters of the first, which have been read already
 
 
 class Passage(Record):
@@ -9728,9 +9729,13 @@ def outline(index: Index, file: File, count: int) -> Outline:
     return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
 
 
+# `:10`, `:10-40` or `:10-`, and perhaps `+500`: without so many characters at the start.
+LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
+
+
 def _split_address(finder: Finder, address: str) -> tuple[File, str]:
     """The document and what follows it. A file's own name may hold `#` or `:`."""
-    cuts = [match.start() for match in pattern(r"#|:\d{1,9}(?:-\d{0,9})?\Z").finditer(address)]
+    cuts = [match.start() for match in pattern(f"#|{LINE_RANGE}").finditer(address)]
     shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
     for cut in reversed(longer):
         found = finder.candidates(address[:cut])
@@ -9739,16 +9744,20 @@ def _split_address(finder: Finder, address: str) -> tuple[File, str]:
     return finder.file(address[:shortest]), address[shortest:]
 
 
-def _numbered_lines(file: File, document: Document, numbers: str) -> tuple[int, int]:
-    """The lines of the text that come from `10`, `10-40` or `10-` of the source."""
-    start, dash, end = numbers.partition("-")
+def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Selection:
+    """The text that comes from a LINE_RANGE of the source."""
+    start, dash, end, skip = numbers.groups("")
     origins = document.origins or range(1, document.line_count() + 1)
     first = bisect_left(origins, int(start)) + 1
     last = len(origins) if dash and not end else bisect_right(origins, int(end or start))
+    lines, skipped = document.text.split("\n"), int(skip or 0)
+    while first <= last and skipped > len(lines[first - 1]):
+        skipped -= len(lines[first - 1]) + 1
+        first += 1
     if first > last:
         ending = f"it ends at line {origins[-1]}" if origins else "it is empty"
-        raise WikimapError(f"{file.path} has no text in lines {numbers}; {ending}")
-    return first, last
+        raise WikimapError(f"{file.path} has no text in lines {numbers[0][1:]}; {ending}")
+    return Selection(file, document, first, last, skipped)
 
 
 def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
@@ -9772,26 +9781,37 @@ def select(finder: Finder, address: str) -> Selection:
     """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
     file, part = _split_address(finder, address)
     document = finder.index.load(file).document
+    numbers = pattern(LINE_RANGE).match(part)
+    if numbers:
+        return _numbered_lines(file, document, numbers)
     if part in ("", "#"):
-        lines = 1, document.line_count()
-    elif part.startswith(":"):
-        lines = _numbered_lines(file, document, part[1:])
-    elif part.startswith("#^"):
-        lines = _block_lines(file, document, part[2:])
-    else:
-        lines = _heading_lines(file, document, part[1:])
-    return Selection(file, document, *lines)
+        return Selection(file, document, 1, document.line_count())
+    if part.startswith("#^"):
+        return Selection(file, document, *_block_lines(file, document, part[2:]))
+    return Selection(file, document, *_heading_lines(file, document, part[1:]))
+
+
+def _address_from(selection: Selection, line: int, column: int) -> str:
+    """Of the rest of a selection. That may start within a line, which in HTML may be a page."""
+    file, document = selection.file, selection.document
+    start, end = document.source_line(line), document.source_line(selection.last)
+    before = document.text.split("\n", line)[document.text_line(start) - 1 : line - 1]
+    skipped = sum(len(text) + 1 for text in before) + column
+    return f"{file.path}:{start}-{end}+{skipped}" if skipped else f"{file.path}:{start}-{end}"
 
 
 def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     """The selected text, cut at the last line end within some characters, if it has one."""
-    file, document, first, last = selection
+    file, document, first, _, skipped = selection
     text, rest = whole, None
     if len(whole) > chars:
         line_end = whole.rfind("\n", 0, chars + 1)
-        text = whole[: line_end if line_end > 0 else chars]
-        following = first + whole.count("\n", 0, len(text) + 1)
-        rest = f"{file.path}:{document.source_line(following)}-{document.source_line(last)}"
+        if line_end >= 0:
+            text = whole[:line_end]
+            rest = _address_from(selection, first + text.count("\n") + 1, 0)
+        else:
+            text = whole[:chars]
+            rest = _address_from(selection, first, skipped + chars)
     return Passage(
         path=file.path,
         heading=document.sections[document.section_at(first)].heading,
@@ -9807,9 +9827,9 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
 def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> Passages:
     """Short selections come whole, and the long ones share alike what is left of the budget."""
     selections = [select(finder, address) for address in addresses]
-    texts = [
-        "\n".join(each.document.text.split("\n")[each.first - 1 : each.last]) for each in selections
-    ]
+    texts = []
+    for _, document, first, last, skipped in selections:
+        texts.append("\n".join(document.text.split("\n")[first - 1 : last])[skipped:])
 
     def cut_to(chars: int) -> Passages:
         return Passages(list(map(_passage, selections, texts, repeat(chars))))
