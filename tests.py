@@ -2604,6 +2604,32 @@ class MoveTest(VaultTest):
         with mock.patch("os.replace", wraps=os.replace, side_effect=effects):
             self.refused("interrupted", *args, "--apply", status=130)
 
+    def test_an_interrupted_move_is_finished_by_the_words_that_began_it(self):
+        note = "---\naliases: [Bee]\n---\n"
+        for folder, old, new, moved in (
+            (".", "x/b.md", "c", "c.md"),
+            (".", "Bee", "s/", "s/b.md"),
+            (".", "b.md", "c", "c.md"),
+            (".", "x", "y", "y/b.md"),
+            ("x", "b.md", "c.md", "x/c.md"),
+            ("x", "./b.md", "../", "b.md"),
+        ):
+            self.new_vault({"a.md": "[b](x/b.md)", "x/b.md": note})
+            self.text("update")
+            os.chdir(self.root / folder)
+            self.interrupt("mv", old, new)
+            self.assertEqual(self.call("mv", old, new, "--apply")[0], 0, (old, new))
+            self.assertEqual(
+                self.snapshot(), {"a.md": f"[b]({moved})".encode(), moved: note.encode()}
+            )
+
+    def test_another_move_is_made_once_the_interrupted_one_is_finished(self):
+        self.write({"a.md": "[[b]] [[d]]", "b.md": "", "d.md": ""})
+        self.text("update")
+        self.interrupt("mv", "b", "c")
+        self.text("mv", "d", "e", "--apply")
+        self.assertEqual(self.snapshot(), {"a.md": b"[[c]] [[e]]", "c.md": b"", "e.md": b""})
+
     def test_finishing_an_edit_spares_a_file_that_was_edited_since(self):
         self.write({"a.md": "[[b]]", "b.md": "", "z.md": "[[b]]"})
         self.text("update")

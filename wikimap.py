@@ -11030,9 +11030,24 @@ def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
             yield f"warning: {new} will no longer be ignored"
 
 
+def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
+    """Whether the arguments of `mv` meant a move before it was made."""
+    file = finder.index.file(move.new)
+    aliases = finder.index.aliases().get(file.id, ()) if file else ()
+    is_named = Resolver.over({move.old: aliases}).candidates(old_name.replace("\\", "/"))
+    new_names = [move.new, move.new[: len(move.new) - len(extension_of(move.new))]]
+    if posixpath.basename(move.old) == posixpath.basename(move.new):
+        new_names.append(posixpath.dirname(move.new) or ".")
+    return any(
+        (is_named or finder.path(old_name, from_here) == move.old)
+        and finder.path(new_name, from_here) in new_names
+        for from_here in (False, True)
+    )
+
+
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
     """`finished` is an interrupted edit that has just been finished, and may be this very one."""
-    if finished and finished.move and finished.move == (old_name, new_name):
+    if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
         return Proposal(Plan(finished.title), finished.move)
     index, move = finder.index, _asked_move(finder, old_name, new_name)
     _check_move(index, move)
