@@ -27,6 +27,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import unicodedata
 import unittest
 import zipfile
@@ -93,6 +94,11 @@ class VaultTest(unittest.TestCase):
         for name, data in files.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_bytes(data.encode() if isinstance(data, str) else data)
+
+    def date(self, day, *names):
+        noon = time.mktime(time.strptime(f"{day} 12", "%Y-%m-%d %H"))
+        for name in names:
+            os.utime(self.root / name, (noon, noon))
 
     def read(self, name):
         return (self.root / name).read_bytes().decode()
@@ -1076,7 +1082,7 @@ class UpdateTest(VaultTest):
         self.write({"a.md": DOC})
         with mock.patch("os.makedirs", side_effect=OSError(errno.EROFS, "Read-only file system")):
             status, out, err = self.call("search", "quokka", "--compact")
-            self.assertEqual((status, out.split()[0]), (0, "a.md:1"))
+            self.assertEqual((status, out.split()[0]), (0, "a.md:3"))
             self.assertIn("cannot save the index (Read-only file system)", err)
             with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
                 self.refused("Read-only file system", "update")
@@ -1335,10 +1341,11 @@ class SearchTest(VaultTest):
                 "b.md": "lives",
             }
         )
+        self.date("2026-03-04", "a.md", "b.md")
         reply = self.json("search", "Quokka lives")
         scores = [hit.pop("score") for hit in reply["results"]]
         self.assertGreater(*scores)
-        best = {"path": "a.md", "line": 7, "heading": "Harbour", "matched_lines": [7]}
+        best = {"path": "a.md", "line": 7, "heading": "Harbour", "matched_lines": [9]}
         other = {"path": "b.md", "line": 1, "heading": "(intro)", "matched_lines": [1]}
         self.assertEqual(
             reply,
@@ -1350,31 +1357,32 @@ class SearchTest(VaultTest):
                 "terms": [{"term": "quokka", "df": 1}, {"term": "lives", "df": 2}],
                 "notes": [],
                 "results": [
-                    {**best, "matched": ["## Harbour\n\nThe quokka lives here.\nnext"]},
-                    {**other, "matched": ["lives"], "partial": "1/2"},
+                    {**best, "date": "2026-03-04", "matched": ["The quokka lives here.\nnext"]},
+                    {**other, "date": "2026-03-04", "matched": ["lives"], "partial": "1/2"},
                 ],
             },
         )
 
     def test_text_shows_lines_repairs_and_weakness(self):
         self.write({"a.md": "Zürich has a quokka\x1b[2J"})
+        self.date("2026-03-04", "a.md")
         self.assertEqual(
             self.text("search", "qoukka zeppelin"),
-            "“qoukka” was searched as “quokka”\na.md:1  [(intro)]  (score 1.0, 1/2 terms)\n"
-            f"    1| Zürich has a quokka\ufffd[2J\nin no document: zeppelin\n{wikimap.WEAK_HINT}\n",
+            f"{wikimap.WEAK_HINT}\n“qoukka” was searched as “quokka”\nin no document: zeppelin\n"
+            "a.md:1 (2026-03-04, 1/2 words)\n  Zürich has a quokka\ufffd[2J\n",
         )
 
     def test_display_options(self):
-        self.write({"a.md": "# H\none\ntwo\nquokka\nthree\nfour\n# Next\n"})
+        self.write({"a.md": "# H\none\n\nquokka\nthree\n\nfour\n# Next\n"})
 
         def best(*options):
             return self.json("search", "quokka", *options)["results"][0]
 
-        self.assertEqual(best("--compact")["matched"], ["quokka"])
+        self.assertEqual(best("--compact")["matched"], ["quokka\nthree"])
         self.assertEqual(
-            pick([best("-C", "1")], "matched", "matched_lines"), [(["two\nquokka\nthree"], [3])]
+            pick([best("-C", "1")], "matched", "matched_lines"), [(["\nquokka\nthree"], [3])]
         )
-        self.assertEqual(best("--full")["content"], "# H\none\ntwo\nquokka\nthree\nfour")
+        self.assertEqual(best("--full")["content"], "# H\none\n\nquokka\nthree\n\nfour")
         self.assertEqual(list(best("--explain")["explain"][0]["terms"]), ["quokka"])
 
     def test_filters(self):
@@ -1555,7 +1563,7 @@ class SignalTest(VaultTest):
 
     def test_a_title_counts_for_more_than_two_uses(self):
         self.by_plain_counts()
-        self.check({"NAME_WEIGHT": 2}, "quokka", "quokka " * 3, "---\ntitle: quokka\n---")
+        self.check({"NAME_WEIGHT": 2}, "quokka", "quokka " * 3, "---\ntitle: quokka x\n---")
 
     def test_a_heading_counts_for_more_than_a_use(self):
         self.by_plain_counts()
@@ -1593,7 +1601,7 @@ class SignalTest(VaultTest):
         self.write({f"{n}.md": "the" for n in range(60)})
         self.write({"a.md": "the quokka wombat numbat"})
         self.assertEqual(self.hits("the quokka wombat numbat"), ["a.md"])
-        self.assertEqual(len(self.hits("the quokka")), 8)
+        self.assertEqual(len(self.hits("the quokka", "-n", "0")), 61)
 
 
 class ReadingTest(VaultTest):
@@ -3024,7 +3032,7 @@ class McpTest(VaultTest):
     def test_the_list_is_short_and_its_annotations_are_true(self):
         self.start(self.base / "other")
         tools = self.ask("tools/list")["result"]["tools"]
-        self.assertLess(len(json.dumps(tools)), 8000)
+        self.assertLess(len(wikimap.compact_json(tools)), 8000)  # as it is sent
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
         self.assertEqual(
             [tool["name"] for tool in tools if tool not in readers],
@@ -3280,7 +3288,8 @@ class CommandLineTest(VaultTest):
             words = command.name.split()
             self.assertIn(f"\nExample:\n  wikimap {command.name}", self.text(*words, "--help"))
             needs_input = len(words) > 1 or any(option.required for option in command.options)
-            if not needs_input and command.name not in ("semsearch", "write", "install", "mcp"):
+            needs_more = command.name in ("query", "semsearch", "write", "install", "mcp")
+            if not needs_input and not needs_more:
                 self.assertTrue(self.text(*words).strip(), command.name)
                 self.assertIsInstance(self.json(*words), dict)
 
@@ -3443,6 +3452,7 @@ class ShapeTest(unittest.TestCase):
         source = (HERE / "wikimap.py").read_text("utf-8")
         parts = re.split(r"(?m)^# =+\n# (.+)\n# =+$", source)
         sections = dict(zip(parts[1::2], parts[2::2]))
+        sections["Reading"] = sections["Reading"].replace(wikimap.GREP_PROGRAM, "")  # a child's
         for known, owners in {
             r"sqlite3\.|SELECT ": ["Index"],
             r"os\.getcwd|abspath|sys\.stdin|sys\.stdout|args\.json|\bprint\(": ["Front ends"],

@@ -55,9 +55,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timezone
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
-from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt
+from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -179,6 +179,15 @@ class Document(Record):
     origins: Sequence[int] = ()  # the source line of each line of text, where the two differ
     problem: str = ""  # why text is missing
     guess: str = ""  # the codec that it was read in, if that was a guess
+    asides: Sequence[int] = ()  # the start and end, in turn, of each stretch that no reader sees
+
+    def said_and_unsaid(self) -> tuple[str, str]:
+        """The text without its asides, on the same lines; and those."""
+        bounds = [0, *self.asides, len(self.text)]
+        pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
+        unsaid = pieces[1::2]
+        pieces[1::2] = ["\n" * aside.count("\n") or " " for aside in unsaid]
+        return "".join(pieces), " ".join(unsaid)
 
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
@@ -194,6 +203,16 @@ class Document(Record):
     def section_at(self, line: int) -> int:
         """The position in `sections` of the one that holds a line of the text."""
         return max(0, bisect_left(self.sections, (line + 1,)) - 1)
+
+    def headings_over(self, line: int) -> list[Section]:
+        """The heading that a line stands under, and those above that, outermost first."""
+        found: list[Section] = []
+        for section in reversed(self.sections[: self.section_at(line) + 1]):
+            if not section.level or (found and found[0].level == 1):
+                break
+            if not found or section.level < found[0].level:
+                found.insert(0, section)
+        return found
 
     def section_lines(self, position: int, nested: bool = False) -> tuple[int, int]:
         """A section's first and last line; with `nested`, its subsections belong to it."""
@@ -1095,6 +1114,43 @@ def _unquoted_item(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
+# ---- What properties say of a document -----------------------------------------------------------
+
+RETIRED = ("deprecated", "superseded", "outdated", "obsolete", "archived", "withdrawn", "draft")
+STATUS_KEYS = ("status", "state", "lifecycle")
+DATE_KEYS = (  # the likeliest to say when it was last true first
+    "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
+    "date published created".split()
+)
+DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"  # 2026-3-1T9:30Z
+
+
+def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
+    """Which of RETIRED it is, if any: `status: Draft`, `draft: true`, `superseded_by: a`."""
+    found = []
+    for key, values in properties:
+        key, first = key.lower(), "".join(values[:1]).lower()
+        if key in ("tags", "tag"):
+            found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
+        elif key in STATUS_KEYS:
+            found += [leading("[a-z]*", value.lower()) for value in values]
+        elif first not in ("", "false", "no", "0"):
+            found.append(pattern("[-_ ]?by$").sub("", key))
+    return next((status for status in RETIRED if status in found), "")
+
+
+def date_of(properties: Iterable[tuple[str, list[str]]]) -> str:
+    """The day that a document gives as its own, as 2026-03-01."""
+    values = {key.lower().replace("-", "_"): "".join(each[:1]) for key, each in properties}
+    for key in DATE_KEYS:
+        date = pattern(DATE).match(values.get(key, ""))
+        if date:
+            return f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}"
+        if pattern(r"1\d{12}").fullmatch(values.get(key, "")):  # milliseconds, as Dendron has it
+            return time.strftime("%Y-%m-%d", time.gmtime(int(values[key]) // 1000))
+    return ""
+
+
 # ---- Markdown and plain text ---------------------------------------------------------------------
 
 HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
@@ -1135,6 +1191,18 @@ LINK_DEFINITION = (  # a line `[name]: <a b.md>` or `[name]: a.md "title"`; not 
 )
 # What has an indented body that is not code: a list item, a footnote, or an MkDocs admonition.
 CONTAINER_START = rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )"
+# What is in a page but is not what it says. Each is a pattern of its own, as that is faster.
+DESTINATION = r"\]\((?:[^()\n]|\([^()\n]*\)|\n(?!\n)){0,2000}\)"  # `](a.md)`, `]({% link a.md %})`
+DEFINITION_LINE = r"\n[ \t>]*\[[^\[\]^\n]+\]:[ \t]*[^\s]+(?:[ \t]+[\"'(][^\n]*)?(?=[ \t]*(?:\n|\Z))"
+TEMPLATE_TAG = r"\{\{[^{}]{0,500}\}\}|\{%(?:[^%{]|%(?!\})|\{(?!%)){0,500}%\}"  # {{ a }}, {% b %}
+ASIDES = {  # by a text without which there is none
+    "](": DESTINATION,
+    "]:": DEFINITION_LINE,  # `[name]: a.md "title"`
+    "|": r"\[\[[^\[\]|\n]+\|",  # the target in `[[target|label]]`
+    "%%": r"%%(?:[^%]|%(?!%))*%%",  # Obsidian's comment
+    "{": TEMPLATE_TAG,
+    "=": r"<[A-Za-z][\w-]*\s[^<>=]*=[^<>]*>",  # an HTML tag with attributes
+}
 LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so that cost is bounded
 
 
@@ -1229,7 +1297,9 @@ class MarkdownScan:
             body = hidden_matches(CODE_SPAN, body)
         if "$" in body:
             body = hidden_matches(MATHS, body)
-        for opener, closer in ("<!--", "-->"), ("<pre", "</pre>"), ("<code", "</code>"):
+        self._comments = list(_enclosed_spans(body, "<!--", "-->"))
+        body = _hidden(body, self._comments)
+        for opener, closer in ("<pre", "</pre>"), ("<code", "</code>"):
             if closer in body:
                 body = _hidden(body, _enclosed_spans(body, opener, closer))
         self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
@@ -1360,28 +1430,67 @@ class MarkdownScan:
             return find_mentions(self.unfenced)
         return find_mentions(pattern(f"{HIDDEN}{HIDDEN}*").sub(self._newlines_of, self.unfenced))
 
+    def asides(self) -> list[int]:
+        """Link destinations, comments and template tags, as for Document.asides."""
+        spans = [(self.body + start, self.body + end) for start, end in self._comments]
+        for sign, source in ASIDES.items():
+            if sign in self.prose:
+                matches = pattern(source).finditer(self.prose, max(0, self.body - 1))
+                spans += [match.span() for match in matches]
+        bounds: list[int] = []
+        for start, end in sorted(spans):
+            if bounds and start <= bounds[-1]:
+                bounds[-1] = max(bounds[-1], end)
+            else:
+                bounds += start, end
+        return bounds
+
     def _newlines_of(self, code: re.Match[str]) -> str:
         return "\n" * self.text.count("\n", *code.span())
+
+
+TITLE_DEPTH = 0.4  # of a page's words: a heading further down is a part's, or a footer's
+BANNER_WORDS = 12  # may stand above a title however short the page is
+
+
+def _heading_title(document: Document, body: int) -> str:
+    """The first first-level heading, if it stands over the page and is no template's variable."""
+    first = next((section for section in document.sections if section.level == 1), None)
+    if not first or pattern(TEMPLATE_TAG).fullmatch(first.heading):
+        return ""
+    body_line = document.text.count("\n", 0, body)
+    if not "".join(document.text.split("\n", first.line)[body_line : first.line - 1]).strip():
+        return first.heading
+    said = document.said_and_unsaid()[0].split("\n")
+    above = len(" ".join(said[body_line : first.line - 1]).split())
+    below = " ".join(said[first.line :])
+    if above > max(BANNER_WORDS, TITLE_DEPTH * (above + len(below.split()))):
+        return ""
+    # Under a footer there is nothing but a row of links out of the vault.
+    rest = document.text.split("\n", first.line)[-1].strip()
+    is_footer = "\n" not in rest and rest.count("](http") > 1
+    return "" if is_footer else first.heading
 
 
 def parse_markdown(text: str) -> Document:
     scan = MarkdownScan(text)
     properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
-    sections = with_intro(scan.headings())
     tags = []
     for item in _listed(properties, "tags", "tag"):
         tags += [tag.lstrip("#") for tag in item.split(" #")]
-    titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
-    return Document(
+    document = Document(
         text,
-        sections,
-        title=one_line(titles[0] if titles else "") or first_title(sections),
+        with_intro(scan.headings()),
         links=scan.links() + scan.mentions(),
         properties=list(properties.items()),
         tags=unique(map(caseless, filter(None, tags + scan.tags()))),
         aliases=unique(_listed(properties, "aliases", "alias")),
         anchors=html_ids(text),
+        asides=scan.asides(),
     )
+    titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
+    title = one_line(titles[0]) if titles else _heading_title(document, scan.body)
+    return document._replace(title=title)
 
 
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
@@ -1397,7 +1506,8 @@ def parse_plain_text(text: str) -> Document:
         after_blank = not any(map(str.isalnum, line))
     scan = MarkdownScan(text, plain=True)
     title = sections[0].heading.lstrip("=*# ") if sections else ""
-    return Document(text, with_intro(sections), title, scan.links() + scan.mentions())
+    links = scan.links() + scan.mentions()
+    return Document(text, with_intro(sections), title, links, asides=scan.asides())
 
 
 # ---- Canvas --------------------------------------------------------------------------------------
@@ -3654,6 +3764,260 @@ def find_block(document: Document, block: str) -> tuple[int, int] | None:
     return first + 1, last + 1
 
 
+# ---- Units of meaning ----------------------------------------------------------------------------
+# A reply quotes whole units: a paragraph, a list item, a table's row, a few lines of code; or, of a
+# long paragraph, some sentences. They are found when a reply needs them, in a stretch of lines.
+
+WHOLE_CHARS = 260  # a paragraph up to this long is never cut
+SHORTEST_SENTENCE = 50  # characters; a shorter one stays with its neighbour
+LONGEST_SENTENCE = 500  # a longer one is cut between words
+CODE_LINES = 6  # in one unit
+WRAPPED_CHARS = 40  # an extracted line this long that ends no sentence goes on in the next
+# The end of a sentence with the space after it, but not of `e.g.`, `Dr.` or `1.`.
+SENTENCE_END = (
+    r"(?:[!?]|\.(?<!\b[a-z]\.[a-z]\.)(?<!\b[A-Z][a-z]\.)(?<!^\d\.)(?<!\s\d\.)(?<!\bvs\.))"
+    r"[\"')*_”’]*\s+(?![a-z\s])|[。！？][」』）]*\s*"
+)
+# A sentence that begins with one of these leans on the one before, and would mislead without it.
+LEANING_WORDS = frozenset(
+    "it its they their them this these that those such he she both but however otherwise instead "
+    "so then thus therefore "
+    "이 이는 이를 이러한 이것은 이렇게 그 그러나 그러면 하지만 따라서".split()
+)
+# The start of a line: its quote marks and indentation, and its list marker if it has one.
+LINE_START = rf"([ \t>]*)({LIST_MARKER})?"
+PROSE, ITEM, ROW, CODE, PROPERTY = "prose", "item", "row", "code", "property"
+
+
+class Unit(Record):
+    start: int  # offsets in the document's text
+    end: int
+    first: int  # its lines
+    last: int
+    kind: str
+    block: int  # where the paragraph that it is a part of starts
+    lead: Unit | None  # what introduces it: a list's opening line or parent item, a table's header
+    size: int  # of what a reader sees
+
+
+class Lines:
+    """A document's text by line, from 1."""
+
+    def __init__(self, document: Document, is_typed: bool) -> None:
+        self.document, self.text, self.is_typed = document, document.text, is_typed
+        self._lines = self.text.split("\n")
+        self.offsets = [0, *accumulate(map(add, map(len, self._lines), repeat(1)))]
+        self.body = self.line_at(frontmatter_end(self.text)) if is_typed else 1  # after properties
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, line: int) -> str:
+        return self._lines[line - 1]
+
+    def line_at(self, offset: int) -> int:
+        return min(bisect_right(self.offsets, offset), len(self._lines))
+
+    def between(self, first: int, last: int) -> str:
+        return "\n".join(self._lines[first - 1 : last])
+
+    @cached_property
+    def _fences(self) -> list[int]:
+        if not self.is_typed:
+            return []
+        return list(chain.from_iterable(fenced_spans(self.text)))
+
+    def is_code(self, line: int) -> bool:
+        return bisect_right(self._fences, self.offsets[line - 1]) % 2 == 1
+
+    def is_fence(self, line: int) -> bool:
+        """Whether a line of code is its block's first or last, and not a fence within it."""
+        place = bisect_right(self._fences, self.offsets[line - 1])
+        start, end = self._fences[place - 1 : place + 1]
+        is_last = end < self.offsets[line] and self[line].lstrip("> \t").startswith(("```", "~~~"))
+        return start == self.offsets[line - 1] or is_last
+
+    def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
+        """A stretch of the text with spaces for its comments, and HIDDEN for its other asides."""
+        asides, at = self.document.asides, start
+        pieces: list[str] = []
+        for place in range(bisect_right(asides, start) // 2 * 2, bisect_left(asides, end), 2):
+            is_comment = self.text.startswith(("<!--", "%%", "\n"), asides[place])
+            if is_comment or not keep_inline:
+                first, last = max(start, asides[place]), min(end, asides[place + 1])
+                filler = " " if is_comment else HIDDEN
+                lines = self.text[first:last].split("\n")
+                pieces += self.text[at:first], "\n".join(filler * len(line) for line in lines)
+                at = last
+        return "".join(pieces) + self.text[at:end]
+
+
+class UnitReader:
+    """Finds the units in some lines of one section."""
+
+    def __init__(self, lines: Lines, first: int, last: int, whole: int = WHOLE_CHARS) -> None:
+        self.units: list[Unit] = []
+        self._lines, self._whole = lines, whole
+        self._base = lines.offsets[first - 1]
+        self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
+        self._open: list[int] = []  # the lines of the block that is being read
+        self._kind, self._indent = PROSE, 0
+        self._leads: list[tuple[int, Unit]] = []  # the open items and their opening, by indent
+        self._header = self._header_above(first)
+        for number, line in enumerate(self._said.split("\n"), first):
+            self._take(number, line)
+        self._close()
+
+    def said(self, start: int, end: int) -> str:
+        return self._said[start - self._base : end - self._base]
+
+    def _is_row(self, line: str) -> bool:
+        return line.lstrip("> \t").startswith("|") if self._lines.is_typed else " | " in line
+
+    def _header_above(self, line: int) -> Unit | None:
+        """Of a table that the lines begin in the middle of."""
+        top = line
+        while top > 1 and self._is_row(self._lines[top - 1]):
+            top -= 1
+        if top == line:
+            return None
+        start = self._lines.offsets[top - 1]
+        size = len(self._lines[top])
+        return Unit(start, start + size, top, top, ROW, start, None, size)
+
+    def _kind_of(self, number: int, line: str, marker: str | None) -> str:
+        """Empty for a line that says nothing: a blank one, a rule, a fence, a lone tag."""
+        if self._lines.is_code(number):
+            return CODE if line.strip("> \t") and not self._lines.is_fence(number) else ""
+        if not pattern(r"[^\W_]").search(pattern(r"</?\w+ ?/?>").sub("", line)):
+            return ""
+        if number < self._lines.body:
+            return PROPERTY
+        if self._is_row(line):
+            return ROW
+        return ITEM if marker else PROSE
+
+    def _goes_on(self, kind: str) -> bool:
+        """Whether a line of some kind belongs to the open block."""
+        if not self._open:
+            return False
+        if kind == CODE:
+            return self._kind == CODE and len(self._open) < CODE_LINES
+        if kind != PROSE or self._kind not in (PROSE, ITEM):
+            return False
+        above = self._lines[self._open[-1]]
+        is_wrapped = len(above) >= WRAPPED_CHARS and above[-1] not in ".!?:。！？"
+        return self._lines.is_typed or is_wrapped
+
+    def _take(self, number: int, line: str) -> None:
+        prefix, marker = pattern(LINE_START).findall(line[:80])[0]
+        kind = self._kind_of(number, line, marker)
+        if not self._goes_on(kind):
+            self._close()
+            self._kind, self._indent = kind, len(prefix.replace(">", "").expandtabs(4))
+        if kind:
+            self._open.append(number)
+        if not self._is_row(line):
+            self._header = None
+
+    def _lead(self) -> Unit | None:
+        if self._kind == ROW and self._header:
+            return self._header
+        # An opening line leads the items at its own indent; an item, only what is indented more.
+        while self._leads and self._kind != CODE:
+            indent, lead = self._leads[-1]
+            is_opening = lead.kind == PROSE and self._kind != PROSE
+            if indent < self._indent or (is_opening and indent == self._indent):
+                break
+            self._leads.pop()
+        if not self._leads or self._kind == PROPERTY:
+            return None
+        lead = self._leads[-1][1]
+        is_opening = self.said(lead.start, lead.end).rstrip("*_").endswith((":", "："))
+        is_needed = is_opening or lead.kind == ITEM or self._kind == ITEM
+        return lead if is_needed and self._kind != ROW else None
+
+    def _close(self) -> None:
+        if not self._open:
+            return
+        start, end = self._lines.offsets[self._open[0] - 1], self._lines.offsets[self._open[-1]] - 1
+        self._open, lead = [], self._lead()
+        parts = []
+        for first, last in self._parts(start, end):
+            lines = self._lines.line_at(first), self._lines.line_at(last - 1)
+            size = len(" ".join(self.said(first, last).replace(HIDDEN, "").split()))
+            parts.append(Unit(first, last, *lines, self._kind, start, lead, size))
+        self.units += parts
+        if self._kind == ROW:
+            self._header = self._header or parts[0]
+        elif self._kind in (
+            PROSE,
+            ITEM,
+        ):  # a paragraph's end opens a list; an item's start does
+            self._leads.append((self._indent, parts[-1] if self._kind == PROSE else parts[0]))
+
+    def _parts(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """A block whole or, if it is long, by its sentences."""
+        text = self.said(start, end).rstrip()
+        cuts = [0]
+        if self._kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
+            for stop in pattern(SENTENCE_END).finditer(text):
+                if _is_fit_cut(text, cuts[-1], stop.end()):
+                    cuts.append(stop.end())
+        longest = LONGEST_SENTENCE if self._kind in (PROSE, ITEM) else 2 * LONGEST_SENTENCE
+        for first, last in zip(cuts, [*cuts[1:], len(text)]):
+            while (
+                last - first - text.count(HIDDEN, first, min(last, first + 9 * longest)) > longest
+            ):
+                space = text.rfind(" ", first + longest // 2, first + longest)
+                cut = space + 1 if space > 0 else first + longest
+                yield start + first, start + first + len(text[first:cut].rstrip())
+                first = cut
+            yield start + first, start + first + len(text[first:last].rstrip())
+
+
+def _is_fit_cut(text: str, start: int, cut: int) -> bool:
+    """Whether a sentence that starts a unit, and the one after it, can each stand alone."""
+    if min(cut - start, len(text) - cut) < SHORTEST_SENTENCE:
+        return False
+    is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
+    return not is_leaning or cut - start > WHOLE_CHARS
+
+
+# Markup that says nothing, each with the part to keep as its group, by a sign without which it is
+# not looked for. The order matters: an image may stand in a link.
+MARKUP = (
+    ("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]()"),  # ![[icon.svg]]
+    ("[[", r"!?\[\[(?:[^\[\]|]*\|)?([^\[\]]*)\]\]"),  # [[target|label]]
+    ("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
+    ("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
+    ("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
+    ("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
+    ("<", r"</?(?:a|b|i|p|u|br|div|em|img|kbd|mark|small|span|strong|su[bp])\b[^<>]*>()"),
+    ("^", r"(?m)\s\^[A-Za-z0-9-]+$()"),  # a block's id
+    ("[!", r"\[!(\w+)\][-+]?"),  # > [!note]
+    ("<!--", r"<!--(.{0,200}?)-->"),  # in a heading, where a site's generator may show it
+    ("{", r"\{(?::| ?#| \.| id=)[^{}]*\}()"),  # {#id}, {: .note}
+)
+CODE_STAND_IN = 0xF0000  # a private-use character for each code span, while markup is taken out
+
+
+def plain_prose(markdown: str) -> str:
+    """Some lines of one block as a reader sees them, on one line."""
+    spans: dict[int, str] = {}
+
+    def set_aside(span: re.Match[str]) -> str:
+        spans[CODE_STAND_IN + len(spans)] = span[0]
+        return chr(CODE_STAND_IN + len(spans) - 1)
+
+    text = "\n".join(line.lstrip("> \t") for line in markdown.split("\n"))
+    text = pattern("`[^`]{1,500}`").sub(set_aside, text)
+    for sign, source in MARKUP:
+        if sign in text:
+            text = pattern(source).sub(r"\1", text)
+    return " ".join(text.translate(spans).split())
+
+
 # ==================================================================================================
 # Vault
 # ==================================================================================================
@@ -3834,13 +4198,12 @@ class Settings(Record):
     encoding: str = ""  # of the text files that are not UTF-8 and do not say; empty: guess
 
 
-def checked_encoding(name: str) -> str:
+def checked_encoding(name: str, remedy: str = "give") -> str:
     codec = text_codec(name)
     # Without a BOM these would take the byte order of the machine, and add a BOM to every edit.
     if codec in ("", "utf-16", "utf-32", "utf-8-sig"):
         raise WikimapError(
-            f"cannot use the encoding {name}; give `update --encoding`, or {CONFIG_FILE}, "
-            "one such as cp1250, koi8-r, utf-16-le or utf-8"
+            f"cannot use the encoding {name}; {remedy} one such as cp1250, koi8-r or utf-16-le"
         )
     return codec
 
@@ -4039,7 +4402,7 @@ class Vault:
                 example = json.dumps(default)
                 raise WikimapError(f"{name} in {CONFIG_FILE} must be a value like {example}")
         if values["encoding"]:
-            values["encoding"] = checked_encoding(values["encoding"])
+            values["encoding"] = checked_encoding(values["encoding"], f"in {CONFIG_FILE}, write")
         return Settings(**values)
 
     def save_settings(self, settings: Settings) -> None:
@@ -4078,20 +4441,23 @@ class IgnoreRules:
     def _has_manifest(self, folder: str) -> bool:
         return any(self._vault.exists(folder + name) for name in MANIFESTS)
 
-    def why(self, path: str, is_folder: bool = False, now: Callable[[str], str] = str) -> str:
-        """Why a path is not indexed, if it is not. After a move, `now` says where a folder is."""
+    def why(
+        self, path: str, is_folder: bool = False, now: Callable[[str], str] | None = None
+    ) -> str:
+        """Why a path is not indexed, if it is not. Before a move, `now` says where a folder is."""
         rules, folder = None, ""
-        *above, name = path.split("/")
-        for part, is_above in [*zip(above, repeat(True)), (name, False)]:
-            place = posixpath.join(now(folder.rstrip("/")), "")
+        for name in path.split("/"):
+            place = posixpath.join(now(folder.rstrip("/")), "") if now else folder
             if (folder, place) not in self._known:
                 self._known[folder, place] = self.entering(rules, folder, place)
             rules = self._known[folder, place]
-            has_manifest = part in BUILD_FOLDERS and self._has_manifest(place)
-            reason = rules.why(part, is_above or is_folder, has_manifest)
-            if reason or part in never_indexed(folder):
-                return reason or "wikimap"
-            folder += part + "/"
+            if name in never_indexed(folder):
+                return "the rule for programs' own files"
+            has_manifest = name in BUILD_FOLDERS and self._has_manifest(place)
+            reason = rules.why(name, is_folder or folder + name != path, has_manifest)
+            if reason:
+                return reason
+            folder += name + "/"
         return ""
 
 
@@ -4369,7 +4735,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 1  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 3  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -4381,8 +4747,10 @@ CREATE TABLE file (
 CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
 CREATE TABLE detail (
-    id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT, guess TEXT
+    id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT,
+    guess TEXT, status TEXT
 );
+CREATE INDEX retired ON detail (status) WHERE status != '';
 CREATE INDEX guessed ON detail (guess) WHERE guess != '';
 CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
 CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
@@ -4408,8 +4776,8 @@ CREATE VIRTUAL TABLE note_posting USING fts5 (
 """
 INDEX_VERSION = zlib.crc32(SCHEMA.encode(), READER_VERSION) >> 1
 # A file has a row of postings for each field: row = id * FIELDS + field.
-BODY, NAMES, HEADINGS, LABELS = range(4)
-FIELDS = 4
+BODY, NAMES, HEADINGS, UNSAID, LABELS = range(5)
+FIELDS = 5
 DANGLING, MENTIONS = 0, {"req": -1, "code": -2}  # the values of link.dest that are no file's id
 RACY_NS = 2 * 10**9  # a file this young may change again without its stamp showing it
 BATCH_FILES, BATCH_BYTES = 64, MIB // 2  # what a worker is given at once
@@ -4501,7 +4869,7 @@ class VectorLine(Record):
 
 class Stored(Record):
     document: Document
-    line_words: list[int]  # how many words each line of the text has
+    line_words: list[int]  # how many words each line of the text has, its asides aside
 
 
 # ---- Preparing files, in worker processes --------------------------------------------------------
@@ -4529,7 +4897,7 @@ class Prepared(Record):
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row; so packed, they reach us sooner
-    detail: Sequence[object] = (0, "", "", "", "")
+    detail: Sequence[object] = (0, "", "", "", "", "")
 
 
 def pack(stored: Stored) -> bytes:
@@ -4547,15 +4915,33 @@ def unpack(packed: bytes) -> Stored:
     return Stored(Document(text, sections, title, links, *rest), line_words)
 
 
+def name_token(name: str) -> str:
+    """A word that stands for a whole name, however that is spaced. No text has such a word."""
+    letters = letters_of(name)
+    return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
+
+
+def whole_names(path: str, document: Document) -> list[str]:
+    """What one would type to mean just this document: `1859-try-trait.md` is `try trait` too."""
+    folder, stem = posixpath.basename(posixpath.dirname(path)), stem_of(path)
+    if stem.lower() in ("index", "_index", "readme") and folder:
+        stem = folder
+    unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
+    return [stem, unnumbered, document.title, *document.aliases]
+
+
 def fields_of(path: str, document: Document) -> list[str]:
-    """The words of a file's BODY, NAMES and HEADINGS."""
+    """The words of a file's BODY, NAMES, HEADINGS and UNSAID."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
+    tokens = unique(map(name_token, unique(whole_names(path, document))))
     headings = [section.heading for section in document.sections if section.level]
+    said, unsaid = document.said_and_unsaid()
     return [
-        spaced_words(document.text),
-        "".join(unique(spaced_words(names).split("\n"))),
+        spaced_words(said),
+        "".join(unique(spaced_words(names).split("\n"))) + " ".join(tokens),
         spaced_words(" ".join([*headings, *document.tags, folder])),
+        spaced_words(unsaid),
     ]
 
 
@@ -4577,14 +4963,16 @@ def prepare(file: File, document: Document) -> Prepared:
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
     title, tags = document.title or stem_of(file.path), "\n".join(document.tags)
     headings = "\n".join([s.heading for s in document.sections if s.heading != INTRO])
-    properties = compact_json(dict(document.properties))
+    aliases, properties = "\n".join(document.aliases), compact_json(dict(document.properties))
+    status = status_of(document.properties)
+    words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     return Prepared(
-        file._replace(title=title, words=sum(line_words), problem=document.problem, tags=tags),
+        file._replace(title=title, words=words, problem=document.problem, tags=tags),
         names_of(file.path, document.aliases),
         pack(Stored(document, line_words)),
         fields,
         marshal.dumps([_link_row(file.path, *each) for each in enumerate(document.links)]),
-        (checksum_of(fields), "\n".join(document.aliases), headings, properties, document.guess),
+        (checksum_of(fields), aliases, headings, properties, document.guess, status),
     )
 
 
@@ -5035,11 +5423,11 @@ class Index:
     def paths(self, ids: Iterable[int]) -> dict[int, str]:
         return dict(self._db.among("SELECT id, path FROM file WHERE id IN ()", ids))
 
-    def paths_named_like(self, name: str) -> list[str]:
-        """Some of the files with a name or alias that begins as a name does."""
-        start = well_formed(name_key(name)[:3])
+    def paths_starting(self, start: str) -> list[str]:
+        """Some of the files with a name or alias whose key begins in some way."""
+        start = well_formed(start)
         query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
-        return self._db.column(query, start, start + LAST_CHARACTER)
+        return unique(self._db.column(query, start, start + LAST_CHARACTER))
 
     def hashes(self, paths: Iterable[str]) -> dict[str, Pin]:
         query = "SELECT path, sha, raw FROM file WHERE kind != '' AND path IN ()"
@@ -5058,9 +5446,16 @@ class Index:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
         return sorted(starmap(Guess, self._db.run(query)))
 
+    def statuses(self) -> dict[int, str]:
+        """Of the files that say that they are not current."""
+        return dict(self._db.run("SELECT id, status FROM detail WHERE status != ''"))
+
     def stamp(self, path: str) -> Stamp | None:
         rows = self._db.run("SELECT size, mtime, ctime FROM seen WHERE path = ?", path)
         return Stamp(*rows[0]) if rows else None
+
+    def mtimes(self) -> dict[str, int]:
+        return dict(self._db.run("SELECT path, mtime FROM seen"))
 
     def newest_files(self, count: int) -> list[File]:
         query = "SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?"
@@ -5089,6 +5484,14 @@ class Index:
     def aliases(self) -> dict[int, list[str]]:
         rows = self._db.run("SELECT id, aliases FROM detail WHERE aliases != ''")
         return {file: aliases.split("\n") for file, aliases in rows}
+
+    def names_in(self, ids: Iterable[int]) -> dict[int, list[str]]:
+        """The title, aliases and headings of each of some files."""
+        names = "title || x'0a' || aliases || x'0a' || headings"
+        rows = self._db.among(
+            f"SELECT id, {names} FROM file JOIN detail USING (id) WHERE id IN ()", ids
+        )
+        return {file: text.split("\n") for file, text in rows}
 
     def properties(self, having: str = "") -> dict[int, dict[str, list[str]]]:
         """The properties of each file that may have a key, or of all files; keys caseless."""
@@ -5179,9 +5582,6 @@ class Index:
 
     def links_from(self, file: File) -> list[Reference]:
         return self._references("source = ?", file.id)
-
-    def links_in(self, path: str) -> list[Reference]:
-        return self._references("source = (SELECT id FROM file WHERE path = ?)", path)
 
     def links_to(self, file: File) -> list[Reference]:
         return self._references("dest = ?", file.id)
@@ -5501,7 +5901,7 @@ class Refresh:
         rows = [(id_, *new.file[1:]) for id_, new in files]
         self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
         details = [(id_, *new.detail) for id_, new in files]
-        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?)", details)
+        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?)", details)
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
         self.db.run_for("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
         self.links.add(files)
@@ -5554,6 +5954,8 @@ class Refresh:
 # ---- What a user means by a name -----------------------------------------------------------------
 
 MAX_NAME_PARTS = 8  # how many commas, or `#`s, are tried as being part of a file's name
+# `:10`, `:10-40` or `:10-`, and perhaps `+500`: without so many characters at the start.
+LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
 
 
 class Finder:
@@ -5580,8 +5982,17 @@ class Finder:
         exact = files_at([name, posixpath.normpath(slashed), self.from_here(name) or name])
         return exact[:1] or files_at(self.index.resolver().candidates(slashed))
 
-    def file(self, name: str, unindexed: bool = False) -> File:
+    def _begun(self, name: str) -> list[File]:
+        """The documents whose name or path begins in some way."""
+        start = "/" + caseless(name.replace("\\", "/"))
+        files = filter(None, map(self.index.file, self.index.paths_starting(name_key(start))))
+        return [file for file in files if file.kind and start in "/" + caseless(file.path)]
+
+    def file(self, name: str, unindexed: bool = False, may_be_begun: bool = False) -> File:
+        """Only a command that reads should take a beginning: a slip would cost others too much."""
         found = self.candidates(name, unindexed)
+        if not found and may_be_begun and name_key(name):
+            found = self._begun(name)
         if len(found) == 1:
             return found[0]
         if found:
@@ -5589,23 +6000,41 @@ class Finder:
             listed = ", ".join(paths if len(paths) <= 8 else [*paths[:8], "…"])
             raise WikimapError(f"{name} could be {listed}; give its path")
         slashed = name.replace("\\", "/")
-        near = closest(slashed, set(self.index.paths_named_like(slashed)) - {slashed})
+        near = closest(slashed, set(self.index.paths_starting(name_key(slashed)[:3])) - {slashed})
         hint = f"did you mean {' or '.join(near)}?" if near else "find it with `wikimap search`"
         raise WikimapError(f"{name} is not an indexed document; {hint}")
 
+    def address(self, address: str, may_be_begun: bool = False) -> tuple[File, str]:
+        """A document, and the `#part` or `:lines` after it. Its own name may hold `#` or `:`."""
+        cuts = [match.start() for match in pattern(f"#|{LINE_RANGE}").finditer(address)]
+        shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
+        for cut in reversed(longer):
+            found = self.candidates(address[:cut])
+            if len(found) == 1:
+                return found[0], address[cut:]
+        return self.file(address[:shortest], may_be_begun=may_be_begun), address[shortest:]
+
     def files(self, lists: Iterable[str]) -> list[File]:
-        """The documents in some comma-separated lists. A path may itself hold commas."""
+        """The documents in some comma-separated lists. A path may itself hold commas.
+
+        One may be cited with its lines, as replies cite it.
+        """
         found = []
         for listed in lists:
             parts = listed.split(",")
             while parts:
                 size = min(len(parts), MAX_NAME_PARTS)
-                while size > 1 and len(self.candidates(",".join(parts[:size]).strip())) != 1:
+                while size > 1 and len(self.candidates(self._uncited(parts[:size]))) != 1:
                     size -= 1
-                name, parts = ",".join(parts[:size]).strip(), parts[size:]
+                name, parts = self._uncited(parts[:size]), parts[size:]
                 if name:
                     found.append(self.file(name))
         return found
+
+    def _uncited(self, parts: Sequence[str]) -> str:
+        name = ",".join(parts).strip()
+        bare = pattern(LINE_RANGE).sub("", name)
+        return name if bare == name or self.candidates(name) else bare
 
     def path(self, given: str, from_here: bool = False) -> str:
         """A path that need not exist yet. One that starts with ./ or ../ is from here."""
@@ -5785,6 +6214,8 @@ class Entry:
 
     def amend(self, state: Folding) -> None:
         """Take in what later lines have changed."""
+        if self.fields.get("removed"):
+            del state.latest[self.identity()]
 
     def tie(self, state: Folding) -> None:
         """Mark the records that it names."""
@@ -5813,8 +6244,7 @@ class KeyedEntry(Entry):
 
     def amend(self, state: Folding) -> None:
         self.fields.update(state.amendments[self.key])
-        if self.fields.get("removed"):
-            del state.latest[self.identity()]
+        super().amend(state)
 
 
 class SourcedEntry(Entry):
@@ -6582,14 +7012,14 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
 
 
 def repinned_edges(
-    memory: Memory, src: File, dst: File, relation: str, rationale: str
+    memory: Memory, src: File, dst: File, relation: str | None, rationale: str
 ) -> list[EdgeEntry]:
     """Of one relation, or of all. A new rationale replaces the old."""
     ends = sorted((src.path, dst.path))
     repinned = [
         entry.repinned([src.pin(), dst.pin()], rationale)
         for edge, entry in memory.edge_entries()
-        if [edge.src, edge.dst] == ends and relation in ("", edge.relation)
+        if [edge.src, edge.dst] == ends and relation in (None, edge.relation)
     ]
     if not repinned:
         raise WikimapError(f"no edge joins {ends[0]} and {ends[1]}; see `wikimap edges --all`")
@@ -6725,8 +7155,9 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Iterable[Rep
 # here lists words: how much a word matters comes from the vault. For one phrasing and one file,
 #
 #     weight(term)  = idf ** RARITY_POWER * burstiness * a discount for short words
-#     uses(term)    = uses in the text / length factor + FIELD_WEIGHTS * uses in names and headings,
-#                     each use counted by how close a relative of the query word it is
+#     uses(term)    = uses in the text / length factor + weighted uses in names and headings,
+#                     each use counted by how close a relative of the query word it is;
+#                     the text is what a reader sees, and its asides count only UNSAID_WEIGHT
 #     document      = sum of weight(term) * saturated(uses(term))                  which is BM25
 #                   + sum over query neighbours of worth * saturated(times they stand together)
 #                   + sum over feedback words of their weight * saturated(uses)
@@ -6734,7 +7165,8 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Iterable[Rep
 #                     sum of weight(term) * passage_saturated(uses there and in the file's name)
 #                     + worth of the neighbours there,
 #                     all divided by (PASSAGE_BASE + words in the file) ** PASSAGE_LUCK
-#     score         = document / the best document / 2 + passage / the best passage / 2
+#     score         = (document / the best document / 2 + passage / the best passage / 2
+#                      + a bonus if the query is the file's name) * a factor if it is retired
 #
 # Only the RERANKED best files by BM25 get neighbours, feedback and a passage. The scores of several
 # phrasings, and of a vector, are summed. The weights were tuned together on the sets named in
@@ -6758,6 +7190,7 @@ class Query(Record):
     text: str
     keywords: list[Keyword]
     filters: list[tuple[str, str]]
+    where: set[int] | None = None  # the files that --where allows
 
 
 def parse_query(text: str) -> Query:
@@ -6784,7 +7217,8 @@ def files_with_phrase(index: Index, phrase: str) -> set[int]:
 
     if not words:
         return {file.id for file in index.files() if has_phrase(file)}
-    holders = index.files_by_id(index.holders(words[:MAX_QUERY_TERMS], as_prefix=True))
+    each = (index.holders([word], as_prefix=True) for word in unique(words)[:MAX_QUERY_TERMS])
+    holders = index.files_by_id(set.intersection(*each))  # its words may be in different fields
     return {file.id for file in holders.values() if has_phrase(file)}
 
 
@@ -6797,19 +7231,165 @@ def _files_with_word(index: Index, text: str) -> set[int]:
     return {file for word in forms for file in index.holders([word])}
 
 
-def allowed_files(index: Index, filters: Sequence[tuple[str, str]]) -> set[int] | None:
+def allowed_files(index: Index, query: Query) -> set[int] | None:
     """The files that pass every filter; None if there are no filters."""
-    if not filters:
-        return None
-    allowed = index.filtered("path", "")
-    for name, value in filters:
+    if not query.filters:
+        return query.where
+    allowed = index.filtered("path", "") if query.where is None else set(query.where)
+    for name, value in query.filters:
         if name == "type" and value.lower() not in KINDS:
             raise WikimapError(f"there is no type:{value}; the types are {', '.join(KINDS)}")
         if name == "not":
             allowed -= _files_with_word(index, value)
         else:
-            allowed &= index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
+            passing = index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
+            if name == "path" and not passing:
+                index.vault.notify(unknown_folder(index, value))
+            allowed &= passing
     return allowed
+
+
+# ---- Filters on properties -----------------------------------------------------------------------
+
+# `status:draft`, `review date <= 2026-03-01`, `title:"a, b"` or a bare `due`: a key, and perhaps an
+# operator and a value. That runs to a comma, or to where another key and its operator start.
+CONDITION = (
+    r"[\s,]*([^:=<>!,\s][^:=<>!,]*)(?:(?=,|\Z)|(>=|<=|!=|[:=<>])\s*(?![\s=<>])"
+    r'((?:"[^"]*"|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
+)
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+AGO = r"-(\d{1,4})([hdwmy])"  # `-7d`: so many hours, days, weeks, months or years before now
+UNIT_HOURS = {"h": 1, "d": 24, "w": 24 * 7, "m": 24 * 30, "y": 24 * 365}
+COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
+
+
+def comparable(value: str) -> tuple[str, Any]:
+    """A value as what it is: a date, a number or text."""
+    date = pattern(DATE).fullmatch(value)
+    if date:
+        return "date", tuple(int(part) for part in date.groups() if part)
+    if pattern(NUMBER).fullmatch(value):
+        return "number", float(value)
+    link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
+    return "text", fold(link[1] if link else value)
+
+
+class Condition(Record):
+    key: str
+    operator: str  # empty: the key need only have a value
+    value: str
+
+    def holds(self, values: Sequence[str]) -> bool:
+        if self.operator == "!=":
+            return not self._replace(operator=":").holds(values)
+        return any(map(self._matches, values))
+
+    def _matches(self, value: str) -> bool:
+        if not self.operator:
+            return True
+        if self.operator == ":" and self.key in ("title", "path"):
+            return fold(self.value) in fold(value)
+        if self.operator in (":", "=") and self.key in ("tag", "tags"):  # `ops` covers `ops/db`
+            return is_under(fold(value), fold(self.value).lstrip("#") or "#")
+        (kind, have), (wanted_kind, wanted) = comparable(value), comparable(self.value)
+        if kind != wanted_kind:
+            return False
+        if kind == "date":  # a time of day counts only if both give one
+            have, wanted = have[: len(wanted)], wanted[: len(have)]
+        return bool(COMPARISONS[self.operator](have, wanted))
+
+
+def local_time(nanoseconds: float) -> str:
+    """Empty for a time that this system cannot name."""
+    with suppress(OverflowError, OSError, ValueError):
+        return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(nanoseconds / 10**9))
+    return ""
+
+
+def _absolute(value: str) -> str:
+    """A time ago as a time: to the day, or to the second if it is given in hours."""
+    ago = pattern(AGO).fullmatch(value)
+    if not ago:
+        return value
+    then = local_time(time.time_ns() - int(ago[1]) * UNIT_HOURS[ago[2]] * 3600 * 10**9)
+    return then if ago[2] == "h" else then[:10]
+
+
+def parse_conditions(text: str) -> list[Condition]:
+    """Conditions are parted by commas, or by a space where the next one plainly starts."""
+    conditions, at = [], 0
+    while text[at:].strip(", \t\n"):
+        match = pattern(CONDITION).match(text, at)
+        if not match:
+            rest = text[at:].strip(", ")
+            raise WikimapError(f"cannot read the condition “{rest}”; write one like score>5")
+        key, operator, value = (part.strip().strip('"') for part in match.groups(""))
+        if "<" in operator or ">" in operator:
+            value = _absolute(value)
+        conditions.append(Condition(caseless(key), operator, value))
+        at = match.end()
+    return conditions
+
+
+def unknown_folder(index: Index, name: str) -> str:
+    """Say that no document is in a folder, and name the nearest that have some."""
+    folders: set[str] = set()
+    for folder in {posixpath.dirname(path) for path, _, _ in index.listing()} - {""}:
+        folders.update(accumulate(folder.split("/"), posixpath.join))
+    hint = f"nearest: {', '.join(closest(name, folders))}" if folders else "there are no folders"
+    return f"no document is in {name}; {hint}"
+
+
+class Catalogue:
+    """The fields of every document but images: its properties, path, title, tags and `modified`."""
+
+    def __init__(self, index: Index) -> None:
+        self.index, self._aliases = index, index.aliases()
+        properties, mtimes = index.properties(), index.mtimes()
+        self.fields: dict[File, dict[str, list[str]]] = {}
+        for file in index.files():
+            if not file.format.is_image:
+                tags = file.tags.split("\n") if file.tags else []
+                fields = self.fields[file] = properties.get(file.id, {})
+                fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
+                # A property of that name outlives a clone, as a file's own time does not.
+                fields["modified"] = fields.get("modified") or [local_time(mtimes[file.path])]
+
+    def _values(self, file: File, key: str) -> Sequence[str]:
+        values = self.fields[file].get(key, [])
+        return values + self._aliases.get(file.id, []) if key == "title" else values
+
+    def where(self, conditions: Sequence[Condition]) -> list[File]:
+        return [
+            file
+            for file in self.fields
+            if all(condition.holds(self._values(file, condition.key)) for condition in conditions)
+        ]
+
+    def unknown(self, conditions: Sequence[Condition], keys: Iterable[str] = ()) -> list[str]:
+        """A line for each key or path that no document has, with the nearest that some do."""
+        known = set(chain.from_iterable(self.fields.values()))
+        asked = unique([*(condition.key for condition in conditions), *keys])
+        found = [
+            f"no document has the property {key}; nearest: {', '.join(closest(key, known))}"
+            for key in asked
+            if known and key not in known
+        ]
+        for condition in conditions:
+            if (condition.key, condition.operator) == ("path", ":") and not self.where([condition]):
+                found.append(unknown_folder(self.index, condition.value))
+        return found
+
+
+def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
+    """The files that `--where` allows; None if it is not given."""
+    if not filters:
+        return None
+    conditions, catalogue = parse_conditions(", ".join(filters)), Catalogue(index)
+    unknown = catalogue.unknown(conditions)
+    if unknown:
+        raise WikimapError(unknown[0])
+    return {file.id for file in catalogue.where(conditions)}
 
 
 # ---- Word families -------------------------------------------------------------------------------
@@ -7050,6 +7630,7 @@ LENGTH_DISCOUNT = 0.85  # BM25's b: how far a long text must have more uses to s
 NAME_WEIGHT = 3.0  # a word in the file's name, title or aliases, against one use in the text
 HEADING_WEIGHT = 1.5  # the same, for headings, tags and folders
 LABEL_WEIGHT = 0.5  # the same, for the alt texts of an image
+UNSAID_WEIGHT = 0.1  # the same, for all its uses in link destinations, comments and template tags
 NEAR_WORDS = 4  # how far apart two neighbours of the query may stand in the text
 NEAR_WEIGHT = 0.3  # what they then add, as a share of the lighter one's weight
 JOINED_WEIGHT = 1.5  # the same for the parts of an identifier, which must follow one another
@@ -7065,6 +7646,10 @@ FEEDBACK_POWER = 4  # a file's say falls steeply with its score
 FEEDBACK_SHARE = 0.15  # of the files: a word in more is no feedback
 FEEDBACK_WORDS = 12
 FEEDBACK_WEIGHT = 0.3  # of the best such word, against a word of the query
+# The file itself
+ALL_NAMED_BONUS = 0.5  # if its names have every one of two or three keywords
+WHOLE_NAME_BONUS = 1.2  # instead, if the query is its name: as much as any other file can have
+RETIRED_FACTOR = 0.85  # if it is deprecated, a draft or the like, unless the query says so
 # The query
 SHORT_QUERY_TERMS = (
     3  # up to here a query is keywords, and all are wanted; beyond, it is a question
@@ -7072,7 +7657,7 @@ SHORT_QUERY_TERMS = (
 COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a question
 # A question is weak if its best passage's share of its weight, times the best file's lead over the
 # fifth, is under this. Most questions that then miss are under it, and about a third of the rest.
-WEAK_CONFIDENCE = 0.21
+WEAK_CONFIDENCE = 0.27
 LEAD_PLACE = 5
 UNRIVALLED_LEAD = 0.6  # where there is no fifth
 
@@ -7131,27 +7716,38 @@ class Term:
         self.postings = [(corpus.postings(word), weight) for word, weight in sought.family.items()]
         self.uses: dict[int, float] = {}  # by file, weighted by field and length
         self.named: dict[int, float] = {}  # the files that have it in their name
+        self._unsaid: dict[int, float] = {}
         self._places: dict[int, list[tuple[int, float]]] = {}
         files = occurrences = 0.0
         for postings, closeness in self.postings:  # the closest relative comes first
             known = len(self.uses)
-            self._add_uses(corpus, postings, closeness)
+            said = self._add_uses(corpus, postings, closeness)
             files += closeness * (len(self.uses) - known)
-            occurrences += closeness * len(postings.rows)
+            occurrences += closeness * said
+        if not files:  # then its rarity goes by the asides
+            files = occurrences = sum(self._unsaid.values())
+        for file, closeness in self._unsaid.items():
+            self.uses[file] = self.uses.get(file, 0.0) + closeness * UNSAID_WEIGHT
         self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.size)
 
-    def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> None:
-        uses = self.uses
+    def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
+        """Returns how many of them are not in asides."""
+        uses, said = self.uses, len(postings.rows)
         for row, count in Counter(postings.rows).items():
             file, field = divmod(row, FIELDS)
             if field == BODY:
                 value = count / corpus.length_factor(file)
+            elif field == UNSAID:
+                self._unsaid.setdefault(file, closeness)
+                said -= count
+                continue
             elif field == NAMES:  # a title mostly repeats the name, so once is enough
                 value = NAME_WEIGHT
                 self.named.setdefault(file, closeness)
             else:
                 value = min(count, 2) * (HEADING_WEIGHT if field == HEADINGS else LABEL_WEIGHT)
             uses[file] = uses.get(file, 0.0) + closeness * value
+        return said
 
     def _is_itself(self, other: str, closeness: float) -> bool:
         """Whether a relative is a form of the word or holds it, and not just begins like it."""
@@ -7327,16 +7923,19 @@ class Phrasing:
         self.documents = self._bm25()
         self.windows: dict[int, Window] = {}
         self.feedback: dict[int, float] = {}
-        if self.terms:
+        if self.terms and self.documents:
             self._rerank()
         self.scores = self._combined()
         if is_alone and len(self.terms) > 1:  # rewrites are better than feedback
             self.feedback = self._feedback()
             self.scores = self._combined()
+        self.named = self._called_by_name()
+        self.is_weak = not self.named and self._is_weak()
+        self._add_standing()
 
     def _allowed_files(self) -> set[int] | None:
         """By the filters; and by the phrases, as far as any file has them."""
-        allowed = allowed_files(self.corpus.index, self.query.filters)
+        allowed = allowed_files(self.corpus.index, self.query)
         phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
         if not phrases:
             return allowed
@@ -7437,9 +8036,31 @@ class Phrasing:
             weight = term_weight(word, counts[word], len(rows), corpus.size)
             weight *= FEEDBACK_WEIGHT * worth[word] / worth[best[0]]
             for file in self.windows:
-                uses = bisect_left(rows, (file + 1) * FIELDS) - bisect_left(rows, file * FIELDS)
+                uses = bisect_left(rows, file * FIELDS + UNSAID) - bisect_left(rows, file * FIELDS)
                 gains[file] += weight * saturated(uses / corpus.length_factor(file))
         return gains
+
+    def _called_by_name(self) -> set[int]:
+        """The files whose whole name the query is."""
+        token = name_token(" ".join(keyword.text for keyword in self.query.keywords))
+        if not token:
+            return set()
+        files = {row // FIELDS for row in self.corpus.postings(token).rows}
+        return files if self.allowed is None else files & self.allowed
+
+    def _add_standing(self) -> None:
+        """What a file is called, and whether it is current, rather than what it says."""
+        main = [term for match in self.matches for term in match.terms]
+        if 1 < len(main) <= SHORT_QUERY_TERMS:
+            for file in self.windows.keys() - self.named:
+                if all(term.named.get(file, 0) >= SAME_STEM for term in main):
+                    self.scores[file] += ALL_NAMED_BONUS
+        for file in self.named:
+            self.scores[file] = self.scores.get(file, 0.0) + WHOLE_NAME_BONUS
+        asked = {word for term in self.terms for word in term.family}
+        for file, status in self.corpus.index.statuses().items():
+            if file in self.scores and status not in asked:
+                self.scores[file] *= RETIRED_FACTOR
 
     def coverage(self, file: int) -> tuple[int, int]:
         """How many of the keywords that were searched for a file has, and how many there are."""
@@ -7454,8 +8075,7 @@ class Phrasing:
         found = (file for file in having[0] if file in self.documents)
         return not any(all(file in files for files in having) for file in found)
 
-    @cached_property
-    def is_weak(self) -> bool:
+    def _is_weak(self) -> bool:
         """Whether the best passage has little of the query, or hardly stands out from the rest."""
         if not self.scores:
             return True
@@ -7488,7 +8108,8 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
     """A stretch of a document's words, found without splitting all of its text into words."""
     starts = [0, *accumulate(stored.line_words)]
     first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
-    words = words_of("\n".join(stored.document.text.split("\n", last)[first:last]))
+    said, _ = stored.document.said_and_unsaid()
+    words = words_of("\n".join(said.split("\n", last)[first:last]))
     return words[start - starts[first] : end - starts[first]]
 
 
@@ -7532,16 +8153,22 @@ def _vector_scores(index: Index, cosines: dict[str, float], query: Query) -> dic
     high, low = cosines[nearest[0]], cosines[nearest[-1]]
     if len(nearest) < RERANKED or low == high:  # too few to say what is usual
         low = min(0.0, low)
-    allowed, scores = allowed_files(index, query.filters), {}
+    allowed, scores = allowed_files(index, query), {}
     for file in filter(None, map(index.file, nearest)):
         if cosines[file.path] > low and (allowed is None or file.id in allowed):
             scores[file.id] = (cosines[file.path] - low) / (high - low)
     return scores
 
 
-def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = None) -> Ranking:
+def rank(
+    index: Index,
+    texts: Sequence[str],
+    where: Sequence[str] = (),
+    cosines: dict[str, float] | None = None,
+) -> Ranking:
     """Fuse the phrasings, and the cosines of a vector, by summing their scaled scores."""
-    corpus, queries = Corpus(index), _queries(texts)
+    corpus, allowed = Corpus(index), files_where(index, where)
+    queries = [query._replace(where=allowed) for query in _queries(texts)]
     phrasings = [Phrasing(corpus, query, is_alone=len(queries) == 1) for query in queries]
     parts = [phrasing.scores for phrasing in phrasings]
     if cosines:
@@ -7554,196 +8181,460 @@ def rank(index: Index, texts: Sequence[str], cosines: dict[str, float] | None = 
 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
+# Each unit near the query's words gets odds of holding the answer: the exponential of the weighted
+# sum of its Cues. Over all the results, those odds are made to sum to 1. A reply then takes units
+# in the order of their chance for each character, for as long as that is worth the reading. So a
+# clear winner gets its passage, doubt spreads the room, and nothing is printed just to fill it.
 
-EXCERPT_CHARS = 510  # for each result on average; the likelier a result, the larger its share
-MIN_EXCERPT_CHARS, MAX_EXCERPT_CHARS = 40, 3000
-SHARE_POWER = 8  # a result with 0.9 of the best score is under half as likely
-EXCERPT_LINE_CHARS = 240  # a longer line is taken sentence by sentence
-CONTEXT_RESULTS, CONTEXT_LINES = 3, 2
-# What a term gives to a piece when it stands nearby (halving with distance) or in its heading.
-NEARBY_WORTH, NEARBY_WORDS, HEADING_WORTH = 0.8, 40, 0.4
-LOCAL_RARITY = 0.3
-FAINT_SHARE = 0.15  # of the best piece's score: a piece with less is not worth its characters
-SENTENCE = r".{20,300}?(?:[.!?;] |[。！？]|$)|.{1,200}\S{0,100}"
+SPOT_WORDS = 40  # a term this far from a unit is worth half as much to it as one right beside it
+SECTIONS_READ = 8  # of the best result; fewer of one that scores less
+SECTIONS_POWER = 3  # how steeply fewer
+SECTION_LINES = 120  # of a longer section, only so many around each spot are read
+UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
+UNIT_OVERHEAD = 40  # characters that citing a unit costs, which keeps scraps from seeming cheap
+BRIDGE_CHARS = 160  # a unit this short between two that are shown is shown too
+SEQUEL_CHARS = 160  # of what follows a unit that ends with a colon
+LONGEST_LINE = 3000  # -C gives no longer one whole
 
 
-class Piece(Record):
-    """A line, or a sentence of a long one."""
+class Cues(Record):
+    """Signs that a unit holds the answer. A share is of the weight of the query's terms."""
 
-    line: int
-    start: int  # its columns
+    own: float  # the share that it has
+    heaviest: float  # the share of its heaviest term; several terms say more than one as heavy
+    near: float  # the share that it lacks but that stands near it, less with the distance
+    above: float  # the share that it lacks but that its headings or its lead have
+    named: float  # the share that it lacks but that the document's name has
+    telling: float  # `own`, with terms weighted by how rare they are in this document
+    telling_near: float  # `near` and `above`, weighted so
+    heading_fit: float  # how much of its own heading is words of the query
+    is_code: float  # 1 for code and properties, which seldom answer a question by themselves
+    length: float  # the logarithm of its document's length: the more units, the less for each
+    rank: float  # the logarithm of its document's score against the best one's
+
+
+# Fitted by maximum likelihood; golden/README.md says to what.
+CUE_WEIGHTS = Cues(
+    own=12.4,
+    heaviest=-6.5,
+    near=4.8,
+    above=2.0,
+    named=4.0,
+    telling=4.3,
+    telling_near=2.4,
+    heading_fit=2.0,
+    is_code=-2.6,
+    length=-0.5,
+    rank=6.0,
+)
+
+
+class Candidate(Record):
+    odds: float
+    unit: Unit
+    excerpter: Excerpter
+
+
+class Excerpt(Record):
+    """Units that follow one another."""
+
+    line: int  # in the source
     end: int
-    first_word: int  # its offsets in the document's words
-    end_word: int
+    place: str  # the headings over it
+    text: str  # verbatim
+    lines: Sequence[str]  # as a reader sees it
+    section: int  # its position
 
 
-class Block(Record):
-    first: int  # lines of the document's text
-    last: int
-    focus: int  # the line that matches best
-    text: str
+class Presence(Record):
+    """A term in one document."""
+
+    share: float
+    telling: float  # its share, if terms are weighted by how rare they are here too
+    named: float
+    offsets: list[int]
+    closeness: list[float]  # at each
+
+    def between(self, start: int, end: int) -> float:
+        """The closeness of its closest relative among some of the document's words."""
+        first, last = bisect_left(self.offsets, start), bisect_left(self.offsets, end)
+        return max(self.closeness[first:last]) if first < last else 0.0
+
+    def near(self, start: int, end: int, bounds: tuple[int, int]) -> float:
+        """The same for the last one before them and the first after, within some bounds."""
+        before, after = bisect_left(self.offsets, start) - 1, bisect_left(self.offsets, end)
+        found = 0.0
+        if before >= 0 and self.offsets[before] >= bounds[0]:
+            found = self.closeness[before] * 0.5 ** ((start - self.offsets[before]) / SPOT_WORDS)
+        if after < len(self.offsets) and self.offsets[after] < bounds[1]:
+            fading = 0.5 ** ((self.offsets[after] - end) / SPOT_WORDS)
+            found = max(found, self.closeness[after] * fading)
+        return found
+
+
+def term_shares(phrasings: Sequence[Phrasing]) -> dict[Term, float]:
+    """Each phrasing has an equal part of the whole."""
+    shares: dict[Term, float] = defaultdict(float)
+    for phrasing in phrasings:
+        whole = sum(term.weight for term in phrasing.terms) * len(phrasings)
+        for term in phrasing.terms:
+            shares[term] += term.weight / whole
+    return shares
+
+
+class Excerpter:
+    """Finds the units of one result that may hold the answer, and quotes them."""
+
+    def __init__(self, index: Index, file: File, shares: dict[Term, float], rank: float) -> None:
+        """`rank` is its score against the best result's."""
+        self.file, self._rank, self._terms = file, max(rank, 0.01), shares
+        self.document, line_words = index.load(file)
+        self.lines = Lines(self.document, file.format.is_typed)
+        self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
+        self._present = self._presences(shares)
+        self._following: dict[Unit, Unit] = {}  # the next unit in its section
+
+    def _presences(self, shares: dict[Term, float]) -> list[Presence]:
+        found, units = [], self.file.words / UNIT_WORDS
+        for term, share in shares.items():
+            places = term.places(self.file.id)
+            if places:
+                offsets, closeness = map(list, zip(*places))
+                telling = share * math.log(1 + units / (len(places) + 0.5))
+                named = term.named.get(self.file.id, 0.0)
+                found.append(Presence(share, telling, named, offsets, closeness))
+        whole = sum(each.telling for each in found)
+        return [each._replace(telling=each.telling / whole) for each in found]
+
+    @property
+    def has_terms(self) -> bool:
+        return bool(self._present)
+
+    # Where to look
+
+    def _spots(self) -> list[int]:
+        """The lines around which most of the query is found, best first; then the body's start."""
+        scores: dict[int, float] = defaultdict(float)
+        centres: dict[int, int] = {}
+        for term in sorted(self._present, key=lambda term: -term.telling):
+            best: dict[int, float] = {}
+            for at, closeness in zip(term.offsets, term.closeness):
+                for window in at // SPOT_WORDS, at // SPOT_WORDS - 1:
+                    centres.setdefault(window, at)
+                    best[window] = max(closeness, best.get(window, 0.0))
+            for window, closeness in best.items():
+                scores[window] += (term.share + term.telling) * closeness
+        windows = sorted(scores, key=lambda window: (-scores[window], window))
+        return [*(bisect_right(self._starts, centres[each]) for each in windows), self.lines.body]
+
+    def _text_lines(self, position: int) -> tuple[int, int]:
+        """A section's lines without its heading."""
+        first, last = self.document.section_lines(position)
+        return first + bool(self.document.sections[position].level), last
+
+    def _stretch_at(self, line: int) -> tuple[int, int]:
+        """The lines to read for a spot: those under its heading or, if there are none, the next."""
+        for position in range(self.document.section_at(line), len(self.document.sections)):
+            first, last = self._text_lines(position)
+            start = first if line < self.lines.body else max(first, self.lines.body)
+            if start <= last and self._starts[last] > self._starts[start - 1]:
+                break
+        else:
+            return line, line  # there is nothing but the heading
+        cuts = map(self._block_start, range(first + SECTION_LINES, last, SECTION_LINES))
+        for cut in cuts:  # always the same ones, so that no two stretches overlap
+            if cut > line:
+                return first, cut - 1
+            first = cut
+        return first, last
+
+    def _block_start(self, line: int) -> int:
+        """The line itself, or a near one above it that follows a blank line."""
+        above = range(line, line - SECTION_LINES // 4, -1)
+        return next((at for at in above if not self.lines[at - 1].strip()), line)
+
+    def _reader(self, first: int, last: int, whole: int = WHOLE_CHARS) -> UnitReader:
+        reader = UnitReader(self.lines, first, last, whole)
+        self._following.update(zip(reader.units, reader.units[1:]))
+        return reader
+
+    def _unsaid_unit(self) -> Unit | None:
+        """The first line that has a term in a link's destination or a comment, to show as it is."""
+        words = [re.escape(word) for term in self._terms for word in term.family]
+        match = words and re.search(rf"(?i)(?<![^\W_])(?:{'|'.join(words)})", self.document.text)
+        if not match or bisect_right(self.document.asides, match.start()) % 2 == 0:
+            return None
+        line = self.lines.line_at(match.start())
+        start = max(self.lines.offsets[line - 1], match.start() - WHOLE_CHARS // 2)
+        end = min(self.lines.offsets[line] - 1, start + WHOLE_CHARS)
+        return Unit(start, end, line, line, CODE, start, None, end - start)
+
+    def candidates(self, breadth: float, whole: int) -> list[Candidate]:
+        """In the likeliest sections; with more `breadth`, in more of them."""
+        is_named = any(self.file.id in term.named for term in self._terms)
+        unsaid = None if self._present or is_named else self._unsaid_unit()
+        if unsaid:
+            return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
+        count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
+        stretches: dict[tuple[int, int], None] = {}
+        for line in self._spots():
+            if len(stretches) == count:
+                break
+            if not any(first <= line <= last for first, last in stretches):
+                stretches[self._stretch_at(line)] = None
+        found = {}
+        for first, last in stretches:
+            reader = self._reader(first, last, whole)
+            for unit, cues in zip(reader.units, self._cues(reader)):
+                found[unit.start] = Candidate(
+                    math.exp(sum(map(mul, cues, CUE_WEIGHTS))), unit, self
+                )
+        return list(found.values())
+
+    # How likely each unit is
+
+    def _words_of(self, first: int, last: int) -> tuple[int, int]:
+        return self._starts[first - 1], self._starts[last]
+
+    def _word_spans(self, reader: UnitReader) -> Iterator[tuple[int, int]]:
+        """The offsets in the document's words at which each unit starts and ends."""
+        end = 0
+        for unit, following in zip(reader.units, [*reader.units[1:], None]):
+            start = self._starts[unit.first - 1] if unit.start == unit.block else end
+            end = self._starts[unit.last]
+            if following and following.block == unit.block:
+                end = start + spaced_words(reader.said(unit.start, following.start)).count(" ")
+            yield start, end
+
+    def _cues(self, reader: UnitReader) -> Iterator[Cues]:
+        if not reader.units:
+            return
+        spans = list(self._word_spans(reader))
+        bounds = spans[0][0], spans[-1][1]
+        over = self.document.headings_over(reader.units[0].first)
+        headings = [self._words_of(section.line, section.line) for section in over] or [(0, 0)]
+        in_headings = [max(starmap(term.between, headings)) for term in self._present]
+        own_words = max(1, headings[-1][1] - headings[-1][0])
+        fit = min(1.0, sum(term.between(*headings[-1]) for term in self._present) / own_words)
+        length, rank = math.log(self.file.words + UNIT_WORDS), math.log(self._rank)
+        for unit, span in zip(reader.units, spans):
+            shares = self._shares_in(unit, span, bounds, in_headings)
+            yield Cues(*shares, fit, unit.kind in (CODE, PROPERTY), length, rank)
+
+    def _shares_in(
+        self, unit: Unit, span: tuple[int, int], bounds: tuple[int, int], in_headings: list[float]
+    ) -> tuple[float, float, float, float, float, float, float]:
+        """The first seven Cues."""
+        own = heaviest = near = above = named = telling = telling_near = 0.0
+        lead = self._words_of(unit.lead.first, unit.lead.last) if unit.lead else None
+        for term, over in zip(self._present, in_headings):
+            has = term.between(*span)
+            own += term.share * has
+            telling += term.telling * has
+            heaviest = max(heaviest, term.share * has)
+            if has < 1:
+                beside = max(has, term.near(*span, bounds))
+                over = max(has, over, term.between(*lead) if lead else 0)
+                near += term.share * (beside - has)
+                above += term.share * (over - has)
+                named += term.share * term.named * (1 - has)
+                telling_near += term.telling * (max(beside, over) - has)
+        return own, heaviest, near, above, named, telling, telling_near
+
+    # Quoting
+
+    def _sequel(self, unit: Unit) -> Iterator[Unit]:
+        """The start of the list or code that a unit announces."""
+        if not self.document.text[unit.start : unit.end].rstrip("*_").endswith((":", "：")):
+            return
+        following, size = self._following.get(unit), 0
+        while following and (not size or following.lead == unit):
+            size += following.size
+            if size > SEQUEL_CHARS and size > following.size:
+                return
+            yield following
+            following = self._following.get(following)
+
+    def _completed(self, units: Sequence[Unit]) -> list[Unit]:
+        """With what they need to be understood, and without small holes. Best first."""
+        needed = []
+        for unit in units:
+            needed += [unit, *filter(None, [unit.lead]), *self._sequel(unit)]
+        chosen = dict.fromkeys(needed)
+        for unit in needed:
+            between = self._following.get(unit)
+            if between and between.size <= BRIDGE_CHARS and self._following.get(between) in chosen:
+                chosen[between] = None
+        return list(chosen)
+
+    def excerpts(self, units: Sequence[Unit]) -> list[Excerpt]:
+        """Of some units, best first."""
+        order = {unit: place for place, unit in enumerate(self._completed(units))}
+        runs: list[list[Unit]] = []
+        for unit in sorted(order, key=attrgetter("start")):
+            if runs and self._following.get(runs[-1][-1]) == unit:
+                runs[-1].append(unit)
+            else:
+                runs.append([unit])
+        runs.sort(key=lambda run: min(map(order.__getitem__, run)))
+        return list(map(self.quoted, runs))
+
+    def quoted(self, run: Sequence[Unit]) -> Excerpt:
+        lines = []
+        for _, parts in groupby(run, attrgetter("block")):
+            lines += self._shown(list(parts))
+        following = self._following.get(run[-1])
+        if (
+            following
+            and run[-1].kind == following.kind == ITEM
+            and following.block != run[-1].block
+        ):
+            lines.append("…")  # lest a part of a list be taken for all of it
+        text = self.document.text[run[0].start : run[-1].end]
+        return self.excerpt(run[0].first, run[-1].last, text, lines)
+
+    def _shown(self, parts: Sequence[Unit]) -> list[str]:
+        """Some units of one block, as a reader sees them."""
+        first, last = parts[0], parts[-1]
+        text = self.document.text[first.start : last.end]
+        if first.kind == CODE:
+            margin = min(len(line) - len(line.lstrip("> \t")) for line in text.split("\n"))
+            return ["    " + line[margin:] for line in text.split("\n")]
+        if self.lines.is_typed:
+            text = plain_prose(self.lines.without_asides(first.start, last.end, keep_inline=True))
+        else:
+            text = " ".join(text.split())
+        following = self._following.get(last)
+        if following and following.block == last.block:
+            text += " …"
+        if first.start != first.block:
+            return ["… " + text]
+        is_nested = first.lead and first.lead.kind == ITEM
+        return ["  " + text if is_nested else text]
+
+    def excerpt(self, first: int, last: int, text: str, lines: Sequence[str]) -> Excerpt:
+        document, position = self.document, self.document.section_at(first)
+        headings = [section.heading for section in document.headings_over(first)]
+        if len(headings) > 1 and headings[0] == self.file.title:
+            del headings[0]
+        if not headings and document.sections[position].heading != INTRO:
+            headings = [document.sections[position].heading]  # a page, or a paragraph's first words
+        elif not headings and letters_of(self.file.title) != letters_of(stem_of(self.file.path)):
+            headings = [self.file.title]
+        place = " › ".join(one_line(plain_prose(heading), 60) for heading in headings)
+        line, end = document.source_line(first), document.source_line(last)
+        return Excerpt(line, end, place, text, lines, position)
+
+    def pointer(self, unit: Unit) -> Excerpt:
+        """A unit's place, with the least text that stands for it: its heading, if it has one."""
+        section = self.document.sections[self.document.section_at(unit.first)]
+        if not section.level:
+            return self.quoted([unit])
+        return self.excerpt(unit.first, unit.last, self.lines[section.line], ())
+
+    def around(self, unit: Unit, count: int) -> Excerpt:
+        """A unit's best line with whole lines around it, as far as they are not very long."""
+
+        def share_in(line: int) -> float:
+            words = self._words_of(line, line)
+            return sum(term.share * term.between(*words) for term in self._present)
+
+        def is_short(line: int) -> bool:
+            return 1 <= line <= len(self.lines) and len(self.lines[line]) <= LONGEST_LINE
+
+        first = last = focus = max(range(unit.first, unit.last + 1), key=share_in)
+        if not is_short(focus):
+            return self.quoted([unit])
+        while first > focus - count and is_short(first - 1):
+            first -= 1
+        while last < focus + count and is_short(last + 1):
+            last += 1
+        text = self.lines.between(first, last).rstrip("\n")
+        own = self.excerpt(focus, focus, text, text.split("\n"))
+        end = self.document.source_line(first + text.count("\n"))
+        return own._replace(line=self.document.source_line(first), end=end)
+
+    def whole_section(self, position: int) -> Excerpt:
+        first, last = self.document.section_lines(position)
+        start = max(self._text_lines(position)[0], min(self.lines.body, last))
+        units = self._reader(start, last).units if start <= last else []
+        lines = self.quoted(units).lines if units else ()
+        return self.excerpt(first, last, self.lines.between(first, last).rstrip(), lines)
+
+
+class Spending(Record):
+    """How much a reply reads out, when no budget is given."""
+
+    floor: float  # the chance for each character under which a unit is not worth reading
+    room: int  # characters, after which no further unit is added
+
+
+CONFIDENT = Spending(1e-5, 2600)
+DOUBTFUL = Spending(3e-5, 1100)  # a weak reply is mostly read to choose the next words
+DOUBTFUL_CHARS = 1700  # and it gets no further unit beyond this, as it is printed
+RETRIED = Spending(1e-5, 2800)  # with several phrasings there is no further step
+UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
+UNSTINTED_BREADTH = 8  # as for a budget of so many times the usual room
+
+
+class Gleaning:
+    """The units of all the results, in the order in which a reply takes them."""
+
+    def __init__(
+        self, ranking: Ranking, files: Sequence[File], limit: int | None, whole: int = WHOLE_CHARS
+    ) -> None:
+        """`limit` is the budget, if one is given."""
+        self.spending, breadth = CONFIDENT, 1.0
+        if limit is not None:
+            self.spending = UNSTINTED
+            breadth = max(1.0, limit / CONFIDENT.room) if limit else UNSTINTED_BREADTH
+        elif len(ranking.phrasings) > 1:
+            self.spending = RETRIED
+        elif ranking.is_weak:
+            self.spending = DOUBTFUL
+        self.excerpters: dict[File, Excerpter] = {}
+        self.best: dict[File, Unit] = {}
+        self._candidates: list[Candidate] = []
+        shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
+        for file in files:
+            rank = ranking.scores.get(file.id, 0) / top
+            self.excerpters[file] = Excerpter(ranking.corpus.index, file, shares, rank)
+            found = self.excerpters[file].candidates(breadth, whole)
+            self._candidates += found
+            if found:
+                self.best[file] = max(found, key=attrgetter("odds")).unit
+
+    def worthwhile(self) -> list[Candidate]:
+        """The likeliest first, whatever its length. A text is given once, however many have it."""
+        if not self._candidates:
+            return []
+        whole = sum(each.odds for each in self._candidates)
+
+        def worth(candidate: Candidate) -> float:
+            return candidate.odds / whole / (candidate.unit.size + UNIT_OVERHEAD)
+
+        likeliest = max(self._candidates, key=attrgetter("odds"))
+        chosen: dict[str, Candidate] = {}
+        spent = 0
+        for candidate in [likeliest, *sorted(self._candidates, key=worth, reverse=True)]:
+            if chosen and (worth(candidate) < self.spending.floor or spent > self.spending.room):
+                break
+            text = candidate.excerpter.document.text[candidate.unit.start : candidate.unit.end]
+            if chosen.setdefault(text, candidate) is candidate:
+                spent += candidate.unit.size + UNIT_OVERHEAD
+        return list(chosen.values())
+
+
+def excerpts_by_file(chosen: Iterable[Candidate]) -> dict[File, list[Excerpt]]:
+    units = defaultdict(list)
+    for candidate in chosen:
+        units[candidate.excerpter].append(candidate.unit)
+    return {excerpter.file: excerpter.excerpts(own) for excerpter, own in units.items()}
 
 
 def cut_around(line: str, column: int, width: int) -> str:
     start = max(0, min(column - width // 3, len(line) - width))
     return line[start : start + width]
-
-
-def excerpt_shares(scores: Sequence[float], total: float) -> list[int]:
-    """Divide characters among results by how likely each is to be the one that is wanted."""
-    odds = [(score / scores[0]) ** SHARE_POWER for score in scores]
-    spare = max(0.0, total - MIN_EXCERPT_CHARS * len(scores)) / (sum(odds) or 1)
-    return [min(MAX_EXCERPT_CHARS, MIN_EXCERPT_CHARS + int(spare * share)) for share in odds]
-
-
-class Excerpter:
-    """Picks the parts of a document that best show why it was found."""
-
-    def __init__(self, index: Index, file: File, ranking: Ranking) -> None:
-        self.document, line_words = index.load(file)
-        self.lines = self.document.text.split("\n")
-        self.starts = [0, *accumulate(line_words)]  # the offset of each line's first word
-        self.section_lines = [section.line for section in self.document.sections]
-        self.section_lines.append(len(self.lines) + 1)
-        self.body_line = self.document.text.count("\n", 0, frontmatter_end(self.document.text)) + 1
-        terms = unique(term for phrasing in ranking.phrasings for term in phrasing.terms)
-        found = [(term.weight, term.places(file.id)) for term in terms]
-        # A term that is all over this document says little about where to look in it.
-        self.terms = [(weight / len(at) ** LOCAL_RARITY, at) for weight, at in found if at]
-
-    def _spots(self, count: int) -> list[int]:
-        """The offsets around which most of the query is found; without any, the body's start."""
-        scores: dict[int, float] = defaultdict(float)
-        centres: dict[int, int] = {}
-        for weight, places in sorted(self.terms, key=itemgetter(0), reverse=True):
-            best: dict[int, float] = {}
-            for at, closeness in places:
-                for window in at // NEARBY_WORDS, at // NEARBY_WORDS - 1:
-                    centres.setdefault(window, at)
-                    best[window] = max(closeness, best.get(window, 0.0))
-            for window, closeness in best.items():
-                scores[window] += weight * closeness
-        windows = sorted(scores, key=lambda window: (-scores[window], window))
-        spots = unique(centres[window] for window in windows)[:count]
-        return spots or [self.starts[self.body_line - 1]]
-
-    def _pieces(self, line: int) -> Iterator[Piece]:
-        text, word = self.lines[line - 1], self.starts[line - 1]
-        if len(text) > EXCERPT_LINE_CHARS:
-            for sentence in pattern(SENTENCE).finditer(text):
-                first, word = word, word + spaced_words(sentence[0]).count(" ")
-                yield Piece(line, *sentence.span(), first, word)
-        elif text.strip():
-            yield Piece(line, 0, len(text), word, self.starts[line])
-
-    def _candidates(self, chars: int) -> list[Piece]:
-        """The pieces around the best spots, in order. More room is worth a wider look."""
-        spots = sorted(self._spots(2 + chars // 100))
-        reach = min(2 * NEARBY_WORDS, 10 + chars // 12)
-        lines: set[int] = set()
-        for at in spots:
-            first, last = (bisect_right(self.starts, max(0, at + d)) for d in (-reach, reach))
-            lines.update(range(first, min(last, len(self.lines), first + 4 * reach) + 1))
-        return [
-            piece
-            for piece in chain.from_iterable(map(self._pieces, sorted(lines)))
-            if bisect_left(spots, piece.first_word - reach)
-            < bisect_right(spots, piece.end_word + reach)
-        ]
-
-    def _score(self, piece: Piece) -> tuple[float, bool]:
-        """A piece's worth, and whether a term is in the piece itself."""
-        line, _, _, first, end = piece
-        position = bisect_right(self.section_lines, line)
-        section = self.document.sections[position - 1]
-        section_start = self.starts[section.line - 1]
-        section_end = self.starts[self.section_lines[position] - 1]
-        heading_end = self.starts[section.line] if section.level else section_start
-        score, has_term = 0.0, False
-        for weight, places in self.terms:
-            best, at = 0.0, bisect_left(places, (first,))
-            for offset, closeness in places[max(0, at - 1) : at + 3]:
-                if first <= offset < end:
-                    best, has_term = max(best, closeness), True
-                elif section_start <= offset < section_end:
-                    distance = first - offset if offset < first else offset - end
-                    best = max(best, closeness * NEARBY_WORTH * 0.5 ** (distance / NEARBY_WORDS))
-                if offset >= end:
-                    break
-            if best < HEADING_WORTH:
-                at = bisect_left(places, (section_start,))
-                if at < len(places) and places[at][0] < heading_end:
-                    best = max(best, HEADING_WORTH * places[at][1])
-            score += weight * best
-        if first < heading_end or line < self.body_line:  # the result names its heading anyway
-            score *= 0.6
-        return score, has_term
-
-    def blocks(self, chars: int, context: int) -> list[Block]:
-        """Verbatim blocks of about `chars` in all, best first.
-
-        The best piece comes with as much of some lines of context as fits.
-        """
-        scores = {piece: self._score(piece) for piece in self._candidates(chars)}
-        ranked = sorted(scores, key=lambda piece: -scores[piece][0])
-        if not ranked:
-            return []
-        best = next((piece for piece in ranked if scores[piece][1]), ranked[0])
-        around = [piece for piece in ranked if context and abs(piece.line - best.line) <= context]
-        floor = FAINT_SHARE * scores[best][0]
-        chosen: list[Piece] = []
-        for piece in unique([best, *around, *(p for p in ranked if scores[p][0] > floor)]):
-            size = piece.end - piece.start + 2
-            if size <= chars or not chosen:
-                chosen.append(piece)
-                chars -= size
-        order = {piece: place for place, piece in enumerate(chosen)}
-        groups = [(min(group, key=order.__getitem__), group) for group in self._grouped(chosen)]
-        groups.sort(key=lambda entry: order[entry[0]])
-        return [self._block(group[0], group[-1], focus) for focus, group in groups]
-
-    def with_lines(self, block: Block, count: int) -> Block:
-        """A one-piece block with whole lines around it, as far as they are not long."""
-        first = last = block.focus
-        while (
-            first > max(1, block.focus - count) and len(self.lines[first - 2]) <= MAX_EXCERPT_CHARS
-        ):
-            first -= 1
-        while (
-            last < min(len(self.lines), block.focus + count)
-            and len(self.lines[last]) <= MAX_EXCERPT_CHARS
-        ):
-            last += 1
-        if not count or len(self.lines[block.focus - 1]) > MAX_EXCERPT_CHARS:
-            return block
-        return Block(first, last, block.focus, "\n".join(self.lines[first - 1 : last]).rstrip("\n"))
-
-    def _grouped(self, pieces: Iterable[Piece]) -> list[list[Piece]]:
-        """Pieces in runs that have nothing but white space between them."""
-        groups: list[list[Piece]] = []
-        for piece in sorted(pieces):
-            if groups and self._follows(groups[-1][-1], piece):
-                groups[-1].append(piece)
-            else:
-                groups.append([piece])
-        return groups
-
-    def _follows(self, before: Piece, piece: Piece) -> bool:
-        if piece.line == before.line:
-            return piece.start == before.end
-        if (
-            piece.start
-            or before.end < len(self.lines[before.line - 1])
-            or piece.line > before.line + 3
-        ):
-            return False
-        return not "".join(self.lines[before.line : piece.line - 1]).strip()
-
-    def _block(self, first: Piece, last: Piece, focus: Piece) -> Block:
-        lines = self.lines[first.line - 1 : last.line]
-        lines[-1] = lines[-1][: last.end]
-        lines[0] = lines[0][first.start :]
-        return Block(first.line, last.line, focus.line, "\n".join(lines))
 
 
 # ---- Saved notes ---------------------------------------------------------------------------------
@@ -7845,7 +8736,8 @@ def _phrasing_notes(
     for entry, fields in memory.index.entries_by_id(best).items():
         note = memory.note_from(NoteEntry(fields))
         sources = {file.id for file in filter(None, map(memory.index.file, note.sources))}
-        if phrasing.query.filters and sources.isdisjoint(phrasing.allowed or ()):
+        is_filtered = phrasing.query.filters or phrasing.query.where is not None
+        if is_filtered and sources.isdisjoint(phrasing.allowed or ()):
             continue
         subjects = sum(_is_subject(term, entry, note, sources) for term in terms)
         score = shares[entry] + SUBJECT_BONUS * min(MOST_SUBJECTS, subjects - 1)
@@ -7887,13 +8779,32 @@ def found_notes(memory: Memory, ranking: Ranking) -> tuple[list[FoundNote], list
 # ---- The reply -----------------------------------------------------------------------------------
 
 
+# How many results there are without -n. Any of the most that is quoted is given too.
+FEWEST_RESULTS = 3  # of a weak reply
+USUAL_RESULTS, MOST_RESULTS = 4, 8  # those between, if they are as good as tied
+TIED_SHARE = 0.9  # of the best score
+NEARBY_RESULTS, NEARBY_NAMES = 15, 5  # for a weak reply, so many names are taken from so many files
+
+
 class Display(Record):
-    results: int = 8
+    results: int | None = None
     context: int | None = None
     full: bool = False
     compact: bool = False
     explain: bool = False
-    is_unbounded: bool = False  # as asked for by a budget of 0
+    limit: int | None = None  # the budget, if one is given
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every result gets the same, rather than by its chance."""
+        return self.full or self.compact or self.context is not None
+
+
+class Marks(Record):
+    """What a terminal colours."""
+
+    paths: Sequence[str]  # where they begin a line
+    matches: re.Pattern[str] | Collection[str]  # a pattern, or indexed words
 
 
 class Hit(Record):
@@ -7903,6 +8814,9 @@ class Hit(Record):
     score: float
     matched: list[str]  # verbatim blocks, best first
     matched_lines: list[int]
+    date: str  # its own, or else its file's
+    shown: Shown
+    status: str | None = None  # if it says that it is not current
     page: int | None = None
     content: str | None = None  # the whole section
     omitted_chars: int | None = None  # of that
@@ -7910,6 +8824,13 @@ class Hit(Record):
     sources: str | None = None  # how many of the fused rankings have it near their top: `2/3`
     partial: str | None = None  # how many of the keywords it has, if not all: `1/2`
     cosine: float | None = None
+
+
+class Shown(Record):
+    """A result as text has it."""
+
+    best: Excerpt  # which its first line points at
+    excerpts: Sequence[Excerpt]  # none, if that line is all that it gets
 
 
 class KeywordCount(Record):
@@ -7935,55 +8856,147 @@ class Found(Record):
     notes: list[FoundNote]
     hybrid: bool
     results: list[Hit]
+    marks: Marks
     stale_notes: list[StaleNote] | None = None
+    nearby: list[str] | None = None  # titles and headings to rewrite a weak query with
     fused: bool | None = None
     queries: list[Asked] | None = None
     omitted: int | None = None
 
 
-def _shown_blocks(excerpter: Excerpter, display: Display, place: int, chars: int) -> list[Block]:
-    if display.compact or display.context is not None:
-        context = 0 if display.compact else display.context or 0
-        return [excerpter.with_lines(block, context) for block in excerpter.blocks(0, 0)]
-    if display.full:
-        return excerpter.blocks(min(chars, EXCERPT_LINE_CHARS), 0)
-    return excerpter.blocks(chars, CONTEXT_LINES if place < CONTEXT_RESULTS else 0)
+def date_and_status(index: Index, file: File) -> tuple[str, str | None]:
+    properties, stamp = index.load(file).document.properties, index.stamp(file.path)
+    date = date_of(properties) or local_time(stamp.mtime if stamp else 0)[:10]
+    return date, status_of(properties) or None
 
 
-def _hit(ranking: Ranking, file: File, display: Display, place: int, chars: int) -> Hit:
-    index = ranking.corpus.index
-    excerpter = Excerpter(index, file, ranking)
-    document, has_words = excerpter.document, any(p.query.keywords for p in ranking.phrasings)
-    blocks = _shown_blocks(excerpter, display, place, chars) if has_words else []
-    position = document.section_at(blocks[0].focus if blocks else 1)
-    first, last = document.section_lines(position)
-    hit = Hit(
-        path=file.path,
-        line=document.source_line(first),
-        heading=document.sections[position].heading,
-        score=round(ranking.scores[file.id], 3) if has_words else 1,
-        matched=[block.text for block in blocks],
-        matched_lines=[document.source_line(block.first) for block in blocks],
+def marks_of(ranking: Ranking, files: Iterable[File]) -> Marks:
+    words: set[str] = set()
+    for term in term_shares(ranking.phrasings):
+        words.update(word for word, closeness in term.family.items() if closeness >= SAME_ROOT)
+    return Marks([file.path for file in files], words)
+
+
+def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
+    """The vault's own words for what a query may mean, besides those that the reply shows."""
+    index, shares = ranking.corpus.index, term_shares(ranking.phrasings)
+    worth = {word: shares[term] * near for term in shares for word, near in term.family.items()}
+    scores: dict[str, float] = {}
+    for file, names in index.names_in(ranking.corpus.best(ranking.scores, NEARBY_RESULTS)).items():
+        for name in names:
+            share = sum(worth.get(word, 0) for word in set(words_of(name)))
+            if share and len(name) < 60:
+                scores[name] = max(scores.get(name, 0), share * ranking.scores[file])
+    if not scores:  # then names that at least begin as its words do
+        words = [keyword.text for each in ranking.phrasings for keyword in each.query.keywords]
+        for word in filter(is_telling, words[:MAX_QUERY_TERMS]):
+            stems = map(stem_of, index.paths_starting(caseless(word)[:3]))
+            scores.update(dict.fromkeys(closest(word, stems, 2), 0.0))
+    new = [name for name in scores if not any(name in text for text in shown)]
+    best = sorted(new, key=lambda name: (-scores[name], name))
+    return unique(map(plain_prose, best[:NEARBY_NAMES]))
+
+
+class Results:
+    """Makes the results of a search, for any choice of units."""
+
+    def __init__(self, ranking: Ranking, display: Display, cosines: dict[str, float]) -> None:
+        self._ranking, self._display, self._cosines = ranking, display, cosines
+        self._has_words = any(each.query.keywords for each in ranking.phrasings)
+        files = ranking.best(MOST_RESULTS if display.results is None else display.results)
+        whole = 0 if display.is_even else WHOLE_CHARS
+        self._gleaning = Gleaning(ranking, files, None if display.is_even else display.limit, whole)
+        self.chosen = self._gleaning.worthwhile() if self._has_words and not display.is_even else []
+        self.spending = self._gleaning.spending
+        self.files = files if display.results is not None else self._usual(files)
+        self._hits = {file: self._hit(file) for file in self.files}
+
+    def _usual(self, files: Sequence[File]) -> list[File]:
+        if self._display.is_even or not files:
+            return list(files)
+        scores, quoted = self._ranking.scores, {each.excerpter.file for each in self.chosen}
+        tied = [file for file in files if scores[file.id] >= TIED_SHARE * scores[files[0].id]]
+        wanted = quoted.union(files[:FEWEST_RESULTS])
+        if not self._ranking.is_weak:
+            wanted.update(files[:USUAL_RESULTS], tied)
+        return [file for file in files if file in wanted]
+
+    def _best_of(self, file: File) -> Excerpt:
+        excerpter, unit = self._gleaning.excerpters[file], self._gleaning.best.get(file)
+        if file.format.is_image and not excerpter.has_terms:  # found by its name or alt texts
+            labels = list(filter(None, self._ranking.corpus.index.labels(file.id)))[:1]
+            return Excerpt(1, 1, "", "".join(labels), labels, 0)
+        if not unit or not self._has_words:
+            return excerpter.excerpt(1, 1, "", ())
+        if self._display.context is not None and not self._display.compact:
+            return excerpter.around(unit, self._display.context)
+        if self._display.is_even:
+            return excerpter.quoted([unit])
+        return excerpter.pointer(unit)
+
+    def _hit(self, file: File) -> Hit:
+        """With its best unit, which text shows only if every result gets the same."""
+        ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
+        best, document = self._best_of(file), excerpter.document
+        section, (first, last) = (
+            document.sections[best.section],
+            document.section_lines(best.section),
+        )
+        date, status = date_and_status(ranking.corpus.index, file)
+        line = document.source_line(first)
+        hit = Hit(
+            path=file.path,
+            line=line,
+            heading=section.heading,
+            score=round(ranking.scores[file.id], 3) if self._has_words else 1,
+            matched=[best.text] if best.text else [],
+            matched_lines=[best.line if best.lines else line] if best.text else [],
+            date=date,
+            shown=Shown(best, [best] if self._display.is_even or file.format.is_image else ()),
+            status=status,
+            page=section.page if file.format.has_pages and section.page else None,
+        )
+        if self._display.full:
+            hit = hit._replace(content=excerpter.lines.between(first, last).rstrip())
+        return self._with_reasons(hit, file)
+
+    def _with_reasons(self, hit: Hit, file: File) -> Hit:
+        phrasings = self._ranking.phrasings
+        if self._display.explain:
+            hit = hit._replace(explain=[each.explanation(file.id) for each in phrasings])
+        if file.path in self._cosines:
+            hit = hit._replace(cosine=rounded_cosine(self._cosines[file.path]))
+        if len(phrasings) > 1:
+            count = max(1, sum(file.id in top for top in self._tops))
+            return hit._replace(sources=f"{count}/{len(self._tops)}")
+        found, keywords = phrasings[0].coverage(file.id)
+        return hit._replace(partial=f"{found}/{keywords}") if found < keywords else hit
+
+    @cached_property
+    def _tops(self) -> list[list[int]]:
+        return [self._ranking.corpus.best(part, RERANKED // 2) for part in self._ranking.parts]
+
+    def hits(self, results: int, units: int) -> list[Hit]:
+        """So many of the first results, and of the chosen units."""
+        quoted, hits = excerpts_by_file(self.chosen[:units]), []
+        for file in self.files[:results]:
+            hit = self._hits[file]
+            if file in quoted:
+                hit = _with_excerpts(hit, self._gleaning.excerpters[file].document, quoted[file])
+            hits.append(hit)
+        return hits
+
+
+def _with_excerpts(hit: Hit, document: Document, excerpts: Sequence[Excerpt]) -> Hit:
+    section = document.sections[excerpts[0].section]
+    return hit._replace(
+        line=document.source_line(section.line),
+        heading=section.heading,
+        page=hit.page and section.page,
+        matched=[excerpt.text for excerpt in excerpts],
+        matched_lines=[excerpt.line for excerpt in excerpts],
+        shown=Shown(excerpts[0], excerpts),
     )
-    if file.format.is_image and not excerpter.terms:  # it was found by its name or alt texts
-        labels = [label for label in index.labels(file.id) if label][: 1 if display.compact else 3]
-        hit = hit._replace(matched=labels, matched_lines=[1] * len(labels))
-    if file.format.has_pages:
-        hit = hit._replace(page=document.sections[position].page or None)
-    if display.full:
-        hit = hit._replace(content="\n".join(excerpter.lines[first - 1 : last]).rstrip())
-    if display.explain:
-        hit = hit._replace(explain=[each.explanation(file.id) for each in ranking.phrasings])
-    return hit
-
-
-def _with_agreement(hit: Hit, file: File, ranking: Ranking) -> Hit:
-    """Add how much of the query, or how many of its phrasings, a result answers to."""
-    if len(ranking.phrasings) > 1:
-        tops = [ranking.corpus.best(part, RERANKED // 2) for part in ranking.parts]
-        return hit._replace(sources=f"{max(1, sum(file.id in top for top in tops))}/{len(tops)}")
-    found, keywords = ranking.phrasings[0].coverage(file.id)
-    return hit._replace(partial=f"{found}/{keywords}") if found < keywords else hit
 
 
 def _asked(phrasing: Phrasing) -> Asked:
@@ -7994,10 +9007,10 @@ def _asked(phrasing: Phrasing) -> Asked:
     return Asked(phrasing.query.text, phrasing.is_partial, phrasing.is_weak, terms)
 
 
-def _without_results(memory: Memory, ranking: Ranking, is_hybrid: bool) -> Found:
+def _without_results(memory: Memory, ranking: Ranking, marks: Marks, is_hybrid: bool) -> Found:
     asked = list(map(_asked, ranking.phrasings))
     notes, stale = found_notes(memory, ranking)
-    found = Found(*asked[0], notes, is_hybrid, results=[], stale_notes=stale or None)
+    found = Found(*asked[0], notes, is_hybrid, [], marks, stale_notes=stale or None)
     if len(asked) == 1:
         return found
     return found._replace(
@@ -8009,34 +9022,67 @@ def _without_results(memory: Memory, ranking: Ranking, is_hybrid: bool) -> Found
     )
 
 
+def _cut_content(hit: Hit, chars: int) -> Hit:
+    if not hit.content or len(hit.content) <= chars:
+        return hit
+    return hit._replace(content=hit.content[:chars], omitted_chars=len(hit.content) - chars)
+
+
+def _bare(hit: Hit) -> Hit:
+    shown = Shown(hit.shown.best, ())
+    return _cut_content(hit, 0)._replace(matched=[], matched_lines=[], shown=shown)
+
+
+def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
+    """So many results, with as many of the chosen units as fit."""
+
+    def reply(units: int) -> Found:
+        omitted = len(results.files) - count
+        return found._replace(results=results.hits(count, units), omitted=omitted or None)
+
+    return budget.fullest(reply, 1, max(1, len(results.chosen)))
+
+
+def _within(found: Found, results: Results, budget: Budget) -> Found:
+    """The best result with its first unit, then the other results, then more of their text."""
+
+    def reply(hits: list[Hit]) -> Found:
+        return found._replace(results=hits, omitted=len(results.files) - len(hits) or None)
+
+    def cut_to(chars: int, count: int) -> Found:
+        return reply([_cut_content(hit, chars) for hit in results.hits(count, 1)])
+
+    count = len(results.files)
+    if budget.limit:
+        count = len(budget.fullest(lambda count: cut_to(WHOLE_CHARS, count), 0, count).results)
+    if not count:  # rather than nothing, say where the best one is
+        bare = [_bare(hit) for hit in results.hits(1, 0)]
+        return budget.fullest(lambda count: reply(bare[:count]), 0, 1)
+    if results.chosen or not budget.limit:
+        return _with_units(found, results, count, budget)
+    return budget.fullest(lambda chars: cut_to(chars, count), WHOLE_CHARS, budget.limit)
+
+
 def search(
     memory: Memory,
     texts: Sequence[str],
+    where: Sequence[str],
+    vector: Sequence[float] | None,
     display: Display,
     budget: Budget,
-    vector: Sequence[float] | None = None,
 ) -> Found:
     cosines = cosines_with(memory, vector) if vector else {}
-    ranking = rank(memory.index, texts, cosines)
-    found, files = _without_results(memory, ranking, bool(cosines)), ranking.best(display.results)
-
-    def with_excerpts(total: int) -> Found:
-        shown = files[: math.ceil(total / (EXCERPT_LINE_CHARS // 2))]
-        shares = excerpt_shares([ranking.scores[file.id] for file in shown], total)
-        hits = []
-        for place, (file, chars) in enumerate(zip(shown, shares)):
-            hit = _with_agreement(_hit(ranking, file, display, place, chars), file, ranking)
-            if budget.limit and hit.content and len(hit.content) > chars:
-                hit = hit._replace(
-                    content=hit.content[:chars], omitted_chars=len(hit.content) - chars
-                )
-            if file.path in cosines:
-                hit = hit._replace(cosine=rounded_cosine(cosines[file.path]))
-            hits.append(hit)
-        return found._replace(results=hits, omitted=len(files) - len(hits) or None)
-
-    each = MAX_EXCERPT_CHARS if display.is_unbounded else EXCERPT_CHARS
-    return budget.fullest(with_excerpts, 0, budget.limit or max(3, len(files)) * each)
+    ranking = rank(memory.index, texts, where, cosines)
+    results = Results(ranking, display, cosines)
+    found = _without_results(memory, ranking, marks_of(ranking, results.files), bool(cosines))
+    if found.weak:
+        shown = [f"{hit.path} {hit.shown.best.place}" for hit in results.hits(MOST_RESULTS, 0)]
+        found = found._replace(nearby=nearby_names(ranking, shown) or None)
+    if results.spending is DOUBTFUL and results.chosen:
+        return _with_units(
+            found, results, len(results.files), budget._replace(limit=DOUBTFUL_CHARS)
+        )
+    return _within(found, results, budget)
 
 
 # ==================================================================================================
@@ -8057,6 +9103,7 @@ class Backlink(Record):
     source: str
     kind: str
     line: int
+    text: str  # of that line, as a reader sees it
 
 
 class Inferred(Record):
@@ -8094,6 +9141,23 @@ class Route(Record):
     chain: list[Hop]
 
 
+BACKLINK_CHARS = 140
+
+
+def _line_of(index: Index, link: Reference) -> str:
+    """The line that a link stands in; of a long one, the part around the link."""
+    file = index.file(link.source)
+    document = index.document(file) if file else Document()
+    number = document.text_line(link.line)
+    line = "".join(document.text.split("\n", number)[number - 1 : number])
+    column = max(0, line.find(posixpath.basename(link.target)))
+    if file and file.format.is_typed:
+        start = line.rfind("[", 0, column + 1)
+        column, line = len(plain_prose(line[: max(0, start)])), plain_prose(line)
+    shown = cut_around(line, column, BACKLINK_CHARS)
+    return ("" if line.startswith(shown) else "…") + shown + ("" if line.endswith(shown) else "…")
+
+
 def links_of(memory: Memory, file: File) -> Links:
     """Of the links of one kind between two files, the first. Those within a file are left out."""
     outlinks: dict[tuple[str, str], Outlink] = {}
@@ -8103,9 +9167,9 @@ def links_of(memory: Memory, file: File) -> Links:
             outlinks.setdefault((outlink.target, link.kind), outlink)
     backlinks: dict[tuple[str, str], Backlink] = {}
     for link in memory.index.links_to(file):
-        if link.target:
-            backlink = Backlink(link.source, link.kind, link.line)
-            backlinks.setdefault((link.source, link.kind), backlink)
+        if link.target and (link.source, link.kind) not in backlinks:
+            text = _line_of(memory.index, link)
+            backlinks[link.source, link.kind] = Backlink(link.source, link.kind, link.line, text)
     inferred = []
     for edge in memory.fresh_edges():
         if file.path in (edge.src, edge.dst):
@@ -8615,15 +9679,20 @@ CHECKS = {
 }
 
 
-def lint(memory: Memory, chosen: Sequence[str], skipped: Sequence[str]) -> LintReport:
+def lint(
+    memory: Memory, chosen: Sequence[str], skipped: Sequence[str], where: Sequence[str]
+) -> LintReport:
     for rule in (*chosen, *skipped):
         if rule not in CHECKS:
             raise WikimapError(f"no rule {rule}; the rules are {', '.join(CHECKS)}", USAGE)
-    inspection, findings = Inspection(memory), []
+    inspection, allowed, findings = Inspection(memory), files_where(memory.index, where), []
     for rule, (severity, find) in CHECKS.items():
         if rule in (chosen or CHECKS) and rule not in skipped:
             found = sorted(find(inspection))
             findings += [each._replace(rule=rule, severity=severity) for each in found]
+    if allowed is not None:
+        paths = set(memory.index.paths(allowed).values())
+        findings = [finding for finding in findings if finding.path in paths]
     counts = Counter(finding.rule for finding in findings)
     return LintReport(findings, counts, sum(each.severity == "warning" for each in findings))
 
@@ -9073,7 +10142,7 @@ class Ingest:
 
 def ingest_queue(memory: Memory, folder: str) -> IngestQueue:
     if folder and not os.path.isdir(memory.vault.on_disk(folder)):
-        raise WikimapError(f"{folder} is not a folder of the vault; see `wikimap map --print`")
+        raise WikimapError(unknown_folder(memory.index, folder))
     return Ingest(memory).queue(folder or None)
 
 
@@ -9698,6 +10767,11 @@ class Selection(Record):
     skipped: int = 0  # characters of the first, which have been read already
 
 
+class PageStart(Record):
+    page: int
+    line: int
+
+
 class Passage(Record):
     path: str
     heading: str
@@ -9707,6 +10781,7 @@ class Passage(Record):
     omitted_chars: int
     next: str | None  # the address of the rest
     problem: str
+    pages: list[PageStart] | None = None  # those that start in the text
 
 
 class Passages(Record):
@@ -9727,21 +10802,6 @@ def outline(index: Index, file: File, count: int) -> Outline:
         headings.append(Heading(section.heading, section.level, line, end, chars))
     omitted = len(sections) - len(headings)
     return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
-
-
-# `:10`, `:10-40` or `:10-`, and perhaps `+500`: without so many characters at the start.
-LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
-
-
-def _split_address(finder: Finder, address: str) -> tuple[File, str]:
-    """The document and what follows it. A file's own name may hold `#` or `:`."""
-    cuts = [match.start() for match in pattern(f"#|{LINE_RANGE}").finditer(address)]
-    shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
-    for cut in reversed(longer):
-        found = finder.candidates(address[:cut])
-        if len(found) == 1:
-            return found[0], address[cut:]
-    return finder.file(address[:shortest]), address[shortest:]
 
 
 def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Selection:
@@ -9769,17 +10829,33 @@ def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
     raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
 
 
+def _page_lines(file: File, document: Document, first: int, last: int) -> tuple[int, int]:
+    positions = [at for at, each in enumerate(document.sections) if first <= each.page <= last]
+    if not positions or not first:
+        pages = max(section.page for section in document.sections)
+        ending = f"its last page with text is {pages}" if pages else "it has no pages"
+        raise WikimapError(f"{file.path} has no text on pages {first}-{last}; {ending}")
+    return document.section_lines(positions[0])[0], document.section_lines(positions[-1])[1]
+
+
 def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, int]:
+    pages = pattern(r"(?:page|slide)=(\d{1,9})-(\d{1,9})").fullmatch(anchor)
+    if pages:
+        return _page_lines(file, document, int(pages[1]), int(pages[2]))
     position = find_heading(document, anchor)
-    if position is None:
-        nearest = closest(anchor, (section.heading for section in document.sections), 5)
-        raise WikimapError(f"{file.path} has no heading “{anchor}”; nearest: {'; '.join(nearest)}")
-    return document.section_lines(position, nested=True)
+    if position is not None:
+        return document.section_lines(position, nested=True)
+    headings, start = [section.heading for section in document.sections], letters_of(anchor)
+    begun = [at for at, heading in enumerate(headings) if letters_of(heading).startswith(start)]
+    if len(begun) == 1 and start and "=" not in anchor:
+        return document.section_lines(begun[0], nested=True)
+    nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
+    raise WikimapError(f"{file.path} has no heading “{anchor}”; nearest: {'; '.join(nearest)}")
 
 
 def select(finder: Finder, address: str) -> Selection:
     """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
-    file, part = _split_address(finder, address)
+    file, part = finder.address(address, may_be_begun=True)
     document = finder.index.load(file).document
     numbers = pattern(LINE_RANGE).match(part)
     if numbers:
@@ -9812,11 +10888,16 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
         else:
             text = whole[:chars]
             rest = _address_from(selection, first, skipped + chars)
+    last = first + text.count("\n")
+    pages = [
+        PageStart(x.page, x.line) for x in document.sections if x.page and first <= x.line <= last
+    ]
     return Passage(
+        pages=pages or None,
         path=file.path,
         heading=document.sections[document.section_at(first)].heading,
         line=document.source_line(first),
-        end=document.source_line(first + text.count("\n")),
+        end=document.source_line(last),
         text=text,
         omitted_chars=len(whole) - len(text),
         next=rest,
@@ -9839,66 +10920,6 @@ def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> P
 
 # ---- Queries by property -------------------------------------------------------------------------
 
-# `status:draft`, `review date <= 2026-03-01`, `title:"a, b"` or a bare `due`: a key, and perhaps an
-# operator and a value. That runs to a comma, or to where another key and its operator start.
-CONDITION = (
-    r"[\s,]*([^:=<>!,\s][^:=<>!,]*)(?:(?=,|\Z)|(>=|<=|!=|[:=<>])\s*(?![\s=<>])"
-    r'((?:"[^"]*"|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
-)
-DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"  # 2026-3-1T9:30Z
-NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
-COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
-
-
-def comparable(value: str) -> tuple[str, Any]:
-    """A value as what it is: a date, a number or text."""
-    date = pattern(DATE).fullmatch(value)
-    if date:
-        return "date", tuple(int(part) for part in date.groups() if part)
-    if pattern(NUMBER).fullmatch(value):
-        return "number", float(value)
-    link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
-    return "text", fold(link[1] if link else value)
-
-
-class Condition(Record):
-    key: str
-    operator: str  # empty: the key need only have a value
-    value: str
-
-    def holds(self, values: Sequence[str]) -> bool:
-        if self.operator == "!=":
-            return not self._replace(operator=":").holds(values)
-        return any(map(self._matches, values))
-
-    def _matches(self, value: str) -> bool:
-        if not self.operator:
-            return True
-        if self.operator == ":" and self.key in ("title", "path"):
-            return fold(self.value) in fold(value)
-        if self.operator in (":", "=") and self.key in ("tag", "tags"):  # `ops` covers `ops/db`
-            return is_under(fold(value), fold(self.value).lstrip("#") or "#")
-        (kind, have), (wanted_kind, wanted) = comparable(value), comparable(self.value)
-        if kind != wanted_kind:
-            return False
-        if kind == "date":  # a time of day counts only if both give one
-            have, wanted = have[: len(wanted)], wanted[: len(have)]
-        return bool(COMPARISONS[self.operator](have, wanted))
-
-
-def parse_conditions(text: str) -> list[Condition]:
-    """Conditions are parted by commas, or by a space where the next one plainly starts."""
-    conditions, at = [], 0
-    while text[at:].strip(", \t\n"):
-        match = pattern(CONDITION).match(text, at)
-        if not match:
-            rest = text[at:].strip(", ")
-            raise WikimapError(f"cannot read the condition “{rest}”; write one like score>5")
-        key, operator, value = (part.strip().strip('"') for part in match.groups(""))
-        conditions.append(Condition(caseless(key), operator, value))
-        at = match.end()
-    return conditions
-
 
 class Row(Record):
     path: str
@@ -9910,36 +10931,57 @@ class Table(Record):
     total: int
     results: list[Row]
     omitted: int = 0
+    unknown: tuple[str, ...] | None = None  # what was asked for, but is in no document
 
 
-def _rows_where(index: Index, conditions: Sequence[Condition]) -> Iterator[Row]:
-    properties, aliases = index.properties(), index.aliases()
-    for file in index.files():
-        tags = file.tags.split("\n") if file.tags else []
-        own = {"path": [file.path], "title": [file.title], "tag": tags, "tags": tags}
-        values = {**properties.get(file.id, {}), **own}
-        searched = {**values, "title": [file.title, *aliases.get(file.id, ())]}
-        if not file.format.is_image and all(c.holds(searched.get(c.key, ())) for c in conditions):
-            yield Row(file.path, file.title, values)
+class ValueCount(Record):
+    value: str
+    documents: int
+
+
+class Tally(Record):
+    key: str
+    total: int  # of the documents that were counted
+    counts: list[ValueCount]
+    omitted: int = 0
+    unknown: tuple[str, ...] | None = None
 
 
 def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> Table:
     """The documents whose properties meet every condition. `-key` sorts downwards."""
-    conditions, key = parse_conditions(text), caseless(order.lstrip("-"))
-    rows = list(_rows_where(index, conditions))
+    catalogue, conditions = Catalogue(index), parse_conditions(text)
+    key, shown = caseless(order.lstrip("-")), unique(map(caseless, fields))
+    unknown = catalogue.unknown(conditions, filter(None, [key, *shown]))
+    rows = [Row(f.path, f.title, catalogue.fields[f]) for f in catalogue.where(conditions)]
     ordered = [row for row in rows if row.properties.get(key)]
     ordered.sort(key=lambda row: comparable(row.properties[key][0]), reverse=order.startswith("-"))
     ordered += [row for row in rows if not row.properties.get(key)]
-    shown = unique(map(caseless, fields))
     if not shown:  # then what was asked about
         asked = unique([*(condition.key for condition in conditions), key])
         shown = [name for name in asked if name not in ("", "path", "title")]
-    return Table(len(rows), [_with_only(row, shown) for row in ordered])
+    results = [_with_only(row, shown) for row in ordered]
+    return Table(len(rows), results, unknown=tuple(unknown) or None)
 
 
 def _with_only(row: Row, keys: Iterable[str]) -> Row:
     values = row.properties
     return row._replace(properties={key: values[key] for key in keys if values.get(key)})
+
+
+def count_values(index: Index, text: str, key: str) -> Tally:
+    """A property's values, commonest first. Those that a filter cannot tell apart are one."""
+    catalogue, conditions, key = Catalogue(index), parse_conditions(text), caseless(key)
+    files = catalogue.where(conditions)
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for file in files:
+        values = {fold(value): value for value in catalogue.fields[file].get(key, ())}
+        for folded, value in values.items():
+            spellings[folded].append(value)
+    counts = [ValueCount(values[0], len(values)) for _, values in sorted(spellings.items())]
+    counts.sort(key=lambda count: -count.documents)
+    return Tally(
+        key, len(files), counts, unknown=tuple(catalogue.unknown(conditions, [key])) or None
+    )
 
 
 # ---- Grep ----------------------------------------------------------------------------------------
@@ -9948,33 +10990,58 @@ GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 240
 
 
+class GrepOptions(Record):
+    ignore_case: bool = False
+    is_fixed: bool = False
+    whole_words: bool = False
+    context: int = 0
+    only_files: bool = False
+
+
+class NearLine(Record):
+    line: int
+    text: str
+
+
 class GrepHit(Record):
     path: str
     heading: str
     line: int
     text: str
+    context: list[NearLine] | None = None
+
+
+class FileCount(Record):
+    path: str
+    lines: int
 
 
 class GrepHits(Record):
     hits: list[GrepHit]
-    total: int
+    total: int  # lines
     omitted: int
+    files: list[FileCount] | None = None  # instead of the hits
+    unknown: tuple[str, ...] | None = None
+    marks: Marks | None = None
 
 
-def _matching_lines(expression: re.Pattern[str], texts: Sequence[str]) -> list[dict[int, int]]:
-    """For each text, the column of the match in each line that has one."""
-    found = []
-    for text in texts:
-        lines = text.split("\n")
-        if not lines[-1]:
-            lines.pop()
-        matches = enumerate(map(expression.search, lines), 1)
-        found.append({number: match.start() for number, match in matches if match})
-    return found
+# Does the work of _matching_lines for a parent that has no alarm.
+GREP_PROGRAM = """
+import pickle, sys
+expression, texts = pickle.load(sys.stdin.buffer)
+found = (enumerate(map(expression.search, lines), 1) for lines in texts)
+columns = [{number: match.start() for number, match in each if match} for each in found]
+pickle.dump(columns, sys.stdout.buffer)
+"""
 
 
-def _within_time(function: Callable[..., T], *arguments: object) -> T:
-    """Call a function that may never end: under an alarm, or where there is none in a process."""
+def _matching_lines(
+    expression: re.Pattern[str], texts: Sequence[Sequence[str]]
+) -> list[dict[int, int]]:
+    """For the lines of each text, the column of the match in each that has one.
+
+    A pattern may never end, so it runs under an alarm or, where there is none, in a process.
+    """
     import signal
     import threading
 
@@ -9987,52 +11054,103 @@ def _within_time(function: Callable[..., T], *arguments: object) -> T:
         previous = signal.signal(signal.SIGALRM, give_up)
         signal.setitimer(signal.ITIMER_REAL, MAX_GREP_SECONDS)
         try:
-            return function(*arguments)
+            found = (enumerate(map(expression.search, lines), 1) for lines in texts)
+            return [{number: match.start() for number, match in each if match} for each in found]
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, previous)
-    import multiprocessing
+    import pickle
+    import subprocess
 
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # a thread must not fork
-        call = pool.apply_async(function, arguments)
-        call.wait(MAX_GREP_SECONDS)
-        return call.get() if call.ready() else give_up()
+    child, work = (
+        [sys.executable, "-I", "-S", "-c", GREP_PROGRAM],
+        pickle.dumps((expression, texts)),
+    )
+    try:
+        done = subprocess.run(child, input=work, capture_output=True, timeout=MAX_GREP_SECONDS)
+    except subprocess.TimeoutExpired:
+        give_up()
+    return list(pickle.loads(done.stdout))
 
 
-def _grep_hits(file: File, document: Document, columns: dict[int, int]) -> Iterator[GrepHit]:
+def _grep_lines(document: Document) -> list[str]:
     lines = composed(document.text).split("\n")
+    return lines if lines[-1] else lines[:-1]
+
+
+def _grep_hits(
+    file: File, document: Document, columns: dict[int, int], context: int
+) -> Iterator[GrepHit]:
+    """A line near two hits is given once, with the first."""
+    lines, given = _grep_lines(document), set(columns)
     for number, column in columns.items():
+        around = range(max(1, number - context), min(len(lines), number + context) + 1)
+        near = [
+            NearLine(document.source_line(other), lines[other - 1][:GREP_LINE_CHARS])
+            for other in around
+            if other not in given
+        ]
+        given.update(around)
         heading = document.sections[document.section_at(number)].heading
         shown = cut_around(lines[number - 1], column, GREP_LINE_CHARS)
-        yield GrepHit(file.path, heading, document.source_line(number), shown)
+        line = document.source_line(number)
+        yield GrepHit(file.path, heading, line, shown, near if context else None)
 
 
-def grep(index: Index, source: str, ignore_case: bool, folder: str, count: int) -> GrepHits:
+def _expression(source: str, options: GrepOptions) -> re.Pattern[str]:
+    source = composed(re.escape(source) if options.is_fixed else source)
+    if options.whole_words:
+        flags = leading(r"(?:\(\?[a-zA-Z]+\))*", source)  # such as (?i), which must come first
+        source = rf"{flags}(?<!\w)(?:{source[len(flags) :]})(?!\w)"
     try:
-        expression = re.compile(composed(source), re.IGNORECASE if ignore_case else 0)
+        return re.compile(source, re.IGNORECASE if options.ignore_case else 0)
     except (re.error, OverflowError, RecursionError) as error:
         raise WikimapError(f"not a regular expression ({error}); for plain text use -F") from None
-    files = [file for file in index.files() if is_under(file.path, folder)]
-    hits: list[GrepHit] = []
-    total = 0
+
+
+def _grepped(
+    index: Index, files: Sequence[File], expression: re.Pattern[str]
+) -> Iterator[tuple[File, Document, dict[int, int]]]:
     for start in range(0, len(files), GREP_BATCH):
         batch = files[start : start + GREP_BATCH]
         documents = list(map(index.document, batch))
-        texts = [composed(document.text) for document in documents]
-        found = _within_time(_matching_lines, expression, texts)
-        for file, document, columns in zip(batch, documents, found):
-            total += len(columns)
-            if columns:
-                room = count - len(hits) if count else None
-                hits += islice(_grep_hits(file, document, columns), room)
-    return GrepHits(hits, total, total - len(hits))
+        found = _matching_lines(expression, list(map(_grep_lines, documents)))
+        yield from filter(itemgetter(2), zip(batch, documents, found))
+
+
+def grep(
+    index: Index,
+    source: str,
+    options: GrepOptions,
+    folder: str,
+    allowed: set[int] | None,
+    count: int,
+) -> GrepHits:
+    expression = _expression(source, options)
+    files = [file for file in index.files() if is_under(file.path, folder)]
+    if folder and not files:
+        return GrepHits([], 0, 0, unknown=(unknown_folder(index, folder),))
+    if allowed is not None:
+        files = [file for file in files if file.id in allowed]
+    hits: list[GrepHit] = []
+    counts = []
+    for file, document, columns in _grepped(index, files, expression):
+        counts.append(FileCount(file.path, len(columns)))
+        if not options.only_files:
+            room = count - len(hits) if count else None
+            hits += islice(_grep_hits(file, document, columns, options.context), room)
+    total = sum(each.lines for each in counts)
+    marks = Marks([each.path for each in counts], expression)
+    if options.only_files:
+        shown = counts[: count or None]
+        return GrepHits([], total, len(counts) - len(shown), shown, marks=marks)
+    return GrepHits(hits, total, total - len(hits), marks=marks)
 
 
 # ---- Context -------------------------------------------------------------------------------------
 
-CONTEXT_DOCUMENTS = 9
-SCRAP_CHARS = 20
-EXCERPT_SHARE = 0.85  # of the budget goes to excerpts before any section is made whole
+EXCERPT_SHARE = 0.75  # of the budget goes to the best units, before any section is made whole
+LINKED_DOCUMENTS = 3
 
 
 class Cutting(Record):
@@ -10042,117 +11160,135 @@ class Cutting(Record):
     heading: str
     line: int
     end: int
-    text: str
+    text: str  # verbatim, with a line `…` for each gap
     whole: bool
+    date: str
+    shown: Sequence[Excerpt]
+    status: str | None = None
     linked: bool | None = None  # it is here because a better one links to it
 
 
 class Context(Record):
     notes: list[FoundNote]
-    sections: list[Cutting]
+    sections: list[Cutting]  # best first
     weak: bool
-    omitted: int
+    omitted: int  # the notes that are left out, and the sections that are not whole
+    marks: Marks
     stale_notes: list[StaleNote] | None = None
+    nearby: list[str] | None = None
 
 
 class ContextBuilder:
-    """Fills a budget with one cited piece for each section: all of it, or its best blocks."""
+    """Fills a budget with one cutting for each section."""
 
-    def __init__(self, index: Index, fits: Callable[[list[Cutting]], bool]) -> None:
-        self.index, self._fits = index, fits
-        self._pieces: dict[tuple[File, int], Cutting] = {}  # by file and section
-        self._blocks: dict[tuple[File, int], list[Block]] = {}
+    def __init__(self, ranking: Ranking, context: Context, budget: Budget) -> None:
+        self._ranking, self._index = ranking, ranking.corpus.index
+        self._context, self._budget = context, budget
+        self._excerpters: dict[str, Excerpter] = {}
+        self._cuttings: list[Cutting] = []
 
-    def _put(
-        self, file: File, position: int, blocks: list[Block], whole: bool, linked: bool
-    ) -> bool:
-        document = self.index.load(file).document
-        piece = Cutting(
+    def _cutting(self, file: File, excerpts: Sequence[Excerpt], whole: bool = False) -> Cutting:
+        excerpts = sorted(excerpts, key=attrgetter("line"))
+        date, status = date_and_status(self._index, file)
+        return Cutting(
             path=file.path,
-            heading=document.sections[position].heading,
-            line=document.source_line(blocks[0].first),
-            end=document.source_line(blocks[-1].last),
-            text="\n…\n".join(block.text for block in blocks),
+            heading=self._index.load(file).document.sections[excerpts[0].section].heading,
+            line=excerpts[0].line,
+            end=excerpts[-1].end,
+            text="\n…\n".join(excerpt.text for excerpt in excerpts),
             whole=whole,
-            linked=linked or None,
-        )
-        others = [other for key, other in self._pieces.items() if key != (file, position)]
-        if any(other.text == piece.text for other in others):
-            return True
-        is_kept = self._fits([*others, piece])
-        if is_kept:
-            self._pieces[file, position], self._blocks[file, position] = piece, blocks
-        return is_kept
-
-    def add_block(self, file: File, block: Block) -> None:
-        """A block that runs over a heading is shared out between its sections."""
-        document = self.index.load(file).document
-        lines = enumerate(block.text.split("\n"), block.first)
-        for position, group in groupby(lines, lambda line: document.section_at(line[0])):
-            numbers, texts = zip(*group)
-            part = Block(numbers[0], numbers[-1], numbers[0], "\n".join(texts).rstrip())
-            blocks = sorted([*self._blocks.get((file, position), ()), part])
-            if position == document.section_at(block.focus) or len(part.text) > MIN_EXCERPT_CHARS:
-                self._put(file, position, blocks, whole=False, linked=False)
-
-    def add_section(self, file: File, line: int, linked: bool = False) -> bool:
-        document = self.index.load(file).document
-        position = document.section_at(line)
-        first, last = document.section_lines(position)
-        text = "\n".join(document.text.split("\n", last)[first - 1 : last]).rstrip()
-        return self._put(file, position, [Block(first, last, line, text)], True, linked)
-
-    def make_whole(self) -> int:
-        """Grow each piece to its section, best first. Returns how many there was no room for."""
-        return sum(
-            not self.add_section(file, blocks[0].first)
-            for (file, _), blocks in list(self._blocks.items())
+            date=date,
+            shown=excerpts,
+            status=status,
         )
 
-    def pieces(self) -> list[Cutting]:
-        """Documents in the order that they came in; their sections in their own order."""
-        files = unique(file for file, _ in self._pieces)
-        keys = sorted(self._pieces, key=lambda key: (files.index(key[0]), key[1]))
-        return [self._pieces[key] for key in keys]
+    def _cuttings_of(self, chosen: Sequence[Candidate]) -> list[Cutting]:
+        sections: dict[tuple[File, int], list[Excerpt]] = {
+            (each.excerpter.file, each.excerpter.document.section_at(each.unit.first)): []
+            for each in chosen
+        }
+        for file, excerpts in excerpts_by_file(chosen).items():
+            for excerpt in excerpts:
+                sections.setdefault((file, excerpt.section), []).append(excerpt)
+        return [self._cutting(file, excerpts) for (file, _), excerpts in sections.items()]
+
+    def _with(self, cuttings: list[Cutting]) -> Context:
+        omitted = self._context.omitted + sum(not cutting.whole for cutting in cuttings)
+        return self._context._replace(sections=cuttings, omitted=omitted)
+
+    def _try(self, cuttings: list[Cutting]) -> None:
+        if self._budget.fits(self._with(cuttings)):
+            self._cuttings = cuttings
+
+    def _gleaning(self, files: Sequence[File], limit: int | None) -> Gleaning:
+        gleaning = Gleaning(self._ranking, files, limit)
+        self._excerpters.update((file.path, each) for file, each in gleaning.excerpters.items())
+        return gleaning
+
+    def add_best(self, files: Sequence[File]) -> None:
+        gleaning = self._gleaning(files, self._budget.limit)
+        gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
+        chosen = gleaning.worthwhile()
+        part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
+
+        def with_units(count: int) -> Context:
+            return self._with(self._cuttings_of(chosen[:count]))
+
+        self._try(part.fullest(with_units, min(1, len(chosen)), len(chosen)).sections)
+
+    def _linked(self) -> list[File]:
+        """The other documents that the cuttings link to, best for the question first."""
+        paths: set[str] = set()
+        for cutting in self._cuttings:
+            links = self._index.links_from(self._excerpters[cutting.path].file)
+            paths.update(link.dest for link in links if cutting.line <= link.line <= cutting.end)
+        paths -= {cutting.path for cutting in self._cuttings}
+        files = [file for file in map(self._index.file, sorted(paths)) if file and file.words]
+        allowed = self._ranking.phrasings[0].query.where
+        files = [file for file in files if allowed is None or file.id in allowed]
+        return sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0))
+
+    def add_linked(self) -> None:
+        gleaning = self._gleaning(self._linked()[:LINKED_DOCUMENTS], None)
+        for file, unit in gleaning.best.items():
+            cutting = self._cutting(file, gleaning.excerpters[file].excerpts([unit]))
+            self._try([*self._cuttings, cutting._replace(linked=True)])
+
+    def make_whole(self) -> None:
+        """Grow each cutting to its section, best first, if there is room."""
+        for place, cutting in enumerate(self._cuttings):
+            excerpter, position = self._excerpters[cutting.path], cutting.shown[0].section
+            first, last = excerpter.document.section_lines(position)
+            size = excerpter.lines.offsets[last] - excerpter.lines.offsets[first - 1]
+            if size < 2 * (self._budget.limit or math.inf):  # else it is not worth reading through
+                whole = self._cutting(excerpter.file, [excerpter.whole_section(position)], True)
+                whole = whole._replace(linked=cutting.linked)
+                self._try([*self._cuttings[:place], whole, *self._cuttings[place + 1 :]])
+
+    def context(self) -> Context:
+        return self._with(self._cuttings)
 
 
-def build_context(memory: Memory, questions: Sequence[str], budget: Budget) -> Context:
-    """Notes first. Then the best excerpts, grown to whole sections as far as the budget goes."""
-    index, ranking = memory.index, rank(memory.index, questions)
-    notes, stale = found_notes(memory, ranking)
+def build_context(
+    memory: Memory, questions: Sequence[str], where: Sequence[str], budget: Budget
+) -> Context:
+    """Notes first. Then the units that a search would give, and then their whole sections."""
+    ranking = rank(memory.index, questions, where)
+    files, (notes, stale) = ranking.best(MOST_RESULTS), found_notes(memory, ranking)
+    nearby = nearby_names(ranking, [file.path for file in files]) if ranking.is_weak else []
+    bare = Context([], [], ranking.is_weak, 0, marks_of(ranking, files), nearby=nearby or None)
 
     def with_notes(count: int) -> Context:
         omitted = len(notes[count:] + stale[count:])
-        return Context(notes[:count], [], ranking.is_weak, omitted, stale[:count] or None)
+        return bare._replace(
+            notes=notes[:count], omitted=omitted, stale_notes=stale[:count] or None
+        )
 
-    context = budget.fullest(with_notes, 0, MAX_NOTES)
-    builder = ContextBuilder(
-        index, lambda pieces: budget.fits(context._replace(sections=pieces, omitted=100))
-    )
-    room = min((budget.limit or math.inf) - budget.size_of(context), 4 * DEFAULT_BUDGET)
-    files = ranking.best(max(1, min(CONTEXT_DOCUMENTS, int(room) // 600)))
-    shares = excerpt_shares([ranking.scores[file.id] for file in files], EXCERPT_SHARE * room)
-    for file, share in zip(files, shares):
-        for place, block in enumerate(Excerpter(index, file, ranking).blocks(share, CONTEXT_LINES)):
-            if not place or len(block.text) > SCRAP_CHARS:  # a scrap is not worth citing
-                builder.add_block(file, block)
-    omitted = context.omitted + builder.make_whole()
-    for file in _linked_from(index, builder.pieces(), ranking):
-        for block in Excerpter(index, file, ranking).blocks(0, 0):
-            omitted += not builder.add_section(file, block.focus, linked=True)
-    return context._replace(sections=builder.pieces(), omitted=omitted)
-
-
-def _linked_from(index: Index, pieces: Sequence[Cutting], ranking: Ranking) -> list[File]:
-    """The few other documents that some pieces link to, best for the question first."""
-    linked: set[str] = set()
-    for piece in pieces:
-        for link in index.links_in(piece.path):
-            if piece.line <= link.line <= piece.end:
-                linked.add(link.dest)
-    files = filter(None, map(index.file, sorted(linked - {piece.path for piece in pieces})))
-    worded = [file for file in files if file.words]
-    return sorted(worded, key=lambda file: -ranking.scores.get(file.id, 0))[:3]
+    builder = ContextBuilder(ranking, budget.fullest(with_notes, 0, MAX_NOTES), budget)
+    builder.add_best(files)
+    builder.add_linked()
+    builder.make_whole()
+    return builder.context()
 
 
 # ---- MAP.md --------------------------------------------------------------------------------------
@@ -10348,7 +11484,7 @@ class FolderMap:
         self.index, self.folder = index, folder
         everything = [file for file in index.files() if is_under(file.path, folder)]
         if folder and not everything:
-            raise WikimapError(f"no indexed document is in {folder}; see `wikimap map --print`")
+            raise WikimapError(unknown_folder(index, folder))
         self.files = [file for file in everything if not file.format.is_image]
         name = one_line(folder, 80) + "/" if folder else "vault"
         self._head = f"{name}: {plural(len(self.files), 'document')}"
@@ -11031,18 +12167,17 @@ def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
 
 
 def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
-    """Whether the arguments of `mv` meant a move before it was made."""
-    file = finder.index.file(move.new)
-    aliases = finder.index.aliases().get(file.id, ()) if file else ()
-    is_named = Resolver.over({move.old: aliases}).candidates(old_name.replace("\\", "/"))
-    new_names = [move.new, move.new[: len(move.new) - len(extension_of(move.new))]]
+    """Whether the arguments of `mv` meant a move before it was made, and mean no other file now."""
+    now = {file.path for file in finder.candidates(old_name, unindexed=True)}
+    if now:  # only its alias, or a name that it has kept, can still mean the moved file
+        is_old = now == {move.new}
+    else:
+        by_name = Resolver.over({move.old: ()}).candidates(old_name.replace("\\", "/"))
+        is_old = bool(by_name) or move.old in (finder.path(old_name), finder.from_here(old_name))
+    spellings = {move.new, move.new[: len(move.new) - len(extension_of(move.new))]}
     if posixpath.basename(move.old) == posixpath.basename(move.new):
-        new_names.append(posixpath.dirname(move.new) or ".")
-    return any(
-        (is_named or finder.path(old_name, from_here) == move.old)
-        and finder.path(new_name, from_here) in new_names
-        for from_here in (False, True)
-    )
+        spellings.add(posixpath.dirname(move.new) or ".")
+    return is_old and not spellings.isdisjoint((finder.path(new_name), finder.from_here(new_name)))
 
 
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
@@ -12095,10 +13230,6 @@ class View:
     def edit(self, proposal: Proposal, apply: bool) -> Edit:
         """The one way to change documents: show a plan and, if asked, carry it out."""
         plan = proposal.plan
-        if not apply and unfinished_edit(self.vault):
-            self.vault.notify(
-                "an edit was interrupted; any editing command with --apply finishes it first"
-            )
         if apply and not plan.is_empty():
             self.has_changed = True
             apply_plan(self.memory, plan)
@@ -12153,6 +13284,8 @@ class Workspace:
             raise WikimapError(
                 "no vault here or above; run `wikimap update` in your notes, or pass --root"
             )
+        if not os.path.isdir(self.root.folder):  # moved or unmounted since the last request
+            raise WikimapError(f"{self.root.folder} is no longer a folder; put the vault back")
 
     @contextmanager
     def _index(self, db: Database, is_copy: bool = False) -> Iterator[Index]:
@@ -12172,7 +13305,7 @@ class Workspace:
         return Memory(index)
 
     @contextmanager
-    def _memory(self, check: bool, is_retry: bool) -> Iterator[Memory]:
+    def _memory(self, check: bool) -> Iterator[Memory]:
         """From the stored index or, if that cannot be brought up to date, from a copy."""
         with ExitStack() as opened:
             try:
@@ -12181,28 +13314,37 @@ class Workspace:
                 if not os.access(self.root.folder, os.R_OK):
                     raise
                 opened.close()
-                self.notify(
-                    f"cannot save the index ({describe(error)}), so this answer took longer"
-                )
-                memory = self._memory_of(opened.enter_context(self._copied_index(is_retry)), check)
+                self._mention_unsaved(error)
+                memory = self._memory_of(opened.enter_context(self._copied_index(False)), check)
             yield memory
 
-    def _discard_index(self) -> None:
-        with suppress(OSError):  # in a read-only vault; the retry then makes do with a copy
+    def _mention_unsaved(self, error: OSError) -> None:
+        self.notify(f"cannot save the index ({describe(error)}), so this answer took longer")
+
+    @contextmanager
+    def _rebuilt_memory(self) -> Iterator[Memory]:
+        """Without the stored index, even in a vault where that cannot be deleted."""
+        try:
             discard_index(self.vault)
+            opening = self._stored_index()
+        except OSError as error:
+            self._mention_unsaved(error)
+            opening = self._copied_index(empty=True)
+        with opening as index:
+            yield self._memory_of(index, check=True)
 
     def _viewing(self, work: Callable[[View], T], cwd: str, check: bool = True) -> tuple[T, bool]:
         """What some work gives, and whether it changed anything. A damaged index is built anew."""
         view = None
         try:
-            with self._memory(check, is_retry=False) as memory:
+            with self._memory(check) as memory:
                 view = View(memory, cwd)
                 return work(view), view.has_changed
         except IndexDamaged:
-            self._discard_index()
             if view and view.has_changed:
+                discard_index(self.vault)
                 raise
-        with self._memory(check, is_retry=True) as memory:
+        with self._rebuilt_memory() as memory:
             view = View(memory, cwd)
             return work(view), view.has_changed
 
@@ -12239,9 +13381,13 @@ class Workspace:
                 self._settle()
             return result
 
-    def edit(self, work: Callable[[View], T], cwd: str) -> T:
-        """The same, once any interrupted edit is finished: a plan must not rest on half of one."""
+    def edit(self, work: Callable[[View], T], cwd: str, apply: bool) -> T:
+        """An interrupted edit is finished first, since a plan must not rest on half of one."""
         self._require_vault()
+        if not apply:
+            if unfinished_edit(self.vault):
+                self.notify("an edit was interrupted; any edit with --apply finishes it first")
+            return self.read(work, cwd)
         with self.vault.lock():
             journal = unfinished_edit(self.vault)
             if not journal:
@@ -12261,7 +13407,7 @@ class Workspace:
         try:
             return self._update(changes, patterns)
         except IndexDamaged:
-            self._discard_index()
+            discard_index(self.vault)
             return self._update(changes, patterns)
 
     def _update(self, changes: Json, patterns: Sequence[str]) -> Update:
@@ -12371,6 +13517,11 @@ def flag(names: str, help: str, remote: str = LOCAL) -> Option:
     return Option(names, "flag", help, remote)
 
 
+def obvious_flag(names: str, help: str) -> Option:
+    """One that remote callers are offered, and whose name says what it does."""
+    return Option(names, "flag", help, OFFERED, is_obvious=True)
+
+
 def count_option(default: int | None, what: str = "entries") -> Option:
     help = f"at most this many {what}; 0: all"
     return Option("-n", "number", help, OFFERED, default, is_obvious=True)
@@ -12385,6 +13536,7 @@ DOC = needed("doc", "a path, unique name or alias")
 KEY = needed("key", "as `notes` or `questions` shows it")
 ROWS = count_option(None)
 FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
+WHERE = Option("--where", "texts", "a filter, as for query", OFFERED)
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
     flag("--json", "reply in JSON"),
@@ -12518,10 +13670,11 @@ def _result_of(workspace: Workspace, request: Request) -> Any:
 
     if command.reads == NOTHING:
         return command.run(workspace, request)
+    if command.reads == PLANS:
+        return workspace.edit(work, request.cwd, apply=bool(command.writes(args)))
     if command.writes(args):
-        writer = workspace.edit if command.reads == PLANS else workspace.write
-        return writer(work, request.cwd)
-    if args.no_refresh and command.reads != PLANS:
+        return workspace.write(work, request.cwd)
+    if args.no_refresh:
         return workspace.read(work, request.cwd, NO_CHECK)
     check = CHECK_MEANWHILE if command.reads == FILES_QUICKLY else CHECK_FIRST
     return workspace.read(work, request.cwd, check)
@@ -12640,6 +13793,22 @@ def show_update(update: Update, args: Arguments) -> Iterator[str]:
     yield from _first_ten("encoding guessed; if it is wrong, set --encoding", guesses)
 
 
+def _changed_settings(vault: Vault, args: Arguments) -> Json:
+    """Where an option is given both ways, turning it off wins."""
+    changes: Json = {}
+    if args.map_path:
+        changes["map_path"] = checked_map_path(vault, args.map_path)
+    if args.no_map:
+        changes["map_path"] = ""
+    if args.gitignore or args.no_gitignore:
+        changes["gitignore"] = not args.no_gitignore
+    if args.follow_symlinks or args.no_follow_symlinks:
+        changes["follow_symlinks"] = not args.no_follow_symlinks
+    if args.encoding or args.no_encoding:
+        changes["encoding"] = "" if args.no_encoding else checked_encoding(args.encoding)
+    return changes
+
+
 @command(
     "update",
     "Index what has changed, and rewrite the map.",
@@ -12664,22 +13833,7 @@ def run_update(workspace: Workspace, request: Request) -> Update:
     args = request.args
     if args.no_map and args.map_path:
         raise WikimapError("give --map-path or --no-map, not both", USAGE)
-    changes: Json = {}
-    for setting, is_turned_off, value in (
-        (
-            "map_path",
-            args.no_map,
-            args.map_path and checked_map_path(workspace.vault, args.map_path),
-        ),
-        ("gitignore", args.no_gitignore, args.gitignore),
-        ("follow_symlinks", args.no_follow_symlinks, args.follow_symlinks),
-        ("encoding", args.no_encoding, args.encoding and checked_encoding(args.encoding)),
-    ):
-        if is_turned_off:
-            changes[setting] = False if isinstance(value, bool) else ""
-        elif value:
-            changes[setting] = value
-    return workspace.update(changes, args.ignore)
+    return workspace.update(_changed_settings(workspace.vault, args), args.ignore)
 
 
 def _prints_map(args: Arguments) -> bool:
@@ -12743,7 +13897,15 @@ def run_doctor(workspace: Workspace, request: Request) -> Checkup:
 
 # ---- Searching and reading -----------------------------------------------------------------------
 
-WEAK_HINT = "weak match: add one or two rewrites, in the words that the documents might use"
+WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
+STILL_WEAK = "weak match, even so: the vault may not say"
+
+
+def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
+    if found.weak:
+        yield STILL_WEAK if is_retried else WEAK_HINT
+    if found.nearby:
+        yield "near titles and headings: " + " · ".join(found.nearby)
 
 
 def _found_notes(found: Found | Context) -> Iterator[str]:
@@ -12755,50 +13917,90 @@ def _found_notes(found: Found | Context) -> Iterator[str]:
         yield f"  withheld, as {', '.join(stale.changed)} changed; review it, then `note repin`"
 
 
-def _hit_lines(hit: Hit, compact: bool) -> Iterator[str]:
-    remarks = [f"score {hit.score}"]
-    for value, what in (hit.partial, "terms"), (hit.sources, "phrasings"), (hit.cosine, "cosine"):
-        if value is not None:
-            remarks.append(f"{value} {what}")
-    head = f"{hit.path}:{hit.line}  [{hit.heading}]  ({', '.join(remarks)})"
-    blocks = sorted(zip(hit.matched_lines, hit.matched), key=itemgetter(0))
-    if compact:
-        yield "  ".join([head, *(f"{line}: {text}" for line, text in blocks)])
+def line_range(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else str(first)
+
+
+def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str:
+    """It begins with an address that `read` and `note add` take."""
+    place = f" [{excerpt.place}]" if excerpt.place else ""
+    lines = line_range(excerpt.line, excerpt.end)
+    return f"{path}:{lines}{place} ({', '.join(filter(None, remarks))})"
+
+
+def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
+    """Section by section, the best first; within one, in the document's order."""
+    sections = unique(excerpt.section for excerpt in excerpts)
+    section = sections[0]
+    for excerpt in sorted(excerpts, key=lambda each: (sections.index(each.section), each.line)):
+        if excerpt.section != section:
+            section = excerpt.section
+            yield f"  [{excerpt.place or 'intro'}]"
+        lines = list(excerpt.lines)
+        if lines and len(excerpts) > 1:  # else the citation has said which
+            numbers = line_range(excerpt.line, excerpt.end) + ":"
+            if lines[0].startswith(" "):  # its indent means something
+                lines.insert(0, numbers)
+            else:
+                lines[0] = f"{numbers} {lines[0]}"
+        yield from ("  " + line for line in lines)
+
+
+def _hit_remarks(hit: Hit, found: Found, args: Arguments) -> Iterator[str | None]:
+    yield hit.status and hit.status.upper()
+    yield hit.date
+    if hit.partial and len(found.terms) <= SHORT_QUERY_TERMS:
+        yield f"{hit.partial} words"  # of a question, no result has every word
+    if hit.cosine is not None:
+        yield f"cosine {hit.cosine}"
+    if args.explain:
+        yield f"score {hit.score}"
+
+
+def _explanation_line(why: Explanation) -> str:
+    terms = ", ".join(f"{word} {weight}×{uses}" for word, (weight, uses) in why.terms.items())
+    parts = f"document {why.document}, passage {why.passage}, feedback {why.feedback}"
+    return f"  why: {parts}; weight×uses: {terms}"
+
+
+def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
+    best, excerpts = hit.shown
+    head = _citation(hit.path, best, _hit_remarks(hit, found, args))
+    if args.compact:
+        yield " ".join([head, *map(str.strip, best.lines if excerpts else ())])
         return
     yield head
     if hit.content is not None:
-        blocks = [(hit.line, hit.content)]
-    for number, text in blocks:
-        first, *rest = text.split("\n")
-        yield f"{number:5}| {first}"
-        yield from (f"     | {line}" for line in rest if line.strip())
+        yield from (f"  {line}" for line in hit.content.split("\n") if line.strip())
+    elif excerpts:
+        yield from _excerpt_lines(excerpts)
     if hit.omitted_chars:
-        yield f"       … {hit.omitted_chars:,} more characters; {RAISE_BUDGET}"
-    for why in hit.explain or ():
-        terms = ", ".join(f"{word} {weight}×{uses}" for word, (weight, uses) in why.terms.items())
-        parts = f"document {why.document}, passage {why.passage}, feedback {why.feedback}"
-        yield f"       why: {parts}; weight×uses: {terms}"
+        yield f"  … {hit.omitted_chars:,} more characters; {RAISE_BUDGET}"
+    yield from map(_explanation_line, hit.explain or ())
+
+
+def _keyword_lines(found: Found) -> Iterator[str]:
+    terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
+    yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
+    absent = unique(term.term for term in terms if not term.df and not term.repaired)
+    if absent:
+        yield f"in no document: {one_line(', '.join(absent))}"
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
     yield from _found_notes(found)
-    terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
-    yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
+    yield from _weakness(found, is_retried=bool(found.fused))
+    yield from _keyword_lines(found)
     for hit in found.results:
-        yield from _hit_lines(hit, args.compact)
+        yield from _hit_lines(hit, found, args)
     yield from more(found.omitted, RAISE_BUDGET)
     if not found.results and not found.omitted:
         yield "no results"
-    absent = unique(term.term for term in terms if not term.df and not term.repaired)
-    if absent:
-        yield f"in no document: {one_line(', '.join(absent))}"
-    if found.weak:
-        yield WEAK_HINT
 
 
 @command(
     "search",
-    "Find the file, section and line that answer a question.",
+    "Find the passages that answer a question.",
     group=FINDING,
     example='"refund after a storm"',
     options=(
@@ -12807,10 +14009,11 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
             'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
             "texts",
         )._replace(takes_dashes=True),
-        count_option(8, "results"),
-        Option("-C --context", "number", "lines of context for every result"),
-        flag("--full", "give each result's whole section"),
-        flag("--compact", "one line for each result"),
+        count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
+        WHERE,
+        Option("-C --context", "number", "each result's best line, with lines around it"),
+        obvious_flag("--full", "each result's whole section"),
+        obvious_flag("--compact", "each result's best sentence"),
         Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
         budget_option(None),
         flag("--explain", "show the parts of each score"),
@@ -12824,44 +14027,39 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
 def run_search(view: View, request: Request) -> Found:
     args = request.args
     vector = given_vector(request, args.hybrid) if args.hybrid else None
-    display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget == 0)
-    return search(view.memory, args.query, display, request.budget(), vector)
-
-
-def citation(part: Cutting | Passage) -> str:
-    return f"== {part.path}:{part.line}-{part.end} [{part.heading}]"
+    display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
+    return search(view.memory, args.query, args.where, vector, display, request.budget())
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
     yield from _found_notes(context)
+    yield from _weakness(context, is_retried=len(args.question) > 1)
     for cutting in context.sections:
-        if cutting.linked:
-            yield citation(cutting) + " (linked)"
-        else:
-            yield citation(cutting) + ("" if cutting.whole else " (excerpt)")
-        yield cutting.text
+        remarks = [cutting.status and cutting.status.upper(), cutting.date]
+        remarks += "linked" if cutting.linked else None, None if cutting.whole else "excerpt"
+        yield _citation(cutting.path, cutting.shown[0]._replace(end=cutting.end), remarks)
+        yield from _excerpt_lines(cutting.shown)
     if context.omitted:
         yield f"… {plural(context.omitted, 'section')} not given whole; {RAISE_BUDGET}"
     elif not context.sections:
         yield "no results"
-    if context.weak:
-        yield WEAK_HINT
 
 
 @command(
     "context",
-    "Saved notes and the best sections for a question, cited, in one call.",
+    "Saved notes and the best sections for a question, cited.",
     group=FINDING,
     example='"refund after a storm" --budget 4000',
     options=(
         needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True),
+        WHERE,
         budget_option(DEFAULT_BUDGET),
     ),
     show=show_context,
     is_tool=True,
 )
 def run_context(view: View, request: Request) -> Context:
-    return build_context(view.memory, request.args.question, request.budget())
+    return build_context(view.memory, request.args.question, request.args.where, request.budget())
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -12883,14 +14081,19 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     is_tool=True,
 )
 def run_outline(view: View, request: Request) -> Outline:
-    return outline(view.index, view.finder.file(request.args.doc), request.args.n)
+    file = view.finder.file(request.args.doc, may_be_begun=True)
+    return outline(view.index, file, request.args.n)
 
 
 def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     for passage in read.passages:
-        yield citation(passage)
-        if passage.text.strip("\n"):
-            yield passage.text.strip("\n")
+        yield f"== {passage.path}:{passage.line}-{passage.end} [{passage.heading}]"
+        lines = passage.text.split("\n")
+        for page, line in reversed(passage.pages or ()):
+            if line > passage.line:  # the citation names the first
+                lines.insert(line - passage.line, f"[page {page}]")
+        if "".join(lines):
+            yield "\n".join(lines).strip("\n")
         if passage.problem:
             yield f"({passage.problem})"
         if passage.next:
@@ -12904,7 +14107,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     group=FINDING,
     example='"refund-policy#Weather cancellations"',
     options=(
-        needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=3", "texts"),
+        needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
         budget_option(2 * DEFAULT_BUDGET),
     ),
     show=show_read,
@@ -12914,42 +14117,60 @@ def run_read(view: View, request: Request) -> Passages:
     return read_passages(view.finder, request.args.doc, request.budget())
 
 
-def show_query(table: Table, args: Arguments) -> Iterator[str]:
-    for row in table.results:
-        cells = [f"{key}={one_line(', '.join(each), 80)}" for key, each in row.properties.items()]
-        yield "  ".join([row.path, *cells])
-    yield from more(table.omitted) if table.results else ["no document matches"]
+def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
+    if isinstance(result, Tally):
+        lines = [f"{count:5}  {one_line(value)}" for value, count in result.counts]
+    else:
+        lines = []
+        for row in result.results:
+            cells = [f"{key}={one_line(', '.join(v), 80)}" for key, v in row.properties.items()]
+            lines.append("  ".join([row.path, *cells]))
+    yield from [*(result.unknown or ()), *lines] or ["no document matches"]
+    yield from more(result.omitted)
 
 
 @command(
     "query",
-    "List notes by their frontmatter properties.",
+    "List notes by their properties, or count a property's values.",
     group=FINDING,
     example='"status:approved" --fields tags',
     options=(
-        needed(
+        Option(
             "filter",
-            "such as: status:draft, score>5, due<2026-03-01, tag:ops, title:x, path:y",
             "texts",
+            "such as: status:draft, due<2026-03-01, modified>-7d, tag:ops, title:x, path:y",
+            OFFERED,
         ),
-        Option("--sort", "text", "a property to sort by; -name sorts downwards", OFFERED),
+        Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
         Option("--fields", "texts", "the properties to show", OFFERED),
-        count_option(50, "notes"),
+        Option("--count-by", "text", "a property, or tags", OFFERED),
+        count_option(50, "notes or values"),
     ),
     rows=0,
     show=show_query,
     is_tool=True,
 )
-def run_query(view: View, request: Request) -> Table:
-    args = request.args
-    return query_notes(
-        view.index, ", ".join(args.filter), args.sort or "", split_commas(args.fields)
-    )
+def run_query(view: View, request: Request) -> Table | Tally:
+    args, text = request.args, ", ".join(request.args.filter)
+    if args.count_by:
+        return count_values(view.index, text, args.count_by)
+    if not (args.filter or args.sort):
+        raise WikimapError("query needs a filter, --sort or --count-by", USAGE)
+    return query_notes(view.index, text, args.sort or "", split_commas(args.fields))
+
+
+def _grep_hit_lines(hit: GrepHit) -> Iterator[str]:
+    near = hit.context or ()
+    yield from (f"  {line}: {text}".rstrip() for line, text in near if line < hit.line)
+    yield f"{hit.path}:{hit.line} [{hit.heading}] {hit.text}"
+    yield from (f"  {line}: {text}".rstrip() for line, text in near if line >= hit.line)
 
 
 def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
-    yield from (f"{hit.path}:{hit.line} [{hit.heading}] {hit.text}" for hit in found.hits)
-    yield from more(found.omitted) if found.hits else ["no matches"]
+    yield from chain.from_iterable(map(_grep_hit_lines, found.hits))
+    for path, lines in found.files or ():
+        yield f"{path}:{lines}" if args.count else path
+    yield from more(found.omitted) if found.total else found.unknown or ["no matches"]
 
 
 @command(
@@ -12959,18 +14180,30 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     example='-i "req-[0-9]+"',
     options=(
         needed("pattern", "a Python regular expression"),
-        Option("-i --ignore-case", "flag", "ignore case", OFFERED, is_obvious=True),
-        flag("-F --fixed-strings", "the pattern is plain text", OFFERED),
+        obvious_flag("-i --ignore-case", "ignore case"),
+        obvious_flag("-F --fixed-strings", "the pattern is plain text"),
+        obvious_flag("-w --word-regexp", "match only whole words"),
+        obvious_flag("-l --files-with-matches", "list the files, not their lines"),
+        obvious_flag("-c --count", "the same, with how many lines match in each"),
+        Option("-C --context", "number", "lines around each match", OFFERED, is_obvious=True),
         FOLDER,
-        count_option(TEXT_ROWS, "lines"),
+        WHERE,
+        count_option(TEXT_ROWS, "lines or files"),
     ),
     show=show_grep,
     is_tool=True,
 )
 def run_grep(view: View, request: Request) -> GrepHits:
     args = request.args
-    source = re.escape(args.pattern) if args.fixed_strings else args.pattern
-    return grep(view.index, source, args.ignore_case, view.finder.folder(args.folder), args.n)
+    options = GrepOptions(
+        ignore_case=args.ignore_case,
+        is_fixed=args.fixed_strings,
+        whole_words=args.word_regexp,
+        context=args.context or 0,
+        only_files=args.files_with_matches or args.count,
+    )
+    folder, allowed = view.finder.folder(args.folder), files_where(view.index, args.where)
+    return grep(view.index, args.pattern, options, folder, allowed, args.n)
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -13290,12 +14523,11 @@ class SavedCount(Record):
 
 
 def _save_edges(
-    view: View, request: Request, make: Callable[[File, File, str, str], list[EdgeEntry]], verb: str
+    view: View, request: Request, make: Callable[[File, File, Json], list[EdgeEntry]], verb: str
 ) -> SavedCount:
     def build(fields: Json) -> list[EdgeEntry]:
         src, dst = (required_text(text_of(fields, end), end) for end in ("src", "dst"))
-        relation, rationale = text_of(fields, "relation"), text_of(fields, "rationale")
-        return make(view.finder.file(src), view.finder.file(dst), relation, rationale)
+        return make(view.finder.file(src), view.finder.file(dst), fields)
 
     if request.args.batch:
         edges = batch_entries(request.stdin, build)
@@ -13318,7 +14550,8 @@ def _save_edges(
     is_tool=True,
 )
 def run_edge_add(view: View, request: Request) -> SavedCount:
-    def make(src: File, dst: File, relation: str, rationale: str) -> list[EdgeEntry]:
+    def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
+        relation, rationale = text_of(fields, "relation"), text_of(fields, "rationale")
         return [new_edge(src, dst, relation, rationale, origin="claude")]  # as 1.x calls any agent
 
     return _save_edges(view, request, make, "saved")
@@ -13335,7 +14568,11 @@ def run_edge_add(view: View, request: Request) -> SavedCount:
     show=show_text,
 )
 def run_edge_repin(view: View, request: Request) -> SavedCount:
-    return _save_edges(view, request, partial(repinned_edges, view.memory), "repinned")
+    def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
+        relation = None if fields.get("relation") is None else text_of(fields, "relation")
+        return repinned_edges(view.memory, src, dst, relation, text_of(fields, "rationale"))
+
+    return _save_edges(view, request, make, "repinned")
 
 
 def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
@@ -13445,7 +14682,7 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     if isinstance(links, Requirement):
         yield from links.docs or ["no document mentions it"]
     else:
-        backlinks = [f"[{link.kind}] {link.source}:{link.line}" for link in links.backlinks]
+        backlinks = [f"[{x.kind}] {x.source}:{x.line}  {x.text}".rstrip() for x in links.backlinks]
         inferred = [f"[{x.relation}|{x.origin}] {x.other}: {x.rationale}" for x in links.inferred]
         lines = titled("outlinks", map(_outlink_line, links.outlinks))
         lines += titled("backlinks", backlinks) + titled("inferred", inferred)
@@ -13608,6 +14845,7 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
         Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED),
         Option("--rules", "texts", "the same"),
         Option("--skip", "texts", "all rules but these"),
+        WHERE,
         ROWS,
     ),
     rows=0,
@@ -13617,7 +14855,9 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
 )
 def run_lint(view: View, request: Request) -> LintReport:
     args = request.args
-    return lint(view.memory, split_commas(args.rule + args.rules), split_commas(args.skip))
+    return lint(
+        view.memory, split_commas(args.rule + args.rules), split_commas(args.skip), args.where
+    )
 
 
 def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
@@ -13935,14 +15175,17 @@ def to_json(value: Any) -> Any:
     """Records become objects.
 
     A field whose default is None is left out while it is None; the fields of the record in
-    `details` stand among its owner's; and `in_` is `in`, which Python does not allow as a name.
+    `details` stand among its owner's; `shown` and `marks` are for text alone; and `in_` is `in`,
+    which Python does not allow as a name.
     """
     if hasattr(value, "_fields"):
         fields = {}
         for name, item in zip(value._fields, value):
             if name == "details":
                 fields.update(to_json(item))
-            elif item is not None or name not in value._defaults:
+            elif name not in ("shown", "marks") and (
+                item is not None or name not in value._defaults
+            ):
                 fields[name.rstrip("_")] = to_json(item)
         return fields
     if isinstance(value, (list, tuple)):
@@ -13967,6 +15210,30 @@ def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
     """Without -n, JSON lists are whole, as in 1.x, but text shows only some rows."""
     rows = command.rows if command.rows and args.n is None else None
     return lambda result: printable("\n".join(command.show(capped(result, rows), args)))
+
+
+PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as grep has them
+
+
+def coloured(text: str, marks: Marks) -> str:
+    """Printable text, with colours for the paths that begin its lines and for what matched."""
+
+    def painted(match: re.Match[str]) -> str:
+        words = marks.matches
+        is_match = isinstance(words, re.Pattern) or any(map(words.__contains__, words_of(match[0])))
+        return f"{MATCH_COLOUR}{match[0]}{NO_COLOUR}" if match[0] and is_match else match[0]
+
+    matches = marks.matches if isinstance(marks.matches, re.Pattern) else pattern(r"[^\W_]+")
+    paths, lines = set(marks.paths), []
+    for line in text.split("\n"):
+        address = pattern(r"(.+?)(:[\d-]+(?: |\Z)|\Z)").match(line)
+        if address and address[1] in paths:
+            rest = matches.sub(painted, line[address.end() :])
+            line = f"{PATH_COLOUR}{address[1]}{NO_COLOUR}{address[2]}{rest}"
+        elif line.startswith(" "):  # the other lines are ours, not a document's
+            line = matches.sub(painted, line)
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def request_for(
@@ -14420,21 +15687,24 @@ def _read_stdin(command: Command) -> str:
     return decode(sys.stdin.buffer.read()) if hasattr(sys.stdin, "buffer") else sys.stdin.read()
 
 
-def _current_folder(root: str | None) -> str:
-    """It may have been deleted, which need not matter if the vault is named in full."""
+def _current_folder() -> str:
+    """It may have been deleted. A path from there must then lead nowhere, and no other fail."""
     try:
         return os.getcwd()
     except OSError:
-        if root and os.path.isabs(root):
-            return root
-        raise
+        return os.devnull
+
+
+def _wants_colour(args: Arguments) -> bool:
+    is_refused = args.json or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not is_refused and bool(sys.stdout) and sys.stdout.isatty()
 
 
 def _run_command(command: Command, args: Arguments) -> int:
     # Stdin is read before any lock is taken, so that a slow writer keeps nobody else waiting.
     stdin = _read_stdin(command) if command.reads_stdin(args) else ""
     root = args.root or os.environ.get("WIKIMAP_ROOT")
-    cwd, form = _current_folder(root), as_json if args.json else text_form(command, args)
+    cwd, form = _current_folder(), as_json if args.json else text_form(command, args)
     request = request_for(command, args, cwd, form, stdin)
     reply = execute(Workspace(root, cwd, show_progress), request)
     for notice in reply.notices:
@@ -14442,7 +15712,8 @@ def _run_command(command: Command, args: Arguments) -> int:
     if reply.error:
         raise reply.error
     if reply.result is not None:
-        emit(sys.stdout, form(reply.result))
+        text, marks = form(reply.result), getattr(reply.result, "marks", None)
+        emit(sys.stdout, coloured(text, marks) if marks and _wants_colour(args) else text)
     return reply.status
 
 
