@@ -412,6 +412,7 @@ class AmbiguityTest(VaultTest):
         patterns = [text for text in constants if isinstance(text, str) and "[^" in text]
         marks = [sorted(set(text) & set(string.punctuation)) for text in patterns]
         openers = "<a ", "<a b=", "[[", "[a](", "[a]: ", "`", "$", "k: ", "k: [", "# ", "> ", ""
+        openers += "{% ", "{{", "<!--", "**", "![", "| "
         chance = random.Random(6)
         for _ in range(700):
             alphabet = [*chance.sample(chance.choice(marks), 2), "'", "a", "1", " ", "\n"]
@@ -424,6 +425,7 @@ class AmbiguityTest(VaultTest):
             self.assertEqual(wikimap.parse_html(f"<h1>First</h1>{text}").title, "First", text)
             self.assertEqual(wikimap.parse_query(f"first {text}").keywords[0].text, "first", text)
             self.assertEqual(wikimap.comparable(text + "x")[0], "text", text)
+            self.assertTrue(wikimap.plain_prose(f"first {text}").startswith("first"), text)
 
     def test_ignore_patterns_with_many_stars(self):
         stars, name = "*a" * 30 + "*b.md", "a" * 90
@@ -1516,6 +1518,320 @@ class SearchTest(VaultTest):
         self.assertGreaterEqual(sum(rank <= 5 for rank in ranks), 42)
 
 
+class PassageTest(VaultTest):
+    FILLER = "".join(
+        f"Paragraph {n} is about piers and tides, at some length.\n\n" for n in range(20)
+    )
+
+    def page(self, body, name="a.md"):
+        self.write({name: f"{self.FILLER}{body}\n\n## End\n\n{self.FILLER}"})
+        self.date("2026-03-04", name)
+
+    def passage(self, *query):
+        return self.text("search", *query).replace(" (2026-03-04)", "").splitlines()
+
+    def test_a_wrapped_paragraph_is_whole_and_plain_under_its_headings(self):
+        source = "A token is good for\nthirty days: [the quokka\nrules](https://example.com/x)."
+        self.page(f"## Keys\n\n### Expiry\n\n{source} <!-- hidden -->\n\n---")
+        self.assertEqual(
+            self.passage("quokka"),
+            ["a.md:45-47 [Keys › Expiry]", "  A token is good for thirty days: the quokka rules."],
+        )
+        hit = self.json("search", "quokka")["results"][0]
+        self.assertEqual((hit["line"], hit["matched_lines"]), (43, [45]))
+        self.assertTrue(hit["matched"][0].startswith(source))
+
+    def test_read_and_note_add_take_a_range_as_it_is_printed(self):
+        self.page("## Keys\n\nThe quokka\nsleeps.")
+        address = self.passage("quokka")[0].split()[0]
+        self.assertEqual(self.text("read", address), "== a.md:43-44 [Keys]\nThe quokka\nsleeps.\n")
+        self.note(sources=address)
+        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["a.md"]])
+
+    def test_a_long_paragraph_gives_its_best_sentences(self):
+        idle = "The pier is long and the tide is out, as it often is. " * 20
+        answer = "A quokka may board for free, e.g. on Sundays and holidays."
+        self.page(f"## Keys\n\n{idle}{answer} {idle}")
+        self.assertEqual(self.passage("quokka", "--compact"), [f"a.md:43 [Keys] … {answer} …"])
+        self.assertLess(len(self.text("search", "quokka")), 250)
+
+    def test_code_keeps_its_indent_when_only_its_end_is_shown(self):
+        self.page("## Keys\n\n- Set:\n  ```\n" + "  top:\n" * 6 + "    quokka: 1\n  ```")
+        self.assertIn("        quokka: 1", self.passage("quokka"))
+
+    def test_a_quote_is_not_led_by_the_sentence_that_announced_some_code(self):
+        self.page("## Keys\n\nRun this:\n\n```\n" + "line of code\n" * 30 + "```\n\n> A quokka.")
+        self.assertEqual(self.passage("quokka")[1:], ["  A quokka."])
+
+    def test_a_page_that_is_asked_for_by_name_gives_its_opening(self):
+        uses = "".join(f"## Quokka {n}\n\nA quokka and a quokka, {n}.\n\n" for n in range(30))
+        self.write({"quokka.md": f"---\nsection: 1\n---\nA small wallaby.\n\n{uses}"})
+        self.assertEqual(self.passage("quokka")[1], "  4: A small wallaby.")
+
+    def test_context_says_when_there_is_no_room(self):
+        self.page("## Keys\n\nA quokka" + ", and so on" * 20)
+        reply = self.json("context", "quokka", "--budget", "150")
+        self.assertEqual((reply["sections"], reply["omitted"]), ([], 1))
+
+    def test_a_list_item_comes_with_the_line_that_introduces_it(self):
+        items = "".join(f"- item {n}, which is of no interest\n" for n in range(15))
+        self.page(f"## Keys\n\nNever bring these:\n\n{items}- a quokka\n  on a lead")
+        self.assertEqual(
+            self.passage("quokka")[1:],
+            ["  43: Never bring these:", "  60-61: - a quokka on a lead"],
+        )
+        self.assertEqual(
+            self.passage("quokka", "--compact"),
+            ["a.md:60-61 [Keys] Never bring these: … - a quokka on a lead"],
+        )
+
+    def test_a_table_row_comes_with_its_header(self):
+        for row in "| {} | {} |", "{} | {}":
+            rows = [
+                ("Rider", "Fare"),
+                ("---", "---"),
+                *[("rider of some sort", "9")] * 30,
+                ("quokka", 7),
+            ]
+            self.page("## Keys\n\n" + "\n".join(row.format(*cells) for cells in rows))
+            self.assertEqual(
+                self.passage("quokka")[1:],
+                ["  43: " + row.format(*rows[0]), "  75: " + row.format(*rows[-1])],
+            )
+
+    def test_a_sentence_that_announces_code_comes_with_it(self):
+        self.page("## Keys\n\nStart the quokka so:\n\n```sh\nrun [a](b):\n  --now\n```")
+        self.assertEqual(
+            self.passage("quokka")[1:],
+            ["  Start the quokka so:", "      run [a](b):", "        --now"],
+        )
+
+    def test_a_callouts_title_and_an_embed_stay_apart_from_the_prose(self):
+        self.page("## Keys\n\n> [!danger] Never\n> Flush the quokka, as ![[chart.png]] shows.")
+        self.assertEqual(
+            self.passage("quokka")[1:],
+            ["  [danger: Never] Flush the quokka, as (image) shows."],
+        )
+
+    def test_a_word_that_is_only_in_a_destination_is_shown_there(self):
+        self.page("## Keys\n\nSee [this](https://example.com/quokka).")
+        self.assertEqual(
+            self.passage("quokka")[1:], ["      See [this](https://example.com/quokka)."]
+        )
+
+    def test_a_clear_winner_gets_its_passage_and_the_others_a_line(self):
+        self.page("## Keys\n\nThe quokka eats a wombat.")
+        self.page("## Zoo\n\nA wombat.", "b.md")
+        self.assertEqual(
+            self.passage("quokka wombat"),
+            [
+                "a.md:43 [Keys]",
+                "  The quokka eats a wombat.",
+                "b.md:43 [Zoo] (2026-03-04, 1/2 words)",
+            ],
+        )
+
+    def test_a_weak_reply_says_so_first_and_offers_the_vaults_words(self):
+        for number in range(9):
+            self.page(f"## Refund rule {number}\n\n{self.FILLER}", f"{number}.md")
+        query = "refund zeppelin ticket after thunder"
+        reply, lines = self.json("search", query), self.passage(query)
+        self.assertEqual((reply["weak"], lines[0]), (True, wikimap.WEAK_HINT))
+        others = [f"Refund rule {n}" for n in range(9) if f"{n}.md" not in self.hits(query)]
+        self.assertEqual(reply["nearby"], others[:5])
+        self.assertIn(others[0], "".join(lines[:4]))
+        self.assertLessEqual(len(self.text("search", query)), wikimap.DOUBTFUL_CHARS)
+
+    def test_the_budget_sets_the_room_up_and_down(self):
+        self.page("".join(f"The quokka has habit number {n}, a fine one.\n\n" for n in range(200)))
+        self.assertLess(len(self.text("search", "quokka")), 3500)
+        for budget in 400, 1200, 6000:
+            for form in [], ["--json"]:
+                size = len(self.text("search", "quokka", "--budget", str(budget), *form))
+                self.assertTrue(budget - 200 < size <= budget, (budget, form, size))
+
+    def test_context_takes_the_same_passages_best_first(self):
+        self.page("## Zoo\n\nA wombat.")
+        self.page("## Keys\n\nThe [quokka](x.md) eats a wombat.", "z.md")
+        reply = self.json("context", "quokka wombat", "--budget", "600")
+        self.assertEqual(pick(reply["sections"][:1], "path", "heading"), [("z.md", "Keys")])
+        lines = self.text("context", "quokka wombat", "--budget", "300").splitlines()
+        self.assertEqual(lines[1], "  The quokka eats a wombat.")
+
+    def test_blocks_are_verbatim_whatever_the_markup(self):
+        chance = random.Random(12)
+        parts = "quokka", "A b.", "\n", "\n\n", "- ", "1. ", "> ", "| ", "|---|", "```", "## ", "[x"
+        parts += "](u)", "[[", "]]", "<!--", "-->", "{% t %}", "---", "    ", ":", "*", "<b>", "é。"
+        pages = {f"{n}.md": " ".join(chance.choices(parts, k=120)) for n in range(40)}
+        self.write(pages)
+        for options in [], ["--compact"], ["-C", "1"], ["--budget", "0"]:
+            self.text("search", "quokka", "-n", "0", *options)
+            hits = self.json("search", "quokka", "-n", "0", *options)["results"]
+            self.assertGreater(len(hits), 35)
+            for hit in hits:
+                lines = pages[hit["path"]].split("\n")
+                for block, line in zip(hit["matched"], hit["matched_lines"]):
+                    self.assertIn(block, "\n".join(lines[line - 1 : line + block.count("\n")]))
+
+    def test_colour_only_on_a_terminal(self):
+        self.page("## Keys\n\nTwo quokkas.")
+
+        def on_terminal(*args, **environment):
+            out = io.StringIO()
+            out.isatty = lambda: True
+            environment = {"NO_COLOR": "", "TERM": "xterm", **environment}
+            with mock.patch.dict(os.environ, environment), contextlib.redirect_stdout(out):
+                wikimap.main(["--root", str(self.root), *args])
+            return out.getvalue()
+
+        path, match, end = wikimap.PATH_COLOUR, wikimap.MATCH_COLOUR, wikimap.NO_COLOUR
+        self.assertEqual(
+            on_terminal("search", "quokka"),
+            f"{path}a.md{end}:43 [Keys] (2026-03-04)\n  Two {match}quokkas{end}.\n",
+        )
+        self.assertEqual(
+            on_terminal("grep", "okk"), f"{path}a.md{end}:43 [Keys] Two qu{match}okk{end}as.\n"
+        )
+        self.assertNotIn("\x1b", on_terminal("search", "quokka", NO_COLOR="1"))
+        self.assertNotIn("\x1b", on_terminal("search", "quokka", "--json"))
+
+    def test_a_footer_or_a_template_variable_is_no_title(self):
+        footer = "# This note online\n[Edit](https://example.com/e) | [Raw](https://example.com/r)"
+        self.write({"a.md": f"Some words.\n\n{footer}", "b.md": f"{self.FILLER}# Late\n\nend"})
+        self.write({"c.md": "# {{title}}\n\ntext", "d.md": "![logo](x.png)\n\n# Real\n\ntext"})
+        rows = self.json("query", "--sort", "path")["results"]
+        self.assertEqual(pick(rows, "title"), ["a", "b", "c", "Real"])
+
+    def test_results_say_their_date_and_whether_they_are_current(self):
+        cases = {
+            "status: Deprecated\ndate: 2020-01-02": ("deprecated", "2020-01-02"),
+            "draft: true\ncreated: 2019-01-01\nupdated: 2021-05-06T10:00": ("draft", "2021-05-06"),
+            "tags: [archived]": ("archived", "2026-03-04"),
+            "superseded_by: b": ("superseded", "2026-03-04"),
+            "draft: false\nstatus: live\ndate: soon": (None, "2026-03-04"),
+        }
+        for properties, (status, date) in cases.items():
+            with self.subTest(properties):
+                self.write({"a.md": f"---\n{properties}\n---\nquokka"})
+                self.date("2026-03-04", "a.md")
+                hit = self.json("search", "quokka")["results"][0]
+                self.assertEqual((hit.get("status"), hit["date"]), (status, date))
+                marks = f"({status.upper()}, {date})" if status else f"({date})"
+                self.assertIn(marks, self.text("search", "quokka"))
+
+
+class FilterTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write(
+            {
+                "specs/new.md": "---\nstatus: live\ntags: [a]\n---\nquokka [[gone]]\nquokkas\n",
+                "specs/old.md": "---\nstatus: done\ntags: [a, b]\n---\nquokka [[lost]]\n",
+                "plain.txt": "quokka",
+            }
+        )
+        self.date("2020-03-04", "specs/old.md")
+        self.date("2021-03-04", "plain.txt")
+
+    def test_one_filter_selects_the_same_files_for_every_command(self):
+        for where, paths in {
+            "status:done": ["specs/old.md"],
+            "tag:a, modified>-7d": ["specs/new.md"],
+            "modified<2021-03-04": ["specs/old.md"],
+            "modified>2020-12-01, path:specs": ["specs/new.md"],
+        }.items():
+            with self.subTest(where):
+                self.assertEqual(pick(self.json("query", where)["results"], "path"), paths)
+                self.assertEqual(self.hits("quokka", "--where", where), paths)
+                sections = self.json("context", "quokka", "--where", where)["sections"]
+                self.assertEqual(pick(sections, "path"), paths)
+                self.assertEqual(self.text("grep", "quokka", "-l", "--where", where).split(), paths)
+                out = self.call("lint", "--rule", "broken-link", "--where", where)[1]
+                self.assertEqual(re.findall(r"specs/\w+\.md", out), paths)
+
+    def test_sorting_by_the_time_of_change(self):
+        rows = self.json("query", "--sort", "-modified")["results"]
+        self.assertEqual(pick(rows, "path"), ["specs/new.md", "plain.txt", "specs/old.md"])
+
+    def test_counting_values(self):
+        self.assertEqual(self.text("query", "--count-by", "tags"), "    2  a\n    1  b\n")
+        counts = self.json("query", "tag:b", "--count-by", "status")["counts"]
+        self.assertEqual(counts, [{"value": "done", "documents": 1}])
+
+    def test_an_unknown_key_or_folder_is_named_with_the_nearest(self):
+        key = "no document has the property stauts; nearest: status"
+        for args in ["stauts:x"], ["--sort", "stauts"], ["--count-by", "stauts"]:
+            self.assertIn(key, "".join(self.call("query", *args)[1:]))
+        for command in ["search", "x"], ["context", "x"], ["grep", "x"], ["lint"]:
+            self.assertIn(key, "".join(self.call(*command, "--where", "stauts:x")[1:]))
+        folder = "no document is in sepcs; nearest: specs"
+        self.assertEqual(self.json("query", "path:sepcs")["unknown"], [folder])
+        self.assertEqual(self.text("grep", "x", "--folder", "sepcs"), folder + "\n")
+        self.assertIn(folder, self.call("search", "quokka path:sepcs")[2])
+
+    def test_a_filter_that_nothing_passes_says_so(self):
+        warning = self.call("search", "quokka", "--where", "status:lvie")[2]
+        self.assertIn("no document passes the filter status:lvie", warning)
+        self.refused("modified takes a date", "lint", "--where", "modified>7d")
+
+    def test_grep_counts_whole_words_and_lines_around(self):
+        counts = "plain.txt:1\nspecs/new.md:{}\nspecs/old.md:1\n"
+        self.assertEqual(self.text("grep", "quokka", "-c"), counts.format(2))
+        self.assertEqual(self.text("grep", "quokka|okk", "-c", "-w"), counts.format(1))
+        self.assertEqual(
+            self.text("grep", "gone|lost", "-C", "1"),
+            "  4: ---\nspecs/new.md:5 [(intro)] quokka [[gone]]\n  6: quokkas\n--\n"
+            "  4: ---\nspecs/old.md:5 [(intro)] quokka [[lost]]\n",
+        )
+
+    def test_a_backlink_shows_its_line(self):
+        self.write({"gone.md": ""})
+        self.assertIn("  [wiki] specs/new.md:5  quokka gone\n", self.text("links", "gone"))
+        self.assertEqual(pick(self.json("links", "gone")["backlinks"], "text"), ["quokka gone"])
+
+    def test_read_takes_a_beginning_only_if_it_is_unique(self):
+        self.write({"handbook.md": "# Expiry\none\n# Export\ntwo\n", "handover.md": ""})
+        self.assertEqual(
+            self.text("read", "handb#expo"), "== handbook.md:3-4 [Export]\n# Export\ntwo\n"
+        )
+        self.refused("handover.md", "read", "hand")
+        self.refused("several headings that begin with “exp”", "read", "handb#exp")
+
+    def test_read_takes_pages_and_shows_where_each_starts(self):
+        objects = pdf_objects(HELLO)
+        for word in b"two", b"three":
+            page = b"<</Type/Page/Parent 2 0 R/Contents %d 0 R>>" % (len(objects) + 2)
+            objects += [page, stream(HELLO.replace(b"world", word))]
+        objects[1] = objects[1].replace(b"[3 0 R]", b"[3 0 R 6 0 R 8 0 R]")
+        self.write({"x.pdf": pdf_file(objects)})
+        self.assertEqual(
+            self.text("read", "x.pdf#page=2-3"),
+            "== x.pdf:2-3 [page 2]\nHello two\n[page 3]\nHello three\n",
+        )
+        self.assertEqual(self.text("read", "x#page=2-"), self.text("read", "x#page=2-9"))
+        self.refused("no text on page 4; its last page with text is 3", "read", "x.pdf#page=4")
+        self.refused("a range goes upwards", "read", "x.pdf#page=3-2")
+
+    def test_mcp_offers_the_same(self):
+        server = wikimap.McpServer(
+            wikimap.Toolbox([wikimap.Workspace(str(self.root), "")], os.getcwd(), False)
+        )
+
+        def tool(name, **arguments):
+            params = {"name": name, "arguments": arguments}
+            request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+            return server.answer(json.dumps(request).encode())["result"]["content"][0]["text"]
+
+        for name, arguments, args in (
+            ("search", {"query": "quokka", "where": "tag:b"}, "quokka --where tag:b"),
+            ("grep", {"pattern": "quokka", "count": True, "word_regexp": True}, "quokka -c -w"),
+            ("query", {"count_by": "tags"}, "--count-by tags"),
+        ):
+            self.assertEqual(
+                tool(name, **arguments).rstrip(), self.text(name, *args.split()).rstrip()
+            )
+
+
 class SignalTest(VaultTest):
     """Each signal alone puts z.md above a.md, which wins a tie, and is shown to by its absence."""
 
@@ -1587,6 +1903,29 @@ class SignalTest(VaultTest):
     def test_an_image_is_found_by_its_alt_text(self):
         self.write({"a.md": "![quokka](z.png)", "z.png": "-", "b.png": "-", "c.md": "![x](b.png)"})
         self.assertEqual(self.hits("quokka type:image"), ["z.png"])
+
+    def test_what_a_reader_does_not_see_counts_for_little(self):
+        self.by_plain_counts()
+        for aside in "[x](quokka.md)", "[[quokka|x]]", "<!-- quokka -->", "{% link quokka %}":
+            with self.subTest(aside):
+                self.check({"UNSAID_WEIGHT": 1}, "quokka", f"{aside} " * 3, "quokka")
+
+    def test_a_query_that_is_a_name_puts_it_first(self):
+        a, z = (
+            "## Quokka wombat\n" + "quokka wombat " * 9,
+            "---\ntitle: Quokka wombat\n---\n" + "x " * 99,
+        )
+        self.patch(mock.patch.object(wikimap, "NAME_WEIGHT", 0.5))
+        self.check({"WHOLE_NAME_BONUS": 0, "ALL_NAMED_BONUS": 0}, "quokka wombat", a, z)
+
+    def test_a_name_with_all_of_a_few_keywords_counts(self):
+        a, z = "quokka wombat " * 2, "---\ntitle: Quokka wombat two\n---"
+        self.patch(mock.patch.object(wikimap, "NAME_WEIGHT", 0.5))
+        self.check({"ALL_NAMED_BONUS": 0}, "quokka wombat", a, z)
+
+    def test_a_retired_page_ranks_below_its_live_equal(self):
+        a, z = "---\nstatus: outdated\n---\nquokka", "---\nstatus: accepted\n---\nquokka"
+        self.check({"RETIRED_FACTOR": 1}, "quokka", a, z)
 
     def test_a_question_is_weak_if_no_passage_has_much_of_it_or_none_stands_out(self):
         question = "quokka wombat numbat bilby dingo galah"
@@ -3039,9 +3378,10 @@ class McpTest(VaultTest):
             ["note_add", "question_add", "edge_add"],
         )
         for tool in readers:
+            usual = ["filter"] if tool["name"] == "query" else []
             self.assertFalse(
                 self.tool(
-                    tool["name"], **dict.fromkeys(tool["inputSchema"].get("required", ()), "a")
+                    tool["name"], **dict.fromkeys(tool["inputSchema"].get("required", usual), "a")
                 )[0]
             )
         self.assertEqual(

@@ -3786,6 +3786,7 @@ LEANING_WORDS = frozenset(
 )
 # The start of a line: its quote marks and indentation, and its list marker if it has one.
 LINE_START = rf"([ \t>]*)({LIST_MARKER})?"
+BARE_TABLE_RULE = r"\n[ \t>]*:?-+:? *\|[-|: ]*(?=\n)"  # `--- | ---`, with no bar at its start
 PROSE, ITEM, ROW, CODE, PROPERTY = "prose", "item", "row", "code", "property"
 
 
@@ -3837,6 +3838,28 @@ class Lines:
         is_last = end < self.offsets[line] and self[line].lstrip("> \t").startswith(("```", "~~~"))
         return start == self.offsets[line - 1] or is_last
 
+    def code_margin(self, line: int) -> int:
+        """How far the fence over a line of code is indented."""
+        fence = self._fences[bisect_right(self._fences, self.offsets[line - 1]) - 1]
+        return len(leading(r"[> \t]*", self[self.line_at(fence)]))
+
+    @cached_property
+    def _bare_rows(self) -> set[int]:
+        """The lines of the tables whose rows do not start with a bar."""
+        rows = set()
+        for rule in pattern(BARE_TABLE_RULE).finditer(self.text):
+            line = self.line_at(rule.start())
+            while line <= len(self) and "|" in self[line] and line not in rows:
+                rows.add(line)
+                line += 1
+        return rows
+
+    def is_row(self, line: int) -> bool:
+        if not self.is_typed:
+            return " | " in self[line]
+        text = self[line]
+        return "|" in text and (text.lstrip("> \t").startswith("|") or line in self._bare_rows)
+
     def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
         """A stretch of the text with spaces for its comments, and HIDDEN for its other asides."""
         asides, at = self.document.asides, start
@@ -3871,13 +3894,10 @@ class UnitReader:
     def said(self, start: int, end: int) -> str:
         return self._said[start - self._base : end - self._base]
 
-    def _is_row(self, line: str) -> bool:
-        return line.lstrip("> \t").startswith("|") if self._lines.is_typed else " | " in line
-
     def _header_above(self, line: int) -> Unit | None:
         """Of a table that the lines begin in the middle of."""
         top = line
-        while top > 1 and self._is_row(self._lines[top - 1]):
+        while top > 1 and self._lines.is_row(top - 1):
             top -= 1
         if top == line:
             return None
@@ -3893,7 +3913,7 @@ class UnitReader:
             return ""
         if number < self._lines.body:
             return PROPERTY
-        if self._is_row(line):
+        if self._lines.is_row(number):
             return ROW
         return ITEM if marker else PROSE
 
@@ -3914,10 +3934,11 @@ class UnitReader:
         kind = self._kind_of(number, line, marker)
         if not self._goes_on(kind):
             self._close()
-            self._kind, self._indent = kind, len(prefix.replace(">", "").expandtabs(4))
+            indent = prefix.replace("> ", "").replace(">", "")
+            self._kind, self._indent = kind, len(indent.expandtabs(4))
         if kind:
             self._open.append(number)
-        if not self._is_row(line):
+        if not self._lines.is_row(number):
             self._header = None
 
     def _lead(self) -> Unit | None:
@@ -3950,11 +3971,10 @@ class UnitReader:
         self.units += parts
         if self._kind == ROW:
             self._header = self._header or parts[0]
-        elif self._kind in (
-            PROSE,
-            ITEM,
-        ):  # a paragraph's end opens a list; an item's start does
-            self._leads.append((self._indent, parts[-1] if self._kind == PROSE else parts[0]))
+        elif self._kind == PROSE:
+            self._leads.append((self._indent, parts[-1]))  # its end opens a list
+        elif self._kind == ITEM:
+            self._leads.append((self._indent, parts[0]))
 
     def _parts(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """A block whole or, if it is long, by its sentences."""
@@ -3984,21 +4004,30 @@ def _is_fit_cut(text: str, start: int, cut: int) -> bool:
     return not is_leaning or cut - start > WHOLE_CHARS
 
 
-# Markup that says nothing, each with the part to keep as its group, by a sign without which it is
-# not looked for. The order matters: an image may stand in a link.
+class Markup(Record):
+    sign: str  # without which it is not looked for
+    source: str
+    shown: str = r"\1"
+
+
+# Markup that says nothing. The order matters: an image may stand in a link.
 MARKUP = (
-    ("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]()"),  # ![[icon.svg]]
-    ("[[", r"!?\[\[(?:[^\[\]|]*\|)?([^\[\]]*)\]\]"),  # [[target|label]]
-    ("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
-    ("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
-    ("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
-    ("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
-    ("<", r"</?(?:a|b|i|p|u|br|div|em|img|kbd|mark|small|span|strong|su[bp])\b[^<>]*>()"),
-    ("^", r"(?m)\s\^[A-Za-z0-9-]+$()"),  # a block's id
-    ("[!", r"\[!(\w+)\][-+]?"),  # > [!note]
-    ("<!--", r"<!--(.{0,200}?)-->"),  # in a heading, where a site's generator may show it
-    ("{", r"\{(?::| ?#| \.| id=)[^{}]*\}()"),  # {#id}, {: .note}
+    # ![[icon.svg]]
+    Markup("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
+    Markup("[[", r"!?\[\[(?:[^\[\]|]*\|)?([^\[\]]*)\]\]"),  # [[target|label]]
+    Markup("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
+    Markup("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
+    Markup("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
+    Markup("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
+    Markup("<", r"</?(?:a|b|i|p|u|br|div|em|img|kbd|mark|small|span|strong|su[bp])\b[^<>]*>", ""),
+    Markup("^", r"(?m)\s\^[A-Za-z0-9-]+$", ""),  # a block's id
+    Markup("[!", r"(?m)^\[!(\w+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
+    Markup("[!", r"\[!(\w+)\][-+]?", r"[\1]"),
+    Markup("<!--", r"<!--(.{0,200}?)-->"),  # in a heading, where a site's generator may show it
+    Markup("{", r"\{(?::| ?#| \.| id=)[^{}]*\}", ""),  # {#id}, {: .note}
 )
+
+
 CODE_STAND_IN = 0xF0000  # a private-use character for each code span, while markup is taken out
 
 
@@ -4012,9 +4041,9 @@ def plain_prose(markdown: str) -> str:
 
     text = "\n".join(line.lstrip("> \t") for line in markdown.split("\n"))
     text = pattern("`[^`]{1,500}`").sub(set_aside, text)
-    for sign, source in MARKUP:
-        if sign in text:
-            text = pattern(source).sub(r"\1", text)
+    for markup in MARKUP:
+        if markup.sign in text:
+            text = pattern(markup.source).sub(markup.shown, text)
     return " ".join(text.translate(spans).split())
 
 
@@ -7346,29 +7375,29 @@ class Catalogue:
     def __init__(self, index: Index) -> None:
         self.index, self._aliases = index, index.aliases()
         properties, mtimes = index.properties(), index.mtimes()
-        self.fields: dict[File, dict[str, list[str]]] = {}
+        self.properties: dict[File, dict[str, list[str]]] = {}
         for file in index.files():
             if not file.format.is_image:
                 tags = file.tags.split("\n") if file.tags else []
-                fields = self.fields[file] = properties.get(file.id, {})
+                fields = self.properties[file] = properties.get(file.id, {})
                 fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
                 # A property of that name outlives a clone, as a file's own time does not.
                 fields["modified"] = fields.get("modified") or [local_time(mtimes[file.path])]
 
     def _values(self, file: File, key: str) -> Sequence[str]:
-        values = self.fields[file].get(key, [])
+        values = self.properties[file].get(key, [])
         return values + self._aliases.get(file.id, []) if key == "title" else values
 
     def where(self, conditions: Sequence[Condition]) -> list[File]:
         return [
             file
-            for file in self.fields
+            for file in self.properties
             if all(condition.holds(self._values(file, condition.key)) for condition in conditions)
         ]
 
     def unknown(self, conditions: Sequence[Condition], keys: Iterable[str] = ()) -> list[str]:
         """A line for each key or path that no document has, with the nearest that some do."""
-        known = set(chain.from_iterable(self.fields.values()))
+        known = set(chain.from_iterable(self.properties.values()))
         asked = unique([*(condition.key for condition in conditions), *keys])
         found = [
             f"no document has the property {key}; nearest: {', '.join(closest(key, known))}"
@@ -7378,6 +7407,8 @@ class Catalogue:
         for condition in conditions:
             if (condition.key, condition.operator) == ("path", ":") and not self.where([condition]):
                 found.append(unknown_folder(self.index, condition.value))
+            elif condition.key == "modified" and not pattern(r"\d{4}|\Z").match(condition.value):
+                found.append("modified takes a date such as 2026-12-01, or -7d for 7 days ago")
         return found
 
 
@@ -7389,7 +7420,10 @@ def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
     unknown = catalogue.unknown(conditions)
     if unknown:
         raise WikimapError(unknown[0])
-    return {file.id for file in catalogue.where(conditions)}
+    allowed = {file.id for file in catalogue.where(conditions)}
+    if not allowed:
+        index.vault.notify(f"no document passes the filter {', '.join(filters)}")
+    return allowed
 
 
 # ---- Word families -------------------------------------------------------------------------------
@@ -8192,6 +8226,7 @@ SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
 UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
 UNIT_OVERHEAD = 40  # characters that citing a unit costs, which keeps scraps from seeming cheap
+WHOLE_QUERY = 0.9  # this share counts as all of it, which allows for other forms of its words
 BRIDGE_CHARS = 160  # a unit this short between two that are shown is shown too
 SEQUEL_CHARS = 160  # of what follows a unit that ends with a colon
 LONGEST_LINE = 3000  # -C gives no longer one whole
@@ -8233,6 +8268,7 @@ class Candidate(Record):
     odds: float
     unit: Unit
     excerpter: Excerpter
+    share: float = 1.0  # of the query, which it has with its headings and its lead
 
 
 class Excerpt(Record):
@@ -8289,6 +8325,8 @@ class Excerpter:
         """`rank` is its score against the best result's."""
         self.file, self._rank, self._terms = file, max(rank, 0.01), shares
         self.document, line_words = index.load(file)
+        if status_of(self.document.properties):  # where files tie, a live one's units come first
+            self._rank *= RETIRED_FACTOR
         self.lines = Lines(self.document, file.format.is_typed)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self._present = self._presences(shares)
@@ -8377,8 +8415,12 @@ class Excerpter:
             return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
         count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
         stretches: dict[tuple[int, int], None] = {}
-        for line in self._spots():
-            if len(stretches) == count:
+        in_name = sum(
+            share * term.named.get(self.file.id, 0) for term, share in self._terms.items()
+        )
+        wants_opening = in_name >= WHOLE_QUERY  # who asks for a page by name asks what it is about
+        for line in [self.lines.body, *self._spots()] if wants_opening else self._spots():
+            if len(stretches) == count + wants_opening:
                 break
             if not any(first <= line <= last for first, last in stretches):
                 stretches[self._stretch_at(line)] = None
@@ -8386,10 +8428,15 @@ class Excerpter:
         for first, last in stretches:
             reader = self._reader(first, last, whole)
             for unit, cues in zip(reader.units, self._cues(reader)):
-                found[unit.start] = Candidate(
-                    math.exp(sum(map(mul, cues, CUE_WEIGHTS))), unit, self
-                )
-        return list(found.values())
+                odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
+                found[unit.start] = Candidate(odds, unit, self, cues.own + cues.above)
+        candidates = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
+        opening = next((each for each in candidates if each.unit.kind == PROSE), None)
+        if wants_opening and opening:
+            candidates.remove(opening)
+            odds = max(each.odds for each in found.values())
+            candidates.insert(0, opening._replace(odds=odds, share=1.0))
+        return candidates or list(found.values())
 
     # How likely each unit is
 
@@ -8443,6 +8490,9 @@ class Excerpter:
 
     # Quoting
 
+    def next_to(self, unit: Unit) -> Unit | None:
+        return self._following.get(unit)
+
     def _sequel(self, unit: Unit) -> Iterator[Unit]:
         """The start of the list or code that a unit announces."""
         if not self.document.text[unit.start : unit.end].rstrip("*_").endswith((":", "：")):
@@ -8493,12 +8543,21 @@ class Excerpter:
         text = self.document.text[run[0].start : run[-1].end]
         return self.excerpt(run[0].first, run[-1].last, text, lines)
 
+    def alone(self, unit: Unit) -> Excerpt:
+        """One unit, shown after its lead: "Never do this" changes what an item says."""
+        excerpt = self.quoted([unit])
+        if not unit.lead:
+            return excerpt
+        return excerpt._replace(lines=[*self._shown([unit.lead]), "…", *excerpt.lines])
+
     def _shown(self, parts: Sequence[Unit]) -> list[str]:
         """Some units of one block, as a reader sees them."""
         first, last = parts[0], parts[-1]
         text = self.document.text[first.start : last.end]
         if first.kind == CODE:
             margin = min(len(line) - len(line.lstrip("> \t")) for line in text.split("\n"))
+            if self.lines.is_code(first.first):  # the rest of the indent is the code's own
+                margin = min(margin, self.lines.code_margin(first.first))
             return ["    " + line[margin:] for line in text.split("\n")]
         if self.lines.is_typed:
             text = plain_prose(self.lines.without_asides(first.start, last.end, keep_inline=True))
@@ -8604,6 +8663,13 @@ class Gleaning:
             if found:
                 self.best[file] = max(found, key=attrgetter("odds")).unit
 
+    def _rivals_of(self, likeliest: Candidate) -> list[Candidate]:
+        """Once a unit has the whole query, the only one needed that has none of it is the next."""
+        if likeliest.share < WHOLE_QUERY or self.spending is UNSTINTED:
+            return self._candidates
+        following = likeliest.excerpter.next_to(likeliest.unit)
+        return [each for each in self._candidates if each.share or each.unit is following]
+
     def worthwhile(self) -> list[Candidate]:
         """The likeliest first, whatever its length. A text is given once, however many have it."""
         if not self._candidates:
@@ -8616,7 +8682,7 @@ class Gleaning:
         likeliest = max(self._candidates, key=attrgetter("odds"))
         chosen: dict[str, Candidate] = {}
         spent = 0
-        for candidate in [likeliest, *sorted(self._candidates, key=worth, reverse=True)]:
+        for candidate in [likeliest, *sorted(self._rivals_of(likeliest), key=worth, reverse=True)]:
             if chosen and (worth(candidate) < self.spending.floor or spent > self.spending.room):
                 break
             text = candidate.excerpter.document.text[candidate.unit.start : candidate.unit.end]
@@ -8931,7 +8997,7 @@ class Results:
         if self._display.context is not None and not self._display.compact:
             return excerpter.around(unit, self._display.context)
         if self._display.is_even:
-            return excerpter.quoted([unit])
+            return excerpter.alone(unit)
         return excerpter.pointer(unit)
 
     def _hit(self, file: File) -> Hit:
@@ -10829,28 +10895,37 @@ def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
     raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
 
 
-def _page_lines(file: File, document: Document, first: int, last: int) -> tuple[int, int]:
+def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
+    """Without `last`, to the end."""
+    final = max(section.page for section in document.sections)
+    if last is None:
+        last = max(first, final)
+    if not 0 < first <= last:
+        raise WikimapError("pages count from 1, and a range goes upwards, as in #page=2-4")
     positions = [at for at, each in enumerate(document.sections) if first <= each.page <= last]
-    if not positions or not first:
-        pages = max(section.page for section in document.sections)
-        ending = f"its last page with text is {pages}" if pages else "it has no pages"
-        raise WikimapError(f"{file.path} has no text on pages {first}-{last}; {ending}")
+    if not positions:
+        asked = f"page {first}" if first == last else f"pages {first}-{last}"
+        ending = f"its last page with text is {final}" if final else "it has no pages"
+        raise WikimapError(f"{file.path} has no text on {asked}; {ending}")
     return document.section_lines(positions[0])[0], document.section_lines(positions[-1])[1]
 
 
 def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, int]:
-    pages = pattern(r"(?:page|slide)=(\d{1,9})-(\d{1,9})").fullmatch(anchor)
-    if pages:
-        return _page_lines(file, document, int(pages[1]), int(pages[2]))
+    pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
+    if pages and pages[2] is not None:
+        return _page_lines(file, document, int(pages[1]), int(pages[2]) if pages[2] else None)
     position = find_heading(document, anchor)
     if position is not None:
         return document.section_lines(position, nested=True)
+    if pages:
+        return _page_lines(file, document, int(pages[1]), int(pages[1]))
     headings, start = [section.heading for section in document.sections], letters_of(anchor)
     begun = [at for at, heading in enumerate(headings) if letters_of(heading).startswith(start)]
     if len(begun) == 1 and start and "=" not in anchor:
         return document.section_lines(begun[0], nested=True)
     nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
-    raise WikimapError(f"{file.path} has no heading “{anchor}”; nearest: {'; '.join(nearest)}")
+    fault = "several headings that begin with" if len(begun) > 1 and start else "no heading"
+    raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
 
 
 def select(finder: Finder, address: str) -> Selection:
@@ -10952,7 +11027,7 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
     catalogue, conditions = Catalogue(index), parse_conditions(text)
     key, shown = caseless(order.lstrip("-")), unique(map(caseless, fields))
     unknown = catalogue.unknown(conditions, filter(None, [key, *shown]))
-    rows = [Row(f.path, f.title, catalogue.fields[f]) for f in catalogue.where(conditions)]
+    rows = [Row(f.path, f.title, catalogue.properties[f]) for f in catalogue.where(conditions)]
     ordered = [row for row in rows if row.properties.get(key)]
     ordered.sort(key=lambda row: comparable(row.properties[key][0]), reverse=order.startswith("-"))
     ordered += [row for row in rows if not row.properties.get(key)]
@@ -10974,7 +11049,7 @@ def count_values(index: Index, text: str, key: str) -> Tally:
     files = catalogue.where(conditions)
     spellings: dict[str, list[str]] = defaultdict(list)
     for file in files:
-        values = {fold(value): value for value in catalogue.fields[file].get(key, ())}
+        values = {fold(value): value for value in catalogue.properties[file].get(key, ())}
         for folded, value in values.items():
             spellings[folded].append(value)
     counts = [ValueCount(values[0], len(values)) for _, values in sorted(spellings.items())]
@@ -11235,6 +11310,8 @@ class ContextBuilder:
             return self._with(self._cuttings_of(chosen[:count]))
 
         self._try(part.fullest(with_units, min(1, len(chosen)), len(chosen)).sections)
+        if chosen and not self._cuttings:  # there is an answer, but no room for it
+            self._context = self._context._replace(omitted=self._context.omitted + 1)
 
     def _linked(self) -> list[File]:
         """The other documents that the cuttings link to, best for the question first."""
@@ -11391,7 +11468,7 @@ class MapWriter:
     def _tags(self) -> list[str]:
         counts = Counter(filter(None, "\n".join(row[2] for row in self.listing).split("\n")))
         rows = [f"{as_code(tag)} ({count})" for tag, count in counts.most_common(2 * MAP_ROWS)]
-        return _map_section("Tags", rows, len(counts), "query tag --fields tags")
+        return _map_section("Tags", rows, len(counts), "query --count-by tags")
 
     def _requirements(self) -> list[str]:
         shared = sorted(
@@ -14138,7 +14215,7 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
         Option(
             "filter",
             "texts",
-            "such as: status:draft, due<2026-03-01, modified>-7d, tag:ops, title:x, path:y",
+            "such as: status:draft, owner!=kim, modified>-7d, tag:ops, title:x, path:y",
             OFFERED,
         ),
         Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
@@ -14167,7 +14244,10 @@ def _grep_hit_lines(hit: GrepHit) -> Iterator[str]:
 
 
 def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
-    yield from chain.from_iterable(map(_grep_hit_lines, found.hits))
+    for position, hit in enumerate(found.hits):
+        if position and args.context:
+            yield "--"  # as grep does, or the lines after one hit run into those before the next
+        yield from _grep_hit_lines(hit)
     for path, lines in found.files or ():
         yield f"{path}:{lines}" if args.count else path
     yield from more(found.omitted) if found.total else found.unknown or ["no matches"]
