@@ -54,7 +54,6 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from datetime import datetime, timezone
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul
@@ -3909,7 +3908,8 @@ class UnitReader:
         """Empty for a line that says nothing: a blank one, a rule, a fence, a lone tag."""
         if self._lines.is_code(number):
             return CODE if line.strip("> \t") and not self._lines.is_fence(number) else ""
-        if not pattern(r"[^\W_]").search(pattern(r"</?\w+ ?/?>").sub("", line)):
+        said = pattern(r"</?\w+ ?/?>").sub("", line) if "<" in line else line
+        if not pattern(r"[^\W_]").search(said):
             return ""
         if number < self._lines.body:
             return PROPERTY
@@ -3930,15 +3930,16 @@ class UnitReader:
         return self._lines.is_typed or is_wrapped
 
     def _take(self, number: int, line: str) -> None:
-        prefix, marker = pattern(LINE_START).findall(line[:80])[0]
-        kind = self._kind_of(number, line, marker)
+        start = pattern(LINE_START).match(line)
+        prefix, marker = start.groups() if start else ("", None)
+        kind = self._kind_of(number, line, marker) if line else ""
         if not self._goes_on(kind):
             self._close()
             indent = prefix.replace("> ", "").replace(">", "")
             self._kind, self._indent = kind, len(indent.expandtabs(4))
         if kind:
             self._open.append(number)
-        if not self._lines.is_row(number):
+        if self._header and not self._lines.is_row(number):
             self._header = None
 
     def _lead(self) -> Unit | None:
@@ -6093,6 +6094,8 @@ class Finder:
 
 
 def now() -> str:
+    from datetime import datetime, timezone
+
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 
 
