@@ -1089,6 +1089,18 @@ class UpdateTest(VaultTest):
             with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
                 self.refused("Read-only file system", "update")
 
+    def test_a_damaged_index_that_cannot_be_deleted_is_done_without(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        self.write({INDEX: (self.root / INDEX).read_bytes()[:8192].ljust(99999, b"x")})
+        refusal = OSError(errno.EROFS, "Read-only file system")
+        with mock.patch.object(wikimap, "discard_index", side_effect=refusal):
+            self.assertEqual(self.hits("quokka"), ["a.md"])
+
+    def test_a_bad_encoding_in_the_settings_names_their_file(self):
+        self.write({"a.md": DOC, ".wikimap/config.json": '{"encoding": "utf-16"}'})
+        self.refused("config.json", "search", "quokka")
+
     def test_ctrl_c_leaves_a_usable_index(self):
         self.write({"a.md": DOC})
         with mock.patch.object(wikimap.WordWriter, "finish", side_effect=KeyboardInterrupt):
@@ -2977,6 +2989,14 @@ class MoveTest(VaultTest):
         self.text("mv", "d", "e", "--apply")
         self.assertEqual(self.snapshot(), {"a.md": b"[[c]] [[e]]", "c.md": b"", "e.md": b""})
 
+    def test_a_move_of_another_file_to_the_same_place_is_not_taken_for_the_interrupted_one(self):
+        self.write({"a.md": "[[b]]", "b.md": "b", "d.md": "d"})
+        self.text("update")
+        self.interrupt("mv", "b", "c")
+        self.assertIn("an edit was interrupted", self.call("mv", "d", "e")[2])
+        self.assertEqual(self.call("mv", "d", "c", "--apply")[0], 1)
+        self.assertEqual(self.snapshot(), {"a.md": b"[[c]]", "c.md": b"b", "d.md": b"d"})
+
     def test_finishing_an_edit_spares_a_file_that_was_edited_since(self):
         self.write({"a.md": "[[b]]", "b.md": "", "z.md": "[[b]]"})
         self.text("update")
@@ -3339,6 +3359,13 @@ class McpTest(VaultTest):
             b'"2.0", "method": "notifications/initialized"}]'
         )
         self.assertEqual(self.server.answer(batch), [{"jsonrpc": "2.0", "id": "a", "result": {}}])
+
+    def test_a_vault_that_is_gone_is_not_made_again(self):
+        self.assertFalse(self.tool("search", query="quokka")[0])
+        self.root.rename(self.base / "moved")
+        is_error, text = self.tool("search", query="quokka")
+        self.assertEqual((is_error, self.root.exists()), (True, False))
+        self.assertIn("is no longer a folder", text)
 
     def test_stateless(self):
         version = {self.META + "protocolVersion": "2026-07-28"}

@@ -12821,20 +12821,23 @@ as they are. All commands take `--json` and `--help`.
 
 ## Answer a question
 
-1. Search the user's own words. Filters: `title:` `path:` `heading:` `tag:` `type:` `not:`.
+1. Search the user's own words. The reply is whole passages, then a line for each other result; if
+   a passage answers, stop. Prefer a live page to one marked `DEPRECATED` or `DRAFT`.
    ```sh
    wikimap search "do I get my money back after a storm?"
    ```
 2. A `NOTE` is a saved answer whose sources have not changed: use it. For a `STALE` one, read the
    source that it names, then `note repin KEY` or save a new note with `--supersedes KEY`.
-3. Only if the reply says `weak`, search again with two rewrites in the documents' likely words:
+3. Only if the reply says `weak`, search again with two rewrites in the documents' likely words,
+   such as those that it lists:
    ```sh
    wikimap search "do I get my money back after a storm?" "weather refund" "cancelled sailing fare"
    ```
-4. Read a section, not a file. `context` searches and reads in one call.
+4. Read lines or a section, not a file. The beginning of a name or heading will do; a PDF takes
+   `#page=2-4`. For more text at once, raise `--budget`, or use `context`.
    ```sh
+   wikimap read refund-policy:10-20 "refund-policy#Weather"
    wikimap outline refund-policy
-   wikimap read "refund-policy#Weather cancellations"
    wikimap context "refund after a weather cancellation" --budget 4000
    ```
 5. Cite `path:line`. If the answer took work, save it with every source that it rests on:
@@ -12848,12 +12851,16 @@ as they are. All commands take `--json` and `--help`.
 
 ## Look around
 
+`query`'s filters also work as `--where` on `search`, `context`, `grep` and `lint`. A search may
+hold `title:` `path:` `heading:` `tag:` `type:` `not:`. `grep` takes `-l` `-c` `-w` `-C`.
+
 ```sh
 wikimap map --print --folder specs
 wikimap links refund-policy
 wikimap related refund-policy
-wikimap query "status:approved"
-wikimap grep -i "REQ-[0-9]+"
+wikimap query "modified>-7d" --sort -modified
+wikimap query --count-by tags
+wikimap grep -il "REQ-[0-9]+" --where status:approved
 ```
 
 ## After editing documents
@@ -12998,7 +13005,7 @@ AGENTS_RULES = """\
 Run it as `wikimap`, or as `python3 ~/.agents/skills/wikimap/run.py`. Start with `wikimap update`.
 
 - Ask in the user's words: `wikimap search "QUESTION"`. Only on `weak`, add two rewrites after it.
-- Read a section, not a file: `wikimap outline DOC`, then `wikimap read "DOC#Heading"`.
+- If its passages are not enough, read a part, not a file: `wikimap read DOC:10-40 "DOC#Heading"`.
 - Save what took work: `wikimap note add --question Q --insight A --sources a.md,b.md`.
 - Record what the documents cannot answer: `wikimap question add "QUESTION"`.
 - After edits, update and judge `wikimap suggest --doc DOC`. Move files with `wikimap mv`.
