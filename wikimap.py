@@ -1191,14 +1191,16 @@ LINK_DEFINITION = (  # a line `[name]: <a b.md>` or `[name]: a.md "title"`; not 
 # What has an indented body that is not code: a list item, a footnote, or an MkDocs admonition.
 CONTAINER_START = rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )"
 # What is in a page but is not what it says. Each is a pattern of its own, as that is faster.
-DESTINATION = r"\]\((?:[^()\n]|\([^()\n]*\)|\n(?!\n)){0,2000}\)"  # `](a.md)`, `]({% link a.md %})`
+DESTINATION = (  # `](a.md)`, `](a(1).md)`, `]({% link a.md %})`, also when wrapped
+    r"\]\([^()\n]{0,2000}(?:(?:\([^()\n]*\)|\n(?!\n))[^()\n]{0,2000}){0,9}\)"
+)
 DEFINITION_LINE = r"\n[ \t>]*\[[^\[\]^\n]+\]:[ \t]*[^\s]+(?:[ \t]+[\"'(][^\n]*)?(?=[ \t]*(?:\n|\Z))"
 TEMPLATE_TAG = r"\{\{[^{}]{0,500}\}\}|\{%(?:[^%{]|%(?!\})|\{(?!%)){0,500}%\}"  # {{ a }}, {% b %}
 ASIDES = {  # by a text without which there is none
     "](": DESTINATION,
     "]:": DEFINITION_LINE,  # `[name]: a.md "title"`
     "|": r"\[\[[^\[\]|\n]+\|",  # the target in `[[target|label]]`
-    "%%": r"%%(?:[^%]|%(?!%))*%%",  # Obsidian's comment
+    "%%": r"%%[^%]*(?:%[^%]+)*%%",  # Obsidian's comment
     "{": TEMPLATE_TAG,
     "=": r"<[A-Za-z][\w-]*\s[^<>=]*=[^<>]*>",  # an HTML tag with attributes
 }
