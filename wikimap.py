@@ -4013,6 +4013,7 @@ class Markup(Record):
     shown: str = r"\1"
 
 
+SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|strong|sub|sup"
 # Markup that says nothing. The order matters: an image may stand in a link.
 MARKUP = (
     # ![[icon.svg]]
@@ -4022,7 +4023,7 @@ MARKUP = (
     Markup("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
     Markup("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
     Markup("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
-    Markup("<", r"</?(?:a|b|i|p|u|br|div|em|img|kbd|mark|small|span|strong|su[bp])\b[^<>]*>", ""),
+    Markup("<", rf"</?(?:{SILENT_TAGS})\b(?!-)[^<>]*>", ""),
     Markup("^", r"(?m)\s\^[A-Za-z0-9-]+$", ""),  # a block's id
     Markup("[!", r"(?m)^\[!(\w+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
     Markup("[!", r"\[!(\w+)\][-+]?", r"[\1]"),
@@ -8539,12 +8540,14 @@ class Excerpter:
         for _, parts in groupby(run, attrgetter("block")):
             lines += self._shown(list(parts))
         following = self._following.get(run[-1])
+        is_listed = run[-1].kind == ITEM or (run[-1].kind == ROW and run[-1].lead)
         if (
-            following
-            and run[-1].kind == following.kind == ITEM
+            is_listed
+            and following
+            and following.kind == run[-1].kind
             and following.block != run[-1].block
         ):
-            lines.append("…")  # lest a part of a list be taken for all of it
+            lines.append("…")  # lest a part of a list or table be taken for all of it
         text = self.document.text[run[0].start : run[-1].end]
         return self.excerpt(run[0].first, run[-1].last, text, lines)
 
@@ -8633,10 +8636,10 @@ class Spending(Record):
     room: int  # characters, after which no further unit is added
 
 
-CONFIDENT = Spending(1e-5, 2600)
-DOUBTFUL = Spending(3e-5, 1100)  # a weak reply is mostly read to choose the next words
+CONFIDENT = Spending(1e-5, 2300)
+DOUBTFUL = Spending(3e-5, 900)  # a weak reply is mostly read to choose the next words
 DOUBTFUL_CHARS = 1700  # and it gets no further unit beyond this, as it is printed
-RETRIED = Spending(1e-5, 2800)  # with several phrasings there is no further step
+RETRIED = Spending(1e-5, 2700)  # with several phrasings there is no further step
 UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
 UNSTINTED_BREADTH = 8  # as for a budget of so many times the usual room
 
@@ -8676,7 +8679,7 @@ class Gleaning:
         return [each for each in self._candidates if each.share or each.unit is following]
 
     def worthwhile(self) -> list[Candidate]:
-        """The likeliest first, whatever its length. A text is given once, however many have it."""
+        """The likeliest and the first result's best, whatever their length. No text comes twice."""
         if not self._candidates:
             return []
         whole = sum(each.odds for each in self._candidates)
@@ -8685,13 +8688,18 @@ class Gleaning:
             return candidate.odds / whole / (candidate.unit.size + UNIT_OVERHEAD)
 
         likeliest = max(self._candidates, key=attrgetter("odds"))
+        winner = self._candidates[0].excerpter
+        of_winner = (each for each in self._candidates if each.excerpter is winner)
+        certain = [likeliest, max(of_winner, key=attrgetter("odds"))]
         chosen: dict[str, Candidate] = {}
         spent = 0
-        for candidate in [likeliest, *sorted(self._rivals_of(likeliest), key=worth, reverse=True)]:
-            if chosen and (worth(candidate) < self.spending.floor or spent > self.spending.room):
+        for candidate in [*certain, *sorted(self._rivals_of(likeliest), key=worth, reverse=True)]:
+            is_spent = worth(candidate) < self.spending.floor or spent > self.spending.room
+            if is_spent and candidate not in certain:
                 break
             text = candidate.excerpter.document.text[candidate.unit.start : candidate.unit.end]
-            if chosen.setdefault(text, candidate) is candidate:
+            if text not in chosen:
+                chosen[text] = candidate
                 spent += candidate.unit.size + UNIT_OVERHEAD
         return list(chosen.values())
 
@@ -8852,7 +8860,7 @@ def found_notes(memory: Memory, ranking: Ranking) -> tuple[list[FoundNote], list
 
 # How many results there are without -n. Any of the most that is quoted is given too.
 FEWEST_RESULTS = 3  # of a weak reply
-USUAL_RESULTS, MOST_RESULTS = 4, 8  # those between, if they are as good as tied
+USUAL_RESULTS, MOST_RESULTS = 5, 8  # those between, if they are as good as tied
 TIED_SHARE = 0.9  # of the best score
 NEARBY_RESULTS, NEARBY_NAMES = 15, 5  # for a weak reply, so many names are taken from so many files
 
