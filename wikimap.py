@@ -8324,6 +8324,16 @@ def term_shares(phrasings: Sequence[Phrasing]) -> dict[Term, float]:
     return shares
 
 
+def _opening_first(candidates: list[Candidate]) -> list[Candidate]:
+    """Whoever asks for a page by name asks what it is about, so no unit is likelier than that."""
+    opening = next((each for each in candidates if each.unit.kind == PROSE), None)
+    if not opening:
+        return candidates
+    odds = max(each.odds for each in candidates)
+    others = [each for each in candidates if each is not opening]
+    return [opening._replace(odds=odds, share=1.0), *others]
+
+
 class Excerpter:
     """Finds the units of one result that may hold the answer, and quotes them."""
 
@@ -8413,36 +8423,39 @@ class Excerpter:
         end = min(self.lines.offsets[line] - 1, start + WHOLE_CHARS)
         return Unit(start, end, line, line, CODE, start, None, end - start)
 
-    def candidates(self, breadth: float, whole: int) -> list[Candidate]:
-        """In the likeliest sections; with more `breadth`, in more of them."""
-        is_named = any(self.file.id in term.named for term in self._terms)
-        unsaid = None if self._present or is_named else self._unsaid_unit()
-        if unsaid:
-            return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
-        count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
+    def _stretches(self, spots: Iterable[int], count: int) -> list[tuple[int, int]]:
+        """Around the first spots, until there are so many."""
         stretches: dict[tuple[int, int], None] = {}
-        in_name = sum(
-            share * term.named.get(self.file.id, 0) for term, share in self._terms.items()
-        )
-        wants_opening = in_name >= WHOLE_QUERY  # who asks for a page by name asks what it is about
-        for line in [self.lines.body, *self._spots()] if wants_opening else self._spots():
-            if len(stretches) == count + wants_opening:
+        for line in spots:
+            if len(stretches) == count:
                 break
             if not any(first <= line <= last for first, last in stretches):
                 stretches[self._stretch_at(line)] = None
+        return list(stretches)
+
+    def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[Candidate]:
+        """Their units, but for properties that have none of the query, if there is more."""
         found = {}
         for first, last in stretches:
             reader = self._reader(first, last, whole)
             for unit, cues in zip(reader.units, self._cues(reader)):
                 odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
                 found[unit.start] = Candidate(odds, unit, self, cues.own + cues.above)
-        candidates = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
-        opening = next((each for each in candidates if each.unit.kind == PROSE), None)
-        if wants_opening and opening:
-            candidates.remove(opening)
-            odds = max(each.odds for each in found.values())
-            candidates.insert(0, opening._replace(odds=odds, share=1.0))
-        return candidates or list(found.values())
+        telling = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
+        return telling or list(found.values())
+
+    def candidates(self, breadth: float, whole: int) -> list[Candidate]:
+        """In the likeliest sections; with more `breadth`, in more of them."""
+        terms = self._terms.items()
+        in_name = sum(share * term.named.get(self.file.id, 0) for term, share in terms)
+        unsaid = None if self._present or in_name else self._unsaid_unit()
+        if unsaid:
+            return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
+        count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
+        if in_name < WHOLE_QUERY:
+            return self._weighed(self._stretches(self._spots(), count), whole)
+        stretches = self._stretches([self.lines.body, *self._spots()], count + 1)
+        return _opening_first(self._weighed(stretches, whole))
 
     # How likely each unit is
 
@@ -10923,22 +10936,28 @@ def _page_lines(file: File, document: Document, first: int, last: int | None) ->
     return document.section_lines(positions[0])[0], document.section_lines(positions[-1])[1]
 
 
+def _heading_begun(file: File, document: Document, anchor: str) -> int:
+    """The position of the one section whose heading begins in some way."""
+    headings = [section.heading for section in document.sections]
+    start = "" if "=" in anchor else letters_of(anchor)  # `page=x` is no heading's beginning
+    begun = [at for at, each in enumerate(headings) if start and letters_of(each).startswith(start)]
+    if len(begun) == 1:
+        return begun[0]
+    nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
+    fault = "several headings that begin with" if begun else "no heading"
+    raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
+
+
 def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, int]:
     pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
     if pages and pages[2] is not None:
         return _page_lines(file, document, int(pages[1]), int(pages[2]) if pages[2] else None)
     position = find_heading(document, anchor)
-    if position is not None:
-        return document.section_lines(position, nested=True)
-    if pages:
-        return _page_lines(file, document, int(pages[1]), int(pages[1]))
-    headings, start = [section.heading for section in document.sections], letters_of(anchor)
-    begun = [at for at, heading in enumerate(headings) if letters_of(heading).startswith(start)]
-    if len(begun) == 1 and start and "=" not in anchor:
-        return document.section_lines(begun[0], nested=True)
-    nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
-    fault = "several headings that begin with" if len(begun) > 1 and start else "no heading"
-    raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
+    if position is None and pages:
+        return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
+    if position is None:
+        position = _heading_begun(file, document, anchor)
+    return document.section_lines(position, nested=True)
 
 
 def select(finder: Finder, address: str) -> Selection:
