@@ -1580,6 +1580,10 @@ class PassageTest(VaultTest):
         self.write({"quokka.md": f"---\nsection: 1\n---\nA small wallaby.\n\n{uses}"})
         self.assertEqual(self.passage("quokka")[1], "  4: A small wallaby.")
 
+    def test_only_the_properties_that_match_are_shown(self):
+        self.write({"a.md": "---\nabout: quokka\npermalink: x\n---\nA quokka."})
+        self.assertEqual(self.passage("quokka")[1:], ["  2: about: quokka", "  5: A quokka."])
+
     def test_context_says_when_there_is_no_room(self):
         self.page("## Keys\n\nA quokka" + ", and so on" * 20)
         reply = self.json("context", "quokka", "--budget", "150")

@@ -8532,7 +8532,9 @@ class Excerpter:
         chosen = dict.fromkeys(needed)
         for unit in needed:
             between = self._following.get(unit)
-            if between and between.size <= BRIDGE_CHARS and self._following.get(between) in chosen:
+            if not between or between.kind == PROPERTY:  # those do not read on from one another
+                continue
+            if between.size <= BRIDGE_CHARS and self._following.get(between) in chosen:
                 chosen[between] = None
         return list(chosen)
 
