@@ -3876,6 +3876,11 @@ class Lines:
         return "".join(pieces) + self.text[at:end]
 
 
+def announces(text: str) -> bool:
+    """Whether it ends with a colon, even in bold, and so opens what follows."""
+    return text.rstrip("*_").endswith((":", "："))
+
+
 class UnitReader:
     """Finds the units in some lines of one section."""
 
@@ -3957,7 +3962,7 @@ class UnitReader:
         if not self._leads or self._kind == PROPERTY:
             return None
         lead = self._leads[-1][1]
-        is_opening = self.said(lead.start, lead.end).rstrip("*_").endswith((":", "："))
+        is_opening = announces(self.said(lead.start, lead.end))
         is_needed = is_opening or lead.kind == ITEM or self._kind == ITEM
         return lead if is_needed and self._kind != ROW else None
 
@@ -8514,7 +8519,7 @@ class Excerpter:
 
     def _sequel(self, unit: Unit) -> Iterator[Unit]:
         """The start of the list or code that a unit announces."""
-        if not self.document.text[unit.start : unit.end].rstrip("*_").endswith((":", "：")):
+        if not announces(self.document.text[unit.start : unit.end]):
             return
         following, size = self._following.get(unit), 0
         while following and (not size or following.lead == unit):
