@@ -174,12 +174,14 @@ class VaultTest(unittest.TestCase):
 class TextTest(unittest.TestCase):
     def test_a_record_refuses_a_wrong_field(self):
         pin = wikimap.Pin("a", sha="b")
-        self.assertEqual((pin, pin._replace(raw="c")), (("a", "b", ""), ("a", "b", "c")))
+        self.assertEqual(
+            (pin, pin._replace(raw="c")[:3]), (("a", "b", "", None, ""), ("a", "b", "c"))
+        )
         for mistake in (
             lambda: pin._replace(pth="x"),
             lambda: wikimap.Pin("a", "b", rwa="z"),
             lambda: wikimap.Pin("a", "b", path="twice"),
-            lambda: wikimap.Pin("a", "b", "c", "d"),
+            lambda: wikimap.Pin("a", "b", "c", None, "e", "f"),
             lambda: wikimap.Pin("a"),
         ):
             self.assertRaises(TypeError, mistake)
@@ -233,10 +235,10 @@ class TextTest(unittest.TestCase):
         def sha(data):
             return hashlib.sha256(data).hexdigest()
 
-        self.assertEqual(wikimap.pin_of("a.md", b"a\r\nb\r"), ("a.md", sha(b"a\nb\n"), ""))
-        self.assertEqual(wikimap.pin_of("a.md", b"\xe9")[1:], (sha(b"\xef\xbf\xbd"), sha(b"\xe9")))
+        self.assertEqual(wikimap.pin_of("a.md", b"a\r\nb\r")[:3], ("a.md", sha(b"a\nb\n"), ""))
+        self.assertEqual(wikimap.pin_of("a.md", b"\xe9")[1:3], (sha(b"\xef\xbf\xbd"), sha(b"\xe9")))
         for name in "a.pdf", "a.png", "a.docx":
-            self.assertEqual(wikimap.pin_of(name, b"\xe9\r\n")[1:], (sha(b"\xe9\r\n"), ""))
+            self.assertEqual(wikimap.pin_of(name, b"\xe9\r\n")[1:3], (sha(b"\xe9\r\n"), ""))
 
     def test_other_keyboard(self):
         for keys, hangul in ("dkssud", "안녕"), ("ghksqnf", "환불"), ("dlfrrl", "읽기"):
@@ -469,6 +471,18 @@ def pdf_file(objects, trailer=b"", start=b"%PDF-1.7\n", first=1):
 
 def pdf(*args, **options):
     return pdf_file(pdf_objects(*args, **options))
+
+
+def pdf_of_pages(*texts):
+    """Each page's object follows its content's."""
+    kids = b" ".join(b"%d 0 R" % (5 + 2 * number) for number in range(len(texts)))
+    objects = [b"<</Type/Catalog/Pages 2 0 R>>", b"<</Type/Pages/Kids[%s]>>" % kids, HELVETICA]
+    for text in texts:
+        objects.append(stream(b"BT /F 10 Tf (%s) Tj ET" % text.encode()))
+        objects.append(
+            b"<</Type/Page/Contents %d 0 R/Resources<</Font<</F 3 0 R>>>>>>" % len(objects)
+        )
+    return pdf_file(objects)
 
 
 def compressed_pdf():
@@ -1370,6 +1384,7 @@ class SearchTest(VaultTest):
                 "hybrid": False,
                 "terms": [{"term": "quokka", "df": 1}, {"term": "lives", "df": 2}],
                 "notes": [],
+                "related_notes": [],
                 "results": [
                     {**best, "date": "2026-03-04", "matched": ["The quokka lives here.\nnext"]},
                     {**other, "date": "2026-03-04", "matched": ["lives"], "partial": "1/2"},
@@ -2131,14 +2146,14 @@ class NotesTest(VaultTest):
         self.text("question", "add", "Why?")
         note, edge, vector, question = self.log()
         sha = hashlib.sha256(DOC.encode()).hexdigest()
-        self.assertEqual(
-            (note["question"], note["sources"]), ("line\u2028break", [{"path": "a.md", "sha": sha}])
-        )
+        source = {"path": "a.md", "sha": sha, "quote": DOC.strip()}
+        self.assertEqual((note["question"], note["sources"]), ("line\u2028break", [source]))
         self.assertRegex(note["created"], r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00$")
         fields = "src", "dst", "src_sha", "relation", "origin"
         self.assertEqual(
             pick([edge], *fields), [("a.md", "b.md", sha, "conceptually_related_to", "claude")]
         )
+        del vector["created"]
         self.assertEqual(vector, {"type": "embed", "path": "a.md", "sha": sha, "vec": [1, 0.5]})
         self.assertEqual(question["type"], "question")
         self.assertTrue(self.fsync.called)
@@ -2146,7 +2161,7 @@ class NotesTest(VaultTest):
     def test_a_paraphrase_finds_its_note_and_other_queries_do_not(self):
         key = self.note("How long can I expect a quokka to live?")
         self.note("How can I board the ferry?", "b.md")
-        for query in "quokka", "for how many years do quokkas live", "expected life of a quokka":
+        for query in "quokka", "for how many years do quokkas live", "quokka life in years":
             self.assertEqual(self.served(query), [key], query)
         for query in "can I", "how can I", "how can I pay my taxes", "what is the":
             self.assertEqual(self.served(query), [], query)
@@ -2242,7 +2257,7 @@ class NotesTest(VaultTest):
         self.note("after")
         self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
         self.assertEqual(self.fresh_notes(), ["after", "kept"])
-        self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-1], odd)
+        self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-2], odd)
         self.assertIn("4 lines of .wikimap/semantics.jsonl kept", self.call("notes")[2])
         counts = self.json("doctor")["semantics"]
         self.assertEqual((counts["malformed"], counts["unknown_types"]), (4, 1))
@@ -2313,7 +2328,23 @@ class NotesTest(VaultTest):
             pick(self.json("edges", "--all")["edges"], "relation", "fresh"), [("feeds", True)]
         )
         self.write({"a.md": "again"})
-        self.assertEqual((self.json("edges", "--prune")["pruned"], self.read(LOG)), (1, ""))
+        self.assertEqual(self.json("edges", "--prune")["pruned"], 1)
+        self.assertEqual(pick(self.log(), "type"), ["pruned"])
+
+    def test_edge_rm(self):
+        self.edge("a", "b", "--relation", "feeds")
+        self.edge()
+        self.text("edge", "rm", "--src", "b", "--dst", "a", "--relation", "feeds")
+        self.assertEqual(
+            pick(self.json("edges", "--all")["edges"], "relation"), [wikimap.DEFAULT_RELATION]
+        )
+        self.assertEqual(pick(self.log()[-1:], "src_sha", "dst_sha"), [("", "")])  # for 1.x
+        (self.root / "b.md").unlink()
+        self.assertEqual(self.text("edge", "rm", "--src", "a", "--dst", "b.md"), "1 edge removed\n")
+        self.write({"b.md": "b"})
+        self.refused("no edge joins", "edge", "rm", "--src", "a", "--dst", "b")
+        self.edge("a", "b", "--relation", "feeds")
+        self.assertEqual(pick(self.json("edges", "--all")["edges"], "relation"), ["feeds"])
 
     def test_vectors(self):
         self.write({"c.md": "c"})
@@ -2372,6 +2403,552 @@ class NotesTest(VaultTest):
     def test_the_cache_of_1x_is_not_imported(self):
         self.old_index("embeds (path)")
         self.assertEqual(self.fresh_notes(), [])
+
+
+HANDBOOK = """\
+---
+owner: kim
+---
+Read this first.
+
+# Handbook
+
+For all staff.
+
+## Leave
+
+Ask your manager.
+
+### Parental leave
+
+Paid parental leave is
+sixteen weeks. ^weeks
+
+Adoption counts too.
+
+### Annual leave
+
+Annual leave is 25 days.
+
+## Travel, and hotels
+
+Book trains early. See [[forms]].
+"""
+PARENTAL = "How much paid parental leave do I get?"
+
+
+class HandbookTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"h.md": HANDBOOK, "forms.md": "# Forms\nAll the forms.\n"})
+
+    def save(self, sources="h#Parental leave", *more, question=PARENTAL, insight="Sixteen weeks."):
+        options = "--question", question, "--insight", insight, "--sources", sources
+        return self.json("note", "add", *options, *more)["key"]
+
+    def edit(self, old, new, name="h.md"):
+        self.assertIn(old, self.read(name))
+        self.write({name: self.read(name).replace(old, new)})
+
+    def state(self):
+        """The citations of the newest note, and the guards that have failed."""
+        note = self.json("notes", "--all")["notes"][0]
+        return note["citations"], pick(note["reasons"], "guard")
+
+
+class SectionPinTest(HandbookTest):
+    def test_each_kind_of_address(self):
+        self.write({"p.pdf": pdf_of_pages("one", "two"), "i.png": b"x"})
+        for sources, cited in {
+            "h#Parental leave": ["h.md:14-19"],
+            "h#Leave": ["h.md:10-23"],
+            "h#^weeks": ["h.md:16-17"],
+            "h.md:19": ["h.md:19"],
+            "h:19-23,forms": ["h.md:19-23", "forms.md"],
+            "h#Travel, and hotels,h:12": ["h.md:25-27", "h.md:12"],
+            "p.pdf#page=2": ["p.pdf:2"],
+            "i.png:1": ["i.png"],
+        }.items():
+            self.save(sources)
+            self.assertEqual(self.state(), (cited, []), sources)
+        self.write({"p.pdf": pdf_of_pages("one", "new", "two")})
+        self.assertEqual(
+            pick(self.json("notes", "--source", "p")["notes"], "citations"), [["p.pdf:3"]]
+        )
+        options = "note", "add", "--question", "q", "--insight", "i", "--sources"
+        self.refused("has no heading “Pay”", *options, "h#Pay")
+        self.refused("it ends at line 27", *options, "h:90")
+
+    def test_what_a_note_outlives(self):
+        self.save("h:16-17")
+        for old, new, cited in (
+            ("25 days", "26 days", "16-17"),
+            ("owner: kim", "owner: lee\nreviewed: 2026", "17-18"),
+            ("is\nsixteen", "is  sixteen", "16"),
+            ("### Parental leave\n", "#### Parental leave ##\n\n\n", "18-19"),
+            ("For all staff.", "For everyone.\n\n- and\n- guests\n\n  of theirs", "21-22"),
+            ("Ask your manager.\n\n", "", "14-15"),
+            ("### Parental", "### Sick leave\n\nStay home.\n\n### Parental", "20-21"),
+            ("\n", "\r\n", "16-17"),
+        ):
+            self.write({"h.md": HANDBOOK.replace(old, new)})
+            self.assertEqual(self.state(), ([f"h.md:{cited}"], []), new)
+
+    def test_each_guard(self):
+        self.save("h:16-17")
+        for old, new, guards in (
+            ("sixteen", "twelve", ["text"]),
+            ("Adoption counts too.", "Adoption counts too.\n\nNot in the first year.", ["text"]),
+            ("### Parental leave", "### Former parental leave", ["text"]),
+            ("### Parental leave\n\nPaid parental leave is\nsixteen weeks. ^weeks", "", ["text"]),
+            ("## Leave", "## Leave before 2020", ["headings"]),
+            ("# Handbook", "# Old handbook", ["headings"]),
+            ("Read this first.", "Read this first.\n> [!warning] Withdrawn", ["blocks"]),
+            ("For all staff.", "**Withdrawn.**\n\nFor all staff.", ["blocks"]),
+            ("Ask your manager.", "Ask your manager.\n\nNone of this applies.", ["blocks"]),
+            ("owner: kim", "owner: kim\nstatus: archived", ["status"]),
+            ("owner: kim", "owner: kim\nsuperseded_by: new", ["status"]),
+            ("owner: kim", "owner: kim\ntags: [deprecated]", ["status"]),
+            ("is\n", "was\n", ["text"]),
+            (".\n", ".\n\nNo more.\n", ["text", "blocks", "blocks", "blocks"]),
+        ):
+            self.write({"h.md": HANDBOOK.replace(old, new)})
+            self.assertEqual(self.state(), (["h.md"], guards), new)
+
+    def test_the_first_heading_is_guarded_when_it_is_no_ancestor(self):
+        self.write({"h.md": "## About\n\nCurrent.\n\n## Fares\n\nTen.\n"})
+        self.save("h#Fares")
+        for old, new, guard in ("About", "Archive", "headings"), ("Current.", "A.\n\nB.", "blocks"):
+            self.edit(old, new)
+            self.assertEqual(self.state()[1], [guard])
+            self.edit(new, old)
+
+    def test_cited_properties_are_a_part_of_the_text(self):
+        self.save("h:2")
+        self.edit("kim", "lee")
+        self.assertEqual(self.state()[1], ["text"])
+
+    def test_a_section_is_followed_into_the_only_file_that_passes(self):
+        self.save()
+        (self.root / "h.md").unlink()
+        self.write({"x/staff.md": HANDBOOK.replace("25 days", "26 days"), "y.md": HANDBOOK + "x"})
+        self.assertEqual(self.state(), (["h.md"], ["file"]))
+        self.edit("sixteen", "ten", "y.md")
+        self.assertEqual(self.state(), (["x/staff.md:14-19"], []))
+        self.write({"h.md": "# Another\n"})
+        self.assertEqual(self.state(), (["h.md"], ["text"]))
+
+    def test_older_programs_see_the_hash_of_the_file(self):
+        self.save("h#Travel")
+        self.edit("25 days", "26 days")
+        self.text("mv", "forms.md", "papers.md", "--apply")
+        self.assertEqual(self.state(), (["h.md:25-27"], []))
+        notes = [json.loads(line) for line in self.read(LOG).splitlines()[:2]]
+        old = hashlib.sha256(HANDBOOK.encode()).hexdigest()
+        self.assertEqual([note["sources"][0]["sha"] for note in notes], [old, old])
+
+    def test_a_guard_that_is_unsound_or_from_before_a_repin_is_not_used(self):
+        self.save()
+        line = self.read(LOG)
+        self.edit("25 days", "26 days")
+        for old, new in (
+            ('"of": "', '"of": "0'),
+            ('"lines": [', '"lines": ["x", '),
+            ('"span"', '"sections": 0, "x"'),
+        ):
+            self.write({LOG: line.replace(old, new)})
+            self.assertEqual(self.state(), (["h.md"], ["file"]), new)
+
+    def test_review(self):
+        key, whole = self.save(), self.save("forms", question="Where are the forms?")
+        self.edit("sixteen", "twenty")
+        self.edit("For all staff.", "For all staff.\n\nUnder review.")
+        self.edit("All", "Some of", "forms.md")
+        self.assertEqual(
+            self.text("note", "show", key).splitlines()[2:-1],
+            [
+                "  sources: h.md",
+                "  h.md: “Parental leave” changed",
+                "  h.md: “Handbook” gained a block",
+                "h.md:16-22, then (-) and now (+):",
+                "    ### Parental leave",
+                "    Paid parental leave is",
+                "  - sixteen weeks. ^weeks",
+                "  + twenty weeks. ^weeks",
+                "    Adoption counts too.",
+                "h.md:6-11 now reads:",
+                "  # Handbook",
+                "  For all staff.",
+                "  Under review.",
+            ],
+        )
+        self.assertEqual(
+            self.json("note", "show", whole)["changes"][0]["diff"],
+            ["  # Forms", "- All the forms.", "+ Some of the forms."],
+        )
+        self.refused("no note has the key", "note", "repin", key, "nothing")
+        self.assertEqual(self.fresh_notes(), [])
+        self.assertEqual(self.json("note", "repin", key, whole)["keys"], [key, whole])
+        self.assertEqual(
+            pick(self.json("notes")["notes"], "citations"), [["forms.md"], ["h.md:16-21"]]
+        )
+        self.assertEqual(self.text("note", "repin", key), f"{key} is fresh as it is\n")
+        self.write({"h.md": "# Gone\n"})
+        self.refused("is no longer in h.md", "note", "repin", key)
+
+    def test_repin_narrows_a_note(self):
+        self.text("note", "repin", self.save("h"), "--sources", "h#Parental")
+        self.edit("25 days", "26 days")
+        self.assertEqual(self.state(), (["h.md:14-19"], []))
+
+    def test_a_quote_is_bounded_and_holds_the_cited_lines(self):
+        self.write({"h.md": "# Rules\n" + "".join(f"Rule {n} stands.\n" for n in range(900))})
+        key = self.save("h:502")
+        quote = json.loads(self.read(LOG))["sources"][0]["quote"]
+        self.assertLess(len(quote), wikimap.QUOTE_CHARS + 10)
+        self.edit("Rule 500 stands", "Rule 500 falls")
+        diff = self.json("note", "show", key)["changes"][0]["diff"]
+        self.assertEqual(
+            [x for x in diff if x[0] != " "], ["- Rule 500 stands.", "+ Rule 500 falls."]
+        )
+        self.edit("Rule 500 falls", "Rule 500 stands")
+        self.edit("Rule 5 stands", "Rule 5 falls")
+        self.assertIn("is not in the lines that were quoted", self.text("note", "show", key))
+
+    def test_the_map_counts_notes_as_they_are(self):
+        self.save()
+        self.save("forms")
+        for files, counts in (
+            ({"h.md": HANDBOOK + "More.\n"}, "2 fresh / 0 stale"),
+            ({"h.md": "gone"}, "1 fresh / 1 stale"),
+            ({"h.md": HANDBOOK, "forms.md": "x"}, "1 fresh / 1 stale"),
+            ({"forms.md": "# Forms\nAll the forms.\n"}, "2 fresh / 0 stale"),
+        ):
+            self.write(files)
+            self.text("update")
+            self.assertIn(counts, self.read("MAP.md"))
+        (self.root / "h.md").unlink()
+        self.assertEqual(self.json("update")["notes"], {"fresh": 1, "stale": 1})
+        self.write({"back.md": HANDBOOK})
+        self.assertEqual(self.json("update")["notes"], {"fresh": 2, "stale": 0})
+
+
+class RecallTest(HandbookTest):
+    def offered(self, *query):
+        reply = self.json("search", *query)
+        return pick(reply["notes"], "key"), pick(reply["related_notes"], "differs")
+
+    def doubts(self, query=PARENTAL, where="notes"):
+        entries = self.json("search", query)[where]
+        return [pair for x in entries for pair in pick(x.get("doubts", ()), "kind", "other")]
+
+    def test_the_same_question_is_answered(self):
+        key = self.save()
+        for query in (
+            PARENTAL.lower(),
+            "How much paid parental leave do we get",
+            "paid parental leave, how much?",
+            "parental leave",
+            "How much paid parentl leave do I get?",
+            "how many weeks of parental leave are there",
+        ):
+            self.assertEqual(self.offered(query), ([key], []), query)
+
+    def test_a_telling_word_makes_another_question(self):
+        self.save()
+        for query, asked, saved in (
+            ("How much annual leave do I get?", ["annual"], ["paid", "parental"]),
+            ("How much unpaid parental leave do I get?", ["unpaid"], ["paid"]),
+            ("How much paid parental leave do I get in Spain?", ["spain"], []),
+            ("How much paid parental leave do I not get?", ["not"], []),
+            ("How much leave do I get?", [], ["paid", "parental"]),
+            ("Does adoption count?", ["adoption", "count"], ["much", "paid", "parental", "leave"]),
+        ):
+            self.assertEqual(self.offered(query), ([], [{"asked": asked, "saved": saved}]), query)
+        self.assertEqual(self.offered("annual leave")[0], [])
+        self.assertEqual(self.offered("How much annual leave do I get?", "parental leave")[0], [])
+        self.assertEqual(self.offered("book trains"), ([], []))
+        out = self.text("search", "How much annual leave do I get?")
+        self.assertIn("another question: you ask about annual; it asks about paid, parental", out)
+        self.assertIn("Annual leave is 25 days.", out)
+
+    def test_a_reversed_question_is_another(self):
+        self.save("h#Travel", question="How do I change from trains to hotels?")
+        self.assertEqual(self.offered("How do I change from hotels to trains?")[0], [])
+
+    def test_other_scripts(self):
+        self.write(
+            {
+                "k.md": "# 휴가\n육아 휴가는 십육 주, 연차 휴가는 이십오 일입니다.\n",
+                "z.md": "# 假期\n育儿假十六周，年假二十五天。\n",
+            }
+        )
+        korean = self.save("k", question="육아 휴가는 얼마나 받을 수 있나요?")
+        self.save("z", question="我可以休多少天育儿假？")
+        self.assertEqual(self.offered("육아 휴가를 얼마나 받을 수 있나요?")[0], [korean])
+        for query in "연차 휴가는 얼마나 받을 수 있나요?", "我可以休多少天年假？":
+            self.assertEqual(list(map(len, self.offered(query))), [0, 1], query)
+
+    def test_an_answer_makes_the_reply_shorter(self):
+        self.edit("Adoption counts too.", "Parental leave is paid as your usual wage is. " * 5)
+        self.date("2026-03-04", "h.md")
+        before, key = self.text("search", PARENTAL), self.save("h:16-17")
+        after = self.text("search", PARENTAL)
+        self.assertLess(len(after), len(before))
+        self.assertEqual(
+            after.splitlines()[1:],
+            [
+                "  Sixteen weeks.",
+                "  sources: h.md:16-17",
+                "if that is not your question, --budget 2500 quotes these:",
+                "h.md:16-17 [Leave › Parental leave] (2026-03-04)",
+            ],
+        )
+        for query in [PARENTAL, "--budget", "2500"], ["leave"]:
+            out = self.text("search", *query)
+            self.assertEqual((key in out, "sixteen weeks" in out), (True, True))
+
+    def test_a_contradicting_edge(self):
+        self.write({"memo.md": "# Memo\nMothers and fathers have twelve.\n"})
+        self.edge("h", "memo", "--relation", "Contradicts")
+        self.assertEqual(self.doubts(where="results"), [("contradiction", "memo.md")])
+        self.assertIn("  DOUBT: contradicted by memo.md: why\n", self.text("search", PARENTAL))
+        self.assertIn("have twelve", self.text("context", PARENTAL))
+        self.save()
+        self.assertEqual(self.doubts(), [("contradiction", "memo.md")])
+        self.edit("twelve", "ten", "memo.md")
+        self.assertEqual(self.doubts(), [])
+        found = self.json("lint", "--rule", "contradiction,stale-contradiction")["findings"]
+        self.assertEqual(pick(found, "rule", "path"), [("stale-contradiction", "h.md")])
+
+    def test_a_contradicting_note(self):
+        key = self.save()
+        other = self.save(
+            "forms", "--contradicts", key, question="What do forms say?", insight="Ten."
+        )
+        self.assertEqual(self.doubts(), [("contradiction", other)])
+        self.assertEqual(self.doubts("What do forms say?"), [("contradiction", key)])
+        self.assertIn("Ten.", self.text("context", PARENTAL))
+        self.edit("All", "No", "forms.md")
+        self.assertNotIn("Ten.", self.text("search", PARENTAL))
+        self.text("note", "rm", other)
+        self.assertEqual(self.doubts(), [])
+
+    def test_a_page_ranks_above_its_source_until_that_changes(self):
+        self.write({"raw/tides.txt": "Tides\n\n" + "Slack water is between tides.\n" * 9})
+        page = (
+            "---FILE: wiki/sea.md---\n# Sea\nIt has waves, and slack water too.\n---END FILE---\n"
+        )
+        other = "---FILE: wiki/rain.md---\n# Rain\nIt is water.\n---END FILE---\n"
+        self.text("write", "--sources", "tides", "--apply", stdin=page + other)
+        self.assertEqual(self.hits("slack water"), ["wiki/sea.md", "raw/tides.txt", "wiki/rain.md"])
+        self.edit("between", "after", "raw/tides.txt")
+        self.assertEqual(self.hits("slack water")[0], "raw/tides.txt")
+        self.assertEqual(self.doubts("waves", "results"), [("source-changed", "raw/tides.txt")])
+        self.assertIn("DOUBT: its source raw/tides.txt has changed", self.text("context", "waves"))
+
+    def test_a_newer_document_that_outranks_the_source(self):
+        rival = "# Paid parental leave\n\nYou get twenty weeks of paid parental leave.\n"
+        self.write({"old.md": rival})
+        key = self.save()
+        os.utime(self.root / "old.md")  # as a clone does
+        self.assertEqual(self.doubts(), [])
+        self.write({"new.md": rival + "From 2027.\n", "trains.md": "Trains leave early."})
+        self.assertEqual(self.doubts(), [("newer-document", "new.md")])
+        self.assertIn("twenty weeks", self.text("search", PARENTAL))
+        self.text("note", "repin", key)
+        self.assertEqual(self.doubts(), [])
+
+    def test_a_note_without_hashes_goes_by_times(self):
+        self.save()
+        note = {**json.loads(self.read(LOG)), "weighed": [], "created": "2025-06-01T00:00:00"}
+        self.write({LOG: json.dumps(note), "new.md": "# Paid parental leave\nYou get much.\n"})
+        self.assertEqual(self.doubts(), [])  # it may have come with the clone
+        self.date("2025-01-01", ".wikimap/.gitattributes")
+        self.assertEqual(self.doubts(), [("newer-document", "new.md")])
+        self.date("2025-02-01", "new.md")
+        self.assertEqual(self.doubts(), [])
+
+    def test_two_answers_to_one_question(self):
+        first, _ = self.save(), self.save(insight="sixteen  weeks")
+        self.assertEqual((self.doubts(), self.json("doctor")["problems"]), ([], []))
+        other = self.save(insight="Twelve weeks.")
+        self.assertIn(("other-answer", other), self.doubts())
+        self.assertIn(("other-answer", first), self.doubts())
+        self.assertIn("1 question with different answers", self.text("doctor"))
+
+    def test_an_open_question(self):
+        def shown():
+            return pick(
+                self.json("search", "is parental leave paid?").get("open_questions", ()), "key"
+            )
+
+        key = self.json("question", "add", PARENTAL)["key"]
+        self.assertEqual(shown(), [key])
+        self.assertNotIn("OPEN", self.text("search", "when do I book trains?"))
+        answer = self.save("h#Parental", "--answers", key)
+        self.assertEqual(shown(), [])
+        self.edit("sixteen", "ten")
+        self.assertEqual(shown(), [key])
+        self.assertIn(f"[open again, as {answer} is stale]", self.text("questions"))
+        self.save("h#Parental", "--supersedes", answer)
+        self.assertEqual(self.json("questions")["questions"], [])
+
+
+class LogOrderTest(VaultTest):
+    NAMES = "a", "b", "c", "d"
+
+    def setUp(self):
+        super().setUp()
+        self.fill()
+
+    def fill(self):
+        self.write(
+            {f"{x}.md": f"# {x}\n\n## One\n\nSee [[hub]].\n\n## Two\n\n{x}\n" for x in self.NAMES}
+        )
+        self.write({"hub.md": "# Hub\n"})
+        self.text("update", "--no-map")
+
+    def state(self):
+        listings = [self.json(name, "--all") for name in ("notes", "questions", "edges")]
+        return [*listings, self.json("semsearch", "--vector", "[1, 0]")]
+
+    def act(self, chance, keys):
+        """One change to the log, of any kind, that leaves the documents as they are."""
+        one, other = chance.sample(self.NAMES, 2)
+        key, word = chance.choice(keys), f"w{chance.randrange(999)}"
+        note = f"note add --question {word} --insight i --sources {one}#One"
+        line = chance.choice(
+            [
+                note,
+                f"{note} --supersedes {key}",
+                f"{note} --contradicts {key}",
+                f"note tag {key} {word}",
+                f"note repin {key} --sources {one}#Two",
+                f"note rm {key}",
+                f"question add {word}",
+                f"edge add --src {one} --dst {other} --rationale {word}",
+                f"edge repin --src a --dst b --rationale {word}",
+                "edge rm --src c --dst d",
+                f"embed set {one} --vector [1,{chance.randrange(9)}]",
+                "notes --prune",
+            ]
+        )
+        self.assertIn(self.call(*line.split())[0], (0, 1))
+
+    def start(self):
+        keys = [self.note(name, f"{name}#One") for name in self.NAMES]
+        self.edge("a", "b")
+        self.edge("c", "d")
+        self.write({"gone.md": "gone"})
+        self.note("stale", "gone")
+        self.write({"gone.md": "changed"})
+        return keys
+
+    def test_any_order_of_lines_and_any_history_of_folding_give_one_state(self):
+        for seed in range(4):
+            self.new_vault()
+            self.fill()
+            chance, keys = random.Random(seed), self.start()
+            for step in range(24):
+                self.act(chance, keys)
+                if step == 12:
+                    self.text("mv", "hub.md", "centre.md", "--apply")
+                    self.text("mv", "a.md", "x/a.md", "--apply")
+            state, lines = self.state(), self.read(LOG).splitlines(True)
+            chance.shuffle(lines)
+            self.write({LOG: "".join(lines + lines[:5])})
+            self.assertEqual(self.state(), state, seed)
+
+    @needs_git
+    def test_branches_merge_to_one_state_in_either_order(self):
+        for seed in range(3):
+            self.new_vault()
+            self.fill()
+            chance, keys, states = random.Random(seed), self.start(), []
+            self.git("init", "-q")
+            self.commit()
+            self.git("tag", "base")
+            for branch in "one", "two":
+                self.git("checkout", "-q", "-b", branch, "base")
+                for _ in range(6):
+                    self.act(chance, keys)
+                if branch == "one":
+                    self.text("mv", "hub.md", "centre.md", "--apply")
+                    self.text("mv", "c.md", "e.md", "--apply")
+                    self.text("notes", "--prune")
+                else:
+                    self.note("late", "b.md,c#One")
+                self.commit()
+            for ours, theirs in ("one", "two"), ("two", "one"):
+                self.git("checkout", "-q", "--detach", ours)
+                self.git("merge", "-q", "--no-edit", theirs)
+                states.append(self.state())
+            self.assertEqual(states[0], states[1], seed)
+            notes, _, edges, _ = states[0]
+            self.assertEqual(set(pick(notes["notes"] + edges["edges"], "fresh")), {True}, seed)
+            self.assertIn(["b.md", "e.md:3-5"], pick(notes["notes"], "citations"))
+
+    def test_an_edit_only_appends(self):
+        self.start()
+        before = self.read(LOG)
+        self.text("mv", "hub.md", "centre.md", "--apply")
+        self.text("link", "add", "a", "b", "--apply")
+        self.assertEqual(self.read(LOG)[: len(before)], before)
+        self.assertEqual(self.fresh_notes(), ["d", "c", "b", "a"])
+        last = [
+            x for x in map(json.loads, self.read(LOG).splitlines()) if x.get("question") == "a"
+        ][-1]
+        self.assertEqual(last["sources"][0]["sha"], wikimap.sha256(self.read("a.md").encode()))
+
+    def test_records_leave_their_old_path_free(self):
+        self.edge("a", "b")
+        self.edge("a", "b")
+        self.text("mv", "b.md", "z.md", "--apply")
+        self.write({"b.md": "new"})
+        self.assertEqual(
+            pick(self.json("edges", "--all")["edges"], "dst", "fresh"), [("z.md", True)]
+        )
+
+    def test_a_pruned_line_that_comes_back_stays_dead_but_a_repin_does_not(self):
+        key = self.note("q", "a")
+        line = self.read(LOG)
+        self.write({"a.md": "changed"})
+        self.text("note", "repin", key, "--sources", "b")
+        repin = self.read(LOG)[len(line) :]
+        self.write({LOG: line})
+        self.text("notes", "--prune")
+        self.write({LOG: self.read(LOG) + line})
+        self.assertEqual(self.json("notes", "--all")["notes"], [])
+        self.write({LOG: self.read(LOG) + repin})
+        self.assertEqual(self.fresh_notes(), ["q"])
+
+    def test_a_change_counts_after_one_from_a_faster_clock(self):
+        with mock.patch.object(wikimap, "now", return_value="2999-01-01T00:00:00.000000+00:00"):
+            key = self.note("q", "a")
+            self.text("note", "tag", key, "early")
+            self.edge("a", "b")
+        self.text("note", "tag", key, "late")
+        self.text("note", "repin", key, "--sources", "b")
+        self.text("edge", "rm", "--src", "a", "--dst", "b")
+        notes, _, edges, _ = self.state()
+        self.assertEqual(
+            (pick(notes["notes"], "tags", "sources"), edges["edges"]), ([(["late"], ["b.md"])], [])
+        )
+
+    def test_no_two_notes_get_one_key(self):
+        with mock.patch.object(wikimap, "now", return_value="2026"):
+            line = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
+            for _ in range(2):
+                self.text("note", "add", "--batch", stdin=line * 2)
+        self.assertEqual(self.fresh_notes(), ["q"] * 4)
+
+    def test_a_write_reads_only_the_lines_that_it_bears_on(self):
+        batch = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
+        key = self.json("note", "add", "--batch", stdin=batch * 60)["key"]
+        with mock.patch.object(wikimap, "parse_line", wraps=wikimap.parse_line) as parse:
+            self.note("new", "b", "--supersedes", key)
+        self.assertEqual(parse.call_count, 3)
 
 
 # ==================================================================================================
@@ -3406,9 +3983,10 @@ class McpTest(VaultTest):
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
         self.assertEqual(
             [tool["name"] for tool in tools if tool not in readers],
-            ["note_add", "question_add", "edge_add"],
+            ["note_add", "note_repin", "note_rm", "question_add", "edge_add"],
         )
-        for tool in readers:
+        self.assertEqual(self.tool("note_show", key="none")[0], True)
+        for tool in [tool for tool in readers if tool["name"] != "note_show"]:
             usual = ["filter"] if tool["name"] == "query" else []
             self.assertFalse(
                 self.tool(
@@ -3549,17 +4127,20 @@ class WorkspaceTest(VaultTest):
             class Bookmark(wikimap.SourcedEntry):
                 type_name, required, name = "bookmark", ("name",), wikimap.Text()
 
-                def identity(self):
-                    return (self.type_name, self.name)
+                def about(self):
+                    return [self.name]
 
             pin = wikimap.pin_of("a.md", DOC.encode())
             line = wikimap.line_of(Bookmark.of(name="home").with_pins([pin]))
             self.write({LOG: line + b'\n{"type": "bookmark", "sources": []}\n'})
             self.text("mv", "a.md", "b.md", "--apply")
-            self.assertEqual(self.read(LOG).split("\n")[0], line.decode().replace("a.md", "b.md"))
+            carried = json.loads(self.read(LOG).split("\n")[2])
+            self.assertEqual(
+                (carried["name"], pick(carried["sources"], "path")), ("home", ["b.md"])
+            )
             self.assertEqual(
                 self.json("doctor")["semantics"],
-                {"lines": 2, "malformed": 1, "by_type": {"bookmark": 1}, "unknown_types": 0},
+                {"lines": 3, "malformed": 1, "by_type": {"bookmark": 2}, "unknown_types": 0},
             )
 
     def test_a_new_command_is_one_declaration(self):

@@ -21,7 +21,7 @@ Contents. Each section opens with a banner and uses only the sections above it.
     Index       schema, refresh, look-ups; all the SQL
     Log         semantics.jsonl: its lines, a class for each type of record, folding
     Memory      pins and their freshness; notes, questions, edges and vectors
-    Search      parse, expand, score, fuse, excerpt
+    Search      parse, expand, score, fuse, excerpt; saved answers and doubts
     Links       links, paths, health, lint
     Topics      suggestions, sources of pages, clusters, the graph page
     Reading     outline, read, query, grep, context, maps
@@ -238,12 +238,30 @@ class Problem(Record):
     reason: str
 
 
+class Guard(Record):
+    """What must stay as it is for some sections of a file to say what they said."""
+
+    heading: str = ""  # of the first; empty where the name is ours
+    sections: int = 1
+    text: str = ""  # their hash, white space and heading levels aside
+    above: tuple[str, ...] = ()  # the headings that they stand under
+    title: str = ""  # the file's first heading
+    blocks: tuple[int, ...] = ()  # how many the intro, the first section and each of `above` have
+    status: str = ""  # the properties that say whether the file is in force
+    with_properties: bool = False  # the frontmatter is cited, and so is a part of the text
+    # What is cited of them: its lines, and the same in characters that are not white space.
+    lines: tuple[int, ...] = (1, 1)
+    span: tuple[int, ...] = (0, 0)
+
+
 class Pin(Record):
     """A file as it was when something was learned from it."""
 
     path: str
     sha: str  # the 1.x hash
     raw: str = ""  # the hash of the bytes, where the 1.x hash is blind to some of them
+    guard: Guard | None = None  # if only a part of the file was used
+    quote: str = ""  # of what was used, to compare with once it has changed
 
 
 # ==================================================================================================
@@ -284,6 +302,10 @@ def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def line_range(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else str(first)
 
 
 def unique(items: Iterable[T]) -> list[T]:
@@ -4056,6 +4078,218 @@ def plain_prose(markdown: str) -> str:
     return " ".join(text.translate(spans).split())
 
 
+# ---- Guarded sections ----------------------------------------------------------------------------
+# A note that cites a part of a file holds while that part is the same, and nothing has been put
+# where a page says that it no longer applies: in its headings, near its top, or in its properties.
+
+QUOTE_CHARS = 1200
+CUT = "…"  # a line of a quote that stands for what is left out
+STATUS_LIKE = (  # in the name of a property
+    r"(?i)^title$|stat(?:us|e)|stage|lifecycle|deprecat|supersed|replac|obsolet|outdated|archiv"
+    r"|withdraw|draft|retire|expir|valid"
+)
+HEADING_MARKS = r"^[\s>]*[#*=]+\s|\s#+\s*$"
+UNDERLINE = r"\s*([^\w\s])\1*\s*"
+SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to be taken for it
+
+
+class Breach(Record):
+    """A guard that has failed."""
+
+    guard: str  # file, text, headings, blocks or status
+    detail: str
+    section: int | None = None  # the position of the one to read
+
+
+class GuardedDocument:
+    """Makes the guards for parts of a document, and checks those that were made earlier."""
+
+    def __init__(self, document: Document, is_typed: bool) -> None:
+        self.document, self.lines = document, Lines(document, is_typed)
+        self._block_counts: dict[int, int] = {}
+        self._named: dict[str, list[int]] = defaultdict(list)
+        self._above: list[tuple[int, ...]] = []  # the positions of each section's ancestors
+        chain: tuple[int, ...] = ()
+        for position, section in enumerate(document.sections):
+            self._named[self._name(position)].append(position)
+            chain = tuple(at for at in chain if 0 < document.sections[at].level < section.level)
+            self._above.append(chain)
+            chain += (position,)
+        headed = (at for at, section in enumerate(document.sections) if section.level)
+        self._first = next(headed, None)
+
+    def _name(self, position: int) -> str:
+        section = self.document.sections[position]
+        return section.heading if section.level and not section.page else ""
+
+    def bounds(self, position: int, guard: Guard) -> tuple[int, int]:
+        """The first and last line of the sections that a guard covers, if they start there."""
+        final = min(position + guard.sections, len(self.document.sections)) - 1
+        first = self.document.sections[position].line
+        if not guard.with_properties:
+            first = max(first, self.lines.body)
+        return first, self.document.section_lines(final)[1]
+
+    @cached_property
+    def _plain(self) -> list[str]:
+        """Each line, from 0, with single spaces and without what gives a heading its level."""
+        lines = self.document.text.split("\n")
+        for section in self.document.sections if self.lines.is_typed else ():
+            if section.level:
+                heading, below = lines[section.line - 1], lines[section.line : section.line + 1]
+                lines[section.line - 1] = pattern(HEADING_MARKS).sub("", heading)
+                if below and pattern(UNDERLINE).fullmatch(below[0]):
+                    lines[section.line] = ""
+        return [" ".join(line.split()) for line in lines]
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        """How many characters that are not white space there are up to the end of each line."""
+        return [0, *accumulate(len(line) - line.count(" ") for line in self._plain)]
+
+    def _digest(self, position: int, guard: Guard) -> str:
+        first, last = self.bounds(position, guard)
+        return sha256(" ".join(filter(None, self._plain[first - 1 : last])).encode())[:16]
+
+    def _block_count(self, position: int | None) -> int:
+        """Of a section's own paragraphs, quotes, tables and code blocks. List items are none."""
+        if position is None:
+            return 0
+        if position not in self._block_counts:
+            first, last = self.bounds(position, Guard())
+            first += bool(self.document.sections[position].level)
+            kinds = [self._line_kind(line) for line in range(first, last + 1)]
+            runs = [kind for kind, _ in groupby(kinds)]
+            # A line of prose straight after an item goes on with that item.
+            starts = [b for a, b in zip(["", *runs], runs) if (a, b) != (ITEM, PROSE)]
+            self._block_counts[position] = sum(kind not in ("", ITEM) for kind in starts)
+        return self._block_counts[position]
+
+    def _line_kind(self, line: int) -> str:
+        """The same for the lines of one block; empty between blocks."""
+        text = self.lines[line]
+        if self.lines.is_code(line):
+            return CODE
+        if not self._plain[line - 1].strip("> "):
+            return ""
+        if pattern(rf"[\s>]*{LIST_MARKER}|\s\s|\t").match(text):
+            return ITEM
+        if self.lines.is_row(line):
+            return ROW
+        if not self.lines.is_typed:  # extracted text has no blank lines
+            return str(line)
+        return leading(r"\s?(?:[><]|!!!|:::)", text) or PROSE
+
+    def _watched(self, position: int) -> list[int | None]:
+        """The sections in which a notice would stand, as for Guard.blocks."""
+        intro = None if self.document.sections[0].level else 0
+        return [intro, self._first, *self._above[position]]
+
+    @cached_property
+    def _status(self) -> str:
+        found = [
+            f"{key.lower()}: {', '.join(values)}"
+            for key, values in self.document.properties
+            if values and pattern(STATUS_LIKE).search(key)
+        ]
+        found += ["#" + tag for tag in self.document.tags if tag.rpartition("/")[2] in RETIRED]
+        return "; ".join(sorted(found))
+
+    def _surroundings(self, position: int) -> Guard:
+        sections = self.document.sections
+        return Guard(
+            heading=self._name(position),
+            above=tuple(sections[at].heading for at in self._above[position]),
+            title=self.document.title if self._first is None else sections[self._first].heading,
+            blocks=tuple(map(self._block_count, self._watched(position))),
+            status=self._status,
+        )
+
+    # Making
+
+    def guard(self, first: int, last: int) -> Guard:
+        """For the sections that hold some lines of the text."""
+        position = self.document.section_at(first)
+        guard = self._surroundings(position)._replace(
+            sections=self.document.section_at(last) - position + 1,
+            with_properties=first < self.lines.body,
+        )
+        before = self._ends[self.bounds(position, guard)[0] - 1]
+        guard = guard._replace(
+            text=self._digest(position, guard),
+            span=(self._ends[first - 1] - before, self._ends[last] - before),
+        )
+        lines = tuple(map(self.document.source_line, self.cited(position, guard)))
+        return guard._replace(lines=lines)
+
+    def quote(self, position: int, guard: Guard) -> str:
+        """The guarded sections or, if they are long, the cited lines and what fits around them."""
+        top, bottom = self.bounds(position, guard)
+        first, last = self.cited(position, guard)
+        offsets = self.lines.offsets
+        spare = max(0, QUOTE_CHARS - (offsets[last] - offsets[first - 1]))
+        start = min(offsets[first - 1] - spare // 2, offsets[bottom] - QUOTE_CHARS)
+        first = min(first, max(top, bisect_left(offsets, start) + 1))
+        last = max(first, min(bottom, bisect_right(offsets, offsets[first - 1] + QUOTE_CHARS) - 1))
+        text = self.lines.between(first, last).strip("\n")
+        head = [CUT] if first > top else []
+        tail = [CUT] if last < bottom or len(text) > QUOTE_CHARS else []
+        return "\n".join([*head, text[:QUOTE_CHARS], *tail])
+
+    # Checking
+
+    def cited(self, position: int, guard: Guard) -> tuple[int, int]:
+        """The lines of the text that a guard cites, if its sections are there and the same."""
+        top, bottom = self.bounds(position, guard)
+        start, end = (self._ends[top - 1] + offset for offset in guard.span)
+        first = max(1, min(bottom, bisect_right(self._ends, start)))
+        return first, max(first, min(bottom, bisect_left(self._ends, end)))
+
+    def find(self, guard: Guard, quote: str) -> int | None:
+        """The position of the section that a guard was made for, even if it has changed."""
+        named = self._named.get(guard.heading, [])
+        same = {at for at in named if self._digest(at, guard) == guard.text}
+        if not (same or (named and guard.heading)):
+            return self._most_like(quote)
+
+        def unlikeness(position: int) -> tuple[bool, bool, int]:
+            line = self.document.source_line(self.document.sections[position].line)
+            is_elsewhere = self._surroundings(position).above != guard.above
+            return is_elsewhere, position not in same, abs(line - guard.lines[0])
+
+        return min(named, key=unlikeness)
+
+    @cached_property
+    def _section_words(self) -> list[set[str]]:
+        spans = map(self.document.section_lines, range(len(self.document.sections)))
+        return [set(self.lines.between(*span).split()) for span in spans]
+
+    def _most_like(self, quote: str) -> int | None:
+        words = set(quote.split()) - {CUT}
+        shared = [len(words & own) for own in self._section_words]
+        return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
+
+    def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
+        """Every guard that fails, since a review must not end at the first."""
+        name = f"“{guard.heading}”" if guard.heading else "the cited text"
+        if position is None:
+            return [Breach("text", f"{name} is gone")]
+        now, found = self._surroundings(position), []
+        if now.heading != guard.heading or self._digest(position, guard) != guard.text:
+            found.append(Breach("text", f"{name} changed", position))
+        old, new = (" › ".join(unique([each.title, *each.above])) for each in (guard, now))
+        if (guard.title, guard.above) != (now.title, now.above):
+            found.append(Breach("headings", f"the headings over it were “{old}”, and are “{new}”"))
+        for at, before, count in zip(self._watched(position), guard.blocks, now.blocks):
+            if at is not None and count > before and not 0 <= at - position < guard.sections:
+                part = f"“{self._name(at)}”" if self._name(at) else "the intro"
+                found.append(Breach("blocks", f"{part} gained a block", at))
+        if now.status != guard.status:
+            old, new = (f"“{one_line(x.status)}”" if x.status else "none" for x in (guard, now))
+            found.append(Breach("status", f"its status was {old}, and is {new}"))
+        return unique(found)
+
+
 # ==================================================================================================
 # Vault
 # ==================================================================================================
@@ -4065,6 +4299,7 @@ INDEX_FILE = ".wikimap/index.db"
 LOG_FILE = ".wikimap/semantics.jsonl"
 CONFIG_FILE = ".wikimap/config.json"
 LOCK_FILE = ".wikimap/lock"
+ATTRIBUTES_FILE = ".wikimap/.gitattributes"
 IGNORE_FILE = ".wikimapignore"
 DEFAULT_MAP = "MAP.md"
 FALLBACK_MAP = ".wikimap/MAP.md"
@@ -4072,7 +4307,7 @@ MAP_TITLE, MAP_NOTICE = "# Wiki Map", "auto-generated by wikimap"
 TEMPORARY_SUFFIX = ".wikimap-tmp"
 GIT_FILES = {
     ".wikimap/.gitignore": f"index.db*\nlock\njournal.json\nMAP.md\n*{TEMPORARY_SUFFIX}\n",
-    ".wikimap/.gitattributes": "semantics.jsonl merge=union eol=lf\n",
+    ATTRIBUTES_FILE: "semantics.jsonl merge=union eol=lf\n",
 }
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
@@ -4801,15 +5036,24 @@ CREATE INDEX link_by_key ON link (key);
 CREATE INDEX link_by_dest ON link (dest);
 -- How many files have each word in their text, and how many of their other rows have it.
 CREATE TABLE word (word TEXT PRIMARY KEY, files INT, names INT) WITHOUT ROWID;
-CREATE TABLE entry (id INTEGER PRIMARY KEY, type TEXT, body TEXT);
-CREATE TABLE vector (digest TEXT, path TEXT, sha TEXT, raw TEXT, unit BLOB);
+-- Where each line of the log starts, under each subject that it bears on.
+CREATE TABLE line (subject TEXT, start INT, version TEXT, PRIMARY KEY (subject, start))
+    WITHOUT ROWID;
+CREATE TABLE entry (
+    id INTEGER PRIMARY KEY, type TEXT, identity TEXT UNIQUE, rank TEXT, body TEXT, unit BLOB
+);
+CREATE INDEX entry_by_type ON entry (type, rank);
+-- The files that each note cites, and whether it held when they last had this content.
+CREATE TABLE citation (entry INT, path TEXT, content TEXT, holds INT, PRIMARY KEY (entry, path))
+    WITHOUT ROWID;
+CREATE INDEX citation_by_path ON citation (path);
 CREATE VIRTUAL TABLE posting USING fts5 (
     text, name, content='', columnsize=0, tokenize="ascii tokenchars '+#'"
 );
 CREATE VIRTUAL TABLE occurrence USING fts5vocab (posting, instance);
 CREATE VIRTUAL TABLE vocabulary USING fts5vocab (posting, col);
 CREATE VIRTUAL TABLE note_posting USING fts5 (
-    words, content='', columnsize=0, tokenize="porter ascii tokenchars '+#'"
+    words, columnsize=0, tokenize="porter ascii tokenchars '+#'"
 );
 """
 INDEX_VERSION = zlib.crc32(SCHEMA.encode(), READER_VERSION) >> 1
@@ -4899,10 +5143,26 @@ class Salvage(Record):
     edges: list[Json]
 
 
-class VectorLine(Record):
-    digest: str  # of its line in the log
-    pin: Pin
-    unit: bytes  # its numbers, scaled to length 1
+class Folded(Record):
+    """A record of the log, as it stands."""
+
+    id: int  # where its line starts
+    type: str
+    identity: str
+    rank: str  # by which those of its type are in order
+    fields: Json
+    unit: bytes  # a vector's numbers, scaled to length 1
+    texts: Sequence[str]  # up to two, to search
+    cited: Sequence[str]  # paths
+
+
+class LogState(Record):
+    """How much of the log has been folded."""
+
+    version: str = ""  # if the file has this, nothing has changed
+    size: int = 0
+    checksum: int = 0  # of that many bytes; if they still have it, lines were only added
+    counts: dict[str, int] | None = None  # of lines, by type; the unreadable ones have none
 
 
 class Stored(Record):
@@ -5288,6 +5548,7 @@ class Index:
         self._db = db
         self._cache = cache  # by content key, so it cannot go stale
         self._stemmer: Database | None = None
+        self._is_writing = False
 
     def begin(self) -> None:
         self._db.run("PRAGMA synchronous = NORMAL")  # a cache need not survive a power cut whole
@@ -5301,15 +5562,20 @@ class Index:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """One transaction under the vault's lock."""
+        """One transaction under the vault's lock. Within another, it is a part of that."""
+        if self._is_writing:
+            yield
+            return
         self._db.run("COMMIT")  # a reader that waits for the lock would block its holder
         with nullcontext() if self.is_copy else self.vault.lock():
             checked = self._checked_at()
             self._db.run("BEGIN IMMEDIATE")
             try:
+                self._is_writing = True
                 yield
                 self._db.run("COMMIT")
             finally:
+                self._is_writing = False
                 self._db.roll_back()
                 self._mark_checked(checked)  # writing has moved the mtime that holds it
                 self._db.run("BEGIN")
@@ -5467,14 +5733,14 @@ class Index:
         query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
         return unique(self._db.column(query, start, start + LAST_CHARACTER))
 
-    def hashes(self, paths: Iterable[str]) -> dict[str, Pin]:
-        query = "SELECT path, sha, raw FROM file WHERE kind != '' AND path IN ()"
-        return {row[0]: Pin(*row) for row in self._db.among(query, paths)}
+    def files_at(self, paths: Iterable[str]) -> dict[str, File]:
+        rows = self._db.among("SELECT * FROM file WHERE kind != '' AND path IN ()", paths)
+        return {file.path: file for file in starmap(File, rows)}
 
-    def pins_with_sha(self, sha: str) -> list[Pin]:
-        return list(
-            starmap(Pin, self._db.run("SELECT path, sha, raw FROM file WHERE sha = ?", sha))
-        )
+    def files_hashed(self, start: str) -> list[File]:
+        """Those whose 1.x hash begins in some way."""
+        query = "SELECT * FROM file WHERE sha BETWEEN ? AND ?"
+        return list(starmap(File, self._db.run(query, start, start + LAST_CHARACTER)))
 
     def problems(self) -> list[Problem]:
         rows = self._db.run("SELECT path, problem FROM file WHERE problem != '' ORDER BY path")
@@ -5535,7 +5801,11 @@ class Index:
         """The properties of each file that may have a key, or of all files; keys caseless."""
         wanted = f'%"{having}":%' if having else "{%"
         rows = self._db.run("SELECT id, properties FROM detail WHERE properties LIKE ?", wanted)
-        return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
+        return _caseless_properties(rows)
+
+    def properties_of(self, ids: Iterable[int]) -> dict[int, dict[str, list[str]]]:
+        rows = self._db.among("SELECT id, properties FROM detail WHERE id IN ()", ids)
+        return _caseless_properties(rows)
 
     def labels(self, image: int) -> list[str]:
         """The alt texts of the links to an image."""
@@ -5670,61 +5940,121 @@ class Index:
 
     # The folded log
 
-    def log_version(self) -> str | None:
-        return self._state("log") or None
+    def log_state(self) -> LogState:
+        return LogState(*json.loads(self._state("log") or "[]"))
+
+    def set_log_state(self, state: LogState) -> None:
+        self._set_state("log", json.dumps(state))
+        self.set_map_version(None)
 
     def line_counts(self) -> dict[str, int]:
-        """How many lines of the log each type has. Unreadable lines are under the empty type."""
-        return dict(json.loads(self._state("log types") or "{}"))
+        return self.log_state().counts or {}
 
-    def entries(self, kind: str) -> list[Json]:
-        bodies = self._db.column("SELECT body FROM entry WHERE type = ? ORDER BY id", kind)
-        return list(json.loads("[" + ",".join(bodies) + "]"))
+    def clear_log(self) -> None:
+        for table in "line", "entry", "citation", "note_posting":
+            self._db.run(f"DELETE FROM {table}")
+
+    def add_lines(self, lines: Iterable[tuple[str, int, str]]) -> None:
+        """Each is a subject, where a line about it starts, and that line's version."""
+        self._db.run_for("INSERT OR IGNORE INTO line VALUES (?, ?, ?)", lines)
+
+    def lines_about(self, subjects: Iterable[str]) -> set[int]:
+        rows = self._db.among("SELECT start FROM line WHERE subject IN ()", subjects)
+        return {start for (start,) in rows}
+
+    def versions(self, subjects: Iterable[str]) -> dict[str, str]:
+        """The latest of the lines about each."""
+        query = "SELECT subject, max(version) FROM line WHERE subject IN () GROUP BY subject"
+        return dict(self._db.among(query, subjects))
+
+    def replace_entries(self, identities: Iterable[str], entries: Sequence[Folded]) -> None:
+        db = self._db
+        old = db.among("SELECT id FROM entry WHERE identity IN ()", identities)
+        db.run_for("DELETE FROM entry WHERE id = ?", old)
+        db.run_for("DELETE FROM citation WHERE entry = ?", old)
+        db.run_for("DELETE FROM note_posting WHERE rowid IN (2 * ?1, 2 * ?1 + 1)", old)
+        rows = ((*each[:4], json.dumps(each.fields), each.unit) for each in entries)
+        db.run_for("INSERT INTO entry VALUES (?, ?, ?, ?, ?, ?)", rows)
+        texts = (row for each in entries for row in enumerate(each.texts, 2 * each.id))
+        words = ((row, spaced_words(text)) for row, text in texts)
+        db.run_for("INSERT INTO note_posting (rowid, words) VALUES (?, ?)", words)
+        cited = ((each.id, path) for each in entries for path in unique(each.cited))
+        db.run_for("INSERT INTO citation (entry, path) VALUES (?, ?)", cited)
+
+    def entries(self, kind: str, having: str = "") -> list[Json]:
+        """Of one type, oldest first; if some ASCII is given, only those that may have it."""
+        query = "SELECT body FROM entry WHERE type = ? AND body LIKE ? ORDER BY rank, id"
+        return list(json.loads("[" + ",".join(self._db.column(query, kind, f"%{having}%")) + "]"))
 
     def entries_by_id(self, ids: Iterable[int]) -> dict[int, Json]:
         rows = self._db.among("SELECT id, body FROM entry WHERE id IN ()", ids)
         return {row: json.loads(body) for row, body in rows}
+
+    def entries_named(self, kind: str, identity: str, as_prefix: bool = False) -> list[Json]:
+        """Two at most, which shows that a beginning is not unique."""
+        query = "SELECT body FROM entry WHERE identity BETWEEN ? AND ? AND +type = ? LIMIT 2"
+        last = identity + LAST_CHARACTER if as_prefix else identity
+        return list(map(json.loads, self._db.column(query, identity, last, kind)))
+
+    def entry_number(self, identity: str) -> int:
+        """Its place among those of its type, from 1."""
+        query = """
+            SELECT count(*) FROM entry AS own JOIN entry USING (type)
+            WHERE own.identity = ? AND (entry.rank, entry.id) <= (own.rank, own.id)"""
+        return int(self._db.value(query, identity))
 
     def entries_with(self, word: str, as_prefix: bool = False) -> tuple[set[int], set[int]]:
         """The entries that have a form of a word in their first text, and in their second."""
         rows = self._db.column("SELECT rowid FROM note_posting(?)", _fts_term(word, as_prefix))
         return {row // 2 for row in rows if not row % 2}, {row // 2 for row in rows if row % 2}
 
-    def store_log(
-        self,
-        version: str | None,
-        line_counts: dict[str, int],
-        entries: Iterable[tuple[str, Json, Sequence[str]]],
-    ) -> None:
-        """Replace the folded log. An entry is its type, its fields and its texts to search."""
-        self._db.run("DELETE FROM entry")
-        self._db.run("INSERT INTO note_posting (note_posting) VALUES ('delete-all')")
-        for row, (kind, fields, texts) in enumerate(entries):
-            self._db.run("INSERT INTO entry VALUES (?, ?, ?)", row, kind, json.dumps(fields))
-            for place, text in enumerate(texts, 2 * row):
-                query = "INSERT INTO note_posting (rowid, words) VALUES (?, ?)"
-                self._db.run(query, place, spaced_words(text))
-        self._set_state("log", version)
-        self._set_state("log types", json.dumps(line_counts))
-        self.set_map_version(None)
+    def vectors(self) -> list[tuple[Json, bytes]]:
+        """Their other fields and their numbers, oldest first."""
+        query = "SELECT body, unit FROM entry WHERE type = 'embed' ORDER BY rank, id"
+        return [(json.loads(body), unit) for body, unit in self._db.run(query)]
 
-    def vector_lines(self) -> dict[str, Pin]:
-        """The pin of each stored vector, by the digest of its line in the log."""
-        rows = self._db.run("SELECT digest, path, sha, raw FROM vector ORDER BY rowid")
-        return {digest: Pin(*pin) for digest, *pin in rows}
+    # What notes cite. The verdicts serve only to count notes; one that is served is checked anew.
 
-    def vectors(self) -> list[tuple[Pin, bytes]]:
-        rows = self._db.run("SELECT unit, path, sha, raw FROM vector")
-        return [(Pin(*pin), unit) for unit, *pin in rows]
+    def entries_citing(self, path: str, count: int) -> list[int]:
+        """The latest in the log."""
+        query = "SELECT entry FROM citation WHERE path = ? ORDER BY entry DESC LIMIT ?"
+        return self._db.column(query, path, count)
 
-    def store_vectors(self, vectors: Collection[VectorLine]) -> None:
-        """Keep just these. One without its numbers is stored already."""
-        kept = {vector.digest for vector in vectors}
-        rows = self._db.run("SELECT rowid, digest FROM vector")
-        gone = [(row,) for row, digest in rows if digest not in kept]
-        self._db.run_for("DELETE FROM vector WHERE rowid = ?", gone)
-        new = ((digest, *pin, unit) for digest, pin, unit in vectors if unit)
-        self._db.run_for("INSERT INTO vector VALUES (?, ?, ?, ?, ?)", new)
+    def entries_to_check(self) -> list[int]:
+        """Those whose files have changed since their verdict; for a lost file, any file has."""
+        query = """
+            SELECT DISTINCT entry FROM citation LEFT JOIN file USING (path)
+            WHERE citation.content IS NOT ifnull(file.content, ?)"""
+        return self._db.column(query, self._state("listing"))
+
+    def store_verdicts(self, verdicts: dict[int, tuple[bool, Collection[str]]]) -> None:
+        """By entry: whether it holds, and the paths on which that rests."""
+        self._db.run_for("DELETE FROM citation WHERE entry = ?", zip(verdicts))
+        listing = self._state("listing")
+        self._db.run_for(
+            """INSERT INTO citation
+            VALUES (?1, ?2, ifnull((SELECT content FROM file WHERE path = ?2), ?3), ?4)""",
+            (
+                (entry, path, listing, holds)
+                for entry, (holds, paths) in verdicts.items()
+                for path in paths
+            ),
+        )
+
+    def verdict_counts(self) -> dict[int, int]:
+        query = "SELECT holds, count(*) FROM (SELECT holds FROM citation GROUP BY entry) GROUP BY 1"
+        return dict(self._db.run(query))
+
+    def newest_holding(self, kind: str, count: int) -> list[Json]:
+        query = """
+            SELECT body FROM entry WHERE type = ?
+            AND EXISTS (SELECT 1 FROM citation WHERE citation.entry = id AND holds)
+            ORDER BY rank DESC, id DESC LIMIT ?"""
+        return list(map(json.loads, self._db.column(query, kind, count)))
+
+
+def _caseless_properties(rows: Iterable[tuple[int, str]]) -> dict[int, dict[str, list[str]]]:
+    return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
 
 
 def _fts_term(word: str, as_prefix: bool) -> str:
@@ -6052,28 +6382,6 @@ class Finder:
                 return found[0], address[cut:]
         return self.file(address[:shortest], may_be_begun=may_be_begun), address[shortest:]
 
-    def files(self, lists: Iterable[str]) -> list[File]:
-        """The documents in some comma-separated lists. A path may itself hold commas.
-
-        One may be cited with its lines, as replies cite it.
-        """
-        found = []
-        for listed in lists:
-            parts = listed.split(",")
-            while parts:
-                size = min(len(parts), MAX_NAME_PARTS)
-                while size > 1 and len(self.candidates(self._uncited(parts[:size]))) != 1:
-                    size -= 1
-                name, parts = self._uncited(parts[:size]), parts[size:]
-                if name:
-                    found.append(self.file(name))
-        return found
-
-    def _uncited(self, parts: Sequence[str]) -> str:
-        name = ",".join(parts).strip()
-        bare = pattern(LINE_RANGE).sub("", name)
-        return name if bare == name or self.candidates(name) else bare
-
     def path(self, given: str, from_here: bool = False) -> str:
         """A path that need not exist yet. One that starts with ./ or ../ is from here."""
         slashed = given.replace("\\", "/")
@@ -6097,14 +6405,28 @@ class Finder:
 # One JSON object a line. 1.x knows the types note, edge and embed, and keeps the lines of others.
 # People edit the file and git merges it, so a line may hold anything: one that we cannot read is
 # kept as it is, and so is every field that we do not know.
+#
+# A change is a new line, and a merge may put lines in any order, so their place counts only where
+# their times are the same. The lines of one record share a lineage, and the latest version counts,
+# wherever a move has taken it. Then, of the records with one identity, the latest counts.
 
 # ---- Fields --------------------------------------------------------------------------------------
 
 
-def now() -> str:
-    from datetime import datetime, timezone
+def utc_time(nanoseconds: int) -> str:
+    """As the log has times, which are compared as text."""
+    seconds, rest = divmod(nanoseconds, 10**9)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{rest // 1000:06}+00:00"
 
-    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+
+def now() -> str:
+    return utc_time(time.time_ns())
+
+
+def next_version(version: str) -> str:
+    """One just after another, whatever the clock says, and before any that is of a later time."""
+    usual = f"{version.partition(' ')[0]} {now()}"
+    return usual if usual > version else f"{version} {now()}"
 
 
 def text_of(fields: Json, name: str, default: str = "") -> str:
@@ -6159,8 +6481,42 @@ class PinFields(Record):
         return fields
 
 
+SHORT_HASH = 12  # characters; enough to tell the versions of a vault's files apart
 PIN = PinFields()
 ENDS = PinFields("src", "src_sha", "src_raw"), PinFields("dst", "dst_sha", "dst_raw")
+
+
+def _read_guard(fields: object, sha: str) -> Guard | None:
+    """None if it is unsound, or if a version that knows no guards has repinned its file."""
+    if not isinstance(fields, dict) or fields.get("of") != sha[:SHORT_HASH]:
+        return None
+    values: list[Any] = []
+    for name, default in Guard()._asdict().items():
+        value = fields.get(name, default)
+        value = tuple(value) if isinstance(value, list) else value
+        items = value if isinstance(value, tuple) else ()
+        kinds = set(map(type, items)) - {str if name == "above" else int}
+        if type(value) is not type(default) or kinds:
+            return None
+        values.append(well_formed(value) if isinstance(value, str) else value)
+    guard = Guard(*values)
+    return guard if len(guard.lines) == len(guard.span) == 2 and guard.sections > 0 else None
+
+
+def read_source(fields: Json) -> Pin:
+    path, sha, raw = (text_of(fields, name) for name in PIN)
+    return Pin(path, sha, raw, _read_guard(fields.get("section"), sha), text_of(fields, "quote"))
+
+
+def written_source(fields: Json, pin: Pin) -> Json:
+    fields = PIN.written(fields, pin)
+    fields.pop("section", None)
+    fields.pop("quote", None)
+    if pin.guard:
+        named = zip(Guard._fields, pin.guard, Guard())
+        section = {name: value for name, value, usual in named if value != usual}
+        fields["section"] = {**section, "of": pin.sha[:SHORT_HASH]}
+    return {**fields, "quote": pin.quote} if pin.quote else fields
 
 
 def vector_fault(vector: object) -> str:
@@ -6181,6 +6537,11 @@ def vector_fault(vector: object) -> str:
 RECORD_TYPES: dict[str, type[Entry]] = {}
 NOTE_KINDS = ("conclusion", "thought", "entity")
 TIES = ("supersedes", "supports", "contradicts", "answers")
+TIE_MARKS = {  # what folding writes on the other record
+    "supersedes": "superseded_by",
+    "contradicts": "contradicted_by",
+    "answers": "answered_by",
+}
 DEFAULT_RELATION = "conceptually_related_to"
 
 
@@ -6188,9 +6549,8 @@ class Folding:
     """The state that a log amounts to, while it is worked out."""
 
     def __init__(self) -> None:
-        self.latest: dict[tuple[str, ...], Entry] = {}  # by identity, oldest first
+        self.latest: dict[str, Entry] = {}  # by identity
         self.amendments: dict[str, Json] = defaultdict(dict)  # by key
-        self.note_count = 0
 
 
 class Carry(Record):
@@ -6205,7 +6565,6 @@ class Entry:
 
     type_name = ""
     required: Sequence[str] = ()  # the fields that must hold text
-    is_replaced_whole = False  # by a later line of its identity; pruning then drops the earlier
     created = Text()
 
     def __init_subclass__(cls) -> None:
@@ -6214,6 +6573,7 @@ class Entry:
 
     def __init__(self, fields: Json) -> None:
         self.fields = fields
+        self.start = 0  # of its line, once it has been read from the log
 
     @classmethod
     def of(cls, **fields: object) -> Self:
@@ -6225,9 +6585,33 @@ class Entry:
     def is_sound(self) -> bool:
         return all(isinstance(self.fields.get(name), str) for name in self.required)
 
-    def identity(self) -> tuple[str, ...]:
-        """What it is about: of the records with one identity, the last counts."""
+    def about(self) -> Sequence[str]:
+        """What it is about, if a later record of its type about the same takes its place."""
         return ()
+
+    def identity(self) -> str:
+        return json.dumps([self.type_name, *self.about()]) if self.about() else ""
+
+    def lineage(self) -> str:
+        """What all the versions of one record share. Empty if it has no other versions."""
+        given = text_of(self.fields, "lineage")
+        if given or not self.about():
+            return given
+        origin = [self.identity(), self.created or [pin.sha for pin in self.pins()]]
+        return sha256(json.dumps(origin).encode())[:SHORT_HASH]
+
+    @cached_property
+    def version(self) -> str:
+        """Its time. `order` stands in where that alone would not put it after what it follows."""
+        return max(text_of(self.fields, name) for name in ("created", "repinned", "order"))
+
+    def rank(self) -> str:
+        """Its place among the records of its type."""
+        return self.version
+
+    def subjects(self) -> list[str]:
+        """Lines that share none of these, even through others, can be folded apart."""
+        return unique(filter(None, [self.identity(), self.lineage()]))
 
     def pins(self) -> list[Pin]:
         """It is fresh while all of these hold."""
@@ -6241,19 +6625,24 @@ class Entry:
         pins = list(map(carry.pin, self.pins()))
         return self if pins == self.pins() else self.with_pins(pins)
 
+    def successor(self, changed: Self) -> Self:
+        """A changed copy as its next version, which keeps its lineage if it has moved."""
+        if changed.lineage() == self.lineage():
+            return changed
+        return changed.changed(lineage=self.lineage())
+
     def searched(self) -> Sequence[str]:
         """Up to two texts by whose words a search finds it."""
         return ()
 
-    # Folding takes three passes over the records, in their order.
+    # Folding takes three passes over the records, oldest first.
 
     def enter(self, state: Folding) -> None:
         if self.identity():
-            state.latest.pop(self.identity(), None)
             state.latest[self.identity()] = self
 
     def amend(self, state: Folding) -> None:
-        """Take in what later lines have changed."""
+        """Take in what other lines have changed."""
         if self.fields.get("removed"):
             del state.latest[self.identity()]
 
@@ -6267,7 +6656,7 @@ class KeyedEntry(Entry):
     question = Text()
     answered_by = Texts()  # worked out in folding
 
-    @property
+    @cached_property
     def key(self) -> str:
         """1.x notes have none, so it follows from what never changes."""
         key = text_of(self.fields, "key")
@@ -6276,14 +6665,17 @@ class KeyedEntry(Entry):
         lasting = [self.fields.get(name) for name in ("question", "insight", "created")]
         return self.type_name[0] + sha256(json.dumps(lasting).encode())[:7]
 
-    def identity(self) -> tuple[str, ...]:
-        return ("key", self.key)
+    def identity(self) -> str:
+        return self.key
 
-    def enter(self, state: Folding) -> None:
-        state.latest[self.identity()] = self.changed(key=self.key)  # a copy keeps its place
+    def lineage(self) -> str:
+        return self.key
+
+    def rank(self) -> str:
+        return self.created
 
     def amend(self, state: Folding) -> None:
-        self.fields.update(state.amendments[self.key])
+        self.fields.update(state.amendments[self.key], key=self.key)
         super().amend(state)
 
 
@@ -6298,13 +6690,13 @@ class SourcedEntry(Entry):
         return super().is_sound() and all(isinstance(text, str) for text in texts)
 
     def pins(self) -> list[Pin]:
-        return list(map(PIN.read, self.fields["sources"]))
+        return list(map(read_source, self.fields["sources"]))
 
     def with_pins(self, pins: Sequence[Pin]) -> Self:
         olds = self.fields.get("sources", [])
         if len(olds) != len(pins):
             olds = repeat({})
-        return self.changed(sources=list(map(PIN.written, olds, pins)))
+        return self.changed(sources=list(map(written_source, olds, pins)))
 
 
 class PairEntry(Entry):
@@ -6318,16 +6710,15 @@ class PairEntry(Entry):
             raise WikimapError(f"both ends are {first.path}; give two different documents")
         return cls.of(src="", dst="", **fields, created=now()).with_pins([first, second])
 
-    def identity(self) -> tuple[str, ...]:
-        ends = sorted((self.fields["src"], self.fields["dst"]))
-        return (self.type_name, *ends, text_of(self.fields, "relation"))
+    def about(self) -> Sequence[str]:
+        return [*sorted((self.fields["src"], self.fields["dst"])), text_of(self.fields, "relation")]
 
     def pins(self) -> list[Pin]:
         return [end.read(self.fields) for end in ENDS]
 
     def with_pins(self, pins: Sequence[Pin]) -> Self:
         fields = self.fields
-        for end, pin in zip(ENDS, sorted(pins)):
+        for end, pin in zip(ENDS, sorted(pins, key=attrgetter("path"))):
             fields = end.written(fields, pin)
         return type(self)(fields)
 
@@ -6340,25 +6731,31 @@ class NoteEntry(KeyedEntry, SourcedEntry):
     insight = Text()
     kind = Text(NOTE_KINDS[0])
     tags = Texts()
-    superseded_by = Texts()  # worked out in folding
+    weighed = Texts()  # short hashes of the best results for its question, when it was pinned
+    superseded_by = Texts()  # this and the next are worked out in folding
+    contradicted_by = Texts()
 
     @classmethod
     def new(cls, question: str, insight: str, pins: Sequence[Pin], **more: object) -> NoteEntry:
         note = cls.of(question=question, insight=insight, created=now()).with_pins(pins)
-        return note.changed(key=note.key, **{name: value for name, value in more.items() if value})
+        given = {name: value for name, value in more.items() if value}
+        return note.changed(key=note.key, **given)
 
     @property
-    def number(self) -> int:
-        """Its place among the notes, which 1.x calls its id."""
-        return int(self.fields["id"])
+    def pinned_at(self) -> str:
+        return text_of(self.fields, "repinned") or self.created
 
     def ties(self) -> dict[str, list[str]]:
         return {tie: texts_of(self.fields, tie) for tie in TIES if texts_of(self.fields, tie)}
 
     def repinned(self, pins: Sequence[Pin]) -> NoteEntry:
-        worked_out = ("id", "superseded_by", "answered_by", "replaced_by")
-        own = {name: value for name, value in self.fields.items() if name not in worked_out}
+        dropped = ("id", "replaced_by", "weighed", *TIE_MARKS.values())
+        own = {name: value for name, value in self.fields.items() if name not in dropped}
         return NoteEntry(own).with_pins(pins).changed(repinned=now())
+
+    def subjects(self) -> list[str]:
+        tied = (key for tie in TIE_MARKS for key in texts_of(self.fields, tie))
+        return [self.key, *tied]
 
     def searched(self) -> Sequence[str]:
         if self.superseded_by:
@@ -6367,18 +6764,14 @@ class NoteEntry(KeyedEntry, SourcedEntry):
 
     def amend(self, state: Folding) -> None:
         super().amend(state)
-        if self.identity() in state.latest:
-            state.note_count += 1
-            successors = texts_of(self.fields, "replaced_by")
-            standing = [key for key in successors if not state.amendments[key].get("removed")]
-            self.fields.update(id=state.note_count, superseded_by=standing)
+        successors = texts_of(self.fields, "replaced_by")
+        standing = [key for key in successors if not state.amendments[key].get("removed")]
+        self.fields.update(superseded_by=standing)
 
     def tie(self, state: Folding) -> None:
-        for tie, mark in ("supersedes", "superseded_by"), ("answers", "answered_by"):
-            for key in texts_of(self.fields, tie):
-                other = state.latest.get(("key", key))
-                if other:
-                    other.fields[mark] = unique([*texts_of(other.fields, mark), self.key])
+        for tie, mark in TIE_MARKS.items():
+            for other in filter(None, map(state.latest.get, texts_of(self.fields, tie))):
+                other.fields[mark] = unique([*texts_of(other.fields, mark), self.key])
 
 
 class QuestionEntry(KeyedEntry):
@@ -6402,6 +6795,9 @@ class QuestionEntry(KeyedEntry):
     def carried(self, carry: Carry) -> QuestionEntry:
         return self.changed(sources=list(map(carry.path, self.sources))) if self.sources else self
 
+    def searched(self) -> Sequence[str]:
+        return () if self.is_buried else [self.question]
+
 
 class Amendment(Entry):
     """A change to a note or question.
@@ -6417,8 +6813,11 @@ class Amendment(Entry):
     def new(cls, key: str, **change: object) -> Amendment:
         return cls.of(key=key, created=now(), **change)
 
-    def identity(self) -> tuple[str, ...]:
-        return ("key", self.key)  # so that it is pruned with its note
+    def identity(self) -> str:
+        return self.key  # so that it is pruned with its note
+
+    def subjects(self) -> list[str]:
+        return [self.key, *texts_of(self.fields, "replaced_by")]
 
     def enter(self, state: Folding) -> None:
         for name in "tags", "buried", "removed", "replaced_by":
@@ -6430,14 +6829,18 @@ class EdgeEntry(PairEntry):
     """A connection that no link states."""
 
     type_name = "edge"
-    is_replaced_whole = True
     relation = Text(DEFAULT_RELATION)
     rationale = Text()
     origin = Text()
 
     def repinned(self, pins: Sequence[Pin], rationale: str) -> EdgeEntry:
         edge = self.changed(rationale=rationale) if rationale else self
-        return edge.with_pins(pins).changed(repinned=now())
+        return self.successor(edge.with_pins(pins).changed(repinned=now()))
+
+    def retracted(self) -> EdgeEntry:
+        """Without its hashes, so that 1.x, which knows no retraction, finds it stale."""
+        blank = [Pin(pin.path, "") for pin in self.pins()]
+        return self.repinned(blank, "").changed(removed=True)
 
 
 class Rejection(PairEntry):
@@ -6451,11 +6854,11 @@ class VectorEntry(Entry):
 
     type_name = "embed"
     required = ("path", "sha")
-    is_replaced_whole = True
+    digest = Text()  # of its line, in place of its numbers, once those are stored apart
 
     @classmethod
     def new(cls, pin: Pin, vector: Sequence[float]) -> VectorEntry:
-        return cls.of().with_pins([pin]).changed(vec=vector)
+        return cls.of().with_pins([pin]).changed(created=now(), vec=vector)
 
     @property
     def vector(self) -> list[float]:
@@ -6464,8 +6867,8 @@ class VectorEntry(Entry):
     def is_sound(self) -> bool:
         return super().is_sound() and not vector_fault(self.fields.get("vec"))
 
-    def identity(self) -> tuple[str, ...]:
-        return (self.type_name, self.fields["path"])
+    def about(self) -> Sequence[str]:
+        return [self.fields["path"]]
 
     def pins(self) -> list[Pin]:
         return [PIN.read(self.fields)]
@@ -6488,12 +6891,43 @@ class PageEntry(SourcedEntry):
     def page(self) -> Pin:
         return Pin(self.fields["path"], text_of(self.fields, "sha"))
 
-    def identity(self) -> tuple[str, ...]:
-        return (self.type_name, self.page.path)
+    def about(self) -> Sequence[str]:
+        return [self.page.path]
 
     def carried(self, carry: Carry) -> PageEntry:
         page = carry.pin(self.page)
         return super().carried(carry).changed(path=page.path, sha=page.sha)
+
+
+class Relinking(Entry):
+    """An edit that changed only links, by the short hashes of its files before and after.
+
+    The edit carries every record that it sees. This is for those that a merge brings later.
+    """
+
+    type_name = "relinked"
+    before = Texts()
+    after = Texts()
+
+    @classmethod
+    def new(cls, changes: Sequence[tuple[Pin, Pin]]) -> Relinking:
+        before, after = ([pin.sha[:SHORT_HASH] for pin in pins] for pins in zip(*changes))
+        return cls.of(created=now(), before=before, after=after)
+
+    def about(self) -> Sequence[str]:
+        return [self.created]
+
+
+class Pruning(Entry):
+    """Stands for a record that was pruned, since a merge can bring its line back."""
+
+    type_name = "pruned"
+    required = ("lineage", "order")
+
+    @classmethod
+    def new(cls, entry: Entry) -> Pruning:
+        """It outranks the record's carried copies, but not a repin made on another branch."""
+        return cls.of(lineage=entry.lineage(), order=entry.version.partition(" ")[0] + " ~")
 
 
 def entry_of(fields: object) -> Entry | None:
@@ -6504,10 +6938,27 @@ def entry_of(fields: object) -> Entry | None:
     return entry if entry.is_sound() else None
 
 
+def latest_versions(entries: Iterable[Entry]) -> list[Entry]:
+    """Of each record, oldest first. The entries are given in the order of their lines."""
+    versions: dict[str, str] = defaultdict(str)
+    ordered = list(entries)
+    for entry in ordered:
+        identity = entry.identity()
+        entry.version = entry.version or versions[identity]  # a vector of 1.x has no time
+        versions[identity] = max(versions[identity], entry.version)
+    ordered.sort(key=attrgetter("version"))
+    latest: dict[object, Entry] = {}
+    for entry in ordered:
+        lineage = entry.lineage() or entry
+        latest.pop(lineage, None)
+        latest[lineage] = entry
+    return list(latest.values())
+
+
 def fold_log(entries: Iterable[Entry]) -> list[Entry]:
-    """The state that a log amounts to, oldest first, with amendments and ties applied."""
+    """The state that a log amounts to. Amendments and ties are written into the entries."""
     state = Folding()
-    for entry in entries:
+    for entry in latest_versions(entries):
         entry.enter(state)
     for entry in list(state.latest.values()):
         entry.amend(state)
@@ -6524,13 +6975,22 @@ def _is_wide(head: bytes) -> bool:
     return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
 
 
-def log_lines(vault: Vault) -> list[bytes]:
+def log_bytes(vault: Vault) -> bytes:
     data = vault.read(LOG_FILE) or b""
     if _is_wide(data[:4]):
         data = decode(data).encode()
-    if data.startswith(b"\xef\xbb\xbf"):
-        data = data[3:]
-    return [line for line in data.splitlines() if line.strip()]
+    return data[3:] if data.startswith(b"\xef\xbb\xbf") else data
+
+
+def lines_from(data: bytes, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Those of a log that are not blank, each with its offset."""
+    for line in byte_pattern(r"[^\r\n]+").finditer(data, start):
+        if not line[0].isspace():
+            yield line.start(), line[0]
+
+
+def log_lines(vault: Vault) -> list[bytes]:
+    return [line for line in log_bytes(vault).splitlines() if line.strip()]
 
 
 def parse_line(data: bytes) -> Entry | None:
@@ -6584,31 +7044,34 @@ def append_entries(vault: Vault, entries: Sequence[Entry]) -> None:
         sync_folder(vault.on_disk(STATE_FOLDER))
 
 
-def drop_from_log(vault: Vault, doomed: Collection[tuple[str, ...]]) -> None:
-    """Rewrite the log without some identities, and without lines that later ones replace."""
-    kept, seen = [], set()
-    for line in reversed(log_lines(vault)):
-        entry = parse_line(line)
-        identity = entry.identity() if entry else ()
-        is_replaced = entry and entry.is_replaced_whole and identity in seen
-        if identity not in doomed and not is_replaced:
-            kept.append(line)
-        seen.add(identity)
-    _write_log(vault, reversed(kept))
+def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
+    """Rewrite the log without the records of some identities, and without replaced vectors."""
+    lines = [(line, parse_line(line)) for line in log_lines(vault)]
+    latest = latest_versions(entry for _, entry in lines if entry)
+    standing = {entry.identity(): entry for entry in latest}
+    dropped = {entry.lineage(): entry for entry in latest if entry.identity() in doomed}
+    dropped.pop("", None)
+
+    def stays(entry: Entry) -> bool:
+        if isinstance(entry, VectorEntry):  # the bulk of a log, and of no use once replaced
+            return standing.get(entry.identity()) is entry
+        return entry.lineage() not in dropped if entry.lineage() else entry.identity() not in doomed
+
+    kept = [line for line, entry in lines if not entry or stays(entry)]
+    _write_log(vault, kept + [line_of(Pruning.new(entry)) for entry in dropped.values()])
 
 
-def carry_log(vault: Vault, carry: Carry) -> None:
-    """Bring the log in line with an edit. A line that the edit does not touch keeps its bytes."""
-    old, new = log_lines(vault), []
-    for line in old:
-        entry = parse_line(line)
-        if entry:
-            carried = entry.carried(carry)
-            if carried.fields != entry.fields:
-                line = line_of(carried)
-        new.append(line)
-    if new != old:
-        _write_log(vault, new)
+def carried_entries(vault: Vault, carry: Carry) -> list[Entry]:
+    """The next version of each record that an edit touches. Older programs need these too."""
+    latest = latest_versions(filter(None, map(parse_line, log_lines(vault))))
+    standing, copies = {entry.identity(): entry for entry in latest}, []
+    for entry in latest:
+        copy = entry.carried(carry)
+        # One that a later record has replaced must move with that, or it would count again.
+        counts = standing[entry.identity()] is entry or copy.identity() != entry.identity()
+        if counts and copy.fields != entry.fields:
+            copies.append(entry.successor(copy).changed(order=next_version(entry.version)))
+    return copies
 
 
 def rescue(vault: Vault, salvage: Salvage) -> None:
@@ -6638,13 +7101,33 @@ def rescue(vault: Vault, salvage: Salvage) -> None:
 
 SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
 SHORTEST_KEY = 4  # characters that may stand for a whole key
+SOUGHT_WORDS, MOST_TRIED = 4, 50  # a lost section is looked for by so many words, in so many files
+DIFF_CONTEXT_CHARS = 100  # of a line that has not changed
+CONTRADICTS = "contradicts"
+CHANGED, GONE = Breach("file", "the file changed"), Breach("file", "the file is gone")
 
 
 class Located(Record):
-    """What has become of a pinned file."""
+    """What has become of a pinned file, or of the part of it that is cited."""
 
     path: str  # where it is now
-    holds: bool  # whether it is as it was pinned
+    breaches: Sequence[Breach] = ()
+    lines: Sequence[int] = ()  # the first and last that are cited, while it holds
+
+    @property
+    def holds(self) -> bool:
+        return not self.breaches
+
+    def citation(self) -> str:
+        return f"{self.path}:{line_range(*self.lines)}" if self.lines else self.path
+
+
+class Reason(Record):
+    """Why a note is stale."""
+
+    source: str
+    guard: str
+    detail: str
 
 
 class Note(Record):
@@ -6658,9 +7141,16 @@ class Note(Record):
     ties: dict[str, list[str]]  # the keys that it supersedes, supports, contradicts and answers
     superseded_by: list[str]
     sources: list[str]  # where they are now
+    citations: list[str]  # the same, with the lines of each part that is cited
     changed: list[str]  # the sources that are not as they were pinned
+    reasons: list[Reason]
     fresh: bool
     topic: str | None = None
+
+
+class Freshness(Record):
+    fresh: int
+    stale: int
 
 
 class Question(Record):
@@ -6701,50 +7191,118 @@ def dimensions(unit: bytes) -> int:
     return len(unit) // 4
 
 
-class Memory:
-    """What the log says, and how much of it is still true. The index caches the folded log."""
+class LogCache:
+    """Keeps the index's folded copy of the log in step, at the cost of the lines that are new."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
-        self._located: dict[Pin, Located] = {}
-        self.sync()
+        self._vectors: dict[str, tuple[Json, bytes]] = {}  # by the digest of their lines
 
     def sync(self) -> None:
-        """Fold the log again if it has changed."""
-        if self._log_version() != self.index.log_version():
+        if self._version() != self.index.log_state().version:
             with self.index.writing():
-                self._fold(self._log_version())
+                self._fold(self._version(), log_bytes(self.vault))
 
-    def _log_version(self) -> str | None:
+    def _version(self) -> str:
         stamp = self.vault.stamp(LOG_FILE)
         if not stamp:
-            return None
+            return ""
         if stamp.size < SMALL_LOG_BYTES:
             return f"{stamp.size} {zlib.crc32(self.vault.read(LOG_FILE) or b'')} {stamp.mtime}"
         return str(tuple(stamp))
 
-    def _fold(self, version: str | None) -> None:
-        """Vectors are most of a large log, so a line whose vector is stored is not parsed again."""
-        stored = self.index.vector_lines()
-        vectors: dict[str, VectorLine] = {}
-        entries = []
-        types: Counter[str] = Counter()
-        for line in log_lines(self.vault):
-            digest = sha256(line)[:24]
-            if digest in stored:
-                types[VectorEntry.type_name] += 1
-                vectors[stored[digest].path] = VectorLine(digest, stored[digest], b"")
-                continue
-            entry = parse_line(line)
-            types[text_of(entry.fields, "type") if entry else ""] += 1
-            if isinstance(entry, VectorEntry):
-                [pin] = entry.pins()
-                vectors[pin.path] = VectorLine(digest, pin, unit_vector(entry.vector).tobytes())
-            elif entry:
-                entries.append(entry)
-        self.index.store_vectors(vectors.values())
-        folded = ((entry.type_name, entry.fields, entry.searched()) for entry in fold_log(entries))
-        self.index.store_log(version, types, folded)
+    def _kept_state(self, data: bytes) -> LogState:
+        """What has been folded, if the log has only grown since; else that is thrown away."""
+        state = self.index.log_state()
+        is_at_line_end = b"\n" in data[max(0, state.size - 1) : state.size + 1]
+        if is_at_line_end and zlib.crc32(memoryview(data)[: state.size]) == state.checksum:
+            return state
+        stored = self.index.vectors()  # they are most of a large log, so they are not parsed again
+        self._vectors = {VectorEntry(fields).digest: (fields, unit) for fields, unit in stored}
+        self.index.clear_log()
+        return LogState()
+
+    def _read(self, start: int, line: bytes) -> Entry | None:
+        digest = sha256(line)[:24] if b'"vec"' in line else ""
+        entry = None if digest in self._vectors else parse_line(line)
+        if isinstance(entry, VectorEntry):
+            fields = entry.changed(vec=None, digest=digest or str(start)).fields
+            digest = VectorEntry(fields).digest
+            self._vectors[digest] = fields, unit_vector(entry.vector).tobytes()
+        if digest in self._vectors:
+            entry = VectorEntry(dict(self._vectors[digest][0]))
+        if entry:
+            entry.start = start
+        return entry
+
+    def _with_earlier(self, data: bytes, entries: list[Entry]) -> list[Entry]:
+        """Some new entries, after all the earlier ones that share a subject with them."""
+        seen: set[str] = set()
+        found = {entry.start: entry for entry in entries}
+        while entries:
+            subjects = {subject for entry in entries for subject in entry.subjects()} - seen
+            seen |= subjects
+            starts = self.index.lines_about(subjects) - found.keys()
+            entries = list(filter(None, (self._read(*next(lines_from(data, x))) for x in starts)))
+            found.update((entry.start, entry) for entry in entries)
+        return [found[start] for start in sorted(found)]
+
+    def _folded(self, entry: Entry) -> Folded:
+        unit = self._vectors[entry.digest][1] if isinstance(entry, VectorEntry) else b""
+        texts = entry.searched()
+        cited = [pin.path for pin in entry.pins()] if texts else []
+        if isinstance(entry, NoteEntry) and texts and not cited:
+            cited = [""]  # so that it is counted
+        named = entry.start, entry.type_name, entry.identity(), entry.rank()
+        return Folded(*named, entry.fields, unit, texts, cited)
+
+    def _fold(self, version: str, data: bytes) -> None:
+        state = self._kept_state(data)
+        read = list(starmap(self._read, lines_from(data, state.size)))
+        counts = Counter(state.counts)
+        counts.update(text_of(entry.fields, "type") if entry else "" for entry in read)
+        new = list(filter(None, read))
+        entries = self._with_earlier(data, new) if state.size else new
+        lines = [(subject, x.start, x.version) for x in new for subject in x.subjects()]
+        self.index.add_lines(sorted(lines))
+        replaced = {entry.identity() for entry in entries} if state.size else ()
+        folded = sorted(map(self._folded, fold_log(entries)), key=attrgetter("id"))
+        self.index.replace_entries(replaced, folded)
+        checksum = zlib.crc32(memoryview(data)[state.size :], state.checksum)
+        self.index.set_log_state(LogState(version, len(data), checksum, counts))
+
+
+class Memory:
+    """What the log says, and how much of it is still true."""
+
+    def __init__(self, index: Index) -> None:
+        self.index, self.vault = index, index.vault
+        self._located: dict[Pin, Located] = {}
+        self._guarded: dict[str, GuardedDocument] = {}  # by content key
+        self._on_disk: dict[str, Pin | None] = {}
+        self._new_keys: set[str] = set()
+        self.sync()
+
+    def sync(self) -> None:
+        LogCache(self.index).sync()
+
+    def in_order(self, entries: Sequence[Entry]) -> list[Entry]:
+        """New entries, each after the lines that it follows, even if a faster clock timed those."""
+        versions, ordered = self.index.versions({entry.identity() for entry in entries}), []
+        for entry in entries:
+            previous = versions.get(entry.identity(), "")
+            if entry.version <= previous:
+                entry = entry.changed(order=next_version(previous))
+            versions[entry.identity()] = entry.version
+            ordered.append(entry)
+        return ordered
+
+    def with_free_key(self, entry: K) -> K:
+        """Of 20,000 keys two are likely to be the same, and one record would replace the other."""
+        while entry.key in self._new_keys or self.index.versions([entry.key]):
+            entry = entry.changed(key=entry.key[0] + sha256(entry.key.encode())[:7])
+        self._new_keys.add(entry.key)
+        return entry
 
     def mention_unreadable_lines(self) -> None:
         count = self.index.line_counts().get("")
@@ -6753,62 +7311,123 @@ class Memory:
 
     # Pins
 
+    def guarded(self, file: File) -> GuardedDocument:
+        if file.content not in self._guarded:
+            document = self.index.document(file)
+            self._guarded[file.content] = GuardedDocument(document, file.format.is_typed)
+        return self._guarded[file.content]
+
     def locate(self, pins: Sequence[Pin]) -> list[Located]:
-        unknown = [pin for pin in pins if pin not in self._located]
-        current = self.index.hashes({pin.path for pin in unknown})
+        unknown = unique(pin for pin in pins if pin not in self._located)
+        files = self.index.files_at({pin.path for pin in unknown})
         for pin in unknown:
-            found = current.get(pin.path) or self._renamed(pin)
-            if found:
-                holds = pin_holds(pin, found) and self._is_as_indexed(found)
-                self._located[pin] = Located(found.path, holds)
-            else:
-                self._located[pin] = Located(pin.path, False)
+            file = files.get(pin.path) or self._renamed(pin) or self._only_passing(pin)
+            self._located[pin] = self._checked(pin, file) if file else Located(pin.path, [GONE])
         return [self._located[pin] for pin in pins]
 
     def path_now(self, pin: Pin) -> str:
         return self.locate([pin])[0].path
 
-    def _renamed(self, pin: Pin) -> Pin | None:
+    def _checked(self, pin: Pin, file: File) -> Located:
+        if not self._is_as_indexed(file):
+            return Located(file.path, [CHANGED])
+        breaches = [CHANGED]
+        if pin.guard and not pin_holds(pin, file.pin()):
+            guarded = self.guarded(file)
+            position = guarded.find(pin.guard, pin.quote)
+            breaches = guarded.breaches(position, pin.guard)
+            if position is not None and not breaches:
+                lines = map(guarded.document.source_line, guarded.cited(position, pin.guard))
+                return Located(file.path, (), tuple(lines))
+        if self._is_same(pin, file):
+            return Located(file.path, (), pin.guard.lines if pin.guard else ())
+        return Located(file.path, breaches)
+
+    @cached_property
+    def _relinked(self) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for entry in self.entries(Relinking):
+            for before, after in zip(entry.before, entry.after):
+                found[before].add(after)
+        return found
+
+    def equivalents(self, sha: str) -> set[str]:
+        """The short hashes of a content, and of what edits of its links have made of it."""
+        found: set[str] = set()
+        new = {sha[:SHORT_HASH]}
+        while new:
+            found |= new
+            new = {after for before in new for after in self._relinked.get(before, ())} - found
+        return found
+
+    def _is_same(self, pin: Pin, file: File) -> bool:
+        if pin.sha[:SHORT_HASH] == file.sha[:SHORT_HASH]:
+            return pin_holds(pin, file.pin())
+        return not file.raw and file.sha[:SHORT_HASH] in self.equivalents(pin.sha)
+
+    def _renamed(self, pin: Pin) -> File | None:
         """A file that was renamed outside the tool, if exactly one has the pinned content."""
-        twins = [other for other in self.index.pins_with_sha(pin.sha) if pin_holds(pin, other)]
+        hashes = [start for start in self.equivalents(pin.sha) if len(start) == SHORT_HASH]
+        files = chain.from_iterable(map(self.index.files_hashed, hashes))
+        twins = [file for file in files if self._is_same(pin, file)]
         return twins[0] if len(twins) == 1 else None
 
-    def _is_as_indexed(self, pin: Pin) -> bool:
+    def _only_passing(self, pin: Pin) -> File | None:
+        """Of a file that is gone, the only other that passes its guard. Rare words lead to it."""
+        if not pin.guard:
+            return None
+        words = words_of(pin.quote)[:-1]  # the last may be cut
+        counts = self.index.frequencies(words)
+        if not words or len(counts) < len(set(words)):
+            return None
+        rarest = sorted(counts, key=lambda word: (counts[word], word))[:SOUGHT_WORDS]
+        holders = set.intersection(*(self.index.holders([word]) for word in rarest))
+        files = self.index.files_by_id(holders).values() if len(holders) <= MOST_TRIED else ()
+        passing = [file for file in files if self._checked(pin, file).holds]
+        return passing[0] if len(passing) == 1 else None
+
+    def _is_as_indexed(self, file: File) -> bool:
         """Even when the index was taken on trust, nothing stale is served."""
-        if self.index.is_checked or self.vault.stamp(pin.path) == self.index.stamp(pin.path):
+        if self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path):
             return True
-        return self._pin_on_disk(pin.path) == pin
+        return self._pin_on_disk(file.path) == file.pin()
 
     def _pin_on_disk(self, path: str) -> Pin | None:
-        stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
-        return read_content(self.vault.root, path, stamp.size).pin if stamp else None
+        if path not in self._on_disk:
+            stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
+            self._on_disk[path] = (
+                read_content(self.vault.root, path, stamp.size).pin if stamp else None
+            )
+        return self._on_disk[path]
 
     def is_outdated(self, entry: Entry) -> bool:
         """Stale, and not merely because a source that has not changed is ignored just now."""
         pins = entry.pins()
-        for pin, (path, holds) in zip(pins, self.locate(pins)):
+        for pin, (path, breaches, _) in zip(pins, self.locate(pins)):
             is_in_vault = self.vault.relative(self.vault.on_disk(path)) == path
-            if not holds and not (is_in_vault and pin_holds(pin, self._pin_on_disk(path))):
+            if breaches and not (is_in_vault and pin_holds(pin, self._pin_on_disk(path))):
                 return True
         return False
 
     # Records
 
-    def entries(self, kind: type[E]) -> list[E]:
-        """Those of one type that count, oldest first."""
-        return list(map(kind, self.index.entries(kind.type_name)))
+    def entries(self, kind: type[E], having: str = "") -> list[E]:
+        """Those of one type that count, oldest first; perhaps only those that may have a word."""
+        return list(map(kind, self.index.entries(kind.type_name, having)))
 
-    def _located_entries(self, kind: type[E]) -> list[E]:
-        entries = self.entries(kind)
+    def _located_entries(self, kind: type[E], having: str = "") -> list[E]:
+        entries = self.entries(kind, having)
         self.locate([pin for entry in entries for pin in entry.pins()])  # in one query
         return entries
 
+    def _named(self, key: str, kinds: Iterable[type[K]], as_prefix: bool = False) -> list[K]:
+        named = self.index.entries_named
+        return [kind(x) for kind in kinds for x in named(kind.type_name, key, as_prefix)]
+
     def keyed(self, key: str, *kinds: type[K]) -> K:
         """The note or question with a key, or with a unique beginning of one."""
-        entries = [entry for kind in kinds for entry in self.entries(kind)]
-        found = [entry for entry in entries if entry.key == key]
-        if not found and len(key) >= SHORTEST_KEY:
-            found = [entry for entry in entries if entry.key.startswith(key)]
+        key = well_formed(key)
+        found = self._named(key, kinds) or self._named(key, kinds, len(key) >= SHORTEST_KEY)
         if len(found) != 1:
             names = [kind.type_name for kind in kinds]
             raise WikimapError(
@@ -6816,11 +7435,11 @@ class Memory:
             )
         return found[0]
 
-    def note_from(self, entry: NoteEntry) -> Note:
+    def note_from(self, entry: NoteEntry, number: int = 0) -> Note:
         places = self.locate(entry.pins())
-        changed = [place.path for place in places if not place.holds]
+        reasons = [Reason(x.path, why.guard, why.detail) for x in places for why in x.breaches]
         return Note(
-            id=entry.number,
+            id=number,
             key=entry.key,
             question=entry.question,
             insight=entry.insight,
@@ -6829,71 +7448,159 @@ class Memory:
             tags=entry.tags,
             ties=entry.ties(),
             superseded_by=entry.superseded_by,
-            sources=[place.path for place in places],
-            changed=changed,
-            fresh=not changed,
+            sources=unique(place.path for place in places),
+            citations=unique(place.citation() for place in places),
+            changed=unique(reason.source for reason in reasons),
+            reasons=unique(reasons),
+            fresh=not reasons,
         )
+
+    def served(self, entry: NoteEntry) -> Note:
+        """Its sources are read, since on some systems an edit can leave a stamp as it was."""
+        for pin, place in zip(entry.pins(), self.locate(entry.pins())):
+            file = self.index.file(place.path)
+            if place.holds and file and self._pin_on_disk(file.path) != file.pin():
+                self._located[pin] = Located(file.path, [CHANGED])
+        return self.note_from(entry)
+
+    def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
+        """Those of them that have not been removed."""
+        return [self.served(entry) for key in keys for entry in self._named(key, [NoteEntry])]
 
     def notes(self) -> list[Note]:
         """Newest first."""
-        notes = map(self.note_from, self._located_entries(NoteEntry))
-        return sorted(notes, key=lambda note: (note.created, note.id), reverse=True)
+        numbered = enumerate(self._located_entries(NoteEntry), 1)
+        return [self.note_from(entry, number) for number, entry in numbered][::-1]
 
     def current_notes(self) -> list[Note]:
         return [note for note in self.notes() if not note.superseded_by]
 
+    def note_freshness(self) -> Freshness:
+        """Of the current notes. Only those whose files have changed are looked at again."""
+        if self.index.entries_to_check():
+            with self.index.writing():
+                rows = self.index.entries_by_id(self.index.entries_to_check())
+                pins = {row: NoteEntry(fields).pins() for row, fields in rows.items()}
+                self.locate(list(chain.from_iterable(pins.values())))  # in one query
+                self.index.store_verdicts({row: self._verdict(pins[row]) for row in pins})
+        counts = self.index.verdict_counts()
+        return Freshness(counts.get(True, 0), counts.get(False, 0))
+
+    def _verdict(self, pins: Sequence[Pin]) -> tuple[bool, Collection[str]]:
+        places = self.locate(pins)
+        paths = [pin.path for pin in pins] + [place.path for place in places]
+        return all(place.holds for place in places), unique(paths) or [""]
+
+    def _is_answered(self, keys: Iterable[str]) -> bool:
+        """Whether one of some notes is fresh, or has been superseded by one that is."""
+        seen, notes = set(keys), self.notes_keyed(keys)
+        while notes and not any(note.fresh and not note.superseded_by for note in notes):
+            successors = {key for note in notes for key in note.superseded_by} - seen
+            seen |= successors
+            notes = self.notes_keyed(successors)
+        return bool(notes)
+
+    def question_from(self, entry: QuestionEntry) -> Question:
+        status = "buried" if entry.is_buried else "open"
+        return Question(
+            key=entry.key,
+            question=entry.question,
+            created=entry.created,
+            sources=entry.sources,
+            detail=entry.detail,
+            status="answered" if self._is_answered(entry.answered_by) else status,
+            answered_by=entry.answered_by,
+        )
+
     def questions(self) -> list[Question]:
         """Newest first."""
-        found = []
-        for entry in reversed(self.entries(QuestionEntry)):
-            status = "buried" if entry.is_buried else "open"
-            found.append(
-                Question(
-                    key=entry.key,
-                    question=entry.question,
-                    created=entry.created,
-                    sources=entry.sources,
-                    detail=entry.detail,
-                    status="answered" if entry.answered_by else status,
-                    answered_by=entry.answered_by,
-                )
-            )
-        return found
+        return list(map(self.question_from, reversed(self.entries(QuestionEntry))))
 
     def _ends(self, entry: PairEntry) -> tuple[str, str, bool]:
         """Its documents as they are named now, in order, and whether it is fresh."""
-        src, dst = sorted(self.locate(entry.pins()))
+        src, dst = sorted(self.locate(entry.pins()), key=attrgetter("path"))
         return src.path, dst.path, src.holds and dst.holds and src.path != dst.path
 
-    def edge_entries(self) -> list[tuple[Edge, EdgeEntry]]:
-        """Newest first. Renames can make two entries one edge; then the newer counts."""
-        found: dict[tuple[str, ...], tuple[Edge, EdgeEntry]] = {}
-        for entry in reversed(self._located_entries(EdgeEntry)):
+    def edge_entries(self, having: str = "") -> list[tuple[Edge, EdgeEntry]]:
+        """Newest first. Renames can make several entries one edge."""
+        found = []
+        for entry in reversed(self._located_entries(EdgeEntry, having)):
             src, dst, fresh = self._ends(entry)
-            edge = Edge(src, dst, entry.relation, entry.rationale, entry.origin, fresh)
-            found.setdefault((src, dst, edge.relation), (edge, entry))
-        return list(found.values())
+            found.append(
+                (Edge(src, dst, entry.relation, entry.rationale, entry.origin, fresh), entry)
+            )
+        return found
 
-    def edges(self) -> list[Edge]:
-        return [edge for edge, _ in self.edge_entries()]
+    def edges(self, having: str = "") -> list[Edge]:
+        """Of the entries for one edge, the newest counts."""
+        found: dict[tuple[str, ...], Edge] = {}
+        for edge, _ in self.edge_entries(having):
+            found.setdefault((edge.src, edge.dst, edge.relation), edge)
+        return list(found.values())
 
     def fresh_edges(self) -> list[Edge]:
         return [edge for edge in self.edges() if edge.fresh]
+
+    def edge_freshness(self) -> Freshness:
+        counts = Counter(edge.fresh for edge in self.edges())
+        return Freshness(counts[True], counts[False])
+
+    @cached_property
+    def contradictions(self) -> list[Edge]:
+        """The stale ones too."""
+        return [edge for edge in self.edges(CONTRADICTS) if edge.relation.lower() == CONTRADICTS]
 
     def rejected_pairs(self) -> set[tuple[str, str]]:
         pairs = map(self._ends, self._located_entries(Rejection))
         return {(src, dst) for src, dst, fresh in pairs if fresh}
 
+    @cached_property
     def pages(self) -> dict[str, list[Pin]]:
         """The sources that each pinned page was written from."""
-        entries = self._located_entries(PageEntry)
-        return {self.path_now(entry.page): entry.pins() for entry in entries}
+        entries = self.entries(PageEntry)
+        places = self.locate([entry.page for entry in entries])
+        return {place.path: entry.pins() for place, entry in zip(places, entries)}
+
+    def changed_sources(self, page: str) -> list[str]:
+        return [place.path for place in self.locate(self.pages.get(page, ())) if not place.holds]
 
     def vectors(self) -> Vectors:
         stored = self.index.vectors()
-        places = self.locate([pin for pin, _ in stored])
+        places = self.locate([PIN.read(fields) for fields, _ in stored])
         fresh = {place.path: unit for place, (_, unit) in zip(places, stored) if place.holds}
         return Vectors(fresh, sorted({place.path for place in places} - fresh.keys()))
+
+
+# ---- What a page names as its sources ------------------------------------------------------------
+
+
+class Cited(Record):
+    name: str  # as the page's `sources` property has it
+    path: str  # empty if no file has that name
+
+
+def is_raw(path: str) -> bool:
+    return caseless(path).startswith("raw/")
+
+
+def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited]:
+    """What the values of a page's `sources` property name, web addresses aside."""
+    names = []
+    for value in values:
+        links = MarkdownScan(value).links()
+        names += [link.target for link in links]
+        if not links and "://" not in value:
+            names.append(value)
+    return [Cited(name, _source_path(resolver, page, name)) for name in unique(names)]
+
+
+def _source_path(resolver: Resolver, page: str, name: str) -> str:
+    """A page about a source often has the source's name, so a raw file comes first."""
+    raw = [path for path in resolver.candidates(name) if is_raw(path)]
+    if len(raw) == 1:
+        return raw[0]
+    found = resolver.resolve(page, name, "wiki")
+    return found.path if found and found.path != page else ""
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -6902,7 +7609,7 @@ class Memory:
 class NoteDraft(Record):
     question: str  # if empty, that of what it answers or supersedes
     insight: str
-    sources: Sequence[File]
+    sources: Sequence[Pin]
     kind: str
     tags: Sequence[str]
     ties: dict[str, list[str]]  # keys, or their beginnings
@@ -6914,10 +7621,20 @@ class Tie(Record):
     question: str | None  # None if the other has been removed
 
 
+class SourceChange(Record):
+    """A cited text, or a part of its file that has gained a block, then and now."""
+
+    source: str  # its address now
+    then: str | None  # None where no quote is kept
+    now: str
+    diff: list[str]
+
+
 class TiedNote(Record):
     details: Note
     outgoing: list[Tie]
     incoming: list[Tie]
+    changes: list[SourceChange]
 
 
 class NoteList(Record):
@@ -6960,44 +7677,116 @@ def new_note(memory: Memory, draft: NoteDraft) -> list[Entry]:
     note = NoteEntry.new(
         required_text(question, "question"),
         required_text(draft.insight, "insight"),
-        [file.pin() for file in unique(draft.sources)],
+        unique(draft.sources),
         kind=draft.kind,
         tags=clean_tags(draft.tags),
         **ties,
     )
+    note = memory.with_free_key(note)
     replaced = note.ties().get("supersedes", [])
     return [note, *(Amendment.new(key, replaced_by=note.key) for key in replaced)]
 
 
-def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[File]) -> NoteEntry | None:
-    """A copy pinned to the given sources, or to its own as they are now; None if it is already."""
-    pins = [file.pin() for file in unique(sources)]
-    if not pins:
-        for path in memory.note_from(note).sources:
-            file = memory.index.file(path)
-            if not file or not file.sha:
-                raise WikimapError(
-                    f"its source {path} is gone; repin with --sources, or `note rm {note.key}`"
-                )
-            pins.append(file.pin())
-    return None if pins == note.pins() else note.repinned(pins)
+def cited_pin(file: File, guarded: GuardedDocument, lines: Sequence[int] = ()) -> Pin:
+    """For the sections that hold some lines of a file's text; without lines, for all of it."""
+    text = guarded.document.text
+    if not lines or not text.strip():
+        return file.pin()._replace(quote=text.strip("\n") if len(text) <= QUOTE_CHARS else "")
+    guard = guarded.guard(*lines)
+    quote = guarded.quote(guarded.document.section_at(lines[0]), guard)
+    return file.pin()._replace(guard=guard, quote=quote)
+
+
+def _cited_now(guarded: GuardedDocument, position: int, guard: Guard) -> tuple[int, int]:
+    """The lines that were cited, if their sections are the same; else all of those sections."""
+    top, bottom = guarded.bounds(position, guard)
+    if any(breach.guard == "text" for breach in guarded.breaches(position, guard)):
+        return min(top, bottom), bottom
+    return guarded.cited(position, guard)
+
+
+def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
+    remedy = f"repin with --sources, or `note rm {key}`"
+    file = memory.index.file(memory.path_now(pin))
+    if not file or not file.sha:
+        raise WikimapError(f"its source {memory.path_now(pin)} is gone; {remedy}")
+    guarded = memory.guarded(file)
+    if not pin.guard:
+        return cited_pin(file, guarded)
+    position = guarded.find(pin.guard, pin.quote)
+    if position is None:
+        raise WikimapError(f"the section that {key} cites is no longer in {file.path}; {remedy}")
+    return cited_pin(file, guarded, _cited_now(guarded, position, pin.guard))
+
+
+def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
+    """A copy pinned to the given sources, or to its own as they are now."""
+    return note.repinned(
+        unique(sources or [_pinned_again(memory, x, note.key) for x in note.pins()])
+    )
 
 
 def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[str]) -> list[str]:
     return [tag for tag in clean_tags([*tags, *added]) if tag not in clean_tags(removed)]
 
 
+def _quote_diff(quote: str, now: str) -> list[str]:
+    """What has changed of a quote. Where it was cut, the lines beyond it are no change."""
+    from difflib import SequenceMatcher
+
+    old, new = ([line for line in text.split("\n") if line.strip()] for text in (quote, now))
+    is_headless, is_tailless = old[:1] == [CUT], old[-1:] == [CUT]
+    old = old[is_headless : len(old) - is_tailless]
+    before, after = ([" ".join(line.split()) for line in each] for each in (old, new))
+    lines = []
+    for kind, start, end, first, last in SequenceMatcher(None, before, after).get_opcodes():
+        if kind != "equal" and is_headless and start == 0:
+            first = max(first, last - end)
+        elif kind != "equal" and is_tailless and end == len(old):
+            last = min(last, first + end - start)
+        if kind == "equal":
+            same = ["  " + one_line(line, DIFF_CONTEXT_CHARS) for line in new[first:last]]
+            lines += same if len(same) <= 3 else [same[0], "  " + CUT, same[-1]]
+        else:
+            lines += ["- " + line for line in old[start:end]]
+            lines += ["+ " + line for line in new[first:last]]
+    return lines if any(line[0] != " " for line in lines) else []
+
+
+def _source_changes(memory: Memory, pin: Pin) -> Iterator[SourceChange]:
+    path, breaches, _ = memory.locate([pin])[0]
+    file = memory.index.files_at([path]).get(path)
+    for breach in breaches:
+        if breach.guard in ("headings", "status"):  # its reason says all
+            continue
+        source, text = path, ""
+        if file and breach.section is not None and pin.guard:
+            guarded = memory.guarded(file)
+            lines = guarded.bounds(breach.section, pin.guard if breach.guard == "text" else Guard())
+            source = Located(path, (), list(map(guarded.document.source_line, lines))).citation()
+            text = guarded.lines.between(*lines).strip("\n")
+        elif file and pin.quote and not pin.guard:
+            text = memory.guarded(file).document.text.strip("\n")
+        then = pin.quote if pin.quote and breach.guard != "blocks" else None
+        diff = fitting(_quote_diff(then, text), 4 * QUOTE_CHARS) if then else []
+        yield SourceChange(source, then, text[: 2 * QUOTE_CHARS], diff)
+
+
 def tied_note(memory: Memory, key: str) -> TiedNote:
-    note, notes = memory.note_from(memory.keyed(key, NoteEntry)), memory.notes()
-    questions = {other.key: other.question for other in notes}
-    questions.update((question.key, question.question) for question in memory.questions())
+    entry = memory.keyed(key, NoteEntry)
+    note = memory.note_from(entry, memory.index.entry_number(entry.key))
     outgoing, incoming = [], []
     for tie, keys in note.ties.items():
-        outgoing += [Tie(tie, other, questions.get(other)) for other in keys]
-    for other in notes:
-        ties = [tie for tie, keys in other.ties.items() if note.key in keys]
+        for other_key in keys:
+            question = None
+            with suppress(WikimapError):
+                question = memory.keyed(other_key, NoteEntry, QuestionEntry).question
+            outgoing.append(Tie(tie, other_key, question))
+    for other in reversed(memory.entries(NoteEntry, note.key if note.key.isascii() else "")):
+        ties = [tie for tie, keys in other.ties().items() if note.key in keys]
         incoming += [Tie(tie, other.key, other.question) for tie in ties]
-    return TiedNote(note, outgoing, incoming)
+    changes = [change for pin in entry.pins() for change in _source_changes(memory, pin)]
+    return TiedNote(note, outgoing, incoming, changes)
 
 
 def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]:
@@ -7051,19 +7840,48 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
     )
 
 
-def repinned_edges(
-    memory: Memory, src: File, dst: File, relation: str | None, rationale: str
-) -> list[EdgeEntry]:
-    """Of one relation, or of all. A new rationale replaces the old."""
-    ends = sorted((src.path, dst.path))
-    repinned = [
-        entry.repinned([src.pin(), dst.pin()], rationale)
+def question_key(question: str) -> str:
+    """What a question has in common with its retyping."""
+    return " ".join(runs_of(question)).lower()
+
+
+def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
+    """The groups of fresh notes that have one question and different answers, as after a merge."""
+    by_question = defaultdict(list)
+    for note in notes:
+        if note.fresh and not note.superseded_by:
+            by_question[question_key(note.question)].append(note)
+    found = []
+    for group in by_question.values():
+        keys = {note.key for note in group}
+        apart = [note for note in group if keys.isdisjoint(note.ties.get("supports", ()))]
+        if len({" ".join(fold(note.insight).split()).rstrip(".") for note in apart}) > 1:
+            found.append(apart)
+    return found
+
+
+def _edge_entries(
+    memory: Memory, src: str, dst: str, relation: str | None
+) -> list[tuple[Edge, EdgeEntry]]:
+    """Between two paths, newest first: of one relation, or of all."""
+    ends = sorted((src, dst))
+    found = [
+        (edge, entry)
         for edge, entry in memory.edge_entries()
         if [edge.src, edge.dst] == ends and relation in (None, edge.relation)
     ]
-    if not repinned:
+    if not found:
         raise WikimapError(f"no edge joins {ends[0]} and {ends[1]}; see `wikimap edges --all`")
-    return repinned
+    return found
+
+
+def repinned_edges(
+    memory: Memory, src: File, dst: File, relation: str | None, rationale: str
+) -> list[EdgeEntry]:
+    """A new rationale replaces the old."""
+    found = _edge_entries(memory, src.path, dst.path, relation)
+    newest = {edge.relation: entry for edge, entry in reversed(found)}
+    return [entry.repinned([src.pin(), dst.pin()], rationale) for entry in newest.values()]
 
 
 def edge_list(memory: Memory, stale: bool) -> EdgeList:
@@ -7167,25 +7985,62 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
     return len(doomed)
 
 
+def retracted_edges(
+    finder: Finder, memory: Memory, names: Sequence[str], relation: str | None
+) -> list[EdgeEntry]:
+    """An end that is gone can still be named by its path."""
+    known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
+    src, dst = (name if name in known else finder.file(name).path for name in names)
+    return [entry.retracted() for _, entry in _edge_entries(memory, src, dst, relation)]
+
+
 class Repin(Record):
     """A file whose links an edit rewrites. What was true of it stays true."""
 
     before: Pin
     after: Pin
+    document: Callable[[], GuardedDocument]  # as it will be
 
 
-def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Iterable[Repin]) -> None:
-    """Make fresh pins follow an edit. Stale ones follow its move, and stay stale."""
+def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
+    """A pin that holds, for the same lines of the same sections once their links are edited."""
+    file, after = memory.index.files_at([repin.before.path])[repin.before.path], repin.document()
+    before = memory.guarded(file)
+    position = before.find(guard, pin.quote)
+    if position is None or position >= len(after.document.sections):
+        return pin
+    shift = after.document.sections[position].line - before.document.sections[position].line
+    lines = [line + shift for line in _cited_now(before, position, guard)]
+    new = cited_pin(file, after, lines)
+    if pin_holds(pin, repin.before):
+        return repin.after._replace(guard=new.guard, quote=new.quote)
+    # Its file's hash is an old one, and stays so: an older program must still find it stale.
+    return (
+        pin._replace(guard=new.guard, quote=new.quote) if after.breaches(position, guard) else pin
+    )
+
+
+def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Repin]) -> list[Entry]:
+    """The entries that make fresh pins follow an edit. Stale ones follow its move, and stay so."""
     edited = {repin.before.path: repin for repin in repins}
 
+    @lru_cache(maxsize=None)
     def carried(pin: Pin) -> Pin:
-        is_touched = pin.path in edited or moved(pin.path) != pin.path
-        path = pin.path if is_touched else memory.path_now(pin)
-        if path in edited and pin_holds(pin, edited[path].before):
-            pin = edited[path].after
-        return pin if moved(path) == path else pin._replace(path=moved(path))
+        [place] = memory.locate([pin])
+        repin = edited.get(place.path)
+        if repin and place.holds and pin.guard:
+            pin = _carried_guard(memory, pin, pin.guard, repin)
+        elif repin and place.holds:
+            quote = pin.quote and repin.document().document.text.strip("\n")
+            pin = repin.after._replace(quote=quote)
+        is_touched = repin or moved(place.path) != place.path
+        return pin._replace(path=moved(place.path)) if is_touched else pin
 
-    carry_log(memory.vault, Carry(carried, moved))
+    if not memory.vault.exists(LOG_FILE):
+        return []
+    entries = carried_entries(memory.vault, Carry(carried, moved))
+    changes = [(repin.before, repin.after) for repin in repins if not repin.before.raw]
+    return [*entries, Relinking.new(changes)] if changes else entries
 
 
 # ==================================================================================================
@@ -8737,14 +9592,20 @@ def cut_around(line: str, column: int, width: int) -> str:
 
 
 # ---- Saved notes ---------------------------------------------------------------------------------
-# A note is scored by the share of the query's weight that it has, and must share a subject too.
+# A note is near a query by the share of the query's weight that it has, and must share a subject
+# too. No score tells a re-asking from a question that differs in one word ("annual" leave for
+# "parental" leave), so that is decided by comparing the two wordings.
 
-MAX_NOTES = 3
+MAX_NOTES, MAX_RELATED = 3, 2
 NOTES_EXAMINED = 30  # the best by their words; only for these are the sources looked at
-NOTE_COVERAGE = 0.45  # the score that a note needs
+NOTES_OF_A_FILE = 200  # the latest that cite the top result, among which its section is sought
+NOTE_COVERAGE = 0.45  # the score that a note needs to answer
+NEAR_COVERAGE = 0.35  # and to be related
+BESIDE_SHARE = 0.1  # or this share of the query, if it cites the best result or a quoted section
 NOTE_RIVALRY = 0.7  # and the share that it needs of the best note's score
 SUBJECT_BONUS, MOST_SUBJECTS = 0.07, 4  # for each further subject that it shares, up to so many
 SOURCE_BONUS, TOP_RESULTS = 0.12, 3  # for a source that is among so many best results
+SECTION_BONUS = 0.2  # more, if the reply quotes the section that it cites
 INSIGHT_WORTH = 0.85  # of a word that is in the insight, but not in the question
 UNKNOWN_WORTH = 0.4  # of a word that is in no note or document: it is likely the asker's own
 SHORT_WORTH = 0.5  # of a word that is too short to be telling
@@ -8752,6 +9613,21 @@ NAMED_PENALTY = 2  # a word that names a document is a subject, so lacking it co
 COMMON_NOTE_SHARE, COMMON_NOTE_HOLDERS = 0.12, 10  # a word with more holders than both is common
 ASSUMED_HOLDERS, ASSUMED_OTHERS = 2, 20  # so that in a tiny vault not every word looks rare
 LONG_WORD = 7  # letters; such a word is a subject wherever it stands
+SAME_WORDING = 0.55  # of a query's words: if a question has so many, any that the note lacks tells
+CLOSE_WORDING = 0.7  # and beyond this, even one that its answer has
+MOST_COMPARED_WORDS, MOST_DIFFERING = 200, 4
+# Words that put a question without being a part of what it asks. In a language that is not listed,
+# every word tells, so a note is more often only related.
+ASKING_WORDS = frozenset(
+    "a about actually again am an and any are as at be been by can could did didn do does doesn "
+    "doing don exactly for from get gets had has have how i if in into is isn it its just know ll "
+    "m me must my need needed of or our please re really s should so some still tell that the "
+    "their them then there these they this those to us ve want was way we were what which will "
+    "with would you your".split()
+)
+NEGATIONS = frozenset("no not t never without cannot non none nor 안 못 не нет".split())
+SMALL_WORDS = frozenset("all on one only out up when where while".split())  # tell only if swapped
+DIRECTIONS = ("from", "to", "into", "than", "before", "after")
 
 
 class NoteTerm(Record):
@@ -8762,6 +9638,21 @@ class NoteTerm(Record):
     is_common: bool
 
 
+class Difference(Record):
+    """The telling words that only one of two questions has."""
+
+    asked: list[str]
+    saved: list[str]
+
+
+class Doubt(Record):
+    """A reason not to take a note or a result at its word."""
+
+    kind: str  # contradiction, source-changed, newer-document or other-answer
+    other: str  # the path or the key of the other side
+    text: str
+
+
 class FoundNote(Record):
     question: str
     insight: str
@@ -8769,6 +9660,9 @@ class FoundNote(Record):
     sources: list[str]
     key: str
     kind: str
+    citations: list[str]
+    differs: Difference | None = None  # if it is only related
+    doubts: list[Doubt] | None = None
 
 
 class StaleNote(Record):
@@ -8777,6 +9671,40 @@ class StaleNote(Record):
     key: str
     question: str
     changed: list[str]
+    reasons: list[Reason]
+
+
+class OpenQuestion(Record):
+    key: str
+    question: str
+
+
+class Recalled(Record):
+    """What the log has to say about a query."""
+
+    notes: list[FoundNote]
+    related_notes: list[FoundNote]
+    stale_notes: list[StaleNote] | None = None
+    open_questions: list[OpenQuestion] | None = None
+
+    def first(self, count: int) -> Recalled:
+        stale, questions = self.stale_notes or [], self.open_questions or []
+        related = self.related_notes[: max(0, count - len(self.notes))]
+        return Recalled(
+            self.notes[:count], related, stale[:count] or None, questions[:count] or None
+        )
+
+    def size(self) -> int:
+        return sum(len(entries or ()) for entries in self)
+
+
+class Nearness(Record):
+    """How a note, or a saved question, stands to a query."""
+
+    score: float
+    entry: KeyedEntry
+    differs: Difference | None  # None if its question is this question
+    is_asked: bool = False  # and the query asks all of that, as a keyword or two do not
 
 
 def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
@@ -8808,71 +9736,374 @@ def _note_share(terms: Sequence[NoteTerm], entry: int) -> float:
     return found / whole
 
 
-def _is_subject(found: NoteTerm, entry: int, note: Note, sources: set[int]) -> bool:
+def _is_subject(found: NoteTerm, row: int, entry: KeyedEntry, sources: set[int]) -> bool:
     """Whether a word is what a note is about, rather than one that any question has."""
-    term, places = found.term, (entry in found.in_question) + (entry in found.in_insight)
+    term, places = found.term, (row in found.in_question) + (row in found.in_insight)
     if not places:
         return False
     if len(term.word) > 1 and not sources.isdisjoint(term.named):
         return not found.is_common or is_telling(term.word)
     if found.is_common:
         return False
+    if not isinstance(entry, NoteEntry):  # a question has no answer or source to confirm it
+        return term.word not in ASKING_WORDS
     if not is_telling(term.word):
-        is_acronym = term.word.upper() in runs_of(f"{note.question} {note.insight}")
-        return is_acronym or term.word in note.tags
+        is_acronym = term.word.upper() in runs_of(f"{entry.question} {entry.insight}")
+        return is_acronym or term.word in entry.tags
     return places == 2 or len(term.word) >= LONG_WORD or not sources.isdisjoint(term.holders)
 
 
-def _phrasing_notes(
-    memory: Memory, phrasing: Phrasing, top: Collection[int]
-) -> Iterator[tuple[float, Note]]:
-    note_count = memory.index.line_counts()[NoteEntry.type_name]
-    searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
-    terms = [_note_term(phrasing.corpus, term, note_count) for term in searched]
-    entries = set().union(*(term.in_question | term.in_insight for term in terms))
-    shares = {entry: _note_share(terms, entry) for entry in entries}
-    best = sorted(shares, key=lambda entry: (-shares[entry], -entry))[:NOTES_EXAMINED]
-    for entry, fields in memory.index.entries_by_id(best).items():
-        note = memory.note_from(NoteEntry(fields))
-        sources = {file.id for file in filter(None, map(memory.index.file, note.sources))}
+class Wording:
+    """The words of a question, to compare with another's."""
+
+    def __init__(self, index: Index, text: str) -> None:
+        self.words = [run.lower() for run in runs_of(text)][:MOST_COMPARED_WORDS]
+        self.is_negated = not NEGATIONS.isdisjoint(self.words)
+        is_asking = sum(word in ASKING_WORDS for word in self.words) > 1
+        self.is_sentence = is_asking or text.endswith(("?", "？"))
+        self._text = " ".join(self.words)
+        self._stems = dict(zip(self.words, index.stems(self.words)))
+        self._stem_set = set(self._stems.values())
+
+    def _has(self, word: str, stem: str) -> bool:
+        if is_hangul(word):  # without its particle or ending
+            return word[: max(2, len(word) - 2)] in self._text
+        if is_unspaced(word):
+            return word in self._text
+        if stem in self._stem_set:
+            return True
+        is_inflected = not word.isascii() and word.isalpha()
+        return is_inflected and any(_likeness(word, other) >= SAME_ROOT for other in self.words)
+
+    def beyond(self, other: Wording) -> list[str]:
+        """Its words that another lacks."""
+        return [word for word, stem in self._stems.items() if not other._has(word, stem)]
+
+    def share_in(self, other: Wording) -> float:
+        """Of its words. Where they have no spaces between them, of its characters."""
+        unspaced = "".join(word for word in self.words if is_unspaced(word) and not is_hangul(word))
+        if unspaced:
+            return sum(char in other._text for char in unspaced) / len(unspaced)
+        return 1 - len(self.beyond(other)) / max(1, len(self._stems))
+
+    def qualified(self, qualifiers: Collection[str]) -> set[str]:
+        """The stems of the words that come straight after one of some others."""
+        pairs = zip(self.words, self.words[1:])
+        return {
+            self._stems[word] for before, word in pairs if before in qualifiers and _tells(word)
+        }
+
+    def roles(self) -> dict[str, str]:
+        """The stem of the first telling word after each of DIRECTIONS."""
+        found, direction = {}, ""
+        for word in self.words:
+            if word in DIRECTIONS:
+                direction = word
+            elif direction and _tells(word):
+                found[direction], direction = self._stems[word], ""
+        return found
+
+    def is_reverse_of(self, other: Wording) -> bool:
+        """As `from miles to metres` is of `from metres to miles`."""
+        own, others = self.roles(), other.roles()
+        return any(
+            own[word] != others[word] and other._has("", own[word]) and self._has("", others[word])
+            for word in own.keys() & others.keys()
+        )
+
+
+def _tells(word: str) -> bool:
+    """Here `off`, `iOS` and `2` tell, though they could not be a subject."""
+    return word not in ASKING_WORDS and word not in NEGATIONS
+
+
+class Comparison:
+    """A query beside a saved question that is near it."""
+
+    def __init__(self, index: Index, query: str, entry: KeyedEntry) -> None:
+        self.asked, self.saved = Wording(index, query), Wording(index, entry.question)
+        self.added = list(filter(_tells, self.asked.beyond(self.saved)))
+        self.dropped = list(filter(_tells, self.saved.beyond(self.asked)))
+        whole = Wording(index, " ".join(entry.searched()))
+        self.new = list(filter(_tells, self.asked.beyond(whole)))  # not even in its answer
+        self.is_alike = self.asked.share_in(self.saved) >= SAME_WORDING
+
+    def differs(self) -> Difference:
+        negation = ["not"] if self.asked.is_negated != self.saved.is_negated else []
+        asked, saved = (negation, []) if self.asked.is_negated else ([], negation)
+        return Difference(
+            (asked + self.added)[:MOST_DIFFERING], (saved + self.dropped)[:MOST_DIFFERING]
+        )
+
+    def is_other_question(self) -> bool:
+        """Whether it says the same but for a word that tells."""
+        asked, saved = self.asked, self.saved
+        if asked.qualified(self.new) & saved.qualified(self.dropped) or asked.is_reverse_of(saved):
+            return True
+        if not (asked.is_sentence or self.new):  # keywords, all of which the note has
+            return bool(self.is_alike and self.added and self.dropped)
+        if not self.is_alike:
+            return False
+        if asked.is_negated != saved.is_negated and asked.is_sentence:
+            return True
+        is_swapped = self.added and self.dropped and asked.share_in(saved) > CLOSE_WORDING
+        following = iter(saved.words)  # it is the same sentence with some words left out
+        is_broader = asked.is_sentence and self.dropped and all(x in following for x in asked.words)
+        is_narrower = not SMALL_WORDS.issuperset(self.new)
+        return bool(is_narrower or is_swapped or is_broader)
+
+
+def _searched_text(phrasing: Phrasing) -> str:
+    """Without filters, and with its typos mended."""
+    mended = {match.keyword: match.repaired for match in phrasing.matches}
+    return " ".join(mended.get(keyword) or keyword.text for keyword in phrasing.query.keywords)
+
+
+class Recall:
+    """Finds the notes and open questions for a query, given the units that its reply quotes."""
+
+    def __init__(self, memory: Memory, ranking: Ranking, quoted: Iterable[Candidate]) -> None:
+        self.memory, self.index, self.ranking = memory, memory.index, ranking
+        self._top = [file.path for file in ranking.best(TOP_RESULTS)]
+        self._sections: dict[str, set[tuple[int, ...]]] = defaultdict(set)  # their lines, by path
+        for _, unit, excerpter, _ in quoted:
+            document = excerpter.document
+            lines = document.section_lines(document.section_at(unit.first))
+            self._sections[excerpter.file.path].add(tuple(map(document.source_line, lines)))
+
+    def _is_quoted(self, entry: KeyedEntry, paths: Collection[str]) -> bool:
+        """Whether the reply quotes, in one of some files, a section that a note cites."""
+        for path, _, lines in self.memory.locate(entry.pins()):
+            first, last = lines or (0, math.inf)
+            if path in paths and any(a <= last and first <= b for a, b in self._sections[path]):
+                return True
+        return False
+
+    def _allowed_sources(self, entry: KeyedEntry, phrasing: Phrasing) -> set[int] | None:
+        """The ids of its sources; None if the query's filters let none of them pass."""
+        paths = [place.path for place in self.memory.locate(entry.pins())]
+        ids = {file.id for file in self.index.files_at(paths).values()}
         is_filtered = phrasing.query.filters or phrasing.query.where is not None
-        if is_filtered and sources.isdisjoint(phrasing.allowed or ()):
-            continue
-        subjects = sum(_is_subject(term, entry, note, sources) for term in terms)
-        score = shares[entry] + SUBJECT_BONUS * min(MOST_SUBJECTS, subjects - 1)
-        if not sources.isdisjoint(top):
-            score += SOURCE_BONUS
-        if letters_of(note.question) == letters_of(phrasing.query.text):
-            yield score + 1, note  # this very question
-        elif subjects:
-            yield score, note
+        return None if is_filtered and ids.isdisjoint(phrasing.allowed or ()) else ids
+
+    def _scored(self, phrasing: Phrasing) -> Iterator[tuple[float, KeyedEntry]]:
+        note_count = self.index.line_counts().get(NoteEntry.type_name, 0)
+        searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
+        terms = [_note_term(phrasing.corpus, term, note_count) for term in searched]
+        rows = set().union(*(term.in_question | term.in_insight for term in terms))
+        shares = {row: _note_share(terms, row) for row in rows}
+        best = sorted(shares, key=lambda row: (-shares[row], -row))[:NOTES_EXAMINED]
+        for row, fields in self.index.entries_by_id(best).items():
+            entry = entry_of(fields)
+            if not isinstance(entry, KeyedEntry):
+                continue
+            sources = self._allowed_sources(entry, phrasing)
+            if sources is None:
+                continue
+            subjects = sum(_is_subject(term, row, entry, sources) for term in terms)
+            score = shares[row] + SUBJECT_BONUS * min(MOST_SUBJECTS, subjects - 1)
+            paths = {place.path for place in self.memory.locate(entry.pins())}
+            is_quoted = self._is_quoted(entry, self._top)
+            score += SOURCE_BONUS * (not paths.isdisjoint(self._top)) + SECTION_BONUS * is_quoted
+            is_beside = is_quoted or not paths.isdisjoint(self._top[:1])
+            if question_key(entry.question) == question_key(phrasing.query.text):
+                yield score + 1, entry
+            elif subjects and score >= NEAR_COVERAGE:
+                yield score, entry
+            elif is_beside and shares[row] >= BESIDE_SHARE:
+                yield min(score, NEAR_COVERAGE), entry
+
+    def _nearness(self, phrasing: Phrasing, score: float, entry: KeyedEntry) -> Nearness:
+        if question_key(entry.question) == question_key(phrasing.query.text):
+            return Nearness(score, entry, None, is_asked=True)
+        compared = Comparison(self.index, _searched_text(phrasing), entry)
+        if score < NOTE_COVERAGE or compared.is_other_question():
+            return Nearness(score, entry, compared.differs())
+        # Words of the asker's own may be synonyms, if they lead to the very text that it cites.
+        if set(compared.new) - SMALL_WORDS and not self._is_quoted(entry, self._top[:1]):
+            return Nearness(score, entry, compared.differs())
+        is_asked = compared.asked.is_sentence or not compared.dropped
+        return Nearness(score, entry, None, is_asked)
+
+    def _beside_top(self) -> Iterator[Nearness]:
+        """The notes that cite a section that the best result quotes, whatever their words."""
+        phrasing = self.ranking.phrasings[0]
+        rows = [
+            row
+            for path in self._top[:1]
+            for row in self.index.entries_citing(path, NOTES_OF_A_FILE)
+        ]
+        entries = map(NoteEntry, self.index.entries_by_id(rows).values())
+        # A long file that is cited whole is no section.
+        beside = [entry for entry in entries if all(pin.quote for pin in entry.pins())]
+        beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
+        for entry in sorted(beside, key=attrgetter("created"))[-MAX_RELATED:]:
+            compared = Comparison(self.index, _searched_text(phrasing), entry)
+            yield Nearness(0.0, entry, compared.differs())
+
+    def _near(self) -> list[Nearness]:
+        """Those with this question first, then by their scores; each once."""
+        found: list[Nearness] = []
+        refused: set[str] = set()
+        for phrasing in self.ranking.phrasings:
+            own = [self._nearness(phrasing, *scored) for scored in self._scored(phrasing)]
+            if phrasing is self.ranking.phrasings[0]:  # a rewrite may drop the word that tells
+                refused = {x.entry.key for x in own if x.differs and x.score >= NOTE_COVERAGE}
+            found += [x for x in own if x.differs or x.entry.key not in refused]
+        found += self._beside_top()
+        found.sort(key=lambda x: (not x.differs, x.score, x.entry.created, x.entry.key))
+        best = {near.entry.key: near for near in found}
+        return [near for near in reversed(found) if best[near.entry.key] is near]
+
+    def recalled(self) -> tuple[Recalled, bool]:
+        """With whether a note answers the question beyond doubt."""
+        counts = self.index.line_counts()
+        if not (counts.get(NoteEntry.type_name) or counts.get(QuestionEntry.type_name)):
+            return Recalled([], []), False
+        near = self._near()
+        notes = [(x, self.memory.served(x.entry)) for x in near if isinstance(x.entry, NoteEntry)]
+        floor = NOTE_RIVALRY * min(1.0, notes[0][0].score) if notes else 0
+        same = [(x, note) for x, note in notes if not x.differs and x.score >= floor]
+        fresh = [(x, note) for x, note in same if note.fresh][:MAX_NOTES]
+        related = [(x, note) for x, note in notes if note.fresh and x.differs][:MAX_RELATED]
+        answers = [self._found(*each, [note for _, note in notes]) for each in fresh]
+        is_answered = bool(fresh and fresh[0][0].is_asked and not any(x.doubts for x in answers))
+        stale = [StaleNote(x.key, x.question, x.changed, x.reasons) for _, x in same if not x.fresh]
+        recalled = Recalled(
+            answers,
+            [] if is_answered else [self._found(*each, []) for each in related],
+            stale[:MAX_NOTES] or None,
+            self._open_questions(near)[:MAX_NOTES] or None,
+        )
+        return recalled, is_answered
+
+    def _open_questions(self, near: Iterable[Nearness]) -> list[OpenQuestion]:
+        entries = [x.entry for x in near if x.score >= NOTE_COVERAGE]
+        questions = [self.memory.question_from(x) for x in entries if isinstance(x, QuestionEntry)]
+        return [OpenQuestion(x.key, x.question) for x in questions if x.status == "open"]
+
+    def _found(self, near: Nearness, note: Note, others: Sequence[Note]) -> FoundNote:
+        doubts = [*_rival_doubts(note, others), *_tie_doubts(self.memory, note)]
+        doubts += edge_doubts(self.memory, note.sources)
+        if not near.differs:
+            doubts += _newer_documents(self.memory, self.ranking, note)
+        named = note.question, note.insight, note.created, note.sources, note.key, note.kind
+        return FoundNote(*named, note.citations, near.differs, doubts or None)
 
 
-def matching_notes(memory: Memory, ranking: Ranking) -> list[Note]:
-    """The notes that answer a query, best first; stale ones too, but none that is superseded."""
-    if not memory.index.line_counts().get(NoteEntry.type_name):
-        return []
-    top = ranking.corpus.best(ranking.scores, TOP_RESULTS)
-    found = [entry for p in ranking.phrasings for entry in _phrasing_notes(memory, p, top)]
-    if not found:
-        return []
-    found.sort(key=lambda entry: (-entry[0], -entry[1].id))
-    floor = max(NOTE_COVERAGE, NOTE_RIVALRY * min(1.0, found[0][0]))
-    return list({note.key: note for score, note in found if score >= floor}.values())
+# ---- Doubts --------------------------------------------------------------------------------------
+
+WEIGHED_RESULTS = 10  # whose hashes a note keeps
+MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
+CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
+MOST_DOUBTS = 3  # of one kind
 
 
-def found_notes(memory: Memory, ranking: Ranking) -> tuple[list[FoundNote], list[StaleNote]]:
-    fresh, stale = [], []
-    for note in matching_notes(memory, ranking):
-        if note.fresh:
-            fresh.append(
-                FoundNote(
-                    note.question, note.insight, note.created, note.sources, note.key, note.kind
-                )
-            )
-        else:
-            stale.append(StaleNote(note.key, note.question, note.changed))
-    return fresh[:MAX_NOTES], stale[:MAX_NOTES]
+def _rival_doubts(note: Note, others: Iterable[Note]) -> Iterator[Doubt]:
+    for group in rival_answers(others):
+        for other in group[:MOST_DOUBTS] if note in group else ():
+            if other.insight != note.insight:
+                advice = "keep one, and `note rm` the other"
+                yield Doubt("other-answer", other.key, f"{other.key} answers otherwise; {advice}")
+
+
+def _tie_doubts(memory: Memory, note: Note) -> Iterator[Doubt]:
+    keys = [*note.ties.get(CONTRADICTS, ()), *memory.keyed(note.key, NoteEntry).contradicted_by]
+    others = [other for other in memory.notes_keyed(unique(keys)) if not other.superseded_by]
+    for other in others[:MOST_DOUBTS]:
+        says = one_line(other.insight) if other.fresh else "withheld, as it is stale"
+        text = f"contradicted by {other.key} ({one_line(other.question)}): {says}"
+        yield Doubt("contradiction", other.key, text)
+
+
+def edge_doubts(memory: Memory, paths: Collection[str]) -> list[Doubt]:
+    doubts = []
+    for edge in memory.contradictions:
+        if edge.fresh and (edge.src in paths) != (edge.dst in paths):
+            other = edge.dst if edge.src in paths else edge.src
+            text = f"contradicted by {other}: {one_line(edge.rationale)}"
+            doubts.append(Doubt("contradiction", other, text))
+    return doubts[:MOST_DOUBTS]
+
+
+def file_doubts(memory: Memory, path: str) -> list[Doubt] | None:
+    doubts = edge_doubts(memory, [path])
+    for source in memory.changed_sources(path)[:MOST_DOUBTS]:
+        what = "has changed" if memory.index.file(source) else "has gone"
+        text = f"its source {source} {what} since this page was written"
+        doubts.append(Doubt("source-changed", source, text))
+    return doubts or None
+
+
+def with_weighed(index: Index, note: K) -> K:
+    """A clone forgets when files changed, so a note keeps what a search found when it was saved."""
+    if not parse_query(note.question).keywords:
+        return note
+    words = " ".join(runs_of(note.question)) or note.question  # and no filter that it may spell
+    best = rank(index, [words]).best(WEIGHED_RESULTS)
+    hashes = [file.sha[:SHORT_HASH] for file in best] + [x.sha[:SHORT_HASH] for x in note.pins()]
+    return note.changed(weighed=unique(hashes))
+
+
+def _outranking(ranking: Ranking, paths: Collection[str]) -> list[File]:
+    files = ranking.best(TOP_RESULTS)
+    return files[: next((at for at, file in enumerate(files) if file.path in paths), len(files))]
+
+
+def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
+    """By the file's time, for a note that has no hashes to go by."""
+    stamp, clone = memory.index.stamp(file.path), memory.vault.stamp(ATTRIBUTES_FILE)
+    if not stamp or utc_time(stamp.mtime) <= entry.pinned_at:
+        return False
+    is_from_elsewhere = clone and utc_time(clone.mtime) > entry.pinned_at
+    return not (
+        clone and is_from_elsewhere and stamp.mtime < clone.mtime + CHECKOUT_SECONDS * 10**9
+    )
+
+
+def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[Doubt]:
+    """Those that came or changed after a note was pinned, and now outrank its sources."""
+    entry, rivals = memory.keyed(note.key, NoteEntry), _outranking(ranking, note.sources)
+    if entry.weighed:
+        known = set().union(*map(memory.equivalents, entry.weighed))
+        rivals = [file for file in rivals if file.sha[:SHORT_HASH] not in known]
+        if rivals:  # the hashes are of the results for its own wording
+            weighed = with_weighed(memory.index, entry).weighed[: WEIGHED_RESULTS // 2]
+            rivals = [file for file in rivals if file.sha[:SHORT_HASH] in weighed]
+    else:
+        rivals = [file for file in rivals if _is_later(memory, file, entry)]
+    for file in rivals:
+        text = f"{file.path} is newer than this note and outranks its source"
+        yield Doubt("newer-document", file.path, f"{text}; if the note still holds, `note repin`")
+
+
+# ---- Pages and their sources ---------------------------------------------------------------------
+
+COMPILED_SHARE = 0.6  # of what a source has of a query, which its page needs to rank above it
+COMPILED_LEAD = 1.02
+COMPILED_RESULTS = 12  # among which pages are looked for
+
+
+def _query_share(shares: dict[Term, float], file: File) -> float:
+    return sum(share for term, share in shares.items() if file.id in term.holders)
+
+
+def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
+    """A page ranks above a source that it was compiled from, until one of its sources changes."""
+    files, scores = ranking.best(COMPILED_RESULTS), dict(ranking.scores)
+    shares, resolver = term_shares(ranking.phrasings), memory.index.resolver()
+    named = memory.index.properties_of(file.id for file in files)
+    for page in reversed(files):  # so that pages of one source keep their order
+        cited = cited_by(resolver, page.path, named[page.id].get("sources", ()))
+        paths = {source.path for source in cited}
+        paths.update(place.path for place in memory.locate(memory.pages.get(page.path, ())))
+        sources = [file for file in files if file.path in paths and not file.format.is_note]
+        sources += [file for file in files if file.path in paths and is_raw(file.path)]
+        for source in sources if not memory.changed_sources(page.path) else ():
+            if _query_share(shares, page) >= COMPILED_SHARE * _query_share(shares, source):
+                lead = COMPILED_LEAD + ranking.scores[page.id] / 1000
+                scores[page.id] = max(scores[page.id], lead * ranking.scores[source.id])
+    return ranking._replace(scores=scores)
 
 
 # ---- The reply -----------------------------------------------------------------------------------
@@ -8923,6 +10154,7 @@ class Hit(Record):
     sources: str | None = None  # how many of the fused rankings have it near their top: `2/3`
     partial: str | None = None  # how many of the keywords it has, if not all: `1/2`
     cosine: float | None = None
+    doubts: list[Doubt] | None = None
 
 
 class Shown(Record):
@@ -8952,11 +10184,11 @@ class Found(Record):
     partial: bool
     weak: bool
     terms: list[KeywordCount]  # of the first phrasing
-    notes: list[FoundNote]
+    details: Recalled
     hybrid: bool
     results: list[Hit]
     marks: Marks
-    stale_notes: list[StaleNote] | None = None
+    answered: bool | None = None  # by a note, so that the results are only pointed at
     nearby: list[str] | None = None  # titles and headings to rewrite a weak query with
     fused: bool | None = None
     queries: list[Asked] | None = None
@@ -8999,13 +10231,17 @@ def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
 class Results:
     """Makes the results of a search, for any choice of units."""
 
-    def __init__(self, ranking: Ranking, display: Display, cosines: dict[str, float]) -> None:
-        self._ranking, self._display, self._cosines = ranking, display, cosines
+    def __init__(
+        self, memory: Memory, ranking: Ranking, display: Display, cosines: dict[str, float]
+    ) -> None:
+        self._memory, self._ranking = memory, ranking
+        self._display, self._cosines = display, cosines
         self._has_words = any(each.query.keywords for each in ranking.phrasings)
         files = ranking.best(MOST_RESULTS if display.results is None else display.results)
         whole = 0 if display.is_even else WHOLE_CHARS
         self._gleaning = Gleaning(ranking, files, None if display.is_even else display.limit, whole)
-        self.chosen = self._gleaning.worthwhile() if self._has_words and not display.is_even else []
+        self.likeliest = self._gleaning.worthwhile() if self._has_words else []
+        self.chosen = [] if display.is_even else self.likeliest
         self.spending = self._gleaning.spending
         self.files = files if display.results is not None else self._usual(files)
         self._hits = {file: self._hit(file) for file in self.files}
@@ -9054,6 +10290,7 @@ class Results:
             shown=Shown(best, [best] if self._display.is_even or file.format.is_image else ()),
             status=status,
             page=section.page if file.format.has_pages and section.page else None,
+            doubts=file_doubts(self._memory, file.path),
         )
         if self._display.full:
             hit = hit._replace(content=excerpter.lines.between(first, last).rstrip())
@@ -9106,10 +10343,9 @@ def _asked(phrasing: Phrasing) -> Asked:
     return Asked(phrasing.query.text, phrasing.is_partial, phrasing.is_weak, terms)
 
 
-def _without_results(memory: Memory, ranking: Ranking, marks: Marks, is_hybrid: bool) -> Found:
+def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks, is_hybrid: bool) -> Found:
     asked = list(map(_asked, ranking.phrasings))
-    notes, stale = found_notes(memory, ranking)
-    found = Found(*asked[0], notes, is_hybrid, [], marks, stale_notes=stale or None)
+    found = Found(*asked[0], recalled, is_hybrid, [], marks)
     if len(asked) == 1:
         return found
     return found._replace(
@@ -9128,8 +10364,9 @@ def _cut_content(hit: Hit, chars: int) -> Hit:
 
 
 def _bare(hit: Hit) -> Hit:
-    shown = Shown(hit.shown.best, ())
-    return _cut_content(hit, 0)._replace(matched=[], matched_lines=[], shown=shown)
+    """Only where it is, with its heading as a pointer has it."""
+    hit = _cut_content(hit, 0)._replace(shown=Shown(hit.shown.best, ()), doubts=None)
+    return hit._replace(matched=[hit.heading], matched_lines=[hit.line])
 
 
 def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
@@ -9162,6 +10399,14 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
     return budget.fullest(lambda chars: cut_to(chars, count), WHOLE_CHARS, budget.limit)
 
 
+def _leaving_room(found: Found, budget: Budget) -> Found:
+    """Under a tight budget, related notes yield to the results, and then all notes but one."""
+    if budget._replace(limit=math.ceil(budget.limit / 2)).fits(found):
+        return found
+    needed = found.details._replace(related_notes=[])
+    return budget.fullest(lambda count: found._replace(details=needed.first(count)), 1, MAX_NOTES)
+
+
 def search(
     memory: Memory,
     texts: Sequence[str],
@@ -9171,17 +10416,22 @@ def search(
     budget: Budget,
 ) -> Found:
     cosines = cosines_with(memory, vector) if vector else {}
-    ranking = rank(memory.index, texts, where, cosines)
-    results = Results(ranking, display, cosines)
-    found = _without_results(memory, ranking, marks_of(ranking, results.files), bool(cosines))
+    ranking = with_pages_first(memory, rank(memory.index, texts, where, cosines))
+    results = Results(memory, ranking, display, cosines)
+    recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
+    found = _without_results(ranking, recalled, marks_of(ranking, results.files), bool(cosines))
+    if is_answered and display.limit is None and not display.is_even:
+        count = FEWEST_RESULTS if display.results is None else len(results.files)
+        return found._replace(results=results.hits(count, 0), weak=False, answered=True)
     if found.weak:
         shown = [f"{hit.path} {hit.shown.best.place}" for hit in results.hits(MOST_RESULTS, 0)]
         found = found._replace(nearby=nearby_names(ranking, shown) or None)
     if results.spending is DOUBTFUL and results.chosen:
-        return _with_units(
-            found, results, len(results.files), budget._replace(limit=DOUBTFUL_CHARS)
-        )
-    return _within(found, results, budget)
+        # What the log adds takes no room from the passages.
+        limit = DOUBTFUL_CHARS + budget.size_of(found)
+        limit -= budget.size_of(found._replace(details=Recalled([], [])))
+        return _with_units(found, results, len(results.files), budget._replace(limit=limit))
+    return _within(_leaving_room(found, budget), results, budget)
 
 
 # ==================================================================================================
@@ -9541,9 +10791,10 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
     """All that `doctor` reports. `known` are the problems that the caller has found."""
     log, (broken, unindexed) = _log_health(memory.index), unresolved_links(memory.index)
     links = LinkHealth(len(broken), len(unindexed), len(unlinked_pages(memory)))
+    notes = memory.current_notes()
     stale = Staleness(
-        notes=sum(not note.fresh for note in memory.current_notes()),
-        edges=sum(not edge.fresh for edge in memory.edges()),
+        notes=sum(not note.fresh for note in notes),
+        edges=memory.edge_freshness().stale,
         embeds=sum(bool(memory.index.file(path)) for path in memory.vectors().stale),
     )
     problems = list(known)
@@ -9556,6 +10807,10 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
     ):
         if count:
             problems.append(Ailment(plural(count, noun), step))
+    rivals = [" and ".join(note.key for note in group[:3]) for group in rival_answers(notes)]
+    if rivals:
+        problem = f"{plural(len(rivals), 'question')} with different answers"
+        problems.append(Ailment(f"{problem} ({one_line('; '.join(rivals))})", "note show; note rm"))
     return Checkup(index, log, links, stale, not problems, problems)
 
 
@@ -9567,10 +10822,6 @@ SKETCH_KEYS = 4  # of those, by which its likely twins are found; and how many t
 MIN_DUPLICATE_WORDS = 30  # shorter texts are alike by chance
 TEMPLATE_PAGES, TEMPLATE_SHARE = 12, 1 / 200  # a line on more pages than both is a template's
 SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
-
-
-def is_raw(path: str) -> bool:
-    return caseless(path).startswith("raw/")
 
 
 def is_content_page(path: str) -> bool:
@@ -9738,9 +10989,18 @@ def _alias_links(vault: Inspection) -> Iterator[Finding]:
 
 
 def _contradictions(vault: Inspection) -> Iterator[Finding]:
-    for edge in vault.memory.fresh_edges():
-        if edge.relation.lower() == "contradicts":
+    for edge in vault.memory.contradictions:
+        if edge.fresh:
             yield Finding(edge.src, 1, f"contradicts {edge.dst}: {one_line(edge.rationale)}")
+
+
+def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
+    for edge in vault.memory.contradictions:
+        if not edge.fresh:
+            message = (
+                f"contradicted {edge.dst} until one of them changed: {one_line(edge.rationale)}"
+            )
+            yield Finding(edge.src, 1, f"{message}; review, then `edge repin` or `edge rm`")
 
 
 def _duplicate_pages(vault: Inspection) -> Iterator[Finding]:
@@ -9771,6 +11031,7 @@ CHECKS = {
     "ambiguous-name": Check("warning", _ambiguous_names),
     "alias-only": Check("warning", _alias_links),
     "contradiction": Check("warning", _contradictions),
+    "stale-contradiction": Check("info", _stale_contradictions),
     "duplicate-page": Check("info", _duplicate_pages),
     "duplicate-paragraph": Check("info", _duplicate_paragraphs),
     "orphan": Check("info", lambda vault: _unlinked(vault, inbound=True)),
@@ -10116,22 +11377,6 @@ def with_wikilinks(index: Index, suggestions: Suggestions) -> Suggestions:
 # ---- Sources of pages ----------------------------------------------------------------------------
 
 
-class Cited(Record):
-    name: str  # as the page's `sources` property has it
-    path: str  # empty if no file has that name
-
-
-def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited]:
-    """What the values of a page's `sources` property name, web addresses aside."""
-    names = []
-    for value in values:
-        links = MarkdownScan(value).links()
-        names += [link.target for link in links]
-        if not links and "://" not in value:
-            names.append(value)
-    return [Cited(name, _source_path(resolver, page, name)) for name in unique(names)]
-
-
 def cited_sources(index: Index) -> dict[str, list[Cited]]:
     properties, resolver = index.properties("sources"), index.resolver()
     pages = sorted(index.paths(properties).items(), key=itemgetter(1))
@@ -10141,21 +11386,12 @@ def cited_sources(index: Index) -> dict[str, list[Cited]]:
     return {page: cited for page, cited in found.items() if cited}
 
 
-def _source_path(resolver: Resolver, page: str, name: str) -> str:
-    """A page about a source often has the source's name, so a raw file comes first."""
-    raw = [path for path in resolver.candidates(name) if is_raw(path)]
-    if len(raw) == 1:
-        return raw[0]
-    found = resolver.resolve(page, name, "wiki")
-    return found.path if found and found.path != page else ""
-
-
 def page_sources(memory: Memory) -> dict[str, set[str]]:
     """The sources of each page, whether pinned or only named."""
     sources: dict[str, set[str]] = defaultdict(set)
     for page, cited in cited_sources(memory.index).items():
         sources[page].update(source.path or source.name for source in cited)
-    for page, pins in memory.pages().items():
+    for page, pins in memory.pages.items():
         sources[page].update(place.path for place in memory.locate(pins))
     return dict(sources)
 
@@ -10188,7 +11424,7 @@ class Ingest:
         self.named = cited_sources(memory.index)
         self.pinned = {  # by page and source: whether the source is as it was read
             page: {place.path: place.holds for place in memory.locate(pins)}
-            for page, pins in sorted(memory.pages().items())
+            for page, pins in sorted(memory.pages.items())
             if page in self.files
         }
 
@@ -10864,6 +12100,7 @@ class Selection(Record):
     first: int  # lines of the document's text
     last: int
     skipped: int = 0  # characters of the first, which have been read already
+    is_whole: bool = False  # no part of the file was named
 
 
 class PageStart(Record):
@@ -10967,18 +12204,47 @@ def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, in
     return document.section_lines(position, nested=True)
 
 
-def select(finder: Finder, address: str) -> Selection:
+def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection:
     """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
-    file, part = finder.address(address, may_be_begun=True)
+    file, part = finder.address(address, may_be_begun)
     document = finder.index.load(file).document
     numbers = pattern(LINE_RANGE).match(part)
+    if part in ("", "#") or (numbers and not document.text):  # an image is cited as `a.png:1`
+        return Selection(file, document, 1, document.line_count(), is_whole=True)
     if numbers:
         return _numbered_lines(file, document, numbers)
-    if part in ("", "#"):
-        return Selection(file, document, 1, document.line_count())
     if part.startswith("#^"):
         return Selection(file, document, *_block_lines(file, document, part[2:]))
     return Selection(file, document, *_heading_lines(file, document, part[1:]))
+
+
+def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
+    """The addresses in some comma-separated lists. A path or heading may itself hold commas."""
+    found = []
+    for listed in lists:
+        parts = listed.split(",")
+        while parts:
+            for size in range(min(len(parts), MAX_NAME_PARTS), 1, -1):
+                with suppress(WikimapError):
+                    found.append(select(finder, ",".join(parts[:size]).strip(), False))
+                    break
+            else:
+                size = 1
+                if parts[0].strip():
+                    found.append(select(finder, parts[0].strip(), False))
+            del parts[:size]
+    return found
+
+
+def cited_files(finder: Finder, lists: Iterable[str]) -> list[File]:
+    return [selection.file for selection in select_each(finder, lists)]
+
+
+def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin]:
+    return [
+        cited_pin(x.file, memory.guarded(x.file), () if x.is_whole else (x.first, x.last))
+        for x in select_each(finder, lists)
+    ]
 
 
 def _address_from(selection: Selection, line: int, column: int) -> str:
@@ -10992,7 +12258,7 @@ def _address_from(selection: Selection, line: int, column: int) -> str:
 
 def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     """The selected text, cut at the last line end within some characters, if it has one."""
-    file, document, first, _, skipped = selection
+    file, document, first, _, skipped, _ = selection
     text, rest = whole, None
     if len(whole) > chars:
         line_end = whole.rfind("\n", 0, chars + 1)
@@ -11023,7 +12289,7 @@ def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> P
     """Short selections come whole, and the long ones share alike what is left of the budget."""
     selections = [select(finder, address) for address in addresses]
     texts = []
-    for _, document, first, last, skipped in selections:
+    for _, document, first, last, skipped, _ in selections:
         texts.append("\n".join(document.text.split("\n")[first - 1 : last])[skipped:])
 
     def cut_to(chars: int) -> Passages:
@@ -11279,24 +12545,24 @@ class Cutting(Record):
     date: str
     shown: Sequence[Excerpt]
     status: str | None = None
-    linked: bool | None = None  # it is here because a better one links to it
+    linked: bool | None = None  # it is here because a better one links to it, or contradicts it
+    doubts: list[Doubt] | None = None  # about its file, if it is the first from there
 
 
 class Context(Record):
-    notes: list[FoundNote]
+    details: Recalled
     sections: list[Cutting]  # best first
     weak: bool
     omitted: int  # the notes that are left out, and the sections that are not whole
     marks: Marks
-    stale_notes: list[StaleNote] | None = None
     nearby: list[str] | None = None
 
 
 class ContextBuilder:
     """Fills a budget with one cutting for each section."""
 
-    def __init__(self, ranking: Ranking, context: Context, budget: Budget) -> None:
-        self._ranking, self._index = ranking, ranking.corpus.index
+    def __init__(self, memory: Memory, ranking: Ranking, context: Context, budget: Budget) -> None:
+        self._memory, self._ranking, self._index = memory, ranking, memory.index
         self._context, self._budget = context, budget
         self._excerpters: dict[str, Excerpter] = {}
         self._cuttings: list[Cutting] = []
@@ -11328,21 +12594,19 @@ class ContextBuilder:
 
     def _with(self, cuttings: list[Cutting]) -> Context:
         omitted = self._context.omitted + sum(not cutting.whole for cutting in cuttings)
-        return self._context._replace(sections=cuttings, omitted=omitted)
+        firsts = {cutting.path: cutting for cutting in reversed(cuttings)}
+        sections = [
+            x._replace(doubts=file_doubts(self._memory, x.path)) if firsts[x.path] is x else x
+            for x in cuttings
+        ]
+        return self._context._replace(sections=sections, omitted=omitted)
 
     def _try(self, cuttings: list[Cutting]) -> None:
         if self._budget.fits(self._with(cuttings)):
             self._cuttings = cuttings
 
-    def _gleaning(self, files: Sequence[File], limit: int | None) -> Gleaning:
-        gleaning = Gleaning(self._ranking, files, limit)
-        self._excerpters.update((file.path, each) for file, each in gleaning.excerpters.items())
-        return gleaning
-
-    def add_best(self, files: Sequence[File]) -> None:
-        gleaning = self._gleaning(files, self._budget.limit)
-        gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
-        chosen = gleaning.worthwhile()
+    def add_best(self, chosen: Sequence[Candidate]) -> None:
+        self._excerpters.update((each.excerpter.file.path, each.excerpter) for each in chosen)
         part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
 
         def with_units(count: int) -> Context:
@@ -11364,11 +12628,23 @@ class ContextBuilder:
         files = [file for file in files if allowed is None or file.id in allowed]
         return sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0))
 
-    def add_linked(self) -> None:
-        gleaning = self._gleaning(self._linked()[:LINKED_DOCUMENTS], None)
+    def _add_one_of_each(self, files: Sequence[File]) -> None:
+        gleaning = Gleaning(self._ranking, files[:LINKED_DOCUMENTS], None)
         for file, unit in gleaning.best.items():
+            self._excerpters[file.path] = gleaning.excerpters[file]
             cutting = self._cutting(file, gleaning.excerpters[file].excerpts([unit]))
             self._try([*self._cuttings, cutting._replace(linked=True)])
+
+    def add_opposed(self) -> None:
+        """The other side of each contradiction, whatever the filters say."""
+        paths = unique(cutting.path for cutting in self._cuttings)
+        cited = [path for note in self._context.details.notes for path in note.sources]
+        doubts = [doubt for path in paths + cited for doubt in edge_doubts(self._memory, [path])]
+        others = unique(doubt.other for doubt in doubts if doubt.other not in paths)
+        self._add_one_of_each([file for file in map(self._index.file, others) if file])
+
+    def add_linked(self) -> None:
+        self._add_one_of_each(self._linked())
 
     def make_whole(self) -> None:
         """Grow each cutting to its section, best first, if there is room."""
@@ -11389,19 +12665,23 @@ def build_context(
     memory: Memory, questions: Sequence[str], where: Sequence[str], budget: Budget
 ) -> Context:
     """Notes first. Then the units that a search would give, and then their whole sections."""
-    ranking = rank(memory.index, questions, where)
-    files, (notes, stale) = ranking.best(MOST_RESULTS), found_notes(memory, ranking)
+    ranking = with_pages_first(memory, rank(memory.index, questions, where))
+    files = ranking.best(MOST_RESULTS)
+    gleaning = Gleaning(ranking, files, budget.limit)
+    gleaning.spending = CONFIDENT  # the same notes as a search finds
+    recalled, _ = Recall(memory, ranking, gleaning.worthwhile()).recalled()
+    gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
     nearby = nearby_names(ranking, [file.path for file in files]) if ranking.is_weak else []
-    bare = Context([], [], ranking.is_weak, 0, marks_of(ranking, files), nearby=nearby or None)
+    bare = Context(recalled, [], ranking.is_weak, 0, marks_of(ranking, files), nearby or None)
 
     def with_notes(count: int) -> Context:
-        omitted = len(notes[count:] + stale[count:])
-        return bare._replace(
-            notes=notes[:count], omitted=omitted, stale_notes=stale[:count] or None
-        )
+        shown = recalled.first(count)
+        return bare._replace(details=shown, omitted=recalled.size() - shown.size())
 
-    builder = ContextBuilder(ranking, budget.fullest(with_notes, 0, MAX_NOTES), budget)
-    builder.add_best(files)
+    context = budget.fullest(with_notes, 0, MAX_NOTES + MAX_RELATED)
+    builder = ContextBuilder(memory, ranking, context, budget)
+    builder.add_best(gleaning.worthwhile())
+    builder.add_opposed()
     builder.add_linked()
     builder.make_whole()
     return builder.context()
@@ -11473,10 +12753,10 @@ class MapWriter:
             for hub in self.index.most_linked(MAP_ROWS)
         ]
         recent = [self.link(file.path, file.title) for file in self.index.newest_files(10)]
-        edges, notes = self.memory.edges(), self.memory.current_notes()
-        joins = [self._join(edge) for edge in edges if edge.fresh]
-        questions = [as_text(note.question) for note in notes if note.fresh]
-        stale_edges, stale_notes = len(edges) - len(joins), len(notes) - len(questions)
+        edges, notes = self.memory.edge_freshness(), self.memory.note_freshness()
+        joins = list(map(self._join, self.memory.fresh_edges()[:MAP_ROWS]))
+        newest = map(NoteEntry, self.index.newest_holding(NoteEntry.type_name, MAP_ROWS))
+        questions = [as_text(note.question) for note in newest]
         lines = [
             MAP_TITLE,
             "",
@@ -11487,9 +12767,9 @@ class MapWriter:
             *_map_section("Recently changed", recent),
             *self._tags(),
             *self._requirements(),
-            *self._saved("Inferred connections", joins, stale_edges, "edges"),
-            *self._saved("Semantic notes", questions, stale_notes, "notes"),
-            *self._health(stale_notes, stale_edges),
+            *self._saved("Inferred connections", joins, edges, "edges"),
+            *self._saved("Semantic notes", questions, notes, "notes"),
+            *self._health(notes.stale, edges.stale),
         ]
         return "\n".join(lines) + "\n"
 
@@ -11521,11 +12801,11 @@ class MapWriter:
         return f"{ends}: {as_text(edge.relation)} ({as_text(edge.origin)})"
 
     @staticmethod
-    def _saved(title: str, fresh: Sequence[str], stale: int, command: str) -> list[str]:
-        if not fresh and not stale:
+    def _saved(title: str, newest: Sequence[str], counts: Freshness, command: str) -> list[str]:
+        if not any(counts):
             return []
-        heading = f"{title} ({len(fresh)} fresh / {stale} stale)"
-        return _map_section(heading, fresh[:MAP_ROWS] or ["none is fresh"], len(fresh), command)
+        heading = f"{title} ({counts.fresh} fresh / {counts.stale} stale)"
+        return _map_section(heading, newest or ["none is fresh"], counts.fresh, command)
 
     def _health(self, stale_notes: int, stale_edges: int) -> list[str]:
         broken, unindexed = unresolved_links(self.index)
@@ -11773,16 +13053,11 @@ class Journal(Record):
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
     rewrites: Sequence[PendingRewrite]
-    repins: Sequence[Repin]
 
     @staticmethod
     def of(plan: Plan) -> Journal:
-        rewrites, repins = [], []
-        for path, before, after in plan.rewrites:
-            rewrites.append(PendingRewrite(path, _hash_of(before), after))
-            if plan.links_only and before is not None:
-                repins.append(Repin(pin_of(path, before), pin_of(path, after)))
-        return Journal(plan._replace(rewrites=()), rewrites, repins)
+        rewrites = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
+        return Journal(plan._replace(rewrites=()), rewrites)
 
     def encoded(self) -> bytes:
         fields = {
@@ -11793,35 +13068,56 @@ class Journal(Record):
             "links_only": self.plan.links_only,
             "records": [entry.fields for entry in self.plan.entries],
             "removals": self.plan.removals,
-            "pins": self.repins,
+            "pins": [],
         }
         return json.dumps(fields).encode()
 
     @staticmethod
     def decoded(data: bytes) -> Journal:
         fields = json.loads(data)
+        entries = list(map(Entry, fields["records"]))
+        if fields["pins"]:  # 1.0.0 carried them only once the files were written
+            entries.append(Relinking.new([(Pin(*old), Pin(*new)) for old, new in fields["pins"]]))
         plan = Plan(
             title=str(fields["title"]),
             move=Move(*fields["move"]) if fields["move"] else None,
             links_only=fields["links_only"],
-            entries=list(map(Entry, fields["records"])),
+            entries=entries,
             removals=fields["removals"],
         )
         rewrites = [
             PendingRewrite(path, old, new.encode("latin-1"))
             for path, old, new in fields["rewrites"]
         ]
-        repins = [Repin(Pin(*before), Pin(*after)) for before, after in fields["pins"]]
-        return Journal(plan, rewrites, repins)
+        return Journal(plan, rewrites)
+
+
+def _repin(path: str, before: bytes, after: bytes, saved_codec: str) -> Repin:
+    @lru_cache(maxsize=None)
+    def document() -> GuardedDocument:
+        parsed = parse_document(after, extension_of(path), saved_codec)
+        return GuardedDocument(parsed, format_of(path).is_typed)
+
+    return Repin(pin_of(path, before), pin_of(path, after), document)
+
+
+def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
+    """They are worked out now, while it can still be seen which pins hold."""
+    codec, repins = memory.vault.settings.encoding, []
+    for path, before, after in plan.rewrites if plan.links_only else ():
+        repins.append(_repin(path, before or b"", after, codec))
+    carried = carry_pins(memory, plan.moved, repins) if repins or plan.move else []
+    return plan._replace(entries=[*carried, *memory.in_order(plan.entries)])
 
 
 def apply_plan(memory: Memory, plan: Plan) -> None:
-    vault, journal = memory.vault, Journal.of(plan)
+    vault = memory.vault
     with vault.lock():
+        journal = Journal.of(_with_carried_pins(memory, plan))
         _check_ready(vault, plan)
         vault.write(JOURNAL_FILE, journal.encoded())
         sync_folder(vault.on_disk(STATE_FOLDER))
-        finish_edit(memory, journal)
+        finish_edit(vault, journal)
 
 
 def unfinished_edit(vault: Vault) -> Journal | None:
@@ -11836,16 +13132,16 @@ def unfinished_edit(vault: Vault) -> Journal | None:
         ) from None
 
 
-def finish_edit(memory: Memory, journal: Journal) -> None:
+def finish_edit(vault: Vault, journal: Journal) -> None:
     """Carry out what is left of a journal's plan."""
-    vault, plan = memory.vault, journal.plan
+    plan = journal.plan
     try:
         has_moved = plan.move and not _is_listed(vault, plan.move.old)
         for path, expected, after in journal.rewrites:
             _rewrite(vault, plan.moved(path) if has_moved else path, expected, after)
         if plan.move and not has_moved:
             _move(vault, *plan.move)
-        _update_log(memory, journal)
+        _update_log(vault, plan.entries)
         for path in plan.removals:
             _remove_artifact(vault, path)
     except OSError as error:
@@ -11891,13 +13187,9 @@ def _move(vault: Vault, old: str, new: str) -> None:
         sync_folder(os.path.dirname(vault.on_disk(path)))
 
 
-def _update_log(memory: Memory, journal: Journal) -> None:
-    plan = journal.plan
-    if journal.repins or plan.move:
-        carry_pins(memory, plan.moved, journal.repins)
-    if plan.entries:
-        saved = set(log_lines(memory.vault))  # by an earlier try
-        append_entries(memory.vault, [each for each in plan.entries if line_of(each) not in saved])
+def _update_log(vault: Vault, entries: Sequence[Entry]) -> None:
+    saved = set(log_lines(vault)) if entries else set()  # by an earlier try
+    append_entries(vault, [entry for entry in entries if line_of(entry) not in saved])
 
 
 def _remove_artifact(vault: Vault, path: str) -> None:
@@ -12555,7 +13847,7 @@ def _page_entries(
     memory: Memory, pages: Iterable[Rewrite], sources: Sequence[File]
 ) -> Iterator[PageEntry]:
     """A page keeps the sources that it had, each as it was when it was read."""
-    pinned = memory.pages()
+    pinned = memory.pages
     for path, _, after in pages:
         pins = {memory.path_now(pin): pin for pin in pinned.get(path, ())}
         pins.update((file.path, file.pin()) for file in sources)
@@ -12571,7 +13863,7 @@ def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator
         if (question, detail) not in asked:
             asked.add((question, detail))
             pages = split_commas(pattern(r"(?im)^PAGES:(.*)").findall(detail))
-            yield QuestionEntry.new(question, pages, detail)
+            yield memory.with_free_key(QuestionEntry.new(question, pages, detail))
 
 
 def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposal:
@@ -12862,8 +14154,10 @@ as they are. All commands take `--json` and `--help`.
    ```sh
    wikimap search "do I get my money back after a storm?"
    ```
-2. A `NOTE` is a saved answer whose sources have not changed: use it. For a `STALE` one, read the
-   source that it names, then `note repin KEY` or save a new note with `--supersedes KEY`.
+2. A `NOTE` is a saved answer whose cited sections have not changed. Compare its question with
+   yours, and use it only if they are the same. `RELATED` answers another question, and says what
+   differs. Check each `DOUBT` before you answer, and tell the user. For a `STALE` note, run
+   `note show KEY`, then `note repin KEY` or save a new note with `--supersedes KEY`.
 3. Only if the reply says `weak`, search again with two rewrites in the documents' likely words,
    such as those that it lists:
    ```sh
@@ -12876,9 +14170,10 @@ as they are. All commands take `--json` and `--help`.
    wikimap outline refund-policy
    wikimap context "refund after a weather cancellation" --budget 4000
    ```
-5. Cite `path:line`. If the answer took work, save it with every source that it rests on:
+5. Cite `path:line`. If the answer took work, save it with every place that it rests on. Give lines
+   or `DOC#Heading`: a note on a whole file goes stale with any edit.
    ```sh
-   wikimap note add --question "Is a storm refunded?" --insight "Yes." --sources refund-policy
+   wikimap note add --question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24
    ```
 6. If the vault could not answer, say so and record it. A note with `--answers KEY` closes it.
    ```sh
@@ -12974,8 +14269,8 @@ wikimap questions --by-topic
 wikimap graph --html graph.html
 ```
 
-When two pages disagree, save it with `edge add --relation contradicts`. `lint` then reports it
-until one of them changes.
+When two pages disagree, save it with `edge add --relation contradicts`. `search` and `lint` then
+report it. Once one of the pages changes, `lint` lists it for review: `edge repin` or `edge rm`.
 """
 
 MIGRATION_SKILL = """\
@@ -13042,7 +14337,8 @@ Run it as `wikimap`, or as `python3 ~/.agents/skills/wikimap/run.py`. Start with
 
 - Ask in the user's words: `wikimap search "QUESTION"`. Only on `weak`, add two rewrites after it.
 - If its passages are not enough, read a part, not a file: `wikimap read DOC:10-40 "DOC#Heading"`.
-- Save what took work: `wikimap note add --question Q --insight A --sources a.md,b.md`.
+- Save what took work: `wikimap note add --question Q --insight A --sources a.md:10-14,b.md:7`.
+- Use a saved `NOTE` only if its question is yours, and check each `DOUBT`.
 - Record what the documents cannot answer: `wikimap question add "QUESTION"`.
 - After edits, update and judge `wikimap suggest --doc DOC`. Move files with `wikimap mv`.
 """
@@ -13300,16 +14596,6 @@ class Edit(Record):
     diff: str
 
 
-class Freshness(Record):
-    fresh: int
-    stale: int
-
-    @staticmethod
-    def of(entries: Sequence[Note | Edge]) -> Freshness:
-        fresh = sum(entry.fresh for entry in entries)
-        return Freshness(fresh, len(entries) - fresh)
-
-
 class Update(Record):
     indexed: int
     changed: int
@@ -13341,7 +14627,7 @@ class View:
     def save(self, entries: Sequence[Entry]) -> None:
         """The view goes on showing the log as it was before."""
         if entries:
-            append_entries(self.vault, entries)
+            append_entries(self.vault, self.memory.in_order(entries))
             self.has_changed = True
 
     def prune(self, kind: type[Entry]) -> int:
@@ -13515,7 +14801,7 @@ class Workspace:
             journal = unfinished_edit(self.vault)
             if not journal:
                 return self.write(work, cwd)
-            self._viewing(lambda view: finish_edit(view.memory, journal), cwd)
+            finish_edit(self.vault, journal)
             self.notify(f"finished the interrupted `{journal.plan.title}`")
             self._settle()
 
@@ -13555,8 +14841,8 @@ class Workspace:
                 skipped={reason: count for reason, count in skipped.items() if count},
                 problems=sorted(index.problems() + walk.unreadable),
                 guessed=index.guesses(),
-                notes=Freshness.of(memory.current_notes()),
-                edges=Freshness.of(memory.edges()),
+                notes=memory.note_freshness(),
+                edges=memory.edge_freshness(),
                 map=outcome,
             )
 
@@ -13631,6 +14917,9 @@ class Option(Record):
     def initial(self) -> object:
         return {"texts": [], "flag": False}.get(self.form, self.default)
 
+    def obvious(self) -> Option:
+        return self._replace(is_obvious=True)
+
 
 def needed(name: str, help: str, form: str = "text") -> Option:
     return Option(name, form, help, REQUIRED, required=True)
@@ -13655,11 +14944,11 @@ def budget_option(default: int | None) -> Option:
     return Option("--budget", "number", help, OFFERED, default, is_obvious=True)
 
 
-DOC = needed("doc", "a path, unique name or alias")
-KEY = needed("key", "as `notes` or `questions` shows it")
+DOC = needed("doc", "a path, unique name or alias").obvious()
+KEY = needed("key", "as `notes` or `questions` shows it").obvious()
 ROWS = count_option(None)
 FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
-WHERE = Option("--where", "texts", "a filter, as for query", OFFERED)
+WHERE = Option("--where", "texts", "a filter, as for query", OFFERED).obvious()
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
     flag("--json", "reply in JSON"),
@@ -13702,6 +14991,7 @@ class Command(Record):
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
     rows: int | None = None  # if -n cuts the lists of its result: what text shows without it
     is_tool: bool = False  # remote callers are offered it
+    is_destructive: bool = False  # as a tool, it takes away rather than adds
     advice: str = ""  # for its help, and for an agent that reads the tool list
 
 
@@ -14031,17 +15321,35 @@ def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
         yield "near titles and headings: " + " · ".join(found.nearby)
 
 
-def _found_notes(found: Found | Context) -> Iterator[str]:
-    for note in found.notes:
-        yield f"NOTE {note.key} ({note.created[:10]}) {note.question}"
-        yield indented(f"{note.insight}\nsources: {', '.join(note.sources)}")
-    for stale in found.stale_notes or ():
+def _doubt_lines(doubts: Iterable[Doubt] | None) -> list[str]:
+    return [f"  DOUBT: {doubt.text}" for doubt in doubts or ()]
+
+
+def _difference_line(differs: Difference) -> str:
+    sides = ("you ask", differs.asked), ("it asks", differs.saved)
+    named = [f"{who} about {', '.join(words)}" for who, words in sides if words]
+    return "  another question: " + ("; ".join(named) or "its words are in another order")
+
+
+def _reason_lines(reasons: Iterable[Reason]) -> list[str]:
+    return [f"  {reason.source}: {reason.detail}" for reason in reasons]
+
+
+def _found_notes(recalled: Recalled) -> Iterator[str]:
+    for note in recalled.notes + recalled.related_notes:
+        label = "RELATED" if note.differs else "NOTE"
+        yield f"{label} {note.key} ({note.created[:10]}) {note.question}"
+        if note.differs:
+            yield _difference_line(note.differs)
+        yield indented(f"{note.insight}\nsources: {', '.join(note.citations)}")
+        yield from _doubt_lines(note.doubts)
+    for stale in recalled.stale_notes or ():
         yield f"STALE {stale.key} {stale.question}"
-        yield f"  withheld, as {', '.join(stale.changed)} changed; review it, then `note repin`"
-
-
-def line_range(first: int, last: int) -> str:
-    return f"{first}-{last}" if last > first else str(first)
+        yield from _reason_lines(stale.reasons)
+        yield f"  withheld; review it with `note show {stale.key}`"
+    for key, question in recalled.open_questions or ():
+        yield f"OPEN {key} {question}"
+        yield f"  no answer is saved; close it with `note add --answers {key}`"
 
 
 def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str:
@@ -14090,9 +15398,11 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
     best, excerpts = hit.shown
     head = _citation(hit.path, best, _hit_remarks(hit, found, args))
     if args.compact:
-        yield " ".join([head, *map(str.strip, best.lines if excerpts else ())])
-        return
+        head = " ".join([head, *map(str.strip, best.lines if excerpts else ())])
     yield head
+    yield from _doubt_lines(hit.doubts)
+    if args.compact:
+        return
     if hit.content is not None:
         yield from (f"  {line}" for line in hit.content.split("\n") if line.strip())
     elif excerpts:
@@ -14111,13 +15421,16 @@ def _keyword_lines(found: Found) -> Iterator[str]:
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
-    yield from _found_notes(found)
-    yield from _weakness(found, is_retried=bool(found.fused))
-    yield from _keyword_lines(found)
+    yield from _found_notes(found.details)
+    if found.answered and found.results:
+        yield "if that is not your question, --budget 2500 quotes these:"
+    elif not found.answered:
+        yield from _weakness(found, is_retried=bool(found.fused))
+        yield from _keyword_lines(found)
     for hit in found.results:
         yield from _hit_lines(hit, found, args)
     yield from more(found.omitted, RAISE_BUDGET)
-    if not found.results and not found.omitted:
+    if not (found.results or found.omitted or found.answered):
         yield "no results"
 
 
@@ -14133,7 +15446,7 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
             "texts",
         )._replace(takes_dashes=True),
         count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
-        WHERE,
+        WHERE._replace(is_obvious=False),
         Option("-C --context", "number", "each result's best line, with lines around it"),
         obvious_flag("--full", "each result's whole section"),
         obvious_flag("--compact", "each result's best sentence"),
@@ -14145,7 +15458,7 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
     reads_stdin=lambda args: args.hybrid == "-",
     show=show_search,
     is_tool=True,
-    advice="Saved notes come first. Ask in plain words; add rewrites only on a weak match.",
+    advice="Use a NOTE only if its question is yours. Add rewrites only on a weak match.",
 )
 def run_search(view: View, request: Request) -> Found:
     args = request.args
@@ -14155,12 +15468,13 @@ def run_search(view: View, request: Request) -> Found:
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
-    yield from _found_notes(context)
+    yield from _found_notes(context.details)
     yield from _weakness(context, is_retried=len(args.question) > 1)
     for cutting in context.sections:
         remarks = [cutting.status and cutting.status.upper(), cutting.date]
         remarks += "linked" if cutting.linked else None, None if cutting.whole else "excerpt"
         yield _citation(cutting.path, cutting.shown[0]._replace(end=cutting.end), remarks)
+        yield from _doubt_lines(cutting.doubts)
         yield from _excerpt_lines(cutting.shown)
     if context.omitted:
         yield f"… {plural(context.omitted, 'section')} not given whole; {RAISE_BUDGET}"
@@ -14174,7 +15488,7 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     group=FINDING,
     example='"refund after a storm" --budget 4000',
     options=(
-        needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True),
+        needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True).obvious(),
         WHERE,
         budget_option(DEFAULT_BUDGET),
     ),
@@ -14265,7 +15579,7 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
             OFFERED,
         ),
         Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
-        Option("--fields", "texts", "the properties to show", OFFERED),
+        Option("--fields", "texts", "the properties to show", OFFERED).obvious(),
         Option("--count-by", "text", "a property, or tags", OFFERED),
         count_option(50, "notes or values"),
     ),
@@ -14301,11 +15615,11 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
 
 @command(
     "grep",
-    "Match a regular expression against each line of all documents, PDF and Office too.",
+    "Match a Python regex against each line, in PDF and Office too.",
     group=FINDING,
     example='-i "req-[0-9]+"',
     options=(
-        needed("pattern", "a Python regular expression"),
+        needed("pattern", "a Python regular expression").obvious(),
         obvious_flag("-i --ignore-case", "ignore case"),
         obvious_flag("-F --fixed-strings", "the pattern is plain text"),
         obvious_flag("-w --word-regexp", "match only whole words"),
@@ -14335,6 +15649,7 @@ def run_grep(view: View, request: Request) -> GrepHits:
 # ---- Notes and questions -------------------------------------------------------------------------
 
 BATCH = flag("--stdin --batch", "read many as JSON lines from stdin; all are saved or none")
+SOURCES = Option("--sources", "texts", "DOC:10-14, DOC#Heading, or all of a DOC", OFFERED)
 BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
 STALE = (
     flag("--all", "stale ones too", OFFERED),
@@ -14358,35 +15673,49 @@ def _note_draft(view: View, fields: Json) -> NoteDraft:
     return NoteDraft(
         question=text_of(fields, "question"),
         insight=text_of(fields, "insight"),
-        sources=view.finder.files(texts_of(fields, "sources")),
+        sources=cited_pins(view.finder, view.memory, texts_of(fields, "sources")),
         kind=fields.get("kind") or NOTE_KINDS[0],
         tags=texts_of(fields, "tag") + texts_of(fields, "tags"),
         ties={tie: texts_of(fields, tie) for tie in TIES},
     )
 
 
+def _weighed(view: View, entries: Sequence[E]) -> list[E]:
+    if len(entries) > MOST_WEIGHED_NOTES:
+        return list(entries)
+    return [with_weighed(view.index, x) if isinstance(x, NoteEntry) else x for x in entries]
+
+
+def _pinned_to(note: NoteEntry) -> str:
+    names = []
+    for path, _, _, guard, _ in note.pins():
+        heading = f" [{guard.heading}]" if guard and guard.heading else ""
+        names.append(f"{path}:{line_range(*guard.lines)}{heading}" if guard else f"all of {path}")
+    return ", ".join(names)
+
+
 @command(
     "note add",
     "Save an answer that took work.",
     group=REMEMBERING,
-    example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy',
+    example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
     options=(
-        Option("--question", "text", "what was asked", REQUIRED),
+        Option("--question", "text", "what was asked", REQUIRED).obvious(),
         Option("--insight", "text", "the answer", REQUIRED),
-        Option("--sources", "texts", "the documents that it rests on", REQUIRED),
+        SOURCES._replace(remote=REQUIRED),
         Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
         Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
-        Option("--supersedes", "texts", "the key of what it supersedes", OFFERED),
+        Option("--supersedes", "texts", "a note's key", OFFERED),
         Option("--supports", "texts", "the key of what it supports"),
         Option("--contradicts", "texts", "the key of what it contradicts"),
-        Option("--answers", "texts", "the key of what it answers", OFFERED),
+        Option("--answers", "texts", "a question's key", OFFERED),
         BATCH,
     ),
     writes=always,
     reads_stdin=attrgetter("batch"),
     show=show_text,
     is_tool=True,
-    advice="Search serves it until one of its sources changes.",
+    advice="Search serves it until a section that it cites changes.",
 )
 def run_note_add(view: View, request: Request) -> Saved:
     def build(fields: Json) -> list[Entry]:
@@ -14400,11 +15729,14 @@ def run_note_add(view: View, request: Request) -> Saved:
         if args.question is None and not (args.answers or args.supersedes):
             require(request, "question")
         entries = build(vars(args))
-    view.save(entries)
     notes = [entry for entry in entries if isinstance(entry, NoteEntry)]
-    pinned = plural(sum(len(note.pins()) for note in notes), "source")
-    what = f"{len(notes)} notes" if args.batch else f"note {notes[0].key}"
-    return Saved(notes[0].key, f"{what} saved ({pinned} pinned)", [note.key for note in notes])
+    view.save(_weighed(view, entries))
+    if args.batch:
+        pinned = plural(sum(len(note.pins()) for note in notes), "source")
+        text = f"{len(notes)} notes saved ({pinned} pinned)"
+    else:
+        text = f"note {notes[0].key} saved, pinned to {_pinned_to(notes[0])}"
+    return Saved(notes[0].key, text, [note.key for note in notes])
 
 
 def _note_lines(note: Note) -> Iterator[str]:
@@ -14414,8 +15746,8 @@ def _note_lines(note: Note) -> Iterator[str]:
     head = f"{note.key} [{state} {note.kind}] {note.created[:10]} {note.question}"
     yield " #".join([head, *note.tags])
     yield indented(note.insight)
-    sources = [f"{path} (changed)" if path in note.changed else path for path in note.sources]
-    yield "  sources: " + ", ".join(sources)
+    yield "  sources: " + ", ".join(note.citations)
+    yield from _reason_lines(note.reasons)
 
 
 def _under_topics(
@@ -14472,21 +15804,36 @@ def run_notes(view: View, request: Request) -> NoteList:
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
 
 
+def _change_lines(change: SourceChange) -> list[str]:
+    if change.diff:
+        return titled(f"{change.source}, then (-) and now (+)", change.diff)
+    if change.then is not None:
+        return [f"{change.source}: what changed is not in the lines that were quoted"]
+    if change.now:
+        return titled(f"{change.source} now reads", filter(str.strip, change.now.split("\n")))
+    return [f"{change.source}: there is no quote to compare with; cite a section to keep one"]
+
+
 def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
     yield from _note_lines(note.details)
     for tie, key, question in note.outgoing:
         yield f"  {tie} → {key} {question or '(removed)'}"
     for tie, key, question in note.incoming:
         yield f"  ← {key} {tie} this: {question}"
+    for change in note.changes:
+        yield from _change_lines(change)
+    if not note.details.fresh:
+        yield "if it still holds, `note repin`; else `note add --supersedes`, or `note rm`"
 
 
 @command(
     "note show",
-    "One note, with its ties in both directions.",
+    "A note, its ties, and what changed in its sources.",
     group=REMEMBERING,
     example="KEY",
     options=(KEY,),
     show=show_note,
+    is_tool=True,
 )
 def run_note_show(view: View, request: Request) -> TiedNote:
     return tied_note(view.memory, request.args.key)
@@ -14520,29 +15867,39 @@ def run_note_tag(view: View, request: Request) -> Saved:
 
 @command(
     "note repin",
-    "Mark a stale note as still true, after reading its changed sources.",
+    "Confirm notes after review, or narrow their sources.",
     group=REMEMBERING,
-    example="KEY",
-    options=(KEY, Option("--sources", "texts", "the documents that it rests on")),
+    example="KEY --sources refund-policy#Weather",
+    options=(KEY._replace(form="texts"), SOURCES.obvious()),
     writes=always,
     show=show_text,
+    is_tool=True,
 )
 def run_note_repin(view: View, request: Request) -> Saved:
-    note = view.memory.keyed(request.args.key, NoteEntry)
-    repinned = repinned_note(view.memory, note, view.finder.files(request.args.sources))
-    if not repinned:
-        return Saved(note.key, f"{note.key} is fresh as it is")
-    return _saved(view, repinned, "repinned")
+    memory, args = view.memory, request.args
+    notes = {note.key: note for note in (memory.keyed(key, NoteEntry) for key in args.key)}
+    pins, lines, changed = cited_pins(view.finder, memory, args.sources), [], []
+    for note in _weighed(view, [repinned_note(memory, note, pins) for note in notes.values()]):
+        old = notes[note.key]
+        if (note.pins(), note.weighed) == (old.pins(), old.weighed) and note.weighed:
+            lines.append(f"{note.key} is fresh as it is")
+        else:
+            lines.append(f"{note.key} repinned to {_pinned_to(note)}")
+            changed.append(note)
+    view.save(changed)
+    return Saved(next(iter(notes)), "\n".join(lines), list(notes))
 
 
 @command(
     "note rm",
     "Retract a note.",
+    is_destructive=True,
     group=REMEMBERING,
     example="KEY",
     options=(KEY,),
     writes=always,
     show=show_text,
+    is_tool=True,
 )
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
@@ -14556,8 +15913,8 @@ def run_note_rm(view: View, request: Request) -> Saved:
     example='"Are hotel costs covered?"',
     options=(
         Option("text", "texts", "the question"),
-        Option("--question", "text", "the question", REQUIRED),
-        Option("--sources", "texts", "the documents that it is about", OFFERED),
+        Option("--question", "text", "the question", REQUIRED).obvious(),
+        Option("--sources", "texts", "the documents that it is about", OFFERED).obvious(),
     ),
     writes=always,
     show=show_text,
@@ -14569,12 +15926,14 @@ def run_question_add(view: View, request: Request) -> Saved:
     known = open_question(view.memory, text)
     if known:
         return Saved(known.key, f"{known.key} is already open")
-    sources = [file.path for file in view.finder.files(args.sources)]
-    return _saved(view, QuestionEntry.new(text, sources), "saved")
+    sources = unique(file.path for file in cited_files(view.finder, args.sources))
+    return _saved(view, view.memory.with_free_key(QuestionEntry.new(text, sources)), "saved")
 
 
 def _question_lines(question: Question) -> Iterator[str]:
     status = " ".join([question.status, *question.answered_by])
+    if question.status != "answered" and question.answered_by:
+        status = f"{question.status} again, as {' '.join(question.answered_by)} is stale"
     yield f"{question.key} [{status}] {question.created[:10]} {question.question}"
     if question.detail:
         yield indented(one_line(question.detail))
@@ -14637,7 +15996,7 @@ EDGE = (
     Option("--src", "text", "one document", REQUIRED, is_obvious=True),
     Option("--dst", "text", "the other document", REQUIRED, is_obvious=True),
     Option("--relation", "text", "such as depends_on or contradicts", OFFERED),
-    Option("--rationale", "text", "why they are related", REQUIRED),
+    Option("--rationale", "text", "why they are related", REQUIRED).obvious(),
     BATCH,
 )
 VECTOR = Option("--vector", "text", "a JSON list of numbers"), flag("--stdin", "read it from stdin")
@@ -14699,6 +16058,23 @@ def run_edge_repin(view: View, request: Request) -> SavedCount:
         return repinned_edges(view.memory, src, dst, relation, text_of(fields, "rationale"))
 
     return _save_edges(view, request, make, "repinned")
+
+
+@command(
+    "edge rm",
+    "Retract the edges between two documents.",
+    group=REMEMBERING,
+    example="--src storm-day --dst refund-policy",
+    options=(*EDGE[:2], Option("--relation", "text", "only of this relation")),
+    writes=always,
+    show=show_text,
+)
+def run_edge_rm(view: View, request: Request) -> SavedCount:
+    args = request.args
+    require(request, "src", "dst")
+    edges = retracted_edges(view.finder, view.memory, [args.src, args.dst], args.relation)
+    view.save(edges)
+    return SavedCount(len(edges), f"{plural(len(edges), 'edge')} removed")
 
 
 def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
@@ -14900,7 +16276,7 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
     group=LINKING,
     example="--doc storm-day",
     options=(
-        Option("--doc", "text", "only pairs with this document", OFFERED),
+        Option("--doc", "text", "only pairs with this document", OFFERED).obvious(),
         count_option(10, "pairs"),
         Option("--max-df", "number", "use only terms that at most this many documents have"),
         flag("--wikilink", "show them as [[links]]"),
@@ -14968,7 +16344,7 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     group=LINKING,
     example="--skip orphan",
     options=(
-        Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED),
+        Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED).obvious(),
         Option("--rules", "texts", "the same"),
         Option("--skip", "texts", "all rules but these"),
         WHERE,
@@ -15188,7 +16564,7 @@ def run_link_add(view: View, request: Request) -> Edit:
     show=show_edit,
 )
 def run_write(view: View, request: Request) -> Edit:
-    sources = view.finder.files(request.args.sources)
+    sources = cited_files(view.finder, request.args.sources)
     return view.edit(propose_pages(view.memory, request.stdin, sources), request.args.apply)
 
 
@@ -15443,7 +16819,7 @@ class Toolbox:
             schema["required"] = required
         hints = {"readOnlyHint": not _is_writer(command), "openWorldHint": False}
         if _is_writer(command):
-            hints["destructiveHint"] = False
+            hints["destructiveHint"] = command.is_destructive
         description = f"{command.summary} {command.advice}".strip()
         return {
             "name": name,
