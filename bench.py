@@ -3,7 +3,7 @@
 
     python3 bench.py --root golden/vault --cold --queries golden/queries.tsv
     python3 bench.py --root VAULT --scale 10
-
+    python3 bench.py --growth 1000
 Each command runs as a whole process, from cached bytecode. --cold and --scale work on a copy.
 """
 
@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import wikimap
 
@@ -145,21 +145,130 @@ def measure_scale(root: Path, scratch: Path, copies: int, cases: Sequence[Case])
         print(f"{label:22} {seconds / single[label]:9.1f}")
 
 
+def _lines(size: int, line: str) -> str:
+    return "".join(line.format(n=number) + "\n" for number in range(size))
+
+
+def _log(size: int) -> str:
+    source = {"path": "t.md", "sha": wikimap.sha256(TARGET.encode())}
+    note = {"type": "note", "insight": "It is so.", "created": "2026", "sources": [source]}
+    return "".join(
+        json.dumps({**note, "question": f"Is quokka {n} so?", "key": f"n{n:07}"}) + "\n"
+        for n in range(size)
+    )
+
+
+TARGET = "# T\n\nThe quokka lives here.\n"
+# Each makes the files of a vault that is large in one way. big.md and t.md are in every one.
+AXES: dict[str, Callable[[int], dict[str, str]]] = {
+    "headings": lambda n: {"big.md": _lines(n, "## Rule {n}\n\nquokka [up](#rule-{n})\n")},
+    "same headings": lambda n: {"big.md": _lines(n, "## Rule\n\nquokka [up](#rule-{n})\n")},
+    "blocks": lambda n: {"big.md": _lines(n, "A quokka, as in [[#^b{n}]]. ^b{n}\n")},
+    "one paragraph": lambda n: {"big.md": _lines(n, "A quokka `x` ran to [[t]] {n}.")},
+    "table rows": lambda n: {"big.md": "| a |\n| - |\n" + _lines(n, "| quokka {n} [[t]] |")},
+    "links": lambda n: {"big.md": _lines(n, "- {n} [[t]] [a](t.md) T\n- quokka {n}")},
+    "line length": lambda n: {"big.md": "A quokka [[t]], [a](t.md) `x` <b>it's</b> $5 #a. " * n},
+    "properties": lambda n: {"big.md": "---\n" + _lines(n, 'k{n}: "[[t]] quokka"') + "---\n"},
+    "html": lambda n: {"p.html": "<h2>Quokka</h2><p><a href='t.md'>it's</a></p>" * n},
+    "files of one name": lambda n: {
+        f"d{x}/index.md": f"# Index\nquokka {x} [[index]] [[t]] [[indx]]\n" for x in range(n // 2)
+    },
+    "broken links": lambda n: {"big.md": _lines(n, "- [[no quokka {n}]] [a](gone/{n}.md)")},
+    "backlinks": lambda n: {f"p{x}.md": f"quokka [[t]] [[p{x + 1}]]\n" for x in range(n // 2)},
+    "notes": lambda n: {".wikimap/semantics.jsonl": _log(n)},
+}
+GROWTH_COMMANDS = """\
+update
+search quokka
+search quokka --full
+context quokka
+outline big -n 0
+read big --budget 0
+grep quokka -n 0 -C 1
+query title:big
+map --print --folder .
+links t
+links big
+path big t
+related t
+suggest
+suggest --doc big
+fix-links
+lint
+doctor
+clusters
+insights
+graph
+sources
+note add --question quokka --insight so --sources big:1-999999
+notes
+questions
+link add big other
+mv t.md u.md --apply
+notes --prune"""
+TIMED = """
+import sys, time
+sys.path[0] = sys.argv.pop(1)
+import wikimap
+wikimap.worker_count = lambda: 1
+began = time.process_time()
+status = wikimap.main()
+print(time.process_time() - began, file=sys.stderr)
+"""
+GROWTH_LIMIT_SECONDS = 30
+STEEP = 20  # times as long, for ten times the size
+NOTICEABLE_SECONDS = 0.3
+
+
+def growth_times(root: Path, files: dict[str, str]) -> Iterator[float]:
+    """The processor time of each of GROWTH_COMMANDS, without Python's start."""
+    for name, text in {"big.md": "quokka\n", "t.md": TARGET, "other.md": "x", **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text, "utf-8")
+    start = [sys.executable, "-c", TIMED, str(Path(wikimap.__file__).parent), "--root", str(root)]
+    for line in GROWTH_COMMANDS.split("\n"):
+        try:
+            done = subprocess.run(
+                [*start, *line.split()], capture_output=True, timeout=GROWTH_LIMIT_SECONDS
+            )
+            yield float(done.stderr.split()[-1])
+        except subprocess.TimeoutExpired:
+            yield GROWTH_LIMIT_SECONDS
+
+
+def measure_growth(scratch: Path, size: int, axes: Sequence[str]) -> None:
+    """Name, for each axis, the slowest command and each that grows faster than its job."""
+    for axis in axes:
+        small, large = (
+            list(growth_times(scratch / f"{axis}-{n}", AXES[axis](n))) for n in (size, 10 * size)
+        )
+        rows = list(zip(large, small, GROWTH_COMMANDS.split("\n")))
+        steep = [row for row in rows if row[0] > max(STEEP * row[1], NOTICEABLE_SECONDS)]
+        for after, before, line in steep or [max(rows)]:
+            verdict = "STEEP" if steep else "slowest"
+            print(f"{axis:18} {verdict:8} {before:5.2f} s {after:6.2f} s  {line}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--root", type=Path, required=True, help="the vault")
+    parser.add_argument("--root", type=Path, help="the vault")
+    parser.add_argument("--growth", type=int, metavar="N", help="compare sizes N and 10 N")
+    parser.add_argument("--axis", action="append", choices=AXES, help="of --growth; default: all")
     parser.add_argument("--cold", action="store_true", help="also time a build from nothing")
     parser.add_argument("--queries", type=Path, help="lines of query<TAB>expected-path-substring")
     parser.add_argument("--scale", type=int, metavar="N", help="compare with N altered copies")
     args = parser.parse_args()
-    if not args.root.is_dir() or (args.queries and not args.queries.is_file()):
+    has_vault = args.growth or (args.root and args.root.is_dir())
+    if not has_vault or (args.queries and not args.queries.is_file()):
         parser.error("--root must be a folder, and --queries a file")
     cases = read_cases(args.queries) if args.queries else []
     py_compile.compile(wikimap.__file__)
     with tempfile.TemporaryDirectory() as scratch:
-        if args.scale:
+        if args.growth:
+            measure_growth(Path(scratch), args.growth, args.axis or list(AXES))
+        elif args.scale:
             measure_scale(args.root, Path(scratch), args.scale, cases)
         else:
             root = copy_vault(args.root, Path(scratch) / "vault") if args.cold else args.root

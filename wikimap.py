@@ -131,6 +131,14 @@ class WikimapError(Exception):
 
 USAGE = 2  # the exit status of a command line that makes no sense
 
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        name = error.filename2 or error.filename  # of a rename, the one that the user knows
+        return f"{error.strerror}: {name}" if name else error.strerror
+    return str(error) or type(error).__name__
+
+
 MIB = 1 << 20
 MAX_FILE_BYTES = 256 * MIB  # a larger file is indexed by name
 MAX_TEXT_BYTES = 32 * MIB  # the same, for text files and for the text taken out of any file
@@ -229,6 +237,7 @@ class Stamp(Record):
     size: int
     mtime: int
     ctime: int
+    inode: int  # files of one checkout can agree in all else, and change places with their folders
 
 
 class Problem(Record):
@@ -298,6 +307,11 @@ def text_hash(data: bytes) -> str:
 def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
     text = " ".join(text.split())
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def inline(text: str) -> str:
+    """Text that can neither start another line of a reply nor steer a terminal."""
+    return pattern(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]").sub("\ufffd", text)
 
 
 def plural(count: int, noun: str) -> str:
@@ -1201,14 +1215,31 @@ HEADING = r"\n {0,3}(?:(#{1,6})[ \t]([^\n]*)|(=+|--+)[ \t]*(?=\n|\Z))"
 INLINE_TAG = r"#(?<!\S#)([^\s\x00-,.:-@\[-^`{-~\u2010-\u2027\u3001-\u3011\uff01-\uff1f]+)"
 # `[[note#part|a label [with] brackets]]`
 WIKILINK = r"\[\[([^\[\]\n]{1,1000}(?:\[[^\[\]\n]*\][^\[\]\n]*){0,9})\]\]"
-LINK_TITLE = r"""(?:\s+(?:"[^"\n]*"|'[^'\n]*'|\([^()\n]*\)))?"""  # ` "a title"` after a URL
+LINK_GAP = r"[ \t]*(?:\n[ \t>]*)?"  # between the parts of a link, which may be wrapped in a quote
+
+
+def _wrapped_text(barred: str) -> str:
+    """A pattern for text in which some characters stand only escaped, and no line is blank."""
+    return rf"(?:[^{barred}\\\n]|\\[^\n]|\\?\n(?![ \t>]*\n)){{0,1000}}"
+
+
+def _bare_url(depth: int) -> str:
+    """A pattern for one piece of a URL: a character, an escape, or all within parentheses."""
+    return r"[^\0 \t\n()\\]|\\[^ \t\n]" + (rf"|\((?:{_bare_url(depth - 1)})*\)" if depth else "")
+
+
+LINK_TITLE = (  # ` "a title"` after a URL
+    rf"""(?:(?=\s){LINK_GAP}(?:"{_wrapped_text('"')}"|'{_wrapped_text("'")}'"""
+    rf"|\({_wrapped_text('()')}\)))?"
+)
+ANGLE_URL = r"<((?:[^<>\\\n]|\\.)*)>"
 INLINE_LINK = (  # `](<a b.md>)` or `](a(1).md "title")`; its label is found backwards from there
-    r"\]\((?!https?:)[ \t]*(?:\n[ \t]*)?(?:<([^<>\n]*)>|((?:[^\s()\\]|\\.|\([^\s()]*\)){1,1000}))"
-    rf"{LINK_TITLE}[ \t]*\)"
+    rf"\]\((?!https?:){LINK_GAP}(?:{ANGLE_URL}|(?![<>])((?:{_bare_url(4)}){{1,1000}}))"
+    rf"{LINK_TITLE}{LINK_GAP}\)"
 )
 LINK_DEFINITION = (  # a line `[name]: <a b.md>` or `[name]: a.md "title"`; not a footnote's `[^1]:`
-    r"\n[ >]{0,4}\[([^\[\]^\n][^\[\]\n]*)\]:[ \t]*(?:\n[ \t]*)?(?!https?:)(?:<([^<>\n]*)>|(\S+))"
-    rf"{LINK_TITLE}[ \t]*(?=\n|\Z)"
+    rf"\n[ \t>]*(?:{LIST_MARKER}[ \t>]*)*\[(?!\^|\s*\])({_wrapped_text('][')})\]:{LINK_GAP}"
+    rf"(?!https?:)(?:{ANGLE_URL}|([^\s<>]\S*)){LINK_TITLE}[ \t]*(?=\n|\Z)"
 )
 # What has an indented body that is not code: a list item, a footnote, or an MkDocs admonition.
 CONTAINER_START = rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )"
@@ -1240,7 +1271,7 @@ def _hidden(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where the fenced code blocks are. An unclosed one ends with its quote, or with the text."""
+    """Where the fenced code blocks are. An unclosed one ends with its quote, item or text."""
     if "```" not in text and "~~~" not in text:
         return
     padded, at = "\n" + text, 0
@@ -1253,6 +1284,8 @@ def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
         if ">" in prefix:
             closing += r"|(?=\n(?![ \t]*>))"
         closer = re.compile(closing).search(padded, opener.end())
+        if not closer and prefix:
+            closer = pattern(r"(?=\n\S)").search(padded, opener.end())
         at = closer.end() if closer else len(padded)
         yield opener.start(), at - 1
 
@@ -1291,13 +1324,28 @@ def hidden_matches(source: str, text: str) -> str:
 
 
 def _enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
-    start = text.find(opener)
+    """One that opens within a line is closed in its paragraph, or is only text."""
+    start, end = text.find(opener), -1
     while start >= 0:
-        end = text.find(closer, start + len(opener))
+        if end < start + len(opener):
+            end = text.find(closer, start + len(opener))
         if end < 0:
             return
-        yield start, end + len(closer)
-        start = text.find(opener, end + len(closer))
+        before = text[max(0, start - 40) : start].rpartition("\n")[2]
+        if before.strip(" \t>-*+") and text.find("\n\n", start, end) >= 0:
+            start = text.find(opener, start + 1)
+        else:
+            yield start, end + len(closer)
+            start = text.find(opener, end + len(closer))
+
+
+def _hidden_maths(maths: re.Match[str]) -> str:
+    """To CommonMark, `$5 [a](b.md) 6$` is a link between two dollar signs."""
+    return (
+        maths[0]
+        if pattern(r"\]\([^()\s]*\.[a-z]{2,4}[)#]").search(maths[0])
+        else HIDDEN * len(maths[0])
+    )
 
 
 class MarkdownScan:
@@ -1319,7 +1367,7 @@ class MarkdownScan:
         if "`" in body:
             body = hidden_matches(CODE_SPAN, body)
         if "$" in body:
-            body = hidden_matches(MATHS, body)
+            body = pattern(MATHS).sub(_hidden_maths, body)
         self._comments = list(_enclosed_spans(body, "<!--", "-->"))
         body = _hidden(body, self._comments)
         for opener, closer in ("<pre", "</pre>"), ("<code", "</code>"):
@@ -1394,22 +1442,34 @@ class MarkdownScan:
         return ""
 
     def _inline_links(self) -> Iterator[Link | None]:
+        inner = -1  # where the last link opened: no link may hold another, though an image may
         for match in pattern(INLINE_LINK).finditer(self.prose):
             opener = self._opening_bracket(match.start())
-            if opener >= 0:
-                kind = "img" if self.prose[opener - 1 : opener] == "!" else "md"
-                yield self._url(kind, match, 1, self.text[opener + 1 : match.start()], 0)
+            if opener < 0:
+                continue
+            is_image = self.prose[opener - 1 : opener] == "!" and not self._is_escaped(opener - 1)
+            if is_image or opener > inner:
+                label = self.text[opener + 1 : match.start()]
+                yield self._url("img" if is_image else "md", match, 1, label, 0)
+                inner = inner if is_image else opener
+
+    def _is_escaped(self, offset: int) -> bool:
+        before = self.prose[max(0, offset - 8) : offset]
+        return (len(before) - len(before.rstrip("\\"))) % 2 == 1
 
     def _opening_bracket(self, closer: int) -> int:
         """The offset of the `[` that a `]` closes, or -1."""
-        floor, at = max(0, closer - LOOK_AROUND), closer
-        for _ in range(8):  # a label may hold brackets of its own, as an image in a link does
-            at = self.prose.rfind("[", floor, at)
-            if at < 0 or "\n\n" in self.prose[at:closer]:
-                break
-            if self.prose.count("[", at, closer) > self.prose.count("]", at, closer):
-                return -1 if self.prose[at - 1 : at] == "\\" else at
-        return -1
+        floor, at, depth = max(0, closer - LOOK_AROUND), closer, 1
+        if self._is_escaped(closer):
+            return -1
+        while depth:  # a label may hold brackets of its own, as an image in a link does
+            opener = self.prose.rfind("[", floor, at)
+            if opener < 0 or "\n\n" in self.prose[opener:at]:
+                return -1
+            between = self.prose[opener:at].replace("\\\\", "")
+            depth += between.count("]") - between.count("\\]") - (not self._is_escaped(opener))
+            at = opener
+        return at
 
     def _alt_texts(self) -> dict[str, str]:
         """The labels of images such as `![alt][name]` and `![name]`, by the name."""
@@ -1437,14 +1497,15 @@ class MarkdownScan:
         """The link for a match that has a <url> in `group` or a bare one in the next."""
         syntax, group = ("url", group + 1) if match[group] is None else ("angle", group)
         start = match.start(group) + shift
-        if HIDDEN in match[group] or match[group].startswith("[["):
+        if HIDDEN in (match[group][:1], match[group][-1:]) or match[group].startswith("[["):
             return None
-        return url_link(kind, match[group], label, self._lines.line(start), start, syntax)
+        url = self.text[start : start + len(match[group])]  # `$a$` in it was taken for maths
+        return url_link(kind, url, label, self._lines.line(start), start, syntax)
 
     def _tags(self) -> Iterator[Link | None]:
         if "href" in self.prose or "src" in self.prose:
             for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
-                if "=" in tag[3]:
+                if "=" in tag[3] and not tag[1] and not self._is_escaped(tag.start()):
                     yield from html_links(tag, self._lines)
 
     def mentions(self) -> list[Link]:
@@ -3732,59 +3793,92 @@ def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
 HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
 
 
-def _headed(document: Document, positions: Iterable[int], name: str) -> list[int]:
-    """The sections that a name fits, as their heading is written or as it is shown."""
-    wanted, found = letters_of(name), []
-    for position in positions:
-        heading = document.sections[position].heading
-        if wanted in (letters_of(heading), letters_of(pattern(HEADING_MARKUP).sub("", heading))):
-            found.append(position)
-    return found
+BLOCK_ID = r"(?m)(?:^|(?<=[\s\]]))\^([^\s^]+)[ \t]*$"
 
 
-def _nested_heading(document: Document, names: Iterable[str]) -> int | None:
-    """The section that some headings lead to, each inside the one before."""
-    found, end = None, len(document.sections)
-    for name in names:
-        inside = range(0 if found is None else found + 1, end)
-        matches = _headed(document, inside, name)
-        repeated = pattern(r"(.*)-(\d{1,3})").fullmatch(name)  # GitHub numbers the repeats
-        if repeated and not matches:
-            matches = _headed(document, inside, repeated[1])[int(repeated[2]) :]
-        if not matches:
+class Anchors:
+    """Finds the places in one document that links can name, each in about constant time."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self._exact: dict[str, int] = {}
+        self._pages: dict[int, int] = {}
+        for position, section in enumerate(document.sections):
+            self._exact.setdefault(section.heading, position)
+            self._pages.setdefault(section.page, position)
+        for name, line in document.anchors:
+            self._exact.setdefault(name, document.section_at(document.text_line(line)))
+
+    @cached_property
+    def _by_letters(self) -> dict[str, list[int]]:
+        """The sections that a name fits, as their heading is written or as it is shown."""
+        found = defaultdict(list)
+        for position, section in enumerate(self.document.sections):
+            shown = pattern(HEADING_MARKUP).sub("", section.heading)
+            for letters in {letters_of(section.heading), letters_of(shown)}:
+                found[letters].append(position)
+        return found
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """For each section, the position of the first later one that is not within it."""
+        sections = self.document.sections
+        ends = [len(sections)] * len(sections)
+        opened: list[int] = []
+        for position, section in enumerate(sections):
+            while opened and not 0 < sections[opened[-1]].level < section.level:
+                ends[opened.pop()] = position
+            opened.append(position)
+        return ends
+
+    def _headed(self, name: str, start: int, end: int, skipped: int = 0) -> int | None:
+        positions = self._by_letters.get(letters_of(name), [])
+        at = bisect_left(positions, start) + skipped
+        return positions[at] if at < len(positions) and positions[at] < end else None
+
+    def _nested(self, names: Iterable[str]) -> int | None:
+        """The section that some headings lead to, each inside the one before."""
+        found, start, end = None, 0, len(self.document.sections)
+        for name in names:
+            found = self._headed(name, start, end)
+            repeated = pattern(r"(.*)-(\d{1,6})").fullmatch(name)  # GitHub numbers the repeats
+            if repeated and found is None:
+                found = self._headed(repeated[1], start, end, int(repeated[2]))
+            if found is None:
+                return None
+            start, end = found + 1, self.ends[found]
+        return found
+
+    def heading(self, anchor: str) -> int | None:
+        """The position of the section that `Head`, `Head#Sub`, `a-slug` or `page=3` names."""
+        numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
+        if numbered and int(numbered[1]) in self._pages:
+            return self._pages[int(numbered[1])]
+        if anchor in self._exact:
+            return self._exact[anchor]
+        return self._nested(filter(None, anchor.split("#")))
+
+    @cached_property
+    def blocks(self) -> dict[str, re.Match[str]]:
+        """The first mark of each `^block` id."""
+        marks = list(pattern(BLOCK_ID).finditer(self.document.text))
+        return {mark[1].lower(): mark for mark in reversed(marks)}
+
+    def block(self, name: str) -> tuple[int, int] | None:
+        """The first and last line of the paragraph, item or table that has a `^block` id."""
+        mark = self.blocks.get(name.lower())
+        if not mark:
             return None
-        found = matches[0]
-        end = document.section_at(document.section_lines(found, nested=True)[1]) + 1
-    return found
-
-
-def find_heading(document: Document, anchor: str) -> int | None:
-    """The position of the section that `Head`, `Head#Sub`, `a-slug` or `page=3` names."""
-    numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
-    for position, section in enumerate(document.sections):
-        if section.heading == anchor or (numbered and section.page == int(numbered[1])):
-            return position
-    for name, line in document.anchors:
-        if name == anchor:
-            return document.section_at(document.text_line(line))
-    return _nested_heading(document, filter(None, anchor.split("#")))
-
-
-def find_block(document: Document, block: str) -> tuple[int, int] | None:
-    """The first and last line of the paragraph, item or table that has a `^block` id."""
-    mark = re.search(rf"(?im)(?:^|(?<=[\s\]]))\^{re.escape(block)}[ \t]*$", document.text)
-    if not mark:
-        return None
-    lines = document.text[: mark.end()].split("\n")
-    first = last = len(lines) - 1
-    stands_alone = lines[last].strip() == mark[0].strip()  # then it names the whole block above
-    while stands_alone and first and not lines[first - 1].strip():
-        first -= 1
-    while first and lines[first - 1].strip() and not lines[first - 1].startswith("#"):
-        if not stands_alone and pattern(rf"\s*{LIST_MARKER}").match(lines[first]):
-            break
-        first -= 1
-    return first + 1, last + 1
+        lines = self.document.text[: mark.end()].split("\n")
+        first = last = len(lines) - 1
+        stands_alone = lines[last].strip() == mark[0].strip()  # then it names the whole block above
+        while stands_alone and first and not lines[first - 1].strip():
+            first -= 1
+        while first and lines[first - 1].strip() and not lines[first - 1].startswith("#"):
+            if not stands_alone and pattern(rf"\s*{LIST_MARKER}").match(lines[first]):
+                break
+            first -= 1
+        return first + 1, last + 1
 
 
 # ---- Units of meaning ----------------------------------------------------------------------------
@@ -4300,6 +4394,8 @@ LOG_FILE = ".wikimap/semantics.jsonl"
 CONFIG_FILE = ".wikimap/config.json"
 LOCK_FILE = ".wikimap/lock"
 ATTRIBUTES_FILE = ".wikimap/.gitattributes"
+JOURNAL_FILE = ".wikimap/journal.json"
+LOCAL_FOLDER = ".wikimap/local"  # for what must not leave this copy
 IGNORE_FILE = ".wikimapignore"
 DEFAULT_MAP = "MAP.md"
 FALLBACK_MAP = ".wikimap/MAP.md"
@@ -4308,7 +4404,11 @@ TEMPORARY_SUFFIX = ".wikimap-tmp"
 GIT_FILES = {
     ".wikimap/.gitignore": f"index.db*\nlock\njournal.json\nMAP.md\n*{TEMPORARY_SUFFIX}\n",
     ATTRIBUTES_FILE: "semantics.jsonl merge=union eol=lf\n",
+    f"{LOCAL_FOLDER}/.gitignore": "*\n",
 }
+TEMPORARY_NAME = rf"(?:\.(\d{{1,9}})-[0-9a-f]{{8}})?\{TEMPORARY_SUFFIX}"  # with its process's id
+# What programs keep beside a file: ours, macOS's attributes, and the locks of Office and Emacs.
+SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/]*)"
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
 
@@ -4353,35 +4453,21 @@ def _with_stars(stretches: Sequence[str], star: str) -> str:
     return source + star + rest[-1] if rest else source
 
 
-def _rule_lines(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Each pattern, and whether it ignores (rather than takes back) what it matches."""
-    for line in lines:
-        line = composed(line.strip())
-        if not line.strip("!") or line.startswith("#"):
-            continue
-        if line.startswith("!"):
-            yield line[1:], False
-        else:
-            yield line, True
-
-
 def vault_rules(lines: Iterable[str]) -> list[Rule]:
     """Rules as 1.x reads them (`*` crosses `/`), plus `!` and git's anchoring by a leading `/`."""
     rules = []
-    for line, ignores in _rule_lines(lines):
-        name = line.rstrip("/")
-        if line.startswith("/"):
-            rules.append(_git_rule(line, ignores, ""))
+    for line in (composed(line.strip()) for line in lines):
+        if not line.strip("!") or line.startswith("#"):
+            continue
+        ignores = not line.startswith("!")
+        name = (line if ignores else line[1:]).rstrip("/")
+        if line.lstrip("!").startswith("/"):
+            rules += git_rules([line], "")
         elif any(char in name for char in "/*?["):
             rules.append(_fnmatch_rule(name, ignores))
         else:
             rules.append(Rule(re.compile(rf"(?:^|/){re.escape(name)}\Z").search, ignores))
     return rules
-
-
-def git_rules(lines: Iterable[str], folder: str) -> list[Rule]:
-    """The rules of the .gitignore in a folder, which is empty or ends with a slash."""
-    return [_git_rule(line, ignores, folder) for line, ignores in _rule_lines(lines)]
 
 
 def _fnmatch_rule(glob: str, ignores: bool) -> Rule:
@@ -4399,34 +4485,80 @@ def _fnmatch_rule(glob: str, ignores: bool) -> Rule:
 
 
 # The parts of a .gitignore pattern: `**/`, a last `/**`, `*`, `[a-z]`, `\#`, or any character.
-GIT_TOKEN = r"(?<![^/])(?:\*\*/)+|(?<=/)\*\*\Z|\*+|\[[!^]?\]?[^\]]*\]|\\.|."
+GIT_TOKEN = (
+    r"(?s)(?<![^/])(?:\*\*+/)+|(?<![^/])\*\*+\Z|\*+"
+    r"|\[[!^]?(?:\[:\w+:\]|\\.|[^\\])(?:\[:\w+:\]|\\.|[^\]\\])*\]|\\.|."
+)
+GIT_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": r" \t",
+    "cntrl": r"\0-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r" \t\n\r",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
 
 
-def _git_rule(line: str, ignores: bool, folder: str) -> Rule:
-    glob = line.rstrip("/")
-    stretches = [re.escape(composed(folder))]
-    if "/" not in glob:  # a bare name matches at any depth
-        stretches[0] += ANY_FOLDERS
-    for token in pattern(GIT_TOKEN).findall(glob.lstrip("/")):
-        if token.startswith("**/"):
+def _bytewise(text: str) -> str:
+    """With a character for each byte, as git's `?` matches one byte."""
+    return text if text.isascii() else composed(text).encode("utf-8", "replace").decode("latin-1")
+
+
+def _git_class(token: str) -> str:
+    is_negated, members = token[1] in "!^", ""
+    inside = token[1 + is_negated : -1]
+    for name, low, high in pattern(r"(?s)\[:(\w+):\]|\\?(.)(?:-\\?(.))?").findall(inside):
+        if name and name not in GIT_CLASSES:
+            return "(?!)"
+        members += GIT_CLASSES[name] if name else f"\\x{ord(low):02x}-\\x{ord(max(low, high)):02x}"
+    return f"(?!/)[{'^' * is_negated}{members}]"
+
+
+def _git_source(glob: str) -> str:
+    stretches = ["" if "/" in glob else ANY_FOLDERS]  # a bare name matches at any depth
+    for token in pattern(GIT_TOKEN).findall(glob[1:] if glob.startswith("/") else glob):
+        if token.startswith("**") and token.endswith("/"):
             stretches[-1] += ANY_FOLDERS
-        elif token == "**" and stretches[-1].endswith("/"):
-            stretches[-1] += ".+"
+        elif (
+            token.startswith("**")
+            and stretches[-1][-1:] in ("", "/")
+            and glob.endswith("/" + token)
+        ):
+            stretches[-1] += "(?:.+)"
         elif token.startswith("*"):
             stretches.append("")
-        elif token.startswith("[") and len(token) > 2:
-            members = re.escape(token[1:-1].lstrip("!^")).replace("\\-", "-")
-            negation = "^" if token[1] in "!^" else ""
-            stretches[-1] += f"(?!/)[{negation}{members}]"
-        elif token == "?":
-            stretches[-1] += "[^/]"
+        elif token in ("[", "\\"):  # never closed, so git matches nothing
+            return "(?!)"
+        elif token.startswith("["):
+            stretches[-1] += _git_class(token)
         else:
-            stretches[-1] += re.escape(token[-1])
-    try:
-        matches = re.compile(_with_stars(stretches, "[^/]*"), re.DOTALL).fullmatch
-    except re.error:  # such as [z-a], which matches nothing in git either
-        return Rule(lambda path: False, ignores)
-    return Rule(matches, ignores, folders_only=line.endswith("/"))
+            stretches[-1] += "[^/]" if token == "?" else re.escape(token[-1])
+    return _with_stars(stretches, "[^/]*")
+
+
+def git_rules(lines: Iterable[str], folder: str, above: str = "", flags: int = 0) -> list[Rule]:
+    """Those of a .gitignore in a folder of the vault, or of one that the way `above` leads from.
+
+    Both are empty or end with a slash.
+    """
+
+    def rule(line: str) -> Rule:
+        glob = line[1:] if line.startswith("!") else line
+        is_folder = glob.endswith("/")
+        source = re.escape(_bytewise(folder)) + _git_source(
+            _bytewise(glob[:-1] if is_folder else glob)
+        )
+        matches = re.compile(source, re.DOTALL | re.ASCII | flags).fullmatch
+        return Rule(lambda path: matches(_bytewise(above + path)), glob == line, is_folder)
+
+    trimmed = (leading(r"(?s)(?: *(?:\\.?|[^\\ ]))*", line) for line in lines)  # but for `\ `
+    return [rule(line) for line in trimmed if line and not line.startswith("#")]
 
 
 def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
@@ -4440,16 +4572,129 @@ def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
 
 def never_indexed(folder: str) -> Collection[str]:
     """The names in a folder that no rule takes back: programs' own files, and ours."""
-    ours = [TEMPORARY_SUFFIX, IGNORE_FILE]
+    ours = [IGNORE_FILE]
     if folder.endswith(".agents/skills/"):  # where `install --project` puts our skills
         ours += SKILL_NAMES
     return ALWAYS_IGNORED.union(ours)
 
 
+def _text_of_file(location: str) -> str:
+    """Empty unless it is a regular file that can be read."""
+    with suppress(OSError):
+        if os.path.isfile(location):
+            with open(location, "rb") as file:
+                return unix_lines(file.read().decode("utf-8-sig", "replace"))
+    return ""
+
+
+def _tracked_paths(data: bytes) -> Iterator[bytes]:
+    """The names in git's index file, of version 2, 3 or 4."""
+    version, at, path = data[7], 12, b""
+    for _ in range(int.from_bytes(data[8:12], "big")):
+        start = at + (64 if data[at + 60] & 0x40 else 62)
+        if version == 4:  # each name first says how much of the one before to take off
+            dropped = data[start] & 0x7F
+            while data[start] & 0x80:
+                start += 1
+                dropped = (dropped + 1) << 7 | data[start] & 0x7F
+            end = data.index(0, start + 1)
+            path, at = path[: len(path) - dropped] + data[start + 1 : end], end + 1
+        else:
+            end = data.index(0, start)
+            path, at = data[start:end], at + (end - at + 8) // 8 * 8
+        yield path
+
+
+class Checkout:
+    """A git work tree. Its files are read, since running git would run what its settings name."""
+
+    def __init__(self, top: str, root: str) -> None:
+        self.top, self._root = top, root
+        self.store = os.path.join(top, ".git")
+        pointer = _text_of_file(self.store)  # a further work tree's, or a submodule's
+        if pointer.startswith("gitdir:"):
+            self.store = os.path.join(top, pointer[len("gitdir:") :].strip())
+        common = _text_of_file(os.path.join(self.store, "commondir")).strip()
+        self._common = os.path.join(self.store, common)
+
+    @staticmethod
+    def around(root: str) -> Checkout | None:
+        folder = root
+        while not os.path.lexists(os.path.join(folder, ".git")):
+            if os.path.dirname(folder) == folder:
+                return None
+            folder = os.path.dirname(folder)
+        return Checkout(folder, root)
+
+    @cached_property
+    def _tracked(self) -> list[str]:
+        with suppress(OSError, ValueError, IndexError):
+            location = os.path.join(self.store, "index")
+            if os.path.isfile(location):
+                with open(location, "rb") as file:
+                    paths = _tracked_paths(file.read())
+                    return sorted(composed(path.decode("utf-8", "replace")) + "/" for path in paths)
+        return []
+
+    def tracks(self, path: str) -> bool:
+        """Whether git has a vault path, or anything under it. It then never ignores that."""
+        wanted = os.path.relpath(os.path.join(self._root, path), self.top).replace(os.sep, "/")
+        wanted = composed(wanted) + "/"
+        at = bisect_left(self._tracked, wanted)
+        return at < len(self._tracked) and self._tracked[at].startswith(wanted)
+
+    def is_sparse(self) -> bool:
+        return self._setting("sparsecheckout") == "true"
+
+    @cached_property
+    def _user_folder(self) -> str:
+        return os.path.join(
+            os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git"
+        )
+
+    @cached_property
+    def _config(self) -> str:
+        files = os.path.join(self._user_folder, "config"), os.path.expanduser("~/.gitconfig")
+        own = os.path.join(self._common, "config"), os.path.join(self.store, "config.worktree")
+        return "\n".join(map(_text_of_file, (*files, *own)))
+
+    def _setting(self, name: str) -> str:
+        values = pattern(rf'(?im)^\s*{name}\s*=\s*"?([^"#;\n]*)').findall(self._config)
+        return values[-1].strip() if values else ""
+
+    @property
+    def flags(self) -> int:
+        return re.IGNORECASE if self._setting("ignorecase") == "true" else 0
+
+    def rules(self, folder: str) -> list[Rule]:
+        """Those from outside the vault's .gitignore files, for its root or for a tree within it."""
+        way = "" if folder else os.path.relpath(self._root, self.top).replace(os.sep, "/")
+        names = [name for name in way.split("/") if name not in ("", ".")]
+        excludes = os.path.expanduser(self._setting("excludesfile"))
+        sources = [
+            (os.path.join(self.top, excludes or os.path.join(self._user_folder, "ignore")), 0),
+            (os.path.join(self._common, "info", "exclude"), 0),
+            *((os.path.join(self.top, *names[:at], ".gitignore"), at) for at in range(len(names))),
+        ]
+        inward, outer = [], []
+        for location, depth in sources:
+            lines = _text_of_file(location).split("\n")
+            inward += git_rules(lines, folder, "/".join([*names[depth:], ""]), self.flags)
+            outer += git_rules(lines, "/".join([*names[:depth], ""]), flags=self.flags)
+        # A vault that git ignores whole, as in a home folder's repository, is no part of that.
+        is_ignored = any(verdict(outer, way, True) for way in accumulate(names, posixpath.join))
+        return [] if is_ignored else inward
+
+
 class FolderRules(Record):
     folder: str  # empty, or ending with a slash
     own: list[Rule]  # of .wikimapignore and --ignore
-    git: list[Rule]  # of each .gitignore from the root down to here
+    git: list[Rule]  # all of git's that reach down to here
+    checkout: Checkout | None = None  # the work tree that it is in
+    is_excluded: bool = False  # by git, and entered only for the files in it that git tracks
+
+    def git_excludes(self, name: str, is_folder: bool) -> bool:
+        return self.is_excluded or bool(verdict(self.git, self.folder + name, is_folder))
 
     def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
         """Which rule leaves out a name in this folder, if one does."""
@@ -4458,7 +4703,9 @@ class FolderRules(Record):
             return f"{IGNORE_FILE} or --ignore"
         if ours is None and has_manifest and is_folder and name in BUILD_FOLDERS:
             return "the rule for build folders"
-        return ".gitignore" if verdict(self.git, self.folder + name, is_folder) else ""
+        if not self.git_excludes(name, is_folder):
+            return ""
+        return "" if self.checkout and self.checkout.tracks(self.folder + name) else ".gitignore"
 
 
 # ---- The folder on disk --------------------------------------------------------------------------
@@ -4518,13 +4765,39 @@ def read_file(path: str) -> bytes | None:
         return None
 
 
+def write_target(location: str, base: str, name: str = "the project") -> str:
+    """Where a write would land, if that is inside a folder and in no repository's own files.
+
+    Every write to a path that someone else may have prepared is decided here.
+    """
+    real, base = os.path.realpath(location), os.path.realpath(base)
+    if real == base or not is_inside(real, base):
+        raise WikimapError(f"{location} leads outside {name}, to {real}; nothing is written there")
+    if ".git" in caseless(real[len(base) :]).split(os.sep):
+        raise WikimapError(f"{location} leads into git's own files; nothing is written there")
+    return real
+
+
+def refuse_symlink(location: str) -> None:
+    """A file of ours is replaced whole, so a link in its place could cost someone another file."""
+    if os.path.islink(location):
+        raise WikimapError(f"{location} is a symlink, and is not written through; delete it first")
+
+
+def _replace(temporary: str, path: str) -> None:
+    """Windows refuses while any program has the file open, as a virus scanner briefly does."""
+    for _ in range(10 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            return os.replace(temporary, path)
+        time.sleep(0.05)
+    return os.replace(temporary, path)
+
+
 def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool = True) -> None:
     """Write a file whole or not at all. It keeps its mode and owner unless a mode is given."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, TEMPORARY_SUFFIX)
-    with suppress(FileNotFoundError):
-        os.unlink(temporary)
+    temporary = os.path.join(folder, f".{os.getpid()}-{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
     try:
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError, PermissionError):
@@ -4538,11 +4811,26 @@ def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool 
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        _replace(temporary, path)
     except BaseException:
         with suppress(OSError):
+            os.chmod(temporary, 0o600)  # Windows deletes no file that is read-only
             os.unlink(temporary)
         raise
+
+
+def is_abandoned(location: str) -> bool:
+    """Whether a temporary file of ours has outlived the process that was writing it."""
+    name = pattern(TEMPORARY_NAME).fullmatch(os.path.basename(location))
+    if not name or os.lstat(location).st_mtime < time.time() - LOCK_WAIT_SECONDS:
+        return bool(name)
+    if sys.platform == "win32" or not name[1]:  # Windows deletes no file that is still open
+        return sys.platform == "win32"
+    try:
+        os.kill(int(name[1]), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def sync_folder(path: str) -> None:
@@ -4597,12 +4885,82 @@ def _take_lock(descriptor: int) -> None:
     fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, not inherited by our workers
 
 
+CONSENT_HINT = "if that is your own doing, allow it with `wikimap update --follow-symlinks`"
+PLACEHOLDERS = (".{}.icloud", "{}.cloud", "{}.cloudf", "{}.nextcloud", "{}.owncloud")
+IN_PLACE_NS = 5 * 10**9  # a file that was written here, and not unpacked, has its two times as near
+
+
+class Consent:
+    """What this user has allowed in this copy of a vault: to follow links that lead out of it.
+
+    Any file can be committed or packed, so a record that allows anything bears a seal.
+    """
+
+    def __init__(self, root: str) -> None:
+        self._root, self._state = root, os.path.join(root, STATE_FOLDER)
+        user = 0 if sys.platform == "win32" else os.getuid()
+        self._file = os.path.join(root, *LOCAL_FOLDER.split("/"), f"consent-{user}")
+        self._lock = os.path.join(root, *LOCK_FILE.split("/"))
+        self._granted: bool | None = None
+
+    def seal(self) -> str:
+        """Only this copy has it: git cannot set a file's time, and no archive can set an inode."""
+        try:
+            lock, root = os.lstat(self._lock), os.stat(self._root)
+        except OSError:
+            return ""
+        return f"{root.st_ino} {lock.st_ino} {lock.st_mtime_ns}"
+
+    @property
+    def is_state_elsewhere(self) -> bool:
+        return os.path.realpath(self._state) != self._state
+
+    def _line(self, follows: bool) -> str:
+        seal = self.seal() if follows or self.is_state_elsewhere else ""
+        return f"follow links: {'yes' if follows else 'no'} {seal}\n"
+
+    def recorded(self) -> bool | None:
+        """None if this copy has no record."""
+        text = _text_of_file(self._file) if self.seal() else ""
+        return next((follows for follows in (False, True) if text == self._line(follows)), None)
+
+    def record(self, follows: bool) -> None:
+        refuse_symlink(self._file)
+        location = write_target(self._file, self._state, STATE_FOLDER)
+        replace_file(location, self._line(follows).encode(), durable=False)
+
+    def grant(self, follows: bool) -> None:
+        """For this request, until it can be recorded."""
+        self._granted = follows
+
+    def given(self) -> bool | None:
+        """None if the user has never used this copy."""
+        answer = self.recorded() if self._granted is None else self._granted
+        return self._given_to_the_release() if answer is None else answer
+
+    def _given_to_the_release(self) -> bool | None:
+        """1.0.0 kept no record, but it made its lock here and then wrote the setting here."""
+        if os.path.lexists(os.path.dirname(self._file)) or not os.path.isfile(self._lock):
+            return None
+        checkout = Checkout.around(self._root)
+        if checkout and checkout.tracks(STATE_FOLDER if self.is_state_elsewhere else LOCK_FILE):
+            return None
+        location = os.path.join(self._root, *CONFIG_FILE.split("/"))
+        with suppress(OSError, ValueError, AttributeError):
+            lock, config = os.lstat(self._lock), os.lstat(location)
+            is_here = all(abs(x.st_ctime_ns - x.st_mtime_ns) < IN_PLACE_NS for x in (lock, config))
+            if is_here and config.st_mtime_ns >= lock.st_mtime_ns:
+                return json.loads(_text_of_file(location)).get("follow_symlinks") is True
+        return False
+
+
 class Vault:
     """A folder of documents. Paths are relative to it and use `/`."""
 
     def __init__(self, root: str, notify: Callable[[str], None]) -> None:
         self.root = root
         self.notify = notify  # tells the user something, beside the answer
+        self.consent = Consent(root)
         self._lock = _LOCKS.setdefault(root, VaultLock())
 
     def on_disk(self, path: str) -> str:
@@ -4612,11 +4970,16 @@ class Vault:
         return os.path.lexists(self.on_disk(path))
 
     def read(self, path: str) -> bytes | None:
-        return read_file(self.on_disk(path))
+        """None unless we may read it, and it is a regular file: reading a pipe would never end."""
+        location = self.on_disk(path)
+        if not os.path.isfile(location):
+            return None
+        if not self.may_read(path):
+            self.notify(f"{path} leads out of the vault, so it is not read; {CONSENT_HINT}")
+            return None
+        return read_file(location)
 
     def read_lines(self, path: str) -> list[str]:
-        if not os.path.isfile(self.on_disk(path)):  # reading a pipe would never end
-            return []
         return decode(self.read(path) or b"").split("\n")
 
     def stamp(self, path: str) -> Stamp | None:
@@ -4624,7 +4987,7 @@ class Vault:
             status = os.stat(self.on_disk(path))
         except OSError:
             return None
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def relative(self, location: str) -> str | None:
         """The vault path of an absolute one, if that is inside the vault."""
@@ -4635,14 +4998,47 @@ class Vault:
                 return path.replace(os.sep, "/")
         return None
 
+    def spelling(self, path: str) -> str:
+        """A path with each name that is there already, in any case or form, as it is on disk."""
+        found: list[str] = []
+        for name in path.split("/"):
+            names = []
+            with suppress(OSError, ValueError):
+                names = os.listdir(self.on_disk("/".join(found)))
+            twins = [other for other in names if caseless(other) == caseless(name)]
+            twins.sort(key=lambda other: (other != name, composed(other) != composed(name), other))
+            found.append(twins[0] if twins else name)
+        return "/".join(found)
+
+    # What may be read and written
+
+    def _base_of(self, path: str) -> str:
+        """The folder that a path must stay in. With consent, ours may be kept elsewhere."""
+        if not path.startswith(STATE_FOLDER + "/"):
+            return self.root
+        if self.consent.is_state_elsewhere and self.consent.given() is None:
+            raise WikimapError(f"{STATE_FOLDER} is a link to another folder; {CONSENT_HINT}")
+        return os.path.realpath(self.on_disk(STATE_FOLDER))
+
+    def may_read(self, path: str) -> bool:
+        """Without consent, no link leads out of the vault, or to a program's own files in it."""
+        base, location = self._base_of(path), self.on_disk(path)
+        real = os.path.realpath(location)
+        if path.startswith(STATE_FOLDER + "/"):
+            is_plain = is_inside(real, base)
+        else:
+            is_hidden = any(name.startswith(".") for name in real[len(base) :].split(os.sep))
+            is_same = caseless(real) == caseless(os.path.normpath(location))
+            is_plain = is_inside(real, base) and (is_same or not is_hidden)
+        return is_plain or bool(self.consent.given())
+
     def writable(self, path: str) -> str:
         """Where a path is on disk, once it is certain that writing there stays in the vault."""
-        base = self.root
-        if path.startswith(STATE_FOLDER + "/"):  # a user may keep that folder elsewhere
-            base = os.path.realpath(self.on_disk(STATE_FOLDER))
-        real = os.path.realpath(self.on_disk(path))
-        if real == base or not is_inside(real, base):
-            raise WikimapError(f"{path} is outside the vault; wikimap writes only inside it")
+        real = write_target(self.on_disk(path), self._base_of(path), "the vault")
+        if path.startswith(STATE_FOLDER + "/"):
+            refuse_symlink(self.on_disk(path))
+        elif is_inside(caseless(real), caseless(os.path.realpath(self.on_disk(STATE_FOLDER)))):
+            raise WikimapError(f"{path} leads into {STATE_FOLDER}; choose another path")
         return real
 
     def write(self, path: str, data: bytes, durable: bool = True) -> None:
@@ -4651,7 +5047,10 @@ class Vault:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Keep every other writer out. This also marks the folder as a vault."""
+        given = self.consent.given()  # first, since a new lock file would look like the release's
         with self._lock.holding(self.writable(LOCK_FILE)):
+            if self.consent.recorded() is None:
+                self.consent.record(bool(given))
             for path, text in GIT_FILES.items():
                 if not self.exists(path):
                     self.write(path, text.encode(), durable=False)
@@ -4687,10 +5086,38 @@ class Vault:
                 self.write(CONFIG_FILE, json.dumps(config, indent=2).encode() + b"\n")
             self.settings = settings
 
+    def remove_abandoned(self, paths: Iterable[str]) -> None:
+        """Some temporary files, and those in our own folder, if a killed process left them."""
+        names = os.listdir(self.on_disk(STATE_FOLDER))
+        for path in [*paths, *(f"{STATE_FOLDER}/{name}" for name in names)]:
+            with suppress(OSError, WikimapError):
+                if is_abandoned(self.on_disk(path)):
+                    refuse_symlink(self.on_disk(path))
+                    os.unlink(self.writable(path))
+
+    def is_gone(self, path: str) -> bool:
+        """Whether a file has certainly been deleted, and is not merely out of reach just now."""
+        folder = ""
+        for name in path.split("/"):
+            try:
+                names = set(map(caseless, os.listdir(self.on_disk(folder))))
+            except NotADirectoryError:
+                return True
+            except (OSError, ValueError):
+                return False
+            if caseless(name) not in names:
+                has_stand_in = any(form.format(caseless(name)) in names for form in PLACEHOLDERS)
+                checkout = Checkout.around(self.root)
+                # An empty folder may be a drive that is not mounted, or a submodule not fetched.
+                return bool(names) and not has_stand_in and not (checkout and checkout.is_sparse())
+            folder = posixpath.join(folder, name)
+        return False
+
     def is_generated_map(self, path: str) -> bool:
         """Whether a file is a map that we or 1.x wrote, and so may be replaced."""
-        if os.path.isfile(self.on_disk(path)) and not os.path.islink(self.on_disk(path)):
-            with suppress(OSError), open(self.on_disk(path), "rb") as file:
+        location = self.on_disk(path)
+        if os.path.isfile(location) and not os.path.islink(location) and self.may_read(path):
+            with suppress(OSError), open(location, "rb") as file:
                 head = file.read(300).decode("utf-8-sig", "replace")
                 return head.startswith(MAP_TITLE) and MAP_NOTICE in head
         return False
@@ -4706,10 +5133,26 @@ class IgnoreRules:
 
     def entering(self, above: FolderRules | None, folder: str, place: str) -> FolderRules:
         """The rules in a folder, whose own files are now in `place`. Both end with a slash."""
-        git = above.git if above else []
-        if self._vault.settings.gitignore:
-            git = git + git_rules(self._vault.read_lines(place + ".gitignore"), folder)
-        return FolderRules(folder, self._own, git)
+        vault, rules = self._vault, FolderRules(folder, self._own, [])
+        if not vault.settings.gitignore:
+            return rules
+        if above:
+            is_excluded = above.git_excludes(folder[len(above.folder) : -1], True)
+            rules = above._replace(folder=folder, is_excluded=is_excluded)
+        if not above or vault.exists(place + ".git"):  # no rule reaches into another repository
+            checkout = (
+                Checkout(vault.on_disk(place), vault.root) if above else Checkout.around(vault.root)
+            )
+            rules = FolderRules(
+                folder, self._own, checkout.rules(folder) if checkout else [], checkout
+            )
+        if os.path.islink(vault.on_disk(place + ".gitignore")):  # git does not follow one
+            return rules
+        lines, flags = (
+            vault.read_lines(place + ".gitignore"),
+            rules.checkout.flags if rules.checkout else 0,
+        )
+        return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
     def _has_manifest(self, folder: str) -> bool:
         return any(self._vault.exists(folder + name) for name in MANIFESTS)
@@ -4724,7 +5167,7 @@ class IgnoreRules:
             if (folder, place) not in self._known:
                 self._known[folder, place] = self.entering(rules, folder, place)
             rules = self._known[folder, place]
-            if name in never_indexed(folder):
+            if name in never_indexed(folder) or pattern(SIDE_FILE).fullmatch(name):
                 return "the rule for programs' own files"
             has_manifest = name in BUILD_FOLDERS and self._has_manifest(place)
             reason = rules.why(name, is_folder or folder + name != path, has_manifest)
@@ -4738,10 +5181,11 @@ class Walk:
     """One pass over the vault: its files with their stamps, and what was passed over."""
 
     def __init__(self, vault: Vault, patterns: Sequence[str] = ()) -> None:
-        self.files: dict[str, tuple[int, int, int]] = {}  # plain Stamps: this loop must be fast
+        self.files: dict[str, tuple[int, ...]] = {}  # plain Stamps: this loop must be fast
         self.ignored: list[str] = []  # by the user's rules
         self.skipped: Counter[str] = Counter()  # by reason
         self.unreadable: list[Problem] = []
+        self.side_files: list[str] = []
         self._vault = vault
         self._rules = IgnoreRules(vault, patterns)
         self._entered = {vault.root}
@@ -4751,12 +5195,15 @@ class Walk:
 
     def digest(self) -> str:
         """If this is as it was, so is every name and stamp."""
-        names = zlib.crc32("\0".join([*self.files, "", *self.ignored]).encode())
-        return f"{names} {hash(tuple(self.files.values()))} {self._vault.settings.encoding}"
+        names = [*self.files, "", *self.ignored, "", *(path for path, _ in self.unreadable)]
+        checksum = zlib.crc32("\0".join(names).encode())
+        return f"{checksum} {hash(tuple(self.files.values()))} {self._vault.settings.encoding}"
 
     def _visit(self, folder: str, above: FolderRules | None) -> None:
         try:
             entries = {entry.name: entry for entry in os.scandir(self._vault.on_disk(folder))}
+            # A listing on Windows has no inodes, and asking for each would be slow.
+            home = os.stat(self._vault.on_disk(folder)).st_ino if sys.platform == "win32" else 0
         except OSError as error:
             if not folder:
                 raise
@@ -4766,15 +5213,20 @@ class Walk:
         self._drop_ours(folder, entries)
         self._drop_misnamed(folder, entries)
         self._drop_ignored(rules, entries)
-        files, follow = self.files, self._vault.settings.follow_symlinks
+        files = self.files
         # Of two symlinks to one folder, the same must win in every walk.
-        names = sorted(entries) if follow else list(entries)
-        for name in names:
+        for name in sorted(entries) if self._vault.settings.follow_symlinks else list(entries):
             entry = entries.pop(name)  # with its stat result, so that the memory is used again
             try:
-                if (follow or not entry.is_symlink()) and entry.is_file():
+                if entry.is_file(follow_symlinks=False) or self._is_linked_file(entry, folder):
                     status = entry.stat()
-                    files[folder + name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                    inode = status.st_ino or home
+                    files[folder + name] = (
+                        status.st_size,
+                        status.st_mtime_ns,
+                        status.st_ctime_ns,
+                        inode,
+                    )
                 else:
                     self._enter_or_skip(entry, rules)
             except OSError as error:
@@ -4783,18 +5235,28 @@ class Walk:
     def _cannot_read(self, path: str, error: OSError) -> None:
         self.unreadable.append(Problem(path, error.strerror or "unreadable"))
 
+    def _may_follow(self, entry: os.DirEntry[str], folder: str) -> bool:
+        if not self._vault.settings.follow_symlinks:
+            return False
+        if self._vault.may_read(folder + entry.name):
+            return True
+        self._vault.notify(f"links that lead out of the vault are not followed; {CONSENT_HINT}")
+        return False
+
+    def _is_linked_file(self, entry: os.DirEntry[str], folder: str) -> bool:
+        return entry.is_symlink() and self._may_follow(entry, folder) and entry.is_file()
+
     def _enter_or_skip(self, entry: os.DirEntry[str], rules: FolderRules) -> None:
-        follow = self._vault.settings.follow_symlinks
-        if entry.is_dir(follow_symlinks=follow) and self._is_first_visit(entry):
+        is_link = entry.is_symlink()
+        is_allowed = not is_link or self._may_follow(entry, rules.folder)
+        if is_allowed and entry.is_dir() and (not is_link or self._is_first_visit(entry)):
             self._pending.append((rules.folder + entry.name + "/", rules))
         else:
-            self.skipped["symlink" if entry.is_symlink() else "special file"] += 1
+            self.skipped["symlink" if is_link else "special file"] += 1
 
-    def _is_first_visit(self, folder: os.DirEntry[str]) -> bool:
-        """False for a symlink to a folder that is reached another way, which could loop."""
-        if not folder.is_symlink():
-            return True
-        real = os.path.realpath(folder.path)
+    def _is_first_visit(self, link: os.DirEntry[str]) -> bool:
+        """False for a link to a folder that is reached another way, which could loop."""
+        real = os.path.realpath(link.path)
         if any(is_inside(real, other) or is_inside(other, real) for other in self._entered):
             return False
         self._entered.add(real)
@@ -4803,6 +5265,12 @@ class Walk:
     def _drop_ours(self, folder: str, entries: dict[str, os.DirEntry[str]]) -> None:
         for name in never_indexed(folder):
             entries.pop(name, None)
+        names = "/" + "/".join(entries) + "/"
+        if "/." in names or "/~" in names:
+            for name in pattern(f"/({SIDE_FILE})(?=/)").findall(names):
+                if not entries[name[0]].is_dir():
+                    self.side_files.append(folder + name[0])
+                    del entries[name[0]]
         for path in folder + DEFAULT_MAP, self._vault.settings.map_path:
             name = path[len(folder) :]
             if path.startswith(folder) and name in entries and self._vault.is_generated_map(path):
@@ -5012,7 +5480,7 @@ READER_VERSION = 3  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
-CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT) WITHOUT ROWID;
+CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT, inode INT) WITHOUT ROWID;
 CREATE TABLE file (
     id INTEGER PRIMARY KEY, path TEXT UNIQUE, kind TEXT, title TEXT, words INT, problem TEXT,
     sha TEXT, raw TEXT, content TEXT, tags TEXT
@@ -5056,7 +5524,6 @@ CREATE VIRTUAL TABLE note_posting USING fts5 (
     words, columnsize=0, tokenize="porter ascii tokenchars '+#'"
 );
 """
-INDEX_VERSION = zlib.crc32(SCHEMA.encode(), READER_VERSION) >> 1
 # A file has a row of postings for each field: row = id * FIELDS + field.
 BODY, NAMES, HEADINGS, UNSAID, LABELS = range(5)
 FIELDS = 5
@@ -5350,6 +5817,18 @@ def worker_count() -> int:
     return min(cores or 1, 8)
 
 
+@contextmanager
+def _without_main_script() -> Iterator[None]:
+    """A worker that is spawned runs the main script again, which may not expect that."""
+    script = sys.modules["__main__"]
+    if __name__ != "__main__":
+        sys.modules["__main__"] = type(script)("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
 def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
     """Prepared batches, in order: from all cores if that pays and works, else from this one."""
     batches, workers = deque(_batches(jobs)), worker_count()
@@ -5360,8 +5839,9 @@ def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
         with no_workers, ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
             running: deque[Any] = deque()
             while batches:  # only a few at a time, so that memory stays bounded
-                for batch in islice(batches, len(running), 2 * workers + 1):
-                    running.append(pool.submit(prepare_batch, root, batch))
+                with _without_main_script():
+                    for batch in islice(batches, len(running), 2 * workers + 1):
+                        running.append(pool.submit(prepare_batch, root, batch))
                 yield running.popleft().result()
                 batches.popleft()
     for batch in batches:
@@ -5440,13 +5920,15 @@ class Database:
             rows += self.run(query.replace("()", f"({','.join('?' * len(some))})"), *some)
         return rows
 
-    def foreign_rows(self, query: str) -> list[Json]:
-        """Rows by their columns' names; none if the table is not there, or cannot be read."""
-        try:
-            cursor = self._db.execute(query)
-            return [dict(zip((column[0] for column in cursor.description), row)) for row in cursor]
-        except sqlite3.DatabaseError:
-            return []
+    def foreign_rows(self, table: str) -> list[Json] | None:
+        """Rows by their columns' names; None if there is no such plain table that can be read."""
+        is_plain = "SELECT 1 FROM sqlite_master WHERE name = ? AND type = 'table' AND rootpage > 0"
+        with suppress(sqlite3.DatabaseError):  # a view could be made never to end
+            if self._db.execute(is_plain, (table,)).fetchall():
+                cursor = self._db.execute(f"SELECT * FROM {table}")
+                names = [column[0] for column in cursor.description]
+                return [dict(zip(names, row)) for row in cursor]
+        return None
 
     def roll_back(self) -> None:
         with _our_errors():
@@ -5456,8 +5938,8 @@ class Database:
         with _our_errors():
             self._db.backup(other._db)
 
-    def create_schema(self) -> None:
-        marks = f"PRAGMA application_id = {INDEX_ID}; PRAGMA user_version = {INDEX_VERSION};"
+    def create_schema(self, version: int = 0) -> None:
+        marks = f"PRAGMA application_id = {INDEX_ID}; PRAGMA user_version = {version};"
         with _our_errors():
             self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} {marks} COMMIT;")
 
@@ -5465,15 +5947,29 @@ class Database:
 # ---- Opening -------------------------------------------------------------------------------------
 
 
+INDEX_FILES = [INDEX_FILE + suffix for suffix in ("", "-journal", "-wal", "-shm")]
+
+
+def _index_version(vault: Vault) -> int:
+    """It is this copy's alone: an index that came with the vault could say anything of a file."""
+    return zlib.crc32(f"{SCHEMA} {os.stat(vault.root).st_ino}".encode(), READER_VERSION) >> 1
+
+
+def _has_index(vault: Vault) -> bool:
+    is_linked = any(os.path.islink(vault.on_disk(path)) for path in INDEX_FILES)
+    return (
+        not is_linked and vault.may_read(INDEX_FILE) and os.path.isfile(vault.on_disk(INDEX_FILE))
+    )
+
+
 def _open_existing(vault: Vault, mode: str) -> Database | None:
     """The index, if there is one and it is ours."""
-    location = vault.on_disk(INDEX_FILE)
-    if not os.path.isfile(location) or os.path.islink(location):
+    if not _has_index(vault):
         return None
-    db = Database(location, mode)
+    db = Database(vault.on_disk(INDEX_FILE), mode)
     with suppress(IndexDamaged, IndexUnavailable):
         marks = db.value("PRAGMA application_id"), db.value("PRAGMA user_version")
-        if marks == (INDEX_ID, INDEX_VERSION):
+        if marks == (INDEX_ID, _index_version(vault)):
             return db
     db.close()
     return None
@@ -5481,20 +5977,19 @@ def _open_existing(vault: Vault, mode: str) -> Database | None:
 
 def _salvage(vault: Vault) -> Salvage:
     with closing(Database(vault.on_disk(INDEX_FILE), "ro")) as db:
-        setting = db.foreign_rows("SELECT value FROM meta WHERE key = 'map_path'")
-        map_path = str(setting[0]["value"]) if setting else None
+        settings = {row.get("key"): str(row.get("value")) for row in db.foreign_rows("meta") or ()}
         # Later versions keep only a copy of the log there, and a deleted log must stay deleted.
-        if db.foreign_rows("SELECT 1 FROM sqlite_master WHERE name = 'embeds'"):
-            return Salvage(map_path, [], [])
-        notes = db.foreign_rows("SELECT * FROM notes ORDER BY id")
-        return Salvage(map_path, notes, db.foreign_rows("SELECT * FROM edges ORDER BY id"))
+        if db.foreign_rows("embeds") is not None:
+            return Salvage(settings.get("map_path"), [], [])
+        notes, edges = db.foreign_rows("notes"), db.foreign_rows("edges")
+        return Salvage(settings.get("map_path"), notes or [], edges or [])
 
 
 def discard_index(vault: Vault) -> None:
     with vault.lock():
-        for suffix in "", "-journal", "-wal", "-shm":
+        for path in INDEX_FILES:
             with suppress(FileNotFoundError):
-                os.unlink(vault.on_disk(INDEX_FILE + suffix))
+                os.unlink(vault.on_disk(path))
 
 
 def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> Database:
@@ -5506,10 +6001,11 @@ def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> D
         db = _open_existing(vault, "rw")  # another process may have made it meanwhile
         if db:
             return db
-        if os.path.isfile(vault.on_disk(INDEX_FILE)):
+        if _has_index(vault):
             rescue(vault, _salvage(vault))
         discard_index(vault)
-        return _prepared(Database(vault.on_disk(INDEX_FILE)), Database.create_schema)
+        db = Database(vault.writable(INDEX_FILE))
+        return _prepared(db, lambda db: db.create_schema(_index_version(vault)))
 
 
 def copied_database(vault: Vault, empty: bool) -> Database:
@@ -5545,6 +6041,7 @@ class Index:
         self.vault = vault
         self.is_copy = is_copy
         self.is_checked = False  # against the files, since it was opened
+        self.side_files: Sequence[str] = ()  # that the check met
         self._db = db
         self._cache = cache  # by content key, so it cannot go stale
         self._stemmer: Database | None = None
@@ -5653,16 +6150,20 @@ class Index:
         ]
 
     def refresh(
-        self, patterns: Sequence[str] | None = None, progress: Progress | None = None
+        self,
+        patterns: Sequence[str] | None = None,
+        progress: Progress | None = None,
+        misread: Iterable[str] = (),
     ) -> Changes:
         """Bring the index in line with the files.
 
-        `patterns` are ignored besides the vault's own; they hold until others are given.
+        `patterns` are ignored besides the vault's own; they hold until others are given. The
+        `misread` files are known to have changed, whatever their stamps say.
         """
         began = time.time_ns()
         patterns = self._patterns() if patterns is None else list(patterns)
         walk, unproven = Walk(self.vault, patterns), self._unproven()
-        hidden, digest = self._hidden_changes(unproven), walk.digest()
+        hidden, digest = [*self._hidden_changes(unproven), *misread], walk.digest()
         changes = Changes(0, 0, walk)
         if hidden or digest != self._state("listing") or patterns != self._patterns():
             with self.writing():
@@ -5677,11 +6178,12 @@ class Index:
                 self._set_state("encoding", self.vault.settings.encoding)
                 self._set_state("patterns", json.dumps(patterns))
                 self._set_state("ignored", json.dumps(sorted(walk.ignored)))
+                self._set_state("unreadable", json.dumps(sorted(walk.unreadable)))
                 self._set_state("listing", digest)
                 self.set_map_version(None)
         if unproven or changes.changed:
             self._mark_checked(began)
-        self.is_checked = True
+        self.is_checked, self.side_files = True, walk.side_files
         return changes
 
     def check_in_background(self) -> Callable[[], bool] | None:
@@ -5743,8 +6245,8 @@ class Index:
         return list(starmap(File, self._db.run(query, start, start + LAST_CHARACTER)))
 
     def problems(self) -> list[Problem]:
-        rows = self._db.run("SELECT path, problem FROM file WHERE problem != '' ORDER BY path")
-        return list(starmap(Problem, rows))
+        rows = self._db.run("SELECT path, problem FROM file WHERE problem != ''")
+        return sorted(starmap(Problem, rows + json.loads(self._state("unreadable") or "[]")))
 
     def guesses(self) -> list[Guess]:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
@@ -5755,7 +6257,7 @@ class Index:
         return dict(self._db.run("SELECT id, status FROM detail WHERE status != ''"))
 
     def stamp(self, path: str) -> Stamp | None:
-        rows = self._db.run("SELECT size, mtime, ctime FROM seen WHERE path = ?", path)
+        rows = self._db.run("SELECT size, mtime, ctime, inode FROM seen WHERE path = ?", path)
         return Stamp(*rows[0]) if rows else None
 
     def mtimes(self) -> dict[str, int]:
@@ -6198,6 +6700,17 @@ class LinkWriter:
                 yield source, *link, dest, found.how
 
 
+def _storable(stamps: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """SQLite's integers end in the years 1677 and 2262, and some systems' inodes go beyond them."""
+    most = 2**63 - 1
+    if max(map(abs, chain.from_iterable(stamps.values())), default=0) <= most:
+        return stamps
+    return {
+        path: (*(max(-most, min(most, number)) for number in stamp[:3]), stamp[3] % most)
+        for path, stamp in stamps.items()
+    }
+
+
 class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
@@ -6211,7 +6724,7 @@ class Refresh:
 
     def run(self, walk: Walk, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """`hidden` are the files to read although their stamps are as they were."""
-        found = walk.files
+        found = _storable(walk.files)
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path in found if self.seen.get(path) != found[path]}
         suspects = sorted(restamped | (found.keys() & hidden))
@@ -6228,7 +6741,7 @@ class Refresh:
             if progress:
                 progress(done, len(jobs))
         stamps = ((path, *found[path]) for path in suspects)
-        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?)", stamps)
+        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
         self._finish()
         return Changes(changed, sum(bool(file.kind) for file in gone), walk)
 
@@ -7105,6 +7618,8 @@ SOUGHT_WORDS, MOST_TRIED = 4, 50  # a lost section is looked for by so many word
 DIFF_CONTEXT_CHARS = 100  # of a line that has not changed
 CONTRADICTS = "contradicts"
 CHANGED, GONE = Breach("file", "the file changed"), Breach("file", "the file is gone")
+OUT_OF_REACH = Breach("file", "the file is out of reach, so it cannot be checked")
+LFS_POINTER = b"version https://git-lfs."
 
 
 class Located(Record):
@@ -7279,7 +7794,9 @@ class Memory:
         self.index, self.vault = index, index.vault
         self._located: dict[Pin, Located] = {}
         self._guarded: dict[str, GuardedDocument] = {}  # by content key
-        self._on_disk: dict[str, Pin | None] = {}
+        self._read: set[str] = set()  # the files that have been compared with the index
+        self.misread: set[str] = set()  # those of them that differ
+        self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
         self._new_keys: set[str] = set()
         self.sync()
 
@@ -7322,11 +7839,17 @@ class Memory:
         files = self.index.files_at({pin.path for pin in unknown})
         for pin in unknown:
             file = files.get(pin.path) or self._renamed(pin) or self._only_passing(pin)
-            self._located[pin] = self._checked(pin, file) if file else Located(pin.path, [GONE])
+            self._located[pin] = self._checked(pin, file) if file else self._missing(pin)
         return [self._located[pin] for pin in pins]
 
     def path_now(self, pin: Pin) -> str:
         return self.locate([pin])[0].path
+
+    def _missing(self, pin: Pin) -> Located:
+        """A file that has twins by now has merely been renamed, we cannot tell to which."""
+        is_plain = {"", ".", ".."}.isdisjoint(pin.path.split("/"))
+        is_gone = not is_plain or self._is_gone(pin.path)
+        return Located(pin.path, [GONE if is_gone and not self._twins(pin) else OUT_OF_REACH])
 
     def _checked(self, pin: Pin, file: File) -> Located:
         if not self._is_as_indexed(file):
@@ -7341,7 +7864,7 @@ class Memory:
                 return Located(file.path, (), tuple(lines))
         if self._is_same(pin, file):
             return Located(file.path, (), pin.guard.lines if pin.guard else ())
-        return Located(file.path, breaches)
+        return Located(file.path, [OUT_OF_REACH] if self._is_stand_in(file) else breaches)
 
     @cached_property
     def _relinked(self) -> dict[str, set[str]]:
@@ -7365,11 +7888,21 @@ class Memory:
             return pin_holds(pin, file.pin())
         return not file.raw and file.sha[:SHORT_HASH] in self.equivalents(pin.sha)
 
-    def _renamed(self, pin: Pin) -> File | None:
-        """A file that was renamed outside the tool, if exactly one has the pinned content."""
+    def _is_stand_in(self, file: File) -> bool:
+        """It cannot be read, or holds what a cloud drive or Git LFS leaves until it is fetched."""
+        stamp = self.index.stamp(file.path)
+        if not (file.sha and stamp and stamp.size):
+            return True
+        return stamp.size < 200 and (self.vault.read(file.path) or b"").startswith(LFS_POINTER)
+
+    def _twins(self, pin: Pin) -> list[File]:
         hashes = [start for start in self.equivalents(pin.sha) if len(start) == SHORT_HASH]
         files = chain.from_iterable(map(self.index.files_hashed, hashes))
-        twins = [file for file in files if self._is_same(pin, file)]
+        return [file for file in files if self._is_same(pin, file)]
+
+    def _renamed(self, pin: Pin) -> File | None:
+        """A file that was renamed outside the tool, if exactly one has the pinned content."""
+        twins = self._twins(pin)
         return twins[0] if len(twins) == 1 else None
 
     def _only_passing(self, pin: Pin) -> File | None:
@@ -7386,28 +7919,22 @@ class Memory:
         passing = [file for file in files if self._checked(pin, file).holds]
         return passing[0] if len(passing) == 1 else None
 
+    def _is_misread(self, path: str) -> bool:
+        if path not in self._read:
+            self._read.add(path)
+            file = self.index.file(path)
+            stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
+            if not (
+                file and stamp and read_content(self.vault.root, path, stamp.size).pin == file.pin()
+            ):
+                self.misread.add(path)
+        return path in self.misread
+
     def _is_as_indexed(self, file: File) -> bool:
         """Even when the index was taken on trust, nothing stale is served."""
         if self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path):
             return True
-        return self._pin_on_disk(file.path) == file.pin()
-
-    def _pin_on_disk(self, path: str) -> Pin | None:
-        if path not in self._on_disk:
-            stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
-            self._on_disk[path] = (
-                read_content(self.vault.root, path, stamp.size).pin if stamp else None
-            )
-        return self._on_disk[path]
-
-    def is_outdated(self, entry: Entry) -> bool:
-        """Stale, and not merely because a source that has not changed is ignored just now."""
-        pins = entry.pins()
-        for pin, (path, breaches, _) in zip(pins, self.locate(pins)):
-            is_in_vault = self.vault.relative(self.vault.on_disk(path)) == path
-            if breaches and not (is_in_vault and pin_holds(pin, self._pin_on_disk(path))):
-                return True
-        return False
+        return not self._is_misread(file.path)
 
     # Records
 
@@ -7455,13 +7982,17 @@ class Memory:
             fresh=not reasons,
         )
 
-    def served(self, entry: NoteEntry) -> Note:
+    def is_dead(self, entry: Entry) -> bool:
+        """Stale, and not merely because a source is out of reach."""
+        return any(set(place.breaches) - {OUT_OF_REACH} for place in self.locate(entry.pins()))
+
+    def served(self, entry: NoteEntry, number: int = 0) -> Note:
         """Its sources are read, since on some systems an edit can leave a stamp as it was."""
-        for pin, place in zip(entry.pins(), self.locate(entry.pins())):
-            file = self.index.file(place.path)
-            if place.holds and file and self._pin_on_disk(file.path) != file.pin():
-                self._located[pin] = Located(file.path, [CHANGED])
-        return self.note_from(entry)
+        pins = entry.pins()
+        for pin, place in zip(pins, self.locate(pins)):
+            if place.holds and self._is_misread(place.path):
+                self._located[pin] = Located(place.path, [CHANGED])
+        return self.note_from(entry, number)
 
     def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
         """Those of them that have not been removed."""
@@ -7470,7 +8001,7 @@ class Memory:
     def notes(self) -> list[Note]:
         """Newest first."""
         numbered = enumerate(self._located_entries(NoteEntry), 1)
-        return [self.note_from(entry, number) for number, entry in numbered][::-1]
+        return [self.served(entry, number) for number, entry in numbered][::-1]
 
     def current_notes(self) -> list[Note]:
         return [note for note in self.notes() if not note.superseded_by]
@@ -7562,7 +8093,8 @@ class Memory:
         return {place.path: entry.pins() for place, entry in zip(places, entries)}
 
     def changed_sources(self, page: str) -> list[str]:
-        return [place.path for place in self.locate(self.pages.get(page, ())) if not place.holds]
+        places = self.locate(self.pages.get(page, ()))
+        return [place.path for place in places if set(place.breaches) - {OUT_OF_REACH}]
 
     def vectors(self) -> Vectors:
         stored = self.index.vectors()
@@ -7774,7 +8306,7 @@ def _source_changes(memory: Memory, pin: Pin) -> Iterator[SourceChange]:
 
 def tied_note(memory: Memory, key: str) -> TiedNote:
     entry = memory.keyed(key, NoteEntry)
-    note = memory.note_from(entry, memory.index.entry_number(entry.key))
+    note = memory.served(entry, memory.index.entry_number(entry.key))
     outgoing, incoming = [], []
     for tie, keys in note.ties.items():
         for other_key in keys:
@@ -7977,10 +8509,21 @@ def nearest_documents(memory: Memory, vector: Sequence[float], count: int) -> Ne
 
 
 def prune(memory: Memory, kind: type[Entry]) -> int:
-    """Delete the stale records of one type from the log. Returns how many there were."""
-    doomed = {entry.identity() for entry in memory.entries(kind) if memory.is_outdated(entry)}
+    """Delete the records of one type that are certainly stale. Returns how many there were."""
+    vault = memory.vault
+    if vault.exists(JOURNAL_FILE):  # its files are half way, and their pins are yet to follow
+        vault.notify(f"nothing is pruned while an edit is unfinished; see {JOURNAL_FILE}")
+        return 0
+    entries = memory.entries(kind)
+    stale = [x for x in entries if not all(place.holds for place in memory.locate(x.pins()))]
+    doomed = {entry.identity() for entry in stale if memory.is_dead(entry)}
+    if len(doomed) < len(stale):
+        kept = plural(len(stale) - len(doomed), kind.type_name)
+        vault.notify(
+            f"kept {kept} with a source that is out of reach; `{kind.type_name} rm` drops one"
+        )
     if doomed:
-        drop_from_log(memory.vault, doomed)
+        drop_from_log(vault, doomed)
         memory.sync()
     return len(doomed)
 
@@ -10637,6 +11180,8 @@ def _ignored_names(index: Index) -> set[str]:
     names = {posixpath.basename(index.vault.settings.map_path)}
     for path in index.ignored_paths():
         names.add(posixpath.basename(path))
+        if not index.vault.may_read(path):
+            continue
         for _, folders, files in islice(os.walk(index.vault.on_disk(path)), IGNORED_FOLDERS_SEEN):
             folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
             names.update(files)
@@ -10945,13 +11490,13 @@ def _broken_links(vault: Inspection) -> Iterator[Finding]:
         yield Finding(fault.in_, fault.line, message)
 
 
-def _anchor_fault(file: File, document: Document, anchor: str) -> str:
+def _anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
     if anchor.startswith("^"):
-        return "" if find_block(document, anchor[1:]) else f"{file.path} has no block #{anchor}"
+        return "" if anchor[1:].lower() in anchors.blocks else f"{file.path} has no block #{anchor}"
     # Every browser knows #top, and a PDF has named places that we do not read.
     if anchor == "top" or (file.format.has_pages and "page=" not in anchor):
         return ""
-    is_live = find_heading(document, anchor) is not None
+    is_live = anchors.heading(anchor) is not None
     return "" if is_live else f"{file.path} has no heading #{anchor}"
 
 
@@ -10962,9 +11507,9 @@ def _dead_anchors(vault: Inspection) -> Iterator[Finding]:
         file = vault.index.file(dest)
         if not (file and file.format.has_anchors and file.words):
             continue
-        document = vault.index.document(file)
+        anchors = Anchors(vault.index.document(file))
         for anchor, same in groupby(links, attrgetter("anchor")):
-            fault = _anchor_fault(file, document, anchor)
+            fault = _anchor_fault(file, anchors, anchor)
             if fault:
                 yield from (Finding(link.source, link.line, fault) for link in same)
 
@@ -11422,8 +11967,8 @@ class Ingest:
     def __init__(self, memory: Memory) -> None:
         self.files = {file.path: file for file in memory.index.files(unindexed=True)}
         self.named = cited_sources(memory.index)
-        self.pinned = {  # by page and source: whether the source is as it was read
-            page: {place.path: place.holds for place in memory.locate(pins)}
+        self.pinned = {  # by page and source: whether the source may be as it was read
+            page: {x.path: x.path not in memory.changed_sources(page) for x in memory.locate(pins)}
             for page, pins in sorted(memory.pages.items())
             if page in self.files
         }
@@ -11447,7 +11992,8 @@ class Ingest:
     def _lost(self) -> list[LostSource]:
         lost = []
         for page, sources in self.pinned.items():
-            lost += [LostSource(page, path) for path in sources if path not in self.files]
+            gone = [path for path, holds in sources.items() if not holds and path not in self.files]
+            lost += [LostSource(page, path) for path in gone]
         for page, cited in self.named.items():
             listed = set(map(name_key, self.pinned.get(page, ())))
             for name, path in cited:
@@ -12157,7 +12703,7 @@ def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> S
 
 
 def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
-    lines = find_block(document, block)
+    lines = Anchors(document).block(block)
     if lines:
         return lines
     blocks = closest("^" + block, pattern(r"(?m)\^[A-Za-z0-9-]+$").findall(document.text), 5)
@@ -12196,7 +12742,7 @@ def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, in
     pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
     if pages and pages[2] is not None:
         return _page_lines(file, document, int(pages[1]), int(pages[2]) if pages[2] else None)
-    position = find_heading(document, anchor)
+    position = Anchors(document).heading(anchor)
     if position is None and pages:
         return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
     if position is None:
@@ -12844,7 +13390,7 @@ class Overview(Record):
 
 
 def _note_line(file: File, folder: str) -> str:
-    name = file.path[len(folder) + 1 :] if folder else file.path
+    name = inline(file.path[len(folder) + 1 :] if folder else file.path)
     if fold(file.title) == fold(stem_of(file.path)):
         return name
     return f"{name} — {one_line(file.title, MAP_LABEL_CHARS)}"
@@ -12870,7 +13416,7 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
         "links": unique(map(stem_of, linked)),
     }
     rows = [_detail_row(name, items) for name, items in details.items() if items]
-    return "\n".join([_note_line(file, folder), *rows])
+    return "\n".join([_note_line(file, folder), *map(inline, rows)])
 
 
 class FolderMap:
@@ -12915,7 +13461,9 @@ class FolderMap:
         depth = self.folder.count("/") + 1 if self.folder else 0
         groups = folder_groups([file.path for file in self.files], room // CHARS_PER_FOLDER, depth)
         largest = sorted(groups, key=lambda name: -len(groups[name]))
-        rows = fitting((f"  {name or './'} ({len(groups[name])})" for name in largest), room / 2)
+        rows = fitting(
+            (f"  {inline(name) or './'} ({len(groups[name])})" for name in largest), room / 2
+        )
         lines = ["Folders:", *sorted(rows)]
         if len(rows) < len(groups):
             lines.append(f"  … {len(groups) - len(rows)} smaller folders")
@@ -12930,7 +13478,7 @@ class FolderMap:
 # Edits
 # ==================================================================================================
 
-JOURNAL_FILE = ".wikimap/journal.json"
+SET_ASIDE_JOURNAL = f"{LOCAL_FOLDER}/journal-of-another-copy.json"
 GRAPHIFY_FOLDER, GRAPHIFY_IGNORE, GRAPHIFY_ANSWERS = "graphify-out", ".graphifyignore", "memory"
 
 
@@ -12957,7 +13505,7 @@ class Move(Record):
 
 
 class Plan(Record):
-    """One change to the vault. Its parts are carried out in this order."""
+    """One change to the vault. The move is made first, and then the other parts in this order."""
 
     title: str
     rewrites: Sequence[Rewrite] = ()
@@ -12981,20 +13529,65 @@ class Proposal(Record):
     remarks: Sequence[str] = ()
 
 
-def plan_diff(plan: Plan, saved_codec: str) -> str:
-    from difflib import unified_diff
+COMPARED_LINES = 1000  # difflib's time grows with the square of their number
 
+
+def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
+    """The start and end, in the old lines and in the new, of each stretch that differs."""
+    from difflib import SequenceMatcher
+
+    head = shared_prefix(old, new)
+    tail = shared_prefix(old[head:][::-1], new[head:][::-1])
+    before, after = old[head : len(old) - tail], new[head : len(new) - tail]
+    if len(before) * len(after) <= COMPARED_LINES**2:
+        for kind, *bounds in SequenceMatcher(None, before, after).get_opcodes():
+            if kind != "equal":
+                start, end, first, last = (head + bound for bound in bounds)
+                yield start, end, first, last
+    elif len(before) == len(after):  # as when links are rewritten
+        yield from ((at, at + 1, at, at + 1) for at in range(len(old)) if old[at] != new[at])
+    else:
+        yield head, len(old) - tail, head, len(new) - tail
+
+
+def _hunk_range(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _hunks(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """As in a unified diff, with one line around each change."""
+    groups: list[list[tuple[int, int, int, int]]] = []
+    for run in _changed_runs(old, new):
+        if groups and run[0] - groups[-1][-1][1] <= 2:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+    for group in groups:
+        above, below = min(1, group[0][0]), min(1, len(old) - group[-1][1])
+        at, stop = group[0][0] - above, group[-1][1] + below
+        new_range = _hunk_range(group[0][2] - above, group[-1][3] + below)
+        yield f"@@ -{_hunk_range(at, stop)} +{new_range} @@\n"
+        for start, end, first, last in group:
+            yield from (" " + line for line in old[at:start])
+            yield from ("-" + line for line in old[start:end])
+            yield from ("+" + line for line in new[first:last])
+            at = end
+        yield from (" " + line for line in old[at:stop])
+
+
+def plan_diff(plan: Plan, saved_codec: str) -> str:
     lines: list[str] = []
     if plan.move:
-        lines += f"rename from {plan.move.old}", f"rename to {plan.move.new}"
+        lines += inline(f"rename from {plan.move.old}"), inline(f"rename to {plan.move.new}")
     for path, before, after in plan.rewrites:
-        old_name = "/dev/null" if before is None else f"a/{path}"
+        lines.append("--- /dev/null" if before is None else inline(f"--- a/{path}"))
+        lines.append(inline(f"+++ b/{plan.moved(path)}"))
         old, new = _diff_lines(before or b"", saved_codec), _diff_lines(after, saved_codec)
-        for line in unified_diff(old, new, old_name, f"b/{plan.moved(path)}", n=1):
+        for line in _hunks(old, new):
             lines.append(line.rstrip("\n"))
             if not line.endswith("\n"):
                 lines.append("\\ No newline at end of file")
-    lines += [f"delete {path}" for path in plan.removals]
+    lines += [inline(f"delete {path}") for path in plan.removals]
     return "\n".join(lines)
 
 
@@ -13008,15 +13601,27 @@ def _diff_lines(data: bytes, saved_codec: str) -> list[str]:
 # twice. So whatever cuts an edit short, the next one can finish it.
 
 
+# What Windows refuses: `a:b`, `a.`, a very long name, `con.md`.
+UNPORTABLE_NAME = r'(?i).*[<>:"|?*\\].*|.*[. ]|.{200,}|(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?'
+
+
+def is_portable(path: str) -> bool:
+    return path.isprintable() and not any(map(pattern(UNPORTABLE_NAME).fullmatch, path.split("/")))
+
+
 def editable(vault: Vault, path: str) -> str:
     """Where a document is on disk, if it is one that we may change."""
-    parts = path.split("/")
-    if {"", ".", ".."}.intersection(parts) or ALWAYS_IGNORED.intersection(map(str.lower, parts)):
-        raise WikimapError(f"{path} is not a place for a document; choose a path inside the vault")
-    return vault.writable(path)
+    names = path.lower().split("/")
+    if {"", ".", ".."}.isdisjoint(names) and ALWAYS_IGNORED.isdisjoint(names):
+        real = vault.writable(path)
+        if ALWAYS_IGNORED.isdisjoint(real[len(vault.root) :].lower().split(os.sep)):
+            return real
+    raise WikimapError(f"{path} is not a place for a document; choose a path inside the vault")
 
 
 def _check_place(vault: Vault, path: str) -> None:
+    if sys.platform == "win32" and not is_portable(path):
+        raise WikimapError(f"Windows does not allow the name {path}; nothing was written")
     folder = os.path.dirname(editable(vault, path))
     while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
@@ -13053,43 +13658,46 @@ class Journal(Record):
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
     rewrites: Sequence[PendingRewrite]
+    inode: int  # of what is to move, to tell it from a file that takes its place afterwards
 
     @staticmethod
-    def of(plan: Plan) -> Journal:
+    def of(plan: Plan, vault: Vault) -> Journal:
         rewrites = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
-        return Journal(plan._replace(rewrites=()), rewrites)
+        stamp = vault.stamp(plan.move.old) if plan.move else None
+        return Journal(plan._replace(rewrites=()), rewrites, stamp.inode if stamp else 0)
 
-    def encoded(self) -> bytes:
+    def is_move_due(self, vault: Vault) -> bool:
+        move = self.plan.move
+        stamp = vault.stamp(move.old) if move and _is_listed(vault, move.old) else None
+        return bool(move and stamp and (stamp.inode == self.inode or not vault.exists(move.new)))
+
+    def encoded(self, seal: str) -> bytes:
         fields = {
+            "seal": seal,
             "title": self.plan.title,
             # Latin-1 gives each byte a character, so that JSON can hold any file.
             "rewrites": [(path, old, new.decode("latin-1")) for path, old, new in self.rewrites],
             "move": self.plan.move,
-            "links_only": self.plan.links_only,
+            "inode": self.inode,
             "records": [entry.fields for entry in self.plan.entries],
             "removals": self.plan.removals,
-            "pins": [],
         }
         return json.dumps(fields).encode()
 
     @staticmethod
     def decoded(data: bytes) -> Journal:
         fields = json.loads(data)
-        entries = list(map(Entry, fields["records"]))
-        if fields["pins"]:  # 1.0.0 carried them only once the files were written
-            entries.append(Relinking.new([(Pin(*old), Pin(*new)) for old, new in fields["pins"]]))
         plan = Plan(
             title=str(fields["title"]),
             move=Move(*fields["move"]) if fields["move"] else None,
-            links_only=fields["links_only"],
-            entries=entries,
+            entries=list(map(Entry, fields["records"])),
             removals=fields["removals"],
         )
         rewrites = [
             PendingRewrite(path, old, new.encode("latin-1"))
             for path, old, new in fields["rewrites"]
         ]
-        return Journal(plan, rewrites)
+        return Journal(plan, rewrites, fields["inode"])
 
 
 def _repin(path: str, before: bytes, after: bytes, saved_codec: str) -> Repin:
@@ -13113,16 +13721,30 @@ def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
 def apply_plan(memory: Memory, plan: Plan) -> None:
     vault = memory.vault
     with vault.lock():
-        journal = Journal.of(_with_carried_pins(memory, plan))
+        journal = Journal.of(_with_carried_pins(memory, plan), vault)
         _check_ready(vault, plan)
-        vault.write(JOURNAL_FILE, journal.encoded())
+        if vault.exists(JOURNAL_FILE):  # ours would have been finished by now
+            os.replace(vault.on_disk(JOURNAL_FILE), vault.writable(SET_ASIDE_JOURNAL))
+        vault.write(JOURNAL_FILE, journal.encoded(vault.consent.seal()))
         sync_folder(vault.on_disk(STATE_FOLDER))
+        try:
+            if plan.move:  # the step that a system is likeliest to refuse
+                _move(vault, *plan.move)
+        except OSError as error:
+            os.unlink(vault.on_disk(JOURNAL_FILE))
+            raise WikimapError(
+                f"`{plan.title}` failed ({error.strerror}); nothing was changed"
+            ) from None
         finish_edit(vault, journal)
 
 
 def unfinished_edit(vault: Vault) -> Journal | None:
-    data = vault.read(JOURNAL_FILE)
-    if data is None:
+    """Only one that this copy began. Another's journal could tell us to write anything."""
+    if not vault.exists(JOURNAL_FILE):
+        return None
+    data, seal = vault.read(JOURNAL_FILE) or b"", vault.consent.seal()
+    if not (seal and data.startswith(json.dumps({"seal": seal})[:-1].encode())):
+        vault.notify(f"{JOURNAL_FILE} was not written by this copy, and is not carried out")
         return None
     try:
         return Journal.decoded(data)
@@ -13136,17 +13758,16 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
     """Carry out what is left of a journal's plan."""
     plan = journal.plan
     try:
-        has_moved = plan.move and not _is_listed(vault, plan.move.old)
-        for path, expected, after in journal.rewrites:
-            _rewrite(vault, plan.moved(path) if has_moved else path, expected, after)
-        if plan.move and not has_moved:
+        if plan.move and journal.is_move_due(vault):
             _move(vault, *plan.move)
+        for path, expected, after in journal.rewrites:
+            _rewrite(vault, plan.moved(path), expected, after)
         _update_log(vault, plan.entries)
         for path in plan.removals:
             _remove_artifact(vault, path)
     except OSError as error:
         raise WikimapError(
-            f"`{plan.title}` stopped half way ({error.strerror}); no document is torn; "
+            f"`{plan.title}` stopped half way ({describe(error)}); no document is torn; "
             f"remove the cause and run it again, or give it up by deleting {JOURNAL_FILE}"
         ) from None
     os.unlink(vault.on_disk(JOURNAL_FILE))
@@ -13166,14 +13787,14 @@ def _rewrite(vault: Vault, path: str, expected: str | None, after: bytes) -> Non
 
 
 def _is_listed(vault: Vault, path: str) -> bool:
-    """Whether a name exists in this very letter case, even where the file system ignores case."""
-    folder, name = os.path.split(vault.on_disk(path))
-    return vault.exists(path) and composed(name) in map(composed, os.listdir(folder))
+    """Whether a path exists in this very letter case, even where the file system ignores case."""
+    return vault.exists(path) and vault.spelling(path) == path
 
 
 def _is_taken(vault: Vault, old: str, new: str) -> bool:
-    is_itself = caseless(old) == caseless(new) and not _is_listed(vault, new)
-    return vault.exists(new) and not is_itself
+    """By another file or folder, in any letter case or Unicode form."""
+    there = vault.spelling(new)
+    return vault.exists(there) and there != old
 
 
 def _move(vault: Vault, old: str, new: str) -> None:
@@ -13317,16 +13938,10 @@ def relative_path(source: str, dest: str) -> str:
 MAX_WARNINGS = 10
 
 
-def _case_twin(index: Index, path: str) -> str:
-    """The file that a path would be on a system that ignores letter case."""
-    found = index.resolver().candidates(path)
-    return next((other for other in found if caseless(other) == caseless(path)), "")
-
-
 def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
     """As for the shell's mv, a folder means into it. A note's extension may be left out."""
     is_file = not os.path.isdir(vault.on_disk(old))
-    if into_folder or (is_file and os.path.isdir(vault.on_disk(given))):
+    if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(given)))):
         return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
     if is_file and extension_of(old) in FORMATS and extension_of(given) not in FORMATS:
         return given + old[-len(extension_of(old)) :]
@@ -13338,27 +13953,32 @@ def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
     vault = finder.vault
     is_here = bool(finder.from_here(old_name)) and os.path.lexists(finder.on_disk(old_name))
     from_here = is_here and not vault.exists(finder.path(old_name))
-    old = finder.path(old_name, from_here)
-    if not os.path.isdir(vault.on_disk(old)) and not _is_listed(vault, old):
+    old = vault.spelling(finder.path(old_name, from_here))
+    if not vault.exists(old):
         old = finder.file(old_name, unindexed=True).path
     given = finder.path(new_name, from_here)
-    return Move(old, _destination(vault, old, given, new_name.endswith(("/", "\\"))))
+    folder, name = posixpath.split(_destination(vault, old, given, new_name.endswith(("/", "\\"))))
+    return Move(old, posixpath.join(vault.spelling(folder), name))
 
 
 def _check_move(index: Index, move: Move) -> None:
     vault, (old, new) = index.vault, move
     for path in move:
         editable(vault, path)
+        folder = vault.on_disk(posixpath.dirname(path))
+        if caseless(os.path.realpath(folder)) != caseless(os.path.normpath(folder)):
+            raise WikimapError(f"{path} is reached through a symlink; give its real path")
     if pattern("[\0-\x1f\ud800-\udfff]").search(new) or os.path.islink(vault.on_disk(old)):
         raise WikimapError(
             f"cannot move {old} to {new}: a symlink, or a name with control characters"
         )
-    if _is_taken(vault, old, new) or _case_twin(index, new) not in ("", old):
+    if new == old or _is_taken(vault, old, new):
         raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
         raise WikimapError(f"cannot move {old} into itself")
     if not os.path.isdir(vault.on_disk(old)) and format_of(old) != format_of(new):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
+    _check_place(vault, new)
 
 
 def _unwritten_ending(link: Link, path: str) -> str:
@@ -13588,16 +14208,32 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
     return is_old and not spellings.isdisjoint((finder.path(new_name), finder.from_here(new_name)))
 
 
+class Moved(Record):
+    old: str
+    new: str
+    unchecked: list[Problem]  # files and folders whose links could not be read
+
+
+def _unchecked(index: Index) -> list[Problem]:
+    """All that may hold links, as PDFs and Office files do not, and has not been read."""
+    return [x for x in index.problems() if format_of(x.path).from_text or not extension_of(x.path)]
+
+
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
     """`finished` is an interrupted edit that has just been finished, and may be this very one."""
     if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
-        return Proposal(Plan(finished.title), finished.move)
+        return Proposal(Plan(finished.title), Moved(*finished.move, []))
     index, move = finder.index, _asked_move(finder, old_name, new_name)
     _check_move(index, move)
     relinker = Relinker(index, move)
     rewrites = filter(None, (relinker.rewrite(file.path) for file in relinker.affected()))
     plan = Plan(f"mv {move.old} {move.new}", list(rewrites), move, links_only=True)
-    return Proposal(plan, move, list(islice(_ignore_warnings(index, move), MAX_WARNINGS)))
+    remarks, unchecked = (
+        list(islice(_ignore_warnings(index, move), MAX_WARNINGS)),
+        _unchecked(index),
+    )
+    remarks += [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
+    return Proposal(plan, Moved(*move, unchecked), remarks)
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -13710,8 +14346,6 @@ def propose_links(
 
 BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"  # `---FILE: wiki/a.md---`
 BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"  # `---END FILE---`
-# What Windows refuses: `a:b`, `a.`, a very long name, `con.md`.
-UNPORTABLE_NAME = r'(?i).*[<>:"|?*\\].*|.*[. ]|.{200,}|(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?'
 
 
 class StreamBlock(Record):
@@ -13785,7 +14419,7 @@ def _name_fault(path: str) -> str:
     parts = path.split("/")
     if any(part[:1] in ("", ".") or part.lower() in ALWAYS_IGNORED for part in parts):
         return "the path is absolute, leaves the vault, or is in a dot-folder or an ignored one"
-    if not path.isprintable() or any(map(pattern(UNPORTABLE_NAME).fullmatch, parts)):
+    if not is_portable(path):
         return "the name is not valid on every system"
     return ""
 
@@ -13797,11 +14431,7 @@ def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
     is_other_thing = vault.exists(path) and not os.path.isfile(location)
     if is_other_thing or caseless(os.path.realpath(location)) != caseless(location):
         return "the path leads through a symlink, or to something that is not a file"
-    if vault.is_generated_map(path):
-        return "it is the generated map"
-    if composed(_case_twin(index, path)) not in ("", composed(path)):
-        return "a page has that name in another letter case"
-    return ""
+    return "it is the generated map" if vault.is_generated_map(path) else ""
 
 
 def _protected_paths(
@@ -13823,23 +14453,38 @@ def _page_rewrite(vault: Vault, path: str, text: str) -> Rewrite:
     return Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
 
 
+def _page_path(vault: Vault, name: str, earlier: Iterable[Rewrite]) -> str:
+    """As it is spelled already, on disk or by an earlier page, in any case or Unicode form."""
+    names = vault.spelling(name).split("/")
+    for page in earlier:
+        others = page.path.split("/")
+        shared = shared_prefix(caseless(page.path).split("/"), caseless(name).split("/"))
+        names[:shared] = others[:shared]
+    return "/".join(names)
+
+
 def _page_rewrites(memory: Memory, stream: Stream, sources: Sequence[File]) -> list[Rewrite]:
     """Those that a model may make. The stream gets a warning for each of the others."""
     index, rules = memory.index, memory.index.ignore_rules()
     protected = _protected_paths(memory, stream.blocks["FILE"], sources)
     pages: dict[str, Rewrite] = {}
     for _, name, lines in stream.blocks["FILE"]:
-        path, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
-        fault = _name_fault(path) or _place_fault(index, path, protected)
+        name, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
+        fault = _name_fault(name)
+        path = name if fault else _page_path(memory.vault, name, pages.values())
+        fault = fault or _place_fault(index, path, protected)
+        is_renamed = composed(posixpath.basename(path)) != composed(posixpath.basename(name))
+        if is_renamed and memory.vault.exists(path):  # a model may mean a new page by it
+            fault = fault or "a page has that name in another letter case"
         if fault or not text.strip():
             fault = fault or "its block is empty"
-            stream.warnings.append(f"{path or '(no path)'}: not written: {fault}")
+            stream.warnings.append(f"{name or '(no path)'}: not written: {fault}")
             continue
-        if caseless(path) in pages:
+        if path in pages:
             stream.warnings.append(f"{path}: given twice; the last block is used")
         elif rules.why(path):
             stream.warnings.append(f"{path} will be ignored by {rules.why(path)}")
-        pages[caseless(path)] = _page_rewrite(memory.vault, path, text)
+        pages[path] = _page_rewrite(memory.vault, path, text)
     return list(pages.values())
 
 
@@ -14048,6 +14693,8 @@ def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> P
             kept.append(f"{path}/{GRAPHIFY_ANSWERS}")
         # Output without its graph stops the migration, unless the graph was given.
         if "graph.json" in names or (names and not graph):
+            if not (skip_import or vault.may_read(f"{path}/graph.json")):
+                raise WikimapError(f"{path}/graph.json leads out of the vault; {CONSENT_HINT}")
             graphs.append(vault.on_disk(f"{path}/graph.json"))
     edges = [] if skip_import else _imported_edges(memory, graphs)
     plan = Plan("migrate", entries=edges, removals=removals)
@@ -14080,7 +14727,7 @@ def checked_map_path(vault: Vault, given: str) -> str:
         path = inside
     vault.writable(path)
     is_ours = path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md"
-    if is_ours or ".git" in path.lower().split("/") or stem_of(path).startswith("."):
+    if is_ours or stem_of(path).startswith("."):
         raise WikimapError(f"{path} is no place for the map; choose another --map-path")
     return path
 
@@ -14102,13 +14749,18 @@ def save_map(memory: Memory, force: bool = False) -> str:
     vault, index, path = memory.vault, memory.index, map_location(memory.vault)
     if not path:
         return "map off"
-    old, outcome = vault.read(checked_map_path(vault, path)) or b"", "unchanged"
+    old, outcome = b"", "unchanged"
+    with suppress(PermissionError):
+        old = vault.read(checked_map_path(vault, path)) or b""
     if force or index.map_version() != f"{path} {zlib.crc32(old)}":
         with index.writing():
             new = MapWriter(memory, path).text().encode()
-            if new != old:
-                vault.write(path, new, durable=False)
-                outcome = "updated"
+            try:
+                if new != old:
+                    vault.write(path, new, durable=False)
+                    outcome = "updated"
+            except PermissionError as error:  # as on Windows, while another program has it open
+                return f"{path} not updated ({error.strerror})"
             index.set_map_version(f"{path} {zlib.crc32(new)}")
     if path != vault.settings.map_path:
         outcome += f" ({vault.settings.map_path} is yours, so ours goes there)"
@@ -14117,6 +14769,7 @@ def save_map(memory: Memory, force: bool = False) -> str:
 
 def save_graph_page(location: str, page: str) -> None:
     """It may replace an earlier one, or an empty file."""
+    refuse_symlink(location)
     if os.path.lexists(location):
         old = read_file(location) if os.path.isfile(location) else None
         if old is None or (old and GRAPH_NOTICE.encode() not in old[:100]):
@@ -14372,11 +15025,24 @@ def _install_skill_file(path: str, text: str, force: bool) -> Step:
     if not force:
         return Step(path, "kept: it differs from ours; --force replaces it and keeps a backup")
     backup, number = path + ".bak", 1
-    while read_file(backup) not in (None, old):
+    while os.path.islink(backup) or read_file(backup) not in (None, old):
         number += 1
         backup = f"{path}.bak{number}"
     replace_file(backup, old)
     return _put(path, text.encode())._replace(action=f"replaced; yours is now {backup}")
+
+
+INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *SKILL_FILES)
+
+
+def check_project_skills(folder: str, project: str) -> None:
+    """A project may be a clone. Links in a home folder are the user's own, and are followed."""
+    for name in (*INSTALLED_FILES, "wikimap/__pycache__"):
+        path = os.path.join(folder, *name.split("/"))
+        write_target(path, project)
+        refuse_symlink(path)
+    for name in SKILL_NAMES:  # which could lead to a folder that has files of those names
+        refuse_symlink(os.path.join(folder, name))
 
 
 def install_skills(folder: str, force: bool) -> list[Step]:
@@ -14391,7 +15057,8 @@ def install_skills(folder: str, force: bool) -> list[Step]:
         _put(program, source),
         _put(os.path.join(folder, "wikimap", "run.py"), LAUNCHER.encode()),
     ]
-    py_compile.compile(program, quiet=2)
+    with suppress(FileExistsError):  # it refuses to write through a symlink
+        py_compile.compile(program, quiet=2)
     for name, text in SKILL_FILES.items():
         steps.append(_install_skill_file(os.path.join(folder, *name.split("/")), text, force))
     return steps
@@ -14402,7 +15069,7 @@ def uninstall_skills(folder: str) -> list[Step]:
     import shutil
 
     steps = []
-    for name in ("wikimap/wikimap.py", "wikimap/run.py", *SKILL_FILES):
+    for name in INSTALLED_FILES:
         path = os.path.join(folder, *name.split("/"))
         old = read_file(path)
         if old is not None and name in SKILL_FILES and not _is_our_text(old, SKILL_FILES[name]):
@@ -14415,6 +15082,14 @@ def uninstall_skills(folder: str) -> list[Step]:
         with suppress(OSError):
             os.rmdir(os.path.join(folder, name))
     return steps
+
+
+def agent_rules_path(project: str) -> str:
+    """AGENTS.md is often a link to CLAUDE.md, and may be, but to nothing other than a page."""
+    path = os.path.join(project, "AGENTS.md")
+    if extension_of(write_target(path, project)) != ".md":
+        refuse_symlink(path)
+    return path
 
 
 def skill_folders(base: str, target: str) -> list[str]:
@@ -14471,9 +15146,20 @@ PEER_HOOK = (  # 1.x's block has no end mark: it is this comment, and the comman
 SHELL_SHEBANG = r"#![^\n]*\b(?:ba|da|k|z|a)?sh\b[^\n]*(?:\n|\Z)"  # `#!/usr/bin/env bash`
 NEW_HOOK = "#!/bin/sh\n"
 DISPLACED_HOOK = ".before-wikimap"
-CHAINING_HOOK = (
+# A hook may go by its own name and look beside itself, so it is called by that name, from a
+# folder of links to its neighbours.
+HOOK_LINKS = "wikimap-hooks"
+CHAINING_HOOK = f"""\
+{NEW_HOOK}[ -x "$0{DISPLACED_HOOK}" ] || exit 0
+hooks=$(cd "$(dirname "$0")" && pwd) links=$(git rev-parse --git-common-dir)/{HOOK_LINKS}
+mkdir -p "$links" && ln -sf "$hooks"/* "$links"/ 2>/dev/null
+ln -sf "$hooks/post-commit{DISPLACED_HOOK}" "$links/post-commit" && exec "$links/post-commit" "$@"
+"""
+RELEASED_CHAINING_HOOK = (
     f'{NEW_HOOK}if [ -x "$0{DISPLACED_HOOK}" ]; then exec "$0{DISPLACED_HOOK}" "$@"; fi\n'
 )
+
+
 HOOK_PROGRAM = (
     "import sys; sys.path[0] = sys.argv.pop(1); sys.exit(__import__(sys.argv.pop(1)).main())"
 )
@@ -14497,9 +15183,13 @@ def find_repository(root: str) -> Repository:
             raise WikimapError(
                 f"{root} is not in a git work tree, or git is missing; run `git init`"
             ) from None
-        return os.path.realpath(os.path.join(root, os.fsdecode(reply.stdout[:-1])))
+        return os.path.normpath(os.path.join(root, os.fsdecode(reply.stdout[:-1])))
 
-    return Repository(ask("--show-toplevel"), ask("--git-common-dir"), ask("--git-path", "hooks"))
+    top, store = os.path.realpath(ask("--show-toplevel")), ask("--git-common-dir")
+    hooks = ask("--git-path", "hooks")
+    if is_inside(hooks, top) and not is_inside(hooks, store):  # a folder that a commit can link
+        write_target(os.path.join(os.path.realpath(hooks), "any"), top)
+    return Repository(top, os.path.realpath(store), os.path.realpath(hooks))
 
 
 def _hook_command(repository: Repository, root: str) -> str:
@@ -14534,7 +15224,9 @@ class Hook:
         old = (read_file(self.path) or b"").decode("utf-8", "surrogateescape")
         block = f"(?s){re.escape(self._start)}.*?{re.escape(self._end)}"
         self._rest = pattern(PEER_HOOK).sub("", re.sub(block, "", old))  # all that is not ours
-        self._has_block = self._rest != old
+        self._has_block = self._rest != old and not os.path.islink(self.path)
+        if self._rest == RELEASED_CHAINING_HOOK:
+            self._rest = CHAINING_HOOK
 
     def _write(self, script: str, mode: int | None = None) -> Step:
         return _put(self.path, script.encode("utf-8", "surrogateescape"), mode)
@@ -14568,6 +15260,9 @@ class Hook:
         if not self._has_block:
             return []
         if self._rest == CHAINING_HOOK and os.path.lexists(self.path + DISPLACED_HOOK):
+            import shutil
+
+            shutil.rmtree(os.path.join(self._repository.store, HOOK_LINKS), ignore_errors=True)
             os.replace(self.path + DISPLACED_HOOK, self.path)
             return [Step(self.path, "your own hook is back")]
         if self._rest == NEW_HOOK:
@@ -14607,12 +15302,6 @@ class Update(Record):
     notes: Freshness
     edges: Freshness
     map: str  # what became of it
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
 
 
 class View:
@@ -14748,7 +15437,12 @@ class Workspace:
         try:
             with self._memory(check) as memory:
                 view = View(memory, cwd)
-                return work(view), view.has_changed
+                result = work(view)
+                if check and memory.misread and not view.has_changed:
+                    memory.index.refresh(misread=memory.misread)
+                    view = View(Memory(memory.index), cwd)
+                    result = work(view)
+                return result, view.has_changed
         except IndexDamaged:
             if view and view.has_changed:
                 discard_index(self.vault)
@@ -14759,8 +15453,13 @@ class Workspace:
 
     def _settle(self) -> None:
         """After a change, bring the index and the map up to date. The change stands regardless."""
+
+        def tidy(view: View) -> None:
+            self.vault.remove_abandoned(view.index.side_files)
+            save_map(view.memory)
+
         try:
-            self._viewing(lambda view: save_map(view.memory), self.root.folder)
+            self._viewing(tidy, self.root.folder)
         except (OSError, WikimapError) as error:
             self.notify(f"saved, but the map is not up to date ({describe(error)})")
 
@@ -14774,10 +15473,11 @@ class Workspace:
                 is_current = index.check_in_background()
                 if is_current:
                     try:
-                        result = work(View(Memory(index), cwd))
+                        memory = Memory(index)
+                        result = work(View(memory, cwd))
                     finally:
                         is_answered = is_current()
-                    if is_answered:
+                    if is_answered and not memory.misread:
                         return result
         return self._viewing(work, cwd, check != NO_CHECK)[0]
 
@@ -14813,6 +15513,10 @@ class Workspace:
 
     def update(self, changes: Json, patterns: Sequence[str]) -> Update:
         """Change some settings, and bring all up to date. Only this makes a folder a vault."""
+        if "follow_symlinks" in changes:
+            self.vault.consent.grant(changes["follow_symlinks"])
+            with self.vault.lock():
+                self.vault.consent.record(changes["follow_symlinks"])
         try:
             return self._update(changes, patterns)
         except IndexDamaged:
@@ -14826,6 +15530,7 @@ class Workspace:
             changed, deleted, walk = index.refresh(patterns, self._progress)
             memory = Memory(index)
             memory.mention_unreadable_lines()
+            self.vault.remove_abandoned(walk.side_files)
             outcome = save_map(memory)
             skipped = {
                 "other format": len(walk.files) - index.file_count(),
@@ -14839,7 +15544,7 @@ class Workspace:
                 deleted=deleted,
                 seconds=round(time.perf_counter() - began, 3),
                 skipped={reason: count for reason, count in skipped.items() if count},
-                problems=sorted(index.problems() + walk.unreadable),
+                problems=index.problems(),
                 guessed=index.guesses(),
                 notes=memory.note_freshness(),
                 edges=memory.edge_freshness(),
@@ -14874,6 +15579,7 @@ class Workspace:
 # ==================================================================================================
 # To add a command, add its handler here under `@command`, with its renderer above it. The handler
 # turns a Request into a record, which is what --json prints; the renderer turns that into lines.
+# Each of those is printed as one line, whatever it holds.
 
 # ---- Declaring a command -------------------------------------------------------------------------
 
@@ -15031,6 +15737,11 @@ class Reply(Record):
     error: Exception | None = None
 
 
+def whole_number(value: Any) -> Any:
+    """To JSON Schema, 3.0 is an integer."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def _checked_value(option: Option, value: Any, name: str) -> Any:
     if option.form in ("texts", "pair"):
         items = value if isinstance(value, list) else [value]
@@ -15038,6 +15749,7 @@ def _checked_value(option: Option, value: Any, name: str) -> Any:
     if option.form == "flag":
         is_valid, wanted = isinstance(value, bool), "true or false"
     elif option.form == "number":
+        value = whole_number(value)
         is_valid, wanted = type(value) is int and 0 <= value < 10**15, "a whole number from 0"
     elif option.choices:
         is_valid, wanted = value in option.choices, "one of " + ", ".join(option.choices)
@@ -15138,8 +15850,9 @@ def titled(title: str, rows: Iterable[str]) -> list[str]:
     return [f"{title}:", *lines] if lines else []
 
 
-def indented(text: str) -> str:
-    return "  " + text.replace("\n", "\n  ")
+def quoted_lines(text: str) -> list[str]:
+    """Someone's own lines, none of which can then be taken for one of ours."""
+    return [f"  > {line}".rstrip() for line in unix_lines(text).split("\n")]
 
 
 def size_of_lines(lines: Iterable[str]) -> int:
@@ -15268,12 +15981,12 @@ def _prints_map(args: Arguments) -> bool:
         budget_option(None),
     ),
     writes=lambda args: not _prints_map(args),
-    show=show_text,
+    show=lambda result, args: result.text.split("\n"),
     is_tool=True,
 )
 def run_map(view: View, request: Request) -> Overview | Done:
     if not _prints_map(request.args):
-        return Done(save_map(view.memory, force=True))
+        return Done(inline(save_map(view.memory, force=True)))
     folder = view.finder.folder(request.args.folder)
     return FolderMap(view.index, folder).fullest(request.budget(DEFAULT_BUDGET))
 
@@ -15322,7 +16035,7 @@ def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
 
 
 def _doubt_lines(doubts: Iterable[Doubt] | None) -> list[str]:
-    return [f"  DOUBT: {doubt.text}" for doubt in doubts or ()]
+    return [f"DOUBT: {doubt.text}" for doubt in doubts or ()]
 
 
 def _difference_line(differs: Difference) -> str:
@@ -15341,7 +16054,8 @@ def _found_notes(recalled: Recalled) -> Iterator[str]:
         yield f"{label} {note.key} ({note.created[:10]}) {note.question}"
         if note.differs:
             yield _difference_line(note.differs)
-        yield indented(f"{note.insight}\nsources: {', '.join(note.citations)}")
+        yield from quoted_lines(note.insight)
+        yield "  sources: " + ", ".join(note.citations)
         yield from _doubt_lines(note.doubts)
     for stale in recalled.stale_notes or ():
         yield f"STALE {stale.key} {stale.question}"
@@ -15356,6 +16070,8 @@ def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str
     """It begins with an address that `read` and `note add` take."""
     place = f" [{excerpt.place}]" if excerpt.place else ""
     lines = line_range(excerpt.line, excerpt.end)
+    if pattern(r"\s|NOTE|RELATED|STALE|OPEN|DOUBT|weak match").match(path):  # as our own lines do
+        path = "./" + path
     return f"{path}:{lines}{place} ({', '.join(filter(None, remarks))})"
 
 
@@ -15530,7 +16246,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
             if line > passage.line:  # the citation names the first
                 lines.insert(line - passage.line, f"[page {page}]")
         if "".join(lines):
-            yield "\n".join(lines).strip("\n")
+            yield from "\n".join(lines).strip("\n").split("\n")
         if passage.problem:
             yield f"({passage.problem})"
         if passage.next:
@@ -15745,7 +16461,7 @@ def _note_lines(note: Note) -> Iterator[str]:
         state = "superseded"
     head = f"{note.key} [{state} {note.kind}] {note.created[:10]} {note.question}"
     yield " #".join([head, *note.tags])
-    yield indented(note.insight)
+    yield from quoted_lines(note.insight)
     yield "  sources: " + ", ".join(note.citations)
     yield from _reason_lines(note.reasons)
 
@@ -15887,7 +16603,7 @@ def run_note_repin(view: View, request: Request) -> Saved:
             lines.append(f"{note.key} repinned to {_pinned_to(note)}")
             changed.append(note)
     view.save(changed)
-    return Saved(next(iter(notes)), "\n".join(lines), list(notes))
+    return Saved(next(iter(notes)), "; ".join(lines), list(notes))
 
 
 @command(
@@ -15936,7 +16652,7 @@ def _question_lines(question: Question) -> Iterator[str]:
         status = f"{question.status} again, as {' '.join(question.answered_by)} is stale"
     yield f"{question.key} [{status}] {question.created[:10]} {question.question}"
     if question.detail:
-        yield indented(one_line(question.detail))
+        yield from quoted_lines(one_line(question.detail))
 
 
 def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
@@ -16081,7 +16797,7 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
     for edge in listing.edges:
         state = "fresh" if edge.fresh else "STALE"
         yield f"[{state}|{edge.origin}] {edge.src} ↔ {edge.dst}: {edge.relation}"
-        yield indented(edge.rationale)
+        yield from quoted_lines(edge.rationale)
     yield from _listing_end(listing, "edges", "stale", listing.pruned)
 
 
@@ -16655,12 +17371,13 @@ def run_install(workspace: Workspace, request: Request) -> Installed:
         hook = Hook(workspace.vault)
         return Installed(hook.uninstall() if args.uninstall else hook.install())
     if args.agents_md:
-        path = os.path.join(request.cwd, "AGENTS.md")
+        path = agent_rules_path(request.cwd)
         return Installed(remove_agent_rules(path) if args.uninstall else add_agent_rules(path))
+    folders = skill_folders(request.cwd if args.project else os.path.expanduser("~"), args.target)
+    for folder in folders if args.project else ():
+        check_project_skills(folder, request.cwd)
     steps = []
-    for folder in skill_folders(
-        request.cwd if args.project else os.path.expanduser("~"), args.target
-    ):
+    for folder in folders:
         steps += uninstall_skills(folder) if args.uninstall else install_skills(folder, args.force)
     return Installed(steps)
 
@@ -16697,11 +17414,6 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def printable(text: str) -> str:
-    """Text without the control characters with which a document could steer a terminal."""
-    return pattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]").sub("\ufffd", text)
-
-
 def as_json(result: Any) -> str:
     """JSON escapes the low control characters by itself."""
     text = compact_json(to_json(result))
@@ -16711,7 +17423,7 @@ def as_json(result: Any) -> str:
 def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
     """Without -n, JSON lists are whole, as in 1.x, but text shows only some rows."""
     rows = command.rows if command.rows and args.n is None else None
-    return lambda result: printable("\n".join(command.show(capped(result, rows), args)))
+    return lambda result: "\n".join(map(inline, command.show(capped(result, rows), args)))
 
 
 PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as grep has them
@@ -16850,7 +17562,7 @@ class Toolbox:
         reply = execute(workspace, request_for(command, args, self._cwd, form))
         if reply.error:
             raise reply.error
-        return "\n".join([form(reply.result), *reply.notices])
+        return "\n".join([form(reply.result), *map(inline, reply.notices)])
 
 
 # ---- MCP -----------------------------------------------------------------------------------------
@@ -16887,7 +17599,7 @@ class McpServer:
         try:
             message = json.loads(line.decode("utf-8-sig"))
         except (ValueError, RecursionError):
-            return {"jsonrpc": "2.0", "id": None, "error": RpcError(PARSE_ERROR, "not JSON").reply}
+            return {"jsonrpc": "2.0", "error": RpcError(PARSE_ERROR, "not JSON").reply}
         if isinstance(message, list) and message:
             return list(filter(None, map(self._answer_one, message)))
         return self._answer_one(message)
@@ -16900,12 +17612,15 @@ class McpServer:
                 return None
         elif "result" in message or "error" in message:  # a response
             return None
-        request_id = message["id"] if type(message.get("id")) in (int, str) else None
+        request_id = whole_number(message.get("id"))
+        if type(request_id) not in (int, str):
+            request_id = None
         try:
             outcome = {"result": self._result(message, request_id)}
         except RpcError as error:
             outcome = {"error": error.reply}
-        return {"jsonrpc": "2.0", "id": request_id, **outcome}
+        named = {} if request_id is None else {"id": request_id}  # MCP allows no null
+        return {"jsonrpc": "2.0", **named, **outcome}
 
     def _result(self, message: Json, request_id: object) -> Json:
         method, params = message.get("method"), message.get("params")
@@ -16960,7 +17675,7 @@ class McpServer:
         try:
             text, has_failed = self.toolbox.call(name, arguments or {}), False
         except Exception as error:  # one bad call must not end the server
-            text, has_failed = str(failure_of(error)), True
+            text, has_failed = inline(str(failure_of(error))), True
         return {"content": [{"type": "text", "text": well_formed(text)}], "isError": has_failed}
 
 
@@ -17210,7 +17925,7 @@ def _run_command(command: Command, args: Arguments) -> int:
     request = request_for(command, args, cwd, form, stdin)
     reply = execute(Workspace(root, cwd, show_progress), request)
     for notice in reply.notices:
-        emit(sys.stderr, printable(f"wikimap: {notice}"))
+        emit(sys.stderr, inline(f"wikimap: {notice}"))
     if reply.error:
         raise reply.error
     if reply.result is not None:
@@ -17237,7 +17952,7 @@ def _report(error: Exception) -> int:
     if os.environ.get("WIKIMAP_DEBUG") and not isinstance(error, WikimapError):
         raise error
     failure = failure_of(error)
-    message = printable("wikimap: " + str(failure).replace("\n", " "))
+    message = inline("wikimap: " + str(failure).replace("\n", " "))
     emit(sys.stderr if failure.status else sys.stdout, message)
     return failure.status
 
