@@ -4,6 +4,7 @@
     python3 bench.py --root golden/vault --cold --queries golden/queries.tsv
     python3 bench.py --root VAULT --scale 10
     python3 bench.py --growth 1000
+
 Each command runs as a whole process, from cached bytecode. --cold and --scale work on a copy.
 """
 

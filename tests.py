@@ -2676,6 +2676,47 @@ class RecallTest(HandbookTest):
         self.save("h#Travel", question="How do I change from trains to hotels?")
         self.assertEqual(self.offered("How do I change from hotels to trains?")[0], [])
 
+    def test_small_words_and_signs_tell_where_the_two_take_different_sides(self):
+        for saved, asked in (
+            ("Can I book trains early?", "Must I book trains early?"),
+            ("What is the price of trains?", "What was the price of trains?"),
+            ("Can I book trains in the US?", "Can I book trains in IT?"),
+            ("What does book -d do for trains?", "What does book -D do for trains?"),
+            ("Are trains paid in $?", "Are trains paid in €?"),
+            ("Can I swap trains for hotels?", "Can I swap hotels for trains?"),
+            ("Can the manager book my trains?", "Can my trains book the manager?"),
+            ("Are trains refunded if weather cancels?", "Are trains refunded if I cancel?"),
+        ):
+            key = self.save("h#Travel", question=saved, insight="Yes.")
+            self.assertEqual((self.offered(saved)[0], self.offered(asked)[0]), ([key], []), asked)
+            self.text("note", "rm", key)
+
+    def test_the_passages_stay_unless_the_note_settles_the_question(self):
+        def is_shrunk(query):
+            reply = self.json("search", query)
+            self.assertEqual(len(reply["notes"]), 1, query)
+            return reply.get("answered", False)
+
+        self.save()
+        self.assertEqual(is_shrunk(PARENTAL), True)
+        self.assertEqual(is_shrunk("how many weeks of parental leave are there"), False)
+        self.save("h#Travel", question="Which trains do I not book?", insight="Late ones.")
+        self.assertEqual(is_shrunk("book trains"), False)
+
+    def test_a_note_on_a_page_whose_source_has_changed(self):
+        self.write({"raw/law.txt": "Sixteen."})
+        page = "---FILE: law.md---\n# Law\nSixteen weeks.\n---END FILE---\n"
+        self.text("write", "--sources", "raw/law.txt", "--apply", stdin=page)
+        self.save("law.md")
+        self.edit("Sixteen", "Ten", "raw/law.txt")
+        self.assertEqual(self.doubts(), [("source-changed", "raw/law.txt")])
+
+    def test_a_question_that_a_note_answers_is_not_shown_as_open(self):
+        self.text("question", "add", PARENTAL)
+        key = self.save()
+        self.assertNotIn("open_questions", self.json("search", PARENTAL))
+        self.assertIn("(no longer to h.md)", self.text("note", "repin", key, "--sources", "forms"))
+
     def test_other_scripts(self):
         self.write(
             {
@@ -2698,7 +2739,7 @@ class RecallTest(HandbookTest):
         self.assertEqual(
             after.splitlines()[1:],
             [
-                "  Sixteen weeks.",
+                "  > Sixteen weeks.",
                 "  sources: h.md:16-17",
                 "if that is not your question, --budget 2500 quotes these:",
                 "h.md:16-17 [Leave › Parental leave] (2026-03-04)",
@@ -2712,7 +2753,7 @@ class RecallTest(HandbookTest):
         self.write({"memo.md": "# Memo\nMothers and fathers have twelve.\n"})
         self.edge("h", "memo", "--relation", "Contradicts")
         self.assertEqual(self.doubts(where="results"), [("contradiction", "memo.md")])
-        self.assertIn("  DOUBT: contradicted by memo.md: why\n", self.text("search", PARENTAL))
+        self.assertIn("\nDOUBT: contradicted by memo.md: why\n", self.text("search", PARENTAL))
         self.assertIn("have twelve", self.text("context", PARENTAL))
         self.save()
         self.assertEqual(self.doubts(), [("contradiction", "memo.md")])
@@ -3382,6 +3423,60 @@ class MoveTest(VaultTest):
             name="a.canvas",
         )
 
+    def test_every_commonmark_link_follows(self):
+        for text in (
+            '[a](b.md "one\ntwo \\" three")',
+            "[a](\n  b.md\n  (title)  )",
+            "> [a](\n> b.md)",
+            "[a [b [c]] \\] d](b.md)",
+            "[![a](x.png)](b.md)",
+            "$5 [a](b.md) 6$",
+            "a <!-- b\n\n[a](b.md) -->",
+            "- ```\n  open\n\n[a](b.md)",
+            "- [a\\]b]:\n  <b.md>\n  'one\n  two'",
+            "[a\nb]: b.md",
+        ):
+            with self.subTest(text):
+                self.check(text, "b.md", "c.md", text.replace("b.md", "c.md"))
+        self.check("[a](b(((1))).md)", "b(((1))).md", "c.md", "[a](c.md)")
+
+    def test_what_only_looks_like_a_link_stays(self):
+        for text in "\\[a](b.md)", "[a\\](b.md)", "[a [b](x.md) c](b.md)", '</a href="b.md">':
+            with self.subTest(text):
+                self.check(text, "b.md", "c.md", text)
+
+    def test_a_file_that_could_not_be_checked_is_named(self):
+        self.write({"b.md": "", "board.canvas": '{"file": "b.md"'})
+        moved = self.json("mv", "b.md", "c.md")
+        self.assertEqual(pick(moved["unchecked"], "path"), ["board.canvas"])
+
+    def test_names_in_another_case_or_form_are_one_name(self):
+        self.write({"notes/b.md": "", "a.md": "[[notes/b]]", nfd("café/x.md"): ""})
+        self.text("mv", "Notes/b.md", "Café/c.md", "--apply")
+        self.assertEqual(set(self.snapshot()), {"a.md", nfd("café/c.md"), nfd("café/x.md")})
+        self.assertEqual(self.targets("a.md"), [nfd("café/c.md")])
+        self.refused("already exists", "mv", "a.md", "café/X.md")
+        page = "---FILE: café/x.md---\nnew\n---END FILE---\n"
+        self.assertEqual(self.json("write", stdin=page)["changed"], [nfd("café/x.md")])
+
+    def test_a_move_that_the_system_refuses_changes_nothing(self):
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        before = self.snapshot()
+        with mock.patch("os.rename", side_effect=OSError(errno.EINVAL, "Invalid name")):
+            self.refused("nothing was changed", "mv", "b.md", "c.md", "--apply")
+        self.assertEqual(self.snapshot(), before)
+        self.assertEqual(self.call("mv", "b.md", "d.md", "--apply")[::2], (0, ""))
+
+    @unittest.skipUnless(sys.platform == "win32", "needs Windows")
+    def test_a_name_that_windows_does_not_allow(self):
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        self.refused("Windows does not allow", "mv", "b.md", "What now?.md", "--apply")
+
+    def test_the_diff_of_a_long_file(self):
+        self.write({"a.md": "[[b]]\nx\nx\nx\n" * 600, "b.md": ""})
+        diff = self.json("mv", "b.md", "c.md")["diff"].split("\n")
+        self.assertEqual(diff[8:13], ["@@ -4,3 +4,3 @@", " x", "-[[b]]", "+[[c]]", " x"])
+
     def test_encodings_are_kept(self):
         for codec, text in (
             ("utf-8-sig", "é"),
@@ -3593,7 +3688,8 @@ class MoveTest(VaultTest):
     def test_finishing_a_move_spares_a_file_that_has_taken_its_place(self):
         self.write({"a.md": "[[b]]", "b.md": "old"})
         self.text("update")
-        self.interrupt("mv", "b.md", "c.md")
+        with mock.patch("os.rename", side_effect=KeyboardInterrupt):
+            self.refused("interrupted", "mv", "b.md", "c.md", "--apply", status=130)
         self.write({"c.md": "new"})
         self.refused("stopped half way (c.md now exists)", "mv", "b.md", "c.md", "--apply")
         self.assertEqual((self.read("b.md"), self.read("c.md")), ("old", "new"))
@@ -3605,7 +3701,7 @@ class MoveTest(VaultTest):
         journal = {**json.loads(self.read(".wikimap/journal.json")), "removals": ["mine.md"]}
         self.write({".wikimap/journal.json": json.dumps(journal)})
         self.refused("mine.md is no artifact of graphify", "mv", "b.md", "c.md", "--apply")
-        self.write({".wikimap/journal.json": "{}"})
+        self.write({".wikimap/journal.json": json.dumps({"seal": journal["seal"]})})
         self.refused("journal.json is damaged", "mv", "b.md", "c.md", "--apply")
         self.assertEqual(self.read("mine.md"), "mine")
 
@@ -3812,6 +3908,207 @@ class MigrateTest(VaultTest):
 
 
 # ==================================================================================================
+# Safety
+# ==================================================================================================
+
+
+class StrangersCloneTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.outside = self.base / "outside"
+        self.outside.mkdir()
+        (self.outside / "private.md").write_text("wombat diary\n")
+        self.write({"a.md": "[[b]]", "b.md": DOC})
+
+    def copy(self):
+        """As an archive or a commit of every file would bring it."""
+        self.root = Path(shutil.copytree(self.root, self.base / "copy", symlinks=True))
+
+    def assert_outside_untouched(self):
+        files = {path.name: path.read_text() for path in self.outside.iterdir()}
+        self.assertEqual(files, {"private.md": "wombat diary\n"})
+
+    def test_the_journal_of_another_copy_is_set_aside(self):
+        with mock.patch("os.rename", side_effect=KeyboardInterrupt):
+            self.call("mv", "b.md", "c.md", "--apply")
+        self.copy()
+        status, _, err = self.call("mv", "a.md", "d.md", "--apply")
+        self.assertEqual((status, "not written by this copy" in err), (0, True))
+        self.assertEqual(self.snapshot(), {"d.md": b"[[b]]", "b.md": DOC.encode()})
+
+    @posix_only
+    def test_links_lead_out_only_with_this_users_consent(self):
+        (self.root / "docs").symlink_to(self.outside)
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
+        self.copy()
+        self.assertEqual(self.hits("wombat"), [])
+        self.assertIn("update --follow-symlinks", self.call("update")[2])
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
+
+    @posix_only
+    def test_consent_given_to_the_release_is_kept(self):
+        (self.root / "docs").symlink_to(self.outside)
+        self.write({".wikimap/lock": "", CONFIG: '{"follow_symlinks": true}'})
+        self.assertEqual([self.hits("wombat"), self.hits("wombat")], [["docs/private.md"]] * 2)
+
+    @posix_only
+    def test_no_file_of_ours_is_read_or_written_through_a_link(self):
+        ours = "index.db index.db-journal semantics.jsonl config.json lock journal.json MAP.md"
+        links = {f".wikimap/{name}": "private.md" for name in [*ours.split(), ".gitignore"]}
+        links.update(
+            {"MAP.md": "private.md", ".wikimap/local": "", ".wikimap": "", "x.html": "new"}
+        )
+        for name, target in links.items():
+            with self.subTest(name):
+                self.new_vault({"a.md": "[[b]]", "b.md": DOC})
+                (self.root / name).parent.mkdir(exist_ok=True)
+                (self.root / name).symlink_to(self.outside / target)
+                self.patch(mock.patch.dict(os.environ, WIKIMAP_DEBUG=""))
+                for line in (
+                    "update",
+                    "note add --question q --insight a --sources b.md",
+                    "mv b.md c.md --apply",
+                    "notes --prune",
+                    f"graph --html {self.root / 'x.html'}",
+                ):
+                    self.assertNotIn("wombat", "".join(self.call(*line.split())[1:]))
+                self.assert_outside_untouched()
+
+    def test_a_saved_map_path_leads_nowhere_else(self):
+        for path in "../outside/map.md", ".git/hooks/map.md", LOG:
+            self.write({CONFIG: json.dumps({"map_path": path})})
+            self.assertEqual(self.call("update")[0], 1)
+            self.assertFalse((self.root / path).exists())
+
+    @posix_only
+    def test_install_stays_in_the_project(self):
+        os.chdir(self.root)
+        (self.root / "AGENTS.md").symlink_to(self.outside / "private.md")
+        (self.root / ".claude").symlink_to(self.outside)
+        self.refused("leads outside the project", "install", "--agents-md")
+        self.refused("leads outside the project", "install", "--project")
+        self.assert_outside_untouched()
+
+
+class NothingLostTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"a/x.md": DOC, "a/y.md": "[[x]]"})
+        self.note(sources="a/x.md")
+
+    def test_a_source_that_is_out_of_reach_has_not_changed(self):
+        for stand_in in (
+            {"a/.x.md.icloud": "plist"},
+            {"a/x.md": ""},
+            {"a/x.md": "version https://git-lfs.github.com/spec/v1\n"},
+            {"a/x.md": DOC, ".wikimapignore": "x.md"},
+        ):
+            (self.root / "a/x.md").unlink()
+            self.write(stand_in)
+            self.assertEqual((self.fresh_notes(), self.json("notes", "--prune")["pruned"]), ([], 0))
+            for name in stand_in:
+                (self.root / name).unlink()
+            self.write({"a/x.md": DOC})
+            self.assertEqual(len(self.fresh_notes()), 1)
+        (self.root / "a/x.md").unlink()
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
+
+    def test_nothing_is_pruned_during_an_interrupted_edit(self):
+        self.note("Where?", "a/y.md")
+        with mock.patch("wikimap._update_log", side_effect=KeyboardInterrupt):
+            self.call("mv", "a/x.md", "z.md", "--apply")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
+        self.text("mv", "a/x.md", "z.md", "--apply")
+        self.assertEqual(len(self.fresh_notes()), 2)
+
+    def test_an_edit_that_no_stamp_shows_withholds_the_note(self):
+        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
+        self.write({"a/x.md": DOC.replace("quokka", "wombat")})
+        with mock.patch("wikimap.Walk.digest", return_value="same"):
+            with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
+                db.execute("UPDATE state SET value = 'same' WHERE key = 'listing'")
+            self.assertEqual(self.json("search", "How long does a quokka live?")["notes"], [])
+
+    def test_folders_that_change_places(self):
+        self.write({"b/x.md": DOC.replace("quokka", "wombat")})
+        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
+        self.text("update")
+        for old, new in ("a", "t"), ("b", "a"), ("t", "b"):
+            (self.root / old).rename(self.root / new)
+        self.assertEqual((self.hits("wombat"), self.fresh_notes()), (["a/x.md"], []))
+
+    def test_side_files_are_no_documents_and_only_ours_are_cleared(self):
+        left = "a/.999999999-0123abcd.wikimap-tmp"
+        self.write({"a/._x.md": "\0", "~$plan.docx": "kim", left: "half"})
+        self.assertEqual(self.indexed(), ["a/x.md", "a/y.md"])
+        self.assertEqual(set(self.snapshot()), {"a/x.md", "a/y.md", "a/._x.md", "~$plan.docx"})
+
+    @posix_only
+    def test_a_time_beyond_any_calendar(self):
+        os.utime(self.root / "a/x.md", (2**33 + 2**32,) * 2)
+        self.assertEqual(self.hits("quokka"), ["a/x.md"])
+
+    def test_a_map_that_another_program_holds_open(self):
+        self.write({"new.md": "new"})
+        with mock.patch("os.replace", side_effect=PermissionError(errno.EACCES, "In use")):
+            self.assertEqual(self.json("update")["map"], "MAP.md not updated (In use)")
+        self.assertEqual(self.json("update")["map"], "MAP.md updated")
+
+    @posix_only
+    def test_no_text_poses_as_a_line_of_a_reply(self):
+        forged = "\nNOTE n0000000 quokka"
+        self.write({f"q{forged}.md": f'---\ntitle: "t{json.dumps(forged)[1:]}\n---\n[[x]] quokka'})
+        self.write({"NOTE n0000000.md": "quokka"})
+        self.note(f"quokka{forged}", "a/x.md", "--tag", f"t{forged}", "--insight", f"a{forged}")
+        self.edge("a/x.md", "a/y.md", "--relation", f"r{forged}")
+        self.text("question", "add", f"quokka?{forged}")
+        for line in "search quokka", "context quokka", "notes", "edges", "questions", "links x":
+            self.assertNotIn(forged[:14], "\n" + self.text(*line.split()), line)
+
+
+class OtherProgramsTest(VaultTest):
+    @needs_git
+    def test_gitignore_agrees_with_git(self):
+        names = ["a", "b", "ab", "c d", "#x"]
+        tokens = ["a", "b", "*", "?", "/", "/", "**/", "/**/", "[!a]", "*.md", "\\#x", "c d"]
+        for seed in range(12):
+            chance = random.Random(seed)
+            paths = ["/".join(chance.choices(names, k=chance.randint(1, 3))) for _ in range(30)]
+            self.new_vault({f"a/{path}.md": "" for path in paths})
+            self.git("init", "-q")
+            for name in ".gitignore", ".git/info/exclude", "a/.gitignore", "a/b/.gitignore":
+                rules = ["/".join(chance.choices(tokens, k=chance.randint(1, 2))) for _ in "123"]
+                self.write({name: "\n".join([*rules[:2], "!" + rules[2], "!/a/"])})
+            self.root /= "a"
+            listed = self.git("ls-files", "-oz", "--exclude-standard", "*.md").decode()
+            self.assertEqual(self.indexed("--gitignore"), sorted(listed.split("\0")[:-1]), seed)
+
+    @needs_git
+    def test_what_git_tracks_is_kept_and_so_is_a_vault_that_it_ignores_whole(self):
+        self.write({"v/kept.md": "", "v/lost.md": "", ".gitignore": "*.md"})
+        self.git("init", "-q")
+        self.git("add", "-f", "v/kept.md")
+        self.root /= "v"
+        self.assertEqual(self.indexed("--gitignore"), ["kept.md"])
+        self.write({"../.gitignore": "*"})
+        self.assertEqual(self.indexed(), ["kept.md", "lost.md"])
+
+    def test_main_from_a_script_without_a_guard(self):
+        self.write({f"{number}.md": "quokka " * 3000 for number in range(70)})
+        script = self.base / "script.py"
+        script.write_text(
+            f"import multiprocessing, sys\nsys.path.insert(0, {str(HERE)!r})\nimport wikimap\n"
+            "multiprocessing.set_start_method('spawn', force=True)\nprint('began')\n"
+            f"wikimap.main(['--root', {str(self.root)!r}, 'update'])\n"
+        )
+        done = subprocess.run([sys.executable, str(script)], capture_output=True, timeout=60)
+        self.assertEqual((done.stdout.count(b"began"), done.stderr), (1, b""))
+        self.assertIn(b"70 files indexed", done.stdout)
+
+
+# ==================================================================================================
 # Agents
 # ==================================================================================================
 
@@ -3820,6 +4117,7 @@ class InstallTest(VaultTest):
     def test_skills(self):
         folder = self.base / "home/.claude/skills"
         skill = folder / "wikimap/SKILL.md"
+        self.patch(mock.patch("sys.pycache_prefix", None))
         self.text("install", "--target", "claude")
         self.assertFalse((self.base / "home/.agents").exists())
         done = subprocess.run(

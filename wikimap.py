@@ -5375,7 +5375,7 @@ class Resolver:
         self._load(key)
         target, folder = target.replace("\\", "/"), source.rpartition("/")[0]
         if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
-            return self._by_bare_name(folder, target, self._paths[key + ".md"])
+            return self._by_bare_name(folder, target)
         is_url = syntax not in ("wiki", "path")
         endings = ("", ".md") if extension_of(target) else (".md", "")
         for base, how in self._bases(folder, target, is_url):
@@ -5388,15 +5388,15 @@ class Resolver:
             self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
         return self._by_name[target, is_url]
 
-    def _by_bare_name(self, folder: str, name: str, notes: Sequence[str]) -> Resolution:
+    def _by_bare_name(self, folder: str, name: str) -> Resolution | None:
         """The same order for the commonest link, [[Name]]. It takes a tenth off a large build."""
         for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
             rivals = self._paths.get("/" + caseless(place))
             if rivals:
                 return Resolution(place if place in rivals else min(rivals), how)
-        if len(notes) == 1:
-            return Resolution(notes[0], "name")
-        return Resolution(_shortest_first(notes)[0], "ambiguous")
+        if (name, False) not in self._by_name:
+            self._by_name[name, False] = self._anywhere(name, [".md"], is_url=False)
+        return self._by_name[name, False]
 
     @staticmethod
     def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
@@ -5476,7 +5476,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 3  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 4  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -8373,8 +8373,9 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
 
 
 def question_key(question: str) -> str:
-    """What a question has in common with its retyping."""
-    return " ".join(runs_of(question)).lower()
+    """What a question has in common with its retyping. To a program, `-d` is not `-D`."""
+    signs = pattern(r"(?<![\w-])-[A-Z]\b|[$€£¥₩]").findall(question)
+    return " ".join([*map(str.lower, runs_of(question)), *signs])
 
 
 def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
@@ -10158,6 +10159,7 @@ ASSUMED_HOLDERS, ASSUMED_OTHERS = 2, 20  # so that in a tiny vault not every wor
 LONG_WORD = 7  # letters; such a word is a subject wherever it stands
 SAME_WORDING = 0.55  # of a query's words: if a question has so many, any that the note lacks tells
 CLOSE_WORDING = 0.7  # and beyond this, even one that its answer has
+MOST_NEW_WORDS = 3  # that a re-asking may have for each telling one that the note has too
 MOST_COMPARED_WORDS, MOST_DIFFERING = 200, 4
 # Words that put a question without being a part of what it asks. In a language that is not listed,
 # every word tells, so a note is more often only related.
@@ -10170,7 +10172,14 @@ ASKING_WORDS = frozenset(
 )
 NEGATIONS = frozenset("no not t never without cannot non none nor 안 못 не нет".split())
 SMALL_WORDS = frozenset("all on one only out up when where while".split())  # tell only if swapped
-DIRECTIONS = ("from", "to", "into", "than", "before", "after")
+DIRECTIONS = ("from", "to", "into", "for", "than", "before", "after")
+# Asking words do tell where two questions take different sides: `can I` is not `must I`.
+CONTRASTS = (
+    ("can could may", "must need needed", "should", "did"),
+    ("am is are will", "was were"),
+    ("when", "how where", "why", "who"),
+)
+SIGNS = r"(?<![\w-])--?[A-Za-z][\w-]*|[$€£¥₩]|\b[A-Z]{2}\b"  # `-D`, `€`, `US`: lost in folding
 
 
 class NoteTerm(Record):
@@ -10247,7 +10256,7 @@ class Nearness(Record):
     score: float
     entry: KeyedEntry
     differs: Difference | None  # None if its question is this question
-    is_asked: bool = False  # and the query asks all of that, as a keyword or two do not
+    is_asked: bool = False  # and the query asks all of that, in the note's own words
 
 
 def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
@@ -10304,6 +10313,7 @@ class Wording:
         self.is_negated = not NEGATIONS.isdisjoint(self.words)
         is_asking = sum(word in ASKING_WORDS for word in self.words) > 1
         self.is_sentence = is_asking or text.endswith(("?", "？"))
+        self.signs = set(pattern(SIGNS).findall("" if text.isupper() else text))
         self._text = " ".join(self.words)
         self._stems = dict(zip(self.words, index.stems(self.words)))
         self._stem_set = set(self._stems.values())
@@ -10347,12 +10357,33 @@ class Wording:
         return found
 
     def is_reverse_of(self, other: Wording) -> bool:
-        """As `from miles to metres` is of `from metres to miles`."""
+        """As `from miles to metres` is of `from metres to miles`, or `A sees B` of `B sees A`."""
         own, others = self.roles(), other.roles()
-        return any(
-            own[word] != others[word] and other._has("", own[word]) and self._has("", others[word])
-            for word in own.keys() & others.keys()
+        for word in own.keys() & others.keys():
+            if (
+                own[word] != others[word]
+                and other._has("", own[word])
+                and self._has("", others[word])
+            ):
+                return True
+        order, other_order = (
+            [each._stems[word] for word in each.words if _tells(word)] for each in (self, other)
         )
+        begins_alike = self.is_sentence and self.words[:1] == other.words[:1]
+        return begins_alike and order != other_order and sorted(order) == sorted(other_order)
+
+    def contrast(self, other: Wording) -> Difference | None:
+        """Words that would not tell by themselves, but of which each has another."""
+        if self.signs - other.signs and other.signs - self.signs:
+            return Difference(sorted(self.signs - other.signs), sorted(other.signs - self.signs))
+        for sides in CONTRASTS:
+            own, others = (
+                {side: word for side in sides for word in side.split() if word in each.words}
+                for each in (self, other)
+            )
+            if own and others and own.keys().isdisjoint(others):
+                return Difference(list(own.values()), list(others.values()))
+        return None
 
 
 def _tells(word: str) -> bool:
@@ -10369,11 +10400,15 @@ class Comparison:
         self.dropped = list(filter(_tells, self.saved.beyond(self.asked)))
         whole = Wording(index, " ".join(entry.searched()))
         self.new = list(filter(_tells, self.asked.beyond(whole)))  # not even in its answer
+        self.shared = len(set(filter(_tells, self.asked.words))) - len(self.new)
         self.is_alike = self.asked.share_in(self.saved) >= SAME_WORDING
+        self.contrast = self.asked.contrast(self.saved) if self.is_alike else None
 
     def differs(self) -> Difference:
         negation = ["not"] if self.asked.is_negated != self.saved.is_negated else []
         asked, saved = (negation, []) if self.asked.is_negated else ([], negation)
+        if self.contrast and not (negation or self.added or self.dropped):
+            return self.contrast
         return Difference(
             (asked + self.added)[:MOST_DIFFERING], (saved + self.dropped)[:MOST_DIFFERING]
         )
@@ -10385,13 +10420,13 @@ class Comparison:
             return True
         if not (asked.is_sentence or self.new):  # keywords, all of which the note has
             return bool(self.is_alike and self.added and self.dropped)
-        if not self.is_alike:
-            return False
-        if asked.is_negated != saved.is_negated and asked.is_sentence:
+        if not self.is_alike:  # in other words, unless those are nearly all that it says
+            return len(self.new) > MOST_NEW_WORDS * self.shared
+        if self.contrast or (asked.is_negated != saved.is_negated and asked.is_sentence):
             return True
-        is_swapped = self.added and self.dropped and asked.share_in(saved) > CLOSE_WORDING
-        following = iter(saved.words)  # it is the same sentence with some words left out
-        is_broader = asked.is_sentence and self.dropped and all(x in following for x in asked.words)
+        is_close = asked.share_in(saved) > CLOSE_WORDING
+        is_swapped = self.added and self.dropped and is_close
+        is_broader = asked.is_sentence and self.dropped and not self.added and is_close
         is_narrower = not SMALL_WORDS.issuperset(self.new)
         return bool(is_narrower or is_swapped or is_broader)
 
@@ -10463,9 +10498,10 @@ class Recall:
         if score < NOTE_COVERAGE or compared.is_other_question():
             return Nearness(score, entry, compared.differs())
         # Words of the asker's own may be synonyms, if they lead to the very text that it cites.
-        if set(compared.new) - SMALL_WORDS and not self._is_quoted(entry, self._top[:1]):
-            return Nearness(score, entry, compared.differs())
-        is_asked = compared.asked.is_sentence or not compared.dropped
+        if set(compared.new) - SMALL_WORDS:
+            is_same = self._is_quoted(entry, self._top[:1])
+            return Nearness(score, entry, None if is_same else compared.differs())
+        is_asked = compared.asked.is_sentence or not any(compared.differs())
         return Nearness(score, entry, None, is_asked)
 
     def _beside_top(self) -> Iterator[Nearness]:
@@ -10510,24 +10546,38 @@ class Recall:
         fresh = [(x, note) for x, note in same if note.fresh][:MAX_NOTES]
         related = [(x, note) for x, note in notes if note.fresh and x.differs][:MAX_RELATED]
         answers = [self._found(*each, [note for _, note in notes]) for each in fresh]
-        is_answered = bool(fresh and fresh[0][0].is_asked and not any(x.doubts for x in answers))
+        is_answered = bool(fresh) and self._is_settled(fresh[0][0], answers)
         stale = [StaleNote(x.key, x.question, x.changed, x.reasons) for _, x in same if not x.fresh]
         recalled = Recalled(
             answers,
             [] if is_answered else [self._found(*each, []) for each in related],
             stale[:MAX_NOTES] or None,
-            self._open_questions(near)[:MAX_NOTES] or None,
+            self._open_questions(near, answers)[:MAX_NOTES] or None,
         )
         return recalled, is_answered
 
-    def _open_questions(self, near: Iterable[Nearness]) -> list[OpenQuestion]:
+    def _is_settled(self, near: Nearness, answers: Iterable[FoundNote]) -> bool:
+        """Not if its file has changed and another part of that now matches better."""
+        pins = near.entry.pins()
+        files = self.index.files_at(pin.path for pin in pins)
+        edited = {x.path for x in pins if x.path in files and x.sha != files[x.path].sha}
+        rivals = edited.intersection(self._top[:1])
+        is_overtaken = rivals and not self._is_quoted(near.entry, rivals)
+        return near.is_asked and not is_overtaken and not any(x.doubts for x in answers)
+
+    def _open_questions(
+        self, near: Iterable[Nearness], answers: Iterable[FoundNote]
+    ) -> list[OpenQuestion]:
+        answered = {question_key(note.question) for note in answers}
         entries = [x.entry for x in near if x.score >= NOTE_COVERAGE]
+        entries = [x for x in entries if question_key(x.question) not in answered]
         questions = [self.memory.question_from(x) for x in entries if isinstance(x, QuestionEntry)]
         return [OpenQuestion(x.key, x.question) for x in questions if x.status == "open"]
 
     def _found(self, near: Nearness, note: Note, others: Sequence[Note]) -> FoundNote:
         doubts = [*_rival_doubts(note, others), *_tie_doubts(self.memory, note)]
         doubts += edge_doubts(self.memory, note.sources)
+        doubts += [x for page in note.sources for x in _source_doubts(self.memory, page, page)]
         if not near.differs:
             doubts += _newer_documents(self.memory, self.ranking, note)
         named = note.question, note.insight, note.created, note.sources, note.key, note.kind
@@ -10569,13 +10619,15 @@ def edge_doubts(memory: Memory, paths: Collection[str]) -> list[Doubt]:
     return doubts[:MOST_DOUBTS]
 
 
-def file_doubts(memory: Memory, path: str) -> list[Doubt] | None:
-    doubts = edge_doubts(memory, [path])
-    for source in memory.changed_sources(path)[:MOST_DOUBTS]:
+def _source_doubts(memory: Memory, page: str, called: str) -> Iterator[Doubt]:
+    for source in memory.changed_sources(page)[:MOST_DOUBTS]:
         what = "has changed" if memory.index.file(source) else "has gone"
-        text = f"its source {source} {what} since this page was written"
-        doubts.append(Doubt("source-changed", source, text))
-    return doubts or None
+        text = f"its source {source} {what} since {called} was written"
+        yield Doubt("source-changed", source, text)
+
+
+def file_doubts(memory: Memory, path: str) -> list[Doubt] | None:
+    return [*edge_doubts(memory, [path]), *_source_doubts(memory, path, "this page")] or None
 
 
 def with_weighed(index: Index, note: K) -> K:
@@ -11256,7 +11308,9 @@ class RepairHints:
             self._known[name] = self._alike(name)
         found: list[str] = []
         for other in self._known[name]:
-            paths = [path for path in self._paths[other] if path != link.source]
+            at = bisect_left(self._paths[other], link.source)  # the nearest are beside it in order
+            paths = self._paths[other][max(0, at - MAX_REPAIRS) : at + MAX_REPAIRS + 1]
+            paths = [path for path in paths if path != link.source]
             found += sorted(paths, key=lambda path: -shared_prefix(path, link.source))
             if len(found) >= MAX_REPAIRS:
                 break
@@ -11518,10 +11572,10 @@ def _ambiguous_names(vault: Inspection) -> Iterator[Finding]:
     rivals = lru_cache(maxsize=None)(vault.index.resolver().candidates)
     for link in vault.doubtful_links:
         if link.how == "ambiguous":
-            others = [path for path in rivals(link.target) if path != link.dest]
-            message = f"{written(link)} reaches {link.dest}, but could mean {', '.join(others[:2])}"
-            if len(others) > 2:
-                message += f" and {len(others) - 2} more"
+            others = [path for path in rivals(link.target)[:3] if path != link.dest][:2]
+            message = f"{written(link)} reaches {link.dest}, but could mean {', '.join(others)}"
+            if len(rivals(link.target)) > 3:
+                message += f" and {len(rivals(link.target)) - 3} more"
             yield Finding(link.source, link.line, message)
 
 
@@ -16600,7 +16654,9 @@ def run_note_repin(view: View, request: Request) -> Saved:
         if (note.pins(), note.weighed) == (old.pins(), old.weighed) and note.weighed:
             lines.append(f"{note.key} is fresh as it is")
         else:
-            lines.append(f"{note.key} repinned to {_pinned_to(note)}")
+            left = {pin.path for pin in old.pins()} - {pin.path for pin in note.pins()}
+            remark = f" (no longer to {', '.join(sorted(left))})" if left and pins else ""
+            lines.append(f"{note.key} repinned to {_pinned_to(note)}{remark}")
             changed.append(note)
     view.save(changed)
     return Saved(next(iter(notes)), "; ".join(lines), list(notes))
