@@ -1743,7 +1743,7 @@ class PassageTest(VaultTest):
         }
         for properties, (status, date) in cases.items():
             with self.subTest(properties):
-                self.write({"a.md": f"---\n{properties}\n---\nquokka"})
+                self.new_vault({"a.md": f"---\n{properties}\n---\nquokka"})
                 self.date("2026-03-04", "a.md")
                 hit = self.json("search", "quokka")["results"][0]
                 self.assertEqual((hit.get("status"), hit["date"]), (status, date))
@@ -3783,6 +3783,23 @@ class MoveTest(VaultTest):
                 self.text("mv", old, new, "--apply")
                 self.assertEqual(self.resolved(), expected, (old, new))
 
+    def test_a_change_of_case_is_made_even_where_a_rename_ignores_it(self):
+        rename = os.rename
+
+        def ignoring_case(old, new, last=None):
+            if last and str(old).endswith(last):
+                raise KeyboardInterrupt
+            if old.lower() != new.lower():
+                rename(old, new)
+
+        for last in None, wikimap.DETOUR:
+            self.new_vault({"a.md": "[[Note]]", "Note.md": DOC})
+            with mock.patch("os.rename", lambda old, new, last=last: ignoring_case(old, new, last)):
+                self.call("mv", "Note.md", "note.md", "--apply")
+            if last:
+                self.text("mv", "Note.md", "note.md", "--apply")
+            self.assertEqual(self.snapshot(), {"a.md": b"[[note]]", "note.md": DOC.encode()})
+
 
 class LinkAddTest(VaultTest):
     def added(self, text, *args):
@@ -4203,6 +4220,12 @@ class HookTest(VaultTest):
         self.text("install", "--hook", "--uninstall")
         self.assertEqual(self.hook.read_text(), "#!/bin/sh\necho mine\n")
 
+    def test_a_hook_that_is_moved_aside_keeps_its_name(self):
+        self.set_hook(f"#!{sys.executable}\nimport sys\nopen('ran', 'w').write(sys.argv[0])\n")
+        self.text("install", "--hook")
+        self.commit(self.top)
+        self.assertEqual(Path((self.top / "ran").read_text()).name, "post-commit")
+
 
 class McpTest(VaultTest):
     META = "io.modelcontextprotocol/"
@@ -4375,6 +4398,11 @@ class McpTest(VaultTest):
                 f"{len(self.server.toolbox.tools)} The quokka lives here.\n",
                 done.stderr,
             )
+
+    def test_replies_and_arguments_follow_the_schemas(self):
+        self.assertEqual(sorted(self.server.answer(b"{")), ["error", "jsonrpc"])
+        self.assertEqual(self.tool("grep", pattern="quokka", n=1.0)[0], False)
+        self.assertEqual(self.tool("grep", pattern="quokka", n=1.5)[0], True)
 
 
 class WorkspaceTest(VaultTest):

@@ -4874,7 +4874,7 @@ def _take_lock(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 
-        for _ in range(LOCK_WAIT_SECONDS * 20):
+        for _ in range(1 + LOCK_WAIT_SECONDS * 20):
             with suppress(OSError):
                 msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
                 return
@@ -13657,6 +13657,7 @@ def _diff_lines(data: bytes, saved_codec: str) -> list[str]:
 
 # What Windows refuses: `a:b`, `a.`, a very long name, `con.md`.
 UNPORTABLE_NAME = r'(?i).*[<>:"|?*\\].*|.*[. ]|.{200,}|(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?'
+DETOUR = ".renaming"  # some file systems ignore a rename that changes only the letter case
 
 
 def is_portable(path: str) -> bool:
@@ -13814,6 +13815,8 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
     try:
         if plan.move and journal.is_move_due(vault):
             _move(vault, *plan.move)
+        elif plan.move and not vault.exists(plan.move.new) and vault.exists(plan.move.new + DETOUR):
+            _move(vault, plan.move.new + DETOUR, plan.move.new)
         for path, expected, after in journal.rewrites:
             _rewrite(vault, plan.moved(path), expected, after)
         _update_log(vault, plan.entries)
@@ -13858,6 +13861,9 @@ def _move(vault: Vault, old: str, new: str) -> None:
         raise FileExistsError(0, f"{new} now exists")
     os.makedirs(os.path.dirname(vault.on_disk(new)), exist_ok=True)
     os.rename(vault.on_disk(old), vault.on_disk(new))
+    if caseless(old) == caseless(new) and _is_listed(vault, old) and not vault.exists(new + DETOUR):
+        os.rename(vault.on_disk(old), vault.on_disk(new + DETOUR))
+        os.rename(vault.on_disk(new + DETOUR), vault.on_disk(new))
     for path in old, new:
         sync_folder(os.path.dirname(vault.on_disk(path)))
 
