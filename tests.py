@@ -391,6 +391,140 @@ class MarkdownTest(unittest.TestCase):
                     if not link.quote and not set("%\\") & set(text):
                         self.assertEqual(text[link.start : link.end], link.target, text)
 
+    def test_headings_in_quotes_and_items_and_their_ids(self):
+        text = "> ## A {#one}\n- ### B { #two .wide }\n\t- # C\n\ntext\n    # no\n## {{ d }} {x}\n"
+        document = wikimap.parse_markdown(text)
+        expected = [(1, 2, "A"), (2, 3, "B"), (3, 1, "C"), (7, 2, "{{ d }} {x}")]
+        self.assertEqual(
+            (sections(document), document.anchors), (expected, [("one", 1), ("two", 2)])
+        )
+
+    def test_yaml_as_pyyaml_reads_it(self):
+        for text, expected in (
+            ("a:\n  one\n  two\nb:\n  [x, 'y, z']", {"a": ["one two"], "b": ["x", "y, z"]}),
+            ("a:\n- b: 1\n  c: x\n- b: 2", {"a": [], "a.b": ["1", "2"], "a.c": ["x"]}),
+            ("a: {b: 1, c: [x]} # no", {"a": [], "a.b": ["1"], "a.c": ["x"]}),
+            (
+                'a: &n "x\\\n  y \\x41"\nb: *n\nc: !!str 5',
+                {"a": ["xy A"], "b": ["xy A"], "c": ["5"]},
+            ),
+            ("a:\n  - >-\n    long\n    text\n  - http://x/y", {"a": ["long text", "http://x/y"]}),
+            ("tags: a b\nalias: c d", {"tags": ["a", "b"], "alias": ["c d"]}),
+            (
+                "tags: [a b]\naliases:\n- Rome: a history",
+                {"tags": ["a b"], "aliases": ["Rome: a history"]},
+            ),
+            ("a: [x](y.md) z\nog:b: [[c]]", {"a": ["[x](y.md) z"], "og:b": ["[[c]]"]}),
+        ):
+            self.assertEqual(wikimap.parse_frontmatter(f"---\n{text}\n---\n"), expected)
+        stamp = wikimap.comparable("2026-03-01 9:30:00.10 +0100")
+        self.assertEqual(stamp, ("date", (2026, 3, 1, 9, 30, 0)))
+
+    def test_toml(self):
+        text = (
+            '+++\n# no\ntitle = "A # b" # c\nd = """\nx = 1\n"""\ne = {f = 1}\n'
+            "[taxonomies]\ntags = [\n 'sea', # c\n]\n+++\n"
+        )
+        document = wikimap.parse_markdown(text)
+        expected = {"title": ["A # b"], "d": ["x = 1"], "e.f": ["1"], "taxonomies.tags": ["sea"]}
+        self.assertEqual((dict(document.properties), document.tags), (expected, ["sea"]))
+
+    def test_fields_in_the_body(self):
+        text = (
+            "title:: T\nalias:: a, [[b, c]]\n\n- x [due:: 2026-01-02] std::map `k:: v`\n"
+            "  title:: no\n  type:: [[A]], [[B]]\n**Who**:: Kim, Lee\n```\nk:: v\n```"
+        )
+        document = wikimap.parse_markdown(text)
+        expected = {"title": ["T"], "alias": ["a", "b, c"], "due": ["2026-01-02"]}
+        expected.update({"type": ["[[A]]", "[[B]]"], "Who": ["Kim, Lee"]})
+        self.assertEqual((dict(document.properties), document.title), (expected, "T"))
+
+
+class OtherTextFormatsTest(VaultTest):
+    def test_code_that_a_page_runs_is_neither_text_nor_links(self):
+        self.write(
+            {
+                "a.mdx": "import { Tabs } from '@kit/wombat';\nimport P from './p.mdx';\n\n"
+                '<Tabs>\n    <Item label="Ferry" open={dingo}>\n\n        A quokka [b](b.md).\n'
+                "{/* [c](c.md) */}\n    </Item>\n</Tabs>\n",
+                "b.md": "<script>\nx = [['numbat']]\n</script>\n\n<style>.bilby {}</style> quokka",
+                "d.md": "---\nexcalidraw-plugin: parsed\n---\nquokka\n%%\n# Drawing\n```json\n"
+                '{"roughness": 1}\n```\n%%',
+                "p.mdx": "x",
+            }
+        )
+        self.assertEqual(sorted(self.hits("quokka")), ["a.mdx", "b.md", "d.md"])
+        self.assertEqual(self.hits("wombat tabs item dingo numbat bilby roughness"), [])
+        self.assertEqual(self.hits("ferry"), ["a.mdx"])
+        self.assertEqual((self.targets("a.mdx"), self.targets("b.md")), (["p.mdx", "b.md"], []))
+
+    def test_a_notebook_is_read_by_its_cells_and_its_links_follow_a_move(self):
+        outputs = [{"data": {"text/plain": ["42"], "image/png": "AAAA"}}]
+        cells = [
+            {"cell_type": "markdown", "source": ["# Census\n", 'A "quokka" é [b](b.md)']},
+            {"cell_type": "code", "metadata": {"source": "x"}, "outputs": outputs, "source": "# n"},
+        ]
+        source = json.dumps({"cells": cells}, indent=1)
+        document = wikimap.parse_notebook(source)
+        self.assertEqual(document.text, '# Census\nA "quokka" é [b](b.md)\n# n\n42')
+        self.assertEqual(
+            (sections(document), document.origins), ([(1, 1, "Census")], [6, 7, 25, 25])
+        )
+        self.write({"n.ipynb": source, "b.md": DOC})
+        self.text("mv", "b.md", "c d.md", "--apply")
+        self.assertEqual(self.read("n.ipynb"), source.replace("b.md", "c%20d.md"))
+
+    def test_an_epub_is_read_in_the_order_of_its_spine(self):
+        parts = {
+            "META-INF/container.xml": '<c><rootfile full-path="o/p.opf"/></c>',
+            "o/p.opf": '<p><dc:title>Tales</dc:title><item id="a" href="a%201.xhtml"/>'
+            '<item id="b" href="b.xhtml"/><itemref idref="b"/><itemref idref="a"/></p>',
+            "o/a 1.xhtml": "<head><title>Tales</title></head><h2>Two</h2><p>end</p>",
+            "o/b.xhtml": "<p>start&nbsp;here</p>",
+        }
+        document = wikimap.parse_epub(office(parts))
+        self.assertEqual((document.title, document.text), ("Tales", "start here\nTwo\nend"))
+        self.assertEqual(sections(document), [(1, 0, "(b)"), (2, 2, "Two")])
+        parts["META-INF/encryption.xml"] = '<e><CipherReference URI="o/b.xhtml"/></e>'
+        self.assertIn("DRM", wikimap.parse_document(office(parts), ".epub").problem)
+
+    def test_org(self):
+        text = (
+            ':PROPERTIES:\n:ID: 1-a\n:ROAM_ALIASES: "High water" Ebb\n:END:\n#+TITLE: Tides\n'
+            "#+filetags: :sea:\n* [[id:2][Spring]] :moon:\n[[file:b.org::*X][b]] [[https://x][y]]\n"
+            "#+begin_src\n* no [[a]]\n#+end_src\n** Neap\n=[[b]]= [[*Spring]] [[./p.png]]\n"
+        )
+        document = wikimap.parse_org(text)
+        self.assertEqual(sections(document), [(1, 0, "(intro)"), (7, 1, "Spring"), (12, 2, "Neap")])
+        self.assertEqual((document.title, document.tags), ("Tides", ["sea", "moon"]))
+        self.assertEqual(document.aliases, ["High water", "Ebb"])
+        self.assertEqual(
+            [(link.target, link.anchor) for link in document.links],
+            [("2", ""), ("b.org", "X"), ("", "Spring"), ("./p.png", "")],
+        )
+
+    def test_restructuredtext_and_asciidoc_have_headings(self):
+        rst = "=====\n Top\n=====\n\nOne\n===\ntext\n\n----\n\nSub\n~~~\n\n  No\n  ==\n\nTwo\n===\n"
+        expected = [(2, 1, "Top"), (5, 2, "One"), (11, 3, "Sub"), (17, 2, "Two")]
+        self.assertEqual(sections(wikimap.parse_rst(rst))[1:], expected)
+        adoc = wikimap.parse_asciidoc("= Top\n\n[[one]]\n== One\n----\n== No\n----\n=== Sub\n")
+        self.assertEqual(sections(adoc), [(1, 1, "Top"), (4, 2, "One"), (8, 3, "Sub")])
+        self.assertEqual((adoc.title, adoc.links, adoc.anchors), ("Top", [], [("one", 4)]))
+
+    def test_any_extension_can_be_read_as_a_type(self):
+        self.write({"a.csv": "quokka,[[b]]", "b.md": "x", "c.txt": "# Wombat\nx", "d.log": ""})
+        self.assertEqual(self.json("update")["extensions"], {".csv": 1, ".log": 1})
+        self.text("update", "--as", ".CSV=text", "--as", "txt=md")
+        self.assertEqual(
+            (self.hits("quokka"), self.hits("type:md heading:wombat")), (["a.csv"], ["c.txt"])
+        )
+        self.note(sources="a.csv:1")
+        self.text("mv", "b.md", "e.md", "--apply")
+        self.assertEqual((self.read("a.csv"), len(self.fresh_notes())), ("quokka,[[e]]", 1))
+        self.assertEqual(self.indexed("--as", ".csv="), ["c.txt", "e.md"])
+        self.assertEqual(json.loads(self.read(".wikimap/config.json"))["formats"], {".txt": "md"})
+        self.refused("cannot read .csv as “sheet”", "update", "--as", ".csv=sheet")
+
 
 class AmbiguityTest(VaultTest):
     """A pattern that can read a text in many ways never ends on a long one that does not match."""
@@ -831,6 +965,10 @@ class PdfTest(unittest.TestCase):
             self.assertTrue(document.text or document.problem)
             self.assertNotRegex(document.problem, "Error", bytes(data))
 
+    def test_a_space_drawn_inside_a_ligature_is_no_space(self):
+        content = b"BT /F 10 Tf (defi) Tj 16 0 Td ( ) Tj 3 0 Td (cit if) Tj ( so) Tj ET"
+        self.assertEqual(wikimap.parse_pdf(pdf(content)).text, "deficit if so")
+
 
 class OfficeTest(unittest.TestCase):
     def test_docx(self):
@@ -877,6 +1015,84 @@ class OfficeTest(unittest.TestCase):
             cut = wikimap.parse_document(office(parts)[:-30], extension)
             self.assertEqual((cut.text, cut.problem), ("", "damaged (BadZipFile)"))
 
+    def test_numbers_are_shown_as_the_sheet_shows_them(self):
+        for value, code, expected in (
+            ("0.395833333333333", "h:mm", "9:30"),
+            ("0.6145833333", "h:mm:ss AM/PM", "2:45:00 PM"),
+            ("46082.614583333336", "m/d/yy h:mm", "2026-03-01 14:45"),
+            ("46082", "[$-409]mmm\\-yy;@", "2026-03-01"),
+            ("1.5", "[h]:mm", "36:00"),
+            ("0.00105", "mm:ss.0", "01:30.7"),
+            ("0.155", "0%", "16%"),
+            ("1234.5", '#,##0.00 "days"', "1,234.50 days"),
+            ("-1234.5", '_("$"* #,##0_);_("$"* \\(#,##0\\);_("$"* "-"??_)', "$(1,235)"),
+            ("-5", "0.0;[Red]0.0", "-5.0"),
+            ("9.5", "#,##0.00\\ [$€-407]", "9.50 €"),
+            ("501", "00000", "00501"),
+            ("5551234", "000\\-0000", "555-1234"),
+            ("12345678", '0.0,,"M"', "12.3M"),
+            ("12345", "0.00E+00", "1.23E+04"),
+            ("1.75", "# ?/?", "1 3/4"),
+            ("7", ";;;", "7"),
+            ("1e999", "0.0", "1e999"),
+        ):
+            self.assertEqual(wikimap.shown_value(value, code), expected, code)
+
+    def test_cells_keep_their_columns(self):
+        def cell(name, text):
+            return f'<c r="{name}" t="inlineStr"><is><t>{text}</t></is></c>'
+
+        rows = cell("B1", "a|b") + cell("D1", "c_x000D_d"), cell("D2", "e") + cell("XFD2", "f")
+        sheet = f"<s><row>{rows[0]}</row><row>{rows[1]}</row><row><c r='C3'><f>A1</f></c></row></s>"
+        lines = wikimap.parse_xlsx(office({**XLSX, "xl/one.xml": sheet})).text.split("\n")
+        self.assertEqual(lines[1:], ["a\\|b |  | c d", " |  | e" + " | " * 23 + "f", " | =A1"])
+        wide = f'<w:tc><w:gridSpan w:val="2"/>{paragraph("a")}</w:tc><w:tc>{paragraph("b")}</w:tc>'
+        document = wikimap.parse_docx(office({"word/document.xml": f"<w:tr>{wide}</w:tr>"}))
+        self.assertEqual(document.text, "a |  | b")
+
+    def test_charts_diagrams_and_comments_in_every_format(self):
+        def points(role, *values):
+            listed = (
+                f'<c:pt idx="{at}"><c:v>{value}</c:v></c:pt>' for at, value in enumerate(values)
+            )
+            return f"<c:{role}>{''.join(listed)}</c:{role}>"
+
+        series = points("tx", "Fares") + points("cat", "May", "June") + points("val", 1, 2.5)
+        chart, table = f"<c><c:ser>{series}</c:ser></c>", " | May | June\nFares | 1 | 2.5"
+        body = '<d><w:p><c:chart r:id="chart"/><dgm:relIds r:dm="diagramData"/></w:p></d>'
+        figures = {"c.xml": chart, "d.xml": f"<d>{paragraph('Step')}</d>"}
+        both = relations(chart="/c.xml", diagramData="/d.xml")
+        docx = {"word/document.xml": body, "word/_rels/document.xml.rels": both}
+        self.assertEqual(wikimap.parse_docx(office({**docx, **figures})).text, f"{table}\nStep")
+        pptx = {**PPTX, "ppt/slides/_rels/1.xml.rels": relations(chart="/c.xml", comments="/m.xml")}
+        pptx["m.xml"] = "<l><p:cm><p:text>Why?</p:text></p:cm></l>"
+        text = wikimap.parse_pptx(office({**pptx, **figures})).text
+        self.assertEqual(text.partition("Last\n")[2], f"{table}\ncomment: Why?")
+        xlsx = {**XLSX, "xl/_rels/one.xml.rels": relations(comments="/m.xml", drawing="/w.xml")}
+        xlsx["m.xml"] = '<l><comment ref="B1"><text><r><t>Check</t></r></text></comment></l>'
+        xlsx.update({"w.xml": f"<w>{paragraph('Box')}</w>", "_rels/w.xml.rels": both})
+        text = wikimap.parse_xlsx(office({**xlsx, **figures})).text
+        self.assertEqual(text.partition("ok\n")[2], f"comment on B1: Check\nBox\n{table}\nStep")
+
+    def test_text_boxes_tracked_changes_and_placeholder_titles(self):
+        style = '<w:pPr><w:pStyle w:val="Heading1"/></w:pPr>'
+        body = paragraph(
+            "Refunds", before=f"{style}<w:txbxContent>{paragraph('Box')}</w:txbxContent>"
+        )
+        body += paragraph("Plain", before=f"<w:pPrChange>{style}</w:pPrChange>")
+        body += f"<w:moveFrom>{paragraph('Gone')}</w:moveFrom>"
+        document = wikimap.parse_docx(office({"word/document.xml": f"<d>{body}</d>"}))
+        self.assertEqual(
+            (document.text, sections(document)), ("Refunds\nBox\nPlain", [(1, 1, "Refunds")])
+        )
+        titles = (
+            "PowerPoint Presentation",
+            "Présentation PowerPoint",
+            "Document1",
+            "PowerPoint tips",
+        )
+        self.assertEqual(list(map(wikimap.real_title, titles)), ["", "", "", "PowerPoint tips"])
+
 
 # ==================================================================================================
 # The index
@@ -910,7 +1126,7 @@ class UpdateTest(VaultTest):
             self.text("update", "--ignore", "drafts"),
             r"^wikimap: 3 files indexed \(3 changed, 0 deleted\) "
             r"in [\d.]+s \| skipped 1 other format, "
-            r"1 ignored \| MAP.md updated\n.*\n  bad.pdf: not "
+            r"1 ignored \| MAP.md updated\nother formats: 1 .zip; .*\n.*\n  bad.pdf: not "
             r"a PDF\n  bin.md: binary data, not text\n$",
         )
 
@@ -2122,6 +2338,27 @@ class ReadingTest(VaultTest):
                     range(200, budget + 1),
                 )
 
+    def test_a_pdfs_bookmarks_are_its_outline(self):
+        objects = [
+            b"<</Type/Catalog/Pages 2 0 R/Outlines<</First 8 0 R>>"
+            b"/Names<</Dests<</Names[(f)[7 0 R/XYZ 0 690 0]]>>>>>>",
+            b"<</Type/Pages/Kids[5 0 R 7 0 R]/Resources<</Font<</F 3 0 R>>>>>>",
+            HELVETICA,
+            stream(b"BT /F 10 Tf 0 700 Td (Cover) Tj 0 -20 Td (1 Storms) Tj 0 -20 Td (wind) Tj ET"),
+            b"<</Type/Page/Contents 4 0 R>>",
+            stream(b"BT /F 10 Tf 0 700 Td (rain) Tj 0 -20 Td (ten euros) Tj ET"),
+            b"<</Type/Page/Contents 6 0 R>>",
+            b"<</Title(Storms)/Dest[5 0 R/Fit]/Next 9 0 R>>",
+            b"<</Title(Fares)/A<</S/GoTo/D(f)>>/Next 8 0 R>>",
+        ]
+        self.new_vault({"a.pdf": pdf_file(objects)})
+        self.assertEqual(
+            pick(self.json("outline", "a.pdf")["sections"], "heading", "line", "end", "page"),
+            [("page 1", 1, 1, 1), ("Storms", 2, 4, 1), ("Fares", 5, 5, 2)],
+        )
+        passages = self.json("read", "a.pdf#Storms", "a.pdf#page=2")["passages"]
+        self.assertEqual(pick(passages, "text"), ["1 Storms\nwind\nrain", "rain\nten euros"])
+
 
 # ==================================================================================================
 # The semantic layer
@@ -3024,7 +3261,8 @@ class LinksTest(VaultTest):
             ("z.md", "t", "wiki", ("a/t.txt", "stem")),
             ("z.md", "nick", "wiki", ("n.md", "alias")),
         ):
-            self.assertEqual(resolver.resolve(source, target, syntax), expected, target)
+            found = resolver.resolve(source, target, syntax)
+            self.assertEqual(found and found[:2], expected, target)
 
     def test_links_and_paths(self):
         self.write(
@@ -3799,6 +4037,155 @@ class MoveTest(VaultTest):
             if last:
                 self.text("mv", "Note.md", "note.md", "--apply")
             self.assertEqual(self.snapshot(), {"a.md": b"[[note]]", "note.md": DOC.encode()})
+
+
+class DialectTest(VaultTest):
+    def check(self, files, source, text, old, new, expected):
+        """Every link of a page leads to one file, before and after that moves."""
+        with self.subTest(text):
+            self.new_vault({old: DOC, **files, source: text})
+            self.assertEqual(set(self.targets(source)), {old})
+            self.text("mv", old, new, "--apply")
+            self.assertEqual((self.read(source), set(self.targets(source))), (expected, {new}))
+
+    def test_dendron(self):
+        files = {"dendron.yml": "", "two/p.a.md": ""}
+        text = "[[Plan|dendron://one/p.a#x,1:#*]] [[site|https://x.y]] [[p.*]]"
+        self.check(files, "a.md", text, "one/p.a.md", "one/q.md", text.replace("/p.a", "/q"))
+        self.check(
+            files,
+            "a.md",
+            "#big.x [[B|tags.big.x]]",
+            "tags.big.x.md",
+            "tags.y.md",
+            "#y [[B|tags.y]]",
+        )
+        self.check(files, "a.md", "@kim", "user.kim.md", "kim.md", "[[kim]]")
+        self.write({"b.md": "Ask kim or the harbour."})
+        self.text("link", "add", "b", "kim", "--inline", "--apply")
+        self.assertEqual(self.read("b.md"), "Ask kim or the [[harbour|kim]].")
+
+    def test_logseq(self):
+        files = {"logseq/config.edn": "{}", "logseq/bak/pages/x.md": "quokka"}
+        text, expected = (
+            "tags:: x\n- [[x]] #x #[[x]]",
+            "tags:: [[a/b: c]]\n- [[a/b: c]] #[[a/b: c]] #[[a/b: c]]",
+        )
+        self.check(files, "pages/a.md", text, "pages/x.md", "pages/a___b%3A c.md", expected)
+        self.assertEqual(self.hits("quokka"), ["pages/a___b%3A c.md"])
+        self.assertEqual(self.json("outline", "a/b: c")["title"], "a/b: c")
+        old, new = "journals/2026_03_04.md", "journals/2026_03_22.md"
+        self.check(files, "pages/a.md", "[[Mar 4th, 2026]]", old, new, "[[Mar 22nd, 2026]]")
+        block = "6400aa00-0000-4000-8000-000000000000"
+        files["pages/x.md"] = f"title:: Harbour\nalias:: docks\n- a\n  id:: {block}"
+        text = f"[[harbour]] [[docks]] (({block}))"
+        self.check(files, "pages/a.md", text, "pages/x.md", "pages/y.md", text)
+        self.write({"logseq/config.edn": '{:journal/page-title-format "E, dd.MM.yyyy"}', old: "x"})
+        self.write({"pages/a.md": "[[Wed, 04.03.2026]] [[Thu, 05.03.2026]] #none [[docks]]"})
+        self.assertEqual(self.targets("pages/a.md")[0], old)
+        self.assertEqual(self.json("lint")["warnings"], 0)
+
+    def test_titles_and_ids(self):
+        text = "[[salt-marsh]] [[Salt Marsh]] [[2026a]]"
+        files = {".zk/config.toml": "", "2026a x.md": "# Salt Marsh"}
+        self.check(files, "a.md", text, "2026a x.md", "2026b y.md", text.replace("2026a", "2026b"))
+        files = {"b.org": "#+title: B\n* Part\n:PROPERTIES:\n:ID: 2-b\n:END:"}
+        text = "[[id:2-b][B]] [[file:b.org::*Part][B]]"
+        self.check(files, "a.org", text, "b.org", "x/c d.org", text.replace("b.org", "x/c d.org"))
+
+    def test_a_marker_counts_in_its_own_folder_and_only_while_it_is_there(self):
+        self.write({"in/a.md": "[[x|b]]", "a.md": "[[x|b]]", "b.md": "", "x.md": ""})
+        self.assertEqual(self.targets("in/a.md"), ["x.md"])
+        self.write({"in/dendron.yml": ""})
+        self.assertEqual((self.targets("in/a.md"), self.targets("a.md")), (["b.md"], ["x.md"]))
+        (self.root / "in/dendron.yml").unlink()
+        self.assertEqual(self.targets("in/a.md"), ["x.md"])
+
+    def test_template_tags_need_no_marker(self):
+        for text in (
+            '[b]({{< relref "@.md#x" >}}) {{% ref "/@" %}} {{< ref @ >}}',
+            "[b]({% link @.md %}) [b]({{ site.baseurl }}{% link @.md %}) [b]({{ page.url }})",
+            '[b]({{ site.baseurl }}/@/) <a href="{{ "/@.md" | relative_url }}">',
+            "[b]({{.Site.BaseURL}}@)",
+        ):
+            self.check(
+                {}, "a.md", text.replace("@", "d/b"), "d/b.md", "e/c.md", text.replace("@", "e/c")
+            )
+        text = "[b]({% post_url 2026-01-02-b %})"
+        old, new = "_posts/2026-01-02-b.md", "_posts/2026-01-02-c.md"
+        self.check({}, "a.md", text, old, new, text.replace("-b", "-c"))
+
+    def test_urls_resolve_as_each_generator_serves_them(self):
+        settings = {
+            "mkdocs.yaml": "docs_dir: d\nsite_url: https://x.y/p/",
+            "_config.yml": "permalink: /n/:year/:title/",
+        }
+        for row in (  # the marker, the linking page, the move, and the URL before and after
+            "mkdocs.yml docs/s/a.md docs/s/b.md docs/c.md ../b/ ../../c/",
+            "mkdocs.yml docs/s/a.md docs/s/index.md docs/c.md ../ ../../c/",
+            "mkdocs.yaml a.md d/b.md d/c.md /p/b/ /p/c/",
+            "hugo.toml content/a.md content/B+b/_index.md content/C+c.md /b-b/ /c-c/",
+            "hugo.toml content/a.md static/p.png static/i/q.png /p.png /i/q.png",
+            "astro.config.mjs src/a.md src/pages/v1.0.mdx src/pages/V2.0.mdx /v10 /v20",
+            "astro.config.mjs src/a.md src/i/p.png src/i/q.png @i/p.png @i/q.png",
+            "astro.config.mjs src/a.md src/i/p.png src/q.png @i/p.png ./q.png",
+            "w/docusaurus.config.ts w/a.md w/docs/01-b.md w/docs/2-x/3-c.md /docs/b /docs/x/c",
+            "_config.yml a.md _docs/b.md _docs/c/index.md /docs/b.html /docs/c/index.html",
+            "_config.yml a.md _posts/2026-01-02-b.md _posts/2025-01-02-c.md /n/2026/b/ /n/2025/c/",
+            "book.toml src/x/a.md src/b.md src/x/c.md ../b.html c.html",
+        ):
+            marker, source, old, new, before, after = (x.replace("+", " ") for x in row.split())
+            files = {marker: settings.get(marker, "")}
+            self.check(files, source, f"[b]({before})", old, new, f"[b]({after})")
+
+    def test_a_page_that_moves_keeps_its_relative_urls(self):
+        self.write({"mkdocs.yml": "", "docs/p.png": "", "docs/b.md": "", "site/index.html": ""})
+        self.write({"docs/a.md": '<img src="../p.png"> ![p](p.png) [b](../b/) [no](../b.md)'})
+        self.text("mv", "docs/a.md", "docs/x/a.md", "--apply")
+        expected = '<img src="../../p.png"> ![p](../p.png) [b](../../b/) [no](../b.md)'
+        self.assertEqual(self.read("docs/x/a.md"), expected)
+        self.assertEqual(self.indexed(), ["docs/b.md", "docs/p.png", "docs/x/a.md"])
+
+    def test_permalinks_slugs_and_redirects(self):
+        for page, settings, before, after in (
+            ("permalink: /d/b/", "", "/d/b/", "/d/b/"),
+            ("slug: s", "", "/d/s/", "/e/s/"),
+            ("aliases: [/old/]", "", "/old", "/old"),
+            ("", "redirect_maps:\n  old.md: d/b.md", "/old/", "/e/c/"),
+        ):
+            files = {"mkdocs.yml": settings, "docs/d/b.md": f"---\n{page}\n---\n"}
+            self.check(
+                files, "docs/a.md", f"[b]({before})", "docs/d/b.md", "docs/e/c.md", f"[b]({after})"
+            )
+
+    def test_mv_lists_where_the_old_path_is_still_spelled(self):
+        self.write(
+            {
+                "d/intro.md": DOC,
+                "x/intro.md": "intro.md is mine; a fine intro",
+                "a.md": "[[d/intro]]\n`d/intro.md`\nhttps://x.y/v1/d/intro/ \nx/intro.md, d/intros",
+                "nav.yml": "- intro.md\n- 'd/intro'\n- e/intro.md\n- the intro",
+                ".github/CODEOWNERS": "/d/intro.md @kim",
+                "b.rst": ".. toctree::\n   intro",
+                "c.bin": "\0d/intro.md",
+            }
+        )
+        moved = self.json("mv", "d/intro.md", "e/intro.md")
+        expected = [("a.md", 2), ("a.md", 3), ("b.rst", 2), ("nav.yml", 1), ("nav.yml", 2)]
+        self.assertEqual(
+            pick(moved["leftovers"], "path", "line"), [*expected, (".github/CODEOWNERS", 1)]
+        )
+
+    def test_what_obsidian_excludes_ranks_last_and_dot_folders_are_no_rivals(self):
+        self.write(
+            {"Old/quokka.md": "# Quokka", "a.tmp.md": "quokka", "b.md": "A quokka and [[s.yml]]."}
+        )
+        self.write(
+            {".obsidian/app.json": '{"userIgnoreFilters": ["Old/", "/\\\\.tmp/", "/(a+)+$/"]}'}
+        )
+        self.write({".ci/s.yml": "", "conf/s.yml": ""})
+        self.assertEqual(self.hits("quokka"), ["b.md", "Old/quokka.md", "a.tmp.md"])
+        self.assertEqual((self.targets("b.md"), self.json("lint")["warnings"]), (["conf/s.yml"], 0))
 
 
 class LinkAddTest(VaultTest):

@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     Json = Dict[str, Any]
+    Names = Iterator[Tuple[str, str]]  # those by which links find a file, each with how
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
     Progress = Callable[[int, int], None]  # told how many files are done, and of how many
     T = TypeVar("T")
@@ -161,14 +162,16 @@ class Section(Record):
 
 
 class Link(Record):
-    kind: str  # wiki, md or img; code and req are mentions, which point at no file
+    kind: str  # wiki, md, img, tag or day; code and req are mentions, which point at no file
     target: str  # the decoded path or name; empty for a link within the document
     anchor: str
     label: str
     line: int  # in the source file
     start: int = 0  # where the target is written in the source text, for rewriting
     end: int = 0
-    syntax: str = "wiki"  # how it is written: wiki, url, angle (<...>), html or path (canvas)
+    # How it is written: wiki; url, angle (<...>) or html; bare (a path without escapes, as in a
+    # template tag); path (the same from the vault's root, in a canvas); or id.
+    syntax: str = "wiki"
     quote: str = ""  # the quote of the YAML or JSON string that it stands in
 
 
@@ -187,11 +190,28 @@ class Document(Record):
     problem: str = ""  # why text is missing
     guess: str = ""  # the codec that it was read in, if that was a guess
     asides: Sequence[int] = ()  # the start and end, in turn, of each stretch that no reader sees
+    muted: Sequence[int] = ()  # the same for scripts and the like, which are not even searched
+    bookmarks: Sequence[Section] = ()  # of a PDF, whose sections are its pages
+
+    def unmuted(self) -> str:
+        """The text with spaces for what is muted; offsets and lines stay as they are."""
+        bounds = [0, *self.muted, len(self.text)]
+        pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
+        for at in range(1, len(pieces), 2):
+            pieces[at] = "\n".join(" " * len(line) for line in pieces[at].split("\n"))
+        return "".join(pieces)
+
+    def by_bookmarks(self) -> Document:
+        """The document as its outline divides it."""
+        if not self.bookmarks:
+            return self
+        before = [self.sections[0]] if self.bookmarks[0].line > 1 else []
+        return self._replace(sections=[*before, *self.bookmarks], bookmarks=())
 
     def said_and_unsaid(self) -> tuple[str, str]:
         """The text without its asides, on the same lines; and those."""
-        bounds = [0, *self.asides, len(self.text)]
-        pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
+        text, bounds = self.unmuted(), [0, *self.asides, len(self.text)]
+        pieces = [text[start:end] for start, end in zip(bounds, bounds[1:])]
         unsaid = pieces[1::2]
         pieces[1::2] = ["\n" * aside.count("\n") or " " for aside in unsaid]
         return "".join(pieces), " ".join(unsaid)
@@ -227,7 +247,7 @@ class Document(Record):
         for following in range(position + 1, len(self.sections)):
             other = self.sections[following]
             if not (nested and 0 < section.level < other.level):
-                return section.line, other.line - 1
+                return section.line, max(section.line, other.line - 1)
         return section.line, self.line_count()
 
 
@@ -803,9 +823,11 @@ def _keys_of(hangul: str) -> str:
 # of it; and where it can, it starts with a fixed character, which Python finds fastest.
 
 INTRO = "(intro)"
+HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
 URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
 MENTION_KINDS = ("req", "code")
+OPTIONAL_KINDS = ("tag", "day")  # links to pages that need have no file
 CODE_ENDING = r"\.(?:kts?|swift|java|py|tsx?|gradle)\b"
 REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
@@ -900,11 +922,14 @@ def entities_decoded(text: str) -> str:
 
 # A URL up to its anchor or query: `a&#38;b.md` in `a&#38;b.md#top`, and all of `why?.md`.
 URL_PATH = r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?"
+COMPUTED_URL = r"\{[{%]|\$\{|\A\{(?!\w+\}/)"  # {{ a }}, ${a} or {a}; but not {filename}/a.md
 
 
 def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str) -> Link | None:
     """The link for a URL written at `start`, unless it leads out of the vault."""
     if not url or pattern(URL_SCHEME).match(url):
+        return None
+    if "{" in url and pattern(COMPUTED_URL).search(url):
         return None
     path = leading(URL_PATH, url)
     anchor = url[len(path) :].partition("#")[2]
@@ -913,6 +938,70 @@ def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str
         target = pattern(r"\\([!-/:-@\[-`{-~])").sub(r"\1", target)
     target, anchor, label = percent_decoded(target), percent_decoded(anchor), one_line(label)
     return Link(kind, target, anchor, label, line, start, start + len(path), syntax, "")
+
+
+class TemplateLink(Record):
+    source: str  # with the path as its group
+    syntax: str
+    is_rooted: bool = False  # it starts at the site's root, even without a slash
+
+
+BASE_VARIABLE = r"(?i:[^{}]{0,40}(?:base_?(?:url|path)|site\.url|site_?root)[^{}]{0,40})"
+TEMPLATE_PATH = r"""([^\s"'`()<>{}\[\]]{1,500})"""
+TEMPLATE_STRING = r"""["'`]([^"'`{}\n]{1,500})["'`]"""
+TEMPLATE_LINKS = (
+    # Hugo: {{< relref "a.md" >}}, {{% ref a %}}, {{< figure src="a.png" >}}
+    TemplateLink(rf"\{{\{{[<%]\s*(?:rel)?ref\s+(?:path=)?{TEMPLATE_STRING}", "bare"),
+    TemplateLink(r"""\{\{[<%]\s*(?:rel)?ref\s+([^\s"'`=<>%{}]{1,500})\s*[>%]""", "bare"),
+    TemplateLink(rf"\{{\{{[<%][^{{}}]{{0,300}}?\s(?:src|href|link)={TEMPLATE_STRING}", "html"),
+    # Jekyll and Hexo: {% link _docs/a.md %}, {% post_url 2026-03-04-a %}
+    TemplateLink(r"""\{%-?\s*link\s+["']?([^\s{}%"']+(?: [^\s{}%"'-]+){0,9})""", "bare", True),
+    TemplateLink(rf"\{{%-?\s*post_(?:url|link)\s+{TEMPLATE_PATH}", "wiki"),
+    # {% include_relative a.md %}, and mdBook's {{#include a.md}}
+    TemplateLink(r"\{(?:%-?\s*include_relative|\{#include)\s+([^\s:{}%]{1,500})", "bare"),
+    # {{ "/a/" | relative_url }}, {{ "a" | relURL }}
+    TemplateLink(
+        rf"\{{\{{-?\s*{TEMPLATE_STRING}\s*\|\s*(?i:(?:relative_|absolute_|rel|abs)?url|prepend:)",
+        "url",
+        True,
+    ),
+    # {{ site.baseurl }}/a/, {{< baseurl >}}a/, ${BASE_URL}/a/
+    TemplateLink(rf"\{{{BASE_VARIABLE}\}}\}}?{TEMPLATE_PATH}", "url", True),
+    # {useBaseUrl("/a.png")}, {{ get_url(path="@/a.md") }}, {require("./a.png").default}
+    TemplateLink(rf"\{{\s*(?:useBaseUrl|withBase)\({TEMPLATE_STRING}", "url", True),
+    TemplateLink(rf"\{{\s*(?:require\(|get_url\(path=){TEMPLATE_STRING}", "bare"),
+)
+
+
+def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link | None:
+    """The link for a path and its anchor, which are written without escapes."""
+    target, _, anchor = text[start:end].partition("#")
+    if pattern(URL_SCHEME).match(target) or not (target or anchor):
+        return None
+    return Link("md", target, anchor, "", line, start, start + len(target), syntax, "")
+
+
+def template_links(text: str, lines: LineFinder) -> Iterator[Link]:
+    for source, syntax, is_rooted in TEMPLATE_LINKS if "{" in text else ():
+        for match in pattern(source).finditer(text):
+            line = lines.line(match.start(1))
+            if syntax in ("url", "html"):
+                link = url_link("md", match[1], "", line, match.start(1), syntax)
+            else:
+                link = path_link(text, *match.span(1), line, syntax)
+            if not link or HIDDEN in link.target:
+                continue
+            if is_rooted and link.target and not link.target.startswith(("/", ".")):
+                link = link._replace(target="/" + link.target)
+            yield link
+
+
+def in_order(links: Iterable[Link | None]) -> list[Link]:
+    """As they stand in the text. Where two ways of reading find one link, the first counts."""
+    by_start: dict[int, Link] = {}
+    for link in filter(None, links):
+        by_start.setdefault(link.start, link)
+    return [by_start[start] for start in sorted(by_start)]
 
 
 # ---- HTML and SVG --------------------------------------------------------------------------------
@@ -932,7 +1021,8 @@ HTML_BLOCKS = frozenset(
     "text title tr ul".split()
 )
 HTML_SPACERS = frozenset(("td", "th", "img", "button", "label", "tspan"))
-HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data")
+HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data", "to")
+HTML_ATTRIBUTE_OWNERS = {"data": "object", "to": "link"}  # in other tags these are no links
 HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
 
 
@@ -954,7 +1044,7 @@ def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
         if attribute == "srcset" and not url.startswith("data:"):
             for choice in pattern(r"(?:^|,)\s*([^\s,]+)").finditer(url):
                 yield url_link(kind, choice[1], label, line, start + choice.start(1), "html")
-        elif attribute != "data" or name == "object":
+        elif HTML_ATTRIBUTE_OWNERS.get(attribute, name) == name:
             yield url_link(kind, url, label, line, start, "html")
 
 
@@ -963,8 +1053,9 @@ def html_ids(text: str) -> list[tuple[str, int]]:
     matches: list[re.Match[str]] = []
     if "<" in text:  # id="top" or name=top
         matches += pattern(r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""").finditer(text)
-    if "{" in text:  # {#top}
-        matches += pattern(r"\{#([^\s{}]+)\}").finditer(text)
+    if "{" in text:  # {#top}, {: .wide #top } or {/* #top */}
+        attributes = r"\{(?::|/\*)? ?(?:\.[\w-]+ )*#([^\s{}\\]+)(?:[\s\\][^{}\n]{0,200})?\}"
+        matches += pattern(attributes).finditer(text)
     lines = LineFinder(text)
     return [(match[1], lines.line(match.start())) for match in matches]
 
@@ -994,7 +1085,8 @@ class HtmlReader:
             tag = markup.search(self.source, at)
         self._text(self.source[at:], at)
         self._end_line()
-        return self.out.document(self.title, self.links)._replace(anchors=html_ids(self.source))
+        links = in_order([*self.links, *template_links(self.source, self._lines)])
+        return self.out.document(self.title, links)._replace(anchors=html_ids(self.source))
 
     def _end_of(self, tag: re.Match[str]) -> int:
         """Where text resumes: past the whole of a comment, script or style."""
@@ -1055,75 +1147,192 @@ def parse_svg(source: str) -> Document:
 
 # ---- Frontmatter ---------------------------------------------------------------------------------
 
-# `  due date: ` or `"a: b": `, as its indent and its key.
-YAML_KEY = r"""(\s*)("[^"]*"|'[^']*'|[^\s:#"'-][^:]*):(?:\s+|$)"""
+# Every value is a list of strings. Nested keys become `a.b`, also where a list holds the maps.
+
+# `due date: `, `og:title: ` or `"a: b": `
+YAML_KEY = r"""("[^"]*"|'[^']*'|[^\s:#"'\[{-](?:[^:#]|:(?=\S)|(?<=\S)#)*):(?:\s+|$)"""
 # "a \"b\"" or 'it''s'
-YAML_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
+YAML_STRING = r""""(?:[^"\\]|\\[\s\S])*"|'(?:[^']|'')*'"""
+YAML_PREFIX = r"(?:!!\w+(?:\s+|$))?(?:&([\w-]+)(?:\s+|$))?"  # a type, and a name for the value
+# The start of `[a, b]` or `{a: b}`; but not of `[[a link]]`, `[a](b.md)` or `{{ a }}`.
+YAML_FLOW_START = r"\[(?!\[)(?![^\[\]]*\]\s*[^\s,#\]}])|\{(?![{%])"
+TEXT_KEYS = ("aliases", "alias", "tags", "sources")  # here `- Rome: a history` is no map
+WORD_LIST_KEYS = ("tags", "tag")  # Jekyll splits `tags: a b` at the space
+TOML_STRING = r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:[^"\\\n]|\\.)*"|'[^'\n]*\''''
+# `[table]`, `key = `, or a line of anything else.
+TOML_LINE = r"""[ \t]*(?:\[\[?([^\[\]\n]+)\]\]?|([\w."'-][\w."' -]*)=[ \t]*|[^\n]*\n?)"""
+
+
+class FlowSyntax(Record):
+    """How a value such as `[a, {b: c}]` is written."""
+
+    scalar: str
+    key: str  # with what follows it
+
+
+YAML_FLOW = FlowSyntax(
+    scalar=rf"{YAML_STRING}|\[\[[^\[\],\n]*\]\](?=\s*[,\]}}])|(?:[^\s,\[\]{{}}]|\s+(?![\s#]))+",
+    key=rf"({YAML_STRING}|[^:,\[\]{{}}]+):",
+)
+TOML_FLOW = FlowSyntax(rf"{TOML_STRING}|[^,\[\]{{}}#\n]+", r"""([\w."' -]+)=""")
 
 
 def frontmatter_end(text: str) -> int:
     """The offset at which the body starts."""
-    opener = pattern(r"---[ \t]*\n").match(text)
-    closer = opener and pattern(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)").search(text, opener.end() - 1)
+    opener = pattern(r"(?:---|\+\+\+)[ \t]*\n").match(text)
+    if not opener:
+        return 0
+    marks = r"\+\+\+" if text[0] == "+" else r"(?:---|\.\.\.)"
+    closer = pattern(rf"\n{marks}[ \t]*(?:\n|\Z)").search(text, opener.end() - 1)
     return closer.end() if closer else 0
 
 
 def parse_frontmatter(block: str) -> dict[str, list[str]]:
-    """The YAML that notes use. Every value is a list of strings; nested keys become `a.b`."""
+    lines = block.rstrip().split("\n")[1:-1]
+    entries = _toml_entries("\n".join(lines)) if block[0] == "+" else YamlReader(lines).entries()
     properties: dict[str, list[str]] = {}
-    lines = deque(map(str.rstrip, block.rstrip().split("\n")[1:-1]))
-    parents: list[tuple[int, str]] = []
-    values: list[str] = []
-    while lines:
-        line = lines.popleft()
-        entry = pattern(YAML_KEY).match(line)
-        if entry:
-            indent = len(entry[1])
-            while parents and (parents[-1][0] >= indent or len(parents) > MAX_NESTING):
-                parents.pop()
-            key = entry[2].rstrip().strip("\"'")[:MAX_LABEL_CHARS]
-            parents.append((indent, f"{parents[-1][1]}.{key}" if parents else key))
-            values = properties.setdefault(parents[-1][1], [])
-            values += _yaml_values(line[entry.end() :], indent, lines)
-        elif line.lstrip().startswith("- "):
-            values.append(_yaml_scalar(line.lstrip()[2:]))
-    return {key: list(filter(None, values)) for key, values in properties.items()}
+    for key, value in entries:
+        values = properties.setdefault(key[:MAX_LABEL_CHARS], [])
+        if value:
+            values.append(value)
+    return properties
 
 
-def _yaml_values(first: str, indent: int, following: deque[str]) -> list[str]:
-    """The values that start with `first`; takes the lines that continue it."""
-    if not first or first.startswith("#"):
-        return []
-    parts = [first]
-    while following and not following[0][: indent + 1].strip(" \t]"):
-        parts.append(following.popleft().strip())
-    if first[0] in "|>":  # a block of text
-        return [" ".join(filter(None, parts[1:]))]
-    value = " ".join(parts).strip()
-    if value[0] in "\"'" and pattern(rf"(?:{YAML_STRING})\s*,").match(value):
-        return _yaml_items(value)  # "a", "b" is not YAML, but plain enough
-    if value.startswith("[") and not value.startswith("[["):
-        return _yaml_items(value[1:].rsplit("]", 1)[0])
-    return [_yaml_scalar(value)]
+def _subkey(parent: str, key: str) -> str:
+    key = key.strip().strip("\"'")
+    return f"{parent[:MAX_LABEL_CHARS]}.{key}" if parent else key
 
 
-def _yaml_items(listed: str) -> list[str]:
-    return list(map(_yaml_scalar, pattern(rf"\s*({YAML_STRING}|[^,]+)").findall(listed)))
+def _flow_entries(
+    key: str, text: str, at: int, syntax: FlowSyntax
+) -> tuple[list[tuple[str, str]], int]:
+    """The keys and values of one value that starts at an offset, and where it ends."""
+    found = []
+    opened: list[tuple[str, str]] = []  # each open bracket, with the key that owns it
+    gap, wants_key = pattern(r"(?:\s+|#[^\n]*)*"), False
+    while at < len(text):
+        name = wants_key and pattern(syntax.key).match(text, at)
+        scalar = (opened or text[at] != "[") and pattern(syntax.scalar).match(text, at)
+        if name:
+            key, at, wants_key = _subkey(key, name[1]), name.end(), False
+        elif scalar:
+            found.append((key, _scalar(scalar[0])))
+            at = scalar.end()
+        else:
+            if text[at] in "[{":
+                opened.append((text[at], key))
+            elif text[at] in "]}" and opened:
+                opened.pop()
+            if opened:
+                key, wants_key = opened[-1][1], opened[-1][0] == "{"
+            at += 1
+        skipped = opened and gap.match(text, at)
+        if not skipped:
+            break
+        at = skipped.end()
+    return found, at
 
 
-def _yaml_scalar(value: str) -> str:
+def _toml_entries(text: str) -> Iterator[tuple[str, str]]:
+    table, line = "", pattern(TOML_LINE).match(text)
+    while line and line[0]:
+        at = line.end()
+        if line[1]:
+            table = line[1].strip()
+        elif line[2]:
+            entries, at = _flow_entries(_subkey(table, line[2]), text, at, TOML_FLOW)
+            yield from entries or [(_subkey(table, line[2]), "")]
+        line = pattern(TOML_LINE).match(text, at)
+
+
+class YamlReader:
+    """Reads the YAML that notes use, line by line, so that one bad line costs only itself."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines = deque(map(str.rstrip, lines))
+        self._parents: list[tuple[int, str]] = []  # the open keys, each with its indent
+        self._named: dict[str, list[str]] = {}  # by `&name`
+
+    def entries(self) -> Iterator[tuple[str, str]]:
+        while self._lines:
+            line = self._lines.popleft()
+            dashes = leading(r"(?:\s*-(?=\s|$))*", line)
+            rest, margin = line[len(dashes) :].lstrip(), len(line) - len(line.lstrip())
+            if not rest or rest.startswith("#"):
+                continue
+            # An item may stand at the indent of its key.
+            parent_indent, parent = self._parent_of(margin + bool(dashes))
+            entry = pattern(YAML_KEY).match(rest)
+            indent = len(line) - len(rest)
+            goes_on = self._lines and self._lines[0].startswith(" " * indent)
+            if entry and (goes_on or not dashes or parent.lower() not in TEXT_KEYS):
+                key = _subkey(parent, entry[1])
+                self._parents.append((indent, key))
+                yield key, ""
+                yield from self._values(key, rest[entry.end() :], indent, is_item=False)
+            elif parent:
+                indent = margin if dashes else parent_indent
+                yield from self._values(parent, rest, indent, is_item=bool(dashes))
+
+    def _parent_of(self, indent: int) -> tuple[int, str]:
+        while self._parents and (self._parents[-1][0] >= indent or self._parents[MAX_NESTING:]):
+            self._parents.pop()
+        return self._parents[-1] if self._parents else (0, "")
+
+    def _values(self, key: str, first: str, indent: int, is_item: bool) -> list[tuple[str, str]]:
+        """Those that start with `first`. It takes the lines that are indented more."""
+        prefix = first.startswith(("!", "&")) and pattern(YAML_PREFIX).match(first)
+        name, first = (prefix[1], first[prefix.end() :]) if prefix else ("", first)
+        if not first or first.startswith("#"):
+            return []
+        parts = [first]
+        while self._lines and not self._lines[0][: indent + 1].strip(" \t]}"):
+            if is_item and first[0] not in "|>\"'" and self._lines[0].lstrip().startswith("- "):
+                break  # a list that is indented unevenly
+            parts.append(self._lines.popleft().strip())
+        text = "\n".join(filter(None, parts))
+        is_word_list = key.lower() in WORD_LIST_KEYS and not is_item
+        if pattern(r"[|>][-+\d]*(?:\s+#.*)?").fullmatch(first):  # a block of text
+            values = [" ".join(filter(None, parts[1:]))]
+        elif pattern(YAML_FLOW_START).match(text):
+            return _flow_entries(key, text, 0, YAML_FLOW)[0]
+        elif pattern(rf"(?:{YAML_STRING})\s*,").match(text):  # "a", "b" is no YAML, but is plain
+            return _flow_entries(key, f"[{text}]", 0, YAML_FLOW)[0]
+        elif text.startswith("*") and text[1:] in self._named:
+            values = self._named[text[1:]]
+        elif is_word_list and not pattern("[,\"'[{<]").search(text):
+            values = _scalar(text).split()
+        else:
+            values = [_scalar(text)]
+        if name:
+            self._named[name] = values
+        return [(key, value) for value in values]
+
+
+def _scalar(value: str) -> str:
+    """What one value of YAML or TOML means, on one line."""
     value = value.strip()
+    if "\n" in value:
+        joined = pattern(r"\\\n\s*(?:\\(?= ))?").sub("", value)  # a line end may be escaped
+        value = " ".join(filter(None, map(str.strip, joined.split("\n"))))
+    if len(value) > 5 and value[:3] == value[-3:] and value[:3] in ('"""', "'''"):
+        return value[3:-3].strip()
     string = value[:1] in "\"'" and pattern(YAML_STRING).match(value)
     if string:
         return unquoted(string[0][1:-1], value[0])
-    return "" if value in ("null", "~") else value.partition(" #")[0].rstrip()
+    return "" if value in ("null", "Null", "NULL", "~") else value.partition(" #")[0].rstrip()
 
 
 def unquoted(text: str, quote: str) -> str:
     """What the inside of a YAML or JSON string means."""
+
+    def as_json(escape: re.Match[str]) -> str:  # which lacks \xE9 and \U0001F680
+        return json.dumps(chr(int(escape[0][2:], 16)))[1:-1] if escape[0][2:] else escape[0]
+
     if quote == '"' and "\\" in text:
-        with suppress(ValueError):
-            return well_formed(json.loads(f'"{text}"'))
+        with suppress(ValueError, OverflowError):
+            spelled = pattern(r"\\(?:x\w\w|U\w{8}|.)").sub(as_json, text)
+            return well_formed(json.loads(f'"{spelled}"', strict=False))
     return text.replace("''", "'") if quote == "'" else text
 
 
@@ -1132,6 +1341,16 @@ def quoted(text: str, quote: str) -> str:
     if quote == '"':
         return compact_json(text)[1:-1]
     return text.replace("'", "''") if quote else text
+
+
+def field_items(key: str, value: str) -> list[str]:
+    """Of a `key:: value` line. Only names, and a row of links or tags, are a list."""
+    item = r"#?\[\[[^\[\]]*\]\]|#[^\s,\[]+"
+    if key.lower() in LIST_KEYS:
+        items = pattern(rf"\s*({item}|[^,]+)").findall(value)
+        return [name.strip().lstrip("#").strip("[]") for name in items]
+    is_list = pattern(rf"(?:(?:{item})(?:[ ,]+|\Z))+").fullmatch(value)
+    return pattern(item).findall(value) if is_list else [value]
 
 
 def _listed(properties: dict[str, list[str]], *keys: str) -> list[str]:
@@ -1157,7 +1376,10 @@ DATE_KEYS = (  # the likeliest to say when it was last true first
     "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
     "date published created".split()
 )
-DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d))?\S*)?"  # 2026-3-1T9:30Z
+DATE = (  # 2026-3-1T9:30Z, or 2026-03-01 09:30:00 +0100
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
+    r"(?:(?:[Tt]| +)(\d\d?):(\d\d)(?::(\d\d))?\S*(?: +(?:[-+]\d[\d:]*|Z|UTC))?)?"
+)
 
 
 def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
@@ -1169,7 +1391,7 @@ def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
             found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
         elif key in STATUS_KEYS:
             found += [leading("[a-z]*", value.lower()) for value in values]
-        elif first not in ("", "false", "no", "0"):
+        elif first not in ("", "false", "no", "off", "0"):
             found.append(pattern("[-_ ]?by$").sub("", key))
     return next((status for status in RETIRED if status in found), "")
 
@@ -1186,9 +1408,8 @@ def date_of(properties: Iterable[tuple[str, list[str]]]) -> str:
     return ""
 
 
-# ---- Markdown and plain text ---------------------------------------------------------------------
+# ---- Markdown ------------------------------------------------------------------------------------
 
-HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
 LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"  # `- ` or `12. `
 # A line such as "> - ```sh": what stands before the fence, the fence, and what follows it.
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
@@ -1201,16 +1422,35 @@ CODE_SPAN = rf"`(?<![\\`]`)(`*)(?!`)[^\n]*?(?:\n(?!{BLOCK_START})[^\n]*?){{0,8}}
 INDENTED_CODE_START = r"\n(?:[ \t>]*|#[^\n]*)\n(?:> ?)*(?: {4}|\t)(?![ \t]*[-*+] )"
 # `$$ a[i] $$`, which may have several lines, or `$a[i]$`; but not `$5 or $6`.
 MATHS = r"\$(?<![\\$]\$)(?:\$(?:[^$\n]|\n(?!\n)){1,2000}\$\$|[^\s$][^$\n]{0,200}\$(?<!\s\$)(?!\d))"
-PLAIN_CODE_BLOCK = (
-    # Org: from `#+begin_src` to `#+end_`
-    r"(?ims)^[ \t]*#\+begin_(?:src|example)[^#]*(?:#(?!\+(?:begin|end)_)[^#]*)*#\+end_"
+ORG_CODE_BLOCK = (
+    r"(?ims)^[ \t-]*#\+begin_(?:src|example)[^#]*(?:#(?!\+(?:begin|end)_)[^#]*)*#\+end_"
+)
+PLAIN_CODE_BLOCK = ORG_CODE_BLOCK + (
     # AsciiDoc: `[source,sh]`, then lines between two of `----`
     r"|^\[source[^\n]*\n----\n.{0,50000}?\n----"
     # reStructuredText: the indented lines after `::` or `.. code`
     r"|(?:::|^\.\. code[^\n]*)\n(?:\n|[ \t][^\n]*\n)*[ \t][^\n]*"
 )
-# `## Title`, as its marks and its text; or the `===` or `---` under a title.
-HEADING = r"\n {0,3}(?:(#{1,6})[ \t]([^\n]*)|(=+|--+)[ \t]*(?=\n|\Z))"
+# `> - ## Title`, as what holds it, its marks and its text; or the `===` or `---` under a title.
+HEADING = (
+    rf"\n(?:([ \t>]*(?:{LIST_MARKER}[ \t>]*){{0,9}})(#{{1,6}})[ \t]([^\n]*)"
+    r"| {0,3}(=+|--+)[ \t]*(?=\n|\Z))"
+)
+HEADING_ATTRIBUTES = r"\\?\{(?::|/\*)? ?(?:[#.][^\s{}]|[\w-]+=)[^{}]*\}\s*\Z"  # {#id}, {: .wide }
+# `status:: open` as a line or an item, or `[status:: open]` within one.
+INLINE_FIELD = (
+    rf"(?m)^[ \t>]*(?:{LIST_MARKER})?\**(\w[\w .-]{{0,60}}?)\**::(?:[ \t]([^\n]*))?$"
+    r"|(?<!\[)[\[(](\w[\w -]{0,60}):: ((?:\[\[[^\[\]\n]*\]\]|[^\[\]()\n]){1,200})[\])]"
+)
+PAGE_FIELDS = rf"\s*(?:(?:{LIST_MARKER})?[\w.-]+::[^\n]*\n?[ \t]*)*"  # those that open a page
+LIST_KEYS = ("alias", "aliases", "tags", "tag")
+# The scene of an Excalidraw drawing.
+DRAWING = r"\n#+ Drawing\n+```(?:compressed-)?json\n[^`]*(?:`(?<!\n`)[^`]*)*"
+MDX_STATEMENTS = r"\n\n(?:import|export)[ {][^\n]*(?:\n(?:\n(?=[ \t}\]]))?[^\n]+)*"
+# Of those, one that takes in a page or a picture.
+MDX_IMPORT = r"""["']((?:\.|[@~]\w*/)[^"'\n]*\.(?:mdx?|png|jpe?g|gif|webp|svg|pdf))[?"']"""
+JSX_ATTRIBUTES = r"""(?:"[^"]*"|'[^'\n]*'|\{(?:[^{}]|\{[^{}]*\})*\}|[^<>"'{}]){0,2000}"""
+JSX_TAG = rf"</?[A-Z][\w.]*(?:\s{JSX_ATTRIBUTES}|/)?>"
 # `#ops/db` after white space, up to the next punctuation of any script but `-`, `_` and `/`.
 INLINE_TAG = r"#(?<!\S#)([^\s\x00-,.:-@\[-^`{-~\u2010-\u2027\u3001-\u3011\uff01-\uff1f]+)"
 # `[[note#part|a label [with] brackets]]`
@@ -1253,7 +1493,9 @@ ASIDES = {  # by a text without which there is none
     "](": DESTINATION,
     "]:": DEFINITION_LINE,  # `[name]: a.md "title"`
     "|": r"\[\[[^\[\]|\n]+\|",  # the target in `[[target|label]]`
+    "][": r"\[\[[^\[\]\n]+\](?=\[)",  # and in Org's `[[target][label]]`
     "%%": r"%%[^%]*(?:%[^%]+)*%%",  # Obsidian's comment
+    "::": r"\n[ \t]*(?:id|collapsed|(?:created|updated)[-_]at):: [^\n]*",  # Logseq's own fields
     "{": TEMPLATE_TAG,
     "=": r"<[A-Za-z][\w-]*\s[^<>=]*=[^<>]*>",  # an HTML tag with attributes
 }
@@ -1313,7 +1555,8 @@ def _indented_spans(text: str) -> Iterator[tuple[int, int]]:
         elif pattern("#{1,6} ").match(content):
             margin, may_start = 0, True
         else:
-            if may_start and not _indent_of(content) and content[0] != HIDDEN:
+            is_apart = may_start or content.startswith("---")
+            if is_apart and not _indent_of(content) and content[0] != HIDDEN:
                 margin = 0
             may_start = False
         offset += len(line) + 1
@@ -1348,12 +1591,42 @@ def _hidden_maths(maths: re.Match[str]) -> str:
     )
 
 
+def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, with those that touch or overlap made one."""
+    found: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if found and start <= found[-1][1]:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((start, end))
+    return found
+
+
+def bounds_of(spans: Iterable[tuple[int, int]]) -> list[int]:
+    """As for Document.asides."""
+    return list(chain.from_iterable(merged(spans)))
+
+
+def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
+    """Scripts and styles, and MDX's imports and exports. A script's `src` stays a link."""
+    spans = []
+    for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
+        if closer in body:
+            for start, end in _enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
+                inside = body.find(">", start) + 1
+                spans.append((inside if "src=" in body[start:inside] else start, end))
+    if is_mdx:
+        statements = pattern(MDX_STATEMENTS).finditer("\n\n" + body)
+        spans += [(match.start(), match.end() - 2) for match in statements]
+    return merged(spans)
+
+
 class MarkdownScan:
     """One reading of a markdown text, shared by indexing and rewriting."""
 
-    def __init__(self, text: str, plain: bool = False) -> None:
-        """In `plain` text there is no frontmatter, and indentation does not make code."""
-        self.text = text
+    def __init__(self, text: str, plain: bool = False, is_mdx: bool = False) -> None:
+        """In `plain` text there is no frontmatter. There, and in MDX, indents do not make code."""
+        self.text, self._is_mdx = text, is_mdx
         self.body = 0 if plain else frontmatter_end(text)
         self._lines = LineFinder(text)
         # Each step hides what it finds from the next, and keeps every offset.
@@ -1361,14 +1634,18 @@ class MarkdownScan:
         body = _hidden(body, fenced_spans(body))
         if plain:
             body = hidden_matches(PLAIN_CODE_BLOCK, body)
-        elif "    " in body or "\t" in body:
+        elif not is_mdx and ("    " in body or "\t" in body):
             body = _hidden(body, _indented_spans(body))
         self.unfenced = text[: self.body] + body  # with code blocks hidden
+        self._scripts = _script_spans(body, is_mdx)
+        body = _hidden(body, self._scripts)
         if "`" in body:
             body = hidden_matches(CODE_SPAN, body)
         if "$" in body:
             body = pattern(MATHS).sub(_hidden_maths, body)
         self._comments = list(_enclosed_spans(body, "<!--", "-->"))
+        if is_mdx:
+            self._comments = merged([*self._comments, *_enclosed_spans(body, "{/*", "*/}")])
         body = _hidden(body, self._comments)
         for opener, closer in ("<pre", "</pre>"), ("<code", "</code>"):
             if closer in body:
@@ -1379,15 +1656,19 @@ class MarkdownScan:
         found: list[Section] = []
         for match in pattern(HEADING).finditer("\n" + self.prose, self.body):
             start = match.start()  # the added newline makes this the line's offset in the text
-            if match[1]:
-                level, heading = len(match[1]), self.text[match.start(2) - 1 : match.end(2) - 1]
+            if match[2]:
+                level, heading = len(match[2]), self.text[match.start(3) - 1 : match.end(3) - 1]
                 unclosed = heading.rstrip().rstrip("#")
                 if unclosed[-1:] in " \t":  # `# One #` is closed; `# C#` is not
                     heading = unclosed
+                if match[1] and self._continues_text(start, match[1]):
+                    continue
             else:  # an underline: the heading is the line above
-                level, end = 1 if "=" in match[3] else 2, max(0, start - 1)
+                level, end = 1 if "=" in match[4] else 2, max(0, start - 1)
                 start = self.prose.rfind("\n", 0, end) + 1
                 heading = self.text[start:end] if self._is_paragraph(start) else ""
+            if "{" in heading:
+                heading = pattern(HEADING_ATTRIBUTES).sub("", heading)
             line = self._lines.line(start)
             if heading.strip() and not (found and found[-1].line == line):
                 found.append(Section(line, level, one_line(heading), 0))
@@ -1404,9 +1685,30 @@ class MarkdownScan:
                 found.append(match[1])
         return found
 
+    def _continues_text(self, start: int, prefix: str) -> bool:
+        """Whether a line that is indented by four goes on with the one above, whatever it holds."""
+        indent = prefix.rpartition("> ")[2]
+        if self._is_mdx or indent.strip() or len(indent.expandtabs(4)) < 4:
+            return False
+        above = self.prose.rfind("\n", 0, max(0, start - 1)) + 1
+        return not pattern(BLOCK_START).match(self.prose, above)
+
+    def fields(self) -> Iterator[tuple[str, str]]:
+        """The properties that Logseq and Dataview keep in the body."""
+        if ":: " not in self.prose:
+            return
+        opening_end = self.body + len(leading(PAGE_FIELDS, self.prose[self.body :]))
+        for match in pattern(INLINE_FIELD).finditer(self.prose, self.body):
+            group = 1 if match[1] else 3
+            key, value = match[group].strip(), self.text[slice(*match.span(group + 1))].strip()
+            names_block = match.start() >= opening_end and key.lower() in ("title", "alias")
+            if value and not names_block:
+                yield from ((key, item) for item in field_items(key, value))
+
     def links(self) -> list[Link]:
-        found = chain(self._wikilinks(), self._inline_links(), self._definitions(), self._tags())
-        return sorted(filter(None, found), key=attrgetter("start"))
+        wrapped = template_links(self.prose, self._lines)
+        plain = chain(self._inline_links(), self._definitions(), self._tags(), self._imports())
+        return in_order(chain(self._wikilinks(), plain, wrapped))
 
     def _is_paragraph(self, start: int) -> bool:
         """Whether the line at an offset is plain text, and so can be underlined."""
@@ -1424,7 +1726,7 @@ class MarkdownScan:
                 address = address.rstrip("\\")  # in a table the bar is escaped
             written, _, anchor = address.partition("#")
             target = written.strip()
-            if not (target or anchor) or "[" in target:
+            if not (target or anchor) or "[" in target or target.startswith(("http:", "https:")):
                 continue
             start += written.find(target)
             end, line = start + len(target), self._lines.line(start)
@@ -1503,7 +1805,7 @@ class MarkdownScan:
         return url_link(kind, url, label, self._lines.line(start), start, syntax)
 
     def _tags(self) -> Iterator[Link | None]:
-        if "href" in self.prose or "src" in self.prose:
+        if "href" in self.prose or "src" in self.prose or "<Link" in self.prose:
             for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
                 if "=" in tag[3] and not tag[1] and not self._is_escaped(tag.start()):
                     yield from html_links(tag, self._lines)
@@ -1514,20 +1816,36 @@ class MarkdownScan:
             return find_mentions(self.unfenced)
         return find_mentions(pattern(f"{HIDDEN}{HIDDEN}*").sub(self._newlines_of, self.unfenced))
 
-    def asides(self) -> list[int]:
-        """Link destinations, comments and template tags, as for Document.asides."""
+    def _imports(self) -> Iterator[Link | None]:
+        for start, end in self._scripts if self._is_mdx else ():
+            for path in pattern(MDX_IMPORT).finditer(self.text, self.body + start, self.body + end):
+                yield path_link(self.text, *path.span(1), self._lines.line(path.start()), "bare")
+
+    def asides(self) -> list[tuple[int, int]]:
+        """Link destinations, comments, and the tags of templates and components."""
         spans = [(self.body + start, self.body + end) for start, end in self._comments]
         for sign, source in ASIDES.items():
             if sign in self.prose:
                 matches = pattern(source).finditer(self.prose, max(0, self.body - 1))
                 spans += [match.span() for match in matches]
-        bounds: list[int] = []
-        for start, end in sorted(spans):
-            if bounds and start <= bounds[-1]:
-                bounds[-1] = max(bounds[-1], end)
-            else:
-                bounds += start, end
-        return bounds
+        return spans + [tag.span() for tag in self._components()]
+
+    def _components(self) -> Iterable[re.Match[str]]:
+        return pattern(JSX_TAG).finditer(self.prose, self.body) if self._is_mdx else ()
+
+    def muted(self) -> list[tuple[int, int]]:
+        """Scripts, styles, a drawing's scene, and all of a component's tag but its strings."""
+        spans = [(self.body + start, self.body + end) for start, end in self._scripts]
+        scene = (
+            "json\n" in self.text and "excalidraw" in self.text and re.search(DRAWING, self.text)
+        )
+        if scene:
+            spans.append(scene.span())
+        for tag in self._components():
+            strings = pattern(r'(?<==")[^"]*').finditer(self.prose, *tag.span())
+            bounds = [tag.start(), *chain.from_iterable(x.span() for x in strings), tag.end()]
+            spans += zip(bounds[::2], bounds[1::2])
+        return spans
 
     def _newlines_of(self, code: re.Match[str]) -> str:
         return "\n" * self.text.count("\n", *code.span())
@@ -1556,31 +1874,48 @@ def _heading_title(document: Document, body: int) -> str:
     return "" if is_footer else first.heading
 
 
-def parse_markdown(text: str) -> Document:
-    scan = MarkdownScan(text)
-    properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
+def with_properties(document: Document, properties: dict[str, list[str]]) -> Document:
+    """With the title, tags and aliases that they give."""
     tags = []
-    for item in _listed(properties, "tags", "tag"):
+    for item in _listed(properties, "tags", "tag", "taxonomies.tags"):
         tags += [tag.lstrip("#") for tag in item.split(" #")]
+    titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
+    return document._replace(
+        title=one_line(titles[0]) if titles else document.title,
+        properties=list(properties.items()),
+        tags=unique(map(caseless, filter(None, [*tags, *document.tags]))),
+        aliases=unique(_listed(properties, "aliases", "alias")),
+    )
+
+
+def parse_markdown(text: str, is_mdx: bool = False) -> Document:
+    scan = MarkdownScan(text, is_mdx=is_mdx)
+    properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
+    for key, value in scan.fields():
+        properties.setdefault(key, []).append(value)
     document = Document(
         text,
         with_intro(scan.headings()),
         links=scan.links() + scan.mentions(),
-        properties=list(properties.items()),
-        tags=unique(map(caseless, filter(None, tags + scan.tags()))),
-        aliases=unique(_listed(properties, "aliases", "alias")),
+        tags=scan.tags(),
         anchors=html_ids(text),
-        asides=scan.asides(),
+        asides=bounds_of(scan.asides()),
+        muted=bounds_of(scan.muted()),
     )
-    titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
-    title = one_line(titles[0]) if titles else _heading_title(document, scan.body)
-    return document._replace(title=title)
+    document = with_properties(document, properties)
+    return document._replace(title=document.title or _heading_title(document, scan.body))
 
+
+def parse_mdx(text: str) -> Document:
+    return parse_markdown(text, is_mdx=True)
+
+
+# ---- Plain text, Org, reStructuredText and AsciiDoc ----------------------------------------------
 
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
 
 
-def parse_plain_text(text: str) -> Document:
+def _paragraph_blocks(text: str) -> list[Section]:
     sections: list[Section] = []
     after_blank = True
     for number, line in enumerate(text.split("\n"), 1):
@@ -1588,38 +1923,219 @@ def parse_plain_text(text: str) -> Document:
         if after_blank and is_due and any(map(str.isalnum, line)):
             sections.append(Section(number, 0, one_line(line, 60)))
         after_blank = not any(map(str.isalnum, line))
-    scan = MarkdownScan(text, plain=True)
+    return sections
+
+
+def _plain_document(scan: MarkdownScan, headings: list[Section], links: list[Link]) -> Document:
+    """Without headings, it is divided by its paragraphs."""
+    sections = headings or _paragraph_blocks(scan.text)
     title = sections[0].heading.lstrip("=*# ") if sections else ""
-    links = scan.links() + scan.mentions()
-    return Document(text, with_intro(sections), title, links, asides=scan.asides())
+    asides = bounds_of(scan.asides())
+    return Document(scan.text, with_intro(sections), title, links + scan.mentions(), asides=asides)
 
 
-# ---- Canvas --------------------------------------------------------------------------------------
+def parse_plain_text(text: str) -> Document:
+    scan = MarkdownScan(text, plain=True)
+    return _plain_document(scan, [], scan.links())
+
+
+RST_RULE = r"([!-/:-@\[-`{-~])\1+"
+
+
+def parse_rst(text: str) -> Document:
+    """Each new way to underline is the next level. A heading that is overlined too is another."""
+    lines, is_rule = ["", *map(str.rstrip, text.split("\n"))], pattern(RST_RULE).fullmatch
+    headings: list[Section] = []
+    levels: dict[tuple[str, bool], int] = {}
+    for number in range(1, len(lines) - 1):
+        above, title, below = lines[number - 1 : number + 2]
+        if not (title and len(below) >= min(4, len(title)) and is_rule(below)) or is_rule(title):
+            continue
+        is_overlined = above == below and not (headings and headings[-1].line == number - 2)
+        if is_overlined or ((not above or is_rule(above)) and not title[0].isspace()):
+            level = levels.setdefault((below[0], is_overlined), len(levels) + 1)
+            headings.append(Section(number, min(level, 6), one_line(title)))
+    scan = MarkdownScan(text, plain=True)
+    return _plain_document(scan, headings, scan.links())
+
+
+ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
+ADOC_ANCHOR = r"(?m)^\[(?:\[|#)([\w:.-]+)(?:,[^\n]*)?\]+$\n?"  # [[id]] or [#id], over a heading
+
+
+def parse_asciidoc(text: str) -> Document:
+    headings, delimiter = [], ""
+    for number, line in enumerate(map(str.rstrip, text.split("\n")), 1):
+        heading = pattern(r"(={1,6}|#{1,6}) +(\S.*)").match(line)
+        if delimiter:
+            delimiter = "" if line == delimiter else delimiter
+        elif heading:
+            headings.append(Section(number, len(heading[1]), one_line(heading[2].rstrip("= "))))
+        else:
+            delimiter = leading(ADOC_DELIMITER, line)
+    scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
+    marks = list(pattern(ADOC_ANCHOR).finditer(scan.prose))
+    starts = {mark.start(1) for mark in marks}
+    document = _plain_document(scan, headings, [x for x in scan.links() if x.start not in starts])
+    return document._replace(anchors=[(mark[1], lines.line(mark.end())) for mark in marks])
+
+
+ORG_HEADING = r"(?m)^(\*+) +([^\n]*)"
+ORG_TAGS = r"\s(:(?:[\w@#%]+:)+)\s*\Z"
+LONGEST_ORG_HEADING = 100  # an outliner starts every paragraph with stars
+ORG_FIELD = r"(?m)^[ \t]*(?:#\+(\w+)|:([\w-]+)):[ \t]+([^\n]*)"  # `#+title: A` or `:ID: 1`
+ORG_DRAWER = r"(?i)(?:\A|\n)[ \t]*:(?:properties|logbook):[ \t]*(?:\n[ \t]*(?::|clock)[^\n]*)*"
+ORG_KEYS = {"filetags": "tags", "roam_tags": "tags", "roam_aliases": "alias", "roam_alias": "alias"}
+ORG_LINK = r"\[\[([^\[\]\n]{1,1000})\](?:\[([^\[\]]{0,1000})\])?\]"
+ORG_VERBATIM = r"(?<![^\s(])([=~])(?!\s)[^\n]{1,200}?(?<!\s)\1(?!\w)"
+
+
+def _org_link(match: re.Match[str], line: int) -> Link | None:
+    """`[[file:a.org::*Heading][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Heading]]` or a name."""
+    scheme = leading("(?:file|id|roam):", match[1])
+    target, _, anchor = match[1][len(scheme) :].partition("::")
+    start, syntax = match.start(1) + len(scheme), "wiki"
+    if scheme == "id:":
+        syntax = "id"
+    elif scheme == "file:" or target.startswith(("./", "../")):
+        syntax = "bare"
+    elif target.startswith(("*", "#")):
+        target, anchor = "", target
+    elif pattern(r"[a-z+-]+:\S").match(target):  # https:, mailto:, elisp: and the like
+        return None
+    anchor = anchor[1:] if anchor.startswith(("*", "#")) else ""  # else it is a text to search for
+    kind = "md" if syntax == "bare" else "wiki"
+    label = one_line(match[2] or "")
+    return Link(kind, target, anchor, label, line, start, start + len(target), syntax, "")
+
+
+def _org_properties(text: str, first_heading: int) -> dict[str, list[str]]:
+    """Those of the file, and the ids of its headings."""
+    properties: dict[str, list[str]] = defaultdict(list)
+    for field in pattern(ORG_FIELD).finditer(text):
+        key, value = (field[1] or field[2]).lower(), field[3].strip()
+        if key in ORG_KEYS:
+            items = pattern(r'"([^"]*)"|([^\s:]+)').findall(value)
+            properties[ORG_KEYS[key]] += [in_quotes or word for in_quotes, word in items]
+        elif field.start() < first_heading or key == "id":
+            properties[key] += field_items(key, value.strip("<[]>") if key == "date" else value)
+    return properties
+
+
+def parse_org(text: str) -> Document:
+    scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
+    headings, tags = [], []
+    marks = list(pattern(ORG_HEADING).finditer(scan.unfenced))
+    for mark in marks:
+        heading, *tagged = pattern(ORG_TAGS).split(mark[2])
+        heading = one_line(pattern(ORG_LINK).sub(lambda link: link[2] or link[1], heading))
+        tags += "".join(tagged).split(":")
+        if 0 < len(heading) <= LONGEST_ORG_HEADING:
+            headings.append(Section(lines.line(mark.start()), min(len(mark[1]), 6), heading))
+    matches = pattern(ORG_LINK).finditer(hidden_matches(ORG_VERBATIM, scan.prose))
+    links = [_org_link(match, lines.line(match.start())) for match in matches]
+    others = [link for link in scan.links() if link.syntax != "wiki"]
+    tops = [section.heading for section in headings if section.level == 1]
+    drawers = [drawer.span() for drawer in pattern(ORG_DRAWER).finditer(scan.unfenced)]
+    ids = pattern(r"(?im)^[ \t]*:custom_id: +(\S+)").finditer(scan.unfenced)
+    document = Document(
+        text,
+        with_intro(headings),
+        title=tops[0] if len(tops) == 1 else "",
+        links=in_order([*links, *others]) + scan.mentions(),
+        tags=tags,
+        anchors=[(name[1], lines.line(name.start())) for name in ids],
+        asides=bounds_of([*scan.asides(), *drawers]),
+    )
+    first_heading = marks[0].start() if marks else len(text)
+    return with_properties(document, _org_properties(scan.unfenced, first_heading))
+
+
+# ---- Canvases and notebooks ----------------------------------------------------------------------
+# Strings are found in the source, not in parsed JSON, so that links keep their offsets.
 
 # `"text": "A \"card\""`, as its key and the inside of its string.
 CANVAS_STRING = r'"(file|text|label|url|background)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)"'
 # What spells one character in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or itself.
 JSON_CHARACTER = r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|[^\\]"
+JSON_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
+CELL_SOURCE = rf'"source"\s*:\s*({JSON_STRING}|\[\s*(?:{JSON_STRING}\s*(?:,\s*)?)*\])'
+OUTPUT_LINES = 20  # of what a notebook's cell printed, the first are read
+
+
+def _checked_json(source: str) -> Any:
+    try:
+        return json.loads(source.strip() or "{}")
+    except (ValueError, RecursionError):
+        raise WikimapError("not valid JSON") from None
+
+
+class JsonText:
+    """A text that is written as one or more JSON strings."""
+
+    def __init__(self, source: str, start: int, end: int, lines: LineFinder) -> None:
+        self.text, self._lines = "", lines
+        self._starts: list[int] = []  # where each character is spelled in the source
+        self._ends: list[int] = []
+        for string in pattern(JSON_STRING).finditer(source, start, end):
+            sizes = map(len, pattern(JSON_CHARACTER).findall(string[1]))
+            offsets = list(accumulate(sizes, initial=string.start(1)))
+            self._starts += offsets[:-1]
+            self._ends += offsets[1:]
+            self.text += unquoted(string[1], '"')
+
+    def source_line(self, offset: int) -> int:
+        return self._lines.line(self._starts[min(offset, len(self._starts) - 1)])
+
+    def links(self, scan: MarkdownScan) -> Iterator[Link]:
+        for link in scan.links():
+            start = self._starts[link.start]
+            end = self._ends[link.end - 1] if link.end > link.start else start
+            yield link._replace(line=self._lines.line(start), start=start, end=end, quote='"')
 
 
 def parse_canvas(source: str) -> Document:
-    """Strings are found in the source, not in parsed JSON, so that links keep their offsets."""
-    try:
-        json.loads(source.strip() or "{}")
-    except (ValueError, RecursionError):
-        raise WikimapError("not valid JSON") from None
-    out, lines, links = TextBuilder(), LineFinder(source), []
+    _checked_json(source)
+    out, lines = TextBuilder(), LineFinder(source)
+    links: list[Link] = []
     for string in pattern(CANVAS_STRING).finditer(source):
         value, line, start = unquoted(string[2], '"'), lines.line(string.start()), string.start(2)
         if string[1] == "text":
             out.open_section(one_line(value.strip().partition("\n")[0].lstrip("# "), 60))
-            offsets = [0, *accumulate(map(len, pattern(JSON_CHARACTER).findall(string[2])))]
-            for link in MarkdownScan(value).links():
-                first, last = start + offsets[link.start], start + offsets[link.end]
-                links.append(link._replace(line=line, start=first, end=last, quote='"'))
+            links += JsonText(source, start - 1, string.end(), lines).links(MarkdownScan(value))
         elif string[1] in ("file", "background") and value:
             links.append(Link("wiki", value, "", "", line, start, string.end(2), "path", '"'))
         out.add(value, line)
+    return out.document(links=links)
+
+
+def _cell_output(cell: Json) -> list[str]:
+    """Its text alone: pictures and widgets are data."""
+    text = ""
+    for output in cell.get("outputs") or ():
+        text += "".join(output.get("text") or output.get("data", {}).get("text/plain", "")) + "\n"
+    return [one_line(line) for line in text.split("\n", OUTPUT_LINES)[:OUTPUT_LINES]]
+
+
+def parse_notebook(source: str) -> Document:
+    out, lines = TextBuilder(), LineFinder(source)
+    links: list[Link] = []
+    places = pattern(CELL_SOURCE).finditer(source)
+    for cell in _checked_json(source).get("cells", ()):
+        if not "".join(cell.get("source", "")):
+            continue
+        place = next(place for place in places if json.loads(place[1]) == cell["source"])
+        written, headings, offset = JsonText(source, *place.span(1), lines), {}, 0
+        if cell.get("cell_type") == "markdown":
+            scan = MarkdownScan(written.text)
+            headings = {section.line: section for section in scan.headings()}
+            links += written.links(scan)
+        for number, line in enumerate(written.text.split("\n"), 1):
+            if number in headings:
+                out.open_section(headings[number].heading, headings[number].level)
+            out.add(line, written.source_line(offset))
+            offset += len(line) + 1
+        out.add("\n".join(_cell_output(cell)), written.source_line(offset))
     return out.document(links=links)
 
 
@@ -1649,14 +2165,35 @@ class Allowance:
             raise WikimapError("past the limit of parsing steps for a file of its size")
 
 
+# Elements whose text no reader sees: copies for older programs, and what tracked changes took out.
+UNSHOWN_ELEMENTS = frozenset(
+    "Fallback rPh del moveFrom pPrChange rPrChange tcPrChange trPrChange".split()
+)
+PLACEHOLDER_TITLE = (  # what a program puts there when nobody gives one
+    r"(?i)\A(?=.*powerpoint)(?=.*(?:pr.[sz]ent|презент|演示|簡報|프레젠|プレゼン))(?:\S+ ?){1,4}\Z"
+    r"|\A(?:(?:microsoft )?word document|(?:document|presentation|book|slide|sheet) ?\d*|title)\Z"
+    r"|\Auntitled\b|\Amicrosoft \w+ - |\.(?:docx?|pptx?|xlsx?|odt|rtf|txt|pdf|dvi|tex|indd|qxd)\Z"
+)
+
+
+def real_title(title: str) -> str:
+    title = one_line(title)
+    return title if title.isprintable() and not pattern(PLACEHOLDER_TITLE).search(title) else ""
+
+
 class XmlEvent(Record):
     name: str  # a local name that opens; "/name" as it closes; empty for text
     attributes: dict[str, str]  # by local name; one with a prefix also as ":name"
     text: str
 
 
+ATTACHED_KINDS = (
+    "drawing chart chartEx chartUserShapes diagramData comments threadedComment".split()
+)
+
+
 class Package:
-    """The zip of XML parts that an Office file is."""
+    """The zip of XML parts that an Office file or an EPUB is."""
 
     def __init__(self, data: bytes) -> None:
         import io
@@ -1700,7 +2237,7 @@ class Package:
             open_names.pop()
 
         def note(name: str, attributes: dict[str, str], text: str) -> None:
-            if "Fallback" not in open_names and "rPh" not in open_names:
+            if UNSHOWN_ELEMENTS.isdisjoint(open_names):
                 events.append(XmlEvent(name, attributes, text))
 
         def refuse_entities(*declaration: object) -> None:
@@ -1747,64 +2284,151 @@ class Package:
         for part in parts:
             yield from ParagraphReader().read(self.events(part))
 
-    def title(self) -> str:
-        events = self.events("docProps/core.xml")
-        return "".join(event.text for event in events if event.attributes.get("in") == "title")
+    def read(self, part: str) -> bytes:
+        return b"".join(self._blocks(part)) if part.lower() in self._parts else b""
+
+    def title(self, part: str = "docProps/core.xml") -> str:
+        events = self.events(part)
+        return real_title(next((x.text for x in events if x.attributes.get("in") == "title"), ""))
+
+    def figure_lines(self, part: str) -> Iterator[str]:
+        """Of a drawing, diagram, chart or list of comments: its text, and a chart's series."""
+        yield from (paragraph.text for paragraph in self.paragraphs(part))
+        yield from _chart_rows(self.events(part))
+        yield from _comment_lines(self.events(part))
+
+    def attached_lines(self, owner: str) -> Iterator[str]:
+        """Of all that lies on a slide or sheet, and on its drawings."""
+        parts = self.related(owner, *ATTACHED_KINDS)
+        for part in list(parts):
+            parts += self.related(part, *ATTACHED_KINDS)
+        for part in unique(parts):
+            yield from self.figure_lines(part)
 
 
 class Paragraph(Record):
     text: str
-    style: str  # Word's style id, or the type of a slide's placeholder
-    outline: str  # Word's outline level, from "0"
+    style: str = ""  # Word's style id, or the type of a slide's placeholder
+    outline: str = ""  # Word's outline level, from "0"
+    figure: str = ""  # instead of text: the relation to a chart or diagram that stands here
 
 
 OFFICE_CHARACTERS = {"tab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
-
-
 OUTLINE_LEVELS = {str(level): level + 1 for level in range(9)}  # Word counts from 0; 9 is body text
+WORD_COLUMNS = {str(count): count for count in range(1, 64)}  # a table has at most 63
+
+
+def table_row(cells: Iterable[str]) -> str:
+    """Blank cells keep their place, and a bar within a cell is escaped, so that columns line up."""
+    return " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells)
+
+
+class OpenParagraph:
+    def __init__(self, style: str = "") -> None:
+        self.pieces: list[str] = []
+        self.style, self.outline = style, ""
 
 
 class ParagraphReader:
     """The paragraphs of Word or drawing markup. A table row is one, with `|` between its cells."""
 
     def __init__(self) -> None:
-        self._open_texts: list[list[str]] = [[]]  # a text box puts paragraphs inside a paragraph
+        self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
         self._open_rows: list[list[str]] = []  # and a cell may hold a table
-        self._style = self._outline = ""
+        self._covered = 0  # how many more columns the last cell of a row spans
+        self._placeholder = ""  # the type of the shape whose first paragraph is still to come
+        self._held: list[Paragraph] = []  # boxes and figures follow the paragraph that holds them
 
     def read(self, events: Iterable[XmlEvent]) -> Iterator[Paragraph]:
         for event in events:
             if event.name == "/p":
-                yield from self._finish("".join(self._open_texts.pop()))
+                closed = self._open.pop()
+                self._finish(Paragraph("".join(closed.pieces), closed.style, closed.outline))
             elif event.name == "/tr":
-                yield from self._finish(" | ".join(self._open_rows.pop()))
+                self._finish(Paragraph(table_row(self._open_rows.pop())))
+                self._covered = 0
             else:
                 self._take(event)
+            if self._held and len(self._open) == 1:
+                yield from self._held
+                self._held = []
 
     def _take(self, event: XmlEvent) -> None:
-        name, attributes, text = event
+        (name, attributes, text), paragraph = event, self._open[-1]
+        value = attributes.get("val", "")
         if attributes.get("in") == "t":
-            self._open_texts[-1].append(text)
+            paragraph.pieces.append(text)
         elif name in OFFICE_CHARACTERS:
-            self._open_texts[-1].append(OFFICE_CHARACTERS[name])
-        elif name in ("pStyle", "ph"):
-            self._style = attributes.get("val") or attributes.get("type", "")
+            paragraph.pieces.append(OFFICE_CHARACTERS[name])
+        elif name == "ph":
+            self._placeholder = attributes.get("type", "")
+        elif name == "pStyle":
+            paragraph.style = value
         elif name == "outlineLvl":
-            self._outline = attributes.get("val", "")
+            paragraph.outline = value
         elif name == "p":
-            self._open_texts.append([])
+            self._open.append(OpenParagraph(self._placeholder))
+            self._placeholder = ""
+        elif name in ("chart", "relIds"):
+            self._held.append(
+                Paragraph("", figure=attributes.get(":id") or attributes.get(":dm", ""))
+            )
         elif name == "tr":
             self._open_rows.append([])
+            self._covered = 0
         elif name == "tc" and self._open_rows:
-            self._open_rows[-1].append("")
+            self._open_rows[-1] += [""] * (self._covered + 1)
+            self._covered = 0
+        elif name in ("gridSpan", "gridBefore"):
+            self._covered = WORD_COLUMNS.get(value, 1) - (name == "gridSpan")
 
-    def _finish(self, text: str) -> Iterator[Paragraph]:
+    def _finish(self, paragraph: Paragraph) -> None:
         cells = self._open_rows[-1] if self._open_rows else []
         if cells:
-            cells[-1] = " ".join(f"{cells[-1]} {text}".split())
-        elif text.strip(" |\n"):
-            yield Paragraph(text.strip(), self._style, self._outline)
-        self._style = self._outline = ""
+            cells[-1] += " " + paragraph.text
+        elif paragraph.text.strip(" |\n"):
+            at = 0 if len(self._open) == 1 else len(self._held)
+            self._held.insert(at, paragraph._replace(text=paragraph.text.strip()))
+
+
+def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
+    """A row for each series, under one for its categories."""
+    series: dict[str, dict[str, str]] = defaultdict(dict)  # by the role of the points, and index
+    role = index = ""
+    header: list[str] = []
+    for name, attributes, text in events:
+        if name in ("tx", "cat", "xVal", "val", "yVal", "strDim", "numDim"):
+            role = name
+        elif name in ("/tx", "/cat", "/xVal", "/val", "/yVal", "/strDim", "/numDim"):
+            role = ""
+        elif name == "pt":
+            index = attributes.get("idx", "")
+        elif role and attributes.get("in") in ("v", "pt") and text.strip():
+            series[role][index] = f"{series[role].get(index, '')} {text}"
+        elif name in ("/ser", "/data", "/series", "/title"):
+            labels = series["cat"] or series["xVal"] or series["strDim"]
+            values = series["val"] or series["yVal"] or series["numDim"]
+            points = sorted({*labels, *values}, key=lambda index: (len(index), index))
+            if labels and header != [labels.get(point, "") for point in points]:
+                header = [labels.get(point, "") for point in points]
+                yield table_row(["", *header])
+            numbers = [shown_value(values.get(point, "").strip(), "") for point in points]
+            yield table_row([" ".join(series["tx"].values()), *numbers])
+            series.clear()
+
+
+def _comment_lines(events: Iterable[XmlEvent]) -> Iterator[str]:
+    """Those of cells, each after its cell's name, and those of slides in the older form."""
+    cell = text = ""
+    for name, attributes, piece in events:
+        if name in ("comment", "threadedComment", "cm"):
+            cell, text = attributes.get("ref", ""), ""
+        elif attributes.get("in") == "text" or (cell and attributes.get("in") == "t"):
+            text += piece
+        elif name in ("/comment", "/threadedComment", "/cm"):
+            is_copy = text.startswith("[Threaded comment]")  # for older programs
+            if text.strip() and not is_copy:
+                yield f"comment{' on ' + cell if cell else ''}: {' '.join(text.split())}"
 
 
 def _heading_styles(package: Package, main: str) -> dict[str, int]:
@@ -1829,11 +2453,13 @@ def _heading_styles(package: Package, main: str) -> dict[str, int]:
 def parse_docx(data: bytes) -> Document:
     package, out = Package(data), TextBuilder()
     main = package.main_part("word/document.xml")
-    levels = _heading_styles(package, main)
-    for text, style, outline in package.paragraphs(main):
+    levels, relations = _heading_styles(package, main), package.relations(main)
+    for text, style, outline, figure in package.paragraphs(main):
         level = OUTLINE_LEVELS.get(outline) or levels.get(style)
         if level:
             out.open_section(text, min(level, 6))
+        if figure in relations:
+            text = "\n".join(package.figure_lines(relations[figure][1]))
         out.add(text)
     for kind in "footnotes", "endnotes", "comments", "header", "footer":
         parts = package.related(main, kind) or [f"word/{kind}.xml"]
@@ -1855,12 +2481,13 @@ def parse_pptx(data: bytes) -> Document:
     package, out = Package(data), TextBuilder()
     first_heading = ""
     for number, slide in enumerate(_slides(package), 1):
-        attached = package.related(slide, "diagramData", "chart", "notesSlide")
-        paragraphs = list(package.paragraphs(slide, *attached))
+        paragraphs = list(package.paragraphs(slide))
         heading = next((p.text for p in paragraphs if p.style in ("title", "ctrTitle")), "")
         first_heading = first_heading or heading
         name = f"slide {number}: {heading}" if heading else f"slide {number}"
         out.open_section(name, level=2, page=number)
+        paragraphs += map(Paragraph, package.attached_lines(slide))
+        paragraphs += package.paragraphs(*package.related(slide, "notesSlide"))
         for paragraph in paragraphs:
             if paragraph.style != "sldNum":
                 out.add(paragraph.text)
@@ -1878,63 +2505,207 @@ def _shared_strings(events: Iterable[XmlEvent]) -> list[str]:
     return strings
 
 
-BUILT_IN_DATE_FORMATS = (*range(14, 18), 22, *range(27, 32), 36, *range(50, 59))
-FORMAT_LITERAL = r'"[^"]*"|\[[^\]]*\]|\\.'  # in a number format: "days", [Red] or \d
+BUILT_IN_FORMATS = {  # by their ids; the signs of a currency and a date's order vary by country
+    **dict(zip("1 2 3 4 9 10 11".split(), "0 0.00 #,##0 #,##0.00 0% 0.00% 0.00E+00".split())),
+    **dict.fromkeys(map(str, (*range(14, 18), *range(27, 32), 36, *range(50, 59))), "yyyy-mm-dd"),
+    **dict.fromkeys(("5", "6", "37", "38", "41", "42"), "#,##0;(#,##0)"),
+    **dict.fromkeys(("7", "8", "39", "40", "43", "44"), "#,##0.00;(#,##0.00)"),
+    **dict.fromkeys(("20", "32", "34"), "h:mm"),
+    **dict.fromkeys(("21", "33", "35"), "h:mm:ss"),
+    "12": "# ?/?",
+    "13": "# ??/??",
+    "18": "h:mm AM/PM",
+    "19": "h:mm:ss AM/PM",
+    "22": "yyyy-mm-dd h:mm",
+    "45": "mm:ss",
+    "46": "[h]:mm:ss",
+    "47": "mm:ss.0",
+    "48": "0.0E+0",
+}
+# The parts of a number format: "days", \d, padding, [Red] or [$€-407], and what stands for digits.
+FORMAT_TOKEN = r'(?i)"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+(?:\.0+)?|.'
 EXCEL_EPOCH, MAC_EXCEL_EPOCH = 693594, 695056  # the ordinals of 1899-12-30 and 1904-01-01
+SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+CLOCK_CODE = r"(?i:\[(?:h+|m+|s+)\]|h+|s+(?:\.0+)?|am/pm|a/p)"  # `m` alone may be a month
 
 
-def _date_styles(events: Iterable[XmlEvent]) -> set[str]:
-    """The cell styles that show a number as a date."""
-    date_formats = set(map(str, BUILT_IN_DATE_FORMATS))
-    cell_formats: list[str] = []
+def _literal(token: str) -> str:
+    """What a part of a number format shows, if it stands for no number."""
+    if token.startswith("["):
+        return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
+    if token[0] in '"\\':
+        return token[1:].rstrip('"')
+    return "" if token[0] in "_*" else token
+
+
+def _shown_clock(days: float, tokens: Sequence[str]) -> str:
+    """A time of day or, if its first unit is in brackets, a duration."""
+    decimals = max(token.count("0") if token[0] in "sS" else 0 for token in tokens)
+    whole, fraction = divmod(round(days * 86400 * 10**decimals), 10**decimals)
+    is_twelve_hour = not {"am/pm", "a/p"}.isdisjoint(map(str.lower, tokens))
+    shown = ""
+    for token in tokens:
+        code = pattern(r"(\[?)(h+|m+|s+)\]?(\.0+)?").fullmatch(token.lower())
+        if code:
+            count = whole // SECONDS_IN[code[2][0]]
+            if not code[1]:
+                count %= 24 if code[2][0] == "h" else 60
+            if is_twelve_hour and code[2][0] == "h":
+                count = (count - 1) % 12 + 1
+            shown += f"{count:0{len(code[2])}}" + (f".{fraction:0{decimals}}" if code[3] else "")
+        elif token.lower() in ("am/pm", "a/p"):
+            shown += "PM" if whole % 86400 >= 43200 else "AM"
+        else:
+            shown += _literal(token)
+    return shown
+
+
+def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
+    """A date is always given as 2026-03-01, since 3/1/26 is another day in another country."""
+    from datetime import date
+
+    has_clock = any(map(pattern(CLOCK_CODE).fullmatch, tokens))
+    if has_clock and not any(map(pattern("(?i)y+|d+").fullmatch, tokens)):
+        return _shown_clock(days, tokens)
+    day = date.fromordinal(epoch + int(days + 0.5 / 86400)).isoformat()
+    has_seconds = any(token[0] in "sS" for token in tokens)
+    clock = ["hh", ":", "mm", ":", "ss"][: 5 if has_seconds else 3]
+    return f"{day} {_shown_clock(days, clock)}" if has_clock else day
+
+
+def _shown_digits(number: float, digits: str) -> str:
+    """A number that is not negative, by a format such as `#,##0.0#`, `0.0E+00` or `# ?/?`."""
+    from decimal import ROUND_HALF_UP, Decimal
+    from fractions import Fraction
+
+    if "/" in digits:
+        whole = int(number) if " " in digits else 0
+        part = Fraction(number - whole).limit_denominator(10 ** len(digits.partition("/")[2]) - 1)
+        return f"{whole or ''} {part}" if part % 1 else str(whole + part)
+    mantissa, has_exponent, _ = digits.lower().partition("e")
+    before, _, after = mantissa.rstrip(",").partition(".")
+    if has_exponent:
+        return f"{number:.{len(after)}E}"
+    thousands = len(mantissa) - len(mantissa.rstrip(","))  # each last comma divides by 1,000
+    exact = Decimal(f"{number / 1000**thousands:.15g}")
+    rounded = exact.quantize(Decimal(10) ** -len(after), ROUND_HALF_UP)
+    integer, _, decimals = format(rounded, ",f" if "," in before else "f").partition(".")
+    decimals = decimals.rstrip("0").ljust(after.count("0"), "0")
+    integer = integer.zfill(before.count("0"))
+    if pattern(r"[-() ]").search(before):  # digits in groups, as in 000-0000
+        places = pattern("[0#?]").split(before)
+        head, tail = integer[: 2 - len(places) or None], integer[2 - len(places) :]
+        integer = places[0] + "".join(map(add, [head, *tail.rjust(len(places) - 2)], places[1:]))
+    return f"{integer}.{decimals}" if decimals else integer
+
+
+def _shown_number(number: float, code: str, epoch: int) -> str:
+    sections: list[list[str]] = [[]]  # for numbers above, below and at zero
+    for token in pattern(FORMAT_TOKEN).findall(code):
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
+    has_own_sign = number < 0 and len(sections) > 1 and "@" not in sections[1]
+    tokens = sections[2 if number == 0 and len(sections) > 2 else has_own_sign]
+    if any(pattern(f"{CLOCK_CODE}|[ymdYMD]+").fullmatch(token) for token in tokens):
+        return _shown_time(number, tokens, epoch)
+    places = [at for at, token in enumerate(tokens) if token.lower() in ("0", "#", "?", "general")]
+    # A format that hides the number, or that chooses by a condition, must not lose it.
+    if "@" in tokens or not places or pattern(r"\[[<>=]").search(code):
+        return f"{number:.15g}"
+    first, last = places[0], places[-1] + 1
+    first -= tokens[first - 1 : first] == ["."]
+    last += len(leading(r"[,.\d]*", "".join(tokens[last:])))
+    before, digits, after = (
+        "".join(map(_literal, part)) for part in (tokens[:first], tokens[first:last], tokens[last:])
+    )
+    size = abs(number) * 100 ** tokens.count("%")
+    shown = f"{size:.15g}" if digits.isalpha() else _shown_digits(size, digits)
+    # Colour alone may mark a loss, and text has none.
+    is_marked = has_own_sign and not {"-", "(", "−", "△", "▲"}.isdisjoint(before + after)
+    return ("-" if number < 0 and not is_marked else "") + before + shown + after
+
+
+def shown_value(value: str, code: str, epoch: int = EXCEL_EPOCH) -> str:
+    """A cell's number as its format shows it; failing that, as it is."""
+    with suppress(ValueError, ArithmeticError):
+        return _shown_number(float(value), code[:255], epoch).strip()
+    return value
+
+
+def _cell_formats(events: Iterable[XmlEvent]) -> dict[str, str]:
+    """The number format of each cell style."""
+    codes = dict(BUILT_IN_FORMATS)
+    styles: list[str] = []
     for name, attributes, _ in events:
-        number = attributes.get("numFmtId", "")
         if name == "numFmt":
-            code = pattern(FORMAT_LITERAL).sub("", attributes.get("formatCode", "")[:255].lower())
-            if "y" in code or "d" in code:
-                date_formats.add(number)
-            else:
-                date_formats.discard(number)
+            codes[attributes.get("numFmtId", "")] = attributes.get("formatCode", "")
         elif name == "cellXfs":  # those before it are the formats of named styles
-            cell_formats = []
+            styles = []
         elif name == "xf":
-            cell_formats.append(number)
-    return {str(style) for style, number in enumerate(cell_formats) if number in date_formats}
+            styles.append(attributes.get("numFmtId", ""))
+        elif name == "/cellXfs":  # and those after it are conditional
+            break
+    return {str(style): codes.get(number, "") for style, number in enumerate(styles)}
+
+
+def _column_of(cell: str) -> int:
+    """1 for A7, 27 for AA7, and 0 for a cell that has no name."""
+    column = 0
+    for letter in leading("[A-Z]{0,3}", cell):
+        column = 26 * column + ord(letter) - ord("A") + 1
+    return column
+
+
+KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left out
 
 
 class Workbook(Record):
     strings: list[str]
-    date_styles: set[str]
+    formats: dict[str, str]  # by cell style
     epoch: int  # the ordinal of day 0
 
     def cell_text(self, cell: dict[str, str], value: str) -> str:
-        from datetime import date
-
-        with suppress(ValueError, IndexError, OverflowError):
-            if cell.get("t") == "s":
-                return self.strings[int(value)]
-            if cell.get("t") == "b":
+        kind = cell.get("t", "n")
+        if kind == "n":
+            return shown_value(value, self.formats.get(cell.get("s", "0"), ""), self.epoch)
+        with suppress(ValueError, IndexError):
+            if kind == "b":
                 return "TRUE" if int(value) else "FALSE"
-            if cell.get("t", "n") == "n" and cell.get("s") in self.date_styles:
-                return date.fromordinal(self.epoch + int(float(value))).isoformat()
-            if cell.get("t", "n") == "n":
-                return f"{float(value):.15g}"
-        return value
+            if kind == "s":
+                value = self.strings[int(value)]
+        # Excel writes a control character as _x000D_, and the `_` of such a text as _x005F_.
+        return pattern(r"_x(00[01].|005F)_").sub(lambda m: "_" if m[1] == "005F" else " ", value)
 
-    def rows(self, events: Iterable[XmlEvent]) -> Iterator[str]:
-        cells: list[str] = []
+    def _cells(self, events: Iterable[XmlEvent]) -> Iterator[dict[int, str]]:
+        """Those of each row that are not blank, by column."""
+        cells: dict[int, str] = {}
         cell: dict[str, str] = {}
-        value = ""
+        column, value, formula = 0, "", ""
         for name, attributes, text in events:
             if name == "c":
-                cell, value = attributes, ""
+                cell, value, formula = attributes, "", ""
+                column = _column_of(cell.get("r", "")) or column + 1
             elif attributes.get("in") in ("v", "t"):
                 value += text
+            elif attributes.get("in") == "f":
+                formula += text
             elif name == "/c" and value:
-                cells.append(one_line(self.cell_text(cell, value), 32767))
+                cells[column] = self.cell_text(cell, value)
+            elif name == "/c" and formula and cell.get("t") != "str":  # it was never worked out
+                cells[column] = "=" + formula
             elif name == "/row":
-                yield " | ".join(cells)
-                cells = []
+                yield cells
+                cells, column = {}, 0
+
+    def rows(self, events: Iterable[XmlEvent]) -> Iterator[str]:
+        rows = list(filter(None, self._cells(events)))
+        used = set(chain.from_iterable(rows))
+        columns = sorted(used.union(range(min(used, default=1), KEPT_COLUMNS + 1)))
+        for cells in rows:
+            shown = columns[: bisect_right(columns, max(cells))]
+            yield table_row(cells.get(column, "") for column in shown)
 
 
 def parse_xlsx(data: bytes) -> Document:
@@ -1946,16 +2717,54 @@ def parse_xlsx(data: bytes) -> Document:
     strings = package.part(main, "sharedStrings", "xl/sharedStrings.xml")
     workbook = Workbook(
         strings=_shared_strings(package.events(strings)),
-        date_styles=_date_styles(package.events("xl/styles.xml")),
+        formats=_cell_formats(package.events(package.part(main, "styles", "xl/styles.xml"))),
         epoch=MAC_EXCEL_EPOCH if from_1904 else EXCEL_EPOCH,
     )
     for _, sheet, _ in listed:
         if sheet.get(":id") in relations:
+            part = relations[sheet[":id"]][1]
             out.open_section(sheet.get("name", ""), 2)
             out.add(sheet.get("name", ""))
-            for row in workbook.rows(package.events(relations[sheet[":id"]][1])):
-                out.add(row)
+            for line in chain(workbook.rows(package.events(part)), package.attached_lines(part)):
+                out.add(line)
     return out.document(package.title())
+
+
+# ---- EPUB ----------------------------------------------------------------------------------------
+
+
+def _chapters(package: Package, contents: str) -> list[str]:
+    """Their parts, in the order in which they are read."""
+    parts, order = {}, []
+    for name, attributes, _ in package.events(contents):
+        if name == "item":
+            href = percent_decoded(attributes.get("href", ""))
+            parts[attributes.get("id")] = posixpath.join(posixpath.dirname(contents), href)
+        elif name == "itemref":
+            order.append(attributes.get("idref"))
+    return unique(posixpath.normpath(parts[name]) for name in order if name in parts)
+
+
+def parse_epub(data: bytes) -> Document:
+    package, out = Package(data), TextBuilder()
+    roots = [x for x in package.events("META-INF/container.xml") if x.name == "rootfile"]
+    if not roots:
+        raise WikimapError("damaged (no META-INF/container.xml)")
+    contents = roots[0].attributes.get("full-path", "")
+    locked = {x.attributes.get("URI") for x in package.events("META-INF/encryption.xml")}
+    for part in _chapters(package, contents):
+        if part in locked:
+            raise WikimapError("locked by its publisher (DRM)")
+        source = unix_lines(package.read(part).decode("utf-8-sig", "replace"))
+        head = pattern(r"(?i)</head\s*>").search(source)  # its title is the book's, as a rule
+        chapter = parse_html(source[head.end() :] if head else source)
+        starts = {section.line: section for section in chapter.sections if section.level}
+        out.open_section(f"({stem_of(part)})")
+        for number, line in enumerate(chapter.text.split("\n"), 1):
+            if number in starts:
+                out.open_section(starts[number].heading, starts[number].level)
+            out.add(line)
+    return out.document(package.title(contents))
 
 
 # ---- PDF: syntax ---------------------------------------------------------------------------------
@@ -2616,7 +3425,7 @@ class PdfFile:
                 if "Kids" in node:
                     pending += [(kid, resources) for kid in reversed(self.array(node["Kids"]))]
                 else:
-                    pages.append({**node, "Resources": resources})
+                    pages.append({**node, "Resources": resources, "id": id(node)})
         return pages
 
     def stray_pages(self) -> list[Json]:
@@ -3471,6 +4280,12 @@ def _is_on_line(run: Run, last: Run) -> bool:
     return run.angle == last.angle and drop <= 0.55 * max(run.size, last.size)
 
 
+def _is_within_ligature(run: Run, last: Run) -> bool:
+    """Some writers draw a space back inside a ligature, to stand for its second letter."""
+    is_drawn_back = last.start < run.start < last.end - 0.1 * run.size
+    return is_drawn_back and bool(pattern("(?:f[filt]|t[it]|Th|[ﬀ-ﬆ])$").search(last.text[-2:]))
+
+
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
     """Runs in the order that they were drawn, which is how writers give the reading order."""
     line: list[Run] = []
@@ -3478,6 +4293,8 @@ def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
         if line and not _is_on_line(run, line[-1]):
             yield line
             line = []
+        if line and run.text.startswith(" ") and _is_within_ligature(run, line[-1]):
+            run = run._replace(text=run.text[1:])
         if run.text and not _is_overprint(run, line):
             line.append(run)
     if line:
@@ -3612,6 +4429,7 @@ def _flows_on(previous: str, line: str) -> bool:
 class Page(Record):
     lines: list[str]
     problem: str
+    heights: Sequence[float] = ()  # of its first lines, above the foot of the page
 
 
 def _annotation_lines(pdf: PdfFile, page: Json) -> Iterator[str]:
@@ -3631,14 +4449,16 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None]) -> Pag
         content = b"\n".join(map(pdf.stream, pdf.array(page.get("Contents"))))
         reader.run(content, pdf.dictionary(page.get("Resources")))
         typed = unique(_annotation_lines(pdf, page))
-    shown = [line_text(line) for line in group_lines(reader.runs)]
+    grouped = list(group_lines(reader.runs))
+    shown = list(map(line_text, grouped))
     # In a line that is largely unmapped, what seems to be mapped is chance.
     sound = [line for line in shown if line.count(UNMAPPED) <= 0.4 * len(line)]
     lines = [" ".join(line.replace(UNMAPPED, " ").split()) for line in sound + typed]
     lines = list(filter(None, lines))
     if sum(map(len, sound)) < sum(map(len, shown)) / 2:
         return Page(lines, "its fonts do not say what their glyphs mean")
-    return Page(lines, "no text layer (a scan?)" if reader.has_image and not lines else "")
+    heights = [runs[0].baseline for runs, line in zip(grouped, shown) if line]
+    return Page(lines, "no text layer (a scan?)" if reader.has_image and not lines else "", heights)
 
 
 def _read_pages(data: bytes, allowance: Allowance, scan: bool) -> tuple[PdfFile, list[Page]]:
@@ -3667,6 +4487,79 @@ def _read_or_repair(data: bytes, allowance: Allowance) -> tuple[PdfFile, list[Pa
         raise WikimapError("damaged beyond repair") from None
 
 
+class Bookmark(Record):
+    title: str
+    level: int
+    page: int
+    top: float  # the height on the page that it leads to
+
+
+def _named_places(pdf: PdfFile, catalog: Json) -> dict[Any, Any]:
+    places: dict[Any, Any] = dict(pdf.dictionary(catalog.get("Dests")))
+    pending, seen = [pdf.entry(catalog.get("Names"), "Dests")], set()
+    while pending:
+        node = pdf.dictionary(pending.pop())
+        if node and id(node) not in seen:
+            seen.add(id(node))
+            names = pdf.array(node.get("Names"))
+            places.update(zip(names[::2], names[1::2]))
+            pending += pdf.array(node.get("Kids"))
+    return places
+
+
+PDF_TOP_OPERAND = {"XYZ": 3, "FitH": 2, "FitBH": 2, "FitR": 5}  # by the kind of a destination
+
+
+def _bookmarks(pdf: PdfFile) -> Iterator[Bookmark]:
+    catalog = pdf.dictionary(pdf.trailer.get("Root"))
+    pending, seen = [(pdf.entry(catalog.get("Outlines"), "First"), 1)], set()
+    if not pending[0][0]:
+        return
+    numbers = {page["id"]: number for number, page in enumerate(pdf.pages(), 1)}
+    named = _named_places(pdf, catalog)
+    while pending:
+        value, level = pending.pop()
+        item = pdf.dictionary(value)
+        if not item or id(item) in seen:
+            continue
+        seen.add(id(item))
+        pending += (item.get("Next"), level), (item.get("First"), level + 1)
+        place = pdf.entry(item, "Dest") or pdf.entry(item.get("A"), "D")
+        if isinstance(place, (str, bytes)):
+            place = named.get(place)
+        place = pdf.array(pdf.entry(place, "D") or place)
+        title = one_line(well_formed(pdf_text(pdf.entry(item, "Title"))).replace("\0", ""))
+        if title and len(place) > 1 and id(place[0]) in numbers:
+            top = place[PDF_TOP_OPERAND.get(place[1], len(place)) :][:1]
+            height = top[0] if top and isinstance(top[0], (int, float)) else math.inf
+            yield Bookmark(title, min(level, 6), numbers[id(place[0])], height)
+
+
+def _bookmarked_line(bookmark: Bookmark, lines: Sequence[str], heights: Sequence[float]) -> int:
+    """The position of the line that has its title; failing that, of the first below its height."""
+    below = next((at for at, y in enumerate(heights) if y <= bookmark.top + 2), len(lines))
+    title = letters_of(bookmark.title).lstrip("0123456789")
+    titled = [at for at, line in enumerate(lines) if letters_of(line).lstrip("0123456789") == title]
+    return min(titled, key=lambda at: abs(at - below)) if title and titled else below
+
+
+def _bookmarked_sections(pdf: PdfFile, pages: list[Page], document: Document) -> list[Section]:
+    lines, found = document.text.split("\n"), []
+    numbers = [section.page for section in document.sections]
+    with suppress(WikimapError, *PDF_DAMAGE):  # the text is worth having without them
+        for bookmark in _bookmarks(pdf):
+            position = bisect_left(numbers, bookmark.page)  # its own page may have no text
+            if position < len(numbers):
+                first, last = document.section_lines(position)
+                if numbers[position] == bookmark.page:
+                    pdf.allowance.step(last - first)
+                    heights = pages[bookmark.page - 1].heights
+                    offset = _bookmarked_line(bookmark, lines[first - 1 : last], heights)
+                    first = min(first + offset, last + 1, len(lines))
+                found.append(Section(first, bookmark.level, bookmark.title, bookmark.page))
+    return sorted(found, key=attrgetter("line"))
+
+
 def parse_pdf(data: bytes) -> Document:
     header = data.find(b"%PDF-", 0, 1024)
     if header < 0:
@@ -3679,10 +4572,11 @@ def parse_pdf(data: bytes) -> Document:
     for number, page in enumerate(pages, 1):
         out.open_section(f"page {number}", page=number)
         out.add("\n".join(rejoin(page.lines, vocabulary)))
-    title = pdf_text(pdf.entry(pdf.trailer.get("Info"), "Title"))
-    if not title.isprintable() or pattern(r"(?i)untitled|\.[a-z]{3,4}$").search(title):
-        title = ""  # what the writing program put there
-    return out.document(title)._replace(problem=_page_problems(pages, bool(out.lines)))
+    document = out.document(real_title(pdf_text(pdf.entry(pdf.trailer.get("Info"), "Title"))))
+    return document._replace(
+        problem=_page_problems(pages, bool(out.lines)),
+        bookmarks=_bookmarked_sections(pdf, pages, document),
+    )
 
 
 def _page_problems(pages: list[Page], has_text: bool) -> str:
@@ -3721,19 +4615,26 @@ HTML = Format("html", parse_html, is_markup=True, has_anchors=True)
 PICTURE = Format("image", from_bytes=parse_image, is_image=True)
 UNINDEXED = Format("")
 FORMATS = {
-    ".md": MARKDOWN,
-    **dict.fromkeys((".txt", ".rst", ".org", ".adoc"), PLAIN_TEXT),
-    **dict.fromkeys((".html", ".htm"), HTML),
+    **dict.fromkeys(".md .markdown .mdown .mkd .mkdn .mdwn .mdoc .qmd .rmd".split(), MARKDOWN),
+    ".mdx": MARKDOWN._replace(from_text=parse_mdx),
+    ".txt": PLAIN_TEXT,
+    ".org": PLAIN_TEXT._replace(from_text=parse_org, is_note=True, has_anchors=True),
+    ".rst": PLAIN_TEXT._replace(from_text=parse_rst),
+    **dict.fromkeys((".adoc", ".asciidoc"), PLAIN_TEXT._replace(from_text=parse_asciidoc)),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), HTML),
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp"), PICTURE),
     ".svg": Format("image", parse_svg, is_markup=True, is_image=True),
     ".canvas": Format("canvas", parse_canvas, is_note=True),
+    ".ipynb": Format("ipynb", parse_notebook, is_note=True, has_anchors=True),
     ".pdf": Format("pdf", from_bytes=parse_pdf, has_anchors=True, has_pages=True),
     ".docx": Format("docx", from_bytes=parse_docx),
     ".pptx": Format("pptx", from_bytes=parse_pptx),
     ".xlsx": Format("xlsx", from_bytes=parse_xlsx),
+    ".epub": Format("epub", from_bytes=parse_epub),
 }
 IMAGE_EXTENSIONS = frozenset(name for name, entry in FORMATS.items() if entry.is_image)
-KINDS = sorted({entry.kind for entry in FORMATS.values()})
+USUAL_EXTENSIONS = {FORMATS[name].kind: name for name in reversed(FORMATS)}  # the first of a kind
+KINDS = sorted(USUAL_EXTENSIONS)
 
 
 def extension_of(path: str) -> str:
@@ -3831,6 +4732,12 @@ class Anchors:
             opened.append(position)
         return ends
 
+    @cached_property
+    def has_generated_headings(self) -> bool:
+        """Whether a site's generator writes some, so that it has anchors that we cannot know."""
+        generated = pattern(rf"<!--.*-->|{TEMPLATE_TAG}").fullmatch
+        return any(generated(section.heading) for section in self.document.sections[1:])
+
     def _headed(self, name: str, start: int, end: int, skipped: int = 0) -> int | None:
         positions = self._by_letters.get(letters_of(name), [])
         at = bisect_left(positions, start) + skipped
@@ -3923,7 +4830,7 @@ class Lines:
 
     def __init__(self, document: Document, is_typed: bool) -> None:
         self.document, self.text, self.is_typed = document, document.text, is_typed
-        self._lines = self.text.split("\n")
+        self._lines, self._unmuted = self.text.split("\n"), document.unmuted()
         self.offsets = [0, *accumulate(map(add, map(len, self._lines), repeat(1)))]
         self.body = self.line_at(frontmatter_end(self.text)) if is_typed else 1  # after properties
 
@@ -3980,16 +4887,17 @@ class Lines:
     def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
         """A stretch of the text with spaces for its comments, and HIDDEN for its other asides."""
         asides, at = self.document.asides, start
+        text = self._unmuted
         pieces: list[str] = []
         for place in range(bisect_right(asides, start) // 2 * 2, bisect_left(asides, end), 2):
-            is_comment = self.text.startswith(("<!--", "%%", "\n"), asides[place])
+            is_comment = text.startswith(("<!--", "%%", "{/*", "\n", " ", ":"), asides[place])
             if is_comment or not keep_inline:
                 first, last = max(start, asides[place]), min(end, asides[place + 1])
                 filler = " " if is_comment else HIDDEN
-                lines = self.text[first:last].split("\n")
-                pieces += self.text[at:first], "\n".join(filler * len(line) for line in lines)
+                lines = text[first:last].split("\n")
+                pieces += text[at:first], "\n".join(filler * len(line) for line in lines)
                 at = last
-        return "".join(pieces) + self.text[at:end]
+        return "".join(pieces) + text[at:end]
 
 
 def announces(text: str) -> bool:
@@ -4139,7 +5047,7 @@ SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|st
 MARKUP = (
     # ![[icon.svg]]
     Markup("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
-    Markup("[[", r"!?\[\[(?:[^\[\]|]*\|)?([^\[\]]*)\]\]"),  # [[target|label]]
+    Markup("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]"),  # [[target|label]]
     Markup("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
     Markup("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
     Markup("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
@@ -4182,7 +5090,7 @@ STATUS_LIKE = (  # in the name of a property
     r"(?i)^title$|stat(?:us|e)|stage|lifecycle|deprecat|supersed|replac|obsolet|outdated|archiv"
     r"|withdraw|draft|retire|expir|valid"
 )
-HEADING_MARKS = r"^[\s>]*[#*=]+\s|\s#+\s*$"
+HEADING_MARKS = rf"^[\s>]*(?:{LIST_MARKER}[\s>]*(?=#))?[#*=]+\s|\s#+\s*$"
 UNDERLINE = r"\s*([^\w\s])\1*\s*"
 SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to be taken for it
 
@@ -4411,6 +5319,365 @@ TEMPORARY_NAME = rf"(?:\.(\d{{1,9}})-[0-9a-f]{{8}})?\{TEMPORARY_SUFFIX}"  # with
 SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/]*)"
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
+
+# ---- Dialects ------------------------------------------------------------------------------------
+# Other programs keep vaults by other rules. A marker file says that a folder, with all below it, is
+# a site of one of them. Parsers know nothing of this: a dialect reads a Document a second time.
+
+
+class Site(Record):
+    """A folder that has a marker, and what the marker says."""
+
+    folder: str = ""  # empty, or ending with a slash
+    name: str = ""  # of its dialect
+    settings: dict[str, str] | None = None  # as SITE_SETTINGS finds them
+    redirects: dict[str, list[str]] | None = None  # the old addresses, by the new one
+
+    @property
+    def dialect(self) -> Dialect:
+        return DIALECTS[self.name]
+
+    def setting(self, name: str) -> str:
+        return self.settings.get(name, "") if self.settings else ""
+
+    def roots(self) -> list[str]:
+        """The folders whose files may be served from its root, the likeliest first."""
+        names = [self.setting("content"), *self.dialect.contents.split()]
+        return unique([*(self.folder + name for name in names if name), self.folder[:-1]])
+
+    def served(self, path: str) -> str:
+        """A path without an extension, with its names as they stand in a URL."""
+        folder, rest = path[: len(self.folder)], path[len(self.folder) :]
+        for source, replacement in self.dialect.served:
+            rest = pattern(source).sub(replacement, rest)
+        return folder + rest
+
+    def lead_of(self, url: str) -> str:
+        """The start of a URL that stands for the root: its base path, or an alias such as `@`."""
+        base = self.setting("base")
+        if base and (url + "/").startswith(base + "/"):
+            return base
+        return leading(ROOT_ALIAS, url) if self.dialect.is_served else ""
+
+
+NO_SITE = Site()
+ROOT_ALIAS = r"(?:@site|[@~]|\{\w+\})(?=/)|@(?=\w+/)"  # @site/a, ~/a, {filename}/a, @assets/a
+INDEX_STEMS = ("index", "_index", "readme")  # such a page is served as its folder
+PAGE_ENDING = r"(?i)(?:(?:\A|/)index)?(?:\.html?)?/*\Z"  # which a URL may have or lack
+SITE_SETTINGS = {  # as any generator's settings may spell them
+    "base": r"(?im)^[^#/\n]*?\b(?:base_?url|base|site_url|base_?path|path_?prefix)"
+    r"""["']?\s*[:=] *["']?(?:https?://[^/\s]+)?((?:/[\w.~-]+)+)""",
+    "content": r"(?m)^[ \t\"']*(?:docs_dir|contentDir|srcDir|src|source|source_dir|input)"
+    r"""["']? *[:=] *["']?(?:\./)?(\w[\w-]*(?:/\w[\w-]*)*)(?![\w.:-])""",
+    "permalink": r"""(?m)^permalink: *["']?([^\s"']+)""",
+    "day": r'(?m)^[^;\n]*:journal/page-title-format +"([^"\n]{1,40})"',
+}
+SITE_PATH = r"""(/[^\s"',:#]*|(?<![\w./-])[\w./-]+\.md)"""
+REDIRECTS = (  # each has the old address and the new, or the same backwards
+    (rf"""(?m)^[ \t"']*{SITE_PATH}["']?[ \t:=]+["']?{SITE_PATH}""", False),
+    (
+        rf"""\b(?:from|source)[ "':=]+{SITE_PATH}[\s"',]+(?:to|destination)[ "':=]+{SITE_PATH}""",
+        False,
+    ),
+    (rf"""\bto[ "':=]+{SITE_PATH}[\s"',]+from[ "':=\[]+{SITE_PATH}""", True),
+)
+REDIRECT_FILES = ("_redirects", "public/_redirects", "static/_redirects", "netlify.toml")
+POST = r"(?:\A|/)_posts/(?:.*/)?(?:(\d{4})-(\d\d)-(\d\d)-)?([^/]*)\Z"
+POST_PERMALINK = "/:categories/:year/:month/:day/:title"
+
+
+def served_folder(path: str) -> str:
+    """The folder that a page is, where URLs are pretty: `a/b` for `a/b.md` and `a/b/index.md`."""
+    folder, stem = posixpath.dirname(path), stem_of(path)
+    return folder if stem.lower().partition(".")[0] in INDEX_STEMS else posixpath.join(folder, stem)
+
+
+def bare_address(url: str) -> str:
+    return pattern(PAGE_ENDING).sub("", url, 1).strip("/")
+
+
+def _post_address(site: Site, path: str, properties: dict[str, list[str]]) -> str:
+    """Where Jekyll or Hexo serves a post; empty for another page."""
+    post = pattern(POST).search(served_folder(path))
+    if not post:
+        return ""
+    date = pattern(DATE).match("".join(properties.get("date", ())))
+    year, month, day = (date or post).groups("")[:3]
+    categories = properties.get("categories") or properties.get("category", [])
+    title = "".join(properties.get("slug", ())) or post[4]
+    values = {"year": year, "month": month.zfill(2), "day": day.zfill(2), "output_ext": ""}
+    values.update(title=title, slug=title, categories="/".join(" ".join(categories).split()))
+    form = site.setting("permalink") if ":" in site.setting("permalink") else POST_PERMALINK
+    address = pattern(r":([a-z_]+)").sub(lambda name: values.get(name[1], ""), form)
+    return "/".join(filter(None, address.split("/")))
+
+
+def _addresses(site: Site, path: str, document: Document) -> Names:
+    """Where a page is served, and where it was: its URLs, each after the folder that is `/`."""
+    properties = {key.lower(): values for key, values in document.properties}
+    root = site.served(next(root for root in site.roots() if is_under(path, root)))
+
+    def first(*keys: str) -> str:
+        values = chain.from_iterable(properties.get(key, ()) for key in keys)
+        return next((value for value in values if not pattern(r"[:{]").search(value)), "")
+
+    def from_root(url: str) -> str:
+        return posixpath.join(root, bare_address(url)).rstrip("/")
+
+    own, addresses = site.served(served_folder(path)), []
+    permalink = first("permalink", "url", "path") if site.name else first("permalink")
+    slug = first("slug", "id") if site.name == "docusaurus" else first("slug")
+    if permalink or _post_address(site, path, properties):
+        addresses.append(from_root(permalink or _post_address(site, path, properties)))
+    elif slug:  # to some generators it is the last name, and to others the whole path
+        if not slug.startswith("/"):
+            addresses.append(posixpath.join(posixpath.dirname(own), bare_address(slug)))
+        addresses.append(from_root(slug))
+    elif site.name or stem_of(path) == "_index":
+        addresses.append(own)
+    yield from ((address, "url") for address in addresses)
+    olds = [*properties.get("redirect_from", ()), *(x for x in document.aliases if "/" in x)]
+    for address in addresses if site.redirects else ():
+        for start in unique([root, site.folder]):
+            olds += (site.redirects or {}).get(caseless(address[len(start) :].strip("/")), ())
+    for old in olds:
+        yield from ((from_root(old), "redirect"), (site.folder + bare_address(old), "redirect"))
+
+
+DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
+DAY_CODE = r"yyyy|M+|do|d+|E+"
+DAY_CODES = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "EEEE": "%A"}
+
+
+def _day_title(stem: str, form: str) -> str:
+    """That of the journal `2026_03_04`; empty for another page."""
+    from datetime import date
+
+    try:
+        day = date.fromisoformat(stem.replace("_", "-") if len(stem) == 10 else "")
+    except ValueError:
+        return ""
+    ending = "th" if 3 < day.day < 21 else {1: "st", 2: "nd", 3: "rd"}.get(day.day % 10, "th")
+    plain = {"M": str(day.month), "d": str(day.day), "do": f"{day.day}{ending}"}
+
+    def shown(code: re.Match[str]) -> str:
+        return plain.get(code[0]) or day.strftime(DAY_CODES.get(code[0], "%a"))
+
+    return pattern(DAY_CODE).sub(shown, form)
+
+
+def _logseq_names(site: Site, path: str, document: Document) -> Names:
+    stem = stem_of(path)
+    day = _day_title(stem, site.setting("day") or DAY_FORMAT)
+    name = percent_decoded(stem.replace("___", "/"))
+    has_title = any(key.lower() == "title" for key, _ in document.properties)
+    yield day or (has_title and document.title) or name, "page"
+    for other in [name, name.replace(".", "/"), _day_title(stem, DAY_FORMAT), *document.aliases]:
+        yield other, "title"
+
+
+BLOCK_REFERENCE = r"\(\(([0-9a-f]{8}-[0-9a-f-]{27})\)\)"
+
+
+def _logseq_links(site: Site, document: Document) -> Iterator[Link]:
+    """A tag is a link too, and so is `((id))`. A tag or a day is a page even without a file."""
+    text, lines = document.text, LineFinder(document.text)
+    form = re.escape(site.setting("day") or DAY_FORMAT).replace("yyyy", "[0-9]{4}")
+    is_day = pattern(pattern(DAY_CODE).sub("[0-9A-Za-z]{1,9}", form)).fullmatch
+    prose = hidden_matches(ORG_CODE_BLOCK, text)
+    for link in document.links:
+        if link.kind == "wiki" and text.endswith("#[[", 0, link.start):
+            link = link._replace(kind="tag")
+        elif link.kind == "wiki" and is_day(link.target):
+            link = link._replace(kind="day")
+        if not prose.startswith((HIDDEN, "(("), link.start):
+            yield link
+    prose = hidden_matches(WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).prose))
+    tags = list(pattern(INLINE_TAG).finditer(prose))
+    for field in pattern(r"(?m)^[ \t-]*tags::([^\n]*)").finditer(prose):
+        item = rf"(?<=[:,]) *([^\s,#{HIDDEN}](?:[^,#{HIDDEN}]*[^\s,#{HIDDEN}])?)"
+        tags += pattern(item).finditer(prose, *field.span(1))
+    for tag in tags:
+        yield Link("tag", tag[1], "", "", lines.line(tag.start()), *tag.span(1), "wiki", "")
+    for block in pattern(BLOCK_REFERENCE).finditer(prose):
+        yield Link("wiki", block[1], "", "", lines.line(block.start()), *block.span(1), "id", "")
+
+
+NAMED_VAULT = r"dendron://([^/]*)/"
+DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
+DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
+# The inside of `[[label|note#anchor]]`
+LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *([^\[\]#\n]*?) *(?:#([^\[\]\n]*))?\]\]"
+
+
+def _dendron_links(site: Site, document: Document) -> Iterator[Link]:
+    """The label comes first, and an anchor may be a range: `[[label|note#a,1:#*]]`."""
+    for link in document.links:
+        parts = link.kind == "wiki" and pattern(LABEL_FIRST).match(document.text, link.start)
+        if not parts:
+            yield link
+        elif not pattern(r"https?:|.*\*").match(parts[2]):
+            anchor = pattern(r"[,:*>].*|\^(?:begin|end)\b").sub("", parts[3] or "")
+            label, (start, end) = one_line(parts[1] or ""), parts.span(2)
+            yield link._replace(target=parts[2], anchor=anchor, label=label, start=start, end=end)
+    scan, lines = MarkdownScan(document.text), LineFinder(document.text)
+    for tag in pattern(DENDRON_TAG).finditer(hidden_matches(WIKILINK, scan.prose), scan.body):
+        target = DENDRON_SIGNS[tag[1]] + tag[2]
+        yield Link("tag", target, "", "", lines.line(tag.start()), *tag.span(), "wiki", "")
+
+
+def _title_names(site: Site, path: str, document: Document) -> Names:
+    """The id that starts a file's name, its title, and that as a slug."""
+    slug = "-".join(pattern(r"[^\w\s-]").sub("", document.title).split())
+    for name in leading(r"(?=[a-z]*\d)[0-9a-z]{4,}(?=[ _-])", stem_of(path)), document.title, slug:
+        yield name, "title"
+    yield from ((alias, "title") for alias in document.aliases)
+
+
+class Dialect(Record):
+    markers: str = ""  # any one of these; `a+b` needs both, and `*` is a script's extension
+    own: str = ""  # the folders that the program keeps for itself, or generates
+    names: Callable[[Site, str, Document], Names] = _addresses
+    links: Callable[[Site, Document], Iterator[Link]] | None = None
+    is_label_first: bool = False
+    contents: str = ""  # the folders that are served as `/`
+    served: Sequence[tuple[str, Any]] = ()  # replacements that turn a path into a URL
+    is_pretty: bool = False  # `a/b.md` is `/a/b/`, and relative URLs start there
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.contents)
+
+
+SLUGGED = ((".+", lambda path: path[0].lower()), (" ", "-"))
+DATED = (r"(?<![^/])(\d{4})-(\d\d)-(\d\d)-", r"\1/\2/\3/")
+UNNUMBERED = (r"(?<![^/])\d+[-_. ]+(?=[^\d/])", "")
+DIALECTS = {  # of two in one folder, the first counts
+    "": Dialect(),
+    "dendron": Dialect("dendron.yml", ".backup", links=_dendron_links, is_label_first=True),
+    "logseq": Dialect(
+        "logseq/config.edn logseq+pages logseq+journals", "logseq", _logseq_names, _logseq_links
+    ),
+    "zettelkasten": Dialect(".zk .marksman.toml .ztr-directory", ".zk", _title_names),
+    "mkdocs": Dialect(
+        "mkdocs.yml mkdocs.yaml zensical.toml", "site", contents="docs", is_pretty=True
+    ),
+    "hugo": Dialect(
+        "hugo.toml hugo.yaml hugo.json config.toml+content config.yaml+content "
+        "config/_default/hugo.toml config/_default/config.toml config/_default/hugo.yaml",
+        "public resources/_gen",
+        contents="content content/en static assets",
+        served=(*SLUGGED, (r"\.[a-z]{2}\Z", "")),
+        is_pretty=True,
+    ),
+    "astro": Dialect(
+        "astro.config.*",
+        "dist .astro",
+        contents="src/content/docs src/pages src/content public src",
+        served=(*SLUGGED, (r"[^\w/-]", "")),
+        is_pretty=True,
+    ),
+    "docusaurus": Dialect(
+        "docusaurus.config.*",
+        "build .docusaurus",
+        contents="docs blog src/pages static",
+        served=(DATED, UNNUMBERED, (r"(/[^/]+)\1\Z", r"\1")),
+    ),
+    "jekyll": Dialect(
+        "_config.yml _config.yaml",
+        "_site .jekyll-cache",
+        contents="source _pages",
+        served=((r"(?<![^/])_", ""),),
+    ),
+    "eleventy": Dialect(
+        ".eleventy.js eleventy.config.* gatsby-config.* pelicanconf.py",
+        "_site .cache",
+        contents="content src src/pages static public",
+        is_pretty=True,
+    ),
+    "vitepress": Dialect(
+        ".vitepress/config.* .vitepress .vuepress/config.* .vuepress",
+        ".vitepress/dist .vitepress/cache .vuepress/dist .vuepress/.temp",
+        contents="public .vuepress/public",
+    ),
+    "mdbook": Dialect("book.toml", "book", contents="src"),
+    "site": Dialect(
+        "_quarto.yml next.config.* nuxt.config.* svelte.config.* rspress.config.* mint.json "
+        "docs.json .gitbook.yaml _sidebar.md conf.py+index.rst conf.py+index.md retype.yml",
+        "_site _book _build .quarto",
+        contents="content content/docs pages src/pages src/routes app docs public static",
+        served=(UNNUMBERED, (r"/\+?page\Z", "")),
+    ),
+}
+
+
+@lru_cache(maxsize=None)
+def _markers() -> dict[str, list[tuple[int, str, list[str]]]]:
+    """By the first name in each: its rank, its dialect, and the paths that must be there."""
+    found = defaultdict(list)
+    for rank, (name, dialect) in enumerate(DIALECTS.items()):
+        for marker, script in product(dialect.markers.split(), ("js", "mjs", "cjs", "ts", "mts")):
+            paths = marker.replace("*", script).split("+")
+            found[paths[0].partition("/")[0]].append((rank, name, paths))
+    return found
+
+
+def _redirects(text: str, base: str) -> dict[str, list[str]]:
+    def address(url: str) -> str:
+        url = url[len(base) :] if url.startswith(base + "/") else url
+        return bare_address(url[:-3] if url.endswith(".md") else url)
+
+    found = defaultdict(list)
+    for source, is_backwards in REDIRECTS:
+        for pair in pattern(source).findall(text):
+            old, new = reversed(pair) if is_backwards else pair
+            found[caseless(address(new))].append(address(old))
+    return found
+
+
+def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
+    """If a folder, in which there are some names, has a marker."""
+    markers = [marker for name in _markers() if name in names for marker in _markers()[name]]
+    for _, name, paths in sorted(markers, key=itemgetter(0)):
+        if all(vault.exists(place + path) for path in paths):
+            text = vault.settings_text(place + paths[0])
+            found = ((key, pattern(source).search(text)) for key, source in SITE_SETTINGS.items())
+            settings = {key: match[1] for key, match in found if match}
+            if not DIALECTS[name].is_served:
+                return Site(place, name, {"day": settings.get("day", "")})
+            text = "\n".join([text, *(vault.settings_text(place + x) for x in REDIRECT_FILES)])
+            return Site(place, name, settings, _redirects(text, settings.get("base", "")))
+    return None
+
+
+def site_of(sites: dict[str, Site], path: str) -> Site:
+    """The innermost one that holds a file. `sites` are by their folders."""
+    while sites and path:
+        path = path[: path.rfind("/", 0, -1) + 1]
+        if path in sites:
+            return sites[path]
+    return NO_SITE
+
+
+def links_in(site: Site, entry: Format, document: Document) -> Sequence[Link]:
+    read_again = entry.is_typed and site.dialect.links
+    if not read_again:
+        return document.links
+    return sorted(read_again(site, document), key=lambda x: (x.kind in MENTION_KINDS, x.start))
+
+
+def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
+    """Its "excluded files": beginnings of paths, and /patterns/ too plain to take for ever."""
+    found = []
+    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        for rule in json.loads(vault.settings_text(".obsidian/app.json"))["userIgnoreFilters"]:
+            if not (len(rule) > 2 and rule[0] == rule[-1] == "/"):
+                found.append(re.compile(f"(?i)^(?=.){re.escape(rule) or '$'}"))
+            elif not re.search(r"\)[*+{]", rule) and len(re.findall("[*+{?|]", rule)) <= 4:
+                with suppress(re.error, OverflowError):
+                    found.append(re.compile(rule[1:-1], re.IGNORECASE))
+    return found
+
 
 # ---- Ignore rules --------------------------------------------------------------------------------
 
@@ -4692,9 +5959,15 @@ class FolderRules(Record):
     git: list[Rule]  # all of git's that reach down to here
     checkout: Checkout | None = None  # the work tree that it is in
     is_excluded: bool = False  # by git, and entered only for the files in it that git tracks
+    site: Site = NO_SITE
 
     def git_excludes(self, name: str, is_folder: bool) -> bool:
         return self.is_excluded or bool(verdict(self.git, self.folder + name, is_folder))
+
+    def _is_programs_own(self, name: str) -> bool:
+        path = (self.folder + name)[len(self.site.folder) :]
+        is_content = is_under(self.site.setting("content"), path)
+        return path in self.site.dialect.own.split() and not is_content
 
     def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
         """Which rule leaves out a name in this folder, if one does."""
@@ -4703,6 +5976,8 @@ class FolderRules(Record):
             return f"{IGNORE_FILE} or --ignore"
         if ours is None and has_manifest and is_folder and name in BUILD_FOLDERS:
             return "the rule for build folders"
+        if ours is None and is_folder and self.site.name and self._is_programs_own(name):
+            return f"the rule for the folders of {self.site.name}"
         if not self.git_excludes(name, is_folder):
             return ""
         return "" if self.checkout and self.checkout.tracks(self.folder + name) else ".gitignore"
@@ -4716,6 +5991,25 @@ class Settings(Record):
     gitignore: bool = False
     follow_symlinks: bool = False
     encoding: str = ""  # of the text files that are not UTF-8 and do not say; empty: guess
+    formats: tuple[tuple[str, str], ...] = ()  # extensions, each with the kind that it is read as
+
+    def read_as(self, path: str) -> str:
+        """The extension whose format a file is read in."""
+        extension = extension_of(path)
+        for mapped, kind in self.formats:
+            if mapped == extension and format_of(path).kind != kind:
+                return USUAL_EXTENSIONS[kind]
+        return extension
+
+
+def checked_format(extension: str, kind: object, remedy: str = "give") -> tuple[str, str]:
+    kind = "md" if kind == "markdown" else kind
+    if not pattern(r"\.?[^\s./\\]+").fullmatch(extension) or kind not in KINDS:
+        raise WikimapError(
+            f"cannot read {extension} as “{kind}”; {remedy} an extension and one of "
+            f"{', '.join(KINDS)}, as in .csv=text"
+        )
+    return "." + extension.lstrip(".").lower(), str(kind)
 
 
 def checked_encoding(name: str, remedy: str = "give") -> str:
@@ -4982,6 +6276,11 @@ class Vault:
     def read_lines(self, path: str) -> list[str]:
         return decode(self.read(path) or b"").split("\n")
 
+    def settings_text(self, path: str) -> str:
+        """Of another program's settings; empty if there are none that we may read."""
+        location = self.on_disk(path)
+        return _text_of_file(location) if os.path.isfile(location) and self.may_read(path) else ""
+
     def stamp(self, path: str) -> Stamp | None:
         try:
             status = os.stat(self.on_disk(path))
@@ -5067,7 +6366,7 @@ class Vault:
 
     @cached_property
     def settings(self) -> Settings:
-        config, values = self._config(), Settings()._asdict()
+        config, values = self._config(), {**Settings()._asdict(), "formats": {}}
         for name, default in values.items():
             values[name] = config.get(name, default)
             if not isinstance(values[name], type(default)):
@@ -5075,14 +6374,17 @@ class Vault:
                 raise WikimapError(f"{name} in {CONFIG_FILE} must be a value like {example}")
         if values["encoding"]:
             values["encoding"] = checked_encoding(values["encoding"], f"in {CONFIG_FILE}, write")
-        return Settings(**values)
+        remedy = f"in {CONFIG_FILE}, write"
+        formats = (checked_format(name, kind, remedy) for name, kind in values["formats"].items())
+        return Settings(**{**values, "formats": tuple(sorted(formats))})
 
     def save_settings(self, settings: Settings) -> None:
         if settings != self.settings:
             with self.lock():
-                config = {**self._config(), **settings._asdict()}
-                if not settings.encoding:  # so that the file stays as 1.0.0 writes it
-                    del config["encoding"]
+                config = {**self._config(), **settings._asdict(), "formats": dict(settings.formats)}
+                for name in "encoding", "formats":
+                    if not config[name]:  # so that the file stays as 1.0.0 writes it
+                        del config[name]
                 self.write(CONFIG_FILE, json.dumps(config, indent=2).encode() + b"\n")
             self.settings = settings
 
@@ -5131,27 +6433,32 @@ class IgnoreRules:
         self._own = vault_rules([*vault.read_lines(IGNORE_FILE), *patterns])
         self._known: dict[tuple[str, str], FolderRules] = {}
 
-    def entering(self, above: FolderRules | None, folder: str, place: str) -> FolderRules:
+    def entering(
+        self, above: FolderRules | None, folder: str, place: str, names: Collection[str]
+    ) -> FolderRules:
         """The rules in a folder, whose own files are now in `place`. Both end with a slash."""
+        rules, site = self._with_gits(above, folder, place), site_at(self._vault, place, names)
+        if site:
+            return rules._replace(site=site._replace(folder=folder))
+        return rules._replace(site=above.site) if above else rules
+
+    def _with_gits(self, above: FolderRules | None, folder: str, place: str) -> FolderRules:
         vault, rules = self._vault, FolderRules(folder, self._own, [])
         if not vault.settings.gitignore:
             return rules
         if above:
             is_excluded = above.git_excludes(folder[len(above.folder) : -1], True)
-            rules = above._replace(folder=folder, is_excluded=is_excluded)
+            rules = above._replace(folder=folder, is_excluded=is_excluded, site=NO_SITE)
         if not above or vault.exists(place + ".git"):  # no rule reaches into another repository
-            checkout = (
-                Checkout(vault.on_disk(place), vault.root) if above else Checkout.around(vault.root)
-            )
-            rules = FolderRules(
-                folder, self._own, checkout.rules(folder) if checkout else [], checkout
-            )
+            checkout = Checkout.around(vault.root)
+            if above:
+                checkout = Checkout(vault.on_disk(place), vault.root)
+            git = checkout.rules(folder) if checkout else []
+            rules = FolderRules(folder, self._own, git, checkout)
         if os.path.islink(vault.on_disk(place + ".gitignore")):  # git does not follow one
             return rules
-        lines, flags = (
-            vault.read_lines(place + ".gitignore"),
-            rules.checkout.flags if rules.checkout else 0,
-        )
+        lines = vault.read_lines(place + ".gitignore")
+        flags = rules.checkout.flags if rules.checkout else 0
         return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
     def _has_manifest(self, folder: str) -> bool:
@@ -5165,7 +6472,7 @@ class IgnoreRules:
         for name in path.split("/"):
             place = posixpath.join(now(folder.rstrip("/")), "") if now else folder
             if (folder, place) not in self._known:
-                self._known[folder, place] = self.entering(rules, folder, place)
+                self._known[folder, place] = self.entering(rules, folder, place, _markers())
             rules = self._known[folder, place]
             if name in never_indexed(folder) or pattern(SIDE_FILE).fullmatch(name):
                 return "the rule for programs' own files"
@@ -5186,6 +6493,7 @@ class Walk:
         self.skipped: Counter[str] = Counter()  # by reason
         self.unreadable: list[Problem] = []
         self.side_files: list[str] = []
+        self.sites: dict[str, Site] = {}  # by folder
         self._vault = vault
         self._rules = IgnoreRules(vault, patterns)
         self._entered = {vault.root}
@@ -5196,8 +6504,13 @@ class Walk:
     def digest(self) -> str:
         """If this is as it was, so is every name and stamp."""
         names = [*self.files, "", *self.ignored, "", *(path for path, _ in self.unreadable)]
-        checksum = zlib.crc32("\0".join(names).encode())
-        return f"{checksum} {hash(tuple(self.files.values()))} {self._vault.settings.encoding}"
+        checksum = zlib.crc32("\0".join([*names, self.conventions()]).encode())
+        return f"{checksum} {hash(tuple(self.files.values()))}"
+
+    def conventions(self) -> str:
+        """All that a file's reading depends on, besides its path and bytes, as JSON."""
+        settings = self._vault.settings
+        return json.dumps([settings.encoding, settings.formats, sorted(self.sites.values())])
 
     def _visit(self, folder: str, above: FolderRules | None) -> None:
         try:
@@ -5209,7 +6522,9 @@ class Walk:
                 raise
             self._cannot_read(folder, error)
             return
-        rules = self._rules.entering(above, folder, folder)
+        rules = self._rules.entering(above, folder, folder, entries)
+        if rules.site.name:
+            self.sites[rules.site.folder] = rules.site
         self._drop_ours(folder, entries)
         self._drop_misnamed(folder, entries)
         self._drop_ignored(rules, entries)
@@ -5286,7 +6601,7 @@ class Walk:
 
     def _drop_ignored(self, rules: FolderRules, entries: dict[str, os.DirEntry[str]]) -> None:
         has_manifest = any(name in entries for name in MANIFESTS)
-        if not (rules.own or rules.git or has_manifest):
+        if not (rules.own or rules.git or has_manifest or rules.site.name):
             return
         for name, entry in list(entries.items()):
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
@@ -5300,10 +6615,16 @@ class Walk:
 
 class Resolution(Record):
     path: str
-    how: str  # relative, root, name, ambiguous (one of several of that name), stem or alias
+    # relative, served (from the page as a folder), root, name, ambiguous (one of several of that
+    # name), stem or alias; or by a name that its dialect gives it: page, title, id or redirect.
+    how: str
+    base: str = ""  # the folder that its path or address was followed from
+    address: str = ""  # if it was found as it is served, rather than by its path
 
 
-SITE_ENDINGS = ("/index.md", ".html", "/index.html")
+SITE_ENDINGS = ("/index.md", ".html", "/index.html", ".mdx", "/index.mdx", "/_index.md")
+BY_PATH = ("wiki", "path")  # the syntaxes that are no URL
+ANY_KEY = "/"  # of a link that names a folder's page, which a file of any name may be
 
 
 def name_key(name: str) -> str:
@@ -5311,20 +6632,25 @@ def name_key(name: str) -> str:
     return caseless(name.rstrip("/").rpartition("/")[2].partition(".")[0])
 
 
-def link_key(source: str, target: str) -> str:
+def link_key(target: str) -> str:
     target = target.replace("\\", "/")
-    if target.endswith((".", "./")):  # a folder, named from within
-        target = posixpath.normpath(posixpath.join(posixpath.dirname(source), target))
-    return name_key(target)
+    is_folder = target.endswith((".", "./", "index.html")) or target == "/"
+    return ANY_KEY if is_folder else name_key(target)
 
 
-def names_of(path: str, aliases: Iterable[str]) -> list[tuple[str, str]]:
-    """The keys under which links find a file, each with the alias that it is for, if any."""
+def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, str]]:
+    """The keys under which links find a file, each with its name and how; both empty for a path."""
     folder, _, name = path.rpartition("/")
-    names = [(name_key(name), "")]
-    if stem_of(name) == "index":  # a site serves it under the name of its folder
-        names.append((name_key(folder), ""))
-    names += [(name_key(alias), alias) for alias in aliases]
+    names = [(name_key(name), "", "")]
+    if stem_of(name) in ("index", "_index"):  # a site serves it under the name of its folder
+        names.append((name_key(folder), "", ""))
+    others = [(alias, "alias") for alias in document.aliases]
+    is_page = format_of(path).is_typed or (site.dialect.is_served and format_of(path).has_anchors)
+    if is_page and not format_of(path).has_pages and (site.name or document.properties):
+        others += site.dialect.names(site, path, document)
+    if site.name == "logseq" or name.endswith(".org"):
+        others += [(id_, "id") for id_ in dict(document.properties).get("id", ())]
+    names += [(name_key(other), other, how) for other, how in others if other or how == "url"]
     return unique(names)
 
 
@@ -5332,16 +6658,25 @@ def _shortest_first(paths: Iterable[str]) -> list[str]:
     return sorted(sorted(paths), key=len)
 
 
-class Resolver:
-    """Says where a link points. `lookup` gives the path and alias of each name with a key."""
+def _joined(base: str, rest: str) -> str:
+    place = f"{base}/{rest}".lstrip("/")
+    if "/." in "/" + place or "//" in place or place.endswith("/"):
+        place = posixpath.normpath(place)
+    return "" if place == "." else place
 
-    def __init__(self, lookup: Callable[[str], Iterable[tuple[str, str]]]) -> None:
-        self._lookup = lookup
+
+class Resolver:
+    """Says where a link points. `lookup` gives the path, name and how of each name with a key."""
+
+    def __init__(
+        self, lookup: Callable[[str], Iterable[tuple[str, str, str]]], sites: dict[str, Site]
+    ) -> None:
+        self._lookup, self.sites = lookup, sites
         self._loaded: set[str] = set()
         self._known: set[str] = set()
         # By each caseless tail of the path; the whole of it also with a leading slash.
         self._paths: dict[str, list[str]] = defaultdict(list)
-        self._aliases: dict[str, list[str]] = defaultdict(list)
+        self._others: dict[tuple[str, str], list[str]] = defaultdict(list)  # by how, and name
         self._by_name: dict[tuple[str, bool], Resolution | None] = {}
 
     @classmethod
@@ -5349,17 +6684,30 @@ class Resolver:
         """A resolver for the given paths, each with its aliases."""
         names = defaultdict(list)
         for path, aliases in files.items():
-            for key, alias in names_of(path, aliases):
-                names[key].append((path, alias))
-        return cls(names.__getitem__)
+            for key, name, how in names_of(path, Document(aliases=aliases), NO_SITE):
+                names[key].append((path, name, how))
+        return cls(names.__getitem__, {})
+
+    def changed(
+        self, gone: Collection[str], added: dict[str, Document], sites: dict[str, Site]
+    ) -> Resolver:
+        """A resolver for the vault as it will be."""
+        names = defaultdict(list)
+        for path, document in added.items():
+            for key, name, how in names_of(path, document, site_of(sites, path)):
+                names[key].append((path, name, how))
+        lookup = self._lookup
+        return Resolver(
+            lambda key: [x for x in lookup(key) if x[0] not in gone] + names[key], sites
+        )
 
     def _load(self, key: str) -> None:
         if key in self._loaded:
             return
         self._loaded.add(key)
-        for path, alias in self._lookup(key):
-            if alias:
-                self._aliases[caseless(alias)].append(path)
+        for path, name, how in self._lookup(key):
+            if how:
+                self._others[how, caseless(name)].append(path)
             elif path not in self._known:
                 self._known.add(path)
                 tail = "/" + caseless(path)
@@ -5370,53 +6718,115 @@ class Resolver:
     def resolve(self, source: str, target: str, syntax: str, key: str = "") -> Resolution | None:
         """By its path from the root or the source's folder; else by name. `key` saves time."""
         if not target:
-            return Resolution(source, "relative")
-        key = key or link_key(source, target)
+            return Resolution(source, "relative", "", "")
+        key = key or link_key(target)
         self._load(key)
-        target, folder = target.replace("\\", "/"), source.rpartition("/")[0]
-        if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
-            return self._by_bare_name(folder, target)
-        is_url = syntax not in ("wiki", "path")
-        endings = ("", ".md") if extension_of(target) else (".md", "")
-        for base, how in self._bases(folder, target, is_url):
-            found = self._at(f"{base}/{target}", endings + SITE_ENDINGS if is_url else endings)
+        target, site = target.replace("\\", "/"), site_of(self.sites, source)
+        if syntax == "id":
+            return self._called(source, target, "id")
+        if syntax == "wiki" and site.name:
+            found = self._called(source, target, "page") or self._in_named_vault(target)
             if found:
-                return Resolution(found, how)
-        if syntax == "path" or (target + "/").startswith(("/", "./", "../")):
+                return found
+        if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
+            return self._by_bare_name(source.rpartition("/")[0], target)
+        found = self._by_place(site, source, target, syntax)
+        if found or syntax == "path" or (target + "/").startswith(("/", "./", "../")):
+            return found
+        if syntax != "wiki" and site.lead_of(target) == "@":  # an alias that only settings explain
+            target = target.partition("/")[2]
+        found = self._anywhere(target, syntax != "wiki")
+        if syntax == "wiki" and site.name and not (found and found.how in ("name", "ambiguous")):
+            return self._called(source, target, "title") or found
+        return found
+
+    def _called(self, source: str, name: str, how: str) -> Resolution | None:
+        """The nearest file of the same site to which its dialect gives a name."""
+        paths = self._others.get((how, caseless(name)), ())
+        site = site_of(self.sites, source)
+        paths = [path for path in paths if how == "id" or site_of(self.sites, path) == site]
+        nearest = min(paths, key=lambda path: (-shared_prefix(path, source), path), default="")
+        return Resolution(nearest, how) if nearest else None
+
+    def _in_named_vault(self, target: str) -> Resolution | None:
+        vault = pattern(NAMED_VAULT).match(target)
+        if not vault:
             return None
-        if (target, is_url) not in self._by_name:
-            self._by_name[target, is_url] = self._anywhere(target, endings, is_url)
-        return self._by_name[target, is_url]
+        paths = self._named(target[vault.end() :], (".md",))
+        paths = [path for path in paths if vault[1] in path.split("/")] or paths
+        return Resolution(paths[0], "name" if len(paths) == 1 else "ambiguous") if paths else None
 
     def _by_bare_name(self, folder: str, name: str) -> Resolution | None:
         """The same order for the commonest link, [[Name]]. It takes a tenth off a large build."""
         for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
             rivals = self._paths.get("/" + caseless(place))
             if rivals:
-                return Resolution(place if place in rivals else min(rivals), how)
-        if (name, False) not in self._by_name:
-            self._by_name[name, False] = self._anywhere(name, [".md"], is_url=False)
-        return self._by_name[name, False]
+                return Resolution(place if place in rivals else min(rivals), how, "", "")
+        return self._anywhere(name, is_url=False)
+
+    def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
+        """From each folder that it may start in: as a file's path, and as a page's address."""
+        is_url = syntax not in BY_PATH
+        endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
+        starts = list(self._starts(site, source, target, syntax))
+        is_address = is_url and syntax != "bare" and (site.dialect.is_served or target[0] == "/")
+        for base, rest, how in starts:
+            path = self._at(_joined(base, rest), endings)
+            if is_address and not (path and extension_of(rest)):
+                address = bare_address(_joined(site.served(base), rest))
+                self._load(name_key(address))
+                page = self._called(source, address, "url")
+                if page:
+                    return Resolution(page.path, how, base, address or "/")
+            if path:
+                return Resolution(path, how, base, "")
+        for base, rest, _ in starts if is_address else ():
+            page = self._called(source, bare_address(_joined(site.served(base), rest)), "redirect")
+            if page:
+                return page._replace(base=base)
+        return None
 
     @staticmethod
-    def _bases(folder: str, target: str, is_url: bool) -> Sequence[tuple[str, str]]:
-        """The folders that a path is tried from, in order."""
-        root, own = ("", "root"), (folder, "relative")
+    def _starts(
+        site: Site, source: str, target: str, syntax: str
+    ) -> Iterator[tuple[str, str, str]]:
+        """In order: a folder that a link may start in, the way from there, and how that is."""
+        folder, is_url = source.rpartition("/")[0], syntax not in BY_PATH
+        lead = site.lead_of(target) if is_url else ""
+        if is_url and (lead or target.startswith("/")):
+            # A site's root may be any folder above the page.
+            above = accumulate(folder.split("/"), posixpath.join)
+            for rest, root in product(
+                unique([target[len(lead) :], target]), [*site.roots(), "", *above]
+            ):
+                yield root, rest, "root"
         if target.startswith("/"):
-            if is_url and folder:  # a site's root may be any folder above the page
-                above = accumulate(folder.split("/"), posixpath.join)
-                return [root, *((base, "root") for base in above)]
-            return [root]
-        if (target + "/").startswith(("./", "../")):
-            return [own]
-        # A browser starts from the page; Obsidian starts from the root.
-        return [own, root] if is_url else [root, own]
+            yield "", target, "root"
+            return
+        starts = [(folder, target, "relative")]
+        if (
+            is_url
+            and syntax != "bare"
+            and site.dialect.is_served
+            and not format_of(target).is_typed
+        ):
+            is_first = site.dialect.is_pretty and (syntax == "html" or not extension_of(target))
+            starts.insert(0 if is_first else 1, (served_folder(source), target, "served"))
+        if not (target + "/").startswith(("./", "../")):
+            # A browser starts from the page; Obsidian starts from the root.
+            starts.insert(len(starts) if is_url else 0, ("", target, "root"))
+            if syntax == "bare":
+                starts += [(root, target, "root") for root in site.roots()]
+        yield from starts
+
+    @staticmethod
+    def _endings(target: str) -> tuple[str, ...]:
+        return ("", ".md") if extension_of(target) else (".md", "")
 
     def _at(self, place: str, endings: Iterable[str]) -> str:
         """The file at a place, given one of some endings; of rivals, the one in the same case."""
-        if "/." in place or "//" in place or place.endswith("/"):
-            place = posixpath.normpath(place.lstrip("/"))
-        place = "" if place == "." else "/" + place.lstrip("/")
+        self._load(name_key(place))
+        place = place and "/" + place
         wanted = caseless(place)
         for ending in endings:
             rivals = self._paths.get(wanted + ending)
@@ -5426,18 +6836,25 @@ class Resolver:
         return ""
 
     def _named(self, name: str, endings: Iterable[str]) -> list[str]:
-        """The files whose path ends with a name."""
+        """The files whose path ends with a name. Those in dot-folders yield to the others."""
         found = (self._paths.get(caseless(name) + ending) for ending in endings)
-        return _shortest_first(next(filter(None, found), ()))
+        paths = _shortest_first(next(filter(None, found), ()))
+        return [path for path in paths if "/." not in "/" + posixpath.dirname(path)] or paths
 
-    def _anywhere(self, name: str, endings: Iterable[str], is_url: bool) -> Resolution | None:
-        found = self._named(name, endings)
+    def _anywhere(self, name: str, is_url: bool) -> Resolution | None:
+        if (name, is_url) not in self._by_name:
+            self._by_name[name, is_url] = self._first_named(name, is_url)
+        return self._by_name[name, is_url]
+
+    def _first_named(self, name: str, is_url: bool) -> Resolution | None:
+        self._load(name_key(name))
+        found = self._named(name, self._endings(name))
         if found:
-            return Resolution(found[0], "name" if len(found) == 1 else "ambiguous")
+            return Resolution(found[0], "name" if len(found) == 1 else "ambiguous", "", "")
         if is_url:
             return None
         # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
-        found, aliased = self._named(name, FORMATS), self._aliases.get(caseless(name))
+        found, aliased = self._named(name, FORMATS), self._others.get(("alias", caseless(name)))
         if found:
             return Resolution(found[0], "stem")
         return Resolution(_shortest_first(aliased)[0], "alias") if aliased else None
@@ -5445,22 +6862,24 @@ class Resolver:
     def candidates(self, name: str) -> list[str]:
         """Every file that a user could mean by a name."""
         self._load(name_key(name))
-        whole = self._at("/" + name, ("", ".md"))
+        whole = self._at(_joined("", name), ("", ".md"))
         if whole:
             return [whole]
-        aliased = self._aliases.get(caseless(name), ())
-        return self._named(name, ("", *FORMATS)) or sorted(set(aliased))
+        others = (self._others.get((how, caseless(name))) for how in ("page", "alias", "title"))
+        return self._named(name, ("", *FORMATS)) or sorted(set(next(filter(None, others), ())))
 
 
 def reaches(found: Resolution | None, path: str) -> bool:
-    """Whether a link gets to a file in a way that Obsidian follows and that no twin can upset."""
-    return bool(found and found.path == path and found.how in ("relative", "root", "name"))
+    """Whether a link gets to a file in a way that its program follows and no twin can upset."""
+    return bool(found and found.path == path and found.how not in ("ambiguous", "stem", "alias"))
 
 
 def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
     """What a wikilink to a file should say. Empty if the file's name cannot stand in one."""
     bare = dest[:-3] if dest.endswith(".md") else dest
-    for name in posixpath.basename(bare), bare, dest, "/" + dest:
+    site = site_of(resolver.sites, dest)
+    pages = [name for _, name, how in names_of(dest, Document(), site) if how == "page"]
+    for name in [*pages, posixpath.basename(bare), bare, dest, "/" + dest]:
         is_plain = not pattern(r"[#|\[\]\n]").search(name)
         if is_plain and reaches(resolver.resolve(source, name, "wiki"), dest):
             return name
@@ -5476,7 +6895,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 4  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 5  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -5495,7 +6914,9 @@ CREATE INDEX retired ON detail (status) WHERE status != '';
 CREATE INDEX guessed ON detail (guess) WHERE guess != '';
 CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
 CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
-CREATE TABLE name (key TEXT, file INT, alias TEXT, PRIMARY KEY (key, file, alias)) WITHOUT ROWID;
+CREATE TABLE name (key TEXT, file INT, name TEXT, how TEXT, PRIMARY KEY (key, file, name, how))
+    WITHOUT ROWID;
+CREATE INDEX name_by_file ON name (file);
 CREATE TABLE link (
     source INT, place INT, kind TEXT, target TEXT, anchor TEXT, label TEXT, line INT, syntax TEXT,
     key TEXT, dest INT, how TEXT, PRIMARY KEY (source, place)
@@ -5559,7 +6980,8 @@ class File(Record):
 
     @property
     def format(self) -> Format:
-        return format_of(self.path)
+        usual = format_of(self.path)
+        return usual if usual.kind == self.kind else FORMATS[USUAL_EXTENSIONS[self.kind]]
 
     def pin(self) -> Pin:
         return Pin(self.path, self.sha, self.raw)
@@ -5644,7 +7066,8 @@ class Job(Record):
     path: str
     size: int
     known: Sequence[str]  # the keys of the indexed contents that have the same size
-    encoding: str  # the saved one
+    settings: Settings
+    site: Site
 
 
 class Content(Record):
@@ -5658,7 +7081,7 @@ class Prepared(Record):
     """A file, ready to be inserted."""
 
     file: File
-    names: Sequence[tuple[str, str]] = ()
+    names: Sequence[tuple[str, str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row; so packed, they reach us sooner
@@ -5675,8 +7098,9 @@ def unpack(packed: bytes) -> Stored:
         shape, _, text = zlib.decompress(packed).decode().partition("\n")
     except zlib.error as error:
         raise IndexDamaged from error
-    line_words, sections, title, links, *rest = json.loads(shape)
+    line_words, sections, title, links, *rest, bookmarks = json.loads(shape)
     sections, links = list(starmap(Section, sections)), list(starmap(Link, links))
+    rest.append(list(starmap(Section, bookmarks)))
     return Stored(Document(text, sections, title, links, *rest), line_words)
 
 
@@ -5700,7 +7124,7 @@ def fields_of(path: str, document: Document) -> list[str]:
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     tokens = unique(map(name_token, unique(whole_names(path, document))))
-    headings = [section.heading for section in document.sections if section.level]
+    headings = [section.heading for section in document.by_bookmarks().sections if section.level]
     said, unsaid = document.said_and_unsaid()
     return [
         spaced_words(said),
@@ -5714,40 +7138,43 @@ def checksum_of(fields: Sequence[str]) -> int:
     return zlib.crc32("".join(fields).encode())
 
 
-def _link_row(path: str, place: int, link: Link) -> tuple[object, ...]:
+def _link_row(place: int, link: Link) -> tuple[object, ...]:
     """Only an image is found by the labels of links to it: for text they proved to be no help."""
     kind, target, anchor, label, line, _, _, syntax, _ = link
     if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
         label = ""
-    key = None if kind in MENTION_KINDS else link_key(path, target)
+    key = None if kind in MENTION_KINDS else link_key(target)
     return place, kind, target, anchor, label, line, syntax, key
 
 
-def prepare(file: File, document: Document) -> Prepared:
+def prepare(file: File, document: Document, site: Site) -> Prepared:
     fields = fields_of(file.path, document)
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
-    title, tags = document.title or stem_of(file.path), "\n".join(document.tags)
-    headings = "\n".join([s.heading for s in document.sections if s.heading != INTRO])
+    names, tags = names_of(file.path, document, site), "\n".join(document.tags)
+    title = next((name for _, name, how in names if how == "page"), document.title)
+    title = one_line(title) or stem_of(file.path)
+    sections = chain(document.sections, document.bookmarks)
+    headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
     aliases, properties = "\n".join(document.aliases), compact_json(dict(document.properties))
     status = status_of(document.properties)
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     return Prepared(
         file._replace(title=title, words=words, problem=document.problem, tags=tags),
-        names_of(file.path, document.aliases),
+        names,
         pack(Stored(document, line_words)),
         fields,
-        marshal.dumps([_link_row(file.path, *each) for each in enumerate(document.links)]),
+        marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
         (checksum_of(fields), aliases, headings, properties, document.guess, status),
     )
 
 
-def read_content(root: str, path: str, size: int, encoding: str = "") -> Content:
+def read_content(root: str, path: str, size: int, settings: Settings) -> Content:
     try:
         with open(f"{root}/{path}", "rb", buffering=0) as file:
             if size <= MAX_FILE_BYTES:
                 data = file.read()
                 raw = sha256(data)
-                key = extension_of(path) + raw[:32] + encoding
+                key = settings.read_as(path) + raw[:32] + settings.encoding
                 return Content(key, pin_of(path, data, raw), data, "")
             import hashlib
 
@@ -5761,16 +7188,17 @@ def read_content(root: str, path: str, size: int, encoding: str = "") -> Content
 
 
 def prepare_file(root: str, job: Job) -> Prepared:
-    path, extension = job.path, extension_of(job.path)
+    path, extension = job.path, job.settings.read_as(job.path)
     if extension not in FORMATS:
-        return Prepared(File(0, path, "", path, 0, "", "", "", "", ""), names_of(path, ()))
-    key, pin, data, problem = read_content(root, path, job.size, job.encoding)
+        names = names_of(path, Document(), NO_SITE)
+        return Prepared(File(0, path, "", path, 0, "", "", "", "", ""), names)
+    key, pin, data, problem = read_content(root, path, job.size, job.settings)
     file = File(0, path, FORMATS[extension].kind, "", 0, "", pin.sha, pin.raw, key, "")
     if key in job.known:
         return Prepared(file)
-    return prepare(
-        file, name_only(problem) if problem else parse_document(data, extension, job.encoding)
-    )
+    if problem:
+        return prepare(file, name_only(problem), job.site)
+    return prepare(file, parse_document(data, extension, job.settings.encoding), job.site)
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
@@ -5779,7 +7207,7 @@ def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
 
 def _weight(job: Job) -> int:
     """About how much work a file is, in bytes of text."""
-    extension = extension_of(job.path)
+    extension = job.settings.read_as(job.path)
     return job.size // (50 if extension in IMAGE_EXTENSIONS else 1) if extension in FORMATS else 0
 
 
@@ -6141,12 +7569,12 @@ class Index:
         return self._db.run(query, self._checked_at() - RACY_NS, UNREAD, UNREAD + LAST_CHARACTER)
 
     def _hidden_changes(self, unproven: Iterable[tuple[str, int, str]]) -> list[str]:
-        root, encoding = self.vault.root, self.vault.settings.encoding
+        root, settings = self.vault.root, self.vault.settings
         return [
             path
             for path, size, content in unproven
             if os.path.isfile(self.vault.on_disk(path))
-            and read_content(root, path, size, encoding).key != content
+            and read_content(root, path, size, settings).key != content
         ]
 
     def refresh(
@@ -6167,15 +7595,14 @@ class Index:
         changes = Changes(0, 0, walk)
         if hidden or digest != self._state("listing") or patterns != self._patterns():
             with self.writing():
-                if self._state("encoding") != self.vault.settings.encoding:
-                    hidden = list(walk.files)
-                refresh = Refresh(self, self._db)
-                changes = refresh.run(walk, hidden, progress)
+                is_anew = self._state("conventions") != walk.conventions()
+                self._set_state("conventions", walk.conventions())
+                refresh = Refresh(self, self._db, walk, is_anew)
+                changes = refresh.run(hidden, progress)
                 self._set_state("lengths", refresh.lengths.tobytes())
                 self._set_state(
                     "files", self._db.value("SELECT count(*) FROM file WHERE content > ''")
                 )
-                self._set_state("encoding", self.vault.settings.encoding)
                 self._set_state("patterns", json.dumps(patterns))
                 self._set_state("ignored", json.dumps(sorted(walk.ignored)))
                 self._set_state("unreadable", json.dumps(sorted(walk.unreadable)))
@@ -6251,6 +7678,11 @@ class Index:
     def guesses(self) -> list[Guess]:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
         return sorted(starmap(Guess, self._db.run(query)))
+
+    def unread_extensions(self, count: int) -> dict[str, int]:
+        """The commonest among the files that are not indexed."""
+        paths = self._db.column("SELECT path FROM file WHERE content = ''")
+        return dict(Counter(sorted(filter(None, map(extension_of, paths)))).most_common(count))
 
     def statuses(self) -> dict[int, str]:
         """Of the files that say that they are not current."""
@@ -6378,9 +7810,13 @@ class Index:
 
     # Links
 
+    def sites(self) -> dict[str, Site]:
+        conventions = json.loads(self._state("conventions") or "[[]]")
+        return {site.folder: site for site in starmap(Site, conventions[-1])}
+
     def resolver(self) -> Resolver:
-        query = "SELECT path, alias FROM name JOIN file ON id = file WHERE key = ?"
-        return Resolver(lambda key: self._db.run(query, well_formed(key)))
+        query = "SELECT path, name, how FROM name JOIN file ON id = file WHERE key = ?"
+        return Resolver(lambda key: self._db.run(query, well_formed(key)), self.sites())
 
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
@@ -6397,7 +7833,8 @@ class Index:
         return self._references("dest = ?", file.id)
 
     def dangling_links(self) -> list[Reference]:
-        return self._references("dest = ?", DANGLING)
+        links = self._references("dest = ?", DANGLING)
+        return [link for link in links if link.kind not in OPTIONAL_KINDS]
 
     def doubtful_links(self) -> list[Reference]:
         """The links that resolve, but that have an anchor, rivals or only an alias."""
@@ -6641,22 +8078,22 @@ class WordWriter:
 class LinkWriter:
     """Keeps names and links in step. Links wait until every name is known."""
 
-    def __init__(self, db: Database) -> None:
-        self.db = db
-        self._names: set[tuple[str, int, str]] = set()  # those that came or went
+    def __init__(self, db: Database, sites: dict[str, Site]) -> None:
+        self.db, self._sites = db, sites
+        self._names: set[tuple[str, int, str, str]] = set()  # those that came or went
         self._waiting: list[tuple[int, str, bytes]] = []  # source id and path, links
         self._ids: dict[str, int] = {}  # of the files that resolving has met
         self.relabelled: set[int] = set()  # the files that gained or lost a link with a label
 
     def add(self, files: Sequence[tuple[int, Prepared]]) -> None:
-        names = [(key, id_, alias) for id_, prepared in files for key, alias in prepared.names]
-        self.db.run_for("INSERT INTO name VALUES (?, ?, ?)", names)
+        names = [(key, id_, name, how) for id_, new in files for key, name, how in new.names]
+        self.db.run_for("INSERT INTO name VALUES (?, ?, ?, ?)", names)
         self._names.symmetric_difference_update(names)
         self._waiting += [(id_, prepared.file.path, prepared.links) for id_, prepared in files]
 
-    def remove(self, file: File, aliases: Sequence[str]) -> None:
-        names = [(key, file.id, alias) for key, alias in names_of(file.path, aliases)]
-        self.db.run_for("DELETE FROM name WHERE key = ? AND file = ? AND alias = ?", names)
+    def remove(self, file: File) -> None:
+        names = self.db.run("SELECT * FROM name WHERE file = ?", file.id)
+        self.db.run("DELETE FROM name WHERE file = ?", file.id)
         self._names.symmetric_difference_update(names)
         labelled = "SELECT dest FROM link WHERE source = ? AND label != ''"
         self.relabelled.update(self.db.column(labelled, file.id))
@@ -6667,26 +8104,26 @@ class LinkWriter:
         query = """
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax, key
             FROM link JOIN file ON id = source WHERE key IN ()"""
-        keys = sorted({key for key, _, _ in self._names})
+        keys = sorted({ANY_KEY, *(name[0] for name in self._names)}) if self._names else []
         for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
             self.relabelled.add(dest)
         self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
 
-    def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str]]]:
-        """The path and alias of each name, by its key."""
+    def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str, str]]]:
+        """As a Resolver looks them up."""
         names = defaultdict(list)
-        query = f"SELECT key, path, alias, id FROM name JOIN file ON id = file {condition}"
-        for key, path, alias, file_id in self.db.run(query, *values):
+        query = f"SELECT key, path, name, how, id FROM name JOIN file ON id = file {condition}"
+        for key, path, name, how, file_id in self.db.run(query, *values):
             self._ids[path] = file_id
-            names[key].append((path, alias))
+            names[key].append((path, name, how))
         return names
 
     def _resolved(self) -> Iterator[tuple[object, ...]]:
         if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
-            resolver = Resolver(self._named().__getitem__)
+            resolver = Resolver(self._named().__getitem__, self._sites)
         else:
-            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key])
+            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
         for source, path, links in self._waiting:
             for link in marshal.loads(links):
                 _, kind, target, _, label, _, syntax, key = link
@@ -6714,20 +8151,21 @@ def _storable(stamps: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
 class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
-    def __init__(self, index: Index, db: Database) -> None:
-        self.index, self.db = index, db
+    def __init__(self, index: Index, db: Database, walk: Walk, is_anew: bool) -> None:
+        """With `is_anew`, the conventions have changed, and every file is read by the new ones."""
+        self.index, self.db, self.walk, self.is_anew = index, db, walk, is_anew
         self.words = WordWriter(db, is_first_build=not index.file_count())
-        self.links = LinkWriter(db)
+        self.links = LinkWriter(db, walk.sites)
         self.lengths = index.word_counts() or array("I", [0])  # no file has the id 0
         self.released: set[str] = set()  # the contents that may have lost their last file
         self.seen = {row[0]: row[1:] for row in db.run("SELECT * FROM seen")}
 
-    def run(self, walk: Walk, hidden: Iterable[str], progress: Progress | None) -> Changes:
+    def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """`hidden` are the files to read although their stamps are as they were."""
-        found = _storable(walk.files)
+        found = _storable(self.walk.files)
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path in found if self.seen.get(path) != found[path]}
-        suspects = sorted(restamped | (found.keys() & hidden))
+        suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
         jobs = self._jobs({path: found[path][0] for path in suspects})
         if len(jobs) > BATCH_FILES:
             self._prepare_for_bulk()
@@ -6743,15 +8181,18 @@ class Refresh:
         stamps = ((path, *found[path]) for path in suspects)
         self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
         self._finish()
-        return Changes(changed, sum(bool(file.kind) for file in gone), walk)
+        return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
 
     def _jobs(self, sizes: dict[str, int]) -> list[Job]:
         known = defaultdict(list)
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         for size, key in self.db.among(query, set(sizes.values())):
             known[size].append(key)
-        encoding = self.index.vault.settings.encoding
-        return [Job(path, size, known.get(size, ()), encoding) for path, size in sizes.items()]
+        settings, sites = self.index.vault.settings, self.walk.sites
+        return [
+            Job(path, size, known.get(size, ()), settings, site_of(sites, path))
+            for path, size in sizes.items()
+        ]
 
     def _prepare_for_bulk(self) -> None:
         self.db.run("PRAGMA cache_size = -32000")
@@ -6761,14 +8202,17 @@ class Refresh:
 
     def _store(self, batch: Sequence[Prepared]) -> int:
         """Replace the files of a batch whose content changed. Returns how many are indexed."""
-        changed = []
+        changed, count = [], 0
         for prepared in batch:
             file = prepared.file
             old = self.index.file(file.path) if file.path in self.seen else None
-            if old and old.content == file.content:
+            is_same = old and old.content == file.content
+            if is_same and not self.is_anew:
                 continue
+            count += bool(file.kind and not is_same)
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
-                prepared = prepare(file, self.index.document(file))
+                site = site_of(self.walk.sites, file.path)
+                prepared = prepare(file, self.index.document(file), site)
             if old:
                 self._remove(old)
                 changed.append((old.id, prepared))
@@ -6776,7 +8220,7 @@ class Refresh:
                 changed.append((len(self.lengths), prepared))
                 self.lengths.append(0)
         self._insert(sorted(changed, key=itemgetter(0)))
-        return sum(bool(prepared.file.kind) for _, prepared in changed)
+        return count
 
     def _insert(self, files: Sequence[tuple[int, Prepared]]) -> None:
         rows = [(id_, *new.file[1:]) for id_, new in files]
@@ -6792,17 +8236,15 @@ class Refresh:
 
     def _remove(self, file: File) -> None:
         """Take out all that came from a file's content. Its id and labels stay."""
-        document = Document()
         if file.kind:
-            document = self.index.document(file)
-            fields = fields_of(file.path, document)
+            fields = fields_of(file.path, self.index.document(file))
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
             checksum = self.db.value("SELECT checksum FROM detail WHERE id = ?", file.id)
             if checksum != checksum_of(fields):
                 raise IndexDamaged
             self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
-        self.links.remove(file, document.aliases)
+        self.links.remove(file)
         for table in "file", "detail":
             self.db.run(f"DELETE FROM {table} WHERE id = ?", file.id)
 
@@ -7925,7 +9367,9 @@ class Memory:
             file = self.index.file(path)
             stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
             if not (
-                file and stamp and read_content(self.vault.root, path, stamp.size).pin == file.pin()
+                file
+                and stamp
+                and read_content(self.vault.root, path, stamp.size, Settings()).pin == file.pin()
             ):
                 self.misread.add(path)
         return path in self.misread
@@ -8700,6 +10144,7 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 AGO = r"-(\d{1,4})([hdwmy])"  # `-7d`: so many hours, days, weeks, months or years before now
 UNIT_HOURS = {"h": 1, "d": 24, "w": 24 * 7, "m": 24 * 30, "y": 24 * 365}
 COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
+YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def comparable(value: str) -> tuple[str, Any]:
@@ -8710,7 +10155,8 @@ def comparable(value: str) -> tuple[str, Any]:
     if pattern(NUMBER).fullmatch(value):
         return "number", float(value)
     link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
-    return "text", fold(link[1] if link else value)
+    text = fold(link[1] if link else value)
+    return "text", YAML_BOOLEANS.get(text, text)
 
 
 class Condition(Record):
@@ -9151,6 +10597,16 @@ class Corpus:
         paths = self.index.paths([file for file, score in scores.items() if score >= floor])
         return sorted(paths, key=lambda file: (-scores[file], paths[file]))[: count or None]
 
+    def put_excluded_last(self, scores: dict[int, float]) -> None:
+        """Scale down those that the user has told Obsidian to leave out of its own search."""
+        rules = obsidian_exclusions(self.index.vault)
+        paths = self.index.paths(scores) if rules else {}
+        excluded = {file for file, path in paths.items() if any(x.search(path) for x in rules)}
+        if 0 < len(excluded) < len(scores):
+            least = min(score for file, score in scores.items() if file not in excluded)
+            factor = min(1.0, 0.9 * least / (max(scores[file] for file in excluded) or 1))
+            scores.update((file, scores[file] * factor) for file in excluded)
+
 
 class Term:
     """A word's family, with where it occurs and how much it tells."""
@@ -9505,6 +10961,7 @@ class Phrasing:
         for file, status in self.corpus.index.statuses().items():
             if file in self.scores and status not in asked:
                 self.scores[file] *= RETIRED_FACTOR
+        self.corpus.put_excluded_last(self.scores)
 
     def coverage(self, file: int) -> tuple[int, int]:
         """How many of the keywords that were searched for a file has, and how many there are."""
@@ -9621,6 +11078,8 @@ def rank(
     for part in parts[1:]:
         for file, score in part.items():
             scores[file] = scores.get(file, 0.0) + score
+    if len(parts) > 1:
+        corpus.put_excluded_last(scores)
     return Ranking(corpus, phrasings, parts, scores)
 
 
@@ -11227,17 +12686,26 @@ def place_on_disk(vault: Vault, source: str, target: str) -> str:
     return ""
 
 
+def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
+    """The regular files that some paths are or hold, within reason."""
+    for path in paths:
+        if vault.may_read(path) and os.path.isfile(vault.on_disk(path)):
+            yield path
+        elif vault.may_read(path):
+            for folder, folders, names in islice(
+                os.walk(vault.on_disk(path)), IGNORED_FOLDERS_SEEN
+            ):
+                folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
+                way = path + folder[len(vault.on_disk(path)) :].replace(os.sep, "/")
+                files = (name for name in names if os.path.isfile(os.path.join(folder, name)))
+                yield from (f"{way}/{well_formed(name)}" for name in sorted(files))
+
+
 def _ignored_names(index: Index) -> set[str]:
-    """The caseless names of the files that the user's rules ignore, within reason."""
-    names = {posixpath.basename(index.vault.settings.map_path)}
-    for path in index.ignored_paths():
-        names.add(posixpath.basename(path))
-        if not index.vault.may_read(path):
-            continue
-        for _, folders, files in islice(os.walk(index.vault.on_disk(path)), IGNORED_FOLDERS_SEEN):
-            folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
-            names.update(files)
-    return set(map(caseless, names))
+    """The caseless names of the files that the user's rules ignore."""
+    paths = [index.vault.settings.map_path, *index.ignored_paths()]
+    paths += files_under(index.vault, index.ignored_paths())
+    return {caseless(posixpath.basename(path)) for path in paths}
 
 
 def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
@@ -11547,10 +13015,12 @@ def _broken_links(vault: Inspection) -> Iterator[Finding]:
 def _anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
     if anchor.startswith("^"):
         return "" if anchor[1:].lower() in anchors.blocks else f"{file.path} has no block #{anchor}"
-    # Every browser knows #top, and a PDF has named places that we do not read.
-    if anchor == "top" or (file.format.has_pages and "page=" not in anchor):
+    # Browsers know #top, sites name their footnotes, and a PDF has places that we do not read.
+    if pattern(r"top\Z|fn(?:ref)?[:-]").match(anchor):
         return ""
-    is_live = anchors.heading(anchor) is not None
+    if file.format.has_pages and "page=" not in anchor:
+        return ""
+    is_live = anchors.heading(anchor) is not None or anchors.has_generated_headings
     return "" if is_live else f"{file.path} has no heading #{anchor}"
 
 
@@ -11615,7 +13085,7 @@ def _duplicate_paragraphs(vault: Inspection) -> Iterator[Finding]:
 
 def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
     for path in unlinked_pages(vault.memory, inbound, outbound=not inbound):
-        if format_of(path) is MARKDOWN and is_content_page(path):
+        if format_of(path).kind == "md" and is_content_page(path):
             yield Finding(path, 1, "no page links here" if inbound else "links to no other page")
 
 
@@ -12683,6 +14153,7 @@ class Heading(Record):
     line: int
     end: int  # with its subsections
     chars: int
+    page: int | None = None  # of a bookmark
 
 
 class Outline(Record):
@@ -12727,6 +14198,7 @@ class Passages(Record):
 def outline(index: Index, file: File, count: int) -> Outline:
     """The sections of a document. If there are too many, the deepest are left out first."""
     document = index.document(file)
+    has_bookmarks, document = bool(document.bookmarks), document.by_bookmarks()
     offsets = [0, *accumulate(len(line) + 1 for line in document.text.split("\n"))]
     sections = document.sections if document.text else ()
     by_level = sorted(range(len(sections)), key=lambda position: sections[position].level)
@@ -12735,7 +14207,8 @@ def outline(index: Index, file: File, count: int) -> Outline:
         section, (first, last) = sections[position], document.section_lines(position, nested=True)
         line, end = document.source_line(first), document.source_line(last)
         chars = offsets[last] - offsets[first - 1]
-        headings.append(Heading(section.heading, section.level, line, end, chars))
+        page = section.page if has_bookmarks else None
+        headings.append(Heading(section.heading, section.level, line, end, chars, page))
     omitted = len(sections) - len(headings)
     return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
 
@@ -12799,6 +14272,8 @@ def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, in
     position = Anchors(document).heading(anchor)
     if position is None and pages:
         return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
+    if position is None and document.bookmarks:
+        return _heading_lines(file, document.by_bookmarks(), anchor)
     if position is None:
         position = _heading_begun(file, document, anchor)
     return document.section_lines(position, nested=True)
@@ -13755,20 +15230,21 @@ class Journal(Record):
         return Journal(plan, rewrites, fields["inode"])
 
 
-def _repin(path: str, before: bytes, after: bytes, saved_codec: str) -> Repin:
+def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     @lru_cache(maxsize=None)
     def document() -> GuardedDocument:
-        parsed = parse_document(after, extension_of(path), saved_codec)
-        return GuardedDocument(parsed, format_of(path).is_typed)
+        extension = settings.read_as(path)
+        parsed = parse_document(after, extension, settings.encoding)
+        return GuardedDocument(parsed, FORMATS[extension].is_typed)
 
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
 
 def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
     """They are worked out now, while it can still be seen which pins hold."""
-    codec, repins = memory.vault.settings.encoding, []
+    repins = []
     for path, before, after in plan.rewrites if plan.links_only else ():
-        repins.append(_repin(path, before or b"", after, codec))
+        repins.append(_repin(path, before or b"", after, memory.vault.settings))
     carried = carry_pins(memory, plan.moved, repins) if repins or plan.move else []
     return plan._replace(entries=[*carried, *memory.in_order(plan.entries)])
 
@@ -13900,10 +15376,11 @@ class Splice(Record):
 class SourceText:
     """A file's text with LF line ends, decoded so that every place maps back to its bytes."""
 
-    def __init__(self, path: str, data: bytes, saved_codec: str = "") -> None:
-        self.path, self.data, self.format = path, data, FORMATS[extension_of(path)]
-        self._saved_codec = saved_codec
-        self.codec, self.bom, self.is_guess = encoding_of(data, self.format.is_markup, saved_codec)
+    def __init__(self, path: str, data: bytes, settings: Settings) -> None:
+        self.path, self.data, self._settings = path, data, settings
+        self.format = FORMATS[settings.read_as(path)]
+        encoding = encoding_of(data, self.format.is_markup, settings.encoding)
+        self.codec, self.bom, self.is_guess = encoding
         # Either handler lets what is not valid text come back as the bytes that it was.
         is_wide = self.codec.startswith(("utf-16", "utf-32"))
         self._errors = "surrogatepass" if is_wide else "surrogateescape"
@@ -13923,8 +15400,11 @@ class SourceText:
     def _size(self, start: int, end: int) -> int:
         return len(self._raw[start:end].encode(self.codec, self._errors))
 
-    def links(self) -> list[Link]:
-        found = self.format.from_text(self.text).links if self.format.from_text else ()
+    def document(self) -> Document:
+        return self.format.from_text(self.text) if self.format.from_text else Document()
+
+    def links(self, resolver: Resolver) -> list[Link]:
+        found = links_in(site_of(resolver.sites, self.path), self.format, self.document())
         return [link for link in found if link.kind not in MENTION_KINDS]
 
     def can_hold(self, text: str) -> bool:
@@ -13951,7 +15431,7 @@ class SourceText:
         )
 
     def edited(self, splices: Iterable[Splice]) -> SourceText:
-        return SourceText(self.path, self.spliced(splices), self._saved_codec)
+        return SourceText(self.path, self.spliced(splices), self._settings)
 
     def spliced(self, splices: Iterable[Splice]) -> bytes:
         """The file's bytes, with some stretches of its text replaced and all else copied."""
@@ -13982,7 +15462,7 @@ def source_of(vault: Vault, path: str) -> SourceText:
     data = vault.read(path)
     if data is None:
         raise WikimapError(f"{path} has just gone; run the command again")
-    return SourceText(path, data, vault.settings.encoding)
+    return SourceText(path, data, vault.settings)
 
 
 def relative_path(source: str, dest: str) -> str:
@@ -14003,7 +15483,11 @@ def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
     is_file = not os.path.isdir(vault.on_disk(old))
     if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(given)))):
         return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
-    if is_file and extension_of(old) in FORMATS and extension_of(given) not in FORMATS:
+    if (
+        is_file
+        and vault.settings.read_as(old) in FORMATS
+        and vault.settings.read_as(given) not in FORMATS
+    ):
         return given + old[-len(extension_of(old)) :]
     return given
 
@@ -14036,7 +15520,9 @@ def _check_move(index: Index, move: Move) -> None:
         raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
         raise WikimapError(f"cannot move {old} into itself")
-    if not os.path.isdir(vault.on_disk(old)) and format_of(old) != format_of(new):
+    before, after = (FORMATS.get(vault.settings.read_as(path), UNINDEXED) for path in move)
+    is_alike = before.kind == after.kind and before.is_markup == after.is_markup
+    if not (is_alike or os.path.isdir(vault.on_disk(old))):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
     _check_place(vault, new)
 
@@ -14054,28 +15540,76 @@ def _dotted(relative: str) -> str:
     return relative if (relative + "/").startswith(("./", "../")) else "./" + relative
 
 
-def _in_old_style(link: Link, old: Resolution, source: str, name: str, site: str) -> str:
+def _from_root(target: str, old: Resolution, site: Site, name: str) -> str:
+    """A path or address from a site's root, after what the target had for that; empty if none."""
+    lead = site.lead_of(target)
+    for root in [old.base, *site.roots(), ""]:
+        root = site.served(root) if old.address else root
+        if is_under(name, root):
+            rest = name[len(root) :].lstrip("/")
+            if lead != "@" or target.startswith("@/"):
+                return f"{lead}/{rest}"
+            # `@assets` is an alias for that folder alone.
+            return "@" + rest if rest.startswith(target[1:].partition("/")[0] + "/") else ""
+    return ""
+
+
+def _in_old_style(link: Link, old: Resolution, site: Site, source: str, name: str) -> str:
     """A path written as a link's target was: from a site's root, from the page, or by name."""
-    target, is_url = link.target.replace("\\", "/"), link.syntax not in ("wiki", "path")
-    if target.startswith("/"):
-        return "/" + (name[len(site) :] if name.startswith(site) else name)
+    target, is_url = link.target.replace("\\", "/"), link.syntax not in BY_PATH
+    if is_url and site.lead_of(target) and old.how in ("name", "ambiguous"):
+        is_beside = posixpath.dirname(name) == posixpath.dirname(old.path)
+        renamed = posixpath.join(posixpath.dirname(target), posixpath.basename(name))
+        return renamed if is_beside else _dotted(relative_path(source, name))
+    if target.startswith("/") or (is_url and old.how == "root" and site.lead_of(target)):
+        return _from_root(target, old, site, name) or _dotted(relative_path(source, name))
+    folder = served_folder(source) if old.how == "served" else posixpath.dirname(source)
+    relative = relative_path(
+        posixpath.join(site.served(folder) if old.address else folder, ""), name
+    )
     if target.startswith("./") or (target.startswith("../") and not is_url):
-        return _dotted(relative_path(source, name))
-    if is_url and old.how == "relative":
-        return relative_path(source, name)
+        return _dotted(relative)
+    if is_url and old.how in ("relative", "served"):
+        # An import takes a path without dots for a package.
+        return _dotted(relative) if link.syntax == "bare" and target.startswith(".") else relative
     is_by_name = link.syntax == "wiki" or (is_url and old.how != "root")
-    return posixpath.basename(name) if is_by_name and "/" not in target else name
+    if target.startswith("dendron://") or (is_by_name and "/" not in target):
+        return leading(NAMED_VAULT, target) + posixpath.basename(name)
+    return name[len(old.base) :].lstrip("/") if is_under(name, old.base) else name
 
 
-def spellings(link: Link, old: Resolution, source: str, dest: str) -> Iterator[str]:
-    """The ways to write a link to `dest`, the most like the old way first."""
+def _as_served(
+    link: Link, old: Resolution, site: Site, source: str, dest: str, address: str
+) -> str:
+    url = _in_old_style(link, old, site, source, address)
+    ending = link.target[len(pattern(PAGE_ENDING).sub("", link.target, 1)) :]
+    if ending.endswith("html"):
+        is_folder = served_folder(dest) == posixpath.dirname(dest) or url.endswith((".", "/"))
+        is_pretty = site.dialect.is_pretty and "index" in ending
+        ending = "/index.html" if is_folder or is_pretty else ".html"
+    return url.rstrip("/") + ending or "/"
+
+
+def spellings(
+    link: Link,
+    old: Resolution,
+    site: Site,
+    source: str,
+    dest: str,
+    names: Sequence[tuple[str, ...]],
+) -> Iterator[str]:
+    """The ways to write a link to `dest`, which has some names; the most like the old way first."""
+    for _, name, how in names:
+        if old.how in ("page", "title") and how in ("page", "title"):
+            yield name
+        elif how == "url" and old.address:
+            yield _as_served(link, old, site, source, dest, name)
     target, ending = link.target.replace("\\", "/"), _unwritten_ending(link, old.path)
-    site = old.path[: max(0, len(old.path) - len(target.strip("/")) - len(ending))]
     if ending and not dest.lower().endswith(ending):
-        ending = ".md" if dest.lower().endswith(".md") else ""
+        ending = extension_of(dest) if format_of(dest).kind == "md" else ""
     slash = "/" if ending and target.endswith("/") else ""
     for name, tail in (dest[: len(dest) - len(ending)], slash), (dest, ""):
-        yield _in_old_style(link, old, source, name, site) + tail
+        yield _in_old_style(link, old._replace(address=""), site, source, name) + tail
         yield name + tail
         yield _dotted(relative_path(source, name)) + tail
 
@@ -14085,23 +15619,35 @@ class Relinker:
 
     def __init__(self, index: Index, move: Move) -> None:
         self.index, self.move = index, move
-        self.files, self.aliases = index.files(unindexed=True), index.aliases()
-        self.cited = cited_sources(index)
+        self.files, self.cited = index.files(unindexed=True), cited_sources(index)
         self.before = index.resolver()
-        self.after = Resolver.over(
-            {move.of(file.path): self.aliases.get(file.id, ()) for file in self.files}
-        )
+        self._moved = {x.path: self._document(x) for x in self.files if self._is_moved(x.path)}
+        sites = (x._replace(folder=move.of(x.folder)) for x in self.before.sites.values())
+        added = {move.of(path): document for path, document in self._moved.items()}
+        self.after = self.before.changed(self._moved, added, {x.folder: x for x in sites})
+        self._new_names = lru_cache(maxsize=None)(self._names_afterwards)
 
     def _is_moved(self, path: str) -> bool:
         return self.move.of(path) != path
 
+    def _document(self, file: File | None) -> Document:
+        """Only what its names come from, since a whole folder may move."""
+        whole = self.index.document(file) if file and file.kind else Document()
+        return Document(title=whole.title, properties=whole.properties, aliases=whole.aliases)
+
+    def _names_afterwards(self, path: str) -> list[tuple[str, str, str]]:
+        document, new = (
+            self._moved.get(path) or self._document(self.index.file(path)),
+            self.move.of(path),
+        )
+        return names_of(new, document, site_of(self.after.sites, new))
+
     def _linking_by_name(self) -> set[int]:
         """The files with a link that could mean a name that comes or goes."""
-        keys: set[str] = set()
-        for file in self.files:
-            if self._is_moved(file.path):
-                for path in file.path, self.move.of(file.path):
-                    keys.update(key for key, _ in names_of(path, self.aliases.get(file.id, ())))
+        keys = {ANY_KEY}
+        for path, document in self._moved.items():
+            names = names_of(path, document, site_of(self.before.sites, path))
+            keys.update(key for key, _, _ in names + self._new_names(path))
         return self.index.sources_using(keys)
 
     def affected(self) -> Iterator[File]:
@@ -14118,7 +15664,7 @@ class Relinker:
 
     def rewrite(self, path: str) -> Rewrite | None:
         source = source_of(self.index.vault, path)
-        links, splices = source.links(), list(self._source_splices(source))
+        links, splices = source.links(self.before), list(self._source_splices(source))
         for link in links:
             target = self._new_target(path, link)
             if target != link.target:
@@ -14127,7 +15673,7 @@ class Relinker:
             return None
         after = source.edited(splices)
         # Read the result as the index will: a name can hold something that breaks its link.
-        if not self._keeps_aims(path, links, after.links()):
+        if not self._keeps_aims(path, links, after.links(self.before)):
             raise WikimapError(
                 f"a link in {path} cannot name {self.move.new}; choose a plainer name"
             )
@@ -14157,10 +15703,17 @@ class Relinker:
             return self._new_target_on_disk(path, link)
         if self._may_stay(path, link, old):
             return link.target
-        dest = self.move.of(old.path)
-        for target in spellings(link, old, source, dest):
+        dest, site = self.move.of(old.path), site_of(self.after.sites, source)
+        if old.how == "redirect":  # a setting that names the old path has led there
+            old = old._replace(how="root" if link.target[0] == "/" else "served", address="/")
+        if old.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
+            old = old._replace(base=self.move.of(old.base))
+        names = self._new_names(old.path) if site.name or old.address else ()
+        for target in spellings(link, old, site, source, dest, names):
             found = self.after.resolve(source, target, link.syntax)
-            is_as_lucky = old.how in ("stem", "ambiguous") and found == (dest, old.how)
+            is_as_lucky = (
+                old.how in ("stem", "ambiguous") and found and found[:2] == (dest, old.how)
+            )
             if reaches(found, dest) or is_as_lucky:
                 return target
         return dest  # `rewrite` will find that this does not do
@@ -14171,11 +15724,18 @@ class Relinker:
         new = self.after.resolve(self.move.of(path), link.target, link.syntax)
         if not new or new.path != dest:
             return False
+        if old.address:
+            is_same_start = new.how == old.how and (new.how != "root" or new.base == old.base)
+            return bool(new.address and is_same_start)
+        if old.how in ("page", "title", "id", "redirect"):
+            return new.how == old.how
         if posixpath.basename(dest) != posixpath.basename(old.path) and old.how != "alias":
             return False  # it would show the old name, if only in its letter case
+        if link.target.startswith("dendron://"):
+            return True
         if "/" not in link.target and (link.syntax == "wiki" or old.how in ("name", "ambiguous")):
             return True
-        return dest == old.path and (old.how != "relative" or new.how == "relative")
+        return dest == old.path and (old.how not in ("relative", "served") or new.how == old.how)
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
         """A link to a folder, an ignored file or a file outside the vault keeps its aim too."""
@@ -14225,11 +15785,24 @@ def _unsafe_characters(link: Link, old: str) -> str:
     return unsafe + "&'" if link.syntax == "html" else unsafe
 
 
+def _as_tag(old: str, target: str) -> str:
+    """Dendron's tag holds its sign, and Logseq's stands after it. Either may become a wikilink."""
+    if old[0] not in DENDRON_SIGNS:
+        return target if pattern(INLINE_TAG).fullmatch("#" + target) else f"[[{target}]]"
+    tag = old[0] + target[len(DENDRON_SIGNS[old[0]]) :]
+    is_tag = target.startswith(DENDRON_SIGNS[old[0]]) and pattern(DENDRON_TAG).fullmatch(tag)
+    return tag if is_tag else f"[[{target}]]"
+
+
 def spelled(link: Link, target: str, source: SourceText) -> str:
     """A new target, escaped as the old one was. Path segments that stay keep their spelling."""
-    if link.syntax in ("wiki", "path"):
-        return quoted(target, link.quote)
     old = source.text[link.start : link.end]
+    if link.target.startswith("/") and not old.startswith(("/", "\\", "%", "&")):
+        target = target.lstrip("/")  # what stands before it has the slash
+    if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
+        return _as_tag(old, target)
+    if link.syntax in (*BY_PATH, "bare"):
+        return quoted(target, link.quote)
     unsafe = _unsafe_characters(link, old)
     if pattern("(?i)%[89a-f][0-9a-f]").search(old) or not source.can_hold(target):
         unsafe += "\x80-" + LAST_CHARACTER
@@ -14268,10 +15841,113 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
     return is_old and not spellings.isdisjoint((finder.path(new_name), finder.from_here(new_name)))
 
 
+class Leftover(Record):
+    """A place where the old path is still spelled, in something that is no link to us."""
+
+    path: str
+    line: int
+    text: str
+
+
+SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write paths there
+
+
+class OldSpellings:
+    """The last net of a move: the old path in settings, code, prose and links of unknown kinds."""
+
+    def __init__(self, relinker: Relinker, rewrites: Iterable[Rewrite]) -> None:
+        self._relinker, self._move = relinker, relinker.move
+        self._vault, old = relinker.index.vault, relinker.move.old
+        self._rewritten = {rewrite.path: rewrite.after for rewrite in rewrites}
+        self._is_folder = os.path.isdir(self._vault.on_disk(old))
+        self._extension = "" if self._is_folder else extension_of(old)
+        bare, self._new = (path[: len(path) - len(self._extension)] for path in self._move)
+        site = site_of(relinker.before.sites, old)
+        served = site.served(served_folder(old) if format_of(old).is_typed else bare)
+        self._places = ["/" + caseless(place) for place in unique([bare, served]) if place]
+        names = unique(re.escape(place.rpartition("/")[2]) for place in self._places)
+        self._name = re.compile(rf"(?i)(?:{'|'.join(names)})(?![\w-])")
+
+    def found(self) -> Iterator[Leftover]:
+        index = self._relinker.index
+        paths = [file.path for file in self._relinker.files if not file.format.from_bytes]
+        paths += files_under(self._vault, [*index.ignored_paths(), *SETTINGS_FOLDERS])
+        for path in paths:
+            stamp = self._vault.stamp(path)
+            with suppress(OSError, WikimapError):
+                if stamp and stamp.size <= MAX_TEXT_BYTES:
+                    data = self._rewritten.get(path) or read_file(self._vault.on_disk(path)) or b""
+                    if b"\0" not in data[:ENCODING_SAMPLE] and self._vault.may_read(path):
+                        yield from self._in_file(path, data)
+
+    def _in_file(self, path: str, data: bytes) -> Iterator[Leftover]:
+        text = unix_lines(data.decode("utf-8-sig", "replace"))
+        names = [x for x in self._name.finditer(text) if self._is_old_path(path, x)]
+        if not names:
+            return
+        lines, kept, last = LineFinder(text), self._kept_links(path, data), 0
+        for name in names:
+            line = lines.line(name.start())
+            if line != last and bisect_right(kept, name.start()) % 2 == 0:
+                start = max(text.rfind("\n", 0, name.start()) + 1, name.start() - 60)
+                shown = text[start : name.end() + 40].partition("\n")[0]
+                yield Leftover(self._move.of(path), line, one_line(shown))
+                last = line
+
+    def _kept_links(self, path: str, data: bytes) -> list[int]:
+        """The bounds of those that lead somewhere afterwards."""
+        after, settings = self._relinker.after, self._vault.settings
+        if not self._relinker.index.files_at([path]):
+            return []
+        return bounds_of(
+            (link.start, link.end)
+            for link in SourceText(path, data, settings).links(self._relinker.before)
+            if after.resolve(self._move.of(path), link.target, link.syntax)
+        )
+
+    def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
+        """Whether the old name stands as a path, and as none that is there afterwards."""
+        text, start, end = name.string, name.start(), name.end()
+        before = leading(r"[\w./@~-]*", text[max(0, start - MAX_LABEL_CHARS) : start][::-1])[::-1]
+        after = leading(r"(?:\.\w+)*/?[\w-]?", text[end : end + 40])
+        is_page = bool(before and self._extension) and after == ".html"
+        has_extension = is_page or (bool(after) and after.lower() == self._extension)
+        if before[-1:] not in ("", "/") or not (has_extension or self._is_folder or after in "/"):
+            return False
+        if not self._fits(before + name[0]):
+            return False
+        if has_extension:
+            return not self._is_there_afterwards(path, before + name[0] + after)
+        if before.strip("/") or after.startswith("/"):
+            return True
+        # A word alone is a path only as a whole value, in settings or a table of contents.
+        around = text[max(0, start - 40) : start].rpartition("\n")[2], text[end : end + 1]
+        is_quoted = around[0].rstrip("/").endswith(("'", '"', "<", "`")) and around[1] in "'\">`"
+        is_item = pattern(r"\s*(?:- )?(?:\w+: )?/?").fullmatch(around[0]) and around[1] in "\n"
+        return format_of(path).kind != "md" and bool(is_quoted or is_item)
+
+    def _fits(self, written: str) -> bool:
+        """Whether a path ends as the old one does. A URL may have anything before two names."""
+        way = "/" + caseless(written.lstrip("./@~"))
+        tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
+        if way.count("/") > 1 and is_under(way[1:], self._new):
+            return False
+        return any(way.endswith(place) or place.endswith(tail) for place in self._places)
+
+    def _is_there_afterwards(self, path: str, written: str) -> bool:
+        for base in posixpath.dirname(self._move.of(path)), "":
+            place = posixpath.normpath(f"{base}/{written}".lstrip("/"))
+            is_other = self._vault.exists(place) and not is_under(place, self._move.old)
+            if is_other or place == self._move.new:
+                return True
+        return False
+
+
 class Moved(Record):
     old: str
     new: str
     unchecked: list[Problem]  # files and folders whose links could not be read
+    leftovers: list[Leftover]
 
 
 def _unchecked(index: Index) -> list[Problem]:
@@ -14282,18 +15958,17 @@ def _unchecked(index: Index) -> list[Problem]:
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
     """`finished` is an interrupted edit that has just been finished, and may be this very one."""
     if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
-        return Proposal(Plan(finished.title), Moved(*finished.move, []))
+        return Proposal(Plan(finished.title), Moved(*finished.move, [], []))
     index, move = finder.index, _asked_move(finder, old_name, new_name)
     _check_move(index, move)
     relinker = Relinker(index, move)
-    rewrites = filter(None, (relinker.rewrite(file.path) for file in relinker.affected()))
-    plan = Plan(f"mv {move.old} {move.new}", list(rewrites), move, links_only=True)
-    remarks, unchecked = (
-        list(islice(_ignore_warnings(index, move), MAX_WARNINGS)),
-        _unchecked(index),
-    )
+    rewrites = list(filter(None, (relinker.rewrite(file.path) for file in relinker.affected())))
+    plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
+    unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker, rewrites).found())
+    remarks = list(islice(_ignore_warnings(index, move), MAX_WARNINGS))
     remarks += [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
-    return Proposal(plan, Moved(*move, unchecked), remarks)
+    remarks += [f"warning: the old path is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+    return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -14343,17 +16018,20 @@ def _inline_splices(index: Index, source: SourceText, target: File, name: str) -
         raise WikimapError(
             f"{source.path} has no prose that names {target.title}; leave out --inline"
         )
+    is_in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
+    is_label_first = site_of(index.sites(), source.path).dialect.is_label_first
+    bar, closer = "\\|" if is_in_table else "|", "]]"
     if caseless(source.text[mention.start : mention.end]) == caseless(name):
         opener = "[["
-    elif "|" in linkable_text(source.text.split("\n")[mention.line - 1]):  # in a table
-        opener = f"[[{name}\\|"
+    elif is_label_first:
+        opener, closer = "[[", f"{bar}{name}]]"
     else:
-        opener = f"[[{name}|"
-    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, "]]")]
+        opener = f"[[{name}{bar}"
+    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, closer)]
 
 
 def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
-    found = (resolver.resolve(page.path, link.target, link.syntax) for link in page.links())
+    found = (resolver.resolve(page.path, link.target, link.syntax) for link in page.links(resolver))
     return {resolution.path for resolution in found if resolution}
 
 
@@ -14383,7 +16061,7 @@ def propose_links(
     index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
 ) -> Proposal:
     """Link a note to those of the targets that it does not link to yet."""
-    if page.format is not MARKDOWN or page.problem or page in targets:
+    if page.kind != "md" or page.problem or page in targets:
         raise WikimapError(
             f"cannot link {page.path}: it must be a markdown note, and not its own target"
         )
@@ -14509,7 +16187,7 @@ def _protected_paths(
 def _page_rewrite(vault: Vault, path: str, text: str) -> Rewrite:
     """A page that is there keeps its encoding and line ends."""
     before = vault.read(path)
-    old = SourceText(path, before or b"", vault.settings.encoding)
+    old = SourceText(path, before or b"", vault.settings)
     return Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
 
 
@@ -15171,7 +16849,7 @@ def _rules_span(source: SourceText) -> tuple[int, int] | None:
 
 def add_agent_rules(path: str) -> list[Step]:
     """Add or refresh our block. Every other byte stays."""
-    source = SourceText(path, read_file(path) or b"")
+    source = SourceText(path, read_file(path) or b"", Settings())
     text, span = source.text, _rules_span(source)
     block = f"{AGENTS_START}\n{AGENTS_RULES}{AGENTS_END}"
     if span:
@@ -15182,7 +16860,7 @@ def add_agent_rules(path: str) -> list[Step]:
 
 
 def remove_agent_rules(path: str) -> list[Step]:
-    source = SourceText(path, read_file(path) or b"")
+    source = SourceText(path, read_file(path) or b"", Settings())
     span = _rules_span(source)
     if not span:
         return []
@@ -15338,6 +17016,7 @@ class Hook:
 # index turns out to be damaged or out of date before it has changed anything.
 
 CACHED_DOCUMENTS = 500  # between requests; a search looks at a few dozen
+SKIPPED_EXTENSIONS = 5  # how many `update` names
 # How a reader's index is compared with the files.
 CHECK_FIRST, CHECK_MEANWHILE, NO_CHECK = "first", "meanwhile", "not"
 
@@ -15362,6 +17041,7 @@ class Update(Record):
     notes: Freshness
     edges: Freshness
     map: str  # what became of it
+    extensions: dict[str, int]  # the commonest of the other formats
 
 
 class View:
@@ -15592,6 +17272,7 @@ class Workspace:
             memory.mention_unreadable_lines()
             self.vault.remove_abandoned(walk.side_files)
             outcome = save_map(memory)
+            has_others = len(walk.files) > index.file_count()
             skipped = {
                 "other format": len(walk.files) - index.file_count(),
                 "ignored": len(walk.ignored),
@@ -15609,6 +17290,7 @@ class Workspace:
                 notes=memory.note_freshness(),
                 edges=memory.edge_freshness(),
                 map=outcome,
+                extensions=index.unread_extensions(SKIPPED_EXTENSIONS) if has_others else {},
             )
 
     def examine(self) -> Checkup:
@@ -15974,6 +17656,9 @@ def show_update(update: Update, args: Arguments) -> Iterator[str]:
         if fresh or stale:
             parts.append(f"{kind}: {fresh} fresh, {stale} stale")
     yield " | ".join([*parts, update.map])
+    if update.extensions and (update.changed or vars(args)["as"]):
+        listed = ", ".join(f"{count:,} {name}" for name, count in update.extensions.items())
+        yield f"other formats: {listed}; --as .EXT=text indexes one"
     yield from _first_ten("not fully indexed", [f"{path}: {why}" for path, why in update.problems])
     guesses = [f"{path}: read as {encoding}" for path, encoding in update.guessed]
     yield from _first_ten("encoding guessed; if it is wrong, set --encoding", guesses)
@@ -15992,6 +17677,14 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
         changes["follow_symlinks"] = not args.no_follow_symlinks
     if args.encoding or args.no_encoding:
         changes["encoding"] = "" if args.no_encoding else checked_encoding(args.encoding)
+    if vars(args)["as"]:
+        formats = dict(vault.settings.formats)
+        for extension, has_sign, kind in (x.partition("=") for x in split_commas(vars(args)["as"])):
+            if has_sign and not kind:
+                formats.pop(checked_format(extension, "text")[0], None)
+            else:
+                formats.update([checked_format(extension, kind)])
+        changes["formats"] = tuple(sorted(formats.items()))
     return changes
 
 
@@ -16010,6 +17703,9 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
         flag("--no-follow-symlinks", "stop following them (saved)"),
         Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
         flag("--no-encoding", "guess it again (saved)"),
+        Option(
+            "--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"
+        ),
     ),
     reads=NOTHING,
     writes=always,
@@ -16278,9 +17974,9 @@ def run_context(view: View, request: Request) -> Context:
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     problem = f": {outline.problem}" if outline.problem else ""
     yield f"{outline.path} ({outline.chars:,} characters){problem}"
-    for heading, level, line, end, chars in outline.sections:
+    for heading, level, line, end, chars, page in outline.sections:
         indent = "  " * max(0, level - 1)
-        yield f"{indent}{heading}  {line}-{end} ({chars:,})"
+        yield f"{indent}{heading}  {line}-{end} ({chars:,})" + (f" page {page}" if page else "")
     yield from more(outline.omitted)
 
 
