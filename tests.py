@@ -966,7 +966,7 @@ class PdfTest(unittest.TestCase):
             self.assertNotRegex(document.problem, "Error", bytes(data))
 
     def test_a_space_drawn_inside_a_ligature_is_no_space(self):
-        content = b"BT /F 10 Tf (defi) Tj 16 0 Td ( ) Tj 3 0 Td (cit if) Tj ( so) Tj ET"
+        content = b"BT /F 10 Tf [(defi) 200 ( ) 300 (cit if)] TJ ( so) Tj ET"
         self.assertEqual(wikimap.parse_pdf(pdf(content)).text, "deficit if so")
 
 
@@ -3366,9 +3366,10 @@ class LinksTest(VaultTest):
                 "a.md:4: ambiguous-name: [[twin]] reaches x/twin.md, but could mean y/twin.md",
                 "a.md:5: alias-only: Obsidian does not follow the alias [[Bee]]; write [[b|Bee]]",
                 "a.md:1: contradiction: contradicts b.md: why",
+                "y/twin.md:1: duplicate-name: “twin” names x/twin.md too; if they are one, `merge`",
                 "y/twin.md:1: duplicate-page: nearly the same as x/twin.md",
                 "x/twin.md:1: duplicate-paragraph: nearly the same as b.md:8",
-                "y/twin.md:1: orphan: no page links here",
+                "… 1 more; -n 0 shows all, and --rule picks a rule",
             ],
         )
         self.assertEqual(
@@ -3399,6 +3400,39 @@ class LinksTest(VaultTest):
         self.assertEqual(self.json("suggest", "--doc", "p")["candidates"], [])
         self.write({"q.md": "quokka again"})
         self.assertEqual(pick(self.json("suggest", "--doc", "p")["candidates"], "b"), ["q.md"])
+
+    def test_findings_are_grouped_and_a_commented_link_gives_none(self):
+        self.write(
+            {"a.md": "[[once]] [[gone]] %% [[b#No]]\n[[hid]] %%", "b.md": "[[Gone]] ![[c.png]]"}
+        )
+        self.write({"c.md": "[[gone]] [[pic]]", "pic1.png": "", "c1.png": ""})
+        self.assertEqual(self.targets("a.md"), ["once", "gone", "b.md", "hid"])
+        self.assertEqual(
+            self.call("lint")[1].splitlines()[0],
+            "a.md:1: broken-link: [[gone]] leads nowhere; also in b.md:1, c.md:1",
+        )
+        self.assertEqual(
+            self.text("fix-links").splitlines()[1:3],
+            ["  [[gone]] (3)", "    in a.md:1, b.md:1, c.md:1"],
+        )
+        hints = dict(pick(self.json("fix-links")["broken"], "link", "candidates"))
+        self.assertEqual((hints["[[pic]]"], hints["[[c.png]]"]), ([], []))
+        self.assertIn("a.md:1: orphan", self.text("lint", "--rule", "orphan"))
+
+    def test_lint_takes_paths_and_a_baseline_and_doctor_agrees(self):
+        self.write({"a.md": "[[x/b#No]]", "x/b.md": "[[a]]"})
+        self.text("update")
+        self.assertEqual((self.call("lint")[0], self.call("doctor", "--strict")[0]), (1, 1))
+        self.assertEqual([self.call("lint", path)[0] for path in ("x", "x/b.md", "a")], [0, 0, 1])
+        self.refused("nope is not an indexed document", "lint", "nope")
+        self.assertEqual([self.call("lint", "--baseline", "known.json")[0] for _ in "12"], [1, 0])
+        Path("json.json").write_text(self.call("--json", "lint")[1], "utf-8")
+        self.write({"a.md": "\n\n[[x/b#No]] [[new]]"})
+        for name in "known.json", "json.json":
+            report = json.loads(self.call("--json", "lint", "--baseline", name)[1])
+            self.assertEqual(
+                (pick(report["findings"], "target"), report["known"]), (["[[new]]"], 1)
+            )
 
 
 class WikiTest(VaultTest):
@@ -3438,12 +3472,12 @@ class WikiTest(VaultTest):
         self.write_topics()
         self.assertEqual(
             pick(self.json("clusters")["clusters"], "label", "cohesion"),
-            [("tides", 0.8), ("engines", 1.0), ("tickets", 1.0), ("lone", 0.0)],
+            [("tides0", 0.8), ("engines0", 1.0), ("tickets0", 1.0), ("lone", 0.0)],
         )
         self.note("filed", "engines1")
         self.note("loose", "lone")
         self.assertEqual(
-            pick(self.json("notes", "--by-topic")["notes"], "topic"), ["engines", "general"]
+            pick(self.json("notes", "--by-topic")["notes"], "topic"), ["engines0", "general"]
         )
         insights = self.json("insights")
         self.assertEqual(
@@ -3610,6 +3644,17 @@ class WikiTest(VaultTest):
         stream = "---FILE: alias/a.md---\ntheirs\n---END FILE---\n"
         self.refused("leads through a symlink", "write", "--apply", stdin=stream)
         self.assertEqual(self.read("real/a.md"), "mine")
+
+    def test_an_index_page_makes_no_link_surprising_and_a_large_cluster_need_not_be_sparse(self):
+        ring = {f"r{n}.md": f"[[r{(n + 1) % 40}]] [[r{(n + 7) % 40}]]" for n in range(40)}
+        people = {f"people/p{n}.md": f"A sailor. {'[[r0]]' * (n == 0)}" for n in range(40)}
+        self.write({**ring, **people, "Crew.md": " ".join(f"[[p{n}]]" for n in range(40))})
+        clusters = self.json("clusters")["clusters"]
+        self.assertEqual(
+            pick([x for x in clusters if x["sparse"]], "label"), ["Crew (people, sailor)"]
+        )
+        surprising = self.json("insights", "-n", "0")["surprising"]
+        self.assertNotIn("Crew.md", pick(surprising, "a"))
 
 
 # ==================================================================================================
@@ -4061,9 +4106,9 @@ class DialectTest(VaultTest):
             "#y [[B|tags.y]]",
         )
         self.check(files, "a.md", "@kim", "user.kim.md", "kim.md", "[[kim]]")
-        self.write({"b.md": "Ask kim or the harbour."})
+        self.write({"b.md": "Ask the harbour."})
         self.text("link", "add", "b", "kim", "--inline", "--apply")
-        self.assertEqual(self.read("b.md"), "Ask kim or the [[harbour|kim]].")
+        self.assertEqual(self.read("b.md"), "Ask the [[harbour|kim]].")
 
     def test_logseq(self):
         files = {"logseq/config.edn": "{}", "logseq/bak/pages/x.md": "quokka"}
@@ -4237,6 +4282,289 @@ class LinkAddTest(VaultTest):
         self.note("kept")
         self.text("link", "add", "a", "c", "--apply")
         self.assertEqual((self.targets("a.md"), self.fresh_notes()), (["c.md"], ["kept"]))
+
+
+class RepairTest(VaultTest):
+    def test_a_heading_is_renamed_with_every_link_in_its_own_style(self):
+        links = (
+            "[[b#{0}|x]] [[b#Top#{0}]] [x](b.md#{1}) [x](b.md#{2}) [x](<b.md#{0}>) [[b#Other]]\r\n"
+        )
+        self.write({"a.md": links.format("Old Name", "old-name", "Old%20Name")})
+        self.write({"b.md": "# Top\n## Old Name ##\nquokka [[#Old Name]]\n## Other\n## New é\n"})
+        self.write({"c.md": "[x](b.md#new-é) `[[b#Old Name]]`"})
+        self.note(sources="b#Old Name")
+        self.text("mv", "b#old name", "b#New: é", "--apply")
+        self.assertEqual(self.read("a.md"), links.format("New: é", "new-é", "New:%20é"))
+        self.assertEqual(
+            self.read("b.md"), "# Top\n## New: é ##\nquokka [[#New: é]]\n## Other\n## New é\n"
+        )
+        self.assertEqual(self.read("c.md"), "[x](b.md#new-é-1) `[[b#Old Name]]`")
+        self.assertEqual(pick(self.json("notes")["notes"], "citations"), [["b.md:2-3"]])
+        self.refused("has no heading “No”", "mv", "b#No", "b#Yes")
+        self.refused("within one text file", "mv", "b#Other", "a#Yes")
+
+    def test_retarget_mends_only_what_is_faulty(self):
+        self.write(
+            {"x/a.md": "[[Gone|l]] [t](gone.md#part-one) ![[gone#No]] [[b#Dead]] [t](../b.md#dead)"}
+        )
+        self.write({"b.md": "# Part One\n# Live Part\n", "c.md": "[[b#Live Part]] %% [[gone]] %%"})
+        self.note(sources="c.md")
+        self.text("link", "retarget", "[[gone]]", "b", "--apply")
+        self.text("link", "retarget", "b#Dead", "#Live Part", "--apply")
+        self.text("link", "retarget", "b#No", "b", "--apply")
+        expected = "[[b|l]] [t](../b.md#part-one) ![[b]] [[b#Live Part]] [t](../b.md#live-part)"
+        self.assertEqual(
+            (self.read("x/a.md"), self.read("c.md")), (expected, "[[b#Live Part]] %% [[b]] %%")
+        )
+        self.assertEqual(len(self.fresh_notes()), 1)
+        self.refused("no faulty link is spelled b", "link", "retarget", "b", "c")
+
+    def test_the_first_mention_on_each_page_becomes_a_link(self):
+        pages = {
+            "tide.md": "---\naliases: [ebb]\n---\nA tide.",
+            "a.md": "# Tide\n`tide` A tide table, the Ebb, a tide.",
+            "b.md": "[[tide]] and tide",
+            "c.md": "Tides turn.\n\n- [[tide]]",
+            "raw/r.md": "tide",
+            "tide table.md": "x",
+        }
+        self.write(pages)
+        for _ in "12":
+            self.text("link", "add", "--mentions", "tide", "--apply")
+        pages["a.md"] = "# Tide\n`tide` A tide table, the [[tide|Ebb]], a tide."
+        pages["c.md"] = "[[tide|Tides]] turn.\n\n- [[tide]]"
+        self.assertEqual(self.snapshot(), {path: text.encode() for path, text in pages.items()})
+
+    def write_twins(self):
+        self.write(
+            {
+                "w/slack.md": "---\ntags:\n  - sea\nsources: [raw/a.txt]\n---\n# Slack\n\n"
+                "Still.[^1]\n\n## Use\n\n- dive\n\n## Notes\n\nShared.\n\n[^1]: Ours.\n",
+                "old.md": "---\ntags: [sea, tide]\nsources: raw/b.txt\nby: kim\n---\n"
+                "# Still Water\n\nBrief.[^1] ![p](p.png)\n\n## Use\n\n- dive\n- row\n\n"
+                "### When\n\n```\na\n\nb\n```\n\n## Both\n\nShared.\n\n[^1]: Theirs.\n",
+                "a.md": "[[old]] [[old#When]] [[old#Still Water]] [t](old.md#use)",
+                "p.png": "",
+                "raw/a.txt": "a",
+                "raw/b.txt": "b",
+            }
+        )
+
+    def test_merge(self):
+        self.write_twins()
+        old = self.read("old.md")
+        for question, source in (
+            ("when", "old#When"),
+            ("use", "slack#Use"),
+            ("all", "old"),
+            ("a", "a"),
+        ):
+            self.note(question, source)
+        self.edge("a.md", "old.md")
+        self.edge("slack", "old.md")
+        self.assertIn("the properties by", self.text("merge", "old", "slack", "--apply"))
+        self.assertEqual(
+            self.read("w/slack.md"),
+            "---\ntags:\n  - sea\n  - tide\nsources: [raw/a.txt, raw/b.txt]\n"
+            "aliases: [old, Still Water]\n---\n# Slack\n\nStill.[^1]\n\n"
+            "Brief.[^1b] ![p](../p.png)\n\n## Use\n\n- dive\n- row\n\n### When\n\n```\na\n\nb\n```\n\n"
+            "## Notes\n\nShared.\n\n[^1]: Ours.\n\n## Both\n\n[^1b]: Theirs.\n",
+        )
+        self.assertEqual(
+            self.read("a.md"), "[[slack]] [[slack#When]] [[slack#Slack]] [t](w/slack.md#use)"
+        )
+        self.assertEqual((self.read(".trash/old.md"), self.json("lint")["warnings"]), (old, 0))
+        self.assertEqual(
+            pick(self.json("notes")["notes"], "citations"),
+            [["a.md"], ["w/slack.md"], ["w/slack.md:16"], ["w/slack.md:21-25"]],
+        )
+        edges = self.json("edges", "--all")["edges"]
+        self.assertEqual(pick(edges, "src", "dst", "fresh"), [("a.md", "w/slack.md", True)])
+        self.refused("both names mean w/slack.md", "merge", "old", "slack")
+        self.refused("cannot merge raw/a.txt", "merge", "raw/a.txt", "slack")
+
+    def test_a_repair_that_is_cut_short_is_finished_by_running_it_again(self):
+        for args in ("merge", "old", "slack"), ("mv", "old#Use", "old#Uses"):
+            self.new_vault()
+            self.write_twins()
+            self.text(*args, "--apply")
+            expected = self.snapshot()
+            self.new_vault()
+            self.write_twins()
+            self.text("update")
+            MoveTest.interrupt(self, *args, writes=2)
+            self.text(*args, "--apply")
+            self.assertEqual(self.snapshot(), expected)
+
+    def test_values_are_added_to_a_property_in_its_own_style(self):
+        for before, after in (
+            ("x", '---\ntags: [b, "c: d"]\n---\nx'),
+            ("---\nTag: a # c\nz: 1\n---\n", '---\nTag: [a, b, "c: d"]\nz: 1\n---\n'),
+            ("---\ntags:\n- a\n---\n", '---\ntags:\n- a\n- b\n- "c: d"\n---\n'),
+            ('+++\ntags = [\n "a",\n]\n+++\n', '+++\ntags = ["a", "b", "c: d"]\n+++\n'),
+            ("tags:: a\n- x", "tags:: a, b, c: d\n- x"),
+        ):
+            page = wikimap.SourceText("a.md", before.encode(), wikimap.Settings())
+            splice = wikimap.values_splice(page, "tags", ["b", "c: d"])
+            self.assertEqual(page.edited([splice]).text, after)
+
+    def aims(self):
+        """For each marked link, the marked paragraph that it leads to."""
+        found = {}
+        files = {k: v.decode() for k, v in self.snapshot().items() if not k.startswith(".trash")}
+        resolver = wikimap.Resolver.over(dict.fromkeys(files, ()))
+        for path, text in files.items():
+            for link in wikimap.parse_markdown(text).links:
+                end = resolver.resolve(path, link.target, link.syntax)
+                page = wikimap.parse_markdown(files[end.path] if end else "")
+                position = wikimap.Anchors(page).heading(link.anchor)
+                lines = page.section_lines(position) if position is not None else (1, 0)
+                section = page.text.split("\n")[lines[0] - 1 : lines[1]]
+                found[link.label] = re.findall(r"text\d+", " ".join(section))
+        return found
+
+    def test_any_repair_keeps_every_link_and_every_paragraph(self):
+        for seed in range(6):
+            chance, names, expected = random.Random(seed), ["a", "x/b", "x/y/c d", "é", "z/e"], {}
+            pages = dict.fromkeys(names, "")
+            for number in range(15):
+                target, style = chance.randrange(15), chance.randrange(3)
+                name, dest = names[number % 5], names[target % 5] if number % 7 else f"lost{number}"
+                url = wikimap.relative_path(name, dest).replace(" ", "%20") if number % 7 else dest
+                link = (
+                    f"[[{dest}#Part {target}|l{number}]]",
+                    f"[l{number}]({url}.md#part-{target})",
+                    f"[l{number}]({url}.md#Part%20{target})",
+                )[style]
+                pages[name] += f"## Part {number}\r\n\r\ntext{number} {link}\r\n\r\n"
+                expected[f"l{number}"] = [f"text{target}"]
+            self.new_vault({f"{name}.md": text for name, text in pages.items()})
+            for number in 0, 7, 14:
+                dest = names[int(expected[f"l{number}"][0][4:]) % 5]
+                self.text("link", "retarget", f"lost{number}", dest + ".md", "--apply")
+            for step in range(6):
+                one, other = chance.sample(sorted(x for x in self.snapshot() if x[0] != "."), 2)
+                heading = chance.choice(re.findall(r"## (.*)\r", self.read(one)))
+                args = [
+                    ("mv", f"{one}#{heading}", f"#New (step) {step}"),
+                    ("merge", one, other),
+                    ("mv", one, f"m/{step}.md"),
+                ][step % 3]
+                self.text(*args, "--apply")
+                self.assertEqual(self.aims(), expected, (seed, args))
+
+
+class BookkeepingTest(VaultTest):
+    def send(self, pages, *options):
+        stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
+        return self.json("write", *options, "--apply", stdin=stream)
+
+    def test_init_overwrites_nothing_and_a_dry_run_makes_no_vault(self):
+        self.write({"purpose.md": "Mine. [[index]]"})
+        os.chdir(self.root)
+        self.text("init", root=False)
+        self.assertEqual(os.listdir(self.root), ["purpose.md"])
+        reply = self.json("init", "--apply", root=False)
+        self.assertEqual(
+            reply["changed"], ["schema.md", "raw/.gitkeep", "wiki/index.md", "wiki/log.md"]
+        )
+        self.assertEqual(
+            (self.read("purpose.md"), self.json("lint")["findings"]), ("Mine. [[index]]", [])
+        )
+        self.assertTrue(self.json("init", "--apply")["empty"])
+
+    def test_write_keeps_the_index_and_the_log(self):
+        self.write(
+            {"wiki/index.md": "# Mine\n", "wiki/log.md": "## [2020-01-01] first\n", "raw/s.txt": ""}
+        )
+        self.write({"wiki/old.md": "# Old\n\nAn *old* [[tide|page]]. Second sentence."})
+        self.assertEqual(self.json("lint", "--rule", "not-in-index")["counts"], {"not-in-index": 1})
+        page = {"wiki/c/tide.md": "---\ntype: concept\ndescription: Sea <b> -->\n---\n# Tide"}
+        for _ in "12":
+            self.send(page, "--sources", "s.txt")
+        self.assertEqual(
+            self.read("wiki/index.md"),
+            "# Mine\n\n<!-- wikimap:index:start -->\n\n## Concept\n\n- [[tide]] — Sea --\\>\n\n"
+            "## Other\n\n- [[old]] — An \\*old\\* page.\n\n<!-- wikimap:index:end -->\n",
+        )
+        log = (
+            f"## [2020-01-01] first\n\n## [{time.strftime('%Y-%m-%d')}] ingest | Tide\n\n"
+            "- Sources: `raw/s.txt`\n- Pages: [[tide]]\n"
+        )
+        self.assertEqual(self.read("wiki/log.md"), log)
+        self.send({"wiki/log.md": "## [2020-01-01] first\n## [2026-01-01] note\nWhy."})
+        self.assertEqual(self.read("wiki/log.md"), log + "\n## [2026-01-01] note\nWhy.\n")
+        self.text("merge", "old", "tide", "--apply")
+        self.assertEqual(self.targets("wiki/index.md"), ["wiki/c/tide.md"])
+        self.assertEqual(self.read("wiki/index.md").count("[["), 1)
+
+    def test_write_loses_no_source_and_warns(self):
+        self.write({"raw/tide.md": "", "raw/b.txt": ""})
+        self.send({"wiki/a.md": "---\nsources: [raw/b.txt, https://x.y, typo]\n---"})
+        pages = {
+            "wiki/a.md": "---\nsources: [raw/tide.md, no.pdf]\n---\n[[tide]]",
+            "wiki/c/tide.md": "x",
+        }
+        self.assertEqual(
+            self.send(pages)["warnings"],
+            [
+                "wiki/a.md: its source no.pdf does not exist",
+                "wiki/a.md: [[tide]] reaches raw/tide.md; write [[wiki/c/tide]]",
+            ],
+        )
+        self.assertIn('[raw/tide.md, no.pdf, raw/b.txt, "https://x.y"]', self.read("wiki/a.md"))
+
+
+class PurposeTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write(
+            {
+                "bread.md": "Feed the starter with flour, then bake the bread on Tuesday.",
+                "soup.md": "A recipe for lentil soup with onions.",
+                "oslo.md": "The train to Oslo and the hotel are booked for Tuesday.",
+                "tax.md": "The tax return is due in April, and the receipts are in the drawer.",
+                "scales.md": "Practise the guitar scales with a metronome.",
+            }
+        )
+        self.text("purpose", "add", "Cooking", "--description", "Recipes, baking and bread")
+        self.text("purpose", "add", "travel", "--description", "Trips by train, and hotels")
+
+    def filed(self):
+        return dict(pick(self.json("purposes")["purposes"], "name", "pages"))
+
+    def test_each_page_falls_under_the_nearest_or_under_general(self):
+        expected = {"Cooking": ["bread.md", "soup.md"], "travel": ["oslo.md"]}
+        self.assertEqual(self.filed(), {**expected, "general": ["scales.md", "tax.md"]})
+        self.assertEqual(self.hits("tuesday", "--purpose", "cooking"), ["bread.md"])
+        sections = self.json("context", "tuesday", "--purpose", "travel")["sections"]
+        self.assertEqual(pick(sections, "path"), ["oslo.md"])
+        self.assertIn("- `travel`: Trips by train, and hotels", self.read("MAP.md"))
+        self.refused(
+            "no purpose work; there are Cooking, travel, general", "notes", "--purpose", "work"
+        )
+        self.text("purpose", "rm", "TRAVEL")
+        self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
+
+    def test_an_example_decides_outright_and_informs_the_rest(self):
+        self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar, metronome and bread."})
+        self.assertEqual(self.filed()["travel"], ["oslo.md", "scales.md", "tour.md"])
+
+    def test_notes_and_questions(self):
+        self.note("Which lentil?", "soup.md", "--insight", "Red.")
+        self.note("Which onions?", "soup.md", "--purpose", "travel")
+        self.text("question", "add", "Is the hotel near the train?")
+        self.text("question", "add", "Who won?", "--purpose", "cooking")
+        for purpose, note, question in (
+            ("cooking", "Which lentil?", "Who won?"),
+            ("travel", "Which onions?", "Is the hotel near the train?"),
+        ):
+            listed = (self.json(x, "--purpose", purpose)[x] for x in ("notes", "questions"))
+            self.assertEqual([pick(x, "question") for x in listed], [[note], [question]])
+        found = [
+            self.json("search", "Which onions?", "--purpose", x) for x in ("cooking", "travel")
+        ]
+        self.assertEqual([pick(x["notes"], "question") for x in found], [[], ["Which onions?"]])
 
 
 class MigrateTest(VaultTest):
@@ -4992,6 +5320,7 @@ class DocumentsTest(VaultTest):
         stream = re.search(r"(?s)```text\n(.*?)   ```", wikimap.WIKI_REFERENCE)[1].replace(
             "\n   ", "\n"
         )
+        self.write({"raw/tides.pdf": ""})
         reply = self.json("write", stdin=stream)
         self.assertEqual(
             (reply["changed"], reply["warnings"], len(reply["questions"])),
@@ -5006,6 +5335,8 @@ class DocumentsTest(VaultTest):
             self.assertRegex(readme, rf"(wikimap |`){command.name}\b")
             family = command.name.split()[0]
             example = command.example.replace("KEY", keys.get(family, "")).partition(" < ")[0]
+            if command.name == "link retarget":
+                self.write({"a.md": "[[Storm Days]]"})
             if command.name != "mcp":
                 page = "---FILE: p.md---\np\n---END FILE---"
                 out = self.text(*command.name.split(), *shlex.split(example), stdin=page)

@@ -173,6 +173,7 @@ class Link(Record):
     # template tag); path (the same from the vault's root, in a canvas); or id.
     syntax: str = "wiki"
     quote: str = ""  # the quote of the YAML or JSON string that it stands in
+    is_commented: bool = False  # within `%%`, where Obsidian follows it but no reader sees it
 
 
 class Document(Record):
@@ -1708,7 +1709,16 @@ class MarkdownScan:
     def links(self) -> list[Link]:
         wrapped = template_links(self.prose, self._lines)
         plain = chain(self._inline_links(), self._definitions(), self._tags(), self._imports())
-        return in_order(chain(self._wikilinks(), plain, wrapped))
+        links = in_order(chain(self._wikilinks(), plain, wrapped))
+        if "%%" not in self.prose:
+            return links
+        comments = bounds_of(
+            x.span() for x in pattern(ASIDES["%%"]).finditer(self.prose, self.body)
+        )
+        return [
+            link._replace(is_commented=True) if bisect_right(comments, link.start) % 2 else link
+            for link in links
+        ]
 
     def _is_paragraph(self, start: int) -> bool:
         """Whether the line at an offset is plain text, and so can be underlined."""
@@ -6919,7 +6929,7 @@ CREATE TABLE name (key TEXT, file INT, name TEXT, how TEXT, PRIMARY KEY (key, fi
 CREATE INDEX name_by_file ON name (file);
 CREATE TABLE link (
     source INT, place INT, kind TEXT, target TEXT, anchor TEXT, label TEXT, line INT, syntax TEXT,
-    key TEXT, dest INT, how TEXT, PRIMARY KEY (source, place)
+    is_commented INT, key TEXT, dest INT, how TEXT, PRIMARY KEY (source, place)
 ) WITHOUT ROWID;
 CREATE INDEX link_by_key ON link (key);
 CREATE INDEX link_by_dest ON link (dest);
@@ -6998,6 +7008,7 @@ class Reference(Record):
     syntax: str
     dest: str  # empty if it reaches no file
     how: str
+    is_commented: bool
 
 
 class Postings(Record):
@@ -7140,11 +7151,11 @@ def checksum_of(fields: Sequence[str]) -> int:
 
 def _link_row(place: int, link: Link) -> tuple[object, ...]:
     """Only an image is found by the labels of links to it: for text they proved to be no help."""
-    kind, target, anchor, label, line, _, _, syntax, _ = link
+    kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
     if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
         label = ""
     key = None if kind in MENTION_KINDS else link_key(target)
-    return place, kind, target, anchor, label, line, syntax, key
+    return place, kind, target, anchor, label, line, syntax, is_commented, key
 
 
 def prepare(file: File, document: Document, site: Site) -> Prepared:
@@ -7820,7 +7831,8 @@ class Index:
 
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
-            SELECT origin.path, link.kind, target, anchor, line, syntax, ifnull(file.path, ''), how
+            SELECT origin.path, link.kind, target, anchor, line, syntax, ifnull(file.path, ''), how,
+                is_commented
             FROM link CROSS JOIN file AS origin ON origin.id = source
             LEFT JOIN file ON file.id = dest
             WHERE {condition} ORDER BY origin.path, place"""
@@ -7836,9 +7848,10 @@ class Index:
         links = self._references("dest = ?", DANGLING)
         return [link for link in links if link.kind not in OPTIONAL_KINDS]
 
-    def doubtful_links(self) -> list[Reference]:
+    def doubtful_links(self, commented: bool = False) -> list[Reference]:
         """The links that resolve, but that have an anchor, rivals or only an alias."""
-        return self._references("dest > 0 AND (anchor != '' OR how IN ('ambiguous', 'alias'))")
+        is_doubtful = "anchor != '' OR how IN ('ambiguous', 'alias')"
+        return self._references(f"dest > 0 AND is_commented <= ? AND ({is_doubtful})", commented)
 
     def links_to_unindexed(self) -> list[Reference]:
         return self._references("dest IN (SELECT id FROM file WHERE content = '')")
@@ -8102,13 +8115,14 @@ class LinkWriter:
     def finish(self) -> None:
         """Insert the new links, and resolve again the old ones whose name came or went."""
         query = """
-            SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax, key
+            SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax,
+                is_commented, key
             FROM link JOIN file ON id = source WHERE key IN ()"""
         keys = sorted({ANY_KEY, *(name[0] for name in self._names)}) if self._names else []
         for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
             self.relabelled.add(dest)
-        self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 11)})", self._resolved())
+        self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", self._resolved())
 
     def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str, str]]]:
         """As a Resolver looks them up."""
@@ -8126,7 +8140,7 @@ class LinkWriter:
             resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
         for source, path, links in self._waiting:
             for link in marshal.loads(links):
-                _, kind, target, _, label, _, syntax, key = link
+                _, kind, target, _, label, _, syntax, _, key = link
                 found = key is not None and resolver.resolve(path, target, syntax, key)
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
@@ -8609,6 +8623,7 @@ class KeyedEntry(Entry):
     """One that users name by a key, and can amend."""
 
     question = Text()
+    purpose = Text()  # if one was given
     answered_by = Texts()  # worked out in folding
 
     @cached_property
@@ -8792,6 +8807,11 @@ class EdgeEntry(PairEntry):
         edge = self.changed(rationale=rationale) if rationale else self
         return self.successor(edge.with_pins(pins).changed(repinned=now()))
 
+    def carried(self, carry: Carry) -> EdgeEntry:
+        """Once its two pages are merged, it has nothing left to say."""
+        src, dst = (carry.pin(pin).path for pin in self.pins())
+        return self.retracted() if src == dst else super().carried(carry)
+
     def retracted(self) -> EdgeEntry:
         """Without its hashes, so that 1.x, which knows no retraction, finds it stale."""
         blank = [Pin(pin.path, "") for pin in self.pins()]
@@ -8852,6 +8872,25 @@ class PageEntry(SourcedEntry):
     def carried(self, carry: Carry) -> PageEntry:
         page = carry.pin(self.page)
         return super().carried(carry).changed(path=page.path, sha=page.sha)
+
+
+class PurposeEntry(Entry):
+    """A topic of the user's own."""
+
+    type_name = "purpose"
+    required = ("name",)
+    name = Text()
+    description = Text()
+
+    @classmethod
+    def new(cls, name: str, description: str) -> PurposeEntry:
+        return cls.of(name=name, description=description, created=now())
+
+    def about(self) -> Sequence[str]:
+        return [caseless(self.name)]
+
+    def retracted(self) -> PurposeEntry:
+        return self.new(self.name, self.description).changed(removed=True)
 
 
 class Relinking(Entry):
@@ -9103,6 +9142,7 @@ class Note(Record):
     reasons: list[Reason]
     fresh: bool
     topic: str | None = None
+    purpose: str | None = None  # if one was given, or asked for
 
 
 class Freshness(Record):
@@ -9119,6 +9159,7 @@ class Question(Record):
     status: str  # open, answered or buried
     answered_by: list[str]
     topic: str | None = None
+    purpose: str | None = None
 
 
 class Edge(Record):
@@ -9424,6 +9465,7 @@ class Memory:
             changed=unique(reason.source for reason in reasons),
             reasons=unique(reasons),
             fresh=not reasons,
+            purpose=entry.purpose or None,
         )
 
     def is_dead(self, entry: Entry) -> bool:
@@ -9485,6 +9527,7 @@ class Memory:
             detail=entry.detail,
             status="answered" if self._is_answered(entry.answered_by) else status,
             answered_by=entry.answered_by,
+            purpose=entry.purpose or None,
         )
 
     def questions(self) -> list[Question]:
@@ -9528,6 +9571,9 @@ class Memory:
     def rejected_pairs(self) -> set[tuple[str, str]]:
         pairs = map(self._ends, self._located_entries(Rejection))
         return {(src, dst) for src, dst, fresh in pairs if fresh}
+
+    def purposes(self) -> list[PurposeEntry]:
+        return sorted(self.entries(PurposeEntry), key=lambda entry: caseless(entry.name))
 
     @cached_property
     def pages(self) -> dict[str, list[Pin]]:
@@ -9589,6 +9635,7 @@ class NoteDraft(Record):
     kind: str
     tags: Sequence[str]
     ties: dict[str, list[str]]  # keys, or their beginnings
+    purpose: str
 
 
 class Tie(Record):
@@ -9656,6 +9703,7 @@ def new_note(memory: Memory, draft: NoteDraft) -> list[Entry]:
         unique(draft.sources),
         kind=draft.kind,
         tags=clean_tags(draft.tags),
+        purpose=draft.purpose,
         **ties,
     )
     note = memory.with_free_key(note)
@@ -9783,8 +9831,7 @@ def note_list(
     return NoteList(shown, hidden=len(chosen) - len(shown))
 
 
-def question_list(memory: Memory, closed: bool) -> QuestionList:
-    questions = memory.questions()
+def question_list(questions: Sequence[Question], closed: bool) -> QuestionList:
     shown = [question for question in questions if closed or question.status == "open"]
     return QuestionList(shown, hidden=len(questions) - len(shown))
 
@@ -9988,6 +10035,7 @@ class Repin(Record):
     before: Pin
     after: Pin
     document: Callable[[], GuardedDocument]  # as it will be
+    line: Callable[[int], int] | None = None  # where each will be, if text is added or moved
 
 
 def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
@@ -9995,11 +10043,16 @@ def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
     file, after = memory.index.files_at([repin.before.path])[repin.before.path], repin.document()
     before = memory.guarded(file)
     position = before.find(guard, pin.quote)
-    if position is None or position >= len(after.document.sections):
+    if position is None or not (repin.line or position < len(after.document.sections)):
         return pin
-    shift = after.document.sections[position].line - before.document.sections[position].line
-    lines = [line + shift for line in _cited_now(before, position, guard)]
-    new = cited_pin(file, after, lines)
+    first, last = _cited_now(before, position, guard)
+    if repin.line:
+        moved = list(map(repin.line, range(first, last + 1)))
+        lines = [min(moved), max(moved)]
+    else:
+        shift = after.document.sections[position].line - before.document.sections[position].line
+        lines = [first + shift, last + shift]
+    new, position = cited_pin(file, after, lines), after.document.section_at(lines[0])
     if pin_holds(pin, repin.before):
         return repin.after._replace(guard=new.guard, quote=new.quote)
     # Its file's hash is an old one, and stays so: an older program must still find it stale.
@@ -11017,11 +11070,19 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
 # ---- Fusing --------------------------------------------------------------------------------------
 
 
+class Scope(Record):
+    """What a search may find."""
+
+    files: set[int] | None = None  # None: all
+    admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
+
+
 class Ranking(Record):
     corpus: Corpus
     phrasings: list[Phrasing]
     parts: list[dict[int, float]]  # the scores by each phrasing, and then by the vector
     scores: dict[int, float]
+    scope: Scope
 
     @property
     def is_weak(self) -> bool:
@@ -11064,12 +11125,12 @@ def _vector_scores(index: Index, cosines: dict[str, float], query: Query) -> dic
 def rank(
     index: Index,
     texts: Sequence[str],
-    where: Sequence[str] = (),
+    scope: Scope | None = None,
     cosines: dict[str, float] | None = None,
 ) -> Ranking:
     """Fuse the phrasings, and the cosines of a vector, by summing their scaled scores."""
-    corpus, allowed = Corpus(index), files_where(index, where)
-    queries = [query._replace(where=allowed) for query in _queries(texts)]
+    corpus, scope = Corpus(index), scope or Scope()
+    queries = [query._replace(where=scope.files) for query in _queries(texts)]
     phrasings = [Phrasing(corpus, query, is_alone=len(queries) == 1) for query in queries]
     parts = [phrasing.scores for phrasing in phrasings]
     if cosines:
@@ -11080,7 +11141,7 @@ def rank(
             scores[file] = scores.get(file, 0.0) + score
     if len(parts) > 1:
         corpus.put_excluded_last(scores)
-    return Ranking(corpus, phrasings, parts, scores)
+    return Ranking(corpus, phrasings, parts, scores, scope)
 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
@@ -11920,7 +11981,10 @@ class Recall:
         """The ids of its sources; None if the query's filters let none of them pass."""
         paths = [place.path for place in self.memory.locate(entry.pins())]
         ids = {file.id for file in self.index.files_at(paths).values()}
-        is_filtered = phrasing.query.filters or phrasing.query.where is not None
+        admits = self.ranking.scope.admits
+        if admits and not admits(entry):
+            return None
+        is_filtered = phrasing.query.filters or not (admits or phrasing.query.where is None)
         return None if is_filtered and ids.isdisjoint(phrasing.allowed or ()) else ids
 
     def _scored(self, phrasing: Phrasing) -> Iterator[tuple[float, KeyedEntry]]:
@@ -11975,6 +12039,7 @@ class Recall:
         # A long file that is cited whole is no section.
         beside = [entry for entry in entries if all(pin.quote for pin in entry.pins())]
         beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
+        beside = list(filter(self.ranking.scope.admits, beside))
         for entry in sorted(beside, key=attrgetter("created"))[-MAX_RELATED:]:
             compared = Comparison(self.index, _searched_text(phrasing), entry)
             yield Nearness(0.0, entry, compared.differs())
@@ -12464,13 +12529,13 @@ def _leaving_room(found: Found, budget: Budget) -> Found:
 def search(
     memory: Memory,
     texts: Sequence[str],
-    where: Sequence[str],
+    scope: Scope,
     vector: Sequence[float] | None,
     display: Display,
     budget: Budget,
 ) -> Found:
     cosines = cosines_with(memory, vector) if vector else {}
-    ranking = with_pages_first(memory, rank(memory.index, texts, where, cosines))
+    ranking = with_pages_first(memory, rank(memory.index, texts, scope, cosines))
     results = Results(memory, ranking, display, cosines)
     recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
     found = _without_results(ranking, recalled, marks_of(ranking, results.files), bool(cosines))
@@ -12710,7 +12775,7 @@ def _ignored_names(index: Index) -> set[str]:
 
 def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
     """The broken links, and those to something that is on disk but is not indexed."""
-    dangling = index.dangling_links()
+    dangling = [link for link in index.dangling_links() if not link.is_commented]
     ignored = _ignored_names(index) if dangling else set()
 
     @lru_cache(maxsize=None)
@@ -12735,15 +12800,15 @@ def _once_each(links: Iterable[Reference]) -> list[Unresolved]:
     return list(found.values())
 
 
-class RepairHints:
-    """Finds the files that a broken link may have meant, by the letter triples of their names."""
+class AlikeNames:
+    """Finds the files whose names are like one, by their letter triples."""
 
-    def __init__(self, files: Iterable[File]) -> None:
+    def __init__(self, paths: Iterable[str]) -> None:
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._names: dict[str, list[str]] = defaultdict(list)
         self._known: dict[str, list[str]] = {}
-        for file in files:
-            self._paths[fold(stem_of(file.path))].append(file.path)
+        for path in paths:
+            self._paths[fold(stem_of(path))].append(path)
         for name in self._paths:
             for triple in self._triples(name):
                 self._names[triple].append(name)
@@ -12763,25 +12828,62 @@ class RepairHints:
         for other in others:
             likeness[other] = SequenceMatcher(None, name, other).ratio()
             short, long = sorted((name, other), key=len)
-            if len(short) >= max(4, len(long) / 3) and short in long:
+            if len(short) >= max(4, len(long) / 3) and re.search(rf"\b{re.escape(short)}", long):
                 likeness[other] = max(likeness[other], CONTAINED_LIKENESS)
         likely = [other for other in sorted(others) if likeness[other] >= LIKELY_REPAIR]
         return sorted(likely, key=lambda other: -likeness[other])
 
-    def candidates(self, link: Reference) -> list[str]:
-        """The likeliest names first; of the files with one name, the nearest to the link."""
-        last = link.target.rstrip("/").rpartition("/")[2]
-        name = fold(stem_of(last) if extension_of(last)[1:].isalnum() else last)
+    def paths(self, name: str, source: str) -> list[str]:
         if name not in self._known:
             self._known[name] = self._alike(name)
         found: list[str] = []
         for other in self._known[name]:
-            at = bisect_left(self._paths[other], link.source)  # the nearest are beside it in order
+            at = bisect_left(self._paths[other], source)  # the nearest are beside it in order
             paths = self._paths[other][max(0, at - MAX_REPAIRS) : at + MAX_REPAIRS + 1]
-            paths = [path for path in paths if path != link.source]
-            found += sorted(paths, key=lambda path: -shared_prefix(path, link.source))
-            if len(found) >= MAX_REPAIRS:
-                break
+            paths = [path for path in paths if path != source]
+            found += sorted(paths, key=lambda path: -shared_prefix(path, source))
+        return found
+
+
+def _sort_of(path: str) -> str:
+    """What can stand in for a file: any page for a page, any image for an image, else its like."""
+    entry = format_of(path)
+    if entry.is_image:
+        return "image"
+    return "page" if entry.from_text else extension_of(path)
+
+
+class RepairHints:
+    """Finds the files that a broken link may have meant."""
+
+    def __init__(self, files: Iterable[File]) -> None:
+        self._files: dict[str, list[str]] = defaultdict(list)
+        self._sorts: dict[str, AlikeNames] = {}
+        for file in files:
+            self._files[_sort_of(file.path)].append(file.path)
+
+    def _names_of(self, link: Reference) -> Iterator[tuple[str, str]]:
+        """What a link's last part may be: a file's stem and extension, or a page's whole name."""
+        last = fold(link.target.rstrip("/").rpartition("/")[2])
+        extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
+        yield stem_of(last) if extension else last, extension
+        if extension and extension not in FORMATS and link.syntax == "wiki":
+            yield last, ""
+
+    def candidates(self, link: Reference) -> list[str]:
+        """The likeliest names first; of the files with one name, the nearest to the link."""
+        found: list[str] = []
+        for name, extension in self._names_of(link):
+            sort = (
+                _sort_of("a" + extension)
+                if extension
+                else "image"
+                if link.kind == "img"
+                else "page"
+            )
+            if sort not in self._sorts:
+                self._sorts[sort] = AlikeNames(self._files[sort])
+            found += self._sorts[sort].paths(name, link.source)
         return found[:MAX_REPAIRS]
 
 
@@ -12792,6 +12894,9 @@ def link_faults(index: Index) -> LinkFaults:
 
     broken, unindexed = unresolved_links(index)
     hints = RepairHints(index.files(unindexed=True) if broken else ())
+    for links in broken, unindexed:
+        counts = Counter(caseless(written(each.link)) for each in links)
+        links.sort(key=lambda x: (-counts[caseless(written(x.link))], caseless(written(x.link))))
     return LinkFaults(
         broken=[fault(each, hints.candidates(each.link)) for each in broken],
         unindexed=[fault(each, None) for each in unindexed],
@@ -12865,9 +12970,12 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
         embeds=sum(bool(memory.index.file(path)) for path in memory.vectors().stale),
     )
     problems = list(known)
+    rules = [rule for rule, check in CHECKS.items() if check.severity == "warning"]
+    warnings = Counter(finding.rule for finding in lint(memory, rules))
     for count, noun, step in (
         (log.malformed, "unreadable log line", f"mend {LOG_FILE}"),
-        (links.broken, "broken link", "wikimap fix-links"),
+        (warnings.pop("broken-link", 0), "broken link", "wikimap fix-links"),
+        *((n, f"{rule} warning", f"wikimap lint --rule {rule}") for rule, n in warnings.items()),
         (stale.notes, "stale note", "wikimap notes --all; note repin or note rm"),
         (stale.edges, "stale edge", "wikimap edges --all; edge repin, or --prune"),
         (stale.embeds, "stale vector", "wikimap embed status; embed set"),
@@ -12889,6 +12997,7 @@ SKETCH_KEYS = 4  # of those, by which its likely twins are found; and how many t
 MIN_DUPLICATE_WORDS = 30  # shorter texts are alike by chance
 TEMPLATE_PAGES, TEMPLATE_SHARE = 12, 1 / 200  # a line on more pages than both is a template's
 SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
+WIKI_FOLDER, WIKI_INDEX, WIKI_LOG = "wiki", "wiki/index.md", "wiki/log.md"
 
 
 def is_content_page(path: str) -> bool:
@@ -12974,6 +13083,7 @@ class Finding(Record):
     path: str
     line: int
     message: str
+    target: str = ""  # what it is about, besides its own file
     rule: str = ""
     severity: str = ""
 
@@ -12982,6 +13092,7 @@ class LintReport(Record):
     findings: list[Finding]
     counts: dict[str, int]  # by rule
     warnings: int
+    known: int | None = None  # from a baseline, and so left out
     omitted: int = 0
 
 
@@ -12989,7 +13100,7 @@ class Inspection:
     """What the checks of one run share."""
 
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.index = memory, memory.index
+        self.memory, self.index, self._sites = memory, memory.index, memory.index.sites()
 
     @cached_property
     def doubtful_links(self) -> list[Reference]:
@@ -12999,17 +13110,31 @@ class Inspection:
     def duplicates(self) -> Duplicates:
         return Duplicates(self.index)
 
+    @cached_property
+    def broken(self) -> list[LinkFault]:
+        return link_faults(self.index).broken
+
+    def is_unwritten_page(self, fault: LinkFault) -> bool:
+        """To Logseq, a page is there as soon as a link names it."""
+        return fault.link.startswith("[[") and site_of(self._sites, fault.in_).name == "logseq"
+
 
 def other_lines(lines: Sequence[int]) -> str:
     return f" (also at {one_line(', '.join(map(str, lines[1:])), 40)})" if len(lines) > 1 else ""
 
 
 def _broken_links(vault: Inspection) -> Iterator[Finding]:
-    for fault in link_faults(vault.index).broken:
+    for fault in vault.broken:
         message = f"{fault.link} leads nowhere{other_lines(fault.lines)}"
         if fault.candidates:
             message += f"; did you mean {fault.candidates[0]}?"
-        yield Finding(fault.in_, fault.line, message)
+        if not vault.is_unwritten_page(fault):
+            yield Finding(fault.in_, fault.line, message, fault.link)
+
+
+def _unwritten_pages(vault: Inspection) -> Iterator[Finding]:
+    for fault in filter(vault.is_unwritten_page, vault.broken):
+        yield Finding(fault.in_, fault.line, f"{fault.link} has no file", fault.link)
 
 
 def _anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
@@ -13035,7 +13160,7 @@ def _dead_anchors(vault: Inspection) -> Iterator[Finding]:
         for anchor, same in groupby(links, attrgetter("anchor")):
             fault = _anchor_fault(file, anchors, anchor)
             if fault:
-                yield from (Finding(link.source, link.line, fault) for link in same)
+                yield from (Finding(x.source, x.line, fault, f"{dest}#{anchor}") for x in same)
 
 
 def _ambiguous_names(vault: Inspection) -> Iterator[Finding]:
@@ -13046,7 +13171,7 @@ def _ambiguous_names(vault: Inspection) -> Iterator[Finding]:
             message = f"{written(link)} reaches {link.dest}, but could mean {', '.join(others)}"
             if len(rivals(link.target)) > 3:
                 message += f" and {len(rivals(link.target)) - 3} more"
-            yield Finding(link.source, link.line, message)
+            yield Finding(link.source, link.line, message, written(link))
 
 
 def _alias_links(vault: Inspection) -> Iterator[Finding]:
@@ -13054,13 +13179,18 @@ def _alias_links(vault: Inspection) -> Iterator[Finding]:
         if link.how == "alias":
             better = f"[[{stem_of(link.dest)}|{link.target}]]"
             message = f"Obsidian does not follow the alias {written(link)}; write {better}"
-            yield Finding(link.source, link.line, message)
+            yield Finding(link.source, link.line, message, written(link))
 
 
 def _contradictions(vault: Inspection) -> Iterator[Finding]:
     for edge in vault.memory.contradictions:
         if edge.fresh:
-            yield Finding(edge.src, 1, f"contradicts {edge.dst}: {one_line(edge.rationale)}")
+            yield Finding(
+                edge.src,
+                1,
+                f"contradicts {edge.dst}: {one_line(edge.rationale)}",
+                f"{edge.src} {edge.dst}",
+            )
 
 
 def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
@@ -13069,18 +13199,23 @@ def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
             message = (
                 f"contradicted {edge.dst} until one of them changed: {one_line(edge.rationale)}"
             )
-            yield Finding(edge.src, 1, f"{message}; review, then `edge repin` or `edge rm`")
+            yield Finding(
+                edge.src,
+                1,
+                f"{message}; review, then `edge repin` or `edge rm`",
+                f"{edge.src} {edge.dst}",
+            )
 
 
 def _duplicate_pages(vault: Inspection) -> Iterator[Finding]:
     for first, *copies in vault.duplicates.pages:
-        yield from (Finding(path, 1, f"nearly the same as {first}") for path in copies)
+        yield from (Finding(path, 1, f"nearly the same as {first}", first) for path in copies)
 
 
 def _duplicate_paragraphs(vault: Inspection) -> Iterator[Finding]:
     for (first, first_line), *copies in _alike_groups(vault.duplicates.paragraphs()):
         message = f"nearly the same as {first}:{first_line}"
-        yield from (Finding(path, line, message) for path, line in copies if path != first)
+        yield from (Finding(path, line, message, first) for path, line in copies if path != first)
 
 
 def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
@@ -13089,9 +13224,52 @@ def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
             yield Finding(path, 1, "no page links here" if inbound else "links to no other page")
 
 
+MOST_NAMESAKES = 3  # more pages of one name follow a pattern, as translations do
+
+
+def _thing_named(name: str) -> str:
+    """What `The Slack-Waters` has in common with `slack water`."""
+    words = pattern(r"\A(?:the|an?) ").sub("", " ".join(map(str.lower, runs_of(name))))
+    return pattern(r"(?<=\w{3})(?:ies|y|(?<=[sxh])es|(?<!s)s)\b| ").sub("", words)
+
+
+def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
+    """A page about a source may be called as its subject is, so those are compared apart."""
+    aliases, types = vault.index.aliases(), vault.index.properties("type")
+    owners: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
+    for file in vault.index.files():
+        is_source = "source" in types.get(file.id, {}).get("type", ())
+        if file.kind == "md" and is_content_page(file.path) and file.words:
+            for name in [file.title, *aliases.get(file.id, ())]:
+                owners[_thing_named(name), is_source].setdefault(file.path, name)
+    pairs = {}
+    for (thing, _), named in owners.items():
+        first, *others = named
+        if thing and not thing.isdigit() and len(named) <= MOST_NAMESAKES:
+            pairs.update({(path, first): named[path] for path in others})
+    for (path, first), name in pairs.items():
+        yield Finding(path, 1, f"“{name}” names {first} too; if they are one, `merge`", first)
+
+
+def is_wiki_page(path: str) -> bool:
+    is_book = caseless(path) in (WIKI_INDEX, WIKI_LOG)
+    return is_under(path, WIKI_FOLDER) and format_of(path).kind == "md" and not is_book
+
+
+def _unlisted_pages(vault: Inspection) -> Iterator[Finding]:
+    listing = vault.index.file(vault.index.vault.spelling(WIKI_INDEX))
+    if listing:
+        listed = {link.dest for link in vault.index.links_from(listing)}
+        for page in vault.index.files():
+            if is_wiki_page(page.path) and page.path not in listed:
+                message = f"missing from {listing.path}; the next `write` adds it"
+                yield Finding(page.path, 1, message, listing.path)
+
+
 class Check(Record):
     severity: str  # a warning fails `lint`; info does not
     find: Callable[[Inspection], Iterable[Finding]]
+    is_listed: bool = True  # else text only counts its findings, unless asked
 
 
 CHECKS = {
@@ -13101,29 +13279,73 @@ CHECKS = {
     "alias-only": Check("warning", _alias_links),
     "contradiction": Check("warning", _contradictions),
     "stale-contradiction": Check("info", _stale_contradictions),
+    "not-in-index": Check("info", _unlisted_pages),
+    "duplicate-name": Check("info", _duplicate_names),
     "duplicate-page": Check("info", _duplicate_pages),
     "duplicate-paragraph": Check("info", _duplicate_paragraphs),
-    "orphan": Check("info", lambda vault: _unlinked(vault, inbound=True)),
-    "no-outlinks": Check("info", lambda vault: _unlinked(vault, inbound=False)),
+    "unwritten-page": Check("info", _unwritten_pages, is_listed=False),
+    "orphan": Check("info", lambda vault: _unlinked(vault, inbound=True), is_listed=False),
+    "no-outlinks": Check("info", lambda vault: _unlinked(vault, inbound=False), is_listed=False),
 }
+FINDING_IDENTITY = ("path", "rule", "target")
 
 
-def lint(
-    memory: Memory, chosen: Sequence[str], skipped: Sequence[str], where: Sequence[str]
-) -> LintReport:
+def chosen_rules(chosen: Sequence[str], skipped: Sequence[str]) -> list[str]:
     for rule in (*chosen, *skipped):
         if rule not in CHECKS:
             raise WikimapError(f"no rule {rule}; the rules are {', '.join(CHECKS)}", USAGE)
-    inspection, allowed, findings = Inspection(memory), files_where(memory.index, where), []
-    for rule, (severity, find) in CHECKS.items():
-        if rule in (chosen or CHECKS) and rule not in skipped:
-            found = sorted(find(inspection))
-            findings += [each._replace(rule=rule, severity=severity) for each in found]
-    if allowed is not None:
-        paths = set(memory.index.paths(allowed).values())
-        findings = [finding for finding in findings if finding.path in paths]
-    counts = Counter(finding.rule for finding in findings)
-    return LintReport(findings, counts, sum(each.severity == "warning" for each in findings))
+    return [rule for rule in CHECKS if rule in (chosen or CHECKS) and rule not in skipped]
+
+
+def lint(memory: Memory, rules: Iterable[str]) -> list[Finding]:
+    inspection, findings = Inspection(memory), []
+    for rule in rules:
+        found = sorted(CHECKS[rule].find(inspection))
+        findings += [each._replace(rule=rule, severity=CHECKS[rule].severity) for each in found]
+    return findings
+
+
+def findings_in(
+    finder: Finder, findings: list[Finding], names: Sequence[str], where: Sequence[str]
+) -> list[Finding]:
+    """Those in some files or folders, if any are named, that pass a filter."""
+    places = []
+    for name in names:
+        place = finder.folder(name)
+        if not finder.vault.exists(place):
+            place = finder.from_here(name) or place
+        places.append(place if finder.vault.exists(place) else finder.file(name).path)
+    if places:
+        findings = [x for x in findings if any(is_under(x.path, place) for place in places)]
+    allowed = files_where(finder.index, where)
+    if allowed is None:
+        return findings
+    paths = set(finder.index.paths(allowed).values())
+    return [finding for finding in findings if finding.path in paths]
+
+
+def identity_of(finding: Finding) -> tuple[str, ...]:
+    return tuple(getattr(finding, name) for name in FINDING_IDENTITY)
+
+
+def known_findings(location: str) -> Counter[tuple[str, ...]]:
+    try:
+        rows = json.loads(_text_of_file(location))["findings"]
+        return Counter(tuple(text_of(row, name) for name in FINDING_IDENTITY) for row in rows)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise WikimapError(f"{location} is no baseline; delete it, and one is made") from None
+
+
+def lint_report(
+    findings: Sequence[Finding], known: Counter[tuple[str, ...]] | None = None
+) -> LintReport:
+    new, spare = [], Counter(known)
+    for finding in findings:
+        spare[identity_of(finding)] -= 1
+        if spare[identity_of(finding)] < 0:
+            new.append(finding)
+    counts, warnings = Counter(x.rule for x in new), sum(x.severity == "warning" for x in new)
+    return LintReport(new, counts, warnings, None if known is None else len(findings) - len(new))
 
 
 # ==================================================================================================
@@ -13202,24 +13424,34 @@ def linkable_text(text: str) -> str:
     """The text with all hidden but the prose in which a mention could become a link."""
     scan = MarkdownScan(text)
     prose = HIDDEN * scan.body + scan.prose[scan.body :]
-    return hidden_matches(NOT_PROSE, prose)
+    return hidden_matches(
+        NOT_PROSE, _hidden(prose, merged(scan.asides())) if "{" in text else prose
+    )
 
 
-def find_mention(text: str, names: Iterable[str]) -> Mention | None:
-    """The first place, outside headings, code and links, where a text uses one of some names."""
+def name_pattern(name: str) -> str:
+    words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name))))
+    if not words:
+        return ""
+    # After `!` a link would be an embed. Elsewhere the name must not be part of a word or path.
+    if is_unspaced(name[-1:]):
+        return f"(?<!!)(?i:{words})"
+    return rf"(?<![\w/.!@\\-])(?i:{words}s?)(?![\w/-]|\.\w|::)"
+
+
+def find_mention(text: str, names: Iterable[str], rivals: Iterable[str] = ()) -> Mention | None:
+    """The first place, outside headings, code and links, where a text uses one of some names.
+
+    `rivals` are longer names of other things, within which it does not count.
+    """
     prose, headings = linkable_text(text), {s.line for s in MarkdownScan(text).headings()}
-    for name in sorted(names, key=len, reverse=True):
-        words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name))))
-        if not words:
-            continue
-        # After `!` a link would be an embed. Elsewhere the name must not be part of a word or path.
-        source = rf"(?<![\w/.!\\-]){words}s?(?![\w/-]|\.\w)"
-        if is_unspaced(name[-1:]):
-            source = f"(?<!!){words}"
-        lines = LineFinder(text)
-        for match in re.finditer(source, prose, re.IGNORECASE):
-            if lines.line(match.start()) not in headings:
-                return Mention(lines.line(match.start()), *match.span())
+    for rival in filter(None, map(name_pattern, rivals)):
+        prose = hidden_matches(rival, prose)
+    sources = filter(None, map(name_pattern, sorted(names, key=len, reverse=True)))
+    lines = LineFinder(text)
+    for match in re.finditer("|".join(sources) or "(?!)", prose):
+        if lines.line(match.start()) not in headings:
+            return Mention(lines.line(match.start()), *match.span())
     return None
 
 
@@ -13581,13 +13813,17 @@ AFFINITY = {  # by their `type` properties
 }
 OTHER_AFFINITY = 0.5
 NO_TOPIC = "general"
-SPARSE_COHESION = 0.15  # a cluster with less is one whose pages should link to each other more
+# A cluster is sparse with less than both. Its pages then hang together by little more than a tree.
+SPARSE_COHESION, SPARSE_DEGREE = 0.15, 2.5
+# An index page has so many neighbours, and so many times as many as the usual page.
+INDEX_DEGREE, INDEX_FACTOR = 20, 6
+SHARED_BY = 0.25  # of a cluster's pages, for a word to be something that they share
 LABEL_SAMPLE, LABEL_CHARS = 24, 4000  # a cluster is named from so much of so many of its pages
 LABEL_TEXT_WORTH = 0.5  # of a word in a page's text, against one in its name
-CENTRAL_PAGES, CENTRAL_WORTH = 3, 0.5  # the name of the most linked page adds this; the next, less
+CENTRAL_PAGES = 3
 MAX_LABEL_RARITY = 3.0  # beyond this, a word's rarity makes it no better a label
 # What makes a link surprising, in points.
-CROSSING_POINTS = 3  # it joins two clusters; it takes this many to be listed
+CROSSING_POINTS, FEW_CROSSINGS = 3, 3  # it is one of few between two clusters; enough to be listed
 DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))  # 2; others 1
 RIM_POINTS, RIM_LINKS = 2, 2  # it joins a hub to a page with no more links than this
 BRIDGE_CLUSTERS = 3  # that a page's links must reach for it to be a bridge
@@ -13800,7 +14036,8 @@ class WikiGraph(LinkGraph):
             inner = {path: len(self.neighbours[path] & members) for path in docs}
             cohesion = sum(inner.values()) / max(1, len(docs) * (len(docs) - 1))
             ranked = sorted(docs, key=lambda path: -inner[path])
-            is_sparse = len(docs) >= 3 and cohesion < SPARSE_COHESION
+            is_thin = cohesion < SPARSE_COHESION and cohesion * (len(docs) - 1) < SPARSE_DEGREE
+            is_sparse = len(docs) >= 3 and is_thin
             clusters.append(
                 Cluster(
                     self._label(ranked), round(cohesion, 4), is_sparse, ranked[:CENTRAL_PAGES], docs
@@ -13812,37 +14049,56 @@ class WikiGraph(LinkGraph):
         unlinked = sum(len(cluster.docs) == 1 for cluster in self.clusters)
         return Clusters(round(self.partition[0], 4), self.clusters, unlinked)
 
-    def _word_shares(self, ranked: Sequence[str]) -> dict[str, float]:
-        """About what share of a cluster's pages has each word. Names count for more."""
-        sample = unique([*ranked[: CENTRAL_PAGES + 1], *ranked[:: len(ranked) // LABEL_SAMPLE + 1]])
-        size = len(sample) + 2  # a few pages say less than many
+    @cached_property
+    def index_pages(self) -> set[str]:
+        """Those that list pages, or that many pages name, so that their links say little."""
+        degrees = sorted(filter(None, map(self.degree, self.files))) or [0]
+        most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
+        return {
+            path for path in self.files if self.degree(path) >= most or not is_content_page(path)
+        }
+
+    def _word_shares(self, pages: Sequence[str]) -> dict[str, float]:
+        """About what share of some pages has each word. Names and tags count for more."""
+        sample = pages[:: len(pages) // LABEL_SAMPLE + 1]
         shares: dict[str, float] = defaultdict(float)
-        for place, file in enumerate(map(self.files.__getitem__, sample)):
-            text = self.memory.index.document(file).text
-            for word in set(words_of(without_urls(text[frontmatter_end(text) :][:LABEL_CHARS]))):
-                shares[word] += LABEL_TEXT_WORTH / size
-            centrality = CENTRAL_WORTH / (1 + place) if place < CENTRAL_PAGES else 0
-            for word in set(words_of(f"{stem_of(file.path)} {file.title}")):
-                shares[word] += 1 / size + centrality
-        return shares
+        havers: Counter[str] = Counter()
+        for file in map(self.files.__getitem__, sample):
+            text = self.memory.index.document(file).said_and_unsaid()[0]
+            said = set(words_of(without_urls(text[frontmatter_end(text) :][:LABEL_CHARS])))
+            folder = posixpath.basename(posixpath.dirname(file.path))
+            named = set(words_of(f"{stem_of(file.path)} {file.title} {file.tags} {folder}"))
+            for word in said | named:
+                shares[word] += (LABEL_TEXT_WORTH * (word in said) + (word in named)) / len(sample)
+                havers[word] += 1
+        least = max(2, SHARED_BY * len(sample))
+        return {word: share for word, share in shares.items() if havers[word] >= least}
+
+    @cached_property
+    def _usual_shares(self) -> dict[str, float]:
+        return self._word_shares(list(self.files))
 
     def _label(self, ranked: Sequence[str]) -> str:
-        """The words that are much more usual in a cluster's pages and names than elsewhere."""
-        index, central = self.memory.index, self.files[ranked[0]]
+        """Its central page, and the words that are much more usual in its pages than elsewhere."""
+        index = self.memory.index
+        central = next((path for path in ranked if is_content_page(path)), ranked[0])
+        title = one_line(self.files[central].title, 60)
         if len(ranked) < 3:
-            return central.title
-        shares = self._word_shares(ranked)
+            return title
+        shares = self._word_shares(sorted(ranked))
         counts = index.frequencies(word for word in shares if is_telling(word) and word.isalpha())
 
         def distinction(word: str) -> float:
             usual = counts[word] / (index.file_count() + 1)
-            rarity = min(MAX_LABEL_RARITY, 0.5 - math.log(usual))
-            return (shares[word] - LABEL_TEXT_WORTH * usual) * rarity
+            excess = shares[word] - max(self._usual_shares.get(word, 0), LABEL_TEXT_WORTH * usual)
+            return excess * min(MAX_LABEL_RARITY, 0.5 - math.log(usual))
 
-        words: dict[str, str] = {}
+        words = dict.fromkeys((word[:4] for word in words_of(title)), "")
         for word in sorted(counts, key=lambda word: (-distinction(word), word))[:10]:
-            words.setdefault(word[:4], word)  # one form of a word is enough
-        return ", ".join(list(words.values())[:3]) or central.title
+            if distinction(word) > SHARED_BY and word not in ASKING_WORDS:
+                words.setdefault(word[:4], word)  # one form of a word is enough
+        shared = ", ".join(list(filter(None, words.values()))[:3])
+        return f"{title} ({shared})" if shared else title
 
     def topic_of(self, sources: Iterable[str]) -> str:
         """The label of the cluster that holds most of some sources."""
@@ -13873,8 +14129,9 @@ class Insights:
     def __init__(self, graph: WikiGraph) -> None:
         self.graph = graph
         self.pages = [path for path in graph.files if is_content_page(path)]
-        self._hub_degree = max([8, *map(graph.degree, graph.files)]) / 2
-        self._crossings = Counter(self._clusters_of(pair) for pair in graph.weights)
+        self._pairs = [pair for pair in graph.weights if graph.index_pages.isdisjoint(pair)]
+        self._hub_degree = max([8, *map(graph.degree, chain.from_iterable(self._pairs))]) / 2
+        self._crossings = Counter(map(self._clusters_of, self._pairs))
 
     def _clusters_of(self, paths: Iterable[str]) -> frozenset[int]:
         return frozenset(map(self.graph.cluster_of.__getitem__, paths))
@@ -13886,7 +14143,8 @@ class Insights:
             one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
             count = self._crossings[ends]
             share = "the only link" if count == 1 else f"one of {count} links"
-            yield CROSSING_POINTS, f"{share} between the clusters “{one}” and “{other}”"
+            points = CROSSING_POINTS if count <= FEW_CROSSINGS else 0
+            yield points, f"{share} between the clusters “{one}” and “{other}”"
         if all(types) and types[0] != types[1]:
             yield 2 if types in DISTANT_TYPES else 1, f"joins the types {types[0]} and {types[1]}"
         low, high = sorted(map(graph.degree, pair))
@@ -13896,9 +14154,7 @@ class Insights:
     def surprising(self) -> list[Insight]:
         """By their points; then the fewer links join the same clusters, the sooner."""
         step, found = "read both; if the tie is real, `edge add` why", []
-        for pair in self.graph.weights:
-            if not all(map(is_content_page, pair)):
-                continue
+        for pair in self._pairs:
             oddities = list(self._oddities(pair))
             score = sum(points for points, _ in oddities)
             if score >= CROSSING_POINTS:
@@ -13909,7 +14165,9 @@ class Insights:
 
     def bridges(self) -> list[Insight]:
         step = "keep it current: readers cross between topics here"
-        spans = {path: len(self._clusters_of(self.graph.neighbours[path])) for path in self.pages}
+        lists, neighbours = self.graph.index_pages, self.graph.neighbours
+        pages = [path for path in self.pages if path not in lists]
+        spans = {path: len(self._clusters_of(neighbours[path] - lists)) for path in pages}
         return [
             Insight(f"its links reach {spans[path]} clusters", step, path=path)
             for path in sorted(spans, key=lambda path: -spans[path])
@@ -13932,6 +14190,257 @@ class Insights:
     def report(self) -> InsightReport:
         found = self.surprising(), self.bridges(), self.isolated(), self.sparse()
         return InsightReport(*found, counts=dict(zip(InsightReport._fields, map(len, found))))
+
+
+# ---- Purposes ------------------------------------------------------------------------------------
+# A purpose starts as the words of its name, description and examples. It then takes on the words
+# of the pages that are most clearly its own, so that a page need not repeat the description.
+
+LEARNING_ROUNDS, SEED_PAGES = 2, 6  # each round learns from so many more pages
+LEARNED_WORDS = 100
+LEARNED_WEIGHT = 1.5  # of what the pages say, against the description
+EXAMPLE_PAGES = 30  # of those that name their purpose, so many are learned from
+NAMED_USES = 5.0  # what a word in a page's name adds to the logarithm of its uses
+LINKED_SHARE = 0.35  # of a page's likeness is that of the pages that it is linked with
+NEAR_PURPOSE = 0.042  # about a cosine; below this, a page is `general`
+USUAL_RARITY, LEAST_RARITY = 0.55, 2.0  # of a text's words: a share of the greatest, or this
+
+
+def unit_weights(weights: dict[str, float], most: int | None = None) -> dict[str, float]:
+    """The largest, scaled to length 1."""
+    kept = sorted(weights, key=lambda word: (-weights[word], word))[:most]
+    length = math.hypot(*map(weights.__getitem__, kept)) or 1
+    return {word: weights[word] / length for word in kept}
+
+
+class Purpose(Record):
+    name: str
+    description: str
+    pages: list[str]
+    notes: int
+    questions: int  # that are open
+
+
+class PurposeList(Record):
+    purposes: list[Purpose]
+
+
+def new_purpose(name: str, description: str) -> PurposeEntry:
+    name = one_line(required_text(name, "name"))
+    if caseless(name) == NO_TOPIC:
+        raise WikimapError(f"{NO_TOPIC} is for what has no purpose; choose another name")
+    return PurposeEntry.new(name, one_line(required_text(description, "description"), 2000))
+
+
+class Purposes:
+    """Files each page, note and question under the purpose that it is most like."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.index = memory, memory.index
+        self.entries = {caseless(entry.name): entry for entry in memory.purposes()}
+        self._corpus = Corpus(memory.index)
+        self._top_rarity = math.log(self._corpus.size + 1)
+        self._uses = lru_cache(maxsize=None)(self._uses_of)
+        self._page_words = lru_cache(maxsize=None)(self._words_of_page)
+        self._profiles: dict[str, dict[str, float]] = {}  # as they stand once `pages` is known
+
+    def named(self, name: str) -> str:
+        """A purpose's name as it was saved."""
+        key = caseless(one_line(name))
+        if key not in self.entries and key != NO_TOPIC:
+            names = ", ".join([*(entry.name for entry in self.entries.values()), NO_TOPIC])
+            raise WikimapError(f"no purpose {name}; there are {names}; `purpose add` makes one")
+        return self._given([key])
+
+    def _given(self, names: Iterable[str]) -> str:
+        """The first of some names that is a purpose's; empty if none is."""
+        for key in (caseless(name.strip("[]# ")) for name in names):
+            if key in self.entries or key == NO_TOPIC:
+                return self.entries[key].name if key in self.entries else NO_TOPIC
+        return ""
+
+    # Words
+
+    def _rarity(self, word: str, files: int) -> float:
+        rarity = self._top_rarity - math.log(max(1, files))
+        return rarity if is_telling(word) else rarity / 4
+
+    def _weighted(self, uses: dict[str, float]) -> dict[str, float]:
+        counts = self.index.frequencies(uses)
+        return {word: uses[word] * self._rarity(word, counts.get(word, 1)) for word in uses}
+
+    def _words_of_text(self, text: str) -> dict[str, float]:
+        counts = Counter(words_of(text))
+        return unit_weights(self._weighted({word: math.log1p(n) for word, n in counts.items()}))
+
+    def _words_of_page(self, page: int) -> dict[str, float]:
+        file = self.index.files_by_id([page])[page]
+        fields = fields_of(file.path, self.index.document(file))
+        uses = {word: math.log1p(n) for word, n in Counter(fields[BODY].split()).items()}
+        for word in set(fields[NAMES].split()):
+            uses[word] = uses.get(word, 0) + NAMED_USES
+        counts = self.index.frequencies(uses)  # a word of this page alone is like no other's
+        return unit_weights(self._weighted({x: uses[x] for x in uses if counts.get(x, 0) > 1}))
+
+    def _uses_of(self, word: str) -> dict[int, float]:
+        """A word's part in each page's unit vector, whose length is judged by the page's own."""
+        uses: dict[int, float] = defaultdict(float)
+        for row, count in Counter(self._corpus.postings(word).rows).items():
+            page, field = divmod(row, FIELDS)
+            if field in (BODY, NAMES):
+                uses[page] += math.log1p(count) if field == BODY else NAMED_USES
+        rarity = self._rarity(word, len(uses)) / max(LEAST_RARITY, USUAL_RARITY * self._top_rarity)
+        lengths = self._corpus.lengths
+        return {page: n * rarity / (60 + lengths[page]) ** 0.45 for page, n in uses.items()}
+
+    def _described(self, entry: PurposeEntry) -> dict[str, float]:
+        """The words of its name and description, each in all the forms that the vault has."""
+        families, weights = {}, {}
+        for word in words_of(f"{entry.name} {entry.description}"):
+            kin = relatives(self.index, word) if is_telling(word) else {}
+            families[word] = [word, *(other for other in kin if kin[other] >= SAME_STEM)]
+            files = sum(self.index.frequencies(unique(families[word])).values())
+            weights[word] = self._rarity(word, files)
+        weights = unit_weights(weights)
+        return {form: weights[word] for word in weights for form in families[word]}
+
+    def scope(self, name: str, where: set[int] | None) -> Scope:
+        """What falls under a purpose, of what a filter allows."""
+        name = self.named(name)
+        ids = {file.id for file, purpose in self.pages.items() if purpose == name}
+
+        def admits(entry: KeyedEntry) -> bool:
+            paths = [place.path for place in self.memory.locate(entry.pins())]
+            sources = {file.id for file in self.index.files_at(paths).values()}
+            return self.of_entry(entry) == name and (where is None or bool(where & sources))
+
+        return Scope(ids if where is None else ids & where, admits)
+
+    def filed(self, items: Iterable[Topical], kind: type[KeyedEntry], name: str) -> list[Topical]:
+        """Those of some notes or questions that fall under a purpose."""
+        name = self.named(name)
+        keys = {entry.key for entry in self.memory.entries(kind) if self.of_entry(entry) == name}
+        return [item._replace(purpose=name) for item in items if item.key in keys]
+
+    def report(self, name: str | None) -> PurposeList:
+        """All of them, or one."""
+        notes = [x for x in self.memory.entries(NoteEntry) if not x.superseded_by]
+        questions = self.memory.entries(QuestionEntry)
+        questions = [x for x in questions if self.memory.question_from(x).status == "open"]
+        note_counts, question_counts = (Counter(map(self.of_entry, x)) for x in (notes, questions))
+        descriptions = {entry.name: entry.description for entry in self.entries.values()}
+        rows = []
+        for each in [self.named(name)] if name else [*descriptions, NO_TOPIC]:
+            paths = [file.path for file, purpose in self.pages.items() if purpose == each]
+            counts = note_counts[each], question_counts[each]
+            rows.append(Purpose(each, descriptions.get(each, ""), paths, *counts))
+        return PurposeList(rows)
+
+    @staticmethod
+    def _learned(
+        described: dict[str, float], examples: list[dict[str, float]], seeds: list[dict[str, float]]
+    ) -> dict[str, float]:
+        """A word counts by how many have it. One of a single page counts only in an example."""
+        totals: dict[str, float] = defaultdict(float)
+        havers: Counter[str] = Counter(chain(*examples))
+        for words in [*examples, *seeds]:
+            havers.update(words.keys())
+            for word, weight in words.items():
+                totals[word] += weight
+        shared = {word: totals[word] * math.sqrt(n - 1) for word, n in havers.items() if n > 1}
+        profile = defaultdict(float, described)
+        for word, weight in unit_weights(shared, LEARNED_WORDS).items():
+            profile[word] += LEARNED_WEIGHT * weight
+        return unit_weights(profile) if shared else described
+
+    # Pages
+
+    @cached_property
+    def _neighbours(self) -> dict[int, dict[int, float]]:
+        """Each with its share, which is the less the more pages it is linked with."""
+        linked = defaultdict(set)
+        for source, dest in self.index.link_pairs():
+            linked[source].add(dest)
+            linked[dest].add(source)
+        found = {}
+        for page, others in linked.items():
+            weights = {other: len(linked[other]) ** -0.5 for other in sorted(others)}
+            total = math.fsum(weights.values())
+            found[page] = {other: weight / total for other, weight in weights.items()}
+        return found
+
+    def _likenesses(self, profile: dict[str, float]) -> dict[int, float]:
+        own: dict[int, float] = defaultdict(float)
+        for word, weight in profile.items():
+            for page, use in self._uses(word).items():
+                own[page] += weight * use
+        blended = dict(own)
+        for page, others in self._neighbours.items():
+            around = math.fsum(own.get(other, 0) * share for other, share in others.items())
+            blended[page] = (1 - LINKED_SHARE) * own.get(page, 0) + LINKED_SHARE * around
+        return blended
+
+    def _examples(self, given: dict[int, str], name: str) -> list[dict[str, float]]:
+        pages = [page for page, purpose in given.items() if purpose == name][:EXAMPLE_PAGES]
+        entries = [
+            *self.memory.entries(NoteEntry, '"purpose"'),
+            *self.memory.entries(QuestionEntry),
+        ]
+        entries = [entry for entry in entries if self._given([entry.purpose]) == name]
+        texts = [" ".join(entry.searched()) for entry in entries[-EXAMPLE_PAGES:]]
+        return [*map(self._page_words, pages), *map(self._words_of_text, texts)]
+
+    @cached_property
+    def pages(self) -> dict[File, str]:
+        files = [file for file in self.index.files() if not file.format.is_image]
+        properties = self.index.properties("purpose")
+        given = {x.id: self._given(properties.get(x.id, {}).get("purpose", ())) for x in files}
+        described = {entry.name: self._described(entry) for entry in self.entries.values()}
+        examples = {name: self._examples(given, name) for name in described}
+        seeds: dict[str, list[int]] = {}
+        found: dict[int, tuple[str, float]] = {}
+        for number in range(1 + LEARNING_ROUNDS):
+            for name, words in described.items():
+                pages = list(map(self._page_words, seeds.get(name, [])[: number * SEED_PAGES]))
+                self._profiles[name] = self._learned(words, examples[name], pages)
+            likenesses = {name: self._likenesses(self._profiles[name]) for name in described}
+            for page in (file.id for file in files if not given[file.id]):
+                found[page] = nearest_purpose(
+                    {name: x.get(page, 0) for name, x in likenesses.items()}
+                )
+            clearest = sorted(found, key=lambda page: -round(found[page][1], 6))
+            seeds = {name: [x for x in clearest if found[x][0] == name] for name in described}
+        return {file: given[file.id] or found[file.id][0] for file in files}
+
+    # Notes and questions
+
+    @cached_property
+    def _by_path(self) -> dict[str, str]:
+        return {file.path: purpose for file, purpose in self.pages.items()}
+
+    def of_entry(self, entry: KeyedEntry) -> str:
+        """By its words, and by the purposes of the pages that it cites."""
+        given = self._given([entry.purpose])
+        if given or not self.entries:
+            return given or NO_TOPIC
+        paths = entry.sources if isinstance(entry, QuestionEntry) else []
+        paths += [place.path for place in self.memory.locate(entry.pins())]
+        cited = Counter(map(self._by_path.get, paths))
+        words = self._words_of_text(f"{entry.question} {text_of(entry.fields, 'insight')}")
+        likenesses = {
+            name: math.fsum(weight * profile.get(word, 0) for word, weight in words.items())
+            + 2 * NEAR_PURPOSE * cited[name] / max(1, len(paths))
+            for name, profile in self._profiles.items()
+        }
+        return nearest_purpose(likenesses)[0]
+
+
+def nearest_purpose(likenesses: dict[str, float]) -> tuple[str, float]:
+    """With its lead over the next."""
+    ranked = sorted((-round(likeness, 6), name) for name, likeness in likenesses.items())
+    if not ranked or -ranked[0][0] < NEAR_PURPOSE:
+        return NO_TOPIC, 0.0
+    return ranked[0][1], (ranked[1][0] if ranked[1:] else 0) - ranked[0][0]
 
 
 # ---- The graph as a page -------------------------------------------------------------------------
@@ -14737,10 +15246,10 @@ class ContextBuilder:
 
 
 def build_context(
-    memory: Memory, questions: Sequence[str], where: Sequence[str], budget: Budget
+    memory: Memory, questions: Sequence[str], scope: Scope, budget: Budget
 ) -> Context:
     """Notes first. Then the units that a search would give, and then their whole sections."""
-    ranking = with_pages_first(memory, rank(memory.index, questions, where))
+    ranking = with_pages_first(memory, rank(memory.index, questions, scope))
     files = ranking.best(MOST_RESULTS)
     gleaning = Gleaning(ranking, files, budget.limit)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
@@ -14768,9 +15277,9 @@ MAP_FOLDERS, MAP_ROWS, MAP_EXAMPLES = 40, 12, 5
 MAP_LABEL_CHARS = 70
 
 
-def as_text(text: str) -> str:
+def as_text(text: str, limit: int = MAP_LABEL_CHARS) -> str:
     """Someone's words, made safe to put into markdown."""
-    shown = "".join(filter(str.isprintable, one_line(text, MAP_LABEL_CHARS)))
+    shown = "".join(filter(str.isprintable, one_line(text, limit)))
     # Also the first of `%%`, which opens a comment, and a `_` that could open emphasis.
     return pattern(r"[\\`*\[\]<>#|$&]|%(?=%)|(?<![^\W_])_").sub(r"\\\g<0>", shown)
 
@@ -14838,6 +15347,7 @@ class MapWriter:
             f"> {MAP_NOTICE}; do not edit. Refresh: `wikimap update`",
             f"> {plural(len(self.listing), 'file')} · ~{words:,} words",
             *self._directories(),
+            *self._purposes(),
             *_map_section("Hubs (most backlinks)", hubs),
             *_map_section("Recently changed", recent),
             *self._tags(),
@@ -14858,6 +15368,15 @@ class MapWriter:
                 titles.append("…")
             rows.append(f"{as_code(folder or './')} ({len(members)}): {' · '.join(titles)}")
         return _map_section("Directories", rows, len(groups), "map --print --budget 0")
+
+    def _purposes(self) -> list[str]:
+        rows = [
+            f"{as_code(entry.name)}: {as_text(entry.description, 2 * MAP_LABEL_CHARS)}"
+            for entry in self.memory.purposes()
+        ]
+        return _map_section(
+            "Purposes (`search --purpose`)", rows[:MAP_FOLDERS], len(rows), "purposes"
+        )
 
     def _tags(self) -> list[str]:
         counts = Counter(filter(None, "\n".join(row[2] for row in self.listing).split("\n")))
@@ -14951,8 +15470,9 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
 class FolderMap:
     """The views of a folder, from the fullest to the briefest."""
 
-    def __init__(self, index: Index, folder: str) -> None:
-        self.index, self.folder = index, folder
+    def __init__(self, memory: Memory, folder: str) -> None:
+        index = self.index = memory.index
+        self.folder = folder
         everything = [file for file in index.files() if is_under(file.path, folder)]
         if folder and not everything:
             raise WikimapError(unknown_folder(index, folder))
@@ -14961,6 +15481,10 @@ class FolderMap:
         self._head = f"{name}: {plural(len(self.files), 'document')}"
         if len(self.files) < len(everything):
             self._head += f", and {plural(len(everything) - len(self.files), 'image')} (not listed)"
+        if memory.purposes() and not folder:
+            self._head += "; purposes: " + inline(
+                one_line(", ".join(x.name for x in memory.purposes()))
+            )
 
     def _overview(self, view: str, lines: Iterable[str], left_out: int = 0) -> Overview:
         text = "\n".join([self._head, *lines])
@@ -15008,6 +15532,7 @@ class FolderMap:
 # ==================================================================================================
 
 SET_ASIDE_JOURNAL = f"{LOCAL_FOLDER}/journal-of-another-copy.json"
+TRASH_FOLDER = ".trash"
 GRAPHIFY_FOLDER, GRAPHIFY_IGNORE, GRAPHIFY_ANSWERS = "graphify-out", ".graphifyignore", "memory"
 
 
@@ -15139,12 +15664,12 @@ def is_portable(path: str) -> bool:
     return path.isprintable() and not any(map(pattern(UNPORTABLE_NAME).fullmatch, path.split("/")))
 
 
-def editable(vault: Vault, path: str) -> str:
+def editable(vault: Vault, path: str, may_trash: bool = False) -> str:
     """Where a document is on disk, if it is one that we may change."""
-    names = path.lower().split("/")
-    if {"", ".", ".."}.isdisjoint(names) and ALWAYS_IGNORED.isdisjoint(names):
+    names, barred = path.lower().split("/"), ALWAYS_IGNORED - {TRASH_FOLDER if may_trash else ""}
+    if {"", ".", ".."}.isdisjoint(names) and barred.isdisjoint(names):
         real = vault.writable(path)
-        if ALWAYS_IGNORED.isdisjoint(real[len(vault.root) :].lower().split(os.sep)):
+        if barred.isdisjoint(real[len(vault.root) :].lower().split(os.sep)):
             return real
     raise WikimapError(f"{path} is not a place for a document; choose a path inside the vault")
 
@@ -15152,7 +15677,7 @@ def editable(vault: Vault, path: str) -> str:
 def _check_place(vault: Vault, path: str) -> None:
     if sys.platform == "win32" and not is_portable(path):
         raise WikimapError(f"Windows does not allow the name {path}; nothing was written")
-    folder = os.path.dirname(editable(vault, path))
+    folder = os.path.dirname(editable(vault, path, may_trash=True))
     while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
@@ -15245,7 +15770,8 @@ def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
     repins = []
     for path, before, after in plan.rewrites if plan.links_only else ():
         repins.append(_repin(path, before or b"", after, memory.vault.settings))
-    carried = carry_pins(memory, plan.moved, repins) if repins or plan.move else []
+    is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
+    carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
     return plan._replace(entries=[*carried, *memory.in_order(plan.entries)])
 
 
@@ -15331,8 +15857,8 @@ def _is_taken(vault: Vault, old: str, new: str) -> bool:
 
 
 def _move(vault: Vault, old: str, new: str) -> None:
-    for path in old, new:
-        editable(vault, path)
+    editable(vault, old)
+    editable(vault, new, may_trash=True)
     if _is_taken(vault, old, new):
         raise FileExistsError(0, f"{new} now exists")
     os.makedirs(os.path.dirname(vault.on_disk(new)), exist_ok=True)
@@ -15378,7 +15904,7 @@ class SourceText:
 
     def __init__(self, path: str, data: bytes, settings: Settings) -> None:
         self.path, self.data, self._settings = path, data, settings
-        self.format = FORMATS[settings.read_as(path)]
+        self.format = FORMATS.get(settings.read_as(path), UNINDEXED)
         encoding = encoding_of(data, self.format.is_markup, settings.encoding)
         self.codec, self.bom, self.is_guess = encoding
         # Either handler lets what is not valid text come back as the bytes that it was.
@@ -15463,6 +15989,78 @@ def source_of(vault: Vault, path: str) -> SourceText:
     if data is None:
         raise WikimapError(f"{path} has just gone; run the command again")
     return SourceText(path, data, vault.settings)
+
+
+class Drafts:
+    """The new texts of some files, while an edit is planned."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._before: dict[str, bytes | None] = {}
+        self._drafts: dict[str, SourceText] = {}
+
+    def __getitem__(self, path: str) -> SourceText:
+        """Empty for a file that is yet to be."""
+        if path not in self._drafts:
+            self._before[path] = self._vault.read(path)
+            self._drafts[path] = SourceText(path, self._before[path] or b"", self._vault.settings)
+        return self._drafts[path]
+
+    def edit(self, path: str, splices: Sequence[Splice]) -> None:
+        if splices:
+            self._drafts[path] = self[path].edited(splices)
+
+    def replace(self, path: str, text: str) -> None:
+        """A file that is there keeps its encoding and line ends."""
+        self.edit(path, [Splice(0, len(self[path].text), text)])
+
+    def rewrites(self) -> list[Rewrite]:
+        found = [Rewrite(path, self._before[path], x.data) for path, x in self._drafts.items()]
+        return [rewrite for rewrite in found if rewrite.after != (rewrite.before or b"")]
+
+
+def blank_line_after(text: str) -> str:
+    """What to add to a text so that a new block can follow."""
+    if not text or text.endswith("\n\n"):
+        return ""
+    return "\n" if text.endswith("\n") else "\n\n"
+
+
+def _yaml_item(value: str) -> str:
+    is_plain = pattern(r"[^\W\d][\w ./-]*(?<! )").fullmatch(value)
+    is_keyword = value.lower() in ("true", "false", "null", *YAML_BOOLEANS)
+    return value if is_plain and not is_keyword else compact_json(value)
+
+
+def values_splice(page: SourceText, key: str, added: Sequence[str]) -> Splice:
+    """Add to a list property in its own style; or make it, in the style of the page's others."""
+    text, end = page.text, frontmatter_end(page.text)
+    names = "alias(?:es)?" if key == "aliases" else key + "?" * key.endswith("s")
+    if not end and leading(PAGE_FIELDS, text).strip():
+        field = re.search(rf"(?im)^\W*{names}::.*", leading(PAGE_FIELDS, text))
+        listed = ", ".join(f"[[{value}]]" if "," in value else value for value in added)
+        if field:
+            return Splice(field.end(), field.end(), ", " + listed)
+        return Splice(0, 0, f"{'alias' if key == 'aliases' else key}:: {listed}\n")
+    is_toml = bool(end) and text[0] == "+"
+    spell, sign = (compact_json, " =") if is_toml else (_yaml_item, ":")
+    listed = ", ".join(map(spell, added))
+    entry = pattern(rf"(?im)^({names}) *[:=] *(.*(?:\n[ \t\]].*|\n- .*)*)").search(text, 0, end)
+    if not end:
+        return Splice(0, 0, f"---\n{key}: [{listed}]\n---\n")
+    if not entry:
+        at = text.find("\n") + 1 if is_toml else text.rfind("\n", 0, end - 1) + 1
+        return Splice(at, at, f"{key}{sign} [{listed}]\n")
+    item = pattern(r"\A(?:#.*)?\n *-(?=\s|\Z)").search(entry[2])
+    if item:
+        dash = item[0].rpartition("\n")[2]
+        return Splice(entry.end(), entry.end(), "".join(f"\n{dash} {spell(x)}" for x in added))
+    olds = _listed(parse_frontmatter(text[:end]), entry[1].lower())
+    if olds and pattern(r"\[(?!\[).*[^\s,]\]").fullmatch(entry[2]):
+        return Splice(entry.end() - 1, entry.end() - 1, ", " + listed)
+    value = entry[2].partition("\n")[0] if is_toml and entry[2][:1] != "[" else entry[2]
+    whole = ", ".join(map(spell, [*olds, *added]))
+    return Splice(entry.end(1), entry.start(2) + len(value), f"{sign} [{whole}]")
 
 
 def relative_path(source: str, dest: str) -> str:
@@ -15617,14 +16215,18 @@ def spellings(
 class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
-    def __init__(self, index: Index, move: Move) -> None:
+    def __init__(
+        self, index: Index, move: Move, changed: dict[str, Document] | None = None
+    ) -> None:
+        """`changed` are the pages that get another title or other aliases, as they will be."""
         self.index, self.move = index, move
         self.files, self.cited = index.files(unindexed=True), cited_sources(index)
-        self.before = index.resolver()
-        self._moved = {x.path: self._document(x) for x in self.files if self._is_moved(x.path)}
+        self.before, changed = index.resolver(), changed or {}
+        renamed = [x for x in self.files if self._is_moved(x.path) or x.path in changed]
+        self._olds = {file.path: self._document(file) for file in renamed}
+        self._news = {**{move.of(path): old for path, old in self._olds.items()}, **changed}
         sites = (x._replace(folder=move.of(x.folder)) for x in self.before.sites.values())
-        added = {move.of(path): document for path, document in self._moved.items()}
-        self.after = self.before.changed(self._moved, added, {x.folder: x for x in sites})
+        self.after = self.before.changed(self._olds, self._news, {x.folder: x for x in sites})
         self._new_names = lru_cache(maxsize=None)(self._names_afterwards)
 
     def _is_moved(self, path: str) -> bool:
@@ -15636,16 +16238,34 @@ class Relinker:
         return Document(title=whole.title, properties=whole.properties, aliases=whole.aliases)
 
     def _names_afterwards(self, path: str) -> list[tuple[str, str, str]]:
-        document, new = (
-            self._moved.get(path) or self._document(self.index.file(path)),
-            self.move.of(path),
-        )
+        new = self.move.of(path)
+        document = self._news.get(new) or self._document(self.index.file(path))
         return names_of(new, document, site_of(self.after.sites, new))
+
+    def relink(self, drafts: Drafts, path: str) -> None:
+        source = drafts[path]
+        links, splices = source.links(self.before), list(self._source_splices(source))
+        for link in links:
+            target = self._new_target(path, link)
+            if target != link.target:
+                splices.append(Splice(link.start, link.end, spelled(link, target, source)))
+        drafts.edit(path, splices)
+        # Read the result as the index will: a name can hold something that breaks its link.
+        if splices and not self._keeps_aims(path, links, drafts[path].links(self.before)):
+            raise WikimapError(
+                f"a link in {path} cannot name {self.move.new}; choose a plainer name"
+            )
+
+    def drafts(self) -> Drafts:
+        drafts = Drafts(self.index.vault)
+        for file in self.affected():
+            self.relink(drafts, file.path)
+        return drafts
 
     def _linking_by_name(self) -> set[int]:
         """The files with a link that could mean a name that comes or goes."""
         keys = {ANY_KEY}
-        for path, document in self._moved.items():
+        for path, document in self._olds.items():
             names = names_of(path, document, site_of(self.before.sites, path))
             keys.update(key for key, _, _ in names + self._new_names(path))
         return self.index.sources_using(keys)
@@ -15658,26 +16278,9 @@ class Relinker:
             if any(self._is_moved(source.path) for source in cited):
                 paths.add(page)
         for file in self.files:
-            may_change = file.id in ids or file.path in paths or self._is_moved(file.path)
+            may_change = file.id in ids or file.path in paths or file.path in self._olds
             if may_change and file.format.from_text and not file.problem:
                 yield file
-
-    def rewrite(self, path: str) -> Rewrite | None:
-        source = source_of(self.index.vault, path)
-        links, splices = source.links(self.before), list(self._source_splices(source))
-        for link in links:
-            target = self._new_target(path, link)
-            if target != link.target:
-                splices.append(Splice(link.start, link.end, spelled(link, target, source)))
-        if not splices:
-            return None
-        after = source.edited(splices)
-        # Read the result as the index will: a name can hold something that breaks its link.
-        if not self._keeps_aims(path, links, after.links(self.before)):
-            raise WikimapError(
-                f"a link in {path} cannot name {self.move.new}; choose a plainer name"
-            )
-        return Rewrite(path, source.data, after.data)
 
     def _keeps_aims(self, path: str, olds: Sequence[Link], news: Sequence[Link]) -> bool:
         for old, new in zip(olds, news):
@@ -15716,7 +16319,7 @@ class Relinker:
             )
             if reaches(found, dest) or is_as_lucky:
                 return target
-        return dest  # `rewrite` will find that this does not do
+        return dest  # `relink` will find that this does not do
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
         """Whether a link still gets there as it is, and by no more luck than before."""
@@ -15955,20 +16558,267 @@ def _unchecked(index: Index) -> list[Problem]:
     return [x for x in index.problems() if format_of(x.path).from_text or not extension_of(x.path)]
 
 
+def _unchecked_warnings(unchecked: Iterable[Problem]) -> list[str]:
+    return [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
+
+
+def _leftover_warnings(leftovers: Iterable[Leftover]) -> list[str]:
+    return [f"warning: the old path is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+
+
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
     """`finished` is an interrupted edit that has just been finished, and may be this very one."""
     if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
         return Proposal(Plan(finished.title), Moved(*finished.move, [], []))
+    if "#" in old_name and "#" in new_name and not finder.vault.exists(finder.path(old_name)):
+        file, part = finder.address(old_name)
+        if part.startswith("#"):
+            return propose_heading(finder, file, part[1:], new_name, finished)
     index, move = finder.index, _asked_move(finder, old_name, new_name)
     _check_move(index, move)
     relinker = Relinker(index, move)
-    rewrites = list(filter(None, (relinker.rewrite(file.path) for file in relinker.affected())))
+    rewrites = relinker.drafts().rewrites()
     plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
     unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker, rewrites).found())
     remarks = list(islice(_ignore_warnings(index, move), MAX_WARNINGS))
-    remarks += [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
-    remarks += [f"warning: the old path is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+    remarks += _unchecked_warnings(unchecked) + _leftover_warnings(leftovers)
     return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
+
+
+# ---- Headings and anchors ------------------------------------------------------------------------
+
+# Between a link's target and its anchor: `#`, `?a=b#`, or Org's `::*`.
+ANCHOR_MARK = r"(?:::)?\*|::#| *#|\?[^#\s]*#"
+
+
+class Mended(Record):
+    old: str
+    new: str
+
+
+def slug_of(heading: str) -> str:
+    """As GitHub and most site generators make an anchor."""
+    shown = pattern(HEADING_MARKUP).sub("", heading).lower()
+    return pattern(r"[^\w -]").sub("", shown).strip().replace(" ", "-")
+
+
+def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
+    """To give a link another anchor, or none."""
+    mark = link.anchor and pattern(ANCHOR_MARK).match(source.text, link.end)
+    if link.syntax in ("url", "angle", "html"):
+        anchor = percent_encoded(anchor, r'()<>"%|\\' + " " * (link.syntax != "angle"))
+    anchor = quoted(anchor, link.quote)
+    if not mark:
+        sign = "::*" if extension_of(source.path) == ".org" else "#"
+        return Splice(link.end, link.end, anchor and sign + anchor)
+    rest = source.text[mark.end() : mark.end() + LOOK_AROUND]
+    size = len(leading(rf" *{re.escape(link.anchor)}|[^\s)\]|>\"']*", rest))
+    return Splice(mark.end() if anchor else link.end, mark.end() + size, anchor)
+
+
+def anchor_for(link: Link, site: Site, anchors: Anchors, position: int) -> str:
+    """An anchor for a section in the style of a link: its heading as it reads, or as a slug."""
+    document = anchors.document
+    chain = [
+        section.heading for section in document.headings_over(document.sections[position].line)
+    ]
+    if link.syntax == "wiki":
+        has_hyphen = bool(pattern(r"[^\sA-Z-]+-[^\sA-Z]+").fullmatch(link.anchor))
+        is_slug = site.dialect.is_label_first or has_hyphen
+    else:
+        is_slug = " " not in link.anchor and link.anchor == link.anchor.lower()
+    # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
+    names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", name).split()) for name in chain]
+    nested = ["#".join(names[-depth:]) for depth in range(link.anchor.count("#") + 1, 8)]
+    slugs = [slug_of(chain[-1]) + f"-{number}" * bool(number) for number in range(100)]
+    for anchor in [*slugs, *nested] if is_slug else [*nested, *slugs]:
+        if anchor and anchors.heading(anchor) == position:
+            return anchor
+    raise WikimapError(f"no link can name the heading “{chain[-1]}”; choose a plainer one")
+
+
+def mend_anchors(
+    drafts: Drafts,
+    relinker: Relinker,
+    dest: str,
+    anchors: Anchors,
+    aim: Callable[[str], int | None],
+) -> None:
+    """`aim` gives the section that an anchor into a file must now name; None to leave it."""
+    for file in relinker.affected():
+        source, splices = drafts[file.path], []
+        site = site_of(relinker.after.sites, file.path)
+        for link in source.links(relinker.before):
+            found = link.anchor and relinker.after.resolve(file.path, link.target, link.syntax)
+            position = aim(link.anchor) if found and found.path == dest else None
+            if position is not None and anchors.document.sections[position].level:
+                splices.append(
+                    anchor_splice(link, anchor_for(link, site, anchors, position), source)
+                )
+            elif position is not None and link.target:
+                splices.append(anchor_splice(link, "", source))
+        drafts.edit(file.path, splices)
+
+
+def _heading_splices(source: SourceText, section: Section, heading: str) -> list[Splice]:
+    lines = Lines(source.document(), is_typed=True)
+    start, words = lines.offsets[section.line - 1], map(re.escape, section.heading.split())
+    marks = leading(rf"[\s>]*(?:{LIST_MARKER}[\s>]*)*(?:[#*=]+\s+)?", lines[section.line])
+    old = re.search(r"\s+".join(words), lines[section.line][len(marks) :])
+    if not old:
+        return []
+    splices = [Splice(start + len(marks) + old.start(), start + len(marks) + old.end(), heading)]
+    for line in section.line - 1, section.line + 1:  # reStructuredText's rules must be as long
+        if (
+            extension_of(source.path) == ".rst"
+            and line
+            and pattern(RST_RULE).fullmatch(lines[line])
+        ):
+            end = lines.offsets[line] - 1
+            splices.append(Splice(end, end, lines[line][0] * (len(heading) - len(lines[line]))))
+    return splices
+
+
+def propose_heading(
+    finder: Finder, file: File, old: str, new_name: str, finished: Plan | None
+) -> Proposal:
+    """Rename a heading, and every link to it."""
+    index, (other, part) = finder.index, finder.address(file.path * (new_name[0] == "#") + new_name)
+    heading, title = one_line(part[1:]), f"mv {file.path}#{old} {part}"
+    if finished and finished.title == title:
+        return Proposal(Plan(title), Moved(f"{file.path}#{old}", file.path + part, [], []))
+    if other != file or not heading or not file.format.is_typed:
+        raise WikimapError(
+            'a heading is renamed within one text file, as in mv "DOC#Old" "DOC#New"'
+        )
+    before = Anchors(index.document(file))
+    position = before.heading(old)
+    if position is None or not before.document.sections[position].level:
+        nearest = closest(old, [x.heading for x in before.document.sections if x.level], 5)
+        raise WikimapError(f"{file.path} has no heading “{old}”; nearest: {'; '.join(nearest)}")
+    section, source = before.document.sections[position], source_of(index.vault, file.path)
+    after = Anchors(source.edited(_heading_splices(source, section, heading)).document())
+    expected = list(before.document.sections)
+    expected[position] = section._replace(heading=heading)
+    if list(after.document.sections) != expected:
+        raise WikimapError(f"“{heading}” would not be read as that heading; choose a plainer one")
+    ids = {name for name, _ in before.document.anchors}
+
+    def aim(anchor: str) -> int | None:
+        """Also where the new heading comes before another of its name."""
+        was = None if anchor in ids or anchor.startswith("^") else before.heading(anchor)
+        is_respelled = was == position and heading != section.heading
+        return was if is_respelled or after.heading(anchor) != was else None
+
+    relinker = Relinker(index, Move(file.path, file.path), {file.path: after.document})
+    drafts = relinker.drafts()
+    mend_anchors(drafts, relinker, file.path, after, aim)
+    section = drafts[file.path].document().sections[position]
+    drafts.edit(file.path, _heading_splices(drafts[file.path], section, heading))
+    unchecked = _unchecked(index)
+    details = Moved(f"{file.path}#{old}", f"{file.path}#{heading}", unchecked, [])
+    plan = Plan(title, drafts.rewrites(), links_only=True)
+    return Proposal(plan, details, _unchecked_warnings(unchecked))
+
+
+# ---- link retarget -------------------------------------------------------------------------------
+
+
+def _bare_target(target: str) -> str:
+    target = caseless(percent_decoded(target.strip()))
+    return target[:-3] if target.endswith(".md") else target
+
+
+class Retargeting:
+    """Points the faulty links that are spelled in one way at a document, or a part of it."""
+
+    def __init__(self, finder: Finder, old: str, new: str) -> None:
+        self._index, self._resolver = finder.index, finder.index.resolver()
+        old, new = (pattern(r"\A!?\[\[(.*)\]\]\Z").sub(r"\1", name) for name in (old, new))
+        self._target, _, self._anchor = old.partition("#")
+        self._named = {file.path for file in finder.candidates(self._target)}
+        self._dest, self._part = None, new  # without a document, each link keeps its own
+        if not new.startswith("#"):
+            is_whole = "#" not in new or finder.candidates(new, unindexed=True)
+            self._dest, self._part = (
+                (finder.file(new, True), "") if is_whole else finder.address(new)
+            )
+        self._anchors = lru_cache(maxsize=None)(lambda file: Anchors(self._index.document(file)))
+
+    def _is_meant(self, link: Link | Reference, dest: str, how: str) -> bool:
+        is_spelled = _bare_target(link.target) == _bare_target(self._target)
+        if not self._anchor:
+            return is_spelled and (not dest or how in ("alias", "ambiguous"))
+        if letters_of(link.anchor) != letters_of(percent_decoded(self._anchor)):
+            return False
+        if not (is_spelled or dest in self._named or not self._target):
+            return False
+        file = self._index.file(dest)
+        return not file or bool(file.kind and _anchor_fault(file, self._anchors(file), link.anchor))
+
+    def sources(self) -> list[str]:
+        links = self._index.dangling_links() + self._index.doubtful_links(commented=True)
+        return sorted({x.source for x in links if self._is_meant(x, x.dest, x.how)})
+
+    def _new_target(self, source: str, link: Link, dest: File) -> str:
+        site = site_of(self._resolver.sites, source)
+        is_page_url = link.syntax in ("url", "html") and not extension_of(link.target.rstrip("/"))
+        how = "root" if link.target.startswith("/") else "relative"
+        if link.syntax == "wiki":
+            how = "page" if site.name == "logseq" else "name"
+        elif how == "relative" and is_page_url and site.dialect.is_pretty:
+            how = "served"
+        # As if it had led to a file of its own name.
+        path = link.target.rstrip("/") + ".md" * (
+            extension_of(link.target) != extension_of(dest.path)
+        )
+        base = next((root for root in site.roots() if is_under(dest.path, root)), "")
+        old = Resolution(path, how, base, "/" * (is_page_url and site.dialect.is_served))
+        document = self._index.document(dest) if dest.kind else Document()
+        names = names_of(dest.path, document, site_of(self._resolver.sites, dest.path))
+        for target in spellings(link, old, site, source, dest.path, names):
+            if reaches(self._resolver.resolve(source, target, link.syntax), dest.path):
+                return target
+        raise WikimapError(f"the link in {source}:{link.line} cannot name {dest.path}")
+
+    def _new_anchor(self, source: str, link: Link, dest: File) -> str:
+        anchor, anchors = self._part[1:], self._anchors(dest)
+        position = anchors.heading(anchor)
+        if _anchor_fault(dest, anchors, anchor):
+            raise WikimapError(f"{_anchor_fault(dest, anchors, anchor)}; see `wikimap outline`")
+        is_id = anchor.startswith("^") or anchor in dict(anchors.document.anchors)
+        if position is None or is_id or dest.format.has_pages:
+            return anchor
+        return anchor_for(link, site_of(self._resolver.sites, source), anchors, position)
+
+    def splices(self, source: SourceText) -> Iterator[Splice]:
+        for link in source.links(self._resolver):
+            found = self._resolver.resolve(source.path, link.target, link.syntax)
+            now, how = found[:2] if found else ("", "")
+            dest = self._dest or self._index.file(now)
+            if not (dest and self._is_meant(link, now, how)):
+                continue
+            if not reaches(found, dest.path) or not (link.target or self._part):
+                target = self._new_target(source.path, link, dest)
+                yield Splice(link.start, link.end, spelled(link, target, source))
+            if self._part or self._anchor:
+                anchor = self._part and self._new_anchor(source.path, link, dest)
+                yield anchor_splice(link, anchor, source)
+
+
+def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) -> Proposal:
+    title = f"link retarget {old} {new}"
+    if finished and finished.title == title:
+        return Proposal(Plan(title), Mended(old, new))
+    retargeting, drafts = Retargeting(finder, old, new), Drafts(finder.vault)
+    for path in retargeting.sources():
+        count = len(drafts[path].document().links)
+        drafts.edit(path, list(retargeting.splices(drafts[path])))
+        if len(drafts[path].document().links) < count:
+            raise WikimapError(f"a link in {path} cannot name {new}; rename that first")
+    if not drafts.rewrites():
+        raise WikimapError(f"no faulty link is spelled {old}; `fix-links` and `lint` list them")
+    return Proposal(Plan(title, drafts.rewrites(), links_only=True), Mended(old, new))
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -15990,13 +16840,6 @@ def _end_of_list(text: str, first: int, last: int) -> tuple[int, bool]:
     return end, bool(pattern(rf"\s*{LIST_MARKER}").match(own.rpartition("\n")[2]))
 
 
-def blank_line_after(text: str) -> str:
-    """What to add to a text so that a new block can follow."""
-    if not text or text.endswith("\n\n"):
-        return ""
-    return "\n" if text.endswith("\n") else "\n\n"
-
-
 def _list_splice(text: str, names: Sequence[str], heading: str) -> Splice:
     """Items for the list of related pages, whose section is made if there is none."""
     document, items = parse_markdown(text), "\n".join(f"- [[{name}]]" for name in names)
@@ -16010,24 +16853,29 @@ def _list_splice(text: str, names: Sequence[str], heading: str) -> Splice:
     return Splice(len(text), len(text), added)
 
 
+def _mention_splices(source: SourceText, mention: Mention, site: Site, name: str) -> list[Splice]:
+    """What to put before and after some words, to make them a wikilink."""
+    is_in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
+    bar = "\\|" if is_in_table else "|"
+    if caseless(source.text[mention.start : mention.end]) == caseless(name):
+        opener, closer = "[[", "]]"
+    elif site.dialect.is_label_first:
+        opener, closer = "[[", f"{bar}{name}]]"
+    elif site.name == "logseq":
+        opener, closer = "[", f"]([[{name}]])"
+    else:
+        opener, closer = f"[[{name}{bar}", "]]"
+    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, closer)]
+
+
 def _inline_splices(index: Index, source: SourceText, target: File, name: str) -> list[Splice]:
-    """What to put before and after the first words that name a document, to make them a link."""
-    names = mention_names(target, index.aliases().get(target.id, ()))
-    mention = find_mention(source.text, names)
+    """For the first words that name a document."""
+    mention = find_mention(source.text, mention_names(target, index.aliases().get(target.id, ())))
     if not mention:
         raise WikimapError(
             f"{source.path} has no prose that names {target.title}; leave out --inline"
         )
-    is_in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
-    is_label_first = site_of(index.sites(), source.path).dialect.is_label_first
-    bar, closer = "\\|" if is_in_table else "|", "]]"
-    if caseless(source.text[mention.start : mention.end]) == caseless(name):
-        opener = "[["
-    elif is_label_first:
-        opener, closer = "[[", f"{bar}{name}]]"
-    else:
-        opener = f"[[{name}{bar}"
-    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, closer)]
+    return _mention_splices(source, mention, site_of(index.sites(), source.path), name)
 
 
 def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
@@ -16078,6 +16926,471 @@ def propose_links(
         rewrites.append(Rewrite(page.path, source.data, edited.data))
     plan = Plan(f"link add {page.path}", rewrites, links_only=True)
     return Proposal(plan, AddedLinks([target.path for target in new]), remarks)
+
+
+def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
+    """Those that may, and that are written by hand: not sources, nor the wiki's index and log."""
+    phrases = filter(None, (name_words(spaced_words(name)) for name in names))
+    ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
+    pages = [file for file in index.files_by_id(ids).values() if file.kind == "md"]
+    pages = [file for file in pages if caseless(file.path) not in (WIKI_INDEX, WIKI_LOG)]
+    return sorted((x for x in pages if not (x.problem or is_raw(x.path))), key=attrgetter("path"))
+
+
+def _first_mention_splices(
+    resolver: Resolver, source: SourceText, mention: Mention, dest: str
+) -> list[Splice]:
+    """None if a link comes before the mention, so that a second run changes nothing."""
+    links, site = source.links(resolver), site_of(resolver.sites, source.path)
+    for link in links:
+        found = resolver.resolve(source.path, link.target, link.syntax)
+        if (
+            found
+            and found.path == dest
+            and frontmatter_end(source.text) <= link.start < mention.start
+        ):
+            return []
+    name = shortest_link(resolver, source.path, dest)
+    if name and (not site.dialect.is_served or any(link.kind == "wiki" for link in links)):
+        return _mention_splices(source, mention, site, name)
+    url = percent_encoded(relative_path(source.path, dest), URL_UNSAFE)
+    return [
+        Splice(mention.start, mention.start, "["),
+        Splice(mention.end, mention.end, f"]({url})"),
+    ]
+
+
+def propose_mentions(index: Index, target: File) -> Proposal:
+    """Link the first mention of a document on every other page."""
+    aliases, resolver, drafts = index.aliases(), index.resolver(), Drafts(index.vault)
+    names, remarks = mention_names(target, aliases.get(target.id, ())), []
+    holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
+    others = (name for x in index.files() for name in mention_names(x, aliases.get(x.id, ())))
+    longer = [name for name in others if holds_name.search(name) and not holds_name.fullmatch(name)]
+    for page in _pages_mentioning(index, names):
+        text = drafts[page.path].text
+        rivals = [name for name in longer if caseless(name.split()[-1]) in caseless(text)]
+        mention = page != target and find_mention(text, names, rivals)
+        try:
+            if mention:
+                splices = _first_mention_splices(resolver, drafts[page.path], mention, target.path)
+                drafts.edit(page.path, splices)
+        except WikimapError as error:
+            remarks.append(f"warning: {error}")
+    plan = Plan(f"link add --mentions {target.path}", drafts.rewrites(), links_only=True)
+    return Proposal(plan, AddedLinks([target.path] if plan.rewrites else []), remarks)
+
+
+# ---- The wiki's index and log --------------------------------------------------------------------
+
+INDEX_START, INDEX_END = "<!-- wikimap:index:start -->", "<!-- wikimap:index:end -->"
+DESCRIPTION_CHARS = 160
+WIKI_LAYOUT = {
+    "purpose.md": """\
+# Purpose
+
+What this wiki is for, the questions that it should answer, and what it leaves out.
+
+Its pages are listed in the [index](wiki/index.md).
+""",
+    "schema.md": """\
+# Schema
+
+Sources go in `raw/`, and are never edited. Pages go in `wiki/`, are named in kebab-case, and are
+listed in the [index](wiki/index.md). Each has the properties `type`, `title`, `description`, `tags`
+and `sources`, and links to the pages that it bears on.
+
+| Type | Folder | Is about |
+| --- | --- | --- |
+| source | `wiki/sources/` | One raw file |
+| entity | `wiki/entities/` | A person, place, organisation or thing |
+| concept | `wiki/concepts/` | An idea or a method |
+| synthesis | `wiki/synthesis/` | What several sources say together |
+| query | `wiki/queries/` | A question, and its answer |
+""",
+    "raw/.gitkeep": "\n",
+    WIKI_INDEX: f"""\
+# Index
+
+See also the [purpose](../purpose.md), the [schema](../schema.md) and the [log](log.md).
+
+{INDEX_START}
+{INDEX_END}
+""",
+    WIKI_LOG: "# Log\n",
+}
+
+
+class LaidOut(Record):
+    kept: list[str]  # the files that were there already
+
+
+def propose_layout(vault: Vault) -> Proposal:
+    drafts, kept = Drafts(vault), []
+    for name, text in WIKI_LAYOUT.items():
+        path = vault.spelling(name)
+        there = posixpath.dirname(path) if name.endswith(".gitkeep") else path
+        if vault.exists(there):
+            kept.append(there)
+        else:
+            drafts.replace(path, text)
+    remarks = [f"{path} is there already, and is kept" for path in kept]
+    return Proposal(Plan("init", drafts.rewrites()), LaidOut(kept), remarks)
+
+
+def _first_value(document: Document, *keys: str) -> str:
+    properties = {key.lower(): values for key, values in document.properties}
+    return next(chain.from_iterable(properties.get(key, ()) for key in keys), "")
+
+
+def description_of(document: Document) -> str:
+    """As a property gives it; else the first sentence."""
+    text = _first_value(document, "description", "summary")
+    if not text:
+        prose = (block.text for block in blocks_of(document) if block.text[0] not in "|`~<%$!")
+        text = pattern(SENTENCE_END).sub(r"\g<0>\0", next(prose, "").lstrip("-* "), 1)
+    return plain_prose(text.partition("\0")[0])
+
+
+class Bookkeeper:
+    """Keeps the wiki's index and log, where it has them, in step with an edit of its pages."""
+
+    def __init__(
+        self, index: Index, drafts: Drafts, written: dict[str, Document], gone: Collection[str] = ()
+    ) -> None:
+        self._index, self._drafts, self._written, self._gone = index, drafts, written, gone
+        self.resolver = index.resolver().changed({*written, *gone}, written, index.sites())
+
+    def _book(self, name: str) -> str:
+        """Its path; empty if it is not there, or is not ours to write."""
+        path = self._index.vault.spelling(name)
+        is_there = path in self._written or self._index.files_at([path])
+        return path if is_there and not _place_fault(self._index, path, ()) else ""
+
+    def _link(self, source: str, dest: str) -> str:
+        name, url = shortest_link(self.resolver, source, dest), relative_path(source, dest)
+        return (
+            f"[[{name}]]"
+            if name
+            else f"[{as_text(stem_of(dest))}]({percent_encoded(url, URL_UNSAFE)})"
+        )
+
+    def _listing(self, source: str) -> str:
+        files = [
+            x for x in self._index.files() if is_wiki_page(x.path) and x.path not in self._gone
+        ]
+        pages = {file.path: self._index.document(file) for file in files}
+        pages.update((path, page) for path, page in self._written.items() if is_wiki_page(path))
+        rows = defaultdict(list)
+        for path in sorted(pages, key=lambda path: (caseless(stem_of(path)), path)):
+            description = as_text(description_of(pages[path]), DESCRIPTION_CHARS)
+            row = " — ".join(filter(None, [f"- {self._link(source, path)}", description]))
+            rows[as_text(_first_value(pages[path], "type").capitalize()) or "Other"].append(row)
+        kinds = sorted(rows, key=lambda kind: (kind == "Other", kind))
+        return "".join(f"\n## {kind}\n\n" + "\n".join(rows[kind]) + "\n" for kind in kinds)
+
+    def keep_index(self) -> None:
+        path = self._book(WIKI_INDEX)
+        if not path:
+            return
+        text = self._drafts[path].text
+        block = f"{INDEX_START}\n{self._listing(path)}\n{INDEX_END}"
+        end = text.rfind(INDEX_END)
+        start = text.rfind(INDEX_START, 0, max(0, end))
+        if start >= 0:
+            self._drafts.edit(path, [Splice(start, end + len(INDEX_END), block)])
+        else:
+            self._drafts.edit(
+                path, [Splice(len(text), len(text), f"{blank_line_after(text)}{block}\n")]
+            )
+
+    def add_entry(self, action: str, pages: Sequence[str], sources: Sequence[str]) -> None:
+        path = self._book(WIKI_LOG)
+        if not (path and pages):
+            return
+        titles = ", ".join(self._written[page].title or stem_of(page) for page in pages)
+        lines = [f"## [{local_time(time.time_ns())[:10]}] {action} | {as_text(titles)}", ""]
+        if sources:
+            lines.append("- Sources: " + ", ".join(map(as_code, sources)))
+        lines.append("- Pages: " + ", ".join(self._link(path, page) for page in pages))
+        text = self._drafts[path].text
+        entry = blank_line_after(text) + "\n".join(lines) + "\n"
+        self._drafts.edit(path, [Splice(len(text), len(text), entry)])
+
+
+def log_additions(old: str, new: str) -> str:
+    """The entries of a new text of the log that the old one lacks. The log only grows."""
+    if new.startswith(old.rstrip("\n") + "\n"):
+        return new[len(old) :] if old.endswith("\n") else new[len(old.rstrip("\n")) :]
+    head, *entries = pattern(r"(?m)^(?=## )").split(new[frontmatter_end(new) :])
+    known = {" ".join(part.split()) for part in [*old.split("\n"), *re.split("(?m)^(?=## )", old)]}
+    lines = [line for line in head.split("\n") if " ".join(line.split()) not in known]
+    parts = [
+        "\n".join(lines),
+        *(entry for entry in entries if " ".join(entry.split()) not in known),
+    ]
+    added = "\n\n".join(part.strip("\n") for part in parts if part.strip())
+    return added and f"{blank_line_after(old)}{added}\n"
+
+
+# ---- merge ---------------------------------------------------------------------------------------
+
+MERGED_KEYS = ("sources", "tags", "aliases", "related")
+
+
+class Block(Record):
+    """A paragraph, table or block of code; or an item of a list, with all that is under it."""
+
+    heading: Section | None
+    line: int
+    text: str
+
+    @property
+    def key(self) -> str:
+        return " ".join(self.text.split())
+
+    @property
+    def is_item(self) -> bool:
+        return bool(pattern(LIST_MARKER).match(self.text))
+
+
+def own_headings(document: Document) -> list[Section]:
+    """Those that stand in no quote or item."""
+    lines, is_held = document.text.split("\n"), pattern(rf"[\s>]|{LIST_MARKER}").match
+    return [x for x in document.sections if x.level and not is_held(lines[x.line - 1])]
+
+
+def blocks_of(document: Document) -> list[Block]:
+    lines, headings = Lines(document, is_typed=True), {x.line: x for x in own_headings(document)}
+    body = frontmatter_end(document.text)
+    fields = leading(PAGE_FIELDS, document.text[body:]).rstrip(" \t")
+    blocks: list[Block] = []
+    heading, last = None, -1  # the last line of the open block
+    for number in range(lines.line_at(body + len(fields)), len(lines) + 1):
+        line, is_code = lines[number], lines.is_code(number)
+        is_underline = number - 1 in headings and pattern(UNDERLINE).fullmatch(line)
+        if number in headings:
+            heading, last = headings[number], -1
+        elif line.strip() and not is_underline:
+            is_inside = is_code and last > 0 and lines.is_code(last) and lines.is_code(number - 1)
+            goes_on = last == number - 1 and not pattern(LIST_MARKER).match(line)
+            if is_inside or goes_on or (last > 0 and line[0] in " \t"):
+                blocks[-1] = blocks[-1]._replace(text=lines.between(blocks[-1].line, number))
+            else:
+                blocks.append(Block(heading, number, line))
+            last = number
+    return [block for block in blocks if any(map(str.isalnum, block.text))]
+
+
+def _section_end(
+    lines: Lines, headings: Sequence[Section], heading: Section | None, nested: bool
+) -> int:
+    """The offset after the last text under a heading, or above the first."""
+    start, level = (heading.line, heading.level) if heading else (0, 0)
+    later = [x.line for x in headings if x.line > start and not (nested and x.level > level)]
+    return len(lines.text[: lines.offsets[later[0] - 1] if later else None].rstrip())
+
+
+def _paragraph_splices(old: Document, into: Document) -> list[Splice]:
+    """What `into` lacks of `old`: under the same heading, or in a new section beside its like."""
+    lines, headings, blocks = Lines(into, is_typed=True), own_headings(into), blocks_of(into)
+    known, old_lines = {block.key for block in blocks}, Lines(old, is_typed=True)
+    by_name = {letters_of(section.heading): section for section in reversed(headings)}
+    old_title, title = (
+        next((x for x in own_headings(d)[:1] if x.level == 1), None) for d in (old, into)
+    )
+    ends_in_list = {block.heading: block.is_item for block in blocks}
+    added: dict[int, list[str]] = defaultdict(list)  # own text before new sections, by offset
+    sections: dict[int, list[str]] = defaultdict(list)
+    lacking = defaultdict(list)
+    for block in blocks_of(old):
+        if block.key not in known:
+            lacking[block.heading].append(block)
+    for heading in [None, *own_headings(old)]:
+        twin = by_name.get(letters_of(heading.heading)) if heading else None
+        if twin or heading in (None, old_title):
+            pieces = added[_section_end(lines, headings, twin or title, nested=False)]
+            is_list = ends_in_list.get(twin or title, False) and not pieces
+        elif heading:
+            above = (
+                by_name.get(letters_of(x.heading)) for x in old.headings_over(heading.line)[::-1]
+            )
+            pieces = sections[_section_end(lines, headings, next(filter(None, above), None), True)]
+            is_marked = old_lines[heading.line].startswith("##")
+            pieces.append(
+                "\n\n" + (old_lines[heading.line] if is_marked else f"## {heading.heading}")
+            )
+            is_list = False
+        for block in lacking[heading]:
+            pieces.append(("\n" if is_list and block.is_item else "\n\n") + block.text)
+            is_list = block.is_item
+    texts = {at: "".join(added[at] + sections[at]) for at in {*added, *sections}}
+    return [Splice(at, at, text if at else text.lstrip("\n")) for at, text in texts.items() if text]
+
+
+def _footnote_splices(old: str, into: str) -> Iterator[Splice]:
+    """Give other labels to those that both pages define, each in its own way."""
+    theirs, ours = (dict(pattern(r"(?m)^\[\^([^\]\s]+)\]:(.*)").findall(x)) for x in (old, into))
+    for mark in pattern(r"\[\^([^\]\s]+)(?=\])").finditer(MarkdownScan(old).prose):
+        label = mark[1]
+        if theirs.get(label) != ours.get(label, theirs.get(label)):
+            while label in ours or label in theirs:
+                label += "b"
+            yield Splice(*mark.span(1), label)
+
+
+def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[str]:
+    def values(document: Document) -> list[str]:
+        properties = dict(document.properties)
+        if key == "aliases":
+            return list(document.aliases)
+        listed = (each for other, each in properties.items() if other.lower() == key)
+        return _listed(properties, "tags", "tag") if key == "tags" else list(chain(*listed))
+
+    wanted = values(old) + ([stem_of(name), old.title] if key == "aliases" else [])
+    known = {caseless(value) for value in ["", *values(into)]}
+    return list({caseless(x): x for x in wanted[::-1] if caseless(x) not in known}.values())[::-1]
+
+
+def _line_finder(old: Document, merged: Document) -> Callable[[int], int]:
+    """For each line of a page, where it stands in the merged one; or the nearest block does."""
+    places = defaultdict(list)
+    for block in blocks_of(merged):
+        places[block.key].append(block)
+    blocks = [block for block in blocks_of(old) if block.key in places]
+    ends = [block.line + block.text.count("\n") for block in blocks]
+    names = [block.heading and letters_of(block.heading.heading) for block in blocks]
+
+    def line_of(line: int) -> int:
+        if not blocks:
+            return 1
+        at = min(bisect_left(ends, line), len(blocks) - 1)
+        if at and line < blocks[at].line and old.section_at(line) < old.section_at(blocks[at].line):
+            at -= old.section_at(line) == old.section_at(ends[at - 1])  # a blank line that ends one
+        twins = places[blocks[at].key]
+        same = [x for x in twins if (x.heading and letters_of(x.heading.heading)) == names[at]]
+        twin = (same or twins)[0]
+        return twin.line + max(0, min(line - blocks[at].line, twin.text.count("\n")))
+
+    return line_of
+
+
+def _trash_path(vault: Vault, path: str) -> str:
+    bare, number = f"{TRASH_FOLDER}/{path[: -len(extension_of(path)) or None]}", 1
+    while True:
+        place = vault.spelling(bare + f" {number}" * (number > 1) + extension_of(path))
+        if not vault.exists(place):
+            return place
+        number += 1
+
+
+class Merged(Record):
+    from_: str
+    into: str
+    trash: str
+    leftovers: list[Leftover]
+
+
+class Merger:
+    """Folds one page into another."""
+
+    def __init__(self, memory: Memory, old: File, into: File) -> None:
+        self._memory, self._index, self._old, self._into = memory, memory.index, old, into
+        self._before = {file.path: self._index.document(file) for file in (old, into)}
+        ids = [x for page in self._before.values() for x in dict(page.properties).get("id", ())]
+        was, page = self._before.values()
+        named = page._replace(
+            aliases=[*page.aliases, *_lacking_values("aliases", was, page, old.path)],
+            properties=[*page.properties, ("id", ids)],
+        )
+        self._relinker = Relinker(self._index, Move(old.path, into.path), {into.path: named})
+        self._drafts = self._relinker.drafts()
+
+    def _fold(self) -> None:
+        drafts, old, into = self._drafts, self._old.path, self._into.path
+        drafts.edit(old, list(_footnote_splices(drafts[old].text, drafts[into].text)))
+        drafts.edit(into, _paragraph_splices(drafts[old].document(), drafts[into].document()))
+        for key in MERGED_KEYS:
+            values = _lacking_values(key, drafts[old].document(), drafts[into].document(), old)
+            own_names = caseless(stem_of(into)), caseless(self._into.title)
+            values = [
+                x for x in values if key == "tags" or caseless(x).strip("[]") not in own_names
+            ]
+            if values:
+                drafts.edit(into, [values_splice(drafts[into], key, values)])
+
+    def _mend_anchors(self) -> None:
+        """Those for a heading that only the old page had lead to where its text has gone."""
+        old, merged = (Anchors(self._drafts[x.path].document()) for x in (self._old, self._into))
+        line_of = _line_finder(old.document, merged.document)
+
+        def aim(anchor: str) -> int | None:
+            was = old.heading(anchor)
+            if was is None or anchor.startswith("^") or merged.heading(anchor) is not None:
+                return None
+            return merged.document.section_at(line_of(old.document.sections[was].line))
+
+        mend_anchors(self._drafts, self._relinker, self._into.path, merged, aim)
+
+    def _entries(
+        self, rewrites: Iterable[Rewrite], finders: dict[str, Callable[[int], int]]
+    ) -> list[Entry]:
+        """Notes and edges follow the text. The page now rests on the sources of both."""
+        memory, into = self._memory, self._into.path
+        settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
+        for path, before, after in rewrites:
+            if path != into and caseless(path) not in (WIKI_INDEX, WIKI_LOG):
+                repins.append(_repin(path, before or b"", after, settings))
+        for path, line_of in finders.items():
+            repin = _repin(into, memory.vault.read(path) or b"", merged, settings)
+            repins.append(repin._replace(before=repin.before._replace(path=path), line=line_of))
+        entries = carry_pins(memory, self._relinker.move.of, repins)
+        pins = [pin for path in finders for pin in memory.pages.get(path, ())]
+        sources = {memory.path_now(pin): pin for pin in pins}
+        if sources:
+            entries.append(PageEntry.new(pin_of(into, merged), list(sources.values())))
+        return entries
+
+    def proposal(self, title: str) -> Proposal:
+        drafts, old, into = self._drafts, self._old.path, self._into.path
+        body = drafts[into].document()
+        self._fold()
+        merged = drafts[into].document()
+        finders = {
+            old: _line_finder(drafts[old].document(), merged),
+            into: _line_finder(body, merged),
+        }
+        self._mend_anchors()
+        keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document()}, gone=[old])
+        keeper.keep_index()
+        keeper.add_entry("merge", [into], [old])
+        rewrites = [rewrite for rewrite in drafts.rewrites() if rewrite.path != old]
+        move = Move(old, _trash_path(self._index.vault, old))
+        plan = Plan(title, rewrites, move, entries=self._entries(rewrites, finders))
+        leftovers = OldSpellings(self._relinker, drafts.rewrites()).found()
+        kept = [x for x in leftovers if caseless(x.path) != WIKI_LOG]
+        remarks = _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(kept)
+        untaken = dict(self._before[old].properties).keys() - dict(merged.properties).keys()
+        untaken -= {"title", "alias", "tag", *MERGED_KEYS}
+        if untaken:
+            remarks.append(f"left in {move.new}: the properties {', '.join(sorted(untaken))}")
+        return Proposal(plan, Merged(old, into, move.new, kept), remarks)
+
+
+def propose_merge(
+    finder: Finder, memory: Memory, old_name: str, into_name: str, finished: Plan | None
+) -> Proposal:
+    title, into = f"merge {old_name} {into_name}", finder.file(into_name)
+    if finished and finished.move and finished.title == title:
+        return Proposal(Plan(title), Merged(finished.move.old, into.path, finished.move.new, []))
+    old = finder.file(old_name)
+    if old == into:
+        raise WikimapError(f"both names mean {into.path}; give two different pages")
+    for page in old, into:
+        fault = page.problem or _place_fault(memory.index, page.path, ())
+        if fault or page.kind != "md":
+            raise WikimapError(f"cannot merge {page.path}: {fault or 'it is not markdown'}")
+    return Merger(memory, old, into).proposal(title)
 
 
 # ---- write ---------------------------------------------------------------------------------------
@@ -16184,32 +17497,25 @@ def _protected_paths(
     return set(map(caseless, paths))
 
 
-def _page_rewrite(vault: Vault, path: str, text: str) -> Rewrite:
-    """A page that is there keeps its encoding and line ends."""
-    before = vault.read(path)
-    old = SourceText(path, before or b"", vault.settings)
-    return Rewrite(path, before, old.spliced([Splice(0, len(old.text), text)]))
-
-
-def _page_path(vault: Vault, name: str, earlier: Iterable[Rewrite]) -> str:
+def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
     """As it is spelled already, on disk or by an earlier page, in any case or Unicode form."""
     names = vault.spelling(name).split("/")
     for page in earlier:
-        others = page.path.split("/")
-        shared = shared_prefix(caseless(page.path).split("/"), caseless(name).split("/"))
+        others = page.split("/")
+        shared = shared_prefix(caseless(page).split("/"), caseless(name).split("/"))
         names[:shared] = others[:shared]
     return "/".join(names)
 
 
-def _page_rewrites(memory: Memory, stream: Stream, sources: Sequence[File]) -> list[Rewrite]:
+def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
     """Those that a model may make. The stream gets a warning for each of the others."""
     index, rules = memory.index, memory.index.ignore_rules()
     protected = _protected_paths(memory, stream.blocks["FILE"], sources)
-    pages: dict[str, Rewrite] = {}
+    pages: dict[str, str] = {}
     for _, name, lines in stream.blocks["FILE"]:
         name, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
         fault = _name_fault(name)
-        path = name if fault else _page_path(memory.vault, name, pages.values())
+        path = name if fault else _page_path(memory.vault, name, pages)
         fault = fault or _place_fault(index, path, protected)
         is_renamed = composed(posixpath.basename(path)) != composed(posixpath.basename(name))
         if is_renamed and memory.vault.exists(path):  # a model may mean a new page by it
@@ -16218,24 +17524,62 @@ def _page_rewrites(memory: Memory, stream: Stream, sources: Sequence[File]) -> l
             fault = fault or "its block is empty"
             stream.warnings.append(f"{name or '(no path)'}: not written: {fault}")
             continue
-        if path in pages:
+        if path in pages and _is_log(path):
+            text = pages[path] + log_additions(pages[path], text)
+        elif path in pages:
             stream.warnings.append(f"{path}: given twice; the last block is used")
         elif rules.why(path):
             stream.warnings.append(f"{path} will be ignored by {rules.why(path)}")
-        pages[path] = _page_rewrite(memory.vault, path, text)
-    return list(pages.values())
+        pages[path] = text
+    return pages
+
+
+def _is_log(path: str) -> bool:
+    return caseless(path) in (WIKI_LOG, posixpath.basename(WIKI_LOG))
+
+
+def _draft_page(drafts: Drafts, resolver: Resolver, path: str, text: str) -> None:
+    """The log keeps its entries, and a page the sources that it named, if those are still there."""
+    old = drafts[path]
+    if _is_log(path) and old.text.strip():
+        drafts.edit(path, [Splice(len(old.text), len(old.text), log_additions(old.text, text))])
+        return
+    drafts.replace(path, text)
+    olds, news = (dict(x.document().properties).get("sources", ()) for x in (old, drafts[path]))
+    named, lost = {source.path for source in cited_by(resolver, path, news)} | {""}, []
+    for value in unique(olds):
+        paths = {source.path for source in cited_by(resolver, path, [value])}
+        if value not in news and (paths - named or not paths):  # a web address names no file
+            lost.append(value)
+    if lost:
+        drafts.edit(path, [values_splice(drafts[path], "sources", lost)])
+
+
+def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
+    for name, path in cited_by(
+        resolver, page.path, dict(page.document().properties).get("sources", ())
+    ):
+        if not path:
+            yield f"{page.path}: its source {name} does not exist"
+    for link in page.links(resolver):
+        found = resolver.resolve(page.path, link.target, link.syntax)
+        is_named = link.syntax == "wiki" and "/" not in link.target
+        if found and is_named and is_raw(found.path) and link.start >= frontmatter_end(page.text):
+            rivals = [path for path in resolver.candidates(link.target) if not is_raw(path)]
+            if rivals:
+                better = shortest_link(resolver, page.path, rivals[0])
+                yield f"{page.path}: [[{link.target}]] reaches {found.path}; write [[{better}]]"
 
 
 def _page_entries(
-    memory: Memory, pages: Iterable[Rewrite], sources: Sequence[File]
+    memory: Memory, pages: Iterable[SourceText], sources: Sequence[File]
 ) -> Iterator[PageEntry]:
     """A page keeps the sources that it had, each as it was when it was read."""
-    pinned = memory.pages
-    for path, _, after in pages:
-        pins = {memory.path_now(pin): pin for pin in pinned.get(path, ())}
+    for page in pages:
+        pins = {memory.path_now(pin): pin for pin in memory.pages.get(page.path, ())}
         pins.update((file.path, file.pin()) for file in sources)
         if pins:
-            yield PageEntry.new(pin_of(path, after), list(pins.values()))
+            yield PageEntry.new(pin_of(page.path, page.data), list(pins.values()))
 
 
 def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator[QuestionEntry]:
@@ -16251,16 +17595,29 @@ def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator
 
 def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposal:
     """Save the FILE blocks of a stream as pages, and its REVIEW blocks as open questions."""
-    stream = Stream(text)
-    pages = _page_rewrites(memory, stream, sources)
-    if not pages and not stream.blocks["REVIEW"]:
+    stream, drafts, resolver = Stream(text), Drafts(memory.vault), memory.index.resolver()
+    texts = _page_texts(memory, stream, sources)
+    if not texts and not stream.blocks["REVIEW"]:
         usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
         raise WikimapError("; ".join([usage, *stream.warnings]))
+    for path, page in texts.items():
+        _draft_page(drafts, resolver, path, page)
+    pages = [path for path in texts if caseless(path) != WIKI_INDEX and not _is_log(path)]
+    changed = [rewrite.path for rewrite in drafts.rewrites() if rewrite.path in pages]
+    keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document() for path in texts})
+    cited = [file.path for file in sources]
+    for path in pages:
+        stream.warnings += unique(_page_warnings(keeper.resolver, drafts[path]))
+        named = dict(drafts[path].document().properties).get("sources", ())
+        cited += [] if sources else [source.path for source in cited_by(resolver, path, named)]
+    if texts:
+        keeper.keep_index()
+        keeper.add_entry("ingest" if any(cited) else "write", changed, unique(filter(None, cited)))
     reviews = list(_review_questions(memory, stream.blocks["REVIEW"]))
     plan = Plan(
-        title="write " + one_line(", ".join(page.path for page in pages)),
-        rewrites=[page for page in pages if page.before != page.after],
-        entries=[*reviews, *_page_entries(memory, pages, sources)],
+        title="write " + one_line(", ".join(texts)),
+        rewrites=drafts.rewrites(),
+        entries=[*reviews, *_page_entries(memory, map(drafts.__getitem__, pages), sources)],
     )
     questions = [review.question for review in reviews]
     remarks = [f"warning: {warning}" for warning in stream.warnings]
@@ -16505,6 +17862,15 @@ def save_map(memory: Memory, force: bool = False) -> str:
     return f"{path} {outcome}"
 
 
+def save_baseline(location: str, findings: Iterable[Finding]) -> None:
+    """As `lint --json` has them, without what changes as lines shift."""
+    rows = [
+        compact_json(dict(zip(FINDING_IDENTITY, x))) for x in sorted(map(identity_of, findings))
+    ]
+    text = '{"findings": [\n' + ",\n".join(rows) + "\n]}\n"
+    replace_file(os.path.realpath(location), text.encode())
+
+
 def save_graph_page(location: str, page: str) -> None:
     """It may replace an earlier one, or an empty file."""
     refuse_symlink(location)
@@ -16600,29 +17966,34 @@ wikimap mv runbooks/storm-day.md runbooks/storms.md
 
 ## Keep a wiki healthy
 
-`sources` lists raw files to compile and pages to revisit, `write` saves pages, `lint` finds broken
-links and duplicates, and `clusters` and `insights` show topics and gaps. Before you compile
-sources into pages, read [references/llm-wiki.md](references/llm-wiki.md).
+`init` lays one out, `sources` lists what to compile, `write` saves pages, `lint` finds faults, and
+`merge` and `link retarget` mend them. `purposes` lists the user's topics, for `--purpose`. Before
+you compile sources into pages, read [references/llm-wiki.md](references/llm-wiki.md).
 """
 
 WIKI_REFERENCE = """\
 # Compiling sources into a wiki
 
-You do the thinking; wikimap does the bookkeeping.
+You do the thinking; wikimap does the bookkeeping. Every edit shows a diff until you add `--apply`.
+Edit no file by hand.
 
-## Layout
+## Start
+
+```sh
+wikimap init --apply
+```
 
 | Path | Holds |
 | --- | --- |
 | `purpose.md`, `schema.md` | What the wiki is for, and its page types and rules. Read them first. |
-| `raw/` | Sources. Never edit them. |
-| `wiki/index.md` | A line for each page, grouped by type: `- [[slug]] — description` |
-| `wiki/log.md` | An entry for each change: `## [YYYY-MM-DD] ingest`, a bar, then the title |
-| `wiki/overview.md` | The whole subject on one page |
+| `raw/` | Sources. Put them there, and never edit them. |
+| `wiki/index.md` | A line for each page, by type. `write` keeps the marked block. |
+| `wiki/log.md` | An entry for each change. `write` appends it. |
 | `wiki/entities/`, `concepts/`, `sources/`, `synthesis/`, `queries/` | Pages, in kebab-case |
 
-A page's frontmatter has `type` (entity, concept, source, synthesis or query), `title`, `tags`,
-`sources` (the raw files that it rests on), `created` and `updated`.
+A page's frontmatter has `type` (entity, concept, source, synthesis or query), `title`,
+`description` (its line in the index), `tags` and `sources` (the raw files that it rests on). Give
+no page the name of a raw file, since `[[name]]` could then mean either.
 
 ## Ingest
 
@@ -16630,14 +18001,15 @@ A page's frontmatter has `type` (entity, concept, source, synthesis or query), `
    ```sh
    wikimap sources
    ```
-2. `read` a source, and `search` for the pages that it bears on.
-3. Pipe whole pages to `wikimap write --sources raw/FILE`. Check the diff and its warnings, then
-   repeat with `--apply`. Each page is pinned to those sources. A REVIEW block becomes an open
-   question.
+2. `read` a source, and `search` for the pages that it bears on. Extend those before you add one.
+3. Pipe whole pages to `wikimap write --sources raw/FILE`, which pins them to that source. Link each
+   to another. Check the diff and its warnings, then repeat with `--apply`. A page that you send
+   again keeps its earlier sources. A REVIEW block becomes an open question.
    ```text
    ---FILE: wiki/concepts/slack-water.md---
    ---
    type: concept
+   description: The still time between two tides.
    sources: [raw/tides.pdf]
    ---
    # Slack water
@@ -16648,20 +18020,39 @@ A page's frontmatter has `type` (entity, concept, source, synthesis or query), `
    The pilot's guide says ten minutes; the new source says thirty.
    ---END REVIEW---
    ```
-4. Update the index and the log. Pin a page that you wrote another way with `sources --pin PAGE`.
 
-## Review
+## Review and repair
 
 ```sh
 wikimap lint
 wikimap insights
-wikimap clusters
 wikimap questions --by-topic
-wikimap graph --html graph.html
 ```
 
-When two pages disagree, save it with `edge add --relation contradicts`. `search` and `lint` then
-report it. Once one of the pages changes, `lint` lists it for review: `edge repin` or `edge rm`.
+| `lint` finds | Run |
+| --- | --- |
+| `duplicate-name`, `duplicate-page` | `merge FROM INTO`; `write` it again if it repeats itself |
+| A faulty link or anchor | `link retarget OLD NEW`, or `write` the missing page |
+| `orphan`, `no-outlinks` | `link add --mentions DOC`, or `link add DOC TARGET` |
+| `contradiction` | Settle it, as below |
+
+Rename with `mv OLD NEW`, and a heading with `mv "DOC#Old" "DOC#New"`: every link follows.
+
+When two pages disagree, save it: `edge add --src A --dst B --relation contradicts --rationale WHY`.
+`search` and `lint` then report it. To settle it, `write` the page that is wrong, or have both say
+that the sources differ. Then `edge rm --src A --dst B`, and close its question with `note add
+--answers KEY --insight TEXT --sources PAGE`.
+
+## Purposes
+
+These are the user's own topics. Each page, note and question falls under the one that it is most
+like, or `general`; a `purpose` property, or `--purpose` on saving, decides outright.
+
+```sh
+wikimap purpose add fares --description "Ticket prices, refunds and vouchers."
+wikimap purposes fares
+wikimap search "storm" --purpose fares
+```
 """
 
 MIGRATION_SKILL = """\
@@ -17044,6 +18435,12 @@ class Update(Record):
     extensions: dict[str, int]  # the commonest of the other formats
 
 
+def shown_edit(proposal: Proposal, is_applied: bool, saved_codec: str) -> Edit:
+    plan = proposal.plan
+    changed, diff = [plan.moved(x.path) for x in plan.rewrites], plan_diff(plan, saved_codec)
+    return Edit(is_applied, plan.is_empty(), changed, proposal.details, proposal.remarks, diff)
+
+
 class View:
     """The vault as one request sees it, and the ways in which that may change it."""
 
@@ -17071,9 +18468,7 @@ class View:
         if apply and not plan.is_empty():
             self.has_changed = True
             apply_plan(self.memory, plan)
-        changed = [plan.moved(rewrite.path) for rewrite in plan.rewrites]
-        diff = plan_diff(plan, self.vault.settings.encoding)
-        return Edit(apply, plan.is_empty(), changed, proposal.details, proposal.remarks, diff)
+        return shown_edit(proposal, apply, self.vault.settings.encoding)
 
 
 class Workspace:
@@ -17251,8 +18646,17 @@ class Workspace:
 
             return self.write(afterwards, cwd)
 
+    def lay_out(self, apply: bool) -> Edit:
+        """A wiki. Showing the plan does not make the folder a vault, but applying it does."""
+        if not apply:
+            return shown_edit(propose_layout(self.vault), False, "")
+        self.root = self.root._replace(is_vault=True)
+        return self.edit(
+            lambda view: view.edit(propose_layout(self.vault), True), self.root.folder, True
+        )
+
     def update(self, changes: Json, patterns: Sequence[str]) -> Update:
-        """Change some settings, and bring all up to date. Only this makes a folder a vault."""
+        """Change some settings, and bring all up to date. This makes a folder a vault."""
         if "follow_symlinks" in changes:
             self.vault.consent.grant(changes["follow_symlinks"])
             with self.vault.lock():
@@ -17397,6 +18801,7 @@ KEY = needed("key", "as `notes` or `questions` shows it").obvious()
 ROWS = count_option(None)
 FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
 WHERE = Option("--where", "texts", "a filter, as for query", OFFERED).obvious()
+PURPOSE = Option("--purpose", "text", "only what falls under this purpose", OFFERED).obvious()
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
     flag("--json", "reply in JSON"),
@@ -17724,7 +19129,7 @@ def _prints_map(args: Arguments) -> bool:
 
 @command(
     "map",
-    "An overview of the vault or a folder.",
+    "An overview, or a folder's.",
     group=INDEXING,
     example="--print --folder specs",
     options=(
@@ -17744,7 +19149,7 @@ def run_map(view: View, request: Request) -> Overview | Done:
     if not _prints_map(request.args):
         return Done(inline(save_map(view.memory, force=True)))
     folder = view.finder.folder(request.args.folder)
-    return FolderMap(view.index, folder).fullest(request.budget(DEFAULT_BUDGET))
+    return FolderMap(view.memory, folder).fullest(request.budget(DEFAULT_BUDGET))
 
 
 def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
@@ -17892,6 +19297,11 @@ def _keyword_lines(found: Found) -> Iterator[str]:
         yield f"in no document: {one_line(', '.join(absent))}"
 
 
+def _scope(view: View, args: Arguments) -> Scope:
+    where = files_where(view.index, args.where)
+    return Purposes(view.memory).scope(args.purpose, where) if args.purpose else Scope(where)
+
+
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
     yield from _found_notes(found.details)
     if found.answered and found.results:
@@ -17919,6 +19329,7 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
         )._replace(takes_dashes=True),
         count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
         WHERE._replace(is_obvious=False),
+        PURPOSE,
         Option("-C --context", "number", "each result's best line, with lines around it"),
         obvious_flag("--full", "each result's whole section"),
         obvious_flag("--compact", "each result's best sentence"),
@@ -17930,13 +19341,13 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
     reads_stdin=lambda args: args.hybrid == "-",
     show=show_search,
     is_tool=True,
-    advice="Use a NOTE only if its question is yours. Add rewrites only on a weak match.",
+    advice="Use a NOTE only if its question is yours. Rewrite only if weak.",
 )
 def run_search(view: View, request: Request) -> Found:
     args = request.args
     vector = given_vector(request, args.hybrid) if args.hybrid else None
     display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
-    return search(view.memory, args.query, args.where, vector, display, request.budget())
+    return search(view.memory, args.query, _scope(view, args), vector, display, request.budget())
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
@@ -17956,19 +19367,21 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
 
 @command(
     "context",
-    "Saved notes and the best sections for a question, cited.",
+    "Notes and whole sections for a question.",
     group=FINDING,
     example='"refund after a storm" --budget 4000',
     options=(
         needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True).obvious(),
         WHERE,
+        PURPOSE,
         budget_option(DEFAULT_BUDGET),
     ),
     show=show_context,
     is_tool=True,
 )
 def run_context(view: View, request: Request) -> Context:
-    return build_context(view.memory, request.args.question, request.args.where, request.budget())
+    args = request.args
+    return build_context(view.memory, args.question, _scope(view, args), request.budget())
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -17982,7 +19395,7 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
 
 @command(
     "outline",
-    "A document's headings, with line ranges and sizes.",
+    "A document's headings, with lines and sizes.",
     group=FINDING,
     example="refund-policy",
     options=(DOC, count_option(80, "headings")),
@@ -18012,7 +19425,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
 
 @command(
     "read",
-    "The text of a section, block, page or line range, in any format.",
+    "The text of part of a document, in any format.",
     group=FINDING,
     example='"refund-policy#Weather cancellations"',
     options=(
@@ -18040,14 +19453,14 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
 
 @command(
     "query",
-    "List notes by their properties, or count a property's values.",
+    "List or count documents by their properties.",
     group=FINDING,
     example='"status:approved" --fields tags',
     options=(
         Option(
             "filter",
             "texts",
-            "such as: status:draft, owner!=kim, modified>-7d, tag:ops, title:x, path:y",
+            "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x",
             OFFERED,
         ),
         Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
@@ -18087,7 +19500,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
 
 @command(
     "grep",
-    "Match a Python regex against each line, in PDF and Office too.",
+    "Match a Python regex, in PDF and Office too.",
     group=FINDING,
     example='-i "req-[0-9]+"',
     options=(
@@ -18123,8 +19536,9 @@ def run_grep(view: View, request: Request) -> GrepHits:
 BATCH = flag("--stdin --batch", "read many as JSON lines from stdin; all are saved or none")
 SOURCES = Option("--sources", "texts", "DOC:10-14, DOC#Heading, or all of a DOC", OFFERED)
 BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
+GIVEN_PURPOSE = PURPOSE._replace(help="file it under this purpose")
 STALE = (
-    flag("--all", "stale ones too", OFFERED),
+    obvious_flag("--all", "stale ones too"),
     flag("--prune", "delete the stale ones from the log"),
 )
 
@@ -18141,6 +19555,10 @@ def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str) -> Saved:
     return Saved(entry.key, f"{entry.key} {outcome}")
 
 
+def _purpose_named(view: View, name: str | None) -> str:
+    return Purposes(view.memory).named(name) if name else ""
+
+
 def _note_draft(view: View, fields: Json) -> NoteDraft:
     return NoteDraft(
         question=text_of(fields, "question"),
@@ -18149,6 +19567,7 @@ def _note_draft(view: View, fields: Json) -> NoteDraft:
         kind=fields.get("kind") or NOTE_KINDS[0],
         tags=texts_of(fields, "tag") + texts_of(fields, "tags"),
         ties={tie: texts_of(fields, tie) for tie in TIES},
+        purpose=_purpose_named(view, text_of(fields, "purpose")),
     )
 
 
@@ -18173,7 +19592,7 @@ def _pinned_to(note: NoteEntry) -> str:
     example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
     options=(
         Option("--question", "text", "what was asked", REQUIRED).obvious(),
-        Option("--insight", "text", "the answer", REQUIRED),
+        Option("--insight", "text", "the answer", REQUIRED).obvious(),
         SOURCES._replace(remote=REQUIRED),
         Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
         Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
@@ -18181,13 +19600,14 @@ def _pinned_to(note: NoteEntry) -> str:
         Option("--supports", "texts", "the key of what it supports"),
         Option("--contradicts", "texts", "the key of what it contradicts"),
         Option("--answers", "texts", "a question's key", OFFERED),
+        GIVEN_PURPOSE,
         BATCH,
     ),
     writes=always,
     reads_stdin=attrgetter("batch"),
     show=show_text,
     is_tool=True,
-    advice="Search serves it until a section that it cites changes.",
+    advice="It is served until a cited section changes.",
 )
 def run_note_add(view: View, request: Request) -> Saved:
     def build(fields: Json) -> list[Entry]:
@@ -18256,6 +19676,7 @@ def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
         Option("--kind", "text", "only this kind", choices=NOTE_KINDS),
         Option("--tag", "texts", "only with this tag"),
         Option("--source", "text", "only those that cite this document"),
+        PURPOSE,
         BY_TOPIC,
         ROWS,
     ),
@@ -18271,6 +19692,8 @@ def run_notes(view: View, request: Request) -> NoteList:
     notes = view.memory.notes()
     if args.source:
         notes = notes_citing(notes, view.finder, args.source)
+    if args.purpose:
+        notes = Purposes(view.memory).filed(notes, NoteEntry, args.purpose)
     if args.by_topic:
         notes = WikiGraph(view.memory).by_topic(notes)
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
@@ -18300,7 +19723,7 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
 
 @command(
     "note show",
-    "A note, its ties, and what changed in its sources.",
+    "A note, and what changed in its sources.",
     group=REMEMBERING,
     example="KEY",
     options=(KEY,),
@@ -18339,7 +19762,7 @@ def run_note_tag(view: View, request: Request) -> Saved:
 
 @command(
     "note repin",
-    "Confirm notes after review, or narrow their sources.",
+    "Confirm or narrow notes after review.",
     group=REMEMBERING,
     example="KEY --sources refund-policy#Weather",
     options=(KEY._replace(form="texts"), SOURCES.obvious()),
@@ -18382,13 +19805,14 @@ def run_note_rm(view: View, request: Request) -> Saved:
 
 @command(
     "question add",
-    "Record a question that the vault could not answer.",
+    "Record what the vault could not answer.",
     group=REMEMBERING,
     example='"Are hotel costs covered?"',
     options=(
         Option("text", "texts", "the question"),
         Option("--question", "text", "the question", REQUIRED).obvious(),
         Option("--sources", "texts", "the documents that it is about", OFFERED).obvious(),
+        GIVEN_PURPOSE,
     ),
     writes=always,
     show=show_text,
@@ -18401,7 +19825,10 @@ def run_question_add(view: View, request: Request) -> Saved:
     if known:
         return Saved(known.key, f"{known.key} is already open")
     sources = unique(file.path for file in cited_files(view.finder, args.sources))
-    return _saved(view, view.memory.with_free_key(QuestionEntry.new(text, sources)), "saved")
+    entry = view.memory.with_free_key(QuestionEntry.new(text, sources))
+    if args.purpose:
+        entry = entry.changed(purpose=_purpose_named(view, args.purpose))
+    return _saved(view, entry, "saved")
 
 
 def _question_lines(question: Question) -> Iterator[str]:
@@ -18423,13 +19850,16 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     "List the open questions.",
     group=REMEMBERING,
     example="--by-topic",
-    options=(flag("--all", "answered and buried ones too"), BY_TOPIC, ROWS),
+    options=(flag("--all", "answered and buried ones too"), PURPOSE, BY_TOPIC, ROWS),
     rows=TEXT_ROWS,
     show=show_questions,
     is_tool=True,
 )
 def run_questions(view: View, request: Request) -> QuestionList:
-    listing = question_list(view.memory, closed=request.args.all)
+    questions = view.memory.questions()
+    if request.args.purpose:
+        questions = Purposes(view.memory).filed(questions, QuestionEntry, request.args.purpose)
+    listing = question_list(questions, closed=request.args.all)
     if request.args.by_topic:
         return listing._replace(questions=WikiGraph(view.memory).by_topic(listing.questions))
     return listing
@@ -18462,6 +19892,73 @@ def run_question_bury(view: View, request: Request) -> Saved:
 def run_question_rm(view: View, request: Request) -> Saved:
     question = view.memory.keyed(request.args.key, QuestionEntry)
     return _saved(view, Amendment.new(question.key, removed=True), "removed")
+
+
+# ---- Purposes ------------------------------------------------------------------------------------
+
+PURPOSE_NAME = needed("name", "what you call it")
+
+
+@command(
+    "purpose add",
+    "Name a topic of your own, under which pages, notes and questions are filed.",
+    group=REMEMBERING,
+    example='fares --description "Ticket prices, refunds and vouchers."',
+    options=(PURPOSE_NAME, needed("--description", "a sentence, in the documents' likely words")),
+    writes=always,
+    show=show_text,
+)
+def run_purpose_add(view: View, request: Request) -> Done:
+    entry = new_purpose(request.args.name, request.args.description)
+    view.save([entry])
+    return Done(f"purpose {entry.name} saved; `purposes` shows what falls under it")
+
+
+def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
+    for name, description, pages, notes, questions in listing.purposes:
+        counts = plural(len(pages), "page"), plural(notes, "note"), plural(questions, "question")
+        yield f"{name}: {', '.join(counts)}"
+        yield from quoted_lines(description) if description else ()
+        if args.name:
+            shown = pages[: (TEXT_ROWS if args.n is None else args.n) or None]
+            yield from ("  " + path for path in shown)
+            yield from more(len(pages) - len(shown))
+    if len(listing.purposes) == 1 and not args.name:
+        yield "no purposes; `purpose add NAME --description TEXT` makes one"
+
+
+@command(
+    "purposes",
+    "The user's topics, or the pages of one.",
+    group=REMEMBERING,
+    example="fares",
+    options=(
+        Option("name", "text", "list this one's pages", OFFERED).obvious(),
+        ROWS._replace(remote=LOCAL),
+    ),
+    show=show_purposes,
+    is_tool=True,
+)
+def run_purposes(view: View, request: Request) -> PurposeList:
+    return Purposes(view.memory).report(request.args.name)
+
+
+@command(
+    "purpose rm",
+    "Retract a purpose. What fell under it is filed anew.",
+    group=REMEMBERING,
+    example="fares",
+    options=(PURPOSE_NAME,),
+    writes=always,
+    show=show_text,
+)
+def run_purpose_rm(view: View, request: Request) -> Done:
+    purposes = Purposes(view.memory)
+    entry = purposes.entries.get(caseless(purposes.named(request.args.name)))
+    if not entry:
+        raise WikimapError(f"{NO_TOPIC} is for what has no purpose, and cannot be removed")
+    view.save([entry.retracted()])
+    return Done(f"purpose {entry.name} removed")
 
 
 # ---- Edges and vectors ---------------------------------------------------------------------------
@@ -18499,7 +19996,7 @@ def _save_edges(
 
 @command(
     "edge add",
-    "Save a connection between two documents that no link states.",
+    "Save a connection that no link states.",
     group=REMEMBERING,
     example='--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
     options=EDGE,
@@ -18646,6 +20143,7 @@ def run_semsearch(view: View, request: Request) -> Neighbours:
 # ---- Links and topics ----------------------------------------------------------------------------
 
 LINT_CHARS = 7600  # of text, unless -n says otherwise
+PLACES = 3  # that are named for one target, unless -n says otherwise
 
 
 def _outlink_line(link: Outlink) -> str:
@@ -18668,10 +20166,10 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
 
 @command(
     "links",
-    "A document's links, backlinks and saved edges, or the documents that mention an ID.",
+    "Links, backlinks and edges, or mentions of an ID.",
     group=LINKING,
     example="refund-policy",
-    options=(needed("target", "a document, or an ID such as REQ-12"), ROWS),
+    options=(needed("target", "a document, or an ID such as REQ-12").obvious(), ROWS),
     rows=TEXT_ROWS,
     show=show_links,
     is_tool=True,
@@ -18715,7 +20213,7 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
 
 @command(
     "related",
-    "The pages closest to one, by links, shared sources, neighbours and type.",
+    "The pages closest to one, by links and sources.",
     group=LINKING,
     example="refund-policy",
     options=(DOC, count_option(10, "pages")),
@@ -18746,7 +20244,7 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
 
 @command(
     "suggest",
-    "Pairs of documents that probably should be linked, with reasons.",
+    "Documents that should probably be linked.",
     group=LINKING,
     example="--doc storm-day",
     options=(
@@ -18771,14 +20269,31 @@ def run_suggest(view: View, request: Request) -> Suggestions | Rejected:
     return with_wikilinks(view.index, suggestions) if args.wikilink else suggestions
 
 
-def _fault_line(fault: LinkFault) -> str:
-    hint = f" → {' or '.join(fault.candidates)}?" if fault.candidates else ""
-    return f"{fault.in_}:{fault.line}: {fault.link}{other_lines(fault.lines)}{hint}"
+def _places(places: Sequence[str], most: int | None) -> str:
+    rest = f" and {len(places) - most:,} more" if most and places[most:] else ""
+    return ", ".join(places[:most]) + rest
+
+
+def _fault_lines(title: str, faults: Sequence[LinkFault], args: Arguments) -> Iterator[str]:
+    """By their targets, commonest first."""
+    groups = [list(group) for _, group in groupby(faults, lambda fault: caseless(fault.link))]
+    shown = groups[: TEXT_ROWS if args.n is None else None]
+    rows: list[str] = []
+    for group in shown:
+        places = [f"{fault.in_}:{line}" for fault in group for line in fault.lines]
+        hint = f" → {' or '.join(group[0].candidates)}?" if group[0].candidates else ""
+        rows += (
+            f"{group[0].link} ({len(places):,}){hint}",
+            "  in " + _places(places, PLACES if args.n is None else None),
+        )
+    yield from titled(title, rows)
+    yield from more(len(groups) - len(shown))
 
 
 def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
-    yield from titled("broken links", map(_fault_line, faults.broken)) or ["no broken links"]
-    yield from titled("on disk, but not indexed", map(_fault_line, faults.unindexed))
+    yield from _fault_lines("broken links", faults.broken, args)
+    yield "`link retarget OLD NEW` mends all of one target" if faults.broken else "no broken links"
+    yield from _fault_lines("on disk, but not indexed", faults.unindexed, args)
     yield from more(faults.omitted)
 
 
@@ -18787,40 +20302,54 @@ def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
     "List broken links, with likely targets. Never edits.",
     group=LINKING,
     options=(ROWS,),
-    rows=TEXT_ROWS,
+    rows=0,
     show=show_fix_links,
 )
 def run_fix_links(view: View, request: Request) -> LinkFaults:
     return link_faults(view.index)
 
 
+def _finding_line(group: Sequence[Finding], most: int | None) -> str:
+    first, others = group[0], [f"{finding.path}:{finding.line}" for finding in group[1:]]
+    also = f"; also in {_places(others, most)}" if others else ""
+    return f"{first.path}:{first.line}: {first.rule}: {first.message}{also}"
+
+
 def show_lint(report: LintReport, args: Arguments) -> list[str]:
-    shown, counts = report.findings, report.counts
+    """A line for each rule and target, the commonest first."""
     summary = plural(report.warnings, "warning")
-    if counts:
-        summary += f" (all findings: {', '.join(f'{rule} {n:,}' for rule, n in counts.items())})"
+    if report.counts:
+        summary += f" (all findings: {', '.join(f'{x} {n:,}' for x, n in report.counts.items())})"
+    if report.known:
+        summary += f"; {report.known:,} known from the baseline"
+    is_whole, asked = args.n is not None, split_commas(args.rule + args.rules)
+    by_rule: dict[str, dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
+    for finding in report.findings:
+        if is_whole or finding.rule in asked or CHECKS[finding.rule].is_listed:
+            by_rule[finding.rule][caseless(finding.target) or finding.path].append(finding)
+    each = None if is_whole else TEXT_ROWS // max(2, len(by_rule))  # so that none hides another
+    ranked = (sorted(targets.values(), key=len, reverse=True) for targets in by_rule.values())
+    groups = [group for targets in ranked for group in targets[:each]]
 
     def lines_with(count: int) -> list[str]:
-        lines = [f"{x.path}:{x.line}: {x.rule}: {x.message}" for x in shown[:count]]
-        omitted = sum(counts.values()) - len(lines)
+        lines = [_finding_line(group, None if is_whole else PLACES - 1) for group in groups[:count]]
+        omitted = sum(report.counts.values()) - sum(map(len, groups[:count]))
         return [*lines, *more(omitted, "-n 0 shows all, and --rule picks a rule"), summary]
 
-    if args.n is not None:
-        return lines_with(len(shown))
-    each = TEXT_ROWS // max(2, len(counts))  # a few of each rule, so that no rule hides another
-    shown = [x for _, group in groupby(shown, attrgetter("rule")) for x in islice(group, each)]
-    return Budget(LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(shown))
+    return Budget(0 if is_whole else LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(groups))
 
 
 @command(
     "lint",
-    "Find broken links, dead anchors, orphans, contradictions and duplicates.",
+    "Find broken links, contradictions and duplicates.",
     group=LINKING,
-    example="--skip orphan",
+    example="specs --skip orphan",
     options=(
+        Option("path", "texts", "only findings in these files or folders", OFFERED).obvious(),
         Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED).obvious(),
         Option("--rules", "texts", "the same"),
         Option("--skip", "texts", "all rules but these"),
+        Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
         WHERE,
         ROWS,
     ),
@@ -18831,9 +20360,16 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
 )
 def run_lint(view: View, request: Request) -> LintReport:
     args = request.args
-    return lint(
-        view.memory, split_commas(args.rule + args.rules), split_commas(args.skip), args.where
-    )
+    rules = chosen_rules(split_commas(args.rule + args.rules), split_commas(args.skip))
+    findings = findings_in(view.finder, lint(view.memory, rules), args.path, args.where)
+    if not args.baseline:
+        return lint_report(findings)
+    location = view.finder.on_disk(args.baseline)
+    if os.path.lexists(location):
+        return lint_report(findings, known_findings(location))
+    save_baseline(location, findings)
+    view.vault.notify(f"{args.baseline} is new, and holds these findings; the next run passes")
+    return lint_report(findings)
 
 
 def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
@@ -18881,7 +20417,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
 
 @command(
     "insights",
-    "Surprising links, bridge pages, isolated pages and sparse clusters.",
+    "Surprising links, bridges and gaps.",
     group=LINKING,
     options=(count_option(5, "of each"),),
     rows=0,
@@ -18912,7 +20448,7 @@ def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
 
 @command(
     "sources",
-    "Raw files that no page cites, and pages whose sources changed or are gone.",
+    "Uncited raw files, and pages whose sources changed.",
     group=LINKING,
     example="specs",
     options=(
@@ -18990,10 +20526,14 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
 
 @command(
     "mv",
-    "Move a note, attachment or folder, and keep every link.",
+    "Move a note, attachment or folder, or rename a heading, and keep every link.",
     group=EDITING,
     example="runbooks/storm-day.md runbooks/storms.md",
-    options=(needed("old", "what to move"), needed("new", "its new path"), *APPLY),
+    options=(
+        needed("old", "what to move, or DOC#Heading"),
+        needed("new", "its new path, or DOC#New"),
+        *APPLY,
+    ),
     reads=PLANS,
     writes=attrgetter("apply"),
     show=show_edit,
@@ -19010,7 +20550,8 @@ def run_mv(view: View, request: Request) -> Edit:
     example="storm-day refund-policy --inline",
     options=(
         DOC,
-        needed("targets", "what to link to", "texts"),
+        Option("targets", "texts", "what to link to"),
+        flag("--mentions", "instead, link the first mention of DOC on every other page"),
         Option("--section", "text", "under this heading (default: Related)"),
         flag("--inline", "turn the first mention into the link"),
         *APPLY,
@@ -19021,9 +20562,66 @@ def run_mv(view: View, request: Request) -> Edit:
 )
 def run_link_add(view: View, request: Request) -> Edit:
     args, page = request.args, view.finder.file(request.args.doc)
+    if bool(args.targets) == args.mentions:
+        raise WikimapError("link add needs either TARGETS or --mentions", USAGE)
+    if args.mentions:
+        return view.edit(propose_mentions(view.index, page), args.apply)
     targets = [view.finder.file(name, unindexed=True) for name in args.targets]
     proposal = propose_links(view.index, page, targets, args.section or "", args.inline)
     return view.edit(proposal, args.apply)
+
+
+@command(
+    "link retarget",
+    "Point every broken link or dead anchor of one spelling at a document.",
+    group=EDITING,
+    example='"Storm Days" storm-day',
+    options=(
+        needed("old", "as `fix-links` or `lint` shows it: a name, a path or DOC#Heading"),
+        needed("new", "DOC, DOC#Heading, or #Heading in the same document"),
+        *APPLY,
+    ),
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    show=show_edit,
+)
+def run_link_retarget(view: View, request: Request) -> Edit:
+    args = request.args
+    return view.edit(propose_retarget(view.finder, args.old, args.new, view.finished), args.apply)
+
+
+@command(
+    "merge",
+    "Fold a duplicate page into another, with its links, notes and edges.",
+    group=EDITING,
+    example="2023-cancellation-rules refund-policy",
+    options=(
+        needed("from", "the page that goes to .trash/"),
+        needed("into", "the page that stays"),
+        *APPLY,
+    ),
+    reads=PLANS,
+    writes=attrgetter("apply"),
+    show=show_edit,
+)
+def run_merge(view: View, request: Request) -> Edit:
+    args = request.args
+    proposal = propose_merge(view.finder, view.memory, vars(args)["from"], args.into, view.finished)
+    return view.edit(proposal, args.apply)
+
+
+@command(
+    "init",
+    "Lay out a wiki: purpose, schema, raw/, index and log. Overwrites nothing.",
+    group=EDITING,
+    example="--apply",
+    options=APPLY,
+    reads=NOTHING,
+    writes=attrgetter("apply"),
+    show=show_edit,
+)
+def run_init(workspace: Workspace, request: Request) -> Edit:
+    return workspace.lay_out(request.args.apply)
 
 
 @command(
