@@ -548,7 +548,7 @@ class AmbiguityTest(VaultTest):
         patterns = [text for text in constants if isinstance(text, str) and "[^" in text]
         marks = [sorted(set(text) & set(string.punctuation)) for text in patterns]
         openers = "<a ", "<a b=", "[[", "[a](", "[a]: ", "`", "$", "k: ", "k: [", "# ", "> ", ""
-        openers += "{% ", "{{", "<!--", "**", "![", "| "
+        openers += "{% ", "{{", "<!--", "**", "![", "| ", "k:: ", "<A ", "k = ", "* ", "{{< ref "
         chance = random.Random(6)
         for _ in range(700):
             alphabet = [*chance.sample(chance.choice(marks), 2), "'", "a", "1", " ", "\n"]
@@ -557,7 +557,14 @@ class AmbiguityTest(VaultTest):
             for page in f"[[first]] src\n\n{text}\n---\n", f"---\nk: [[first]]\n{text}\n---\n":
                 self.assertEqual(wikimap.parse_markdown(page).links[0].target, "first", text)
                 self.assertEqual(len(wikimap.linkable_text(page)), len(page), text)
-            self.assertEqual(wikimap.parse_plain_text(f"First\n\n{text}").title, "First", text)
+            for parse, head in (
+                (wikimap.parse_plain_text, "First"),
+                (wikimap.parse_mdx, "# First"),
+                (wikimap.parse_org, "#+title: First"),
+                (wikimap.parse_asciidoc, "= First"),
+                (wikimap.parse_markdown, f"+++\ntitle = 'First'\n{text}\n+++"),
+            ):
+                self.assertEqual(parse(f"{head}\n\n{text}").title, "First", text)
             self.assertEqual(wikimap.parse_html(f"<h1>First</h1>{text}").title, "First", text)
             self.assertEqual(wikimap.parse_query(f"first {text}").keywords[0].text, "first", text)
             self.assertEqual(wikimap.comparable(text + "x")[0], "text", text)
@@ -1033,6 +1040,13 @@ class OfficeTest(unittest.TestCase):
             ("12345678", '0.0,,"M"', "12.3M"),
             ("12345", "0.00E+00", "1.23E+04"),
             ("1.75", "# ?/?", "1 3/4"),
+            ("1.37", "# ?/4", "1 1/4"),
+            ("-0.0625", "[h]:mm", "-1:30"),
+            ("0", '0;-0;"$""-"??', "$-"),
+            ("12345678901", '000"."000"."000"-"00', "123.456.789-01"),
+            ("-5", '0.00" CR";0.00" DR"', "5.00 DR"),
+            ("5551234567", "[<=9999999]###-####;(###) ###-####", "(555) 123-4567"),
+            ("46000", "dddd", "Tuesday"),
             ("7", ";;;", "7"),
             ("1e999", "0.0", "1e999"),
         ):
@@ -1092,6 +1106,18 @@ class OfficeTest(unittest.TestCase):
             "PowerPoint tips",
         )
         self.assertEqual(list(map(wikimap.real_title, titles)), ["", "", "", "PowerPoint tips"])
+
+    def test_runs_and_html_cells_do_not_fuse(self):
+        raised = '<w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>3</w:t></w:r>'
+        struck = (
+            '<w:r><w:strike/><w:t>9</w:t></w:r><w:r><w:sym w:font="Symbol" w:char="F06D"/></w:r>'
+        )
+        body = f"<w:p><w:r><w:t>10</w:t></w:r>{raised}{struck}</w:p>"
+        self.assertEqual(wikimap.parse_docx(office({"word/document.xml": body})).text, "10^3~~9~~μ")
+        table = (
+            "<table><tr><th colspan=2>a<th>b<tr>\n<td><p>x</p></td>\n<td></td>\n<td>6</table>end"
+        )
+        self.assertEqual(wikimap.parse_html(table).text, "a | | b\nx | | 6\nend")
 
 
 # ==================================================================================================
@@ -4164,6 +4190,8 @@ class DialectTest(VaultTest):
         settings = {
             "mkdocs.yaml": "docs_dir: d\nsite_url: https://x.y/p/",
             "_config.yml": "permalink: /n/:year/:title/",
+            "_config.yaml": "collections:\n  docs:\n    permalink: /manual/:path/",
+            "hugo.yaml": "permalinks:\n  posts: /blog/:filename/",
         }
         for row in (  # the marker, the linking page, the move, and the URL before and after
             "mkdocs.yml docs/s/a.md docs/s/b.md docs/c.md ../b/ ../../c/",
@@ -4177,6 +4205,10 @@ class DialectTest(VaultTest):
             "w/docusaurus.config.ts w/a.md w/docs/01-b.md w/docs/2-x/3-c.md /docs/b /docs/x/c",
             "_config.yml a.md _docs/b.md _docs/c/index.md /docs/b.html /docs/c/index.html",
             "_config.yml a.md _posts/2026-01-02-b.md _posts/2025-01-02-c.md /n/2026/b/ /n/2025/c/",
+            "hugo.toml content/a.md content/b.fr.md content/c.fr.md /fr/b/ /fr/c/",
+            "hugo.yaml content/a.md content/posts/b.md content/posts/c.md /blog/b/ /blog/c/",
+            "zola.toml content/a.md content/2026-01-02-b.md content/c_d.md /b/ /c-d/",
+            "_config.yaml a.md _docs/b.md _docs/x/c.md /manual/b/ /manual/x/c/",
             "book.toml src/x/a.md src/b.md src/x/c.md ../b.html c.html",
         ):
             marker, source, old, new, before, after = (x.replace("+", " ") for x in row.split())
@@ -4231,6 +4263,25 @@ class DialectTest(VaultTest):
         self.write({".ci/s.yml": "", "conf/s.yml": ""})
         self.assertEqual(self.hits("quokka"), ["b.md", "Old/quokka.md", "a.tmp.md"])
         self.assertEqual((self.targets("b.md"), self.json("lint")["warnings"]), (["conf/s.yml"], 0))
+
+    def test_relative_urls_start_where_a_page_is_served(self):
+        page = "---\npermalink: /contact/\n---\n[a](../about/)\n```\n{{#include ./a.rs}}\n```"
+        self.write({"_config.yml": "", "about.md": "", "p/c.md": page, "p/a.rs": ""})
+        self.text("mv", "p/c.md", "p/x/c.md", "--apply")
+        self.assertEqual(self.read("p/x/c.md"), page.replace("./a.rs", "../a.rs"))
+        self.assertEqual(self.targets("p/x/c.md"), ["about.md", "p/a.rs"])
+
+    def test_org_links_of_every_form(self):
+        text = (
+            "`a' file:b.org <file:b.org> [[roam:Big B]] [[Tasks]] `c'\n# [[file:no]]\n* TODO Tasks"
+        )
+        files = {"b.org": "#+title: Big B"}
+        self.check(files, "a.org", text, "b.org", "c.org", text.replace("b.org", "c.org"))
+
+    def test_hugo_follows_a_ref_in_code_and_in_its_own_language(self):
+        files, text = {"hugo.toml": "", "content/b.md": ""}, '```\n{{< ref "b.md" >}}\n```'
+        old, new = "content/b.fr.md", "content/c.fr.md"
+        self.check(files, "content/a.fr.md", text, old, new, text.replace("b.md", "c.fr.md"))
 
 
 class LinkAddTest(VaultTest):
@@ -4367,7 +4418,8 @@ class RepairTest(VaultTest):
             self.read("w/slack.md"),
             "---\ntags:\n  - sea\n  - tide\nsources: [raw/a.txt, raw/b.txt]\n"
             "aliases: [old, Still Water]\n---\n# Slack\n\nStill.[^1]\n\n"
-            "Brief.[^1b] ![p](../p.png)\n\n## Use\n\n- dive\n- row\n\n### When\n\n```\na\n\nb\n```\n\n"
+            "Brief.[^1b] ![p](../p.png)\n\n## Use\n\n- dive\n- row\n\n"
+            "### When\n\n```\na\n\nb\n```\n\n"
             "## Notes\n\nShared.\n\n[^1]: Ours.\n\n## Both\n\n[^1b]: Theirs.\n",
         )
         self.assertEqual(
@@ -4547,24 +4599,24 @@ class PurposeTest(VaultTest):
         self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
 
     def test_an_example_decides_outright_and_informs_the_rest(self):
-        self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar, metronome and bread."})
+        self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar and metronome."})
         self.assertEqual(self.filed()["travel"], ["oslo.md", "scales.md", "tour.md"])
 
     def test_notes_and_questions(self):
         self.note("Which lentil?", "soup.md", "--insight", "Red.")
-        self.note("Which onions?", "soup.md", "--purpose", "travel")
+        self.note("Where to dine?", "soup.md", "--purpose", "travel")
         self.text("question", "add", "Is the hotel near the train?")
         self.text("question", "add", "Who won?", "--purpose", "cooking")
         for purpose, note, question in (
             ("cooking", "Which lentil?", "Who won?"),
-            ("travel", "Which onions?", "Is the hotel near the train?"),
+            ("travel", "Where to dine?", "Is the hotel near the train?"),
         ):
             listed = (self.json(x, "--purpose", purpose)[x] for x in ("notes", "questions"))
             self.assertEqual([pick(x, "question") for x in listed], [[note], [question]])
         found = [
-            self.json("search", "Which onions?", "--purpose", x) for x in ("cooking", "travel")
+            self.json("search", "Where to dine?", "--purpose", x) for x in ("cooking", "travel")
         ]
-        self.assertEqual([pick(x["notes"], "question") for x in found], [[], ["Which onions?"]])
+        self.assertEqual([pick(x["notes"], "question") for x in found], [[], ["Where to dine?"]])
 
 
 class MigrateTest(VaultTest):

@@ -56,7 +56,7 @@ from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
-from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul
+from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.0.0"
 __all__ = ["__version__", "main"]
@@ -585,6 +585,7 @@ SYMBOL_NAME = r"(?<![^ +#])(?:[A-Za-z]+\+\+|[A-Za-z]#)(?![A-Za-z+#])|[^ +#]+"  #
 MIN_PART_CHARS = 2.5  # on average; a word that falls into shorter parts is a hash or a key
 REMEMBERED_CHUNKS = 300_000  # about 50 MB; more than the words of most vaults
 LINE_MARK = b"\x01"  # stands for a line end while a text is split at white space
+COLOUR_CODE = r"\x1b\[[0-9;]*m"  # of a terminal
 # A bytes.translate table that turns `a-b (C++)` into `a b  C++ `. Other scripts pass unchanged.
 ASCII_BREAKS = bytes(
     byte if byte > 127 or chr(byte).isalnum() or byte in b"+#\n" else 32 for byte in range(256)
@@ -720,7 +721,7 @@ _SPACED_WORDS = _SpacedWords()
 def spaced_words(text: str) -> str:
     """The indexed words of a text, each followed by a space, on the lines that they came from."""
     if "\x1b[" in text:  # the colour codes of a pasted terminal log
-        text = pattern(r"\x1b\[[0-9;]*m").sub(" ", text)
+        text = pattern(COLOUR_CODE).sub(" ", text)
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
     return "".join(map(_SPACED_WORDS.__getitem__, chunks))
@@ -829,6 +830,7 @@ URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
 MENTION_KINDS = ("req", "code")
 OPTIONAL_KINDS = ("tag", "day")  # links to pages that need have no file
+CONTENTS_MARKS = ("toc", "_toc_")  # to some programs, `[[toc]]` is a table of contents
 CODE_ENDING = r"\.(?:kts?|swift|java|py|tsx?|gradle)\b"
 REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
@@ -945,6 +947,7 @@ class TemplateLink(Record):
     source: str  # with the path as its group
     syntax: str
     is_rooted: bool = False  # it starts at the site's root, even without a slash
+    is_in_code: bool = False  # it counts in a code block or a comment too
 
 
 BASE_VARIABLE = r"(?i:[^{}]{0,40}(?:base_?(?:url|path)|site\.url|site_?root)[^{}]{0,40})"
@@ -958,8 +961,10 @@ TEMPLATE_LINKS = (
     # Jekyll and Hexo: {% link _docs/a.md %}, {% post_url 2026-03-04-a %}
     TemplateLink(r"""\{%-?\s*link\s+["']?([^\s{}%"']+(?: [^\s{}%"'-]+){0,9})""", "bare", True),
     TemplateLink(rf"\{{%-?\s*post_(?:url|link)\s+{TEMPLATE_PATH}", "wiki"),
-    # {% include_relative a.md %}, and mdBook's {{#include a.md}}
-    TemplateLink(r"\{(?:%-?\s*include_relative|\{#include)\s+([^\s:{}%]{1,500})", "bare"),
+    # Includes: Jekyll's {% include_relative a.md %}, mdBook's {{#include a.rs}}, and VitePress's
+    TemplateLink(r"\{%-?\s*include_relative\s+([^\s:{}%]{1,500})", "bare"),
+    TemplateLink(r"\{(?<!\\\{)\{#(?:rustdoc_)?include ([^\s:{}]{1,500})", "bare", is_in_code=True),
+    TemplateLink(r"(?:<!--\s*@include:|\n<<<) *([.@][^\s{}]{1,500}\.\w+)", "bare", is_in_code=True),
     # {{ "/a/" | relative_url }}, {{ "a" | relURL }}
     TemplateLink(
         rf"\{{\{{-?\s*{TEMPLATE_STRING}\s*\|\s*(?i:(?:relative_|absolute_|rel|abs)?url|prepend:)",
@@ -982,9 +987,11 @@ def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link |
     return Link("md", target, anchor, "", line, start, start + len(target), syntax, "")
 
 
-def template_links(text: str, lines: LineFinder) -> Iterator[Link]:
-    for source, syntax, is_rooted in TEMPLATE_LINKS if "{" in text else ():
-        for match in pattern(source).finditer(text):
+def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
+    """`prose` is the text with its code hidden."""
+    has_tags = "{" in prose or "{{#" in text or "@include" in text or "<<<" in text
+    for source, syntax, is_rooted, is_in_code in TEMPLATE_LINKS if has_tags else ():
+        for match in pattern(source).finditer(text if is_in_code else prose):
             line = lines.line(match.start(1))
             if syntax in ("url", "html"):
                 link = url_link("md", match[1], "", line, match.start(1), syntax)
@@ -1021,7 +1028,9 @@ HTML_BLOCKS = frozenset(
     "footer form h1 h2 h3 h4 h5 h6 header hr li main nav ol option p pre section summary table "
     "text title tr ul".split()
 )
-HTML_SPACERS = frozenset(("td", "th", "img", "button", "label", "tspan"))
+HTML_SPACERS = frozenset(("img", "button", "label", "tspan"))
+ROW_CHARS = 400  # a table's row stays on one line up to here; a longer one is a page's layout
+TABLE_COLUMNS = {str(count): count for count in range(1, 64)}  # that one cell may span
 HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data", "to")
 HTML_ATTRIBUTE_OWNERS = {"data": "object", "to": "link"}  # in other tags these are no links
 HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
@@ -1073,6 +1082,7 @@ class HtmlReader:
         self._pieces: list[str] = []
         self._origin = 0
         self._is_preformatted = False
+        self._bars: int | None = None  # in a table's row: how many go before its next cell
         self._caption = ""  # the open heading or title tag; its text stays on one line
 
     def read(self) -> Document:
@@ -1086,7 +1096,7 @@ class HtmlReader:
             tag = markup.search(self.source, at)
         self._text(self.source[at:], at)
         self._end_line()
-        links = in_order([*self.links, *template_links(self.source, self._lines)])
+        links = in_order([*self.links, *template_links(self.source, self.source, self._lines)])
         return self.out.document(self.title, links)._replace(anchors=html_ids(self.source))
 
     def _end_of(self, tag: re.Match[str]) -> int:
@@ -1103,16 +1113,26 @@ class HtmlReader:
 
     def _text(self, text: str, offset: int) -> None:
         for number, line in enumerate(text.split("\n")):
-            if number and not self._caption:
+            is_joined = number and (self._caption or self._is_in_row())
+            if number and not is_joined:
                 self._end_line()
             if line.strip() and not self._origin:
                 self._origin = self._lines.line(offset) + number
-            self._pieces.append(" " + line if number and self._caption else line)
+            self._pieces.append(" " + line if is_joined else line)
+
+    def _is_in_row(self) -> bool:
+        is_open = self._bars is not None and not self._is_preformatted
+        is_short = len(self._pieces) < ROW_CHARS
+        return is_open and is_short and sum(len(x.strip()) for x in self._pieces) < ROW_CHARS
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
-        if name in HTML_SPACERS or (name == "br" and self._caption):
+        is_in_cell = name in ("p", "div", "br") and self._is_in_row()
+        if name in HTML_SPACERS or is_in_cell or (name == "br" and self._caption):
             self._pieces.append(" ")
+        elif name in ("td", "th") and opens:
+            self._pieces.append(" | " * (self._bars or 0) or " ")
+            self._bars = TABLE_COLUMNS.get(html_attributes(tag).get("colspan", ("", 0))[0], 1)
         elif name in HTML_BLOCKS:
             self._block_edge(name, opens)
         if opens and "=" in tag[3]:
@@ -1124,6 +1144,8 @@ class HtmlReader:
         self._end_line()
         if name == "pre":
             self._is_preformatted = opens
+        elif name in ("tr", "table"):
+            self._bars = 0 if opens and name == "tr" else None
         is_caption = name in HTML_HEADINGS or name == "title"
         self._caption = name if opens and is_caption else ""
 
@@ -1134,7 +1156,8 @@ class HtmlReader:
             self.out.open_section(text, HTML_HEADINGS[self._caption])
         elif self._caption:
             self.title = self.title or text
-        self.out.add(text, self._origin)
+        if text.strip("| "):
+            self.out.add(text, self._origin)
         self._pieces, self._origin = [], 0
 
 
@@ -1156,7 +1179,7 @@ YAML_KEY = r"""("[^"]*"|'[^']*'|[^\s:#"'\[{-](?:[^:#]|:(?=\S)|(?<=\S)#)*):(?:\s+
 YAML_STRING = r""""(?:[^"\\]|\\[\s\S])*"|'(?:[^']|'')*'"""
 YAML_PREFIX = r"(?:!!\w+(?:\s+|$))?(?:&([\w-]+)(?:\s+|$))?"  # a type, and a name for the value
 # The start of `[a, b]` or `{a: b}`; but not of `[[a link]]`, `[a](b.md)` or `{{ a }}`.
-YAML_FLOW_START = r"\[(?!\[)(?![^\[\]]*\]\s*[^\s,#\]}])|\{(?![{%])"
+YAML_FLOW_START = r"""\[(?!\[)(?!(?:"[^"]*"|'[^']*'|[^\[\]"'])*\]\s*[^\s,#\]}])|\{(?![{%])"""
 TEXT_KEYS = ("aliases", "alias", "tags", "sources")  # here `- Rome: a history` is no map
 WORD_LIST_KEYS = ("tags", "tag")  # Jekyll splits `tags: a b` at the space
 TOML_STRING = r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:[^"\\\n]|\\.)*"|'[^'\n]*\''''
@@ -1280,6 +1303,16 @@ class YamlReader:
             self._parents.pop()
         return self._parents[-1] if self._parents else (0, "")
 
+    def _unindented_rest(self, start: str) -> list[str]:
+        """The next few lines, if they close a list or string that is still open."""
+        closer = {"[": "]", '"': '"', "'": "'"}.get(start[0])
+        for count, line in enumerate(islice(self._lines, 20), 1):
+            if not closer or closer in start[1:] or pattern(YAML_KEY).match(line):
+                break
+            if closer in line:
+                return [self._lines.popleft() for _ in range(count)]
+        return []
+
     def _values(self, key: str, first: str, indent: int, is_item: bool) -> list[tuple[str, str]]:
         """Those that start with `first`. It takes the lines that are indented more."""
         prefix = first.startswith(("!", "&")) and pattern(YAML_PREFIX).match(first)
@@ -1291,6 +1324,7 @@ class YamlReader:
             if is_item and first[0] not in "|>\"'" and self._lines[0].lstrip().startswith("- "):
                 break  # a list that is indented unevenly
             parts.append(self._lines.popleft().strip())
+        parts += self._unindented_rest(" ".join(parts))
         text = "\n".join(filter(None, parts))
         is_word_list = key.lower() in WORD_LIST_KEYS and not is_item
         if pattern(r"[|>][-+\d]*(?:\s+#.*)?").fullmatch(first):  # a block of text
@@ -1305,7 +1339,7 @@ class YamlReader:
             values = _scalar(text).split()
         else:
             values = [_scalar(text)]
-        if name:
+        if name and len(text) <= MAX_LABEL_CHARS:  # else each use could cost far more than its line
             self._named[name] = values
         return [(key, value) for value in values]
 
@@ -1317,7 +1351,7 @@ def _scalar(value: str) -> str:
         joined = pattern(r"\\\n\s*(?:\\(?= ))?").sub("", value)  # a line end may be escaped
         value = " ".join(filter(None, map(str.strip, joined.split("\n"))))
     if len(value) > 5 and value[:3] == value[-3:] and value[:3] in ('"""', "'''"):
-        return value[3:-3].strip()
+        return unquoted(value[3:-3], value[0].strip("'")).strip()
     string = value[:1] in "\"'" and pattern(YAML_STRING).match(value)
     if string:
         return unquoted(string[0][1:-1], value[0])
@@ -1397,15 +1431,19 @@ def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
     return next((status for status in RETIRED if status in found), "")
 
 
+def _without_milliseconds(value: str) -> str:
+    """As a time, if it is one in milliseconds, as Dendron has it."""
+    is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
+
+
 def date_of(properties: Iterable[tuple[str, list[str]]]) -> str:
     """The day that a document gives as its own, as 2026-03-01."""
     values = {key.lower().replace("-", "_"): "".join(each[:1]) for key, each in properties}
     for key in DATE_KEYS:
-        date = pattern(DATE).match(values.get(key, ""))
+        date = pattern(DATE).match(_without_milliseconds(values.get(key, "")))
         if date:
             return f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}"
-        if pattern(r"1\d{12}").fullmatch(values.get(key, "")):  # milliseconds, as Dendron has it
-            return time.strftime("%Y-%m-%d", time.gmtime(int(values[key]) // 1000))
     return ""
 
 
@@ -1500,6 +1538,11 @@ ASIDES = {  # by a text without which there is none
     "{": TEMPLATE_TAG,
     "=": r"<[A-Za-z][\w-]*\s[^<>=]*=[^<>]*>",  # an HTML tag with attributes
 }
+VERBATIM_MARKS = (
+    ("<pre", "</pre>"),
+    ("<code", "</code>"),
+    *((f"{{% {name}", f"{{% end{name} %}}") for name in ("raw", "comment", "highlight")),
+)
 LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so that cost is bounded
 
 
@@ -1569,14 +1612,16 @@ def hidden_matches(source: str, text: str) -> str:
 
 def _enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
     """One that opens within a line is closed in its paragraph, or is only text."""
-    start, end = text.find(opener), -1
+    start, end, blank = text.find(opener), -1, -1
     while start >= 0:
         if end < start + len(opener):
             end = text.find(closer, start + len(opener))
         if end < 0:
             return
         before = text[max(0, start - 40) : start].rpartition("\n")[2]
-        if before.strip(" \t>-*+") and text.find("\n\n", start, end) >= 0:
+        if blank < start:
+            blank = text.find("\n\n", start) % (len(text) + 1)  # past the end, if there is none
+        if before.strip(" \t>-*+") and blank + 2 <= end:
             start = text.find(opener, start + 1)
         else:
             yield start, end + len(closer)
@@ -1648,7 +1693,7 @@ class MarkdownScan:
         if is_mdx:
             self._comments = merged([*self._comments, *_enclosed_spans(body, "{/*", "*/}")])
         body = _hidden(body, self._comments)
-        for opener, closer in ("<pre", "</pre>"), ("<code", "</code>"):
+        for opener, closer in VERBATIM_MARKS:
             if closer in body:
                 body = _hidden(body, _enclosed_spans(body, opener, closer))
         self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
@@ -1703,11 +1748,17 @@ class MarkdownScan:
             group = 1 if match[1] else 3
             key, value = match[group].strip(), self.text[slice(*match.span(group + 1))].strip()
             names_block = match.start() >= opening_end and key.lower() in ("title", "alias")
+            if (
+                value.lower() in RETIRED
+                and match[0][0] in " \t-[("
+                and match.start() >= opening_end
+            ):
+                key = "block." + key  # it retires an item, and not the page
             if value and not names_block:
                 yield from ((key, item) for item in field_items(key, value))
 
     def links(self) -> list[Link]:
-        wrapped = template_links(self.prose, self._lines)
+        wrapped = template_links(self.text, self.prose, self._lines)
         plain = chain(self._inline_links(), self._definitions(), self._tags(), self._imports())
         links = in_order(chain(self._wikilinks(), plain, wrapped))
         if "%%" not in self.prose:
@@ -1728,7 +1779,7 @@ class MarkdownScan:
     def _wikilinks(self) -> Iterator[Link]:
         for match in pattern(WIKILINK).finditer(self.prose):
             start = match.start(1)
-            is_escaped = self.prose[start - 3 : start - 2] == "\\"
+            is_escaped = self.prose.endswith(("\\[[", "={[["), 0, start)  # or a component's array
             if is_escaped or self.prose.startswith("(http", match.end()):  # as in [[1]](http://…)
                 continue
             address, bar, label = self.text[start : match.end(1)].partition("|")
@@ -1898,6 +1949,12 @@ def with_properties(document: Document, properties: dict[str, list[str]]) -> Doc
     )
 
 
+def first_value(document: Document, *keys: str) -> str:
+    """Of the first of some properties that a document has."""
+    properties = {key.lower(): values for key, values in document.properties}
+    return next(chain.from_iterable(properties.get(key, ()) for key in keys), "")
+
+
 def parse_markdown(text: str, is_mdx: bool = False) -> Document:
     scan = MarkdownScan(text, is_mdx=is_mdx)
     properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
@@ -1970,7 +2027,9 @@ def parse_rst(text: str) -> Document:
 
 
 ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
-ADOC_ANCHOR = r"(?m)^\[(?:\[|#)([\w:.-]+)(?:,[^\n]*)?\]+$\n?"  # [[id]] or [#id], over a heading
+ADOC_ANCHOR = (
+    r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"  # [[id]] or [#id], over what it names
+)
 
 
 def parse_asciidoc(text: str) -> Document:
@@ -1980,32 +2039,46 @@ def parse_asciidoc(text: str) -> Document:
         if delimiter:
             delimiter = "" if line == delimiter else delimiter
         elif heading:
-            headings.append(Section(number, len(heading[1]), one_line(heading[2].rstrip("= "))))
+            name = pattern(ADOC_ANCHOR).sub("", heading[2]).rstrip("= ")
+            headings.append(Section(number, len(heading[1]), one_line(name)))
         else:
             delimiter = leading(ADOC_DELIMITER, line)
     scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
     marks = list(pattern(ADOC_ANCHOR).finditer(scan.prose))
     starts = {mark.start(1) for mark in marks}
     document = _plain_document(scan, headings, [x for x in scan.links() if x.start not in starts])
-    return document._replace(anchors=[(mark[1], lines.line(mark.end())) for mark in marks])
+    return document._replace(
+        anchors=[
+            (
+                mark[1],
+                lines.line(mark.end() - (mark.start() > 0 and text[mark.start() - 1] != "\n")),
+            )
+            for mark in marks
+        ]
+    )
 
 
 ORG_HEADING = r"(?m)^(\*+) +([^\n]*)"
 ORG_TAGS = r"\s(:(?:[\w@#%]+:)+)\s*\Z"
+ORG_STATE = r"\A(?:TODO|DONE|NEXT|WAITING|DOING|LATER|NOW|CANCELL?ED) |\[(?:#\w|\d*/\d*|\d*%)\]"
+ORG_PLAIN_LINK = r"(?<![^\s<(])(file:[^\s<>()\[\]]*\w)()"
 LONGEST_ORG_HEADING = 100  # an outliner starts every paragraph with stars
 ORG_FIELD = r"(?m)^[ \t]*(?:#\+(\w+)|:([\w-]+)):[ \t]+([^\n]*)"  # `#+title: A` or `:ID: 1`
 ORG_DRAWER = r"(?i)(?:\A|\n)[ \t]*:(?:properties|logbook):[ \t]*(?:\n[ \t]*(?::|clock)[^\n]*)*"
 ORG_KEYS = {"filetags": "tags", "roam_tags": "tags", "roam_aliases": "alias", "roam_alias": "alias"}
 ORG_LINK = r"\[\[([^\[\]\n]{1,1000})\](?:\[([^\[\]]{0,1000})\])?\]"
-ORG_VERBATIM = r"(?<![^\s(])([=~])(?!\s)[^\n]{1,200}?(?<!\s)\1(?!\w)"
+# =code= or ~code~, and a line that is a comment or an example.
+ORG_VERBATIM = r"(?m)(?<![^\s(])([=~])(?!\s)[^\n]{1,200}?(?<!\s)\1(?!\w)|^[ \t]*[#:] [^\n]*"
 
 
-def _org_link(match: re.Match[str], line: int) -> Link | None:
+def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link | None:
     """`[[file:a.org::*Heading][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Heading]]` or a name."""
     scheme = leading("(?:file|id|roam):", match[1])
     target, _, anchor = match[1][len(scheme) :].partition("::")
     start, syntax = match.start(1) + len(scheme), "wiki"
-    if scheme == "id:":
+    if not scheme and target in places:  # a name is first looked for in its own file
+        return None
+    if scheme in ("id:", "roam:"):
         syntax = "id"
     elif scheme == "file:" or target.startswith(("./", "../")):
         syntax = "bare"
@@ -2027,6 +2100,8 @@ def _org_properties(text: str, first_heading: int) -> dict[str, list[str]]:
         if key in ORG_KEYS:
             items = pattern(r'"([^"]*)"|([^\s:]+)').findall(value)
             properties[ORG_KEYS[key]] += [in_quotes or word for in_quotes, word in items]
+        elif key == "tags" and pattern(r"[({]").search(value):  # they are only declared
+            continue
         elif field.start() < first_heading or key == "id":
             properties[key] += field_items(key, value.strip("<[]>") if key == "date" else value)
     return properties
@@ -2036,14 +2111,18 @@ def parse_org(text: str) -> Document:
     scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
     headings, tags = [], []
     marks = list(pattern(ORG_HEADING).finditer(scan.unfenced))
+    places = set(pattern(r"<<([^<>\n]+)>>").findall(text))
     for mark in marks:
         heading, *tagged = pattern(ORG_TAGS).split(mark[2])
+        heading = one_line(pattern(ORG_STATE).sub("", heading), LOOK_AROUND)
+        places.add(heading)
         heading = one_line(pattern(ORG_LINK).sub(lambda link: link[2] or link[1], heading))
         tags += "".join(tagged).split(":")
         if 0 < len(heading) <= LONGEST_ORG_HEADING:
             headings.append(Section(lines.line(mark.start()), min(len(mark[1]), 6), heading))
-    matches = pattern(ORG_LINK).finditer(hidden_matches(ORG_VERBATIM, scan.prose))
-    links = [_org_link(match, lines.line(match.start())) for match in matches]
+    prose = hidden_matches(ORG_VERBATIM, scan.unfenced)
+    matches = chain(*(pattern(source).finditer(prose) for source in (ORG_LINK, ORG_PLAIN_LINK)))
+    links = [_org_link(match, lines.line(match.start()), places) for match in matches]
     others = [link for link in scan.links() if link.syntax != "wiki"]
     tops = [section.heading for section in headings if section.level == 1]
     drawers = [drawer.span() for drawer in pattern(ORG_DRAWER).finditer(scan.unfenced)]
@@ -2123,15 +2202,22 @@ def _cell_output(cell: Json) -> list[str]:
     """Its text alone: pictures and widgets are data."""
     text = ""
     for output in cell.get("outputs") or ():
-        text += "".join(output.get("text") or output.get("data", {}).get("text/plain", "")) + "\n"
-    return [one_line(line) for line in text.split("\n", OUTPUT_LINES)[:OUTPUT_LINES]]
+        data = output.get("data", {})
+        forms = output.get("text"), data.get("text/markdown"), data.get("text/plain")
+        error = f"{output['ename']}: {output.get('evalue')}" if "ename" in output else ""
+        text += "".join(next(filter(None, forms), error)) + "\n"
+    lines = text.split("\n", OUTPUT_LINES)[:OUTPUT_LINES]
+    return [one_line(pattern(COLOUR_CODE).sub("", line)) for line in lines]
 
 
 def parse_notebook(source: str) -> Document:
     out, lines = TextBuilder(), LineFinder(source)
     links: list[Link] = []
     places = pattern(CELL_SOURCE).finditer(source)
-    for cell in _checked_json(source).get("cells", ()):
+    notebook = _checked_json(source)
+    if "worksheets" in notebook:
+        raise WikimapError("in a notebook format from before 2015; Jupyter converts it")
+    for cell in notebook.get("cells", ()):
         if not "".join(cell.get("source", "")):
             continue
         place = next(place for place in places if json.loads(place[1]) == cell["source"])
@@ -2323,9 +2409,19 @@ class Paragraph(Record):
     figure: str = ""  # instead of text: the relation to a chart or diagram that stands here
 
 
-OFFICE_CHARACTERS = {"tab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+# The last two are a fraction's lower half and an exponent, in an equation.
+OFFICE_CHARACTERS = {
+    "tab": " ",
+    "br": "\n",
+    "cr": "\n",
+    "noBreakHyphen": "-",
+    "den": "/",
+    "sup": "^",
+}
+# The Symbol font, by its codes: those from 0x41, and some signs.
+SYMBOL_LETTERS = "ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_ αβχδεφγηιϕκλμνοπθρστυϖωξψζ"
+SYMBOL_FONT = dict([*enumerate(SYMBOL_LETTERS, 0x41), *zip(b"\xa3\xb3\xb1\xb4\xb0\xb9", "≤≥±×°≠")])
 OUTLINE_LEVELS = {str(level): level + 1 for level in range(9)}  # Word counts from 0; 9 is body text
-WORD_COLUMNS = {str(count): count for count in range(1, 64)}  # a table has at most 63
 
 
 def table_row(cells: Iterable[str]) -> str:
@@ -2337,6 +2433,13 @@ class OpenParagraph:
     def __init__(self, style: str = "") -> None:
         self.pieces: list[str] = []
         self.style, self.outline = style, ""
+        self.run = ""  # how the open run is set, if that changes what it says
+
+    def add(self, text: str) -> None:
+        """Without a mark, 10³ would be 103, and a price that is struck out would join the next."""
+        if self.run == "superscript" and self.pieces and self.pieces[-1][-1:].isdigit():
+            text = "^" + text if pattern(r"[-−]?\d").match(text) else text
+        self.pieces.append(f"~~{text}~~" if self.run == "strike" and text.strip() else text)
 
 
 class ParagraphReader:
@@ -2367,7 +2470,15 @@ class ParagraphReader:
         (name, attributes, text), paragraph = event, self._open[-1]
         value = attributes.get("val", "")
         if attributes.get("in") == "t":
-            paragraph.pieces.append(text)
+            paragraph.add(text)
+        elif name in ("r", "vertAlign"):
+            paragraph.run = value
+        elif name in ("strike", "dstrike") and value not in ("0", "false"):
+            paragraph.run = "strike"
+        elif name == "sym":
+            code = leading("[0-9A-Fa-f]*", attributes.get("char", ""))[-2:] or "0"
+            is_known = attributes.get("font") == "Symbol" and int(code, 16) in SYMBOL_FONT
+            paragraph.pieces.append(SYMBOL_FONT[int(code, 16)] if is_known else " ")
         elif name in OFFICE_CHARACTERS:
             paragraph.pieces.append(OFFICE_CHARACTERS[name])
         elif name == "ph":
@@ -2390,7 +2501,7 @@ class ParagraphReader:
             self._open_rows[-1] += [""] * (self._covered + 1)
             self._covered = 0
         elif name in ("gridSpan", "gridBefore"):
-            self._covered = WORD_COLUMNS.get(value, 1) - (name == "gridSpan")
+            self._covered = TABLE_COLUMNS.get(value, 1) - (name == "gridSpan")
 
     def _finish(self, paragraph: Paragraph) -> None:
         cells = self._open_rows[-1] if self._open_rows else []
@@ -2404,17 +2515,22 @@ class ParagraphReader:
 def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
     """A row for each series, under one for its categories."""
     series: dict[str, dict[str, str]] = defaultdict(dict)  # by the role of the points, and index
-    role = index = ""
+    role = index = code = ""
     header: list[str] = []
     for name, attributes, text in events:
         if name in ("tx", "cat", "xVal", "val", "yVal", "strDim", "numDim"):
-            role = name
+            role, code = name, ""
+        elif attributes.get("in") == "formatCode":
+            code = text
+        elif name in ("numRef", "numLit"):
+            code = "General"
         elif name in ("/tx", "/cat", "/xVal", "/val", "/yVal", "/strDim", "/numDim"):
             role = ""
         elif name == "pt":
             index = attributes.get("idx", "")
         elif role and attributes.get("in") in ("v", "pt") and text.strip():
-            series[role][index] = f"{series[role].get(index, '')} {text}"
+            shown = shown_value(text, code) if code else text
+            series[role][index] = f"{series[role].get(index, '')} {shown}"
         elif name in ("/ser", "/data", "/series", "/title"):
             labels = series["cat"] or series["xVal"] or series["strDim"]
             values = series["val"] or series["yVal"] or series["numDim"]
@@ -2422,7 +2538,7 @@ def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
             if labels and header != [labels.get(point, "") for point in points]:
                 header = [labels.get(point, "") for point in points]
                 yield table_row(["", *header])
-            numbers = [shown_value(values.get(point, "").strip(), "") for point in points]
+            numbers = [values.get(point, "") for point in points]
             yield table_row([" ".join(series["tx"].values()), *numbers])
             series.clear()
 
@@ -2536,6 +2652,9 @@ BUILT_IN_FORMATS = {  # by their ids; the signs of a currency and a date's order
 FORMAT_TOKEN = r'(?i)"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+(?:\.0+)?|.'
 EXCEL_EPOCH, MAC_EXCEL_EPOCH = 693594, 695056  # the ordinals of 1899-12-30 and 1904-01-01
 SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
+FORMAT_CONDITION = r"\[([<>=]+)(-?[\d.]+)\]"  # [<=9999]
+NAME_CODES = {"mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a"}  # formats that show no date
 CLOCK_CODE = r"(?i:\[(?:h+|m+|s+)\]|h+|s+(?:\.0+)?|am/pm|a/p)"  # `m` alone may be a month
 
 
@@ -2571,69 +2690,93 @@ def _shown_clock(days: float, tokens: Sequence[str]) -> str:
 
 
 def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
-    """A date is always given as 2026-03-01, since 3/1/26 is another day in another country."""
+    """A date is given as 2026-03-01, since 3/1/26 is another day in another country."""
     from datetime import date
 
     has_clock = any(map(pattern(CLOCK_CODE).fullmatch, tokens))
     if has_clock and not any(map(pattern("(?i)y+|d+").fullmatch, tokens)):
-        return _shown_clock(days, tokens)
-    day = date.fromordinal(epoch + int(days + 0.5 / 86400)).isoformat()
+        return "-" * (days < 0 and "-" not in tokens[:1]) + _shown_clock(abs(days), tokens)
+    day = date.fromordinal(epoch + int(days + 0.5 / 86400))
+    name = NAME_CODES.get("".join(token for token in tokens if token[0] != "[").lower())
+    if name or not has_clock:
+        return day.strftime(name) if name else day.isoformat()
     has_seconds = any(token[0] in "sS" for token in tokens)
     clock = ["hh", ":", "mm", ":", "ss"][: 5 if has_seconds else 3]
-    return f"{day} {_shown_clock(days, clock)}" if has_clock else day
+    return f"{day.isoformat()} {_shown_clock(days, clock)}"
 
 
-def _shown_digits(number: float, digits: str) -> str:
-    """A number that is not negative, by a format such as `#,##0.0#`, `0.0E+00` or `# ?/?`."""
-    from decimal import ROUND_HALF_UP, Decimal
+def _shown_fraction(number: float, digits: str) -> str:
+    """By `# ??/??`, or in parts of one size by `# ?/8`."""
     from fractions import Fraction
 
+    whole, below = int(number) if " " in digits else 0, digits.partition("/")[2]
+    part = Fraction(number - whole).limit_denominator(10 ** len(below) - 1)
+    top, bottom = part.numerator, part.denominator
+    if below.isdigit() and int(below):
+        top, bottom = round((number - whole) * int(below)), int(below)
+    return f"{whole or ''} {top}/{bottom}".strip() if top % bottom else str(whole + top // bottom)
+
+
+def _shown_digits(number: float, tokens: Sequence[str]) -> str:
+    """A number that is not negative, by a format such as `#,##0.0#`, `0.0E+00` or `000-0000`."""
+    from decimal import ROUND_HALF_UP, Decimal
+
+    digits = "".join(token for token in tokens if len(token) == 1)
     if "/" in digits:
-        whole = int(number) if " " in digits else 0
-        part = Fraction(number - whole).limit_denominator(10 ** len(digits.partition("/")[2]) - 1)
-        return f"{whole or ''} {part}" if part % 1 else str(whole + part)
-    mantissa, has_exponent, _ = digits.lower().partition("e")
-    before, _, after = mantissa.rstrip(",").partition(".")
-    if has_exponent:
+        return _shown_fraction(number, digits)
+    point = tokens.index(".") if "." in tokens else len(tokens)
+    before, after = tokens[:point], leading("[0#?]*", "".join(tokens[point + 1 :]))
+    if not {"e+", "e-"}.isdisjoint(map(str.lower, tokens)):
         return f"{number:.{len(after)}E}"
-    thousands = len(mantissa) - len(mantissa.rstrip(","))  # each last comma divides by 1,000
+    thousands = len(digits) - len(digits.rstrip(","))  # each last comma divides by 1,000
     exact = Decimal(f"{number / 1000**thousands:.15g}")
     rounded = exact.quantize(Decimal(10) ** -len(after), ROUND_HALF_UP)
-    integer, _, decimals = format(rounded, ",f" if "," in before else "f").partition(".")
+    is_grouped = "," in "".join(before).rstrip(",") and "," in before
+    integer, _, decimals = format(rounded, ",f" if is_grouped else "f").partition(".")
     decimals = decimals.rstrip("0").ljust(after.count("0"), "0")
-    integer = integer.zfill(before.count("0"))
-    if pattern(r"[-() ]").search(before):  # digits in groups, as in 000-0000
-        places = pattern("[0#?]").split(before)
-        head, tail = integer[: 2 - len(places) or None], integer[2 - len(places) :]
-        integer = places[0] + "".join(map(add, [head, *tail.rjust(len(places) - 2)], places[1:]))
-    return f"{integer}.{decimals}" if decimals else integer
+    rest, shown = integer.zfill(before.count("0")) if rounded or "0" in before else "", ""
+    for token in reversed([] if is_grouped else before):  # between its digits may stand text
+        if token in "0#?":
+            rest, shown = rest[:-1], rest[-1:] + shown
+        elif token != ",":
+            shown = _literal(token) + shown
+    return rest + shown + ("." + decimals if decimals else "")
 
 
-def _shown_number(number: float, code: str, epoch: int) -> str:
-    sections: list[list[str]] = [[]]  # for numbers above, below and at zero
+def _section_for(number: float, code: str) -> tuple[list[str], bool]:
+    """The tokens of the part of a format that applies, and whether that is for losses alone."""
+    sections: list[list[str]] = [[]]
     for token in pattern(FORMAT_TOKEN).findall(code):
         if token == ";":
             sections.append([])
         else:
             sections[-1].append(token)
-    has_own_sign = number < 0 and len(sections) > 1 and "@" not in sections[1]
-    tokens = sections[2 if number == 0 and len(sections) > 2 else has_own_sign]
+    if not pattern(FORMAT_CONDITION).search(code):  # then above, below and at zero
+        is_loss = number < 0 and len(sections) > 1 and "@" not in sections[1]
+        return sections[2 if number == 0 and len(sections) > 2 else is_loss], is_loss
+    for tokens in sections:
+        test = pattern(FORMAT_CONDITION).search("".join(tokens))
+        if not test or COMPARISONS.get(test[1], ne)(number, float(test[2])):
+            return tokens, False
+    return [], False
+
+
+def _shown_number(number: float, code: str, epoch: int) -> str:
+    tokens, is_loss = _section_for(number, code)
     if any(pattern(f"{CLOCK_CODE}|[ymdYMD]+").fullmatch(token) for token in tokens):
         return _shown_time(number, tokens, epoch)
     places = [at for at, token in enumerate(tokens) if token.lower() in ("0", "#", "?", "general")]
-    # A format that hides the number, or that chooses by a condition, must not lose it.
-    if "@" in tokens or not places or pattern(r"\[[<>=]").search(code):
+    if "@" in tokens or not places:  # a format that hides the number must not lose it
         return f"{number:.15g}"
     first, last = places[0], places[-1] + 1
     first -= tokens[first - 1 : first] == ["."]
-    last += len(leading(r"[,.\d]*", "".join(tokens[last:])))
-    before, digits, after = (
-        "".join(map(_literal, part)) for part in (tokens[:first], tokens[first:last], tokens[last:])
-    )
+    last += len(leading(r"(?:/\d+|[,.\d])*", "".join(tokens[last:])))
+    before, after = ("".join(map(_literal, part)) for part in (tokens[:first], tokens[last:]))
     size = abs(number) * 100 ** tokens.count("%")
-    shown = f"{size:.15g}" if digits.isalpha() else _shown_digits(size, digits)
+    is_general = tokens[first].isalpha()
+    shown = f"{size:.15g}" if is_general else _shown_digits(size, tokens[first:last])
     # Colour alone may mark a loss, and text has none.
-    is_marked = has_own_sign and not {"-", "(", "−", "△", "▲"}.isdisjoint(before + after)
+    is_marked = is_loss and shown_value(str(-number), code) != (before + shown + after).strip()
     return ("-" if number < 0 and not is_marked else "") + before + shown + after
 
 
@@ -3478,11 +3621,10 @@ GLYPH_ACCENTS = {
     "hungarumlaut": "DOUBLE ACUTE",
     "commaaccent": "CEDILLA",
 }
-# The codes from 0xA1 of Adobe's standard encoding, and those from 0x41 of the Symbol font.
+# The codes from 0xA1 of Adobe's standard encoding.
 STANDARD_HIGH = (
     "¡¢£⁄¥ƒ§¤'“«‹›ﬁﬂ –†‡· ¶•‚„”»…‰ ¿ `´ˆ˜¯˘˙¨ ˚¸ ˝˛ˇ—                Æ ª    ŁØŒº     æ   ı  łøœß"
 )
-SYMBOL_LETTERS = "ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_ αβχδεφγηιϕκλμνοπθρστυϖωξψζ"
 TEX_LIGATURES = {**dict(enumerate("ﬀﬁﬂﬃﬄ", 11)), **dict(enumerate("ﬀﬁﬂﬃﬄ", 27))}
 # The predefined CMaps that Python has a codec for, by a part of their name.
 CMAP_CODECS = (
@@ -4707,6 +4849,12 @@ HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
 BLOCK_ID = r"(?m)(?:^|(?<=[\s\]]))\^([^\s^]+)[ \t]*$"
 
 
+def slug_of(heading: str) -> str:
+    """As GitHub and most site generators make an anchor."""
+    shown = pattern(HEADING_MARKUP).sub("", heading).lower()
+    return pattern(r"[^\w -]").sub("", shown).strip().replace(" ", "-")
+
+
 class Anchors:
     """Finds the places in one document that links can name, each in about constant time."""
 
@@ -5364,24 +5512,31 @@ class Site(Record):
 
     def lead_of(self, url: str) -> str:
         """The start of a URL that stands for the root: its base path, or an alias such as `@`."""
-        base = self.setting("base")
-        if base and (url + "/").startswith(base + "/"):
-            return base
+        base, route = self.setting("base"), self.setting("route")
+        for lead in base + route, base:
+            if lead and (url + "/").startswith(lead + "/"):
+                return lead
         return leading(ROOT_ALIAS, url) if self.dialect.is_served else ""
 
 
 NO_SITE = Site()
 ROOT_ALIAS = r"(?:@site|[@~]|\{\w+\})(?=/)|@(?=\w+/)"  # @site/a, ~/a, {filename}/a, @assets/a
 INDEX_STEMS = ("index", "_index", "readme")  # such a page is served as its folder
-PAGE_ENDING = r"(?i)(?:(?:\A|/)index)?(?:\.html?)?/*\Z"  # which a URL may have or lack
+PAGE_ENDING = r"(?i)(?:(?:\A|/)index)?(?:\.html?)?/?\Z"  # which a URL may have or lack
 SITE_SETTINGS = {  # as any generator's settings may spell them
     "base": r"(?im)^[^#/\n]*?\b(?:base_?url|base|site_url|base_?path|path_?prefix)"
     r"""["']?\s*[:=] *["']?(?:https?://[^/\s]+)?((?:/[\w.~-]+)+)""",
     "content": r"(?m)^[ \t\"']*(?:docs_dir|contentDir|srcDir|src|source|source_dir|input)"
     r"""["']? *[:=] *["']?(?:\./)?(\w[\w-]*(?:/\w[\w-]*)*)(?![\w.:-])""",
-    "permalink": r"""(?m)^permalink: *["']?([^\s"']+)""",
+    "route": r"""routeBasePath: *["']/?(\w[\w/-]*\w)""",
+    "language": r"""(?im)^defaultContentLanguage *[:=] *["']?([\w-]+)""",
+    "posts/": r"""(?m)^permalink: *["']?(\S*:[^\s"']+)""",
     "day": r'(?m)^[^;\n]*:journal/page-title-format +"([^"\n]{1,40})"',
 }
+SECTION_PERMALINKS = (  # a folder's name and the form of its URLs, in Hugo and in Jekyll
+    r"""(?m)^[ \t]*(?!permalink)(\w+) *[:=] *["']?(/[^\s"':]*:[a-z][^\s"']*)""",
+    r"""(?m)^  (\w+):\n(?:    .*\n){0,9}?    permalink: *["']?([^\s"']+)""",
+)
 SITE_PATH = r"""(/[^\s"',:#]*|(?<![\w./-])[\w./-]+\.md)"""
 REDIRECTS = (  # each has the old address and the new, or the same backwards
     (rf"""(?m)^[ \t"']*{SITE_PATH}["']?[ \t:=]+["']?{SITE_PATH}""", False),
@@ -5392,7 +5547,8 @@ REDIRECTS = (  # each has the old address and the new, or the same backwards
     (rf"""\bto[ "':=]+{SITE_PATH}[\s"',]+from[ "':=\[]+{SITE_PATH}""", True),
 )
 REDIRECT_FILES = ("_redirects", "public/_redirects", "static/_redirects", "netlify.toml")
-POST = r"(?:\A|/)_posts/(?:.*/)?(?:(\d{4})-(\d\d)-(\d\d)-)?([^/]*)\Z"
+POST_NAME = r"(?:(\d{4})-(\d\d)-(\d\d)-)?(.*)"
+LANGUAGE = r"[a-z]{2}(?:-[a-z]{2,4})?"
 POST_PERMALINK = "/:categories/:year/:month/:day/:title"
 
 
@@ -5406,39 +5562,62 @@ def bare_address(url: str) -> str:
     return pattern(PAGE_ENDING).sub("", url, 1).strip("/")
 
 
-def _post_address(site: Site, path: str, properties: dict[str, list[str]]) -> str:
-    """Where Jekyll or Hexo serves a post; empty for another page."""
-    post = pattern(POST).search(served_folder(path))
-    if not post:
+def _permalink(site: Site, path: str, document: Document, root: str) -> str:
+    """The URL that a page's properties or its site's settings give it; empty if neither does."""
+    folder, _, name = served_folder(path)[len(root) :].strip("/").rpartition("/")
+    above, is_post, _ = f"/{folder}/".partition("/_posts/")
+    section, _, below = ("posts" if is_post else folder.lstrip("_")).partition("/")
+    form = first_value(document, *(("permalink", "url", "path") if site.name else ("permalink",)))
+    if not form or pattern(URL_SCHEME).match(form):
+        is_listing = stem_of(path).startswith("_index")
+        form = "" if is_listing else site.setting(section + "/") or POST_PERMALINK * bool(is_post)
+    post = pattern(POST_NAME).match(name)
+    if not (form and post):
         return ""
-    date = pattern(DATE).match("".join(properties.get("date", ())))
+    date = pattern(DATE).match(first_value(document, "date"))
     year, month, day = (date or post).groups("")[:3]
+    title = slug_of(document.title) if site.name == "hugo" else post[4]
+    slug, properties = first_value(document, "slug"), dict(document.properties)
     categories = properties.get("categories") or properties.get("category", [])
-    title = "".join(properties.get("slug", ())) or post[4]
-    values = {"year": year, "month": month.zfill(2), "day": day.zfill(2), "output_ext": ""}
-    values.update(title=title, slug=title, categories="/".join(" ".join(categories).split()))
-    form = site.setting("permalink") if ":" in site.setting("permalink") else POST_PERMALINK
-    address = pattern(r":([a-z_]+)").sub(lambda name: values.get(name[1], ""), form)
-    return "/".join(filter(None, address.split("/")))
+    values = {
+        **dict.fromkeys(("name", "filename", "contentbasename"), site.served(name)),
+        **dict.fromkeys(("section", "collection"), section),
+        "sections": folder,
+        "year": year,
+        "month": month.zfill(2),
+        "day": day.zfill(2),
+        "slug": slug or title,
+        "title": title if site.name == "hugo" else slug or title,
+        "path": f"{below}/{name}",
+        "categories": "/".join([above * bool(is_post), *" ".join(categories).split()]),
+        "output_ext": ".html",
+    }
+    form = pattern(r"\{\{ ?page\.fileSlug ?\}\}").sub(":name", form)
+    url = pattern(r":([a-z_]+)").sub(lambda word: values.get(word[1], ""), form)
+    return "" if "{" in url else pattern("/+").sub("/", "/" + url)
 
 
 def _addresses(site: Site, path: str, document: Document) -> Names:
-    """Where a page is served, and where it was: its URLs, each after the folder that is `/`."""
-    properties = {key.lower(): values for key, values in document.properties}
-    root = site.served(next(root for root in site.roots() if is_under(path, root)))
+    """Where a page is served and where it was, each after the folder that is `/`.
 
-    def first(*keys: str) -> str:
-        values = chain.from_iterable(properties.get(key, ()) for key in keys)
-        return next((value for value in values if not pattern(r"[:{]").search(value)), "")
+    If that is not where its file is, also the folder that its own relative URLs start from.
+    """
+    content = next(root for root in site.roots() if is_under(path, root))
+    root, place = site.served(content), served_folder(path)
+    language = site.name == "hugo" and pattern(rf"\.({LANGUAGE})\Z").search(stem_of(path))
+    if language:  # `a.fr.md` is served as `/fr/a/`
+        place = served_folder(path.replace(language[0] + ".", "."))
+        if language[1] != (site.setting("language") or "en"):
+            root = f"{root}/{language[1]}"
+            place = root + place[len(content) :]
 
     def from_root(url: str) -> str:
         return posixpath.join(root, bare_address(url)).rstrip("/")
 
-    own, addresses = site.served(served_folder(path)), []
-    permalink = first("permalink", "url", "path") if site.name else first("permalink")
-    slug = first("slug", "id") if site.name == "docusaurus" else first("slug")
-    if permalink or _post_address(site, path, properties):
-        addresses.append(from_root(permalink or _post_address(site, path, properties)))
+    own, addresses, permalink = site.served(place), [], _permalink(site, path, document, content)
+    slug = first_value(document, "slug", *["id"] * (site.name == "docusaurus"))
+    if permalink:
+        addresses.append(from_root(permalink))
     elif slug:  # to some generators it is the last name, and to others the whole path
         if not slug.startswith("/"):
             addresses.append(posixpath.join(posixpath.dirname(own), bare_address(slug)))
@@ -5446,7 +5625,17 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
     elif site.name or stem_of(path) == "_index":
         addresses.append(own)
     yield from ((address, "url") for address in addresses)
-    olds = [*properties.get("redirect_from", ()), *(x for x in document.aliases if "/" in x)]
+    if site.name and (permalink or slug):
+        is_folder = (
+            permalink.endswith(("/", "/index.html")) if permalink else site.dialect.is_pretty
+        )
+        yield (addresses[0] if is_folder else posixpath.dirname(addresses[0])) + "/", "start"
+    olds = list(dict(document.properties).get("redirect_from", ()))
+    for alias in document.aliases:
+        if alias.startswith("/") or (site.name and "/" in alias):
+            olds.append(alias)
+        elif site.name == "hugo":
+            yield posixpath.join(posixpath.dirname(own), alias), "redirect"
     for address in addresses if site.redirects else ():
         for start in unique([root, site.folder]):
             olds += (site.redirects or {}).get(caseless(address[len(start) :].strip("/")), ())
@@ -5517,7 +5706,7 @@ NAMED_VAULT = r"dendron://([^/]*)/"
 DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
 DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
 # The inside of `[[label|note#anchor]]`
-LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *([^\[\]#\n]*?) *(?:#([^\[\]\n]*))?\]\]"
+LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\]"
 
 
 def _dendron_links(site: Site, document: Document) -> Iterator[Link]:
@@ -5536,12 +5725,22 @@ def _dendron_links(site: Site, document: Document) -> Iterator[Link]:
         yield Link("tag", target, "", "", lines.line(tag.start()), *tag.span(), "wiki", "")
 
 
+ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, or zk's `w3xy`
+
+
 def _title_names(site: Site, path: str, document: Document) -> Names:
     """The id that starts a file's name, its title, and that as a slug."""
-    slug = "-".join(pattern(r"[^\w\s-]").sub("", document.title).split())
-    for name in leading(r"(?=[a-z]*\d)[0-9a-z]{4,}(?=[ _-])", stem_of(path)), document.title, slug:
+    for name in leading(ZETTEL_ID, stem_of(path)), document.title, slug_of(document.title):
         yield name, "title"
     yield from ((alias, "title") for alias in document.aliases)
+
+
+def _hugo_links(site: Site, document: Document) -> Iterator[Link]:
+    """It runs its tags in code too."""
+    starts = {link.start for link in document.links}
+    tags = template_links(document.text, document.text, LineFinder(document.text))
+    yield from document.links
+    yield from (link for link in tags if link.syntax == "bare" and link.start not in starts)
 
 
 class Dialect(Record):
@@ -5572,12 +5771,20 @@ DIALECTS = {  # of two in one folder, the first counts
     "mkdocs": Dialect(
         "mkdocs.yml mkdocs.yaml zensical.toml", "site", contents="docs", is_pretty=True
     ),
+    "zola": Dialect(
+        "config.toml+content+templates zola.toml",
+        "public",
+        contents="content static",
+        served=(*SLUGGED, (r"\d{4}-\d\d-\d\d[-_](?=[^/]*\Z)", ""), (r"[_.](?=[^/]*\Z)", "-")),
+        is_pretty=True,
+    ),
     "hugo": Dialect(
         "hugo.toml hugo.yaml hugo.json config.toml+content config.yaml+content "
         "config/_default/hugo.toml config/_default/config.toml config/_default/hugo.yaml",
         "public resources/_gen",
+        links=_hugo_links,
         contents="content content/en static assets",
-        served=(*SLUGGED, (r"\.[a-z]{2}\Z", "")),
+        served=(*SLUGGED, (r"[^\w/.+~@#-]", "")),
         is_pretty=True,
     ),
     "astro": Dialect(
@@ -5591,12 +5798,17 @@ DIALECTS = {  # of two in one folder, the first counts
         "docusaurus.config.*",
         "build .docusaurus",
         contents="docs blog src/pages static",
-        served=(DATED, UNNUMBERED, (r"(/[^/]+)\1\Z", r"\1")),
+        served=(
+            (r"\Aversioned_docs/version-", "docs/"),
+            DATED,
+            UNNUMBERED,
+            (r"(/[^/]+)\1\Z", r"\1"),
+        ),
     ),
     "jekyll": Dialect(
         "_config.yml _config.yaml",
         "_site .jekyll-cache",
-        contents="source _pages",
+        contents="source",
         served=((r"(?<![^/])_", ""),),
     ),
     "eleventy": Dialect(
@@ -5653,6 +5865,10 @@ def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
             text = vault.settings_text(place + paths[0])
             found = ((key, pattern(source).search(text)) for key, source in SITE_SETTINGS.items())
             settings = {key: match[1] for key, match in found if match}
+            for source in SECTION_PERMALINKS:
+                settings.update((x + "/", form) for x, form in pattern(source).findall(text))
+            if "route" in settings:
+                settings["route"] = "/" + settings["route"]
             if not DIALECTS[name].is_served:
                 return Site(place, name, {"day": settings.get("day", "")})
             text = "\n".join([text, *(vault.settings_text(place + x) for x in REDIRECT_FILES)])
@@ -6660,7 +6876,11 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
         others += site.dialect.names(site, path, document)
     if site.name == "logseq" or name.endswith(".org"):
         others += [(id_, "id") for id_ in dict(document.properties).get("id", ())]
-    names += [(name_key(other), other, how) for other, how in others if other or how == "url"]
+    if name.endswith(".org"):  # for `roam:`, which no move can upset either
+        others += [(title, "id") for title in (document.title, *document.aliases)]
+    for other, how in others:
+        if other or how == "url":  # where its links start is looked up by the file's own name
+            names.append((name_key(name if how == "start" else other), other, how))
     return unique(names)
 
 
@@ -6687,7 +6907,8 @@ class Resolver:
         # By each caseless tail of the path; the whole of it also with a leading slash.
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._others: dict[tuple[str, str], list[str]] = defaultdict(list)  # by how, and name
-        self._by_name: dict[tuple[str, bool], Resolution | None] = {}
+        self._own_starts: dict[str, str] = {}  # of the pages that are served elsewhere
+        self._by_name: dict[tuple[str, str], Resolution | None] = {}
 
     @classmethod
     def over(cls, files: dict[str, Sequence[str]]) -> Resolver:
@@ -6716,7 +6937,9 @@ class Resolver:
             return
         self._loaded.add(key)
         for path, name, how in self._lookup(key):
-            if how:
+            if how == "start":
+                self._own_starts[path] = name.strip("/")
+            elif how:
                 self._others[how, caseless(name)].append(path)
             elif path not in self._known:
                 self._known.add(path)
@@ -6745,7 +6968,7 @@ class Resolver:
             return found
         if syntax != "wiki" and site.lead_of(target) == "@":  # an alias that only settings explain
             target = target.partition("/")[2]
-        found = self._anywhere(target, syntax != "wiki")
+        found = self._anywhere(target, syntax)
         if syntax == "wiki" and site.name and not (found and found.how in ("name", "ambiguous")):
             return self._called(source, target, "title") or found
         return found
@@ -6772,13 +6995,20 @@ class Resolver:
             rivals = self._paths.get("/" + caseless(place))
             if rivals:
                 return Resolution(place if place in rivals else min(rivals), how, "", "")
-        return self._anywhere(name, is_url=False)
+        return self._anywhere(name, "wiki")
 
     def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
         """From each folder that it may start in: as a file's path, and as a page's address."""
         is_url = syntax not in BY_PATH
         endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
         starts = list(self._starts(site, source, target, syntax))
+        language = site.name == "hugo" and syntax == "bare" and extension_of(stem_of(source))
+        if language:  # from `a.fr.md`, `b.md` is `b.fr.md` if there is one
+            own = [
+                (base, pattern(r"(\.md)?\Z").sub(language + ".md", rest, 1), how)
+                for base, rest, how in starts
+            ]
+            starts = own + starts
         is_address = is_url and syntax != "bare" and (site.dialect.is_served or target[0] == "/")
         for base, rest, how in starts:
             path = self._at(_joined(base, rest), endings)
@@ -6796,20 +7026,25 @@ class Resolver:
                 return page._replace(base=base)
         return None
 
-    @staticmethod
+    def served_start(self, page: str) -> str:
+        """The folder that a page's relative URLs start from, once it is served."""
+        self._load(name_key(page))
+        return self._own_starts.get(page, served_folder(page))
+
     def _starts(
-        site: Site, source: str, target: str, syntax: str
+        self, site: Site, source: str, target: str, syntax: str
     ) -> Iterator[tuple[str, str, str]]:
         """In order: a folder that a link may start in, the way from there, and how that is."""
         folder, is_url = source.rpartition("/")[0], syntax not in BY_PATH
-        lead = site.lead_of(target) if is_url else ""
+        lead, roots = site.lead_of(target) if is_url else "", site.roots()
+        if syntax == "bare":  # Hugo looks in the page's own language first
+            own = leading(rf"{re.escape(site.folder)}content/{LANGUAGE}(?=/)", source)
+            roots = [own, *roots] if own else roots
         if is_url and (lead or target.startswith("/")):
             # A site's root may be any folder above the page.
-            above = accumulate(folder.split("/"), posixpath.join)
-            for rest, root in product(
-                unique([target[len(lead) :], target]), [*site.roots(), "", *above]
-            ):
-                yield root, rest, "root"
+            roots = [*roots, "", *accumulate(folder.split("/"), posixpath.join)]
+            for rest in unique([target[len(lead) :], target]):
+                yield from ((root, rest, "root") for root in roots)
         if target.startswith("/"):
             yield "", target, "root"
             return
@@ -6820,13 +7055,14 @@ class Resolver:
             and site.dialect.is_served
             and not format_of(target).is_typed
         ):
-            is_first = site.dialect.is_pretty and (syntax == "html" or not extension_of(target))
-            starts.insert(0 if is_first else 1, (served_folder(source), target, "served"))
+            start = self.served_start(source)
+            is_as_written = syntax == "html" or extension_of(target) in ("", ".html")
+            is_first = is_as_written and (site.dialect.is_pretty or source in self._own_starts)
+            starts.insert(0 if is_first else 1, (start, target, "served"))
         if not (target + "/").startswith(("./", "../")):
             # A browser starts from the page; Obsidian starts from the root.
             starts.insert(len(starts) if is_url else 0, ("", target, "root"))
-            if syntax == "bare":
-                starts += [(root, target, "root") for root in site.roots()]
+            starts += [(root, target, "root") for root in roots if syntax == "bare"]
         yield from starts
 
     @staticmethod
@@ -6851,17 +7087,18 @@ class Resolver:
         paths = _shortest_first(next(filter(None, found), ()))
         return [path for path in paths if "/." not in "/" + posixpath.dirname(path)] or paths
 
-    def _anywhere(self, name: str, is_url: bool) -> Resolution | None:
-        if (name, is_url) not in self._by_name:
-            self._by_name[name, is_url] = self._first_named(name, is_url)
-        return self._by_name[name, is_url]
+    def _anywhere(self, name: str, syntax: str) -> Resolution | None:
+        if (name, syntax) not in self._by_name:
+            self._by_name[name, syntax] = self._first_named(name, syntax)
+        return self._by_name[name, syntax]
 
-    def _first_named(self, name: str, is_url: bool) -> Resolution | None:
+    def _first_named(self, name: str, syntax: str) -> Resolution | None:
         self._load(name_key(name))
-        found = self._named(name, self._endings(name))
+        bundles = ("/index.md", "/_index.md") if syntax == "bare" else ()
+        found = self._named(name, self._endings(name) + bundles)
         if found:
             return Resolution(found[0], "name" if len(found) == 1 else "ambiguous", "", "")
-        if is_url:
+        if syntax != "wiki":
             return None
         # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
         found, aliased = self._named(name, FORMATS), self._others.get(("alias", caseless(name)))
@@ -7846,7 +8083,8 @@ class Index:
 
     def dangling_links(self) -> list[Reference]:
         links = self._references("dest = ?", DANGLING)
-        return [link for link in links if link.kind not in OPTIONAL_KINDS]
+        links = [link for link in links if link.kind not in OPTIONAL_KINDS]
+        return [link for link in links if link.target.lower() not in CONTENTS_MARKS]
 
     def doubtful_links(self, commented: bool = False) -> list[Reference]:
         """The links that resolve, but that have an anchor, rivals or only an alias."""
@@ -10196,13 +10434,12 @@ CONDITION = (
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 AGO = r"-(\d{1,4})([hdwmy])"  # `-7d`: so many hours, days, weeks, months or years before now
 UNIT_HOURS = {"h": 1, "d": 24, "w": 24 * 7, "m": 24 * 30, "y": 24 * 365}
-COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
 YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def comparable(value: str) -> tuple[str, Any]:
     """A value as what it is: a date, a number or text."""
-    date = pattern(DATE).fullmatch(value)
+    date = pattern(DATE).fullmatch(_without_milliseconds(value))
     if date:
         return "date", tuple(int(part) for part in date.groups() if part)
     if pattern(NUMBER).fullmatch(value):
@@ -14351,7 +14588,8 @@ class Purposes:
         profile = defaultdict(float, described)
         for word, weight in unit_weights(shared, LEARNED_WORDS).items():
             profile[word] += LEARNED_WEIGHT * weight
-        return unit_weights(profile) if shared else described
+        # What is learned takes nothing from the description.
+        return {word: max(x, described.get(word, 0)) for word, x in unit_weights(profile).items()}
 
     # Pages
 
@@ -16131,6 +16369,8 @@ def _unwritten_ending(link: Link, path: str) -> str:
     for ending in ("", ".md", *SITE_ENDINGS, extension_of(path)):
         if caseless("/" + path).endswith(caseless(f"/{last}{ending}")):
             return ending
+    if extension_of(last) == extension_of(path):
+        return ""
     return ".md" if link.syntax == "wiki" else "/index.md"
 
 
@@ -16161,7 +16401,7 @@ def _in_old_style(link: Link, old: Resolution, site: Site, source: str, name: st
         return renamed if is_beside else _dotted(relative_path(source, name))
     if target.startswith("/") or (is_url and old.how == "root" and site.lead_of(target)):
         return _from_root(target, old, site, name) or _dotted(relative_path(source, name))
-    folder = served_folder(source) if old.how == "served" else posixpath.dirname(source)
+    folder = old.base if old.how == "served" else posixpath.dirname(source)
     relative = relative_path(
         posixpath.join(site.served(folder) if old.address else folder, ""), name
     )
@@ -16311,6 +16551,8 @@ class Relinker:
             old = old._replace(how="root" if link.target[0] == "/" else "served", address="/")
         if old.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
             old = old._replace(base=self.move.of(old.base))
+        if old.how == "served":
+            old = old._replace(base=self.after.served_start(source))
         names = self._new_names(old.path) if site.name or old.address else ()
         for target in spellings(link, old, site, source, dest, names):
             found = self.after.resolve(source, target, link.syntax)
@@ -16596,12 +16838,6 @@ class Mended(Record):
     new: str
 
 
-def slug_of(heading: str) -> str:
-    """As GitHub and most site generators make an anchor."""
-    shown = pattern(HEADING_MARKUP).sub("", heading).lower()
-    return pattern(r"[^\w -]").sub("", shown).strip().replace(" ", "-")
-
-
 def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
     """To give a link another anchor, or none."""
     mark = link.anchor and pattern(ANCHOR_MARK).match(source.text, link.end)
@@ -16773,6 +17009,7 @@ class Retargeting:
             extension_of(link.target) != extension_of(dest.path)
         )
         base = next((root for root in site.roots() if is_under(dest.path, root)), "")
+        base = self._resolver.served_start(source) if how == "served" else base
         old = Resolution(path, how, base, "/" * (is_page_url and site.dialect.is_served))
         document = self._index.document(dest) if dest.kind else Document()
         names = names_of(dest.path, document, site_of(self._resolver.sites, dest.path))
@@ -17038,14 +17275,9 @@ def propose_layout(vault: Vault) -> Proposal:
     return Proposal(Plan("init", drafts.rewrites()), LaidOut(kept), remarks)
 
 
-def _first_value(document: Document, *keys: str) -> str:
-    properties = {key.lower(): values for key, values in document.properties}
-    return next(chain.from_iterable(properties.get(key, ()) for key in keys), "")
-
-
 def description_of(document: Document) -> str:
     """As a property gives it; else the first sentence."""
-    text = _first_value(document, "description", "summary")
+    text = first_value(document, "description", "summary")
     if not text:
         prose = (block.text for block in blocks_of(document) if block.text[0] not in "|`~<%$!")
         text = pattern(SENTENCE_END).sub(r"\g<0>\0", next(prose, "").lstrip("-* "), 1)
@@ -17085,7 +17317,7 @@ class Bookkeeper:
         for path in sorted(pages, key=lambda path: (caseless(stem_of(path)), path)):
             description = as_text(description_of(pages[path]), DESCRIPTION_CHARS)
             row = " — ".join(filter(None, [f"- {self._link(source, path)}", description]))
-            rows[as_text(_first_value(pages[path], "type").capitalize()) or "Other"].append(row)
+            rows[as_text(first_value(pages[path], "type").capitalize()) or "Other"].append(row)
         kinds = sorted(rows, key=lambda kind: (kind == "Other", kind))
         return "".join(f"\n## {kind}\n\n" + "\n".join(rows[kind]) + "\n" for kind in kinds)
 
