@@ -13,6 +13,8 @@ import contextlib
 import errno
 import faulthandler
 import hashlib
+import http.client
+import http.server
 import io
 import json
 import os
@@ -20,6 +22,9 @@ import random
 import re
 import shlex
 import shutil
+import signal
+import socket
+import socketserver
 import sqlite3
 import string
 import struct
@@ -76,6 +81,7 @@ class VaultTest(unittest.TestCase):
         os.chdir(self.base)
         home = str(self.base / "home")
         settings = {"HOME": home, "USERPROFILE": home, "WIKIMAP_ROOT": "", "WIKIMAP_DEBUG": "1"}
+        settings.update({name: "" for name in os.environ if name.startswith("WIKIMAP_EMBED")})
         git = {"GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": home}
         self.patch(mock.patch.dict(os.environ, {**settings, **git}))
         self.fsync = self.patch(mock.patch("os.fsync"))  # the disk's speed is not under test
@@ -4390,10 +4396,10 @@ class RepairTest(VaultTest):
         self.write(
             {
                 "w/slack.md": "---\ntags:\n  - sea\nsources: [raw/a.txt]\n---\n# Slack\n\n"
-                "Still.[^1]\n\n## Use\n\n- dive\n\n## Notes\n\nShared.\n\n[^1]: Ours.\n",
+                "Still.[^1]\n\n## Use\n\n- dive\n\n## Notes\n\nIt is said twice.\n\n[^1]: Ours.\n",
                 "old.md": "---\ntags: [sea, tide]\nsources: raw/b.txt\nby: kim\n---\n"
                 "# Still Water\n\nBrief.[^1] ![p](p.png)\n\n## Use\n\n- dive\n- row\n\n"
-                "### When\n\n```\na\n\nb\n```\n\n## Both\n\nShared.\n\n[^1]: Theirs.\n",
+                "### When\n\n```\na\n\nb\n```\n\n## Both\n\nIt is said twice.\n\n[^1]: Theirs.\n",
                 "a.md": "[[old]] [[old#When]] [[old#Still Water]] [t](old.md#use)",
                 "p.png": "",
                 "raw/a.txt": "a",
@@ -4413,14 +4419,14 @@ class RepairTest(VaultTest):
             self.note(question, source)
         self.edge("a.md", "old.md")
         self.edge("slack", "old.md")
-        self.assertIn("the properties by", self.text("merge", "old", "slack", "--apply"))
+        self.assertIn("its own by", self.text("merge", "old", "slack", "--apply"))
         self.assertEqual(
             self.read("w/slack.md"),
             "---\ntags:\n  - sea\n  - tide\nsources: [raw/a.txt, raw/b.txt]\n"
             "aliases: [old, Still Water]\n---\n# Slack\n\nStill.[^1]\n\n"
             "Brief.[^1b] ![p](../p.png)\n\n## Use\n\n- dive\n- row\n\n"
             "### When\n\n```\na\n\nb\n```\n\n"
-            "## Notes\n\nShared.\n\n[^1]: Ours.\n\n## Both\n\n[^1b]: Theirs.\n",
+            "## Notes\n\nIt is said twice.\n\n[^1]: Ours.\n\n## Both\n\n[^1b]: Theirs.\n",
         )
         self.assertEqual(
             self.read("a.md"), "[[slack]] [[slack#When]] [[slack#Slack]] [t](w/slack.md#use)"
@@ -4504,6 +4510,27 @@ class RepairTest(VaultTest):
                 ][step % 3]
                 self.text(*args, "--apply")
                 self.assertEqual(self.aims(), expected, (seed, args))
+
+    def test_a_merge_keeps_each_text_in_its_own_setting(self):
+        own = "## Restart\n\n1. Stop\n2. Wait\n\n%%\n\nsecret\n\n%%\n\n"
+        own += "### Notes\n\nOld [x][1].\n\n[1]: http://a"
+        into = (
+            "## Upgrade\n\n1. Stop\n\n%%\n\nmine\n\n%%\n\n### Notes\n\nNew [y][1].\n\n[1]: http://b"
+        )
+        card = '{"nodes": [{"file": "a.md", "subpath": "#Notes"}]}'
+        self.write({"a.md": own, "b.md": into, "c.md": "[[a#Notes]] [[b#Notes]]", "d.canvas": card})
+        self.edge("a.md", "b.md", "--relation", "contradicts")
+        self.assertIn(
+            "the edge “a.md contradicts b.md” goes", self.text("merge", "a", "b", "--apply")
+        )
+        expected = f"---\naliases: [a]\n---\n{into}\n\n{own.replace('[1]', '[1b]')}"
+        self.assertEqual(self.read("b.md"), expected)
+        self.assertEqual(self.read("c.md"), "[[b#Restart#Notes]] [[b#Notes]]")
+        self.assertEqual(
+            self.read("d.canvas"), card.replace("a.md", "b.md").replace("#", "#Restart#")
+        )
+        self.write({"e.md": "one ^id", "f.md": "two ^id"})
+        self.refused("both pages have a block ^id", "merge", "e", "f")
 
 
 class BookkeepingTest(VaultTest):
@@ -5257,6 +5284,307 @@ class WorkspaceTest(VaultTest):
             self.assertIn("\n  title            A title.\n", self.text("--help"))
 
 
+class EmbeddingTest(VaultTest):
+    """Against a small endpoint whose vectors count the words of three topics."""
+
+    TOPICS = "doctor physician clinic", "money cash refund", "boat ferry vessel"
+
+    def setUp(self):
+        super().setUp()
+        self.requests, self.faults = [], []
+        test = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                test.requests.append((self.path, self.headers["Authorization"], body))
+                data = [
+                    {"index": n, "embedding": test.vector(x)} for n, x in enumerate(body["input"])
+                ]
+                fault = test.faults.pop(0) if test.faults else None
+                status, reply, headers = (fault and fault(data, body)) or (
+                    200,
+                    {"data": data[::-1]},
+                    {},
+                )
+                with contextlib.suppress(OSError):
+                    self.send_response(status)
+                    for header in headers.items():
+                        self.send_header(*header)
+                    self.end_headers()
+                    self.wfile.write(json.dumps(reply).encode())
+
+            def log_message(self, *_):
+                pass
+
+        self.server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=self.server.serve_forever, args=[0.01]).start()
+        self.addCleanup(self.server.server_close)
+        self.addCleanup(self.server.shutdown)
+        url = f"http://127.0.0.1:{self.server.server_address[1]}/v1/"
+        named = {"URL": url, "MODEL": "tiny", "KEY": "sk-secret"}
+        os.environ.update({f"WIKIMAP_EMBED_{name}": value for name, value in named.items()})
+        self.sleep = self.patch(mock.patch("time.sleep"))
+        filler = "\n\n".join(f"Rule {n} is about the weather on the pier." for n in range(40))
+        self.write({"a.md": f"# Rules\n\n{filler}\n\n## Help\n\nThe clinic has a physician."})
+        self.write({"b.md": "# Fares\n\nA refund is in cash.", "c.md": "# Fleet\n\nOne vessel."})
+
+    def vector(self, text):
+        words = re.findall(r"\w+", text.lower())
+        return [sum(word in topic.split() for word in words) for topic in self.TOPICS] + [0.1]
+
+    def sent(self):
+        requests, self.requests = self.requests, []
+        return [text for _, _, body in requests for text in body["input"]]
+
+    def test_sync_sends_only_what_is_new_and_its_vectors_outlive_the_index(self):
+        self.text("update")
+        self.assertEqual((self.requests, self.json("embed", "status")["synced"]), ([], 0))
+        self.assertEqual(self.json("embed", "sync")["embedded"], 3)
+        self.assertEqual(pick([self.requests[0][2]], "model"), ["tiny"])
+        self.assertEqual(self.requests[0][:2], ("/v1/embeddings", "Bearer sk-secret"))
+        self.sent()
+        (self.root / ".wikimap/index.db").unlink()
+        (self.root / "a.md").rename(self.root / "z.md")
+        self.write({"b.md": "# Fares\n\nNo [refund](https://x.y/secret) <!-- ever -->"})
+        self.assertEqual(self.json("embed", "status")["missing"], ["b.md"])
+        self.assertEqual(
+            self.json("embed", "sync"), {"model": "tiny", "embedded": 1, "cached": 2, "dims": 4}
+        )
+        self.assertEqual(self.sent(), ["Fares. Fares No refund"])
+        self.assertEqual([x for x, data in self.snapshot(True).items() if b"sk-secret" in data], [])
+        self.assertFalse((self.root / LOG).exists())
+        os.environ["WIKIMAP_EMBED_MODEL"] = "other"
+        self.assertEqual(self.json("embed", "status")["embedded"], 0)
+
+    def test_only_a_weak_question_is_embedded(self):
+        self.text("embed", "sync")
+        self.sent()
+        self.assertEqual((self.hits("refund"), self.sent()), (["b.md"], []))
+        found = self.json("search", "doctor")
+        self.assertEqual((found["hybrid"], found["model"], self.sent()), (True, "tiny", ["doctor"]))
+        self.assertEqual(found["results"][0]["matched"][0], "The clinic has a physician.")
+        self.assertIn("vectors are blended in", self.text("context", "doctor"))
+        self.assertEqual(
+            pick(self.json("semsearch", "a boat", "-n", "1")["results"], "path"), ["c.md"]
+        )
+        self.assertEqual(self.hits("refund", "--hybrid", "[0, 0, 1, 0]")[:2], ["b.md", "c.md"])
+        os.environ["WIKIMAP_EMBED_URL"] = ""
+        self.sent()
+        self.assertEqual((self.hits("doctor"), self.sent()), ([], []))
+        self.refused("set WIKIMAP_EMBED_URL", "embed", "sync")
+
+    def test_a_failing_endpoint_costs_one_line(self):
+        self.text("embed", "sync")
+        os.environ["WIKIMAP_EMBED_TIMEOUT"] = "0.5"
+        released = threading.Event()
+        self.addCleanup(released.set)
+        for fault, line in (
+            (lambda *_: (401, {"error": "sk-se***et"}, {}), "refused the key (401); check"),
+            (lambda *_: (500, {"error": {"message": "a\nsk-secret"}}, {}), "answered (500): a …"),
+            (lambda *_: (429, {"error": "wait"}, {"Retry-After": "9"}), "limits the rate (429)"),
+            (lambda *_: (307, {}, {"Location": "/v2/embeddings"}), "redirects"),
+            (lambda *_: (200, {"data": []}, {}), "gave 0 vectors for 1 text"),
+            (lambda *_: (200, "<html>", {}), "gave no embeddings"),
+            (lambda *_: (200, {"data": [{"embedding": [1, "2"]}]}, {}), "not all numbers"),
+            (
+                lambda *_: (200, {"data": [{"embedding": [1, 2]}]}, {}),
+                "gives 2 dimensions, and gave 4",
+            ),
+            (lambda *_: released.wait(20) and None, "gave no reply in 0.5 s"),
+        ):
+            self.requests, self.faults = [], [fault]
+            status, out, err = self.call("--json", "search", "doctor cash")
+            self.assertEqual((status, err.count("\n"), len(self.requests)), (0, 1, 1), line)
+            self.assertIn(line, err)
+            self.assertEqual(pick(json.loads(out)["results"], "path"), ["b.md"])
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            os.environ.update(WIKIMAP_EMBED_URL=f"http://127.0.0.1:{unused.getsockname()[1]}")
+            os.environ.update(WIKIMAP_EMBED_TIMEOUT="")
+            self.refused("cannot be reached", "semsearch", "doctor")
+
+    def test_sync_waits_cuts_and_resumes(self):
+        def limited(data, body):
+            too_long = {"error": {"message": "input is too large to process"}}
+            return max(map(len, body["input"])) > 300 and (500, too_long, {})
+
+        self.patch(mock.patch.object(wikimap, "BATCH_CHUNKS", 2))
+        self.faults = [lambda *_: (429, {}, {"Retry-After": "3"})]
+        self.faults += [lambda _, body: "Fares" in str(body) and (404, {}, {})] * 9
+        self.refused("1 of 3 are saved", "embed", "sync")
+        self.assertEqual(self.sleep.call_args_list, [mock.call(3)])
+        [cache] = (self.root / ".wikimap/local").glob("vectors-*")
+        cache.write_bytes(cache.read_bytes() + cache.read_bytes()[:40])  # as a crash leaves it
+        self.write({"d.md": "boat " * 90})
+        self.faults = [limited] * 20
+        status, out, err = self.call("embed", "sync")
+        self.assertEqual(
+            (status, out), (0, "3 documents embedded by tiny (4 dimensions); 1 unchanged\n")
+        )
+        self.assertIn("too long for the model", err)
+        self.assertEqual(self.json("embed", "status")["synced"], 4)
+
+    def test_purposes_use_the_vectors(self):
+        self.write({f"plain{n}.md": f"word{n}" for n in range(9)})
+        self.text("purpose", "add", "health", "--description", "doctor")
+        self.text("purpose", "add", "shipping", "--description", "boat")
+        self.write({"a.md": "The clinic has a physician."})
+        for expected in [[], []], [["a.md"], ["c.md"]]:
+            self.assertEqual(pick(self.json("purposes")["purposes"], "pages")[:2], expected)
+            self.text("embed", "sync")
+
+    def test_a_model_that_tells_nothing_apart_leaves_the_order_to_the_words(self):
+        self.write(
+            {f"crowd{n}.md": f"vessel {'ferry ' * 40} {'cash ' * (n % 3)}" for n in range(50)}
+        )
+        self.write({f"far{n}.md": f"cash {n}" for n in range(50)})
+        self.write({"one.md": "An alpaca.", "two.md": "A llama in the shed by the old red barn."})
+        self.text("embed", "sync")
+        self.assertEqual(self.hits("alpaca llama boat zzz")[:2], ["one.md", "two.md"])
+        self.assertIn("a.md", self.hits("alpaca llama doctor zzz")[:2])
+
+
+class ServeTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"a.md": DOC})
+        self.port = self.start()
+
+    def start(self, read_only=False):
+        toolbox = wikimap.Toolbox(
+            [wikimap.Workspace(str(self.root), "")], str(self.base), read_only
+        )
+        server = wikimap.http_server(wikimap.HttpRoutes(toolbox, "token"), 0)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        self.addCleanup(server.server_close)
+        self.addCleanup(server.shutdown)
+        self.assertEqual(server.server_address[0], "127.0.0.1")
+        return server.server_address[1]
+
+    def post(self, path, body=None, method="POST", **headers):
+        headers = {
+            "Authorization": "Bearer token",
+            **{k.replace("_", "-"): v for k, v in headers.items()},
+        }
+        data = body if isinstance(body, bytes) else json.dumps(body or {}).encode()
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 20)) as client:
+            client.request(method, path, data, headers)
+            reply = client.getresponse()
+            return reply.status, json.loads(reply.read() or "null")
+
+    def test_a_tool_gives_its_json_and_stays_fresh(self):
+        self.assertEqual(
+            self.post("/v1/search", {"query": "quokka"}), (200, self.json("search", "quokka"))
+        )
+        self.note()
+        self.assertEqual(len(self.post("/v1/notes")[1]["notes"]), 1)
+        self.write({"a.md": "changed"})
+        self.assertEqual(self.post("/v1/notes")[1]["notes"], [])
+
+    def test_what_is_refused(self):
+        self.port = self.start(read_only=True)
+        for status, path, body, headers in (
+            (401, "/v1/notes", None, {"Authorization": "Bearer tokén"}),
+            (401, "/mcp", None, {"Authorization": "token"}),
+            (403, "/v1/notes", None, {"Host": "localhost.example.com"}),
+            (403, "/mcp", None, {"Origin": "https://example.com"}),
+            (403, "/mcp", None, {"Origin": "null"}),
+            (405, "/mcp", None, {"method": "GET"}),
+            (413, "/v1/notes", b" " * (wikimap.MAX_BODY_BYTES + 1), {}),
+            (411, "/v1/notes", None, {"Content_Length": "-1"}),
+            (404, "/v1/note_add", None, {}),
+            (400, "/v1/notes", b"[1]", {}),
+            (400, "/v1/search", {"query": "a", "root": "/"}, {}),
+            (422, "/v1/read", {"doc": "none"}, {}),
+        ):
+            got, reply = self.post(path, body, **headers)
+            self.assertEqual((got, list(reply)), (status, ["error"]), (path, headers))
+
+    def test_mcp_over_http(self):
+        def ask(method, meta=None, **headers):
+            message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"_meta": meta}}
+            status, reply = self.post("/mcp", message, **headers)
+            return status, reply.get("error", {}).get("code")
+
+        self.assertEqual(
+            self.post("/mcp", {"jsonrpc": "2.0", "method": "notifications/x"}), (202, None)
+        )
+        self.assertEqual(ask("tools/list"), (200, None))
+        self.assertEqual(ask("ping", MCP_Protocol_Version="1"), (400, -32022))
+        meta = {
+            McpTest.META + "protocolVersion": "2026-07-28",
+            McpTest.META + "clientCapabilities": {},
+        }
+        for method, named, expected in (
+            ("tools/list", "tools/list", (200, None)),
+            ("tools/list", "ping", (400, -32020)),
+            ("none", "none", (404, -32601)),
+        ):
+            self.assertEqual(
+                ask(method, meta, MCP_Protocol_Version="2026-07-28", Mcp_Method=named), expected
+            )
+
+    def test_a_stalled_client_holds_up_no_other_and_is_dropped(self):
+        with socket.create_connection(("127.0.0.1", self.port), 20) as stalled:
+            stalled.sendall(b"POST /v1/notes HTTP/1.1\r\nHost: localhost\r\n")
+            stalled.sendall(b"Authorization: Bearer token\r\nContent-Length: 9\r\n\r\n{")
+            self.assertEqual(self.post("/v1/notes")[0], 200)
+            with mock.patch.object(wikimap, "CLIENT_SECONDS", 0):
+                self.assertEqual(stalled.recv(99), b"")
+
+    def test_clients_at_once_lose_no_note(self):
+        def save(number):
+            note = {"question": f"q{number}", "insight": "i", "sources": ["a.md"]}
+            return self.post("/v1/note_add", note)[0], self.post("/v1/grep", {"pattern": "q"})[0]
+
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            self.assertEqual(set(pool.map(save, range(24))), {(200, 200)})
+        self.assertEqual(len(self.fresh_notes()), 24)
+
+    @unittest.skipIf(sys.platform == "win32", "needs signals")
+    def test_it_prints_a_token_and_stops_cleanly(self):
+        os.environ["WIKIMAP_TOKEN"] = ""
+        for stop in signal.SIGTERM, signal.SIGINT:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            with subprocess.Popen(
+                self.command("serve", "--port", "0", "--json"), **pipes
+            ) as process:
+                self.addCleanup(process.kill)
+                told = json.loads(process.stdout.readline())
+                self.port = int(told["url"].rpartition(":")[2])
+                status = self.post("/v1/notes", Authorization=f"Bearer {told['token']}")[0]
+                process.send_signal(stop)
+                self.assertEqual(
+                    (status, process.communicate(timeout=20), process.returncode),
+                    (200, (b"", b""), 0),
+                )
+
+    @unittest.skipUnless(os.environ.get("WIKIMAP_MCP_PYTHONS"), "needs the mcp client")
+    def test_the_official_clients(self):
+        client = """if True:
+            import asyncio, sys, mcp
+            from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
+            async def use(session):
+                tools = (await session.list_tools()).tools
+                result = await session.call_tool("read", {"doc": ["a:3"]})
+                print(tools[1].name, result.content[0].text.splitlines()[1])
+            async def main():
+                async with create_mcp_http_client({"Authorization": "Bearer token"}) as http:
+                    transport = streamable_http_client(sys.argv[1], http_client=http)
+                    if hasattr(mcp, "Client"):
+                        async with mcp.Client(transport) as session:
+                            return await use(session)
+                    async with transport as pipes, mcp.ClientSession(*pipes[:2]) as session:
+                        await session.initialize()
+                        await use(session)
+            asyncio.run(main())"""
+        for python in os.environ["WIKIMAP_MCP_PYTHONS"].split(os.pathsep):
+            command = [python, "-c", client, f"http://127.0.0.1:{self.port}/mcp"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            self.assertEqual(done.stdout, "search The quokka lives here.\n", done.stderr)
+
+
 # ==================================================================================================
 # The command line, the documents, and the shape of the file
 # ==================================================================================================
@@ -5333,7 +5661,7 @@ class CommandLineTest(VaultTest):
             words = command.name.split()
             self.assertIn(f"\nExample:\n  wikimap {command.name}", self.text(*words, "--help"))
             needs_input = len(words) > 1 or any(option.required for option in command.options)
-            needs_more = command.name in ("query", "semsearch", "write", "install", "mcp")
+            needs_more = command.name in ("query", "semsearch", "write", "install", "mcp", "serve")
             if not needs_input and not needs_more:
                 self.assertTrue(self.text(*words).strip(), command.name)
                 self.assertIsInstance(self.json(*words), dict)
@@ -5389,7 +5717,7 @@ class DocumentsTest(VaultTest):
             example = command.example.replace("KEY", keys.get(family, "")).partition(" < ")[0]
             if command.name == "link retarget":
                 self.write({"a.md": "[[Storm Days]]"})
-            if command.name != "mcp":
+            if command.name not in ("mcp", "serve", "embed sync"):  # each has its own tests
                 page = "---FILE: p.md---\np\n---END FILE---"
                 out = self.text(*command.name.split(), *shlex.split(example), stdin=page)
                 keys.setdefault(family, next(iter(re.findall(r"\b[nq][0-9a-f]{7}\b", out)), ""))

@@ -3,7 +3,7 @@
 
 The agent thinks; wikimap keeps the books. Structure is parsed now, for free. Meaning is saved
 when an agent has worked it out, pinned to the hashes of its sources, and never served once they
-change. No model, no network, no dependency.
+change. No dependency; and no model or network, unless the user names an embeddings endpoint.
 
     files --parse--> Document --refresh--> .wikimap/index.db --+--> search, graph, reading
     agent --append--> .wikimap/semantics.jsonl --fold----------+--> plans that edit files
@@ -21,6 +21,7 @@ Contents. Each section opens with a banner and uses only the sections above it.
     Index       schema, refresh, look-ups; all the SQL
     Log         semantics.jsonl: its lines, a class for each type of record, folding
     Memory      pins and their freshness; notes, questions, edges and vectors
+    Embedding   the user's embeddings endpoint, and the cache of what it gives
     Search      parse, expand, score, fuse, excerpt; saved answers and doubts
     Links       links, paths, health, lint
     Topics      suggestions, sources of pages, clusters, the graph page
@@ -29,7 +30,7 @@ Contents. Each section opens with a banner and uses only the sections above it.
     Agents      skills and install
     Workspace   opens, refreshes, heals and locks, for one request at a time
     Commands    each command's declaration, handler and renderer; the validator
-    Front ends  the command line and MCP: each makes a Request and shows a Reply
+    Front ends  the command line, MCP and HTTP: each makes a Request and shows a Reply
 
 A search takes less time than many imports do, so modules that few commands need are imported
 where they are used, and patterns are compiled on first use.
@@ -77,7 +78,7 @@ if TYPE_CHECKING:
     Json = Dict[str, Any]
     Names = Iterator[Tuple[str, str]]  # those by which links find a file, each with how
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
-    Progress = Callable[[int, int], None]  # told how many files are done, and of how many
+    Progress = Callable[[str, int, int], None]  # what is done to files, to how many, of how many
     T = TypeVar("T")
     E = TypeVar("E", bound="Entry")
     K = TypeVar("K", bound="KeyedEntry")
@@ -830,7 +831,7 @@ URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
 MENTION_KINDS = ("req", "code")
 OPTIONAL_KINDS = ("tag", "day")  # links to pages that need have no file
-CONTENTS_MARKS = ("toc", "_toc_")  # to some programs, `[[toc]]` is a table of contents
+NO_TARGET = r"(?i)\A_?toc_?\Z|<%|\{\{"  # a table of contents, or what a template will fill in
 CODE_ENDING = r"\.(?:kts?|swift|java|py|tsx?|gradle)\b"
 REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
@@ -2145,6 +2146,7 @@ def parse_org(text: str) -> Document:
 
 # `"text": "A \"card\""`, as its key and the inside of its string.
 CANVAS_STRING = r'"(file|text|label|url|background)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)"'
+CANVAS_SUBPATH = r'"\s*,\s*"subpath"\s*:\s*"#'  # after a file's name
 # What spells one character in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or itself.
 JSON_CHARACTER = r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|[^\\]"
 JSON_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
@@ -2193,7 +2195,9 @@ def parse_canvas(source: str) -> Document:
             out.open_section(one_line(value.strip().partition("\n")[0].lstrip("# "), 60))
             links += JsonText(source, start - 1, string.end(), lines).links(MarkdownScan(value))
         elif string[1] in ("file", "background") and value:
-            links.append(Link("wiki", value, "", "", line, start, string.end(2), "path", '"'))
+            part = pattern(CANVAS_SUBPATH + JSON_STRING[1:]).match(source, string.end(2))
+            anchor = unquoted(part[1], '"') if part else ""
+            links.append(Link("wiki", value, anchor, "", line, start, string.end(2), "path", '"'))
         out.add(value, line)
     return out.document(links=links)
 
@@ -5238,6 +5242,10 @@ def plain_prose(markdown: str) -> str:
     return " ".join(text.translate(spans).split())
 
 
+def without_urls(text: str) -> str:
+    return pattern(r"https?://\S+").sub("", text) if "://" in text else text
+
+
 # ---- Guarded sections ----------------------------------------------------------------------------
 # A note that cites a part of a file holds while that part is the same, and nothing has been put
 # where a page says that it no longer applies: in its headings, near its top, or in its properties.
@@ -8084,7 +8092,7 @@ class Index:
     def dangling_links(self) -> list[Reference]:
         links = self._references("dest = ?", DANGLING)
         links = [link for link in links if link.kind not in OPTIONAL_KINDS]
-        return [link for link in links if link.target.lower() not in CONTENTS_MARKS]
+        return [link for link in links if not pattern(NO_TARGET).search(link.target)]
 
     def doubtful_links(self, commented: bool = False) -> list[Reference]:
         """The links that resolve, but that have an anchor, rivals or only an alias."""
@@ -8428,8 +8436,8 @@ class Refresh:
         for batch in prepare_all(self.index.vault.root, jobs):
             changed += self._store(batch)
             done += len(batch)
-            if progress:
-                progress(done, len(jobs))
+            if progress and len(jobs) > 8 * BATCH_FILES:
+                progress("indexing", done, len(jobs))
         stamps = ((path, *found[path]) for path in suspects)
         self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
         self._finish()
@@ -10155,24 +10163,6 @@ def edge_list(memory: Memory, stale: bool) -> EdgeList:
 # ---- Vectors -------------------------------------------------------------------------------------
 
 
-class Coverage(Record):
-    total_docs: int
-    embedded: int
-    stale: list[str]
-    missing: list[str]
-    dims: int | None  # the commonest
-    omitted: int = 0
-
-
-class Neighbour(Record):
-    path: str
-    cosine: float
-
-
-class Neighbours(Record):
-    results: list[Neighbour]
-
-
 def checked_vector(vector: Any) -> list[float]:
     fault = vector_fault(vector)
     if fault:
@@ -10190,49 +10180,6 @@ def mention_mixed_dimensions(memory: Memory, new: Iterable[VectorEntry]) -> None
         memory.vault.notify(
             f"the stored vectors differ in dimensions {sizes}; use one model for all"
         )
-
-
-def vector_coverage(memory: Memory) -> Coverage:
-    fresh, stale = memory.vectors()
-    paths = {file.path for file in memory.index.files()}
-    sizes = Counter(dimensions(fresh[path]) for path in sorted(fresh)).most_common(1)
-    return Coverage(
-        total_docs=len(paths),
-        embedded=len(fresh),
-        stale=sorted(paths.intersection(stale)),
-        missing=sorted(paths.difference(fresh, stale)),
-        dims=sizes[0][0] if sizes else None,
-    )
-
-
-def cosines_with(memory: Memory, vector: Sequence[float]) -> dict[str, float]:
-    """How alike each fresh vector of the same length is to one."""
-    from struct import Struct
-
-    query, layout = tuple(unit_vector(vector)), Struct(f"{len(vector)}f")
-    found, other_sizes = {}, []
-    for path, unit in memory.vectors().fresh.items():
-        if len(unit) != layout.size:
-            other_sizes.append(dimensions(unit))
-        elif any(unit):  # for unit vectors the cosine follows from the distance, which C finds
-            found[path] = 1 - math.dist(query, layout.unpack(unit)) ** 2 / 2
-    if other_sizes:
-        sizes = " or ".join(map(str, sorted(set(other_sizes))))
-        memory.vault.notify(
-            f"dimensions differ: this vector has {len(vector)}, so "
-            f"{plural(len(other_sizes), 'stored vector')} with {sizes} could not be compared"
-        )
-    return found
-
-
-def rounded_cosine(cosine: float) -> float:
-    return round(cosine, 4) + 0.0  # and never -0.0
-
-
-def nearest_documents(memory: Memory, vector: Sequence[float], count: int) -> Neighbours:
-    cosines = cosines_with(memory, vector)
-    ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: count or None]
-    return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
 
 
 # ---- Pruning and carrying ------------------------------------------------------------------------
@@ -10320,6 +10267,501 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Rep
     entries = carried_entries(memory.vault, Carry(carried, moved))
     changes = [(repin.before, repin.after) for repin in repins if not repin.before.raw]
     return [*entries, Relinking.new(changes)] if changes else entries
+
+
+# ==================================================================================================
+# Embedding
+# ==================================================================================================
+# Vectors that a caller gives are in the log. Those from an endpoint are a cache, which costs time
+# or money to fill, and so is kept apart from the index. Nothing else makes a connection.
+
+# ---- The endpoint --------------------------------------------------------------------------------
+
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+QUESTION_SECONDS, BATCH_SECONDS = 5.0, 45.0  # for a whole reply, unless the user says otherwise
+RETRY_SECONDS, LONGEST_RETRY_SECONDS = (1, 2, 4), 20  # before each further try of a batch
+MAX_REPLY_BYTES = 32 * MIB
+SHORTEST_INPUT = 40  # characters; one that is too long is not cut beyond this
+TOO_LONG = r"(?i)too (?:large|long|big|many tokens)|context (?:length|size|window)|max\w* .*tokens?"
+
+
+class EndpointError(WikimapError):
+    def __init__(self, message: str, code: int = 0, wait: float = 0) -> None:
+        super().__init__(message)
+        self.code, self.wait = code, wait  # its HTTP status, and its Retry-After
+
+    @property
+    def is_too_long(self) -> bool:
+        """OpenAI and Ollama say so with a 400, and llama.cpp with a 500."""
+        says_so = self.code in (400, 422, 500) and pattern(TOO_LONG).search(str(self))
+        return bool(says_so or self.code == 413)
+
+
+def within(seconds: float, work: Callable[[], T]) -> T | None:
+    """None if it takes longer. A socket's timeout bounds neither a name look-up nor a trickle."""
+    import threading
+
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(work())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if outcome and isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0] if outcome else None
+
+
+class Endpoint:
+    """An OpenAI-style embeddings server. Only the environment can name one, and never a vault."""
+
+    def __init__(self) -> None:
+        names = "URL", "MODEL", "KEY", "TIMEOUT"
+        values = (os.environ.get(f"WIKIMAP_EMBED_{name}", "").strip() for name in names)
+        self._url, self.model, self._key, self._timeout = values
+        self.cut_inputs = 0
+        self._last: tuple[str, Sequence[float]] = "", ()  # a request may be run twice
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self._url)
+
+    def require(self) -> None:
+        if not (self.model and pattern(r"https?://[^\s@/]+(?:/[!-~]*)?").fullmatch(self._url)):
+            raise EndpointError(
+                "set WIKIMAP_EMBED_URL to a base such as http://127.0.0.1:11434/v1, and "
+                "WIKIMAP_EMBED_MODEL to a model's name"
+            )
+        if not pattern("[!-~]*").fullmatch(self._key):
+            raise EndpointError("WIKIMAP_EMBED_KEY must be one word of ASCII")
+        if not pattern(r"(?:(?=.*[1-9])\d{1,5}(?:\.\d+)?)?").fullmatch(self._timeout):
+            raise EndpointError("WIKIMAP_EMBED_TIMEOUT must be a number of seconds")
+
+    def _error(self, what: str, code: int = 0, wait: float = 0) -> EndpointError:
+        """A server may repeat the key, and a URL may hold another secret."""
+        what = what.replace(self._key, "…") if self._key else what
+        return EndpointError(f"{self._url.split('/')[2]} {one_line(what, 300)}", code, wait)
+
+    def _post(self, texts: Sequence[str], seconds: float) -> tuple[int, str, bytes]:
+        """The status, Retry-After and body of the reply. This opener follows no redirect."""
+        from urllib import parse, request
+
+        parts, opener = parse.urlsplit(self._url), request.OpenerDirector()
+        path = pattern(r"(?:/embeddings)?/*\Z").sub("/embeddings", parts.path, 1)
+        if parts.hostname not in LOOPBACK_NAMES:
+            opener.add_handler(request.ProxyHandler())
+        opener.add_handler(
+            request.HTTPSHandler() if parts.scheme == "https" else request.HTTPHandler()
+        )
+        headers = {"Content-Type": "application/json", "User-Agent": f"wikimap/{__version__}"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        body = json.dumps({"model": self.model, "input": texts}).encode()
+        asked = request.Request(parts._replace(path=path).geturl(), body, headers)
+        with opener.open(asked, timeout=2 * seconds) as reply:
+            return reply.status, reply.headers.get("Retry-After", ""), reply.read(MAX_REPLY_BYTES)
+
+    def _refusal(self, status: int, retry_after: str, body: bytes) -> EndpointError:
+        if status in (401, 403):  # its words may show a part of the key
+            return self._error(f"refused the key ({status}); check WIKIMAP_EMBED_KEY", status)
+        if status < 400:
+            return self._error("redirects, which is not followed; correct WIKIMAP_EMBED_URL")
+        said = body.decode("utf-8", "replace")
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            error = json.loads(said)["error"]
+            said = str(error["message"] if isinstance(error, dict) else error)
+        reason = "limits the rate" if status == 429 else "answered"
+        wait = float(leading(r"\d{1,9}", retry_after) or 0)
+        return self._error(f"{reason} ({status}): {said}", status, wait)
+
+    def _vectors(self, texts: Sequence[str], seconds: float) -> list[array[float]]:
+        """One try. They are in the order of the texts, and of length 1."""
+        from http.client import HTTPException
+
+        self.require()
+        seconds = float(self._timeout or seconds)
+        try:
+            reply = within(seconds, lambda: self._post(texts, seconds))
+        except (OSError, HTTPException, ValueError) as error:
+            reason = describe(getattr(error, "reason", error))
+            raise self._error(f"cannot be reached ({reason}); is it running?") from None
+        if not reply:
+            raise self._error(f"gave no reply in {seconds:g} s; WIKIMAP_EMBED_TIMEOUT allows more")
+        if reply[0] != 200:
+            raise self._refusal(*reply)
+        try:
+            items = json.loads(reply[2])["data"]
+            found = {item.get("index", at): item["embedding"] for at, item in enumerate(items)}
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise self._error(
+                "gave no embeddings; check that WIKIMAP_EMBED_URL ends in /v1"
+            ) from None
+        if len(items) != len(texts) or found.keys() != set(range(len(texts))):
+            raise self._error(
+                f"gave {plural(len(found), 'vector')} for {plural(len(texts), 'text')}"
+            )
+        vectors = [found[at] for at in range(len(texts))]
+        if any(map(vector_fault, vectors)) or len(set(map(len, vectors))) > 1:
+            raise self._error("gave vectors that are not all numbers, or not of one dimension")
+        return list(map(unit_vector, vectors))
+
+    def batch(self, texts: Sequence[str]) -> list[array[float]]:
+        """It waits out a rate limit or a busy server, and divides what is refused as too much."""
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return self._vectors(texts, BATCH_SECONDS)
+            except EndpointError as error:
+                half = len(texts) // 2
+                if half and (error.is_too_long or error.code in (400, 422)):
+                    return self.batch(texts[:half]) + self.batch(texts[half:])
+                if error.is_too_long and len(texts[0]) > SHORTEST_INPUT:
+                    self.cut_inputs += 1
+                    return self.batch([texts[0][: len(texts[0]) // 2]])
+                pause = next(pauses, None)
+                is_passing = error.code == 429 or error.code >= 500
+                if pause is None or not is_passing or error.wait > LONGEST_RETRY_SECONDS:
+                    raise
+                time.sleep(max(pause, error.wait))
+
+    def question(self, text: str) -> Sequence[float]:
+        """Someone is waiting, so there is one short try."""
+        text = text[: 2 * CHUNK_CHARS]
+        if text != self._last[0]:
+            self._last = text, self._vectors([text], QUESTION_SECONDS)[0]
+        return self._last[1]
+
+
+# ---- The cache -----------------------------------------------------------------------------------
+
+CHUNK_WORDS, CHUNK_CHARS = 100, 900  # a chunk ends at either; so it fits a model of 512 tokens
+MAX_CHUNKS = 200  # of a longer document, so many are taken evenly
+BATCH_CHUNKS = 32
+KEY_CHARS, HEAD_BYTES = 24, 32  # of a record; the rest of its head is two counts
+
+
+class Chunk(Record):
+    first: int  # lines of the document's text
+    last: int
+    text: str
+
+
+def chunks_of(file: File, document: Document) -> list[Chunk]:
+    """What a reader sees of a document, in pieces that each start with its title."""
+    lines, chunks = Lines(document, file.format.is_typed), []
+    said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
+    words: list[str] = []
+    first, size, starts = 0, 0, {section.line for section in document.sections}
+    for number in range(lines.body, len(lines) + 1):
+        if number in starts and len(words) >= CHUNK_WORDS / 2:
+            chunks.append(Chunk(first, number - 1, " ".join(words)))
+            words, size = [], 0
+        line = without_urls(plain_prose(said[number - 1])) if said[number - 1].strip() else ""
+        for word in pattern(r"[^\s#*|`=_]{1,80}").findall(line):
+            first = first if words else number
+            words.append(word)
+            size += len(word.encode()) + 1
+            if len(words) == CHUNK_WORDS or size >= CHUNK_CHARS:
+                chunks.append(Chunk(first, number, " ".join(words)))
+                words, size = [], 0
+    if words or not chunks:
+        chunks.append(Chunk(first or 1, len(lines), " ".join(words)))
+    step = math.ceil(len(chunks) / MAX_CHUNKS)
+    return [x._replace(text=f"{file.title}. {x.text}".strip()) for x in chunks[::step]]
+
+
+def has_vector_text(file: File) -> bool:
+    return bool(file.words and file.sha and not file.format.is_image)
+
+
+class Embedded(Record):
+    unit: bytes  # 32-bit floats: the mean of its chunks, scaled to length 1
+    chunks: bytes  # each of those in signed bytes, which is enough to tell the nearest
+
+
+def embedded(vectors: Sequence[Sequence[float]]) -> Embedded:
+    chunks = array("b")
+    for vector in vectors:
+        scale = 127 / (max(map(abs, vector)) or 1)
+        chunks.extend([round(value * scale) for value in vector])
+    return Embedded(unit_vector(list(map(sum, zip(*vectors)))).tobytes(), chunks.tobytes())
+
+
+class VectorCache:
+    """One model's vectors, by the hashes of their contents.
+
+    Records are only appended, so a sync can stop anywhere; one that is cut short is dropped.
+    """
+
+    def __init__(self, vault: Vault, model: str) -> None:
+        self._vault, self._end = vault, 0
+        self.path = f"{LOCAL_FOLDER}/vectors-{sha256(well_formed(model).encode())[:12]}"
+        self.size = 0  # the dimensions of them all
+        self.records: dict[str, Embedded] = {}
+        self._take(vault.read(self.path) or b"")
+
+    def _take(self, data: bytes) -> None:
+        """The records in what follows the part of the file that has been read."""
+        at = 0
+        while byte_pattern(f"[0-9a-f]{{{HEAD_BYTES}}}").match(data, at):
+            head, start = data[at : at + HEAD_BYTES].decode(), at + HEAD_BYTES
+            size, count = int(head[KEY_CHARS:-2], 16), int(head[-2:], 16)
+            middle, end = start + 4 * size, start + (4 + count) * size
+            if end > len(data) or not size or self.size not in (0, size):
+                break
+            self.records[head[:KEY_CHARS]] = Embedded(data[start:middle], data[middle:end])
+            self.size, at = size, end
+        self._end += at
+
+    def get(self, sha: str) -> Embedded | None:
+        return self.records.get(sha[:KEY_CHARS])
+
+    def check_size(self, size: int) -> None:
+        if self.size not in (0, size):
+            raise EndpointError(
+                f"the model now gives {size} dimensions, and gave {self.size}; if it has been "
+                f"replaced, delete {self.path} and run `embed sync`"
+            )
+
+    @staticmethod
+    def _encoded(records: dict[str, Embedded]) -> bytes:
+        pieces: list[bytes] = []
+        for sha, (unit, chunks) in records.items():
+            size = dimensions(unit)
+            pieces += f"{sha[:KEY_CHARS]}{size:06x}{len(chunks) // size:02x}".encode(), unit, chunks
+        return b"".join(pieces)
+
+    def add(self, records: dict[str, Embedded]) -> None:
+        with self._vault.lock(), open(self._vault.writable(self.path), "a+b") as file:
+            file.seek(self._end)
+            self._take(file.read())  # another sync may be at work
+            file.truncate(self._end)
+            data = self._encoded(records)
+            file.write(data)
+        self._take(data)
+
+    def keep_only(self, shas: Iterable[str]) -> None:
+        """Once most are of contents that are gone. Until then, going back to one costs nothing."""
+        live = {sha: record for sha in shas for record in [self.get(sha)] if record}
+        if len(self.records) > 2 * len(live) + BATCH_FILES:
+            with self._vault.lock():
+                self._vault.write(self.path, self._encoded(live))
+
+
+def purpose_text(entry: PurposeEntry) -> tuple[str, str]:
+    """What is embedded for it, after the hash of that."""
+    text = one_line(f"{entry.name}. {entry.description}", CHUNK_CHARS)
+    return sha256(text.encode()), text
+
+
+class Synced(Record):
+    model: str
+    embedded: int  # now
+    cached: int  # already
+    dims: int
+
+
+def embed_texts(endpoint: Endpoint, cache: VectorCache, texts: dict[str, list[str]]) -> None:
+    """Embed and keep the chunks of some contents, which are given by their hashes."""
+    if not texts:
+        return
+    inputs = list(chain.from_iterable(texts.values()))
+    vectors: list[array[float]] = []
+    for start in range(0, len(inputs), BATCH_CHUNKS):
+        vectors += endpoint.batch(inputs[start : start + BATCH_CHUNKS])
+    if len(set(map(len, vectors))) > 1:
+        raise EndpointError("the endpoint gave vectors of several dimensions")
+    cache.check_size(len(vectors[0]))
+    remaining = iter(vectors)
+    cache.add({sha: embedded(list(islice(remaining, len(own)))) for sha, own in texts.items()})
+
+
+def batches_to_embed(files: Sequence[File]) -> Iterator[list[File]]:
+    """Each has about as many chunks as go into one request."""
+    batch: list[File] = []
+    words = 0
+    for file in files:
+        if batch and words + file.words + CHUNK_WORDS > BATCH_CHUNKS * CHUNK_WORDS:
+            yield batch
+            batch, words = [], 0
+        batch.append(file)
+        words += file.words + CHUNK_WORDS
+    if batch:
+        yield batch
+
+
+# ---- Comparing -----------------------------------------------------------------------------------
+
+
+class Coverage(Record):
+    total_docs: int
+    embedded: int
+    stale: list[str]
+    missing: list[str]
+    dims: int | None  # the commonest
+    model: str | None = None  # that the environment names
+    synced: int | None = None  # how many have a vector of that
+    omitted: int = 0
+
+
+class Neighbour(Record):
+    path: str
+    cosine: float
+
+
+class Neighbours(Record):
+    results: list[Neighbour]
+
+
+def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, float]:
+    """For unit vectors the cosine follows from the distance, which C finds."""
+    from struct import Struct
+
+    query, unpack = tuple(unit_vector(vector)), Struct(f"{len(vector)}f").unpack
+    usable = {
+        key: unit for key, unit in units.items() if dimensions(unit) == len(query) and any(unit)
+    }
+    found = {key: 1 - math.dist(query, unpack(unit)) ** 2 / 2 for key, unit in usable.items()}
+    return {key: cosine for key, cosine in found.items() if math.isfinite(cosine)}
+
+
+def standardised(cosines: dict[str, float]) -> dict[str, float]:
+    """In standard deviations from their mean, since each model has a scale of its own."""
+    mean = math.fsum(cosines.values()) / max(1, len(cosines))
+    spread = math.sqrt(math.fsum((x - mean) ** 2 for x in cosines.values()) / max(1, len(cosines)))
+    return {path: (x - mean) / spread for path, x in cosines.items()} if spread > 1e-6 else {}
+
+
+def rounded_cosine(cosine: float) -> float:
+    return round(cosine, 4) + 0.0  # and never -0.0
+
+
+CROWD = 40  # documents that are nearest to a question; in a large vault, a twentieth of it
+FULL_TRUST = 1.2  # while that crowd is at most so many times as far from the mean as it is deep
+
+
+class Meaning:
+    """How alike the documents are to one question: by a given vector, or by the endpoint's."""
+
+    def __init__(self, memory: Memory, endpoint: Endpoint, given: Sequence[float] = ()) -> None:
+        self._memory, self._endpoint, self._vector = memory, endpoint, given
+        self.is_given = bool(given)
+        self.cosines: dict[str, float] = {}  # by path, once they are known
+
+    @property
+    def model(self) -> str:
+        """Whose vectors are in the cache that is used."""
+        return self._endpoint.model
+
+    @cached_property
+    def cache(self) -> VectorCache:
+        return VectorCache(self._memory.vault, self.model)
+
+    @cached_property
+    def synced(self) -> dict[str, bytes]:
+        """The fresh vectors from the endpoint, by path."""
+        files = self._memory.index.files() if self.model and self.cache.records else ()
+        records = ((file.path, self.cache.get(file.sha)) for file in filter(has_vector_text, files))
+        return {path: record.unit for path, record in records if record}
+
+    def compare_given(self) -> None:
+        units = {**self.synced, **self._memory.vectors().fresh}
+        others = [dimensions(x) for x in units.values() if dimensions(x) != len(self._vector)]
+        if others:
+            sizes = " or ".join(map(str, sorted(set(others))))
+            self._memory.vault.notify(
+                f"dimensions differ: this vector has {len(self._vector)}, so "
+                f"{plural(len(others), 'stored vector')} with {sizes} could not be compared"
+            )
+        self.cosines = cosines_with(self._vector, units)
+
+    def compare(self, question: str) -> None:
+        self._endpoint.require()
+        if not self.synced:
+            raise EndpointError(
+                f"no document has a vector of {self.model}; run `wikimap embed sync`"
+            )
+        self._vector = self._endpoint.question(question)
+        self.cache.check_size(len(self._vector))
+        self.cosines = cosines_with(self._vector, self.synced)
+
+    def consult(self, question: str, is_weak: bool) -> None:
+        """For a search, which answers from the words whatever goes wrong here."""
+        notify = self._memory.vault.notify
+        if self.is_given:
+            self.compare_given()
+        elif is_weak and question and self._endpoint.is_named:
+            try:
+                self.compare(question)
+            except EndpointError as error:
+                notify(f"searched by words alone: {error}")
+                return
+            lacking = len(self.coverage().missing)
+            if lacking > len(self.synced) / 10:
+                notify(f"no vector yet for {plural(lacking, 'document')}; run `wikimap embed sync`")
+
+    def nearest(self, count: int) -> Neighbours:
+        cosines = self.cosines
+        ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: count or None]
+        return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
+
+    def purpose_cosines(self, entry: PurposeEntry) -> dict[str, float]:
+        """Of the documents with a purpose's description; none until `embed sync` has had it."""
+        record = self.cache.get(purpose_text(entry)[0]) if self.model else None
+        return cosines_with(array("f", record.unit), self.synced) if record else {}
+
+    def trust(self) -> float:
+        """From 0 to 1: how far the nearest document stands out from the crowd behind it.
+
+        To a model that does not know the language, all text in it is about equally near.
+        """
+        cosines = sorted(self.cosines.values(), reverse=True)
+        edge = cosines[min(len(cosines) - 1, max(CROWD, len(cosines) // 20))]
+        lead, crowd = cosines[0] - edge, edge - math.fsum(cosines) / len(cosines)
+        return min(1.0, FULL_TRUST * lead / crowd) ** 2 if crowd > 0 else 1.0
+
+    def _chunk_cosines(self, file: File) -> list[float]:
+        question, size = unit_vector(self._vector), len(self._vector)
+        record = file.path in self.cosines and file.path in self.synced and self.cache.get(file.sha)
+        if not record or dimensions(record.unit) != size:
+            return []
+        values = array("b", record.chunks)
+        vectors = [values[at : at + size] for at in range(0, len(values), size)]
+        return [sum(map(mul, x, question)) / (math.hypot(*x) or 1) for x in vectors]
+
+    def likeness(self, file: File) -> float:
+        """Half by the whole of it, and half by its nearest chunk."""
+        whole = self.cosines[file.path]
+        return (whole + max(self._chunk_cosines(file), default=whole)) / 2
+
+    def nearest_lines(self, file: File) -> range:
+        """Those of a file's chunk that is most like the question; none if that is not known."""
+        cosines = self._chunk_cosines(file)
+        chunks = chunks_of(file, self._memory.index.load(file).document) if cosines else []
+        if not chunks or len(chunks) != len(cosines):  # another version may have divided it
+            return range(0)
+        first, last, _ = chunks[cosines.index(max(cosines))]
+        return range(first, last + 1)
+
+    def coverage(self) -> Coverage:
+        given, stale = self._memory.vectors()
+        fresh, files = {**self.synced, **given}, self._memory.index.files()
+        wanted = {file.path for file in files if has_vector_text(file) or not self.model}
+        sizes = Counter(dimensions(fresh[path]) for path in sorted(fresh)).most_common(1)
+        return Coverage(
+            total_docs=len(files),
+            embedded=len(fresh),
+            stale=sorted(wanted.intersection(stale).difference(fresh)),
+            missing=sorted(wanted.difference(fresh, stale)),
+            dims=sizes[0][0] if sizes else None,
+            model=self.model or None,
+            synced=len(self.synced) if self.model else None,
+        )
 
 
 # ==================================================================================================
@@ -11307,6 +11749,9 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
 # ---- Fusing --------------------------------------------------------------------------------------
 
 
+VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has 1
+
+
 class Scope(Record):
     """What a search may find."""
 
@@ -11320,6 +11765,7 @@ class Ranking(Record):
     parts: list[dict[int, float]]  # the scores by each phrasing, and then by the vector
     scores: dict[int, float]
     scope: Scope
+    meaning: Meaning | None = None  # if vectors are blended in
 
     @property
     def is_weak(self) -> bool:
@@ -11346,39 +11792,51 @@ def _queries(texts: Sequence[str]) -> list[Query]:
     return [Query(" ".join(texts), [], shared)]
 
 
-def _vector_scores(index: Index, cosines: dict[str, float], query: Query) -> dict[int, float]:
+def _vector_scores(index: Index, meaning: Meaning, query: Query) -> dict[int, float]:
     """The nearest files, scaled from the nearest down to those that are no nearer than most."""
-    nearest = sorted(cosines, key=lambda path: (-cosines[path], path))[:RERANKED]
-    high, low = cosines[nearest[0]], cosines[nearest[-1]]
-    if len(nearest) < RERANKED or low == high:  # too few to say what is usual
+    allowed, cosines = allowed_files(index, query), meaning.cosines
+    paths = cosines.keys() if allowed is None else cosines.keys() & index.paths(allowed).values()
+    nearest = sorted(paths, key=lambda path: (-cosines[path], path))[:RERANKED]
+    near = {file.id: meaning.likeness(file) for file in index.files_at(nearest).values()}
+    if not near:
+        return {}
+    high, low = max(near.values()), min(near.values())
+    if len(near) < RERANKED or low == high:  # too few to say what is usual
         low = min(0.0, low)
-    allowed, scores = allowed_files(index, query), {}
-    for file in filter(None, map(index.file, nearest)):
-        if cosines[file.path] > low and (allowed is None or file.id in allowed):
-            scores[file.id] = (cosines[file.path] - low) / (high - low)
+    return {file: (near[file] - low) / (high - low) for file in near if near[file] > low}
+
+
+def _summed(parts: Iterable[dict[int, float]]) -> dict[int, float]:
+    scores: dict[int, float] = {}
+    for part in parts:
+        for file, score in part.items():
+            scores[file] = scores.get(file, 0.0) + score
     return scores
 
 
 def rank(
-    index: Index,
-    texts: Sequence[str],
-    scope: Scope | None = None,
-    cosines: dict[str, float] | None = None,
+    index: Index, texts: Sequence[str], scope: Scope | None = None, meaning: Meaning | None = None
 ) -> Ranking:
-    """Fuse the phrasings, and the cosines of a vector, by summing their scaled scores."""
+    """Fuse the phrasings by summing their scaled scores; and, if they are weak, the vectors'."""
     corpus, scope = Corpus(index), scope or Scope()
     queries = [query._replace(where=scope.files) for query in _queries(texts)]
     phrasings = [Phrasing(corpus, query, is_alone=len(queries) == 1) for query in queries]
     parts = [phrasing.scores for phrasing in phrasings]
-    if cosines:
-        parts.append(_vector_scores(index, cosines, queries[0]))
-    scores = dict(parts[0])
-    for part in parts[1:]:
-        for file, score in part.items():
-            scores[file] = scores.get(file, 0.0) + score
+    ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope)
+    if meaning:
+        meaning.consult(" ".join(keyword.text for keyword in queries[0].keywords), ranking.is_weak)
+    if meaning and meaning.cosines:
+        near = _vector_scores(index, meaning, queries[0])
+        if ranking.is_weak:
+            weight = VECTOR_WEIGHT * meaning.trust()
+        else:  # the words have found it, so the vector only adds to the end of the list
+            weight = min(ranking.scores.values(), default=1) / 2
+            near = {file: score for file, score in near.items() if file not in ranking.scores}
+        parts = [*parts, {file: weight * score for file, score in near.items()}]
+        ranking = ranking._replace(parts=parts, scores=_summed(parts), meaning=meaning)
     if len(parts) > 1:
-        corpus.put_excluded_last(scores)
-    return Ranking(corpus, phrasings, parts, scores, scope)
+        corpus.put_excluded_last(ranking.scores)
+    return ranking
 
 
 # ---- Excerpts ------------------------------------------------------------------------------------
@@ -11388,6 +11846,7 @@ def rank(
 # clear winner gets its passage, doubt spreads the room, and nothing is printed just to fill it.
 
 SPOT_WORDS = 40  # a term this far from a unit is worth half as much to it as one right beside it
+NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 SECTIONS_READ = 8  # of the best result; fewer of one that scores less
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
@@ -11498,8 +11957,11 @@ def _opening_first(candidates: list[Candidate]) -> list[Candidate]:
 class Excerpter:
     """Finds the units of one result that may hold the answer, and quotes them."""
 
-    def __init__(self, index: Index, file: File, shares: dict[Term, float], rank: float) -> None:
-        """`rank` is its score against the best result's."""
+    def __init__(
+        self, index: Index, file: File, shares: dict[Term, float], rank: float, near: range
+    ) -> None:
+        """`rank` is its score against the best result's. Vectors have chosen the lines `near`."""
+        self._near = near
         self.file, self._rank, self._terms = file, max(rank, 0.01), shares
         self.document, line_words = index.load(file)
         if status_of(self.document.properties):  # where files tie, a live one's units come first
@@ -11601,6 +12063,8 @@ class Excerpter:
             reader = self._reader(first, last, whole)
             for unit, cues in zip(reader.units, self._cues(reader)):
                 odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
+                if unit.first < self._near.stop and self._near.start <= unit.last:
+                    odds *= NEAR_ODDS
                 found[unit.start] = Candidate(odds, unit, self, cues.own + cues.above)
         telling = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
         return telling or list(found.values())
@@ -11609,12 +12073,13 @@ class Excerpter:
         """In the likeliest sections; with more `breadth`, in more of them."""
         terms = self._terms.items()
         in_name = sum(share * term.named.get(self.file.id, 0) for term, share in terms)
-        unsaid = None if self._present or in_name else self._unsaid_unit()
+        unsaid = None if self._present or in_name or self._near else self._unsaid_unit()
         if unsaid:
             return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
         count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
         if in_name < WHOLE_QUERY:
-            return self._weighed(self._stretches(self._spots(), count), whole)
+            near = self._stretches(self._near, 2)
+            return self._weighed(unique(self._stretches(self._spots(), count) + near), whole)
         stretches = self._stretches([self.lines.body, *self._spots()], count + 1)
         return _opening_first(self._weighed(stretches, whole))
 
@@ -11841,7 +12306,8 @@ class Gleaning:
         shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
         for file in files:
             rank = ranking.scores.get(file.id, 0) / top
-            self.excerpters[file] = Excerpter(ranking.corpus.index, file, shares, rank)
+            near = ranking.meaning.nearest_lines(file) if ranking.meaning else range(0)
+            self.excerpters[file] = Excerpter(ranking.corpus.index, file, shares, rank, near)
             found = self.excerpters[file].candidates(breadth, whole)
             self._candidates += found
             if found:
@@ -12544,6 +13010,7 @@ class Found(Record):
     hybrid: bool
     results: list[Hit]
     marks: Marks
+    model: str | None = None  # that embedded the question, since its words were weak
     answered: bool | None = None  # by a note, so that the results are only pointed at
     nearby: list[str] | None = None  # titles and headings to rewrite a weak query with
     fused: bool | None = None
@@ -12587,11 +13054,9 @@ def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
 class Results:
     """Makes the results of a search, for any choice of units."""
 
-    def __init__(
-        self, memory: Memory, ranking: Ranking, display: Display, cosines: dict[str, float]
-    ) -> None:
-        self._memory, self._ranking = memory, ranking
-        self._display, self._cosines = display, cosines
+    def __init__(self, memory: Memory, ranking: Ranking, display: Display) -> None:
+        self._memory, self._ranking, self._display = memory, ranking, display
+        self._cosines = ranking.meaning.cosines if ranking.meaning else {}
         self._has_words = any(each.query.keywords for each in ranking.phrasings)
         files = ranking.best(MOST_RESULTS if display.results is None else display.results)
         whole = 0 if display.is_even else WHOLE_CHARS
@@ -12699,9 +13164,14 @@ def _asked(phrasing: Phrasing) -> Asked:
     return Asked(phrasing.query.text, phrasing.is_partial, phrasing.is_weak, terms)
 
 
-def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks, is_hybrid: bool) -> Found:
+def embedded_by(ranking: Ranking) -> str | None:
+    """The model that was asked for the question's vector, if one was."""
+    return ranking.meaning.model if ranking.meaning and not ranking.meaning.is_given else None
+
+
+def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks) -> Found:
     asked = list(map(_asked, ranking.phrasings))
-    found = Found(*asked[0], recalled, is_hybrid, [], marks)
+    found = Found(*asked[0], recalled, bool(ranking.meaning), [], marks, embedded_by(ranking))
     if len(asked) == 1:
         return found
     return found._replace(
@@ -12767,15 +13237,14 @@ def search(
     memory: Memory,
     texts: Sequence[str],
     scope: Scope,
-    vector: Sequence[float] | None,
+    meaning: Meaning,
     display: Display,
     budget: Budget,
 ) -> Found:
-    cosines = cosines_with(memory, vector) if vector else {}
-    ranking = with_pages_first(memory, rank(memory.index, texts, scope, cosines))
-    results = Results(memory, ranking, display, cosines)
+    ranking = with_pages_first(memory, rank(memory.index, texts, scope, meaning))
+    results = Results(memory, ranking, display)
     recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
-    found = _without_results(ranking, recalled, marks_of(ranking, results.files), bool(cosines))
+    found = _without_results(ranking, recalled, marks_of(ranking, results.files))
     if is_answered and display.limit is None and not display.is_even:
         count = FEWEST_RESULTS if display.results is None else len(results.files)
         return found._replace(results=results.hits(count, 0), weak=False, answered=True)
@@ -13132,7 +13601,7 @@ def link_faults(index: Index) -> LinkFaults:
     broken, unindexed = unresolved_links(index)
     hints = RepairHints(index.files(unindexed=True) if broken else ())
     for links in broken, unindexed:
-        counts = Counter(caseless(written(each.link)) for each in links)
+        counts = Counter(caseless(written(each.link)) for each in links for _ in set(each.lines))
         links.sort(key=lambda x: (-counts[caseless(written(x.link))], caseless(written(x.link))))
     return LinkFaults(
         broken=[fault(each, hints.candidates(each.link)) for each in broken],
@@ -13186,7 +13655,7 @@ def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) 
     """The pages with no link in, none out, or, as 1.x means by orphans, neither."""
     joined = {path for edge in memory.fresh_edges() for path in (edge.src, edge.dst)}
     pages = memory.index.pages_without_links(inbound, outbound)
-    return [path for path in pages if path not in joined]
+    return [path for path in pages if path not in joined and not is_raw(path)]
 
 
 def _log_health(index: Index) -> LogHealth:
@@ -13239,10 +13708,6 @@ WIKI_FOLDER, WIKI_INDEX, WIKI_LOG = "wiki", "wiki/index.md", "wiki/log.md"
 
 def is_content_page(path: str) -> bool:
     return stem_of(path).lower() not in SIGNPOST_PAGES and not is_raw(path)
-
-
-def without_urls(text: str) -> str:
-    return pattern(r"https?://\S+").sub("", text) if "://" in text else text
 
 
 def _sketch(text: str) -> list[int]:
@@ -13570,7 +14035,9 @@ def known_findings(location: str) -> Counter[tuple[str, ...]]:
         rows = json.loads(_text_of_file(location))["findings"]
         return Counter(tuple(text_of(row, name) for name in FINDING_IDENTITY) for row in rows)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise WikimapError(f"{location} is no baseline; delete it, and one is made") from None
+        raise WikimapError(
+            f"{location} is no baseline; give --baseline a new file's name"
+        ) from None
 
 
 def lint_report(
@@ -13673,7 +14140,7 @@ def name_pattern(name: str) -> str:
     # After `!` a link would be an embed. Elsewhere the name must not be part of a word or path.
     if is_unspaced(name[-1:]):
         return f"(?<!!)(?i:{words})"
-    return rf"(?<![\w/.!@\\-])(?i:{words}s?)(?![\w/-]|\.\w|::)"
+    return rf"(?<![\w/.!@^\\-])(?<!!!! )(?<!:::)(?i:{words}s?)(?![\w/@-]|\.\w|::)"
 
 
 def find_mention(text: str, names: Iterable[str], rivals: Iterable[str] = ()) -> Mention | None:
@@ -14440,6 +14907,7 @@ EXAMPLE_PAGES = 30  # of those that name their purpose, so many are learned from
 NAMED_USES = 5.0  # what a word in a page's name adds to the logarithm of its uses
 LINKED_SHARE = 0.35  # of a page's likeness is that of the pages that it is linked with
 NEAR_PURPOSE = 0.042  # about a cosine; below this, a page is `general`
+VECTOR_LIKENESS = 0.02  # for each standard deviation by which a page's vector is nearer than most
 USUAL_RARITY, LEAST_RARITY = 0.55, 2.0  # of a text's words: a share of the greatest, or this
 
 
@@ -14472,8 +14940,8 @@ def new_purpose(name: str, description: str) -> PurposeEntry:
 class Purposes:
     """Files each page, note and question under the purpose that it is most like."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory, self.index = memory, memory.index
+    def __init__(self, memory: Memory, meaning: Meaning) -> None:
+        self.memory, self.index, self._meaning = memory, memory.index, meaning
         self.entries = {caseless(entry.name): entry for entry in memory.purposes()}
         self._corpus = Corpus(memory.index)
         self._top_rarity = math.log(self._corpus.size + 1)
@@ -14566,6 +15034,12 @@ class Purposes:
         questions = [x for x in questions if self.memory.question_from(x).status == "open"]
         note_counts, question_counts = (Counter(map(self.of_entry, x)) for x in (notes, questions))
         descriptions = {entry.name: entry.description for entry in self.entries.values()}
+        values = [each.get("purpose", ()) for each in self.index.properties("purpose").values()]
+        unknown = sorted({each[0] for each in values if each and not self._given(each)})
+        if unknown and self.entries:
+            self.memory.vault.notify(
+                f"pages name no purpose of yours: {one_line(', '.join(unknown))}"
+            )
         rows = []
         for each in [self.named(name)] if name else [*descriptions, NO_TOPIC]:
             paths = [file.path for file, purpose in self.pages.items() if purpose == each]
@@ -14607,8 +15081,13 @@ class Purposes:
             found[page] = {other: weight / total for other, weight in weights.items()}
         return found
 
-    def _likenesses(self, profile: dict[str, float]) -> dict[int, float]:
-        own: dict[int, float] = defaultdict(float)
+    def _by_vector(self, entry: PurposeEntry, files: list[File]) -> dict[int, float]:
+        """What the cached vectors add to the pages' likenesses. Nothing is sent."""
+        near = standardised(self._meaning.purpose_cosines(entry))
+        return {file.id: VECTOR_LIKENESS * near[file.path] for file in files if file.path in near}
+
+    def _likenesses(self, profile: dict[str, float], start: dict[int, float]) -> dict[int, float]:
+        own = defaultdict(float, start)
         for word, weight in profile.items():
             for page, use in self._uses(word).items():
                 own[page] += weight * use
@@ -14635,13 +15114,14 @@ class Purposes:
         given = {x.id: self._given(properties.get(x.id, {}).get("purpose", ())) for x in files}
         described = {entry.name: self._described(entry) for entry in self.entries.values()}
         examples = {name: self._examples(given, name) for name in described}
+        near = {entry.name: self._by_vector(entry, files) for entry in self.entries.values()}
         seeds: dict[str, list[int]] = {}
         found: dict[int, tuple[str, float]] = {}
         for number in range(1 + LEARNING_ROUNDS):
             for name, words in described.items():
                 pages = list(map(self._page_words, seeds.get(name, [])[: number * SEED_PAGES]))
                 self._profiles[name] = self._learned(words, examples[name], pages)
-            likenesses = {name: self._likenesses(self._profiles[name]) for name in described}
+            likenesses = {name: self._likenesses(self._profiles[name], near[name]) for name in near}
             for page in (file.id for file in files if not given[file.id]):
                 found[page] = nearest_purpose(
                     {name: x.get(page, 0) for name, x in likenesses.items()}
@@ -15378,6 +15858,7 @@ class Context(Record):
     omitted: int  # the notes that are left out, and the sections that are not whole
     marks: Marks
     nearby: list[str] | None = None
+    model: str | None = None  # as for a search
 
 
 class ContextBuilder:
@@ -15484,10 +15965,10 @@ class ContextBuilder:
 
 
 def build_context(
-    memory: Memory, questions: Sequence[str], scope: Scope, budget: Budget
+    memory: Memory, questions: Sequence[str], scope: Scope, meaning: Meaning, budget: Budget
 ) -> Context:
     """Notes first. Then the units that a search would give, and then their whole sections."""
-    ranking = with_pages_first(memory, rank(memory.index, questions, scope))
+    ranking = with_pages_first(memory, rank(memory.index, questions, scope, meaning))
     files = ranking.best(MOST_RESULTS)
     gleaning = Gleaning(ranking, files, budget.limit)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
@@ -15495,6 +15976,7 @@ def build_context(
     gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
     nearby = nearby_names(ranking, [file.path for file in files]) if ranking.is_weak else []
     bare = Context(recalled, [], ranking.is_weak, 0, marks_of(ranking, files), nearby or None)
+    bare = bare._replace(model=embedded_by(ranking))
 
     def with_notes(count: int) -> Context:
         shown = recalled.first(count)
@@ -16829,8 +17311,8 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
 
 # ---- Headings and anchors ------------------------------------------------------------------------
 
-# Between a link's target and its anchor: `#`, `?a=b#`, or Org's `::*`.
-ANCHOR_MARK = r"(?:::)?\*|::#| *#|\?[^#\s]*#"
+# Between a link's target and its anchor: `#`, `?a=b#`, Org's `::*`, or a canvas's next key.
+ANCHOR_MARK = rf"(?:::)?\*|::#| *#|\?[^#\s]*#|{CANVAS_SUBPATH}"
 
 
 class Mended(Record):
@@ -16848,7 +17330,7 @@ def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
         sign = "::*" if extension_of(source.path) == ".org" else "#"
         return Splice(link.end, link.end, anchor and sign + anchor)
     rest = source.text[mark.end() : mark.end() + LOOK_AROUND]
-    size = len(leading(rf" *{re.escape(link.anchor)}|[^\s)\]|>\"']*", rest))
+    size = len(leading(rf" *{re.escape(quoted(link.anchor, link.quote))}|[^\s)\]|>\"']*", rest))
     return Splice(mark.end() if anchor else link.end, mark.end() + size, anchor)
 
 
@@ -16867,10 +17349,12 @@ def anchor_for(link: Link, site: Site, anchors: Anchors, position: int) -> str:
     names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", name).split()) for name in chain]
     nested = ["#".join(names[-depth:]) for depth in range(link.anchor.count("#") + 1, 8)]
     slugs = [slug_of(chain[-1]) + f"-{number}" * bool(number) for number in range(100)]
+    if not is_slug and link.syntax == "wiki":  # Obsidian does not number the repeats
+        slugs = []
     for anchor in [*slugs, *nested] if is_slug else [*nested, *slugs]:
         if anchor and anchors.heading(anchor) == position:
             return anchor
-    raise WikimapError(f"no link can name the heading “{chain[-1]}”; choose a plainer one")
+    raise WikimapError(f"no link could tell the heading “{chain[-1]}” from others; rename it")
 
 
 def mend_anchors(
@@ -16878,15 +17362,23 @@ def mend_anchors(
     relinker: Relinker,
     dest: str,
     anchors: Anchors,
-    aim: Callable[[str], int | None],
+    aim: Callable[[str, str], int | None],
 ) -> None:
-    """`aim` gives the section that an anchor into a file must now name; None to leave it."""
+    """`aim` gives the section that an anchor into a file must now name; None to leave it.
+
+    It is also told the file that the link led to, unless that is unknown as its page has grown.
+    """
+    before = relinker.before
     for file in relinker.affected():
         source, splices = drafts[file.path], []
-        site = site_of(relinker.after.sites, file.path)
-        for link in source.links(relinker.before):
+        site, links = site_of(relinker.after.sites, file.path), source.links(before)
+        olds = source_of(relinker.index.vault, file.path).links(before)
+        for link, old in zip(links, olds if len(olds) == len(links) else repeat(None)):
             found = link.anchor and relinker.after.resolve(file.path, link.target, link.syntax)
-            position = aim(link.anchor) if found and found.path == dest else None
+            if not (found and found.path == dest):
+                continue
+            was = old and before.resolve(file.path, old.target, old.syntax)
+            position = aim(link.anchor, was.path if was else "")
             if position is not None and anchors.document.sections[position].level:
                 splices.append(
                     anchor_splice(link, anchor_for(link, site, anchors, position), source)
@@ -16923,6 +17415,8 @@ def propose_heading(
     heading, title = one_line(part[1:]), f"mv {file.path}#{old} {part}"
     if finished and finished.title == title:
         return Proposal(Plan(title), Moved(f"{file.path}#{old}", file.path + part, [], []))
+    if is_raw(file.path):
+        raise WikimapError(f"{file.path} is a source, and its text is never changed")
     if other != file or not heading or not file.format.is_typed:
         raise WikimapError(
             'a heading is renamed within one text file, as in mv "DOC#Old" "DOC#New"'
@@ -16940,7 +17434,7 @@ def propose_heading(
         raise WikimapError(f"“{heading}” would not be read as that heading; choose a plainer one")
     ids = {name for name, _ in before.document.anchors}
 
-    def aim(anchor: str) -> int | None:
+    def aim(anchor: str, path: str) -> int | None:
         """Also where the new heading comes before another of its name."""
         was = None if anchor in ids or anchor.startswith("^") else before.heading(anchor)
         is_respelled = was == position and heading != section.heading
@@ -17343,7 +17837,10 @@ class Bookkeeper:
         titles = ", ".join(self._written[page].title or stem_of(page) for page in pages)
         lines = [f"## [{local_time(time.time_ns())[:10]}] {action} | {as_text(titles)}", ""]
         if sources:
-            lines.append("- Sources: " + ", ".join(map(as_code, sources)))
+            lines.append(
+                f"- {'From' if action == 'merge' else 'Sources'}: "
+                + ", ".join(map(as_code, sources))
+            )
         lines.append("- Pages: " + ", ".join(self._link(path, page) for page in pages))
         text = self._drafts[path].text
         entry = blank_line_after(text) + "\n".join(lines) + "\n"
@@ -17386,32 +17883,67 @@ class Block(Record):
         return bool(pattern(LIST_MARKER).match(self.text))
 
 
+# What may hold blank lines, and must stay whole: comments, maths, callouts and HTML's containers.
+ENCLOSURES = (
+    ("%%", "%%"),
+    ("$$", "$$"),
+    ("<!--", "-->"),
+    ("\n:::", "\n:::"),
+    *((f"<{name}", f"</{name}>") for name in ("details", "div", "table", "figure")),
+)
+REPEATED_WORDS = 4  # a shorter paragraph, and any item, repeats another only in the same section
+
+
+def _enclosures(text: str) -> list[int]:
+    """Their bounds, with those of code blocks."""
+    prose = hidden_matches(CODE_SPAN, _hidden(text, fenced_spans(text)))
+    spans = chain.from_iterable(_enclosed_spans(prose, *marks) for marks in ENCLOSURES)
+    return bounds_of([*fenced_spans(text), *((x + (text[x] == "\n"), end) for x, end in spans)])
+
+
 def own_headings(document: Document) -> list[Section]:
-    """Those that stand in no quote or item."""
-    lines, is_held = document.text.split("\n"), pattern(rf"[\s>]|{LIST_MARKER}").match
-    return [x for x in document.sections if x.level and not is_held(lines[x.line - 1])]
+    """Those that stand in no quote, item or enclosure."""
+    lines, enclosed = Lines(document, is_typed=True), _enclosures(document.text)
+    return [
+        section
+        for section in document.sections
+        if section.level
+        and not pattern(rf"[\s>]|{LIST_MARKER}").match(lines[section.line])
+        and not bisect_left(enclosed, lines.offsets[section.line - 1]) % 2
+    ]
 
 
 def blocks_of(document: Document) -> list[Block]:
     lines, headings = Lines(document, is_typed=True), {x.line: x for x in own_headings(document)}
-    body = frontmatter_end(document.text)
+    body, enclosed = frontmatter_end(document.text), _enclosures(document.text)
     fields = leading(PAGE_FIELDS, document.text[body:]).rstrip(" \t")
     blocks: list[Block] = []
     heading, last = None, -1  # the last line of the open block
     for number in range(lines.line_at(body + len(fields)), len(lines) + 1):
-        line, is_code = lines[number], lines.is_code(number)
+        line = lines[number]
         is_underline = number - 1 in headings and pattern(UNDERLINE).fullmatch(line)
         if number in headings:
             heading, last = headings[number], -1
         elif line.strip() and not is_underline:
-            is_inside = is_code and last > 0 and lines.is_code(last) and lines.is_code(number - 1)
+            is_inside = bisect_left(enclosed, lines.offsets[number - 1]) % 2
             goes_on = last == number - 1 and not pattern(LIST_MARKER).match(line)
-            if is_inside or goes_on or (last > 0 and line[0] in " \t"):
+            if goes_on or (last > 0 and (is_inside or line[0] in " \t")):
                 blocks[-1] = blocks[-1]._replace(text=lines.between(blocks[-1].line, number))
             else:
                 blocks.append(Block(heading, number, line))
             last = number
-    return [block for block in blocks if any(map(str.isalnum, block.text))]
+    return [block for block in blocks if not pattern(RULE_LINE).fullmatch(block.text + "\n")]
+
+
+def _heading_paths(document: Document) -> dict[Section | None, tuple[str, ...]]:
+    """What tells each section from another page's. It is empty for the intro and the title."""
+    found: dict[Section | None, tuple[str, ...]] = {None: ()}
+    chain: list[Section] = []
+    for number, heading in enumerate(own_headings(document)):
+        if number or heading.level > 1:
+            chain = [*(above for above in chain if above.level < heading.level), heading]
+        found[heading] = tuple(letters_of(each.heading) for each in chain)
+    return found
 
 
 def _section_end(
@@ -17423,52 +17955,49 @@ def _section_end(
     return len(lines.text[: lines.offsets[later[0] - 1] if later else None].rstrip())
 
 
-def _paragraph_splices(old: Document, into: Document) -> list[Splice]:
-    """What `into` lacks of `old`: under the same heading, or in a new section beside its like."""
-    lines, headings, blocks = Lines(into, is_typed=True), own_headings(into), blocks_of(into)
-    known, old_lines = {block.key for block in blocks}, Lines(old, is_typed=True)
-    by_name = {letters_of(section.heading): section for section in reversed(headings)}
-    old_title, title = (
-        next((x for x in own_headings(d)[:1] if x.level == 1), None) for d in (old, into)
-    )
-    ends_in_list = {block.heading: block.is_item for block in blocks}
-    added: dict[int, list[str]] = defaultdict(list)  # own text before new sections, by offset
-    sections: dict[int, list[str]] = defaultdict(list)
-    lacking = defaultdict(list)
+def _lacking_blocks(old: Document, into: Document) -> dict[Section | None, list[Block]]:
+    old_paths, paths = _heading_paths(old), _heading_paths(into)
+    here = {(paths[block.heading], block.key) for block in blocks_of(into)}
+    anywhere, lacking = {key for _, key in here}, defaultdict(list)
     for block in blocks_of(old):
-        if block.key not in known:
+        is_statement = not block.is_item and len(block.key.split()) >= REPEATED_WORDS
+        is_loose = is_statement or not old_paths[block.heading] or block.text.startswith("[")
+        if not (
+            (old_paths[block.heading], block.key) in here or (is_loose and block.key in anywhere)
+        ):
             lacking[block.heading].append(block)
-    for heading in [None, *own_headings(old)]:
-        twin = by_name.get(letters_of(heading.heading)) if heading else None
-        if twin or heading in (None, old_title):
-            pieces = added[_section_end(lines, headings, twin or title, nested=False)]
-            is_list = ends_in_list.get(twin or title, False) and not pieces
-        elif heading:
-            above = (
-                by_name.get(letters_of(x.heading)) for x in old.headings_over(heading.line)[::-1]
+    return lacking
+
+
+def _paragraph_splices(old: Document, into: Document) -> list[Splice]:
+    """What `into` lacks of `old`: under the same headings, or in a new section beside its like."""
+    lines, headings, lacking = (
+        Lines(into, is_typed=True),
+        own_headings(into),
+        _lacking_blocks(old, into),
+    )
+    twins = {path: heading for heading, path in _heading_paths(into).items()}
+    ends_in_list = {block.heading: block.is_item for block in blocks_of(into)}
+    added: dict[int, list[str]] = defaultdict(list)  # by offset
+    sections: dict[int, list[str]] = defaultdict(list)  # which come after those
+    old_lines = old.text.split("\n")
+    for heading, path in _heading_paths(old).items():
+        if heading and path not in twins:
+            known = next(
+                path[:depth] for depth in range(len(path), -1, -1) if path[:depth] in twins
             )
-            pieces = sections[_section_end(lines, headings, next(filter(None, above), None), True)]
-            is_marked = old_lines[heading.line].startswith("##")
-            pieces.append(
-                "\n\n" + (old_lines[heading.line] if is_marked else f"## {heading.heading}")
-            )
+            pieces = sections[_section_end(lines, headings, twins[known] if known else None, True)]
+            line = old_lines[heading.line - 1]
+            pieces.append("\n\n" + (line if line.startswith("##") else f"## {heading.heading}"))
             is_list = False
+        else:
+            pieces = added[_section_end(lines, headings, twins[path], nested=False)]
+            is_list = ends_in_list.get(twins[path], False) and not pieces
         for block in lacking[heading]:
             pieces.append(("\n" if is_list and block.is_item else "\n\n") + block.text)
             is_list = block.is_item
     texts = {at: "".join(added[at] + sections[at]) for at in {*added, *sections}}
     return [Splice(at, at, text if at else text.lstrip("\n")) for at, text in texts.items() if text]
-
-
-def _footnote_splices(old: str, into: str) -> Iterator[Splice]:
-    """Give other labels to those that both pages define, each in its own way."""
-    theirs, ours = (dict(pattern(r"(?m)^\[\^([^\]\s]+)\]:(.*)").findall(x)) for x in (old, into))
-    for mark in pattern(r"\[\^([^\]\s]+)(?=\])").finditer(MarkdownScan(old).prose):
-        label = mark[1]
-        if theirs.get(label) != ours.get(label, theirs.get(label)):
-            while label in ours or label in theirs:
-                label += "b"
-            yield Splice(*mark.span(1), label)
 
 
 def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[str]:
@@ -17484,14 +18013,29 @@ def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[
     return list({caseless(x): x for x in wanted[::-1] if caseless(x) not in known}.values())[::-1]
 
 
+def _label_splices(old: str, into: str) -> Iterator[Splice]:
+    """Give other labels to the footnotes and links that the two pages define differently."""
+    definition = pattern(r"(?m)^ {0,3}\[([^\[\]\n]+)\]:(.*)")
+    theirs, ours = ({k.lower(): v for k, v in definition.findall(text)} for text in (old, into))
+    for mark in pattern(r"(?<!\[)\[([^\[\]\n]+)\](\[\]|(?!\[|\())").finditer(
+        MarkdownScan(old).prose
+    ):
+        label = mark[1].lower()
+        if label in theirs and theirs[label] != ours.get(label, theirs[label]):
+            while label in ours or label in theirs:
+                label += "b"
+            is_shown = not (label[0] == "^" or old.endswith("]", 0, mark.start()))
+            is_shown = is_shown and not old.startswith(":", mark.end())  # as in `[the guide]`
+            yield Splice(*mark.span(), f"[{mark[1]}]" * is_shown + f"[{label}]")
+
+
 def _line_finder(old: Document, merged: Document) -> Callable[[int], int]:
     """For each line of a page, where it stands in the merged one; or the nearest block does."""
-    places = defaultdict(list)
+    places, old_paths, paths = defaultdict(list), _heading_paths(old), _heading_paths(merged)
     for block in blocks_of(merged):
         places[block.key].append(block)
     blocks = [block for block in blocks_of(old) if block.key in places]
     ends = [block.line + block.text.count("\n") for block in blocks]
-    names = [block.heading and letters_of(block.heading.heading) for block in blocks]
 
     def line_of(line: int) -> int:
         if not blocks:
@@ -17500,7 +18044,7 @@ def _line_finder(old: Document, merged: Document) -> Callable[[int], int]:
         if at and line < blocks[at].line and old.section_at(line) < old.section_at(blocks[at].line):
             at -= old.section_at(line) == old.section_at(ends[at - 1])  # a blank line that ends one
         twins = places[blocks[at].key]
-        same = [x for x in twins if (x.heading and letters_of(x.heading.heading)) == names[at]]
+        same = [twin for twin in twins if paths[twin.heading] == old_paths[blocks[at].heading]]
         twin = (same or twins)[0]
         return twin.line + max(0, min(line - blocks[at].line, twin.text.count("\n")))
 
@@ -17540,7 +18084,6 @@ class Merger:
 
     def _fold(self) -> None:
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        drafts.edit(old, list(_footnote_splices(drafts[old].text, drafts[into].text)))
         drafts.edit(into, _paragraph_splices(drafts[old].document(), drafts[into].document()))
         for key in MERGED_KEYS:
             values = _lacking_values(key, drafts[old].document(), drafts[into].document(), old)
@@ -17551,16 +18094,23 @@ class Merger:
             if values:
                 drafts.edit(into, [values_splice(drafts[into], key, values)])
 
-    def _mend_anchors(self) -> None:
-        """Those for a heading that only the old page had lead to where its text has gone."""
-        old, merged = (Anchors(self._drafts[x.path].document()) for x in (self._old, self._into))
-        line_of = _line_finder(old.document, merged.document)
+    def _mend_anchors(self, bodies: dict[str, Document]) -> None:
+        """Each leads to where its section now is. `bodies` are the two pages as they were."""
+        merged = Anchors(self._drafts[self._into.path].document())
+        anchors = {path: Anchors(body) for path, body in bodies.items()}
+        paths = {path: _heading_paths(body) for path, body in bodies.items()}
+        headed = {path: x for x, path in _heading_paths(merged.document).items()}
 
-        def aim(anchor: str) -> int | None:
-            was = old.heading(anchor)
-            if was is None or anchor.startswith("^") or merged.heading(anchor) is not None:
+        def aim(anchor: str, path: str) -> int | None:
+            now = merged.heading(anchor)
+            path = path or (self._old.path if now is None else "")
+            was = anchors[path].heading(anchor) if path in anchors else None
+            names = None if was is None else paths[path].get(bodies[path].sections[was])
+            if names is None or anchor.startswith("^") or anchor in dict(bodies[path].anchors):
                 return None
-            return merged.document.section_at(line_of(old.document.sections[was].line))
+            twin = headed[names]
+            position = merged.document.section_at(twin.line if twin else 1)
+            return None if position == now else position
 
         mend_anchors(self._drafts, self._relinker, self._into.path, merged, aim)
 
@@ -17578,35 +18128,53 @@ class Merger:
             repins.append(repin._replace(before=repin.before._replace(path=path), line=line_of))
         entries = carry_pins(memory, self._relinker.move.of, repins)
         pins = [pin for path in finders for pin in memory.pages.get(path, ())]
+        pins.sort(key=lambda pin: not memory.locate([pin])[0].holds)  # a change must still show
         sources = {memory.path_now(pin): pin for pin in pins}
         if sources:
             entries.append(PageEntry.new(pin_of(into, merged), list(sources.values())))
         return entries
 
+    def _remarks(self, trash: str) -> Iterator[str]:
+        """What is not carried over."""
+        old, into = self._old.path, self._into.path
+        was, page = (dict(document.properties) for document in self._before.values())
+        untaken = {key for key in was if was[key] != page.get(key)}
+        untaken -= {"title", "alias", "tag", *MERGED_KEYS}
+        if untaken:
+            yield f"left in {trash}: its own {', '.join(sorted(untaken))}"
+        seen = set()
+        for edge in self._memory.edges():
+            ends = frozenset(map(self._relinker.move.of, (edge.src, edge.dst)))
+            if {edge.src, edge.dst} == {old, into} or (
+                into in ends and (ends, edge.relation) in seen
+            ):
+                name = f"{edge.src} {edge.relation} {edge.dst}"
+                yield f"warning: the edge “{name}” goes: {one_line(edge.rationale)}"
+            seen.add((ends, edge.relation))
+
     def proposal(self, title: str) -> Proposal:
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        body = drafts[into].document()
+        drafts.edit(old, list(_label_splices(drafts[old].text, drafts[into].text)))
+        bodies = {path: drafts[path].document() for path in (old, into)}
         self._fold()
         merged = drafts[into].document()
-        finders = {
-            old: _line_finder(drafts[old].document(), merged),
-            into: _line_finder(body, merged),
-        }
-        self._mend_anchors()
+        marks = [Counter(pattern(BLOCK_ID).findall(x.text)) for x in (merged, *bodies.values())]
+        for name, count in marks[0].items():
+            if count > max(marks[1][name], marks[2][name]):
+                raise WikimapError(f"both pages have a block ^{name}; give one another id first")
+        finders = {path: _line_finder(body, merged) for path, body in bodies.items()}
+        self._mend_anchors(bodies)
         keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document()}, gone=[old])
         keeper.keep_index()
         keeper.add_entry("merge", [into], [old])
         rewrites = [rewrite for rewrite in drafts.rewrites() if rewrite.path != old]
         move = Move(old, _trash_path(self._index.vault, old))
         plan = Plan(title, rewrites, move, entries=self._entries(rewrites, finders))
-        leftovers = OldSpellings(self._relinker, drafts.rewrites()).found()
-        kept = [x for x in leftovers if caseless(x.path) != WIKI_LOG]
-        remarks = _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(kept)
-        untaken = dict(self._before[old].properties).keys() - dict(merged.properties).keys()
-        untaken -= {"title", "alias", "tag", *MERGED_KEYS}
-        if untaken:
-            remarks.append(f"left in {move.new}: the properties {', '.join(sorted(untaken))}")
-        return Proposal(plan, Merged(old, into, move.new, kept), remarks)
+        found = OldSpellings(self._relinker, drafts.rewrites()).found()
+        leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
+        remarks = _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(leftovers)
+        remarks += self._remarks(move.new)
+        return Proposal(plan, Merged(old, into, move.new, leftovers), remarks)
 
 
 def propose_merge(
@@ -17770,8 +18338,10 @@ def _is_log(path: str) -> bool:
     return caseless(path) in (WIKI_LOG, posixpath.basename(WIKI_LOG))
 
 
-def _draft_page(drafts: Drafts, resolver: Resolver, path: str, text: str) -> None:
-    """The log keeps its entries, and a page the sources that it named, if those are still there."""
+def _draft_page(
+    drafts: Drafts, resolver: Resolver, path: str, text: str, given: Sequence[str]
+) -> None:
+    """The log keeps its entries. A page that names sources keeps those that exist."""
     old = drafts[path]
     if _is_log(path) and old.text.strip():
         drafts.edit(path, [Splice(len(old.text), len(old.text), log_additions(old.text, text))])
@@ -17779,10 +18349,11 @@ def _draft_page(drafts: Drafts, resolver: Resolver, path: str, text: str) -> Non
     drafts.replace(path, text)
     olds, news = (dict(x.document().properties).get("sources", ()) for x in (old, drafts[path]))
     named, lost = {source.path for source in cited_by(resolver, path, news)} | {""}, []
-    for value in unique(olds):
+    for value in unique([*olds, *(given if olds or news else ())]):
         paths = {source.path for source in cited_by(resolver, path, [value])}
         if value not in news and (paths - named or not paths):  # a web address names no file
             lost.append(value)
+            named |= paths
     if lost:
         drafts.edit(path, [values_splice(drafts[path], "sources", lost)])
 
@@ -17801,6 +18372,15 @@ def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
             if rivals:
                 better = shortest_link(resolver, page.path, rivals[0])
                 yield f"{page.path}: [[{link.target}]] reaches {found.path}; write [[{better}]]"
+
+
+def _shadowed_links(index: Index, page: str, written: Collection[str]) -> Iterator[str]:
+    """Those in other pages that name a new page, but reach a raw file of its name."""
+    raws = [x for x in index.resolver().candidates(stem_of(page)) if is_raw(x)]
+    for raw in [] if index.file(page) else index.files_at(raws).values():
+        for link in index.links_to(raw):
+            if caseless(link.target) == caseless(stem_of(page)) and link.source not in written:
+                yield f"{link.source}: [[{link.target}]] may reach {raw.path}, not {page}"
 
 
 def _page_entries(
@@ -17833,7 +18413,11 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
         usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
         raise WikimapError("; ".join([usage, *stream.warnings]))
     for path, page in texts.items():
-        _draft_page(drafts, resolver, path, page)
+        aliases = drafts[path].document().aliases
+        _draft_page(drafts, resolver, path, page, [file.path for file in sources])
+        for alias in sorted(set(aliases).difference(drafts[path].document().aliases)):
+            stream.warnings.append(f"{path} loses its alias {alias}")
+        stream.warnings += _shadowed_links(memory.index, path, texts)
     pages = [path for path in texts if caseless(path) != WIKI_INDEX and not _is_log(path)]
     changed = [rewrite.path for rewrite in drafts.rewrites() if rewrite.path in pages]
     keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document() for path in texts})
@@ -18217,7 +18801,7 @@ wikimap init --apply
 
 | Path | Holds |
 | --- | --- |
-| `purpose.md`, `schema.md` | What the wiki is for, and its page types and rules. Read them first. |
+| `purpose.md`, `schema.md` | What the wiki is for, and its rules. Read them, and edit to suit. |
 | `raw/` | Sources. Put them there, and never edit them. |
 | `wiki/index.md` | A line for each page, by type. `write` keeps the marked block. |
 | `wiki/log.md` | An entry for each change. `write` appends it. |
@@ -18268,6 +18852,7 @@ wikimap questions --by-topic
 | `orphan`, `no-outlinks` | `link add --mentions DOC`, or `link add DOC TARGET` |
 | `contradiction` | Settle it, as below |
 
+`lint` knows a duplicate only by its names or its text, so read the index for others too.
 Rename with `mv OLD NEW`, and a heading with `mv "DOC#Old" "DOC#New"`: every link follows.
 
 When two pages disagree, save it: `edge add --src A --dst B --relation contradicts --rationale WHY`.
@@ -18676,11 +19261,18 @@ def shown_edit(proposal: Proposal, is_applied: bool, saved_codec: str) -> Edit:
 class View:
     """The vault as one request sees it, and the ways in which that may change it."""
 
-    def __init__(self, memory: Memory, cwd: str) -> None:
+    def __init__(self, memory: Memory, cwd: str, endpoint: Endpoint) -> None:
         self.memory, self.index, self.vault = memory, memory.index, memory.vault
+        self._endpoint = endpoint
         self.finder = Finder(memory.index, cwd)
         self.finished: Plan | None = None  # an interrupted edit that this request has finished
         self.has_changed = False  # the log or the documents; then the request is never run again
+
+    def meaning(self, given: Sequence[float] = ()) -> Meaning:
+        return Meaning(self.memory, self._endpoint, given)
+
+    def purposes(self) -> Purposes:
+        return Purposes(self.memory, self.meaning())
 
     def save(self, entries: Sequence[Entry]) -> None:
         """The view goes on showing the log as it was before."""
@@ -18717,6 +19309,7 @@ class Workspace:
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
         self._vault: Vault | None = None
+        self._endpoint = Endpoint()
 
     @cached_property
     def root(self) -> Root:
@@ -18803,11 +19396,11 @@ class Workspace:
         view = None
         try:
             with self._memory(check) as memory:
-                view = View(memory, cwd)
+                view = View(memory, cwd, self._endpoint)
                 result = work(view)
                 if check and memory.misread and not view.has_changed:
                     memory.index.refresh(misread=memory.misread)
-                    view = View(Memory(memory.index), cwd)
+                    view = View(Memory(memory.index), cwd, self._endpoint)
                     result = work(view)
                 return result, view.has_changed
         except IndexDamaged:
@@ -18815,7 +19408,7 @@ class Workspace:
                 discard_index(self.vault)
                 raise
         with self._rebuilt_memory() as memory:
-            view = View(memory, cwd)
+            view = View(memory, cwd, self._endpoint)
             return work(view), view.has_changed
 
     def _settle(self) -> None:
@@ -18841,7 +19434,7 @@ class Workspace:
                 if is_current:
                     try:
                         memory = Memory(index)
-                        result = work(View(memory, cwd))
+                        result = work(View(memory, cwd, self._endpoint))
                     finally:
                         is_answered = is_current()
                     if is_answered and not memory.misread:
@@ -18928,6 +19521,39 @@ class Workspace:
                 map=outcome,
                 extensions=index.unread_extensions(SKIPPED_EXTENSIONS) if has_others else {},
             )
+
+    def sync_vectors(self) -> Synced:
+        """The index is closed while the endpoint works, so that nobody waits for that."""
+        endpoint, folder = self._endpoint, self.root.folder
+        endpoint.require()
+        files, purposes = self.read(
+            lambda view: (view.index.files(), view.memory.purposes()), folder
+        )
+        cache, wanted = VectorCache(self.vault, endpoint.model), dict(map(purpose_text, purposes))
+        by_sha = {file.sha: file for file in reversed(files) if has_vector_text(file)}
+        pending, done = [file for sha, file in by_sha.items() if not cache.get(sha)][::-1], 0
+
+        def texts_of(view: View) -> dict[str, list[str]]:
+            """Of a batch, as it is by now."""
+            now = filter(has_vector_text, view.index.files_at(x.path for x in batch).values())
+            return {
+                x.sha: [chunk.text for chunk in chunks_of(x, view.index.document(x))] for x in now
+            }
+
+        try:
+            for batch in batches_to_embed(pending):
+                embed_texts(endpoint, cache, self.read(texts_of, folder, NO_CHECK))
+                done += len(batch)
+                if self._progress:
+                    self._progress("embedding", done, len(pending))
+            embed_texts(endpoint, cache, {x: [wanted[x]] for x in wanted if not cache.get(x)})
+        except EndpointError as error:
+            kept = f"; {done:,} of {len(pending):,} are saved, and `embed sync` goes on from there"
+            raise WikimapError(f"{error}{kept if done else ''}") from None
+        if endpoint.cut_inputs:
+            self.notify("some passages were too long for the model, and only their starts are used")
+        cache.keep_only([*by_sha, *wanted])
+        return Synced(endpoint.model, done, len(by_sha) - done, cache.size)
 
     def examine(self) -> Checkup:
         """It works on a copy of the index, and writes nothing."""
@@ -19421,6 +20047,8 @@ STILL_WEAK = "weak match, even so: the vault may not say"
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
+    if found.model:
+        yield "the words alone were weak, so vectors are blended in"
     if found.weak:
         yield STILL_WEAK if is_retried else WEAK_HINT
     if found.nearby:
@@ -19531,7 +20159,7 @@ def _keyword_lines(found: Found) -> Iterator[str]:
 
 def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
-    return Purposes(view.memory).scope(args.purpose, where) if args.purpose else Scope(where)
+    return view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -19577,9 +20205,9 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
 )
 def run_search(view: View, request: Request) -> Found:
     args = request.args
-    vector = given_vector(request, args.hybrid) if args.hybrid else None
+    meaning = view.meaning(given_vector(request, args.hybrid) if args.hybrid else ())
     display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
-    return search(view.memory, args.query, _scope(view, args), vector, display, request.budget())
+    return search(view.memory, args.query, _scope(view, args), meaning, display, request.budget())
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
@@ -19613,7 +20241,9 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
 )
 def run_context(view: View, request: Request) -> Context:
     args = request.args
-    return build_context(view.memory, args.question, _scope(view, args), request.budget())
+    return build_context(
+        view.memory, args.question, _scope(view, args), view.meaning(), request.budget()
+    )
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -19788,7 +20418,7 @@ def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str) -> Saved:
 
 
 def _purpose_named(view: View, name: str | None) -> str:
-    return Purposes(view.memory).named(name) if name else ""
+    return view.purposes().named(name) if name else ""
 
 
 def _note_draft(view: View, fields: Json) -> NoteDraft:
@@ -19925,7 +20555,7 @@ def run_notes(view: View, request: Request) -> NoteList:
     if args.source:
         notes = notes_citing(notes, view.finder, args.source)
     if args.purpose:
-        notes = Purposes(view.memory).filed(notes, NoteEntry, args.purpose)
+        notes = view.purposes().filed(notes, NoteEntry, args.purpose)
     if args.by_topic:
         notes = WikiGraph(view.memory).by_topic(notes)
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
@@ -20090,7 +20720,7 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
 def run_questions(view: View, request: Request) -> QuestionList:
     questions = view.memory.questions()
     if request.args.purpose:
-        questions = Purposes(view.memory).filed(questions, QuestionEntry, request.args.purpose)
+        questions = view.purposes().filed(questions, QuestionEntry, request.args.purpose)
     listing = question_list(questions, closed=request.args.all)
     if request.args.by_topic:
         return listing._replace(questions=WikiGraph(view.memory).by_topic(listing.questions))
@@ -20142,8 +20772,9 @@ PURPOSE_NAME = needed("name", "what you call it")
 )
 def run_purpose_add(view: View, request: Request) -> Done:
     entry = new_purpose(request.args.name, request.args.description)
+    verb = "replaced" if caseless(entry.name) in view.purposes().entries else "saved"
     view.save([entry])
-    return Done(f"purpose {entry.name} saved; `purposes` shows what falls under it")
+    return Done(f"purpose {entry.name} {verb}; `purposes` shows what falls under it")
 
 
 def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
@@ -20172,7 +20803,7 @@ def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
     is_tool=True,
 )
 def run_purposes(view: View, request: Request) -> PurposeList:
-    return Purposes(view.memory).report(request.args.name)
+    return view.purposes().report(request.args.name)
 
 
 @command(
@@ -20185,7 +20816,7 @@ def run_purposes(view: View, request: Request) -> PurposeList:
     show=show_text,
 )
 def run_purpose_rm(view: View, request: Request) -> Done:
-    purposes = Purposes(view.memory)
+    purposes = view.purposes()
     entry = purposes.entries.get(caseless(purposes.named(request.args.name)))
     if not entry:
         raise WikimapError(f"{NO_TOPIC} is for what has no purpose, and cannot be removed")
@@ -20333,9 +20964,29 @@ def run_embed_set(view: View, request: Request) -> SavedCount:
     return SavedCount(len(vectors), text)
 
 
+def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
+    done = f"{plural(synced.embedded, 'document')} embedded by {synced.model}"
+    return [f"{done} ({synced.dims} dimensions); {synced.cached:,} unchanged"]
+
+
+@command(
+    "embed sync",
+    "Send what is new or changed to the endpoint that WIKIMAP_EMBED_URL names.",
+    group=REMEMBERING,
+    reads=NOTHING,
+    writes=always,
+    show=show_embed_sync,
+    advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
+)
+def run_embed_sync(workspace: Workspace, request: Request) -> Synced:
+    return workspace.sync_vectors()
+
+
 def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
     size = f" ({coverage.dims} dimensions)" if coverage.dims else ""
     yield f"embedded: {coverage.embedded:,} of {coverage.total_docs:,} documents{size}"
+    if coverage.model:
+        yield f"from {coverage.model}: {coverage.synced:,}; `embed sync` adds the missing"
     yield from titled("stale", coverage.stale)
     yield from titled("missing", coverage.missing)
     yield from more(coverage.omitted)
@@ -20350,7 +21001,7 @@ def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
     show=show_embed_status,
 )
 def run_embed_status(view: View, request: Request) -> Coverage:
-    return vector_coverage(view.memory)
+    return view.meaning().coverage()
 
 
 def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
@@ -20360,16 +21011,27 @@ def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
 
 @command(
     "semsearch",
-    "Rank documents by their likeness to a vector.",
+    "Rank documents by their likeness to a question or a vector.",
     group=REMEMBERING,
     example="--vector [0.1,0.9]",
-    options=(*VECTOR, count_option(10, "results")),
+    options=(
+        Option("question", "texts", "for the endpoint to embed; see `embed sync`"),
+        *VECTOR,
+        count_option(10, "results"),
+    ),
     reads_stdin=lambda args: args.stdin or args.vector == "-",
     show=show_semsearch,
 )
 def run_semsearch(view: View, request: Request) -> Neighbours:
-    vector = given_vector(request, request.args.vector)
-    return nearest_documents(view.memory, vector, request.args.n)
+    args, question = request.args, " ".join(request.args.question).strip()
+    if question and (args.vector or args.stdin):
+        raise WikimapError("give a question or a vector, not both", USAGE)
+    meaning = view.meaning(() if question else given_vector(request, args.vector))
+    if question:
+        meaning.compare(well_formed(question))
+    else:
+        meaning.compare_given()
+    return meaning.nearest(args.n)
 
 
 # ---- Links and topics ----------------------------------------------------------------------------
@@ -20566,7 +21228,8 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     def lines_with(count: int) -> list[str]:
         lines = [_finding_line(group, None if is_whole else PLACES - 1) for group in groups[:count]]
         omitted = sum(report.counts.values()) - sum(map(len, groups[:count]))
-        return [*lines, *more(omitted, "-n 0 shows all, and --rule picks a rule"), summary]
+        rest = more(omitted, "-n 0 shows all, and --rule picks a rule")
+        return [*lines, *(rest if groups else ()), summary]
 
     return Budget(0 if is_whole else LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(groups))
 
@@ -21141,16 +21804,27 @@ class Toolbox:
         return self._workspaces[found[0]]
 
     def call(self, name: str, arguments: Json) -> str:
-        """The text of a tool's result, and then its notices. It raises what the command raised."""
+        """The text of a tool's result, and then its notices."""
+        text, notices = self.run(name, arguments, in_json=False)
+        return "\n".join([text, *map(inline, notices)])
+
+    def finish(self) -> None:
+        """Wait for the calls that are running."""
+        for workspace in self._workspaces.values():
+            with workspace.turn():
+                pass
+
+    def run(self, name: str, arguments: Json, in_json: bool) -> tuple[str, list[str]]:
+        """A tool's result, and its notices. It raises what the command raised."""
         command = self.tools[name]
         given = json.loads(well_formed(compact_json(arguments)))
         workspace = self._workspace(given.pop("vault", None))
         args = _remote_arguments(command, _remote_options(command), given)
-        form = text_form(command, args)
+        form = as_json if in_json else text_form(command, args)
         reply = execute(workspace, request_for(command, args, self._cwd, form))
         if reply.error:
             raise reply.error
-        return "\n".join([form(reply.result), *map(inline, reply.notices)])
+        return form(reply.result), reply.notices
 
 
 # ---- MCP -----------------------------------------------------------------------------------------
@@ -21168,6 +21842,7 @@ PARSE_ERROR = -32700
 BAD_REQUEST = -32600
 NO_SUCH_METHOD = -32601
 BAD_PARAMS = -32602
+HEADER_MISMATCH = -32020
 BAD_REVISION = -32022
 
 
@@ -21177,22 +21852,38 @@ class RpcError(Exception):
         self.reply = {"code": code, "message": message, **more}
 
 
+def _check_headers(headers: Json, method: str, params: Json, revision: object) -> None:
+    """A stateless request repeats some of its body in them. Another only says its revision."""
+    named = headers.get("mcp-protocol-version", HANDSHAKE_REVISIONS[0])
+    if revision is None and named != STATELESS_REVISION:
+        if named not in HANDSHAKE_REVISIONS:
+            data = {"supported": [*HANDSHAKE_REVISIONS, STATELESS_REVISION], "requested": named}
+            raise RpcError(BAD_REVISION, "unsupported protocol version", data=data)
+        return
+    repeated = {"mcp-protocol-version": revision, "mcp-method": method}
+    repeated.update({"mcp-name": params.get("name")} if method == "tools/call" else {})
+    for name, value in repeated.items():
+        if headers.get(name) != value:
+            raise RpcError(HEADER_MISMATCH, f"the {name} header must be as in the body")
+
+
 class McpServer:
     """JSON-RPC, a message or a batch of them at a time."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
 
-    def answer(self, line: bytes) -> Json | list[Json] | None:
+    def answer(self, line: bytes, headers: Json | None = None) -> Json | list[Json] | None:
+        """`headers` are given if it came over HTTP."""
         try:
             message = json.loads(line.decode("utf-8-sig"))
         except (ValueError, RecursionError):
             return {"jsonrpc": "2.0", "error": RpcError(PARSE_ERROR, "not JSON").reply}
         if isinstance(message, list) and message:
-            return list(filter(None, map(self._answer_one, message)))
-        return self._answer_one(message)
+            return list(filter(None, (self._answer_one(each, headers) for each in message)))
+        return self._answer_one(message, headers)
 
-    def _answer_one(self, message: Any) -> Json | None:
+    def _answer_one(self, message: Any, headers: Json | None) -> Json | None:
         if not isinstance(message, dict):
             message = {}
         if isinstance(message.get("method"), str):
@@ -21204,13 +21895,13 @@ class McpServer:
         if type(request_id) not in (int, str):
             request_id = None
         try:
-            outcome = {"result": self._result(message, request_id)}
+            outcome = {"result": self._result(message, request_id, headers)}
         except RpcError as error:
             outcome = {"error": error.reply}
         named = {} if request_id is None else {"id": request_id}  # MCP allows no null
         return {"jsonrpc": "2.0", **named, **outcome}
 
-    def _result(self, message: Json, request_id: object) -> Json:
+    def _result(self, message: Json, request_id: object, headers: Json | None) -> Json:
         method, params = message.get("method"), message.get("params")
         if request_id is None or not isinstance(method, str) or message.get("jsonrpc") != "2.0":
             raise RpcError(BAD_REQUEST, "not a JSON-RPC 2.0 request")
@@ -21218,8 +21909,10 @@ class McpServer:
             params = {}
         if not isinstance(params, dict):
             raise RpcError(BAD_PARAMS, "params must be an object")
-        meta = params.get("_meta")
-        if isinstance(meta, dict) and MCP_META + "protocolVersion" in meta:
+        meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
+        if headers is not None:
+            _check_headers(headers, method, params, meta.get(MCP_META + "protocolVersion"))
+        if MCP_META + "protocolVersion" in meta:
             return self._stateless_result(method, params, meta)
         return self._handshake_result(method, params)
 
@@ -21271,10 +21964,14 @@ def served_workspaces(own: Workspace, others: Iterable[str], cwd: str) -> list[W
     roots = [own.root.folder] if own.root.is_vault else []
     roots += [find_root(other, cwd).folder for other in others]
     if not roots:
-        raise WikimapError(
-            "no vault here or above; start the server as `wikimap mcp --root FOLDER`"
-        )
+        raise WikimapError("no vault here or above; start the server with --root FOLDER")
     return [Workspace(root, cwd) for root in unique(roots)]
+
+
+SERVER_OPTIONS = (
+    Option("--vault", "texts", "another vault that calls may name"),
+    flag("--read-only", "offer no tool that saves anything"),
+)
 
 
 @command(
@@ -21282,10 +21979,7 @@ def served_workspaces(own: Workspace, others: Iterable[str], cwd: str) -> list[W
     "Serve the vault to an MCP client over stdio.",
     group=AGENTS,
     example="--read-only",
-    options=(
-        Option("--vault", "texts", "another vault that calls may name"),
-        flag("--read-only", "offer no tool that saves anything"),
-    ),
+    options=SERVER_OPTIONS,
     reads=NOTHING,
     show=lambda result, args: (),
 )
@@ -21296,6 +21990,206 @@ def run_mcp(workspace: Workspace, request: Request) -> None:
         reply = server.answer(line) if line.strip() else None
         if reply:
             emit(sys.stdout, json.dumps(reply, separators=(",", ":")))
+
+
+# ---- HTTP ----------------------------------------------------------------------------------------
+
+DEFAULT_PORT = 8737
+MAX_BODY_BYTES = 4 * MIB
+MAX_CONNECTIONS = 200  # for one more, the one that has kept us waiting longest is dropped
+CLIENT_SECONDS = 10  # to send a whole request, or to take a reply
+LOOPBACK_HOST = r"(?i:localhost|127\.0\.0\.1|\[::1\])(?::\d{1,5})?"
+
+
+class HttpReply(Record):
+    status: int
+    body: str = ""  # JSON
+    headers: Sequence[tuple[str, str]] = ()
+
+
+def http_error(status: int, message: str, *headers: tuple[str, str]) -> HttpReply:
+    return HttpReply(status, json.dumps({"error": message}), headers)
+
+
+class HttpRoutes:
+    """What a request is answered with. `headers` are by their names in lower case."""
+
+    def __init__(self, toolbox: Toolbox, token: str) -> None:
+        self._toolbox, self._token, self._mcp = toolbox, token, McpServer(toolbox)
+
+    def refusal(self, method: str, headers: dict[str, str]) -> HttpReply | None:
+        """What can be told before the body is read. A web page must not reach us by any name."""
+        from hmac import compare_digest
+
+        is_own_host = pattern(LOOPBACK_HOST).fullmatch(headers.get("host", ""))
+        origin = headers.get("origin", "http://localhost")
+        if not (is_own_host and pattern(f"https?://{LOOPBACK_HOST}").fullmatch(origin)):
+            return http_error(403, "Host and Origin must be localhost or 127.0.0.1")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        is_known = compare_digest(token.strip().encode("latin-1"), os.fsencode(self._token))
+        if not (is_known and scheme.lower() == "bearer"):
+            return http_error(
+                401, "send Authorization: Bearer TOKEN", ("WWW-Authenticate", "Bearer")
+            )
+        if method != "POST":
+            return http_error(405, "POST to /v1/TOOL or /mcp", ("Allow", "POST"))
+        size = headers.get("content-length", "0")
+        if "transfer-encoding" in headers or not pattern("[0-9]{1,18}").fullmatch(size):
+            return http_error(411, "send the body with a Content-Length")
+        if int(size) > MAX_BODY_BYTES:
+            return http_error(413, f"a body may have at most {MAX_BODY_BYTES // MIB} MiB")
+        return None
+
+    def answer(self, url: str, headers: dict[str, str], body: bytes) -> HttpReply:
+        path = url.partition("?")[0].rstrip("/")
+        if path == "/mcp":
+            return self._mcp_reply(headers, body)
+        if not (path.startswith("/v1/") and path[len("/v1/") :] in self._toolbox.tools):
+            return http_error(
+                404, f"POST to /mcp, or to /v1/ and one of: {', '.join(self._toolbox.tools)}"
+            )
+        try:
+            arguments = json.loads(body.strip() or b"{}")
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            return http_error(400, "the body must be a JSON object of the tool's arguments")
+        try:
+            text, notices = self._toolbox.run(path[len("/v1/") :], arguments, in_json=True)
+        except WikimapError as error:
+            return http_error(400 if error.status == USAGE else 422, str(error))
+        except Exception as error:  # one bad call must not end the server
+            return http_error(500, str(failure_of(error)))
+        return HttpReply(200, text, [("Wikimap-Notice", json.dumps(notice)) for notice in notices])
+
+    def _mcp_reply(self, headers: dict[str, str], body: bytes) -> HttpReply:
+        """Every reply is one JSON object, and there are no sessions."""
+        reply = self._mcp.answer(body, headers)
+        if not reply:
+            return HttpReply(202)
+        code = reply.get("error", {}).get("code") if isinstance(reply, dict) else None
+        status = 400 if code in (PARSE_ERROR, BAD_REQUEST, HEADER_MISMATCH, BAD_REVISION) else 200
+        if code and headers.get("mcp-protocol-version") == STATELESS_REVISION:
+            status = 404 if code == NO_SUCH_METHOD else 400
+        return HttpReply(status, json.dumps(reply, separators=(",", ":")))
+
+
+class Connections:
+    """The clients that we are waiting for, so that none can make us wait for long."""
+
+    def __init__(self) -> None:
+        self._since: dict[Any, float] = {}  # by socket
+
+    @contextmanager
+    def waiting_for(self, socket: Any) -> Iterator[None]:
+        self._since[socket] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._since.pop(socket, None)
+
+    def drop_stalled(self) -> None:
+        from socket import SHUT_RDWR
+
+        waiting = sorted(self._since.copy().items(), key=itemgetter(1), reverse=True)
+        for place, (socket, since) in enumerate(waiting):
+            if place >= MAX_CONNECTIONS or time.monotonic() - since > CLIENT_SECONDS:
+                with suppress(OSError):
+                    socket.shutdown(SHUT_RDWR)
+
+
+def http_server(routes: HttpRoutes, port: int) -> Any:
+    """A thread for each connection. The classes are made here, as their bases import slowly."""
+    from http.server import BaseHTTPRequestHandler
+    from socketserver import ThreadingTCPServer
+
+    connections = Connections()
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def handle_one_request(self) -> None:
+            self.close_connection = True
+            with connections.waiting_for(self.connection):
+                self.raw_requestline = self.rfile.readline(8192)
+                if not (self.raw_requestline.strip() and self.parse_request()):
+                    return
+                headers = {x.lower(): ", ".join(self.headers.get_all(x, ())) for x in self.headers}
+                refusal = routes.refusal(self.command, headers)
+                size = 0 if refusal else int(headers.get("content-length", 0))
+                body = self.rfile.read(size)
+                if refusal:
+                    self._refuse(refusal)
+            if not refusal and len(body) == size:
+                reply = routes.answer(self.path, headers, body)
+                with connections.waiting_for(self.connection):
+                    self._send(reply)
+
+        def _refuse(self, reply: HttpReply) -> None:
+            """Closing on a body that is unread would reset the connection, and lose the reply."""
+            self._send(reply._replace(headers=[*reply.headers, ("Connection", "close")]))
+            self.connection.shutdown(1)
+            while self.rfile.read1(1 << 16):
+                pass
+
+        def _send(self, reply: HttpReply) -> None:
+            data = reply.body.encode("utf-8", "replace")
+            self.send_response_only(reply.status)
+            for header in reply.headers:
+                self.send_header(*header)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else data)
+
+        def log_message(self, *_: object) -> None:
+            """A request is the user's business."""
+
+    class Server(ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 128
+        allow_reuse_address = sys.platform != "win32"  # there, it lets another take the port
+
+        def service_actions(self) -> None:
+            connections.drop_stalled()
+
+        def handle_error(self, *request: Any) -> None:
+            if not isinstance(sys.exc_info()[1], OSError):  # else the client has gone
+                super().handle_error(*request)
+
+    try:
+        return Server(("127.0.0.1", port), Handler)
+    except (OSError, OverflowError) as error:
+        raise WikimapError(f"cannot use port {port} ({describe(error)}); try --port 0") from None
+
+
+@command(
+    "serve",
+    "Serve the tools over HTTP on loopback, at /v1/TOOL and /mcp.",
+    group=AGENTS,
+    example="--port 0",
+    options=(
+        Option("--port", "number", "0: any that is free", default=DEFAULT_PORT),
+        *SERVER_OPTIONS,
+    ),
+    reads=NOTHING,
+    show=lambda result, args: (),
+    advice="Clients send WIKIMAP_TOKEN, or the token that it prints, as a Bearer token.",
+)
+def run_serve(workspace: Workspace, request: Request) -> None:
+    import signal
+
+    args, given = request.args, os.environ.get("WIKIMAP_TOKEN", "").strip()
+    workspaces = served_workspaces(workspace, args.vault, request.cwd)
+    toolbox, token = Toolbox(workspaces, request.cwd, args.read_only), given or os.urandom(24).hex()
+    with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
+        with suppress(ValueError):  # only the main thread may
+            for stop in signal.SIGINT, signal.SIGTERM:
+                signal.signal(stop, signal.default_int_handler)
+        told = {"url": f"http://127.0.0.1:{server.server_address[1]}"}
+        told.update({} if given else {"token": token})
+        emit(sys.stdout, as_json(told) if args.json else "\n".join(map(": ".join, told.items())))
+        server.serve_forever()
+    toolbox.finish()
 
 
 # ---- The command line ----------------------------------------------------------------------------
@@ -21478,9 +22372,9 @@ def help_text(command: Command | None) -> str:
     return "\n".join([*lines, "", "Example:", "  " + example])
 
 
-def show_progress(done: int, total: int) -> None:
-    if total > 8 * BATCH_FILES and sys.stderr.isatty():
-        line = f"indexing {done:,} of {total:,} files"
+def show_progress(verb: str, done: int, total: int) -> None:
+    if sys.stderr and sys.stderr.isatty():
+        line = f"{verb} {done:,} of {total:,} files"
         if done == total:
             line = " " * len(line) + "\r"
         print("\r" + line, end="", file=sys.stderr, flush=True)
