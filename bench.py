@@ -4,28 +4,35 @@
     python3 bench.py --root golden/vault --cold --queries golden/queries.tsv
     python3 bench.py --root VAULT --scale 10
     python3 bench.py --growth 1000
+    python3 bench.py --root VAULT --serve
 
-Each command runs as a whole process, from cached bytecode. --cold and --scale work on a copy.
+Each command runs as a whole process, from cached bytecode. --cold, --scale and --serve use a copy.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import py_compile
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import wikimap
 
 DEFAULT_QUERIES = ("how do I get started?", "what happens when something fails", "settings")
 WHOLE_VAULT_COMMANDS = ("map --print", "fix-links", "doctor", "clusters", "lint", "suggest")
+CLIENTS, CALLS = 8, 200
 SETTLE_SECONDS = 2.1  # younger files are hashed again on every run
 # The process reports its own peak: the one that the system gives a parent includes the parent's.
 PROGRAM = """
@@ -146,6 +153,66 @@ def measure_scale(root: Path, scratch: Path, copies: int, cases: Sequence[Case])
         print(f"{label:22} {seconds / single[label]:9.1f}")
 
 
+def post(url: str, tool: str, **arguments: Any) -> Any:
+    headers = {"Authorization": "Bearer bench"}
+    request = urllib.request.Request(f"{url}/v1/{tool}", json.dumps(arguments).encode(), headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return json.load(reply)
+
+
+def timed_runs(work: Callable[[], object]) -> list[Run]:
+    runs = []
+    for _ in range(21):
+        began = time.perf_counter()
+        work()
+        runs.append(Run(time.perf_counter() - began, 0, ""))
+    return runs
+
+
+def stale_answers(root: Path, url: str, client: int) -> int:
+    """Each round rewrites a page, finds it, saves a note on it, and asks for the last two notes."""
+    page, stale = f"bench-{client}.md", 0
+    for turn in range(CALLS // 4):
+        word, question = f"zq{client}x{turn:03}", f"what is kept in bin {client}-{{}}?"
+        (root / page).write_text(f"# Bin\n\n{word}\n", "utf-8")
+        hits = post(url, "search", query=f'"{word}"')["results"]
+        stale += [hit["matched"] for hit in hits[:1]] != [[word]]
+        post(url, "note_add", question=question.format(turn), insight=word, sources=[page])
+        for asked, expected in (turn - 1, []), (turn, [word]):
+            notes = post(url, "search", query=question.format(asked))["notes"]
+            stale += [note["insight"] for note in notes] != expected
+    return stale
+
+
+def measure_server(root: Path) -> None:
+    """A warm search beside ripgrep; then many clients, while files change and notes are saved."""
+    time.sleep(SETTLE_SECONDS)
+    run(root, "update")
+    with subprocess.Popen(
+        [sys.executable, wikimap.__file__, "--root", str(root), "serve", "--port", "0"],
+        env={**os.environ, "WIKIMAP_TOKEN": "bench"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    ) as server:
+        try:
+            url = re.findall(r"http://[\d.:]+", next(iter(server.stdout or ())))[0]
+            report("search, served", timed_runs(lambda: post(url, "search", query="sync")))
+            if shutil.which("rg"):
+                ripgrep = ["rg", "-il", "sync", str(root)]
+                report("rg -il", timed_runs(partial(subprocess.run, ripgrep, capture_output=True)))
+            before = len(json.loads(run(root, "--json", "notes", "--all").output)["notes"])
+            with ThreadPoolExecutor(CLIENTS) as pool:  # any error ends the run
+                stale = sum(pool.map(partial(stale_answers, root, url), range(CLIENTS)))
+            after = len(json.loads(run(root, "--json", "notes", "--all").output)["notes"])
+            lost = before + CLIENTS * CALLS // 4 - after
+            print(
+                f"{CLIENTS} clients, {CALLS} calls each: {stale} stale answers, {lost} notes lost"
+            )
+        finally:
+            server.terminate()
+
+
 def _lines(size: int, line: str) -> str:
     return "".join(line.format(n=number) + "\n" for number in range(size))
 
@@ -260,6 +327,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="also time a build from nothing")
     parser.add_argument("--queries", type=Path, help="lines of query<TAB>expected-path-substring")
     parser.add_argument("--scale", type=int, metavar="N", help="compare with N altered copies")
+    parser.add_argument("--serve", action="store_true", help="time and load `wikimap serve`")
     args = parser.parse_args()
     has_vault = args.growth or (args.root and args.root.is_dir())
     if not has_vault or (args.queries and not args.queries.is_file()):
@@ -269,6 +337,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if args.growth:
             measure_growth(Path(scratch), args.growth, args.axis or list(AXES))
+        elif args.serve:
+            measure_server(copy_vault(args.root, Path(scratch) / "vault"))
         elif args.scale:
             measure_scale(args.root, Path(scratch), args.scale, cases)
         else:
