@@ -1514,7 +1514,7 @@ class MapTest(VaultTest):
         )
         for line in (
             "- [b](sub/b.md) ← 1 link",
-            "- [A \\[1\\]](a.md)",
+            "- `./` (2): A \\[1\\] · c",
             "- orphan docs (no links in or out): 1, such as `c.md`",
             "- broken links (target missing): 1, such as `[[gone]]` in `a.md`",
         ):
@@ -1540,17 +1540,53 @@ class MapTest(VaultTest):
             (["MAP.md"], "# Wiki Map\n\nMy own quokka.\n"),
         )
 
+    @needs_git
+    def test_a_clone_has_the_same_map_and_an_edit_of_prose_leaves_it(self):
+        self.write({f"{name}.md": f"# {name}\n[[a]] #{name}" for name in "abcdefghijklmn"})
+        self.date("2020-01-01", "n.md", "b.md")
+        self.note()
+        self.git("init", "-q")
+        self.commit()
+        self.git("clone", "-q", str(self.root), str(self.base / "clone"))
+        self.root = self.base / "clone"
+        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
+        self.write({"n.md": "# n\n[[a]] #n\n\nSome more words."})
+        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
+
+    def test_each_hint_lists_what_the_map_leaves_out(self):
+        for n in range(60):
+            text = f"#tag{n} REQ-{n} REQ-{n + 1} [[gone{n}]]"
+            self.write({f"folder{n}/note{n}.md": text})
+        for n in range(15):
+            self.note(f"Question {n}?", f"note{n}")
+            self.edge(f"note{n}", f"note{n + 20}")
+        self.date("2099-01-01", "folder7/note7.md")
+        expected = {
+            "map": (r"(?m)^folder\d+/", 60),
+            "query --sort": (r"\Afolder7/note7.md", 1),
+            "query --count-by": (r"tag\d+", 60),
+            "grep": (r"REQ-\d+", 61),
+            "edges": (r"note\d+.md", 30),
+            "notes": (r"Question \d+", 15),
+            "fix-links": (r"gone\d+", 60),
+        }
+        hints = re.findall("`wikimap (.*)`", self.read("MAP.md"))
+        for start, (item, count) in expected.items():
+            [hint] = [hint for hint in hints if hint.startswith(start)]
+            self.assertEqual(len(set(re.findall(item, self.text(*hint.split())))), count, hint)
+
     def test_map_path(self):
-        self.write({"a.md": DOC})
+        self.write({"a.md": DOC, "b.md": "[[a]]"})
         self.text("update")
         self.refused("is not a generated map", "update", "--map-path", "a.md")
         self.refused("outside the vault", "update", "--map-path", "../x.md")
-        self.assertEqual(self.indexed("--map-path", "docs/map.md"), ["a.md"])
+        self.assertEqual(self.indexed("--map-path", "docs/map.md"), ["a.md", "b.md"])
         self.assertIn("[Harbour](../a.md)", self.read("docs/map.md"))
         self.assertFalse((self.root / "MAP.md").exists())
         self.text("update", "--no-map")
         (self.root / INDEX).unlink()
-        self.assertEqual((self.json("update")["map"], list(self.snapshot())), ("map off", ["a.md"]))
+        self.assertEqual(self.json("update")["map"], "map off")
+        self.assertEqual(sorted(self.snapshot()), ["a.md", "b.md"])
 
     def test_maps_stay_bounded(self):
         self.write({f"folder {n}/note.md": f"# Title {n}\n#tag{n} [[gone{n}]]" for n in range(400)})
@@ -4935,7 +4971,7 @@ class InstallTest(VaultTest):
             [sys.executable, str(folder / "wikimap/run.py"), "--version"], capture_output=True
         )
         self.assertEqual(
-            (done.stdout.strip(), len(list(folder.rglob("*.pyc")))), (b"wikimap 1.0.0", 1)
+            (done.stdout.strip(), len(list(folder.rglob("*.pyc")))), (b"wikimap 1.1.0", 1)
         )
         skill.write_text("mine")
         self.assertIn("kept: it differs from ours", self.text("install"))
@@ -4947,6 +4983,18 @@ class InstallTest(VaultTest):
         self.assertEqual(
             [(path.name, path.read_text()) for path in left], [("SKILL.md.bak", "mine")]
         )
+
+    @needs_git
+    def test_git_stages_no_bytecode_of_a_projects_skills(self):
+        os.chdir(self.root)
+        self.patch(mock.patch("sys.pycache_prefix", None))
+        self.git("init", "-q")
+        self.text("install", "--project", "--target", "claude")
+        self.assertEqual(len(list(self.root.rglob("*.pyc"))), 1)
+        self.git("add", "-A")
+        staged = self.git("ls-files").decode().split()
+        self.assertIn(".claude/skills/wikimap/wikimap.py", staged)
+        self.assertEqual([path for path in staged if "pyc" in path], [])
 
     def test_agents_md(self):
         os.chdir(self.root)
@@ -5439,10 +5487,10 @@ class EmbeddingTest(VaultTest):
             {f"crowd{n}.md": f"vessel {'ferry ' * 40} {'cash ' * (n % 3)}" for n in range(50)}
         )
         self.write({f"far{n}.md": f"cash {n}" for n in range(50)})
-        self.write({"one.md": "An alpaca.", "two.md": "A llama in the shed by the old red barn."})
+        self.write({"one.md": "An alpaca, just an alpaca.", "two.md": f"A llama. {'hay ' * 30}"})
         self.text("embed", "sync")
-        self.assertEqual(self.hits("alpaca llama boat zzz")[:2], ["one.md", "two.md"])
-        self.assertIn("a.md", self.hits("alpaca llama doctor zzz")[:2])
+        self.assertEqual(self.hits("alpaca llama boat unheard")[:2], ["one.md", "two.md"])
+        self.assertEqual(self.hits("alpaca llama doctor unheard")[:2], ["one.md", "a.md"])
 
 
 class ServeTest(VaultTest):
@@ -5617,7 +5665,12 @@ class CommandLineTest(VaultTest):
     def test_the_help_lists_every_command(self):
         listed = re.findall(r"(?m)^  ([a-z][a-z-]*(?: [a-z]+)?) +[A-Z]", self.text("--help"))
         self.assertEqual(sorted(listed), sorted(wikimap.COMMANDS))
+        self.assertEqual(listed[:5], ["update", "search", "read", "note add", "install"])
         self.assertEqual(self.call(), (2, "", self.text("--help")))
+
+    def test_a_commands_help_states_its_rules(self):
+        self.assertIn("\n  not-in-index  ", self.text("lint", "--help"))
+        self.assertIn("256 MiB", self.text("update", "--help"))
 
     def test_finding_the_vault(self):
         self.write({"sub/a.md": DOC})

@@ -16,17 +16,17 @@ Contents. Each section opens with a banner and uses only the sections above it.
 
     Records     named records, the error type, limits
     Text        decode, hash, fold, tokenise; the budget
-    Formats     bytes in, Document out: markdown, text, HTML, SVG, canvas, Office, PDF
-    Vault       root, settings, ignore rules, walk, lock, safe writes, link resolution
+    Formats     bytes in, Document out: markdown, text, HTML, notebooks, Office, EPUB, PDF
+    Vault       root, settings, dialects, ignore rules, walk, lock, safe writes, link resolution
     Index       schema, refresh, look-ups; all the SQL
     Log         semantics.jsonl: its lines, a class for each type of record, folding
     Memory      pins and their freshness; notes, questions, edges and vectors
     Embedding   the user's embeddings endpoint, and the cache of what it gives
     Search      parse, expand, score, fuse, excerpt; saved answers and doubts
     Links       links, paths, health, lint
-    Topics      suggestions, sources of pages, clusters, the graph page
+    Topics      suggestions, sources of pages, clusters, purposes, the graph page
     Reading     outline, read, query, grep, context, maps
-    Edits       plans, diffs and crash-safe application: mv, link add, write, migrate
+    Edits       plans, diffs and crash-safe application: mv, merge, link, write, migrate
     Agents      skills and install
     Workspace   opens, refreshes, heals and locks, for one request at a time
     Commands    each command's declaration, handler and renderer; the validator
@@ -53,13 +53,13 @@ import zlib
 from _thread import RLock
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["__version__", "main"]
 
 # ==================================================================================================
@@ -84,15 +84,20 @@ if TYPE_CHECKING:
     K = TypeVar("K", bound="KeyedEntry")
     Topical = TypeVar("Topical", "Note", "Question")
 else:
+    # A named tuple's getters fit any tuple, and are faster than properties.
+    _Widest = namedtuple("_Widest", ["_"] * 20, rename=True)
+    _GETTERS = [getattr(_Widest, name) for name in _Widest._fields]
 
     class Record(tuple):
         """A typing.NamedTuple that is cheap to define: the real one adds a third to a search."""
 
         def __init_subclass__(cls):
             cls._fields = tuple(cls.__annotations__)
-            cls._defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            cls._defaults, given = {}, vars(cls)
             for position, name in enumerate(cls._fields):
-                setattr(cls, name, property(itemgetter(position)))
+                if name in given:
+                    cls._defaults[name] = given[name]
+                setattr(cls, name, _GETTERS[position])
 
         def __new__(cls, *values, **named):
             if not named and len(values) == len(cls._fields):
@@ -197,6 +202,8 @@ class Document(Record):
 
     def unmuted(self) -> str:
         """The text with spaces for what is muted; offsets and lines stay as they are."""
+        if not self.muted:
+            return self.text
         bounds = [0, *self.muted, len(self.text)]
         pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
         for at in range(1, len(pieces), 2):
@@ -217,6 +224,10 @@ class Document(Record):
         unsaid = pieces[1::2]
         pieces[1::2] = ["\n" * aside.count("\n") or " " for aside in unsaid]
         return "".join(pieces), " ".join(unsaid)
+
+    def values_of(self, key: str) -> Sequence[str]:
+        """Of a property, by its exact name."""
+        return dict(self.properties).get(key, ())
 
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
@@ -303,6 +314,11 @@ class Pin(Record):
 @lru_cache(maxsize=None)
 def pattern(source: str) -> re.Pattern[str]:
     return re.compile(source)
+
+
+@lru_cache(maxsize=None)
+def byte_pattern(source: str) -> re.Pattern[bytes]:
+    return re.compile(source.encode("latin-1"), re.DOTALL)
 
 
 def leading(source: str, text: str) -> str:
@@ -916,6 +932,15 @@ def percent_decoded(text: str) -> str:
     return unquote(text)
 
 
+def percent_encoded(text: str, unsafe: str) -> str:
+    """`unsafe` is the inside of a character class."""
+
+    def escaped(char: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in char[0].encode())
+
+    return pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]").sub(escaped, text)
+
+
 def entities_decoded(text: str) -> str:
     if "&" not in text:
         return text
@@ -1389,7 +1414,7 @@ def field_items(key: str, value: str) -> list[str]:
     return pattern(item).findall(value) if is_list else [value]
 
 
-def _listed(properties: dict[str, list[str]], *keys: str) -> list[str]:
+def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
     """The values of a list property, which may also be written `a, b`."""
     found = []
     for key, values in properties.items():
@@ -1432,7 +1457,7 @@ def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
     return next((status for status in RETIRED if status in found), "")
 
 
-def _without_milliseconds(value: str) -> str:
+def without_milliseconds(value: str) -> str:
     """As a time, if it is one in milliseconds, as Dendron has it."""
     is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
@@ -1442,7 +1467,7 @@ def date_of(properties: Iterable[tuple[str, list[str]]]) -> str:
     """The day that a document gives as its own, as 2026-03-01."""
     values = {key.lower().replace("-", "_"): "".join(each[:1]) for key, each in properties}
     for key in DATE_KEYS:
-        date = pattern(DATE).match(_without_milliseconds(values.get(key, "")))
+        date = pattern(DATE).match(without_milliseconds(values.get(key, "")))
         if date:
             return f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}"
     return ""
@@ -1473,7 +1498,8 @@ PLAIN_CODE_BLOCK = ORG_CODE_BLOCK + (
 )
 # `> - ## Title`, as what holds it, its marks and its text; or the `===` or `---` under a title.
 HEADING = (
-    rf"\n(?:([ \t>]*(?:{LIST_MARKER}[ \t>]*){{0,9}})(#{{1,6}})[ \t]([^\n]*)"
+    r"\n(?:(?=[ \t>*+\d.)-]*#)"  # which only rules most lines out sooner
+    rf"([ \t>]*(?:{LIST_MARKER}[ \t>]*){{0,9}})(#{{1,6}})[ \t]([^\n]*)"
     r"| {0,3}(=+|--+)[ \t]*(?=\n|\Z))"
 )
 HEADING_ATTRIBUTES = r"\\?\{(?::|/\*)? ?(?:[#.][^\s{}]|[\w-]+=)[^{}]*\}\s*\Z"  # {#id}, {: .wide }
@@ -1547,7 +1573,7 @@ VERBATIM_MARKS = (
 LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so that cost is bounded
 
 
-def _hidden(text: str, spans: Iterable[tuple[int, int]]) -> str:
+def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
     """The text with the given spans hidden; offsets stay as they are."""
     pieces: list[str] = []
     at = 0
@@ -1611,7 +1637,7 @@ def hidden_matches(source: str, text: str) -> str:
     return pattern(source).sub(lambda match: HIDDEN * len(match[0]), text)
 
 
-def _enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
+def enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
     """One that opens within a line is closed in its paragraph, or is only text."""
     start, end, blank = text.find(opener), -1, -1
     while start >= 0:
@@ -1631,11 +1657,8 @@ def _enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, 
 
 def _hidden_maths(maths: re.Match[str]) -> str:
     """To CommonMark, `$5 [a](b.md) 6$` is a link between two dollar signs."""
-    return (
-        maths[0]
-        if pattern(r"\]\([^()\s]*\.[a-z]{2,4}[)#]").search(maths[0])
-        else HIDDEN * len(maths[0])
-    )
+    holds_link = pattern(r"\]\([^()\s]*\.[a-z]{2,4}[)#]").search(maths[0])
+    return maths[0] if holds_link else HIDDEN * len(maths[0])
 
 
 def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -1659,7 +1682,7 @@ def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
     spans = []
     for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
         if closer in body:
-            for start, end in _enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
+            for start, end in enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
                 inside = body.find(">", start) + 1
                 spans.append((inside if "src=" in body[start:inside] else start, end))
     if is_mdx:
@@ -1678,25 +1701,25 @@ class MarkdownScan:
         self._lines = LineFinder(text)
         # Each step hides what it finds from the next, and keeps every offset.
         body = text[self.body :]
-        body = _hidden(body, fenced_spans(body))
+        body = hidden_spans(body, fenced_spans(body))
         if plain:
             body = hidden_matches(PLAIN_CODE_BLOCK, body)
         elif not is_mdx and ("    " in body or "\t" in body):
-            body = _hidden(body, _indented_spans(body))
+            body = hidden_spans(body, _indented_spans(body))
         self.unfenced = text[: self.body] + body  # with code blocks hidden
         self._scripts = _script_spans(body, is_mdx)
-        body = _hidden(body, self._scripts)
+        body = hidden_spans(body, self._scripts)
         if "`" in body:
             body = hidden_matches(CODE_SPAN, body)
         if "$" in body:
             body = pattern(MATHS).sub(_hidden_maths, body)
-        self._comments = list(_enclosed_spans(body, "<!--", "-->"))
+        self._comments = list(enclosed_spans(body, "<!--", "-->"))
         if is_mdx:
-            self._comments = merged([*self._comments, *_enclosed_spans(body, "{/*", "*/}")])
-        body = _hidden(body, self._comments)
+            self._comments = merged([*self._comments, *enclosed_spans(body, "{/*", "*/}")])
+        body = hidden_spans(body, self._comments)
         for opener, closer in VERBATIM_MARKS:
             if closer in body:
-                body = _hidden(body, _enclosed_spans(body, opener, closer))
+                body = hidden_spans(body, enclosed_spans(body, opener, closer))
         self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
 
     def headings(self) -> list[Section]:
@@ -1748,12 +1771,9 @@ class MarkdownScan:
         for match in pattern(INLINE_FIELD).finditer(self.prose, self.body):
             group = 1 if match[1] else 3
             key, value = match[group].strip(), self.text[slice(*match.span(group + 1))].strip()
-            names_block = match.start() >= opening_end and key.lower() in ("title", "alias")
-            if (
-                value.lower() in RETIRED
-                and match[0][0] in " \t-[("
-                and match.start() >= opening_end
-            ):
+            is_in_body = match.start() >= opening_end
+            names_block = is_in_body and key.lower() in ("title", "alias")
+            if is_in_body and value.lower() in RETIRED and match[0][0] in " \t-[(":
                 key = "block." + key  # it retires an item, and not the page
             if value and not names_block:
                 yield from ((key, item) for item in field_items(key, value))
@@ -1939,14 +1959,14 @@ def _heading_title(document: Document, body: int) -> str:
 def with_properties(document: Document, properties: dict[str, list[str]]) -> Document:
     """With the title, tags and aliases that they give."""
     tags = []
-    for item in _listed(properties, "tags", "tag", "taxonomies.tags"):
+    for item in listed_values(properties, "tags", "tag", "taxonomies.tags"):
         tags += [tag.lstrip("#") for tag in item.split(" #")]
     titles = [values[0] for key, values in properties.items() if key.lower() == "title" and values]
     return document._replace(
         title=one_line(titles[0]) if titles else document.title,
         properties=list(properties.items()),
         tags=unique(map(caseless, filter(None, [*tags, *document.tags]))),
-        aliases=unique(_listed(properties, "aliases", "alias")),
+        aliases=unique(listed_values(properties, "aliases", "alias")),
     )
 
 
@@ -2028,9 +2048,8 @@ def parse_rst(text: str) -> Document:
 
 
 ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
-ADOC_ANCHOR = (
-    r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"  # [[id]] or [#id], over what it names
-)
+# [[id]] or [#id], over what it names
+ADOC_ANCHOR = r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"
 
 
 def parse_asciidoc(text: str) -> Document:
@@ -2048,15 +2067,11 @@ def parse_asciidoc(text: str) -> Document:
     marks = list(pattern(ADOC_ANCHOR).finditer(scan.prose))
     starts = {mark.start(1) for mark in marks}
     document = _plain_document(scan, headings, [x for x in scan.links() if x.start not in starts])
-    return document._replace(
-        anchors=[
-            (
-                mark[1],
-                lines.line(mark.end() - (mark.start() > 0 and text[mark.start() - 1] != "\n")),
-            )
-            for mark in marks
-        ]
-    )
+    anchors = []
+    for mark in marks:
+        is_inline = mark.start() > 0 and text[mark.start() - 1] != "\n"
+        anchors.append((mark[1], lines.line(mark.end() - 1 if is_inline else mark.end())))
+    return document._replace(anchors=anchors)
 
 
 ORG_HEADING = r"(?m)^(\*+) +([^\n]*)"
@@ -2949,11 +2964,6 @@ class PdfStream(Record):
     start: int  # of its data in the file
     number: int
     generation: int
-
-
-@lru_cache(maxsize=None)
-def byte_pattern(source: str) -> re.Pattern[bytes]:
-    return re.compile(source.encode("latin-1"), re.DOTALL)
 
 
 def pdf_number(token: bytes) -> float:
@@ -5123,10 +5133,12 @@ class UnitReader:
         return self._lines.is_typed or is_wrapped
 
     def _take(self, number: int, line: str) -> None:
-        start = pattern(LINE_START).match(line)
+        start = line and pattern(LINE_START).match(line)
         prefix, marker = start.groups() if start else ("", None)
         kind = self._kind_of(number, line, marker) if line else ""
-        if not self._goes_on(kind):
+        if not kind:
+            self._close()
+        elif not self._goes_on(kind):
             self._close()
             indent = prefix.replace("> ", "").replace(">", "")
             self._kind, self._indent = kind, len(indent.expandtabs(4))
@@ -5180,9 +5192,12 @@ class UnitReader:
                     cuts.append(stop.end())
         longest = LONGEST_SENTENCE if self._kind in (PROSE, ITEM) else 2 * LONGEST_SENTENCE
         for first, last in zip(cuts, [*cuts[1:], len(text)]):
-            while (
-                last - first - text.count(HIDDEN, first, min(last, first + 9 * longest)) > longest
-            ):
+            while last - first > longest:
+                if (
+                    last - first - text.count(HIDDEN, first, min(last, first + 9 * longest))
+                    <= longest
+                ):
+                    break
                 space = text.rfind(" ", first + longest // 2, first + longest)
                 cut = space + 1 if space > 0 else first + longest
                 yield start + first, start + first + len(text[first:cut].rstrip())
@@ -5277,12 +5292,12 @@ class GuardedDocument:
         self._block_counts: dict[int, int] = {}
         self._named: dict[str, list[int]] = defaultdict(list)
         self._above: list[tuple[int, ...]] = []  # the positions of each section's ancestors
-        chain: tuple[int, ...] = ()
+        above: tuple[int, ...] = ()
         for position, section in enumerate(document.sections):
             self._named[self._name(position)].append(position)
-            chain = tuple(at for at in chain if 0 < document.sections[at].level < section.level)
-            self._above.append(chain)
-            chain += (position,)
+            above = tuple(at for at in above if 0 < document.sections[at].level < section.level)
+            self._above.append(above)
+            above += (position,)
         headed = (at for at, section in enumerate(document.sections) if section.level)
         self._first = next(headed, None)
 
@@ -5638,7 +5653,7 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
             permalink.endswith(("/", "/index.html")) if permalink else site.dialect.is_pretty
         )
         yield (addresses[0] if is_folder else posixpath.dirname(addresses[0])) + "/", "start"
-    olds = list(dict(document.properties).get("redirect_from", ()))
+    olds = list(document.values_of("redirect_from"))
     for alias in document.aliases:
         if alias.startswith("/") or (site.name and "/" in alias):
             olds.append(alias)
@@ -6079,7 +6094,7 @@ def never_indexed(folder: str) -> Collection[str]:
     return ALWAYS_IGNORED.union(ours)
 
 
-def _text_of_file(location: str) -> str:
+def text_of_file(location: str) -> str:
     """Empty unless it is a regular file that can be read."""
     with suppress(OSError):
         if os.path.isfile(location):
@@ -6112,10 +6127,10 @@ class Checkout:
     def __init__(self, top: str, root: str) -> None:
         self.top, self._root = top, root
         self.store = os.path.join(top, ".git")
-        pointer = _text_of_file(self.store)  # a further work tree's, or a submodule's
+        pointer = text_of_file(self.store)  # a further work tree's, or a submodule's
         if pointer.startswith("gitdir:"):
             self.store = os.path.join(top, pointer[len("gitdir:") :].strip())
-        common = _text_of_file(os.path.join(self.store, "commondir")).strip()
+        common = text_of_file(os.path.join(self.store, "commondir")).strip()
         self._common = os.path.join(self.store, common)
 
     @staticmethod
@@ -6157,7 +6172,7 @@ class Checkout:
     def _config(self) -> str:
         files = os.path.join(self._user_folder, "config"), os.path.expanduser("~/.gitconfig")
         own = os.path.join(self._common, "config"), os.path.join(self.store, "config.worktree")
-        return "\n".join(map(_text_of_file, (*files, *own)))
+        return "\n".join(map(text_of_file, (*files, *own)))
 
     def _setting(self, name: str) -> str:
         values = pattern(rf'(?im)^\s*{name}\s*=\s*"?([^"#;\n]*)').findall(self._config)
@@ -6179,7 +6194,7 @@ class Checkout:
         ]
         inward, outer = [], []
         for location, depth in sources:
-            lines = _text_of_file(location).split("\n")
+            lines = text_of_file(location).split("\n")
             inward += git_rules(lines, folder, "/".join([*names[depth:], ""]), self.flags)
             outer += git_rules(lines, "/".join([*names[:depth], ""]), flags=self.flags)
         # A vault that git ignores whole, as in a home folder's repository, is no part of that.
@@ -6449,7 +6464,7 @@ class Consent:
 
     def recorded(self) -> bool | None:
         """None if this copy has no record."""
-        text = _text_of_file(self._file) if self.seal() else ""
+        text = text_of_file(self._file) if self.seal() else ""
         return next((follows for follows in (False, True) if text == self._line(follows)), None)
 
     def record(self, follows: bool) -> None:
@@ -6478,7 +6493,7 @@ class Consent:
             lock, config = os.lstat(self._lock), os.lstat(location)
             is_here = all(abs(x.st_ctime_ns - x.st_mtime_ns) < IN_PLACE_NS for x in (lock, config))
             if is_here and config.st_mtime_ns >= lock.st_mtime_ns:
-                return json.loads(_text_of_file(location)).get("follow_symlinks") is True
+                return json.loads(text_of_file(location)).get("follow_symlinks") is True
         return False
 
 
@@ -6513,7 +6528,7 @@ class Vault:
     def settings_text(self, path: str) -> str:
         """Of another program's settings; empty if there are none that we may read."""
         location = self.on_disk(path)
-        return _text_of_file(location) if os.path.isfile(location) and self.may_read(path) else ""
+        return text_of_file(location) if os.path.isfile(location) and self.may_read(path) else ""
 
     def stamp(self, path: str) -> Stamp | None:
         try:
@@ -6816,10 +6831,11 @@ class Walk:
             entries.pop(name, None)
         names = "/" + "/".join(entries) + "/"
         if "/." in names or "/~" in names:
-            for name in pattern(f"/({SIDE_FILE})(?=/)").findall(names):
-                if not entries[name[0]].is_dir():
-                    self.side_files.append(folder + name[0])
-                    del entries[name[0]]
+            for match in pattern(f"/({SIDE_FILE})(?=/)").finditer(names):
+                name = match[1]
+                if not entries[name].is_dir():
+                    self.side_files.append(folder + name)
+                    del entries[name]
         for path in folder + DEFAULT_MAP, self._vault.settings.map_path:
             name = path[len(folder) :]
             if path.startswith(folder) and name in entries and self._vault.is_generated_map(path):
@@ -6872,6 +6888,14 @@ def link_key(target: str) -> str:
     return ANY_KEY if is_folder else name_key(target)
 
 
+def _gives_address(path: str, document: Document) -> bool:
+    """Whether a page outside any site may have a URL of its own. Few have, and it is slow."""
+    keys = {key.lower() for key, _ in document.properties}
+    has_key = not keys.isdisjoint(("permalink", "slug", "redirect_from"))
+    is_named_so = "_posts/" in path or stem_of(path) == "_index"
+    return bool(keys) and (has_key or is_named_so or any(x[:1] == "/" for x in document.aliases))
+
+
 def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, str]]:
     """The keys under which links find a file, each with its name and how; both empty for a path."""
     folder, _, name = path.rpartition("/")
@@ -6880,10 +6904,10 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
         names.append((name_key(folder), "", ""))
     others = [(alias, "alias") for alias in document.aliases]
     is_page = format_of(path).is_typed or (site.dialect.is_served and format_of(path).has_anchors)
-    if is_page and not format_of(path).has_pages and (site.name or document.properties):
+    if is_page and not format_of(path).has_pages and (site.name or _gives_address(path, document)):
         others += site.dialect.names(site, path, document)
     if site.name == "logseq" or name.endswith(".org"):
-        others += [(id_, "id") for id_ in dict(document.properties).get("id", ())]
+        others += [(id_, "id") for id_ in document.values_of("id")]
     if name.endswith(".org"):  # for `roam:`, which no move can upset either
         others += [(title, "id") for title in (document.title, *document.aliases)]
     for other, how in others:
@@ -7369,7 +7393,7 @@ def name_token(name: str) -> str:
 def whole_names(path: str, document: Document) -> list[str]:
     """What one would type to mean just this document: `1859-try-trait.md` is `try trait` too."""
     folder, stem = posixpath.basename(posixpath.dirname(path)), stem_of(path)
-    if stem.lower() in ("index", "_index", "readme") and folder:
+    if stem.lower() in INDEX_STEMS and folder:
         stem = folder
     unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
     return [stem, unnumbered, document.title, *document.aliases]
@@ -7950,11 +7974,6 @@ class Index:
 
     def mtimes(self) -> dict[str, int]:
         return dict(self._db.run("SELECT path, mtime FROM seen"))
-
-    def newest_files(self, count: int) -> list[File]:
-        query = "SELECT path FROM seen ORDER BY mtime DESC, path LIMIT ?"
-        files = map(self.file, self._db.column(query, 4 * count))  # some are not indexed
-        return [file for file in files if file and file.kind][:count]
 
     def listing(self) -> list[tuple[str, str, str]]:
         """The path, title and tags of every indexed file, as plain rows for speed."""
@@ -9360,6 +9379,11 @@ class Located(Record):
     def holds(self) -> bool:
         return not self.breaches
 
+    @property
+    def has_changed(self) -> bool:
+        """It does not hold, and not merely because the file is out of reach."""
+        return any(breach != OUT_OF_REACH for breach in self.breaches)
+
     def citation(self) -> str:
         return f"{self.path}:{line_range(*self.lines)}" if self.lines else self.path
 
@@ -9653,11 +9677,8 @@ class Memory:
             self._read.add(path)
             file = self.index.file(path)
             stamp = os.path.isfile(self.vault.on_disk(path)) and self.vault.stamp(path)
-            if not (
-                file
-                and stamp
-                and read_content(self.vault.root, path, stamp.size, Settings()).pin == file.pin()
-            ):
+            content = stamp and read_content(self.vault.root, path, stamp.size, Settings())
+            if not (file and content and content.pin == file.pin()):
                 self.misread.add(path)
         return path in self.misread
 
@@ -9716,7 +9737,7 @@ class Memory:
 
     def is_dead(self, entry: Entry) -> bool:
         """Stale, and not merely because a source is out of reach."""
-        return any(set(place.breaches) - {OUT_OF_REACH} for place in self.locate(entry.pins()))
+        return any(place.has_changed for place in self.locate(entry.pins()))
 
     def served(self, entry: NoteEntry, number: int = 0) -> Note:
         """Its sources are read, since on some systems an edit can leave a stamp as it was."""
@@ -9830,7 +9851,7 @@ class Memory:
 
     def changed_sources(self, page: str) -> list[str]:
         places = self.locate(self.pages.get(page, ()))
-        return [place.path for place in places if set(place.breaches) - {OUT_OF_REACH}]
+        return [place.path for place in places if place.has_changed]
 
     def vectors(self) -> Vectors:
         stored = self.index.vectors()
@@ -10082,6 +10103,27 @@ def question_list(questions: Sequence[Question], closed: bool) -> QuestionList:
     return QuestionList(shown, hidden=len(questions) - len(shown))
 
 
+def question_key(question: str) -> str:
+    """What a question has in common with its retyping. To a program, `-d` is not `-D`."""
+    signs = pattern(r"(?<![\w-])-[A-Z]\b|[$€£¥₩]").findall(question)
+    return " ".join([*map(str.lower, runs_of(question)), *signs])
+
+
+def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
+    """The groups of fresh notes that have one question and different answers, as after a merge."""
+    by_question = defaultdict(list)
+    for note in notes:
+        if note.fresh and not note.superseded_by:
+            by_question[question_key(note.question)].append(note)
+    found = []
+    for group in by_question.values():
+        keys = {note.key for note in group}
+        apart = [note for note in group if keys.isdisjoint(note.ties.get("supports", ()))]
+        if len({" ".join(fold(note.insight).split()).rstrip(".") for note in apart}) > 1:
+            found.append(apart)
+    return found
+
+
 def open_question(memory: Memory, text: str) -> Question | None:
     for question in memory.questions():
         if question.status == "open" and fold(question.question) == fold(text):
@@ -10109,27 +10151,6 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
     )
 
 
-def question_key(question: str) -> str:
-    """What a question has in common with its retyping. To a program, `-d` is not `-D`."""
-    signs = pattern(r"(?<![\w-])-[A-Z]\b|[$€£¥₩]").findall(question)
-    return " ".join([*map(str.lower, runs_of(question)), *signs])
-
-
-def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
-    """The groups of fresh notes that have one question and different answers, as after a merge."""
-    by_question = defaultdict(list)
-    for note in notes:
-        if note.fresh and not note.superseded_by:
-            by_question[question_key(note.question)].append(note)
-    found = []
-    for group in by_question.values():
-        keys = {note.key for note in group}
-        apart = [note for note in group if keys.isdisjoint(note.ties.get("supports", ()))]
-        if len({" ".join(fold(note.insight).split()).rstrip(".") for note in apart}) > 1:
-            found.append(apart)
-    return found
-
-
 def _edge_entries(
     memory: Memory, src: str, dst: str, relation: str | None
 ) -> list[tuple[Edge, EdgeEntry]]:
@@ -10152,6 +10173,15 @@ def repinned_edges(
     found = _edge_entries(memory, src.path, dst.path, relation)
     newest = {edge.relation: entry for edge, entry in reversed(found)}
     return [entry.repinned([src.pin(), dst.pin()], rationale) for entry in newest.values()]
+
+
+def retracted_edges(
+    finder: Finder, memory: Memory, names: Sequence[str], relation: str | None
+) -> list[EdgeEntry]:
+    """An end that is gone can still be named by its path."""
+    known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
+    src, dst = (name if name in known else finder.file(name).path for name in names)
+    return [entry.retracted() for _, entry in _edge_entries(memory, src, dst, relation)]
 
 
 def edge_list(memory: Memory, stale: bool) -> EdgeList:
@@ -10203,15 +10233,6 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
         drop_from_log(vault, doomed)
         memory.sync()
     return len(doomed)
-
-
-def retracted_edges(
-    finder: Finder, memory: Memory, names: Sequence[str], relation: str | None
-) -> list[EdgeEntry]:
-    """An end that is gone can still be named by its path."""
-    known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
-    src, dst = (name if name in known else finder.file(name).path for name in names)
-    return [entry.retracted() for _, entry in _edge_entries(memory, src, dst, relation)]
 
 
 class Repin(Record):
@@ -10881,7 +10902,7 @@ YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 def comparable(value: str) -> tuple[str, Any]:
     """A value as what it is: a date, a number or text."""
-    date = pattern(DATE).fullmatch(_without_milliseconds(value))
+    date = pattern(DATE).fullmatch(without_milliseconds(value))
     if date:
         return "date", tuple(int(part) for part in date.groups() if part)
     if pattern(NUMBER).fullmatch(value):
@@ -11273,9 +11294,7 @@ ALL_NAMED_BONUS = 0.5  # if its names have every one of two or three keywords
 WHOLE_NAME_BONUS = 1.2  # instead, if the query is its name: as much as any other file can have
 RETIRED_FACTOR = 0.85  # if it is deprecated, a draft or the like, unless the query says so
 # The query
-SHORT_QUERY_TERMS = (
-    3  # up to here a query is keywords, and all are wanted; beyond, it is a question
-)
+SHORT_QUERY_TERMS = 3  # up to here a query is keywords, all wanted; beyond, it is a question
 COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a question
 # A question is weak if its best passage's share of its weight, times the best file's lead over the
 # fifth, is under this. Most questions that then miss are under it, and about a third of the rest.
@@ -12182,12 +12201,8 @@ class Excerpter:
             lines += self._shown(list(parts))
         following = self._following.get(run[-1])
         is_listed = run[-1].kind == ITEM or (run[-1].kind == ROW and run[-1].lead)
-        if (
-            is_listed
-            and following
-            and following.kind == run[-1].kind
-            and following.block != run[-1].block
-        ):
+        goes_on = following and following.kind == run[-1].kind and following.block != run[-1].block
+        if is_listed and goes_on:
             lines.append("…")  # lest a part of a list or table be taken for all of it
         text = self.document.text[run[0].start : run[-1].end]
         return self.excerpt(run[0].first, run[-1].last, text, lines)
@@ -12877,10 +12892,9 @@ def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
     stamp, clone = memory.index.stamp(file.path), memory.vault.stamp(ATTRIBUTES_FILE)
     if not stamp or utc_time(stamp.mtime) <= entry.pinned_at:
         return False
-    is_from_elsewhere = clone and utc_time(clone.mtime) > entry.pinned_at
-    return not (
-        clone and is_from_elsewhere and stamp.mtime < clone.mtime + CHECKOUT_SECONDS * 10**9
-    )
+    if clone and utc_time(clone.mtime) > entry.pinned_at:  # the note came with this copy
+        return stamp.mtime >= clone.mtime + CHECKOUT_SECONDS * 10**9
+    return True
 
 
 def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[Doubt]:
@@ -13094,10 +13108,8 @@ class Results:
         """With its best unit, which text shows only if every result gets the same."""
         ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
         best, document = self._best_of(file), excerpter.document
-        section, (first, last) = (
-            document.sections[best.section],
-            document.section_lines(best.section),
-        )
+        section = document.sections[best.section]
+        first, last = document.section_lines(best.section)
         date, status = date_and_status(ranking.corpus.index, file)
         line = document.source_line(first)
         hit = Hit(
@@ -13580,13 +13592,9 @@ class RepairHints:
         """The likeliest names first; of the files with one name, the nearest to the link."""
         found: list[str] = []
         for name, extension in self._names_of(link):
-            sort = (
-                _sort_of("a" + extension)
-                if extension
-                else "image"
-                if link.kind == "img"
-                else "page"
-            )
+            sort = "image" if link.kind == "img" else "page"
+            if extension:
+                sort = _sort_of("a" + extension)
             if sort not in self._sorts:
                 self._sorts[sort] = AlikeNames(self._files[sort])
             found += self._sorts[sort].paths(name, link.source)
@@ -13839,7 +13847,7 @@ def _unwritten_pages(vault: Inspection) -> Iterator[Finding]:
         yield Finding(fault.in_, fault.line, f"{fault.link} has no file", fault.link)
 
 
-def _anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
+def anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
     if anchor.startswith("^"):
         return "" if anchor[1:].lower() in anchors.blocks else f"{file.path} has no block #{anchor}"
     # Browsers know #top, sites name their footnotes, and a PDF has places that we do not read.
@@ -13860,7 +13868,7 @@ def _dead_anchors(vault: Inspection) -> Iterator[Finding]:
             continue
         anchors = Anchors(vault.index.document(file))
         for anchor, same in groupby(links, attrgetter("anchor")):
-            fault = _anchor_fault(file, anchors, anchor)
+            fault = anchor_fault(file, anchors, anchor)
             if fault:
                 yield from (Finding(x.source, x.line, fault, f"{dest}#{anchor}") for x in same)
 
@@ -13887,26 +13895,16 @@ def _alias_links(vault: Inspection) -> Iterator[Finding]:
 def _contradictions(vault: Inspection) -> Iterator[Finding]:
     for edge in vault.memory.contradictions:
         if edge.fresh:
-            yield Finding(
-                edge.src,
-                1,
-                f"contradicts {edge.dst}: {one_line(edge.rationale)}",
-                f"{edge.src} {edge.dst}",
-            )
+            message = f"contradicts {edge.dst}: {one_line(edge.rationale)}"
+            yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
 
 
 def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
     for edge in vault.memory.contradictions:
         if not edge.fresh:
-            message = (
-                f"contradicted {edge.dst} until one of them changed: {one_line(edge.rationale)}"
-            )
-            yield Finding(
-                edge.src,
-                1,
-                f"{message}; review, then `edge repin` or `edge rm`",
-                f"{edge.src} {edge.dst}",
-            )
+            what = f"contradicted {edge.dst} until one of them changed: {one_line(edge.rationale)}"
+            message = f"{what}; review, then `edge repin` or `edge rm`"
+            yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
 
 
 def _duplicate_pages(vault: Inspection) -> Iterator[Finding]:
@@ -13953,9 +13951,13 @@ def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
         yield Finding(path, 1, f"“{name}” names {first} too; if they are one, `merge`", first)
 
 
+def is_book(path: str) -> bool:
+    """Whether it is the wiki's index or log, which we keep."""
+    return caseless(path) in (WIKI_INDEX, WIKI_LOG)
+
+
 def is_wiki_page(path: str) -> bool:
-    is_book = caseless(path) in (WIKI_INDEX, WIKI_LOG)
-    return is_under(path, WIKI_FOLDER) and format_of(path).kind == "md" and not is_book
+    return is_under(path, WIKI_FOLDER) and format_of(path).kind == "md" and not is_book(path)
 
 
 def _unlisted_pages(vault: Inspection) -> Iterator[Finding]:
@@ -14032,7 +14034,7 @@ def identity_of(finding: Finding) -> tuple[str, ...]:
 
 def known_findings(location: str) -> Counter[tuple[str, ...]]:
     try:
-        rows = json.loads(_text_of_file(location))["findings"]
+        rows = json.loads(text_of_file(location))["findings"]
         return Counter(tuple(text_of(row, name) for name in FINDING_IDENTITY) for row in rows)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise WikimapError(
@@ -14063,9 +14065,7 @@ def lint_report(
 # the other, for requirement IDs that they share, and for being near in the folders.
 
 PROFILE_WORDS = 40  # a document is compared by this many of its most telling words
-PROFILE_PADDING = (
-    2.8  # rarest words' worth of added length: two stubs that share a word are no twins
-)
+PROFILE_PADDING = 2.8  # rarest words' worth of added length: stubs that share a word are no twins
 SHARED_WORD_SHARE = 0.25  # of the documents: a word in more is no reason to link two
 WORD_FAN_OUT = 16  # a word brings together at most this many documents, so the cost is linear
 KEPT_CANDIDATES = 30  # for each document
@@ -14129,7 +14129,7 @@ def linkable_text(text: str) -> str:
     scan = MarkdownScan(text)
     prose = HIDDEN * scan.body + scan.prose[scan.body :]
     return hidden_matches(
-        NOT_PROSE, _hidden(prose, merged(scan.asides())) if "{" in text else prose
+        NOT_PROSE, hidden_spans(prose, merged(scan.asides())) if "{" in text else prose
     )
 
 
@@ -15744,10 +15744,8 @@ def _matching_lines(
     import pickle
     import subprocess
 
-    child, work = (
-        [sys.executable, "-I", "-S", "-c", GREP_PROGRAM],
-        pickle.dumps((expression, texts)),
-    )
+    child = [sys.executable, "-I", "-S", "-c", GREP_PROGRAM]
+    work = pickle.dumps((expression, texts))
     try:
         done = subprocess.run(child, input=work, capture_output=True, timeout=MAX_GREP_SECONDS)
     except subprocess.TimeoutExpired:
@@ -16009,15 +16007,6 @@ def as_code(text: str) -> str:
     return "`" + shown.replace("`", "?") + "`"
 
 
-def percent_encoded(text: str, unsafe: str) -> str:
-    """`unsafe` is the inside of a character class."""
-
-    def escaped(char: re.Match[str]) -> str:
-        return "".join(f"%{byte:02X}" for byte in char[0].encode())
-
-    return pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]").sub(escaped, text)
-
-
 def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str = "") -> list[str]:
     """Some rows out of a total, and the command that lists the others."""
     lines = [f"- {row}" for row in rows]
@@ -16040,7 +16029,11 @@ def folder_groups(paths: Sequence[str], most: int, base: int = 0) -> dict[str, l
 
 
 class MapWriter:
-    """The text of MAP.md. Every list is capped, so that a huge vault has a small map too."""
+    """The text of MAP.md. Every list is capped, so that a huge vault has a small map too.
+
+    It is committed, so it shows nothing that differs between clones, such as a file's time, or that
+    every edit changes, such as a count of words.
+    """
 
     def __init__(self, memory: Memory, location: str) -> None:
         self.memory, self.index = memory, memory.index
@@ -16051,12 +16044,11 @@ class MapWriter:
         return f"[{as_text(title or stem_of(path))}]({self._up}{percent_encoded(path, URL_UNSAFE)})"
 
     def text(self) -> str:
-        words = sum(self.index.word_counts())
         hubs = [
             f"{self.link(hub.path, hub.title)} ← {plural(hub.sources, 'link')}"
             for hub in self.index.most_linked(MAP_ROWS)
         ]
-        recent = [self.link(file.path, file.title) for file in self.index.newest_files(10)]
+        recent = ["`wikimap query --sort -modified --fields modified -n 10`"]
         edges, notes = self.memory.edge_freshness(), self.memory.note_freshness()
         joins = list(map(self._join, self.memory.fresh_edges()[:MAP_ROWS]))
         newest = map(NoteEntry, self.index.newest_holding(NoteEntry.type_name, MAP_ROWS))
@@ -16065,7 +16057,7 @@ class MapWriter:
             MAP_TITLE,
             "",
             f"> {MAP_NOTICE}; do not edit. Refresh: `wikimap update`",
-            f"> {plural(len(self.listing), 'file')} · ~{words:,} words",
+            f"> {plural(len(self.listing), 'file')}",
             *self._directories(),
             *self._purposes(),
             *_map_section("Hubs (most backlinks)", hubs),
@@ -16101,14 +16093,14 @@ class MapWriter:
     def _tags(self) -> list[str]:
         counts = Counter(filter(None, "\n".join(row[2] for row in self.listing).split("\n")))
         rows = [f"{as_code(tag)} ({count})" for tag, count in counts.most_common(2 * MAP_ROWS)]
-        return _map_section("Tags", rows, len(counts), "query --count-by tags")
+        return _map_section("Tags", rows, len(counts), "query --count-by tags -n 0")
 
     def _requirements(self) -> list[str]:
         shared = sorted(
             (-len(docs), id_) for id_, docs in self.index.requirements().items() if len(docs) > 1
         )
         rows = [f"{id_} ({-count} docs): `wikimap links {id_}`" for count, id_ in shared[:MAP_ROWS]]
-        return _map_section("Cross-document requirement IDs", rows, len(shared), "grep REQ-")
+        return _map_section("Cross-document requirement IDs", rows, len(shared), "grep REQ- -n 0")
 
     def _join(self, edge: Edge) -> str:
         ends = f"{self.link(edge.src)} ↔ {self.link(edge.dst)}"
@@ -16119,7 +16111,7 @@ class MapWriter:
         if not any(counts):
             return []
         heading = f"{title} ({counts.fresh} fresh / {counts.stale} stale)"
-        return _map_section(heading, newest or ["none is fresh"], counts.fresh, command)
+        return _map_section(heading, newest or ["none is fresh"], counts.fresh, f"{command} -n 0")
 
     def _health(self, stale_notes: int, stale_edges: int) -> list[str]:
         broken, unindexed = unresolved_links(self.index)
@@ -16130,6 +16122,8 @@ class MapWriter:
             self._count(elsewhere, unindexed, self._place),
             f"stale semantics: {plural(stale_notes, 'note')}, {plural(stale_edges, 'edge')}",
         ]
+        if broken or unindexed:
+            rows.append("every such link: `wikimap fix-links -n 0`")
         return _map_section("Health", rows)
 
     @staticmethod
@@ -16775,7 +16769,7 @@ def values_splice(page: SourceText, key: str, added: Sequence[str]) -> Splice:
     if item:
         dash = item[0].rpartition("\n")[2]
         return Splice(entry.end(), entry.end(), "".join(f"\n{dash} {spell(x)}" for x in added))
-    olds = _listed(parse_frontmatter(text[:end]), entry[1].lower())
+    olds = listed_values(parse_frontmatter(text[:end]), entry[1].lower())
     if olds and pattern(r"\[(?!\[).*[^\s,]\]").fullmatch(entry[2]):
         return Splice(entry.end() - 1, entry.end() - 1, ", " + listed)
     value = entry[2].partition("\n")[0] if is_toml and entry[2][:1] != "[" else entry[2]
@@ -17337,24 +17331,22 @@ def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
 def anchor_for(link: Link, site: Site, anchors: Anchors, position: int) -> str:
     """An anchor for a section in the style of a link: its heading as it reads, or as a slug."""
     document = anchors.document
-    chain = [
-        section.heading for section in document.headings_over(document.sections[position].line)
-    ]
+    over = [x.heading for x in document.headings_over(document.sections[position].line)]
     if link.syntax == "wiki":
         has_hyphen = bool(pattern(r"[^\sA-Z-]+-[^\sA-Z]+").fullmatch(link.anchor))
         is_slug = site.dialect.is_label_first or has_hyphen
     else:
         is_slug = " " not in link.anchor and link.anchor == link.anchor.lower()
     # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
-    names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", name).split()) for name in chain]
+    names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", name).split()) for name in over]
     nested = ["#".join(names[-depth:]) for depth in range(link.anchor.count("#") + 1, 8)]
-    slugs = [slug_of(chain[-1]) + f"-{number}" * bool(number) for number in range(100)]
+    slugs = [slug_of(over[-1]) + f"-{number}" * bool(number) for number in range(100)]
     if not is_slug and link.syntax == "wiki":  # Obsidian does not number the repeats
         slugs = []
     for anchor in [*slugs, *nested] if is_slug else [*nested, *slugs]:
         if anchor and anchors.heading(anchor) == position:
             return anchor
-    raise WikimapError(f"no link could tell the heading “{chain[-1]}” from others; rename it")
+    raise WikimapError(f"no link could tell the heading “{over[-1]}” from others; rename it")
 
 
 def mend_anchors(
@@ -17484,7 +17476,7 @@ class Retargeting:
         if not (is_spelled or dest in self._named or not self._target):
             return False
         file = self._index.file(dest)
-        return not file or bool(file.kind and _anchor_fault(file, self._anchors(file), link.anchor))
+        return not file or bool(file.kind and anchor_fault(file, self._anchors(file), link.anchor))
 
     def sources(self) -> list[str]:
         links = self._index.dangling_links() + self._index.doubtful_links(commented=True)
@@ -17499,9 +17491,9 @@ class Retargeting:
         elif how == "relative" and is_page_url and site.dialect.is_pretty:
             how = "served"
         # As if it had led to a file of its own name.
-        path = link.target.rstrip("/") + ".md" * (
-            extension_of(link.target) != extension_of(dest.path)
-        )
+        path = link.target.rstrip("/")
+        if extension_of(link.target) != extension_of(dest.path):
+            path += ".md"
         base = next((root for root in site.roots() if is_under(dest.path, root)), "")
         base = self._resolver.served_start(source) if how == "served" else base
         old = Resolution(path, how, base, "/" * (is_page_url and site.dialect.is_served))
@@ -17515,8 +17507,8 @@ class Retargeting:
     def _new_anchor(self, source: str, link: Link, dest: File) -> str:
         anchor, anchors = self._part[1:], self._anchors(dest)
         position = anchors.heading(anchor)
-        if _anchor_fault(dest, anchors, anchor):
-            raise WikimapError(f"{_anchor_fault(dest, anchors, anchor)}; see `wikimap outline`")
+        if anchor_fault(dest, anchors, anchor):
+            raise WikimapError(f"{anchor_fault(dest, anchors, anchor)}; see `wikimap outline`")
         is_id = anchor.startswith("^") or anchor in dict(anchors.document.anchors)
         if position is None or is_id or dest.format.has_pages:
             return anchor
@@ -17664,7 +17656,7 @@ def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
     phrases = filter(None, (name_words(spaced_words(name)) for name in names))
     ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
     pages = [file for file in index.files_by_id(ids).values() if file.kind == "md"]
-    pages = [file for file in pages if caseless(file.path) not in (WIKI_INDEX, WIKI_LOG)]
+    pages = [file for file in pages if not is_book(file.path)]
     return sorted((x for x in pages if not (x.problem or is_raw(x.path))), key=attrgetter("path"))
 
 
@@ -17794,12 +17786,11 @@ class Bookkeeper:
         return path if is_there and not _place_fault(self._index, path, ()) else ""
 
     def _link(self, source: str, dest: str) -> str:
-        name, url = shortest_link(self.resolver, source, dest), relative_path(source, dest)
-        return (
-            f"[[{name}]]"
-            if name
-            else f"[{as_text(stem_of(dest))}]({percent_encoded(url, URL_UNSAFE)})"
-        )
+        name = shortest_link(self.resolver, source, dest)
+        if name:
+            return f"[[{name}]]"
+        url = percent_encoded(relative_path(source, dest), URL_UNSAFE)
+        return f"[{as_text(stem_of(dest))}]({url})"
 
     def _listing(self, source: str) -> str:
         files = [
@@ -17837,10 +17828,8 @@ class Bookkeeper:
         titles = ", ".join(self._written[page].title or stem_of(page) for page in pages)
         lines = [f"## [{local_time(time.time_ns())[:10]}] {action} | {as_text(titles)}", ""]
         if sources:
-            lines.append(
-                f"- {'From' if action == 'merge' else 'Sources'}: "
-                + ", ".join(map(as_code, sources))
-            )
+            label = "From" if action == "merge" else "Sources"
+            lines.append(f"- {label}: " + ", ".join(map(as_code, sources)))
         lines.append("- Pages: " + ", ".join(self._link(path, page) for page in pages))
         text = self._drafts[path].text
         entry = blank_line_after(text) + "\n".join(lines) + "\n"
@@ -17896,8 +17885,8 @@ REPEATED_WORDS = 4  # a shorter paragraph, and any item, repeats another only in
 
 def _enclosures(text: str) -> list[int]:
     """Their bounds, with those of code blocks."""
-    prose = hidden_matches(CODE_SPAN, _hidden(text, fenced_spans(text)))
-    spans = chain.from_iterable(_enclosed_spans(prose, *marks) for marks in ENCLOSURES)
+    prose = hidden_matches(CODE_SPAN, hidden_spans(text, fenced_spans(text)))
+    spans = chain.from_iterable(enclosed_spans(prose, *marks) for marks in ENCLOSURES)
     return bounds_of([*fenced_spans(text), *((x + (text[x] == "\n"), end) for x, end in spans)])
 
 
@@ -17938,11 +17927,11 @@ def blocks_of(document: Document) -> list[Block]:
 def _heading_paths(document: Document) -> dict[Section | None, tuple[str, ...]]:
     """What tells each section from another page's. It is empty for the intro and the title."""
     found: dict[Section | None, tuple[str, ...]] = {None: ()}
-    chain: list[Section] = []
+    over: list[Section] = []
     for number, heading in enumerate(own_headings(document)):
         if number or heading.level > 1:
-            chain = [*(above for above in chain if above.level < heading.level), heading]
-        found[heading] = tuple(letters_of(each.heading) for each in chain)
+            over = [*(above for above in over if above.level < heading.level), heading]
+        found[heading] = tuple(letters_of(each.heading) for each in over)
     return found
 
 
@@ -17971,11 +17960,8 @@ def _lacking_blocks(old: Document, into: Document) -> dict[Section | None, list[
 
 def _paragraph_splices(old: Document, into: Document) -> list[Splice]:
     """What `into` lacks of `old`: under the same headings, or in a new section beside its like."""
-    lines, headings, lacking = (
-        Lines(into, is_typed=True),
-        own_headings(into),
-        _lacking_blocks(old, into),
-    )
+    lines, headings = Lines(into, is_typed=True), own_headings(into)
+    lacking = _lacking_blocks(old, into)
     twins = {path: heading for heading, path in _heading_paths(into).items()}
     ends_in_list = {block.heading: block.is_item for block in blocks_of(into)}
     added: dict[int, list[str]] = defaultdict(list)  # by offset
@@ -18006,7 +17992,7 @@ def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[
         if key == "aliases":
             return list(document.aliases)
         listed = (each for other, each in properties.items() if other.lower() == key)
-        return _listed(properties, "tags", "tag") if key == "tags" else list(chain(*listed))
+        return listed_values(properties, "tags", "tag") if key == "tags" else list(chain(*listed))
 
     wanted = values(old) + ([stem_of(name), old.title] if key == "aliases" else [])
     known = {caseless(value) for value in ["", *values(into)]}
@@ -18073,7 +18059,7 @@ class Merger:
     def __init__(self, memory: Memory, old: File, into: File) -> None:
         self._memory, self._index, self._old, self._into = memory, memory.index, old, into
         self._before = {file.path: self._index.document(file) for file in (old, into)}
-        ids = [x for page in self._before.values() for x in dict(page.properties).get("id", ())]
+        ids = [x for page in self._before.values() for x in page.values_of("id")]
         was, page = self._before.values()
         named = page._replace(
             aliases=[*page.aliases, *_lacking_values("aliases", was, page, old.path)],
@@ -18121,7 +18107,7 @@ class Merger:
         memory, into = self._memory, self._into.path
         settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
         for path, before, after in rewrites:
-            if path != into and caseless(path) not in (WIKI_INDEX, WIKI_LOG):
+            if path != into and not is_book(path):
                 repins.append(_repin(path, before or b"", after, settings))
         for path, line_of in finders.items():
             repin = _repin(into, memory.vault.read(path) or b"", merged, settings)
@@ -18228,10 +18214,8 @@ class Stream:
             self.warnings.append(f"{plural(self._stray_lines, 'line')} outside any block ignored")
 
     def _take(self, line: str) -> None:
-        opener, closer = (
-            pattern(BLOCK_OPENER).fullmatch(line),
-            pattern(BLOCK_CLOSER).fullmatch(line),
-        )
+        opener = pattern(BLOCK_OPENER).fullmatch(line)
+        closer = pattern(BLOCK_CLOSER).fullmatch(line)
         if opener and not self._fence:
             self._drop_open("it is never closed")
             self._open = StreamBlock(opener[1].upper(), opener[2].strip(), [])
@@ -18292,7 +18276,7 @@ def _protected_paths(
     paths = {file.path for file in sources}.union(*page_sources(memory).values())
     resolver = memory.index.resolver()
     for _, path, lines in pages:
-        values = dict(parse_markdown("\n".join(lines)).properties).get("sources", ())
+        values = parse_markdown("\n".join(lines)).values_of("sources")
         paths.update(source.path for source in cited_by(resolver, path, values))
     return set(map(caseless, paths))
 
@@ -18347,7 +18331,7 @@ def _draft_page(
         drafts.edit(path, [Splice(len(old.text), len(old.text), log_additions(old.text, text))])
         return
     drafts.replace(path, text)
-    olds, news = (dict(x.document().properties).get("sources", ()) for x in (old, drafts[path]))
+    olds, news = (x.document().values_of("sources") for x in (old, drafts[path]))
     named, lost = {source.path for source in cited_by(resolver, path, news)} | {""}, []
     for value in unique([*olds, *(given if olds or news else ())]):
         paths = {source.path for source in cited_by(resolver, path, [value])}
@@ -18359,9 +18343,7 @@ def _draft_page(
 
 
 def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
-    for name, path in cited_by(
-        resolver, page.path, dict(page.document().properties).get("sources", ())
-    ):
+    for name, path in cited_by(resolver, page.path, page.document().values_of("sources")):
         if not path:
             yield f"{page.path}: its source {name} does not exist"
     for link in page.links(resolver):
@@ -18424,7 +18406,7 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
     cited = [file.path for file in sources]
     for path in pages:
         stream.warnings += unique(_page_warnings(keeper.resolver, drafts[path]))
-        named = dict(drafts[path].document().properties).get("sources", ())
+        named = drafts[path].document().values_of("sources")
         cited += [] if sources else [source.path for source in cited_by(resolver, path, named)]
     if texts:
         keeper.keep_index()
@@ -18978,7 +18960,8 @@ def _install_skill_file(path: str, text: str, force: bool) -> Step:
     return _put(path, text.encode())._replace(action=f"replaced; yours is now {backup}")
 
 
-INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *SKILL_FILES)
+INSTALLED_TEXTS = {**SKILL_FILES, "wikimap/.gitignore": "__pycache__/\n"}  # which users may edit
+INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
 
 
 def check_project_skills(folder: str, project: str) -> None:
@@ -19005,7 +18988,7 @@ def install_skills(folder: str, force: bool) -> list[Step]:
     ]
     with suppress(FileExistsError):  # it refuses to write through a symlink
         py_compile.compile(program, quiet=2)
-    for name, text in SKILL_FILES.items():
+    for name, text in INSTALLED_TEXTS.items():
         steps.append(_install_skill_file(os.path.join(folder, *name.split("/")), text, force))
     return steps
 
@@ -19017,8 +19000,8 @@ def uninstall_skills(folder: str) -> list[Step]:
     steps = []
     for name in INSTALLED_FILES:
         path = os.path.join(folder, *name.split("/"))
-        old = read_file(path)
-        if old is not None and name in SKILL_FILES and not _is_our_text(old, SKILL_FILES[name]):
+        old, text = read_file(path), INSTALLED_TEXTS.get(name)
+        if old is not None and text and not _is_our_text(old, text):
             steps.append(Step(path, "kept: it differs from ours"))
         elif old is not None:
             os.unlink(path)
@@ -19588,8 +19571,9 @@ class Workspace:
 # ---- Declaring a command -------------------------------------------------------------------------
 
 TEXT_ROWS = 40  # how much of a list the text shows, unless -n says otherwise
-GROUPS = INDEXING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = (
-    "Index",
+GROUPS = ESSENTIAL, SURVEYING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = (
+    "Start with",
+    "Overview",
     "Find and read",
     "Remember",
     "Links",
@@ -19704,6 +19688,7 @@ class Command(Record):
     is_tool: bool = False  # remote callers are offered it
     is_destructive: bool = False  # as a tool, it takes away rather than adds
     advice: str = ""  # for its help, and for an agent that reads the tool list
+    manual: str = ""  # for its help alone: its rules, limits and formats
 
 
 COMMANDS: dict[str, Command] = {}
@@ -19951,10 +19936,43 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     return changes
 
 
+UPDATE_MANUAL = """\
+What is indexed, and how it is divided:
+  .md (.markdown, .qmd, …) .mdx .org .rst .adoc .html .docx .epub .ipynb   by heading
+  .txt                                  by blocks of paragraphs
+  .pdf .pptx .xlsx .canvas              by page, slide (with notes), sheet, card
+  .png .jpg .jpeg .gif .webp .svg       found by name and alt texts; SVG also by its text
+
+Properties are YAML or TOML frontmatter, `key:: value` lines and Org's keywords; nested keys become
+a.b. Office files include comments, text boxes, charts and diagrams, with tracked changes taken as
+accepted. A cell reads as the sheet shows it, but a date is always 2026-03-01. A PDF's bookmarks are
+its outline. Of what a notebook's cell printed, 20 lines are read. In PDF and Office files, line
+numbers count the extracted text. There is no OCR: a scan, a PDF that needs a password and a damaged
+file are indexed by name, and `update` says why.
+
+Text is read by its BOM, as UTF-8, in the charset that a page declares, or by --encoding, which then
+holds for every file that is not valid UTF-8. Failing those, it is guessed among UTF-16, cp1252,
+cp1251, cp949, Shift-JIS, EUC-JP, GBK and Big5. A guess can be wrong, so `update` lists each one,
+and edits write only ASCII into such a file.
+
+.git, .obsidian, .trash, node_modules and the like are skipped; so are build, dist, target and
+vendor beside a manifest such as package.json, and side files such as ._a.md and ~$a.docx. In
+.wikimapignore, a plain name matches at any depth, a pattern with /*?[ matches the whole path (*
+crosses /), a leading / anchors as in git, and ! takes a file back. --gitignore leaves out what
+`git check-ignore` does, unless git ignores the whole vault. --follow-symlinks is also your consent,
+in this copy, to links that lead out of the vault. If MAP.md is your own, ours goes in .wikimap/.
+
+Limits:
+  a file; its text                      256 MiB; 32 MiB
+  decompressed: a stream; a file        64 MiB; 256 MiB
+  parsing steps for PDF and Office      1,000,000, plus 12 for each byte
+  nesting: PDF; XML                     64; 256. XML entities are refused."""
+
+
 @command(
     "update",
     "Index what has changed, and rewrite the map.",
-    group=INDEXING,
+    group=ESSENTIAL,
     example="--ignore drafts",
     options=(
         Option("--ignore", "texts", "also ignore this pattern, until the next update"),
@@ -19973,6 +19991,7 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     reads=NOTHING,
     writes=always,
     show=show_update,
+    manual=UPDATE_MANUAL,
 )
 def run_update(workspace: Workspace, request: Request) -> Update:
     args = request.args
@@ -19988,7 +20007,7 @@ def _prints_map(args: Arguments) -> bool:
 @command(
     "map",
     "An overview, or a folder's.",
-    group=INDEXING,
+    group=SURVEYING,
     example="--print --folder specs",
     options=(
         flag(
@@ -20029,12 +20048,13 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
 @command(
     "doctor",
     "Check the index, the log and the links. Writes nothing.",
-    group=INDEXING,
+    group=SURVEYING,
     example="--strict",
     options=(flag("--strict", "exit 1 if there are problems"),),
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
     show=show_doctor,
+    manual="It has every warning of `lint`. As in 1.x, its orphans have no link in or out.",
 )
 def run_doctor(workspace: Workspace, request: Request) -> Checkup:
     return workspace.examine()
@@ -20176,10 +20196,40 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
         yield "no results"
 
 
+SEARCH_MANUAL = """\
+Each argument is a phrasing of one question, and their scores are summed; one that has only filters
+holds for all. Word forms, typos, camelCase, accents, unspaced scripts and the wrong Korean or
+English keyboard mode are handled, with no stop list. Of a long query, the 64 rarest words count.
+  "a phrase"                        only documents with these words in this order, if there are any
+  title:x path:x heading:x tag:x    only where that contains x; title: covers aliases
+  type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
+  not:x                             only documents without the word
+
+A reply quotes whole units: a paragraph or its best sentences, a list item with the line that
+introduces it, a table row with its header. It spends its room where the answer is likeliest, and
+gives the other results a line each. A weak reply is short, and lists names to rewrite with. Link
+destinations, comments and empty markup are left out, and count for little.
+
+A query that is a document's name puts it first. A page ranks above a raw source that it cites,
+while that is unchanged and the page has most of the source's matches. A result's date is the first
+of updated, modified, date, created and the like, or else the file's. One that its status, tags or
+flags call deprecated, superseded, outdated, obsolete, archived, withdrawn or a draft is marked so,
+and loses 15% of its score. What Obsidian's settings exclude ranks last.
+
+A NOTE has this question, or all of these keywords. If it answers in your words and without a doubt,
+results are only pointed at, unless you give --budget. Only English has a list of words that do not
+count in telling it from a RELATED note. Notes are checked even with --no-refresh.
+
+In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` where each starts; a
+result that is only pointed at has its heading there. `line` and `heading` name the best block's
+section. `partial` marks one that lacks some words, and PDFs have `page`. The log adds `notes`,
+`answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`."""
+
+
 @command(
     "search",
     "Find the passages that answer a question.",
-    group=FINDING,
+    group=ESSENTIAL,
     example='"refund after a storm"',
     options=(
         needed(
@@ -20202,6 +20252,7 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
     show=show_search,
     is_tool=True,
     advice="Use a NOTE only if its question is yours. Rewrite only if weak.",
+    manual=SEARCH_MANUAL,
 )
 def run_search(view: View, request: Request) -> Found:
     args = request.args
@@ -20285,10 +20336,16 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
             yield f"… {rest}, or {RAISE_BUDGET}"
 
 
+READ_MANUAL = """\
+A document is looked up by vault path, path from the current folder, unique name, then alias; here
+a unique beginning of a name or heading will do. A section comes with those under it. DOC:10-40+500
+leaves out the first 500 characters, and DOC#page=2- runs to the last page or slide."""
+
+
 @command(
     "read",
     "The text of part of a document, in any format.",
-    group=FINDING,
+    group=ESSENTIAL,
     example='"refund-policy#Weather cancellations"',
     options=(
         needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
@@ -20296,6 +20353,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     ),
     show=show_read,
     is_tool=True,
+    manual=READ_MANUAL,
 )
 def run_read(view: View, request: Request) -> Passages:
     return read_passages(view.finder, request.args.doc, request.budget())
@@ -20311,6 +20369,14 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
             lines.append("  ".join([row.path, *cells]))
     yield from [*(result.unknown or ()), *lines] or ["no document matches"]
     yield from more(result.omitted)
+
+
+QUERY_MANUAL = """\
+A filter, here or as --where, is conditions joined by commas: a key with : = != < <= > >= and a
+value, or a bare key. Numbers and dates compare as such, and lists by member. Besides the properties
+there are path, title, tag and modified, which is the file's time unless a property has that name.
+-7d is seven days ago; so with h, w, m and y. An unknown key or folder is named, with the nearest
+ones: --where then refuses, and `query` lists it in `unknown`."""
 
 
 @command(
@@ -20333,6 +20399,7 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
     rows=0,
     show=show_query,
     is_tool=True,
+    manual=QUERY_MANUAL,
 )
 def run_query(view: View, request: Request) -> Table | Tally:
     args, text = request.args, ", ".join(request.args.filter)
@@ -20379,6 +20446,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     ),
     show=show_grep,
     is_tool=True,
+    manual="A pattern may take 5 s for each 500 documents.",
 )
 def run_grep(view: View, request: Request) -> GrepHits:
     args = request.args
@@ -20447,10 +20515,20 @@ def _pinned_to(note: NoteEntry) -> str:
     return ", ".join(names)
 
 
+NOTE_MANUAL = """\
+DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
+every byte. A citation follows its section as lines shift. If the file is gone, it follows the only
+file that has the same content, or that passes the guards. The log keeps a quote of up to 1,200
+characters for `note show`; of a longer file that is cited whole there is none.
+
+A batch has fields named as the options are. The notes of a batch of over 50 tell a newer document
+by file times, which a clone resets; others keep the hashes of their rivals."""
+
+
 @command(
     "note add",
     "Save an answer that took work.",
-    group=REMEMBERING,
+    group=ESSENTIAL,
     example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
     options=(
         Option("--question", "text", "what was asked", REQUIRED).obvious(),
@@ -20470,6 +20548,7 @@ def _pinned_to(note: NoteEntry) -> str:
     show=show_text,
     is_tool=True,
     advice="It is served until a cited section changes.",
+    manual=NOTE_MANUAL,
 )
 def run_note_add(view: View, request: Request) -> Saved:
     def build(fields: Json) -> list[Entry]:
@@ -20528,6 +20607,11 @@ def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
     yield from _listing_end(listing, "notes", "stale or superseded", listing.pruned)
 
 
+PRUNE_MANUAL = """\
+--prune deletes nothing during an interrupted edit, nor for a source that is out of reach: evicted
+by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
+
+
 @command(
     "notes",
     "List the saved notes.",
@@ -20546,6 +20630,7 @@ def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
     rows=TEXT_ROWS // 2,
     show=show_notes,
     is_tool=True,
+    manual=PRUNE_MANUAL,
 )
 def run_notes(view: View, request: Request) -> NoteList:
     args = request.args
@@ -20928,6 +21013,7 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
     writes=attrgetter("prune"),
     rows=TEXT_ROWS,
     show=show_edges,
+    manual=PRUNE_MANUAL,
 )
 def run_edges(view: View, request: Request) -> EdgeList:
     view.memory.mention_unreadable_lines()
@@ -20944,6 +21030,7 @@ def run_edges(view: View, request: Request) -> EdgeList:
     writes=always,
     reads_stdin=lambda args: args.batch or args.stdin or args.vector == "-",
     show=show_text,
+    manual="A batch has the fields path and vector. These vectors are kept in the log.",
 )
 def run_embed_set(view: View, request: Request) -> SavedCount:
     def build(fields: Json) -> list[VectorEntry]:
@@ -20969,6 +21056,13 @@ def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     return [f"{done} ({synced.dims} dimensions); {synced.cached:,} unchanged"]
 
 
+SYNC_MANUAL = """\
+It can be stopped, and goes on from there. The vectors are a cache in .wikimap/local/, by content
+and model. A rate limit or a busy server is tried three more times, and a passage that is too long
+is cut. A batch may take 45 s and a question 5 s, unless WIKIMAP_EMBED_TIMEOUT gives other seconds.
+No redirect is followed. If the endpoint fails, `search` says so and answers from the words."""
+
+
 @command(
     "embed sync",
     "Send what is new or changed to the endpoint that WIKIMAP_EMBED_URL names.",
@@ -20977,6 +21071,7 @@ def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     writes=always,
     show=show_embed_sync,
     advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
+    manual=SYNC_MANUAL,
 )
 def run_embed_sync(workspace: Workspace, request: Request) -> Synced:
     return workspace.sync_vectors()
@@ -21058,6 +21153,24 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     yield from more(links.omitted)
 
 
+LINKS_MANUAL = """\
+Wikilinks resolve as in Obsidian: the exact vault path, then the note's folder, then the shortest
+path, ignoring case. Markdown and HTML links try the path from their own file first, and /a/b/
+reaches a/b.md, index.md or .html, or the page whose permalink, slug or redirect that is. Another
+format's stem and an alias are last resorts. Code, scripts, maths and HTML comments hold no links.
+A path in a template tag is a link: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/.
+So are Org's file: and id: links.
+
+A marker file gives its folder, and all below, another program's rules:
+  dendron.yml             [[label|note]], dendron://vault/note, ranges, #tag and @user
+  logseq/config.edn       pages by title::, alias::, a___b and journal date; #tag, ((id))
+  .zk/, .marksman.toml    notes by title, its slug, or the id that starts the file's name
+  the settings of MkDocs, Hugo, Jekyll, Astro, Docusaurus, VitePress, mdBook, Eleventy and others
+                          URLs as served: content folder, base path, pretty URLs and redirects
+The program's own folders and the built site are not indexed. Settings are read as text and never
+run, so pages and anchors that a plugin makes are unknown."""
+
+
 @command(
     "links",
     "Links, backlinks and edges, or mentions of an ID.",
@@ -21067,6 +21180,7 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     rows=TEXT_ROWS,
     show=show_links,
     is_tool=True,
+    manual=LINKS_MANUAL,
 )
 def run_links(view: View, request: Request) -> Links | Requirement:
     target = request.args.target
@@ -21105,6 +21219,11 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     yield from more(pages.omitted)
 
 
+RELATED_MANUAL = """\
+The score, which is also the graph's weight, gives 3 for each direction of a link, 4 for each shared
+source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."""
+
+
 @command(
     "related",
     "The pages closest to one, by links and sources.",
@@ -21114,6 +21233,7 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     rows=0,
     show=show_related,
     is_tool=True,
+    manual=RELATED_MANUAL,
 )
 def run_related(view: View, request: Request) -> RelatedPages:
     page = view.finder.file(request.args.doc)
@@ -21234,6 +21354,22 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     return Budget(0 if is_whole else LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(groups))
 
 
+LINT_MANUAL = """\
+Warnings, which make it exit 1:
+  broken-link, dead-anchor      a target, heading or block that is not there
+  ambiguous-name, alias-only    a link that several files fit, or that Obsidian would not follow
+  contradiction                 a fresh `contradicts` edge
+Others:
+  stale-contradiction           one whose page has changed since, for review
+  duplicate-name                the same title or alias
+  duplicate-page, -paragraph    nearly the same text, templates aside
+  not-in-index                  a page of wiki/ that wiki/index.md does not link to
+  orphan, no-outlinks           no link in; none out. Only counted, unless asked for.
+  unwritten-page                a Logseq page with no file. The same.
+
+A link within %% gives no finding. A baseline's findings are known wherever their lines go."""
+
+
 @command(
     "lint",
     "Find broken links, contradictions and duplicates.",
@@ -21252,6 +21388,7 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     fails=lambda report, args: report.warnings,
     show=show_lint,
     is_tool=True,
+    manual=LINT_MANUAL,
 )
 def run_lint(view: View, request: Request) -> LintReport:
     args = request.args
@@ -21289,6 +21426,7 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     options=(ROWS,),
     rows=TEXT_ROWS // 2,
     show=show_clusters,
+    manual="They are Louvain communities, sparse below a cohesion of 0.15 and 2.5 links a page.",
 )
 def run_clusters(view: View, request: Request) -> Clusters:
     return WikiGraph(view.memory).cluster_report()
@@ -21318,6 +21456,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     rows=0,
     show=show_insights,
     is_tool=True,
+    manual="Index pages are left out.",
 )
 def run_insights(view: View, request: Request) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
@@ -21419,6 +21558,13 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
     return Budget(args.budget, size_of_lines).fullest(lines_with, 0, len(diff))
 
 
+MV_MANUAL = """\
+Every link keeps its target and style, or `mv` refuses. It also rewrites `sources` properties, and
+links in raw/; but not links inside ignored files, PDFs and Office files. It lists each place where
+the old path is still spelled, in settings and code too, names each file that it could not check,
+and warns if the new place is ignored. Names that differ only in case or Unicode form are one."""
+
+
 @command(
     "mv",
     "Move a note, attachment or folder, or rename a heading, and keep every link.",
@@ -21432,6 +21578,7 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
     reads=PLANS,
     writes=attrgetter("apply"),
     show=show_edit,
+    manual=MV_MANUAL,
 )
 def run_mv(view: View, request: Request) -> Edit:
     args = request.args
@@ -21454,6 +21601,7 @@ def run_mv(view: View, request: Request) -> Edit:
     reads=PLANS,
     writes=attrgetter("apply"),
     show=show_edit,
+    manual="--mentions passes over code, headings, raw/, and a page that links to DOC sooner.",
 )
 def run_link_add(view: View, request: Request) -> Edit:
     args, page = request.args, view.finder.file(request.args.doc)
@@ -21498,6 +21646,7 @@ def run_link_retarget(view: View, request: Request) -> Edit:
     reads=PLANS,
     writes=attrgetter("apply"),
     show=show_edit,
+    manual="INTO gains the paragraphs, sources, tags and aliases that it lacks.",
 )
 def run_merge(view: View, request: Request) -> Edit:
     args = request.args
@@ -21529,6 +21678,7 @@ def run_init(workspace: Workspace, request: Request) -> Edit:
     writes=attrgetter("apply"),
     reads_stdin=always,
     show=show_edit,
+    manual="It never touches raw/, a dot-folder or a page's source, and names what it leaves out.",
 )
 def run_write(view: View, request: Request) -> Edit:
     sources = cited_files(view.finder, request.args.sources)
@@ -21548,6 +21698,7 @@ def run_write(view: View, request: Request) -> Edit:
     reads=PLANS,
     writes=attrgetter("apply"),
     show=show_edit,
+    manual="graphify-out/memory/ is kept.",
 )
 def run_migrate(view: View, request: Request) -> Edit:
     args = request.args
@@ -21591,10 +21742,16 @@ def show_install(installed: Installed, args: Arguments) -> list[str]:
     return lines or ["nothing of ours is installed there"]
 
 
+INSTALL_MANUAL = """\
+Without options, the skills and the tool go into ~/.claude/skills and ~/.agents/skills. --agents-md
+and --hook write a marked block, in ./AGENTS.md and in git's post-commit hook. A hook that is not a
+shell script is moved aside and called."""
+
+
 @command(
     "install",
     "Install the agent skills, the AGENTS.md rules or the git hook.",
-    group=AGENTS,
+    group=ESSENTIAL,
     example="--project --target claude",
     options=(
         Option(
@@ -21613,6 +21770,7 @@ def show_install(installed: Installed, args: Arguments) -> list[str]:
     reads=NOTHING,
     writes=always,
     show=show_install,
+    manual=INSTALL_MANUAL,
 )
 def run_install(workspace: Workspace, request: Request) -> Installed:
     args = request.args
@@ -22162,6 +22320,13 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
         raise WikimapError(f"cannot use port {port} ({describe(error)}); try --port 0") from None
 
 
+SERVE_MANUAL = """\
+POST /v1/TOOL takes a tool's arguments as JSON, and gives its --json reply, with notices in
+Wikimap-Notice headers. /mcp is MCP's Streamable HTTP, without sessions. A wrong token gets 401, a
+Host or Origin that is not loopback 403, a wrong argument 400, and another refusal 422. A body may
+have 4 MiB, and a client has 10 s to send it."""
+
+
 @command(
     "serve",
     "Serve the tools over HTTP on loopback, at /v1/TOOL and /mcp.",
@@ -22174,6 +22339,7 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
     reads=NOTHING,
     show=lambda result, args: (),
     advice="Clients send WIKIMAP_TOKEN, or the token that it prints, as a Bearer token.",
+    manual=SERVE_MANUAL,
 )
 def run_serve(workspace: Workspace, request: Request) -> None:
     import signal
@@ -22360,6 +22526,7 @@ def help_text(command: Command | None) -> str:
         lines = [" ".join(["usage: wikimap", command.name, *words, "[options]"]), ""]
         lines += [f"{command.summary} {command.advice}".strip(), ""]
         lines += map(_option_line, command.options)
+        lines += ["", command.manual] if command.manual else []
         example = f"wikimap {command.name} {command.example}".strip()
     else:
         lines = ["usage: wikimap COMMAND [options]", ""]
@@ -22367,6 +22534,7 @@ def help_text(command: Command | None) -> str:
         for group in GROUPS:
             members = [each for each in COMMANDS.values() if each.group == group]
             lines += ["", f"{group}:", *(f"  {each.name:16} {each.summary}" for each in members)]
+        lines += ["", "`wikimap COMMAND --help` has its options, rules and limits."]
         example = 'wikimap --root notes search "a question"'
     lines += ["", "Options of every command:", *map(_option_line, GLOBAL_OPTIONS)]
     return "\n".join([*lines, "", "Example:", "  " + example])
