@@ -7174,7 +7174,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 5  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 6  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -7400,7 +7400,7 @@ def whole_names(path: str, document: Document) -> list[str]:
 
 
 def fields_of(path: str, document: Document) -> list[str]:
-    """The words of a file's BODY, NAMES, HEADINGS and UNSAID."""
+    """The words of a file's BODY, NAMES, HEADINGS and UNSAID, which `postable` then shortens."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     tokens = unique(map(name_token, unique(whole_names(path, document))))
@@ -7412,6 +7412,11 @@ def fields_of(path: str, document: Document) -> list[str]:
         spaced_words(" ".join([*headings, *document.tags, folder])),
         spaced_words(unsaid),
     ]
+
+
+def postable(fields: Sequence[str]) -> list[str]:
+    """With each UNSAID word once. A template's comments can be most of a vault's words."""
+    return [*fields[:UNSAID], " ".join(unique(fields[UNSAID].split()))]
 
 
 def checksum_of(fields: Sequence[str]) -> int:
@@ -7438,6 +7443,7 @@ def prepare(file: File, document: Document, site: Site) -> Prepared:
     aliases, properties = "\n".join(document.aliases), compact_json(dict(document.properties))
     status = status_of(document.properties)
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
+    fields = postable(fields)
     return Prepared(
         file._replace(title=title, words=words, problem=document.problem, tags=tags),
         names,
@@ -8046,6 +8052,11 @@ class Index:
         [(rows, offsets)] = self._db.run(query, *values)
         return Postings(*json.loads(f"[[{rows or ''}],[{offsets or ''}]]"))
 
+    def rows_of(self, word: str) -> list[int]:
+        """Those of one word's postings. Without the offsets, they take half as long."""
+        rows = self._db.value("SELECT group_concat(doc) FROM occurrence WHERE term = ?", word)
+        return list(json.loads(f"[{rows or ''}]"))
+
     def holders(self, words: Iterable[str], as_prefix: bool = False) -> set[int]:
         """The files that have all of some words in one field."""
         query = " AND ".join(_fts_term(word, as_prefix) for word in words)
@@ -8516,7 +8527,7 @@ class Refresh:
     def _remove(self, file: File) -> None:
         """Take out all that came from a file's content. Its id and labels stay."""
         if file.kind:
-            fields = fields_of(file.path, self.index.document(file))
+            fields = postable(fields_of(file.path, self.index.document(file)))
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
             checksum = self.db.value("SELECT checksum FROM detail WHERE id = ?", file.id)
             if checksum != checksum_of(fields):
@@ -11683,7 +11694,7 @@ class Phrasing:
         best = sorted(worth, key=lambda word: (-worth[word], word))[:FEEDBACK_WORDS]
         gains: dict[int, float] = defaultdict(float)
         for word in best:
-            rows = corpus.postings(word).rows
+            rows = corpus.index.rows_of(word)
             weight = term_weight(word, counts[word], len(rows), corpus.size)
             weight *= FEEDBACK_WEIGHT * worth[word] / worth[best[0]]
             for file in self.windows:
@@ -11696,7 +11707,7 @@ class Phrasing:
         token = name_token(" ".join(keyword.text for keyword in self.query.keywords))
         if not token:
             return set()
-        files = {row // FIELDS for row in self.corpus.postings(token).rows}
+        files = {row // FIELDS for row in self.corpus.index.rows_of(token)}
         return files if self.allowed is None else files & self.allowed
 
     def _add_standing(self) -> None:
@@ -14990,7 +15001,7 @@ class Purposes:
     def _uses_of(self, word: str) -> dict[int, float]:
         """A word's part in each page's unit vector, whose length is judged by the page's own."""
         uses: dict[int, float] = defaultdict(float)
-        for row, count in Counter(self._corpus.postings(word).rows).items():
+        for row, count in Counter(self.index.rows_of(word)).items():
             page, field = divmod(row, FIELDS)
             if field in (BODY, NAMES):
                 uses[page] += math.log1p(count) if field == BODY else NAMED_USES
