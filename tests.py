@@ -5742,12 +5742,27 @@ class DocumentsTest(VaultTest):
             self.git("init", "-q")
             blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text))
             lines = re.findall(
-                r"(?m)^ *(?:wikimap|python3 wikimap.py --root golden/vault) (.*)", blocks
+                r"(?m)^ *(?:wikimap|python3 -m wikimap --root golden/vault) (.*)", blocks
             )
             self.assertTrue(lines)
             for line in lines:
                 with self.subTest(line):
                     self.assertTrue(self.text(*shlex.split(line)))
+
+    def test_the_exchange_that_opens_the_readme_is_real(self):
+        self.use_golden_vault("golden")
+        exchange = re.search(r"(?s)```console\n(.*?)```", (HERE / "README.md").read_text("utf-8"))
+        steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", exchange[1])
+        self.assertEqual(len(steps), 4)
+        for command, shown in steps:
+            program, *words = shlex.split(command)
+            if program == "perl":
+                _, old, new, _ = words[-2].split("/")
+                self.write({words[-1]: self.read(words[-1]).replace(old, new)})
+                continue
+            # Keys and dates differ from run to run, and an ellipsis stands for what is left out.
+            kept = re.split(r"…\n|\bn[0-9a-f]{7}\b|\d{4}-\d\d-\d\d", shown)
+            self.assertRegex(self.text(*words), r"(?s)\A" + ".+".join(map(re.escape, kept)) + r"\Z")
 
     def test_the_stream_in_the_reference_is_written(self):
         stream = re.search(r"(?s)```text\n(.*?)   ```", wikimap.WIKI_REFERENCE)[1].replace(
