@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """wikimap's tests. Run `python3 tests.py`; they need only the standard library.
 
-Most run commands in process, on a vault that the test writes. Two kinds are skipped unless their
-tool is there: Chromium on PATH, and WIKIMAP_MCP_PYTHONS, a PATH-like list of Pythons that have the
-official `mcp` client.
+The sections are those of wikimap.py, in its order. Most tests run commands in process, on a vault
+that the test writes. Two kinds are skipped unless their tool is there: Chromium on PATH, and
+WIKIMAP_MCP_PYTHONS, a PATH-like list of Pythons that have the official `mcp` client.
 """
 
 import ast
@@ -173,11 +173,11 @@ class VaultTest(unittest.TestCase):
 
 
 # ==================================================================================================
-# Text and text formats
+# Records
 # ==================================================================================================
 
 
-class TextTest(unittest.TestCase):
+class RecordTest(unittest.TestCase):
     def test_a_record_refuses_a_wrong_field(self):
         pin = wikimap.Pin("a", sha="b")
         self.assertEqual(
@@ -192,6 +192,13 @@ class TextTest(unittest.TestCase):
         ):
             self.assertRaises(TypeError, mistake)
 
+
+# ==================================================================================================
+# Text
+# ==================================================================================================
+
+
+class TextTest(unittest.TestCase):
     def test_words(self):
         for text, words in {
             "OPS-0042 load_user_prefs": "ops 0042 load user prefs",
@@ -252,6 +259,11 @@ class TextTest(unittest.TestCase):
                 (wikimap.other_keyboard(keys), wikimap.other_keyboard(hangul)), (hangul, keys)
             )
         self.assertEqual(wikimap.other_keyboard("hello"), "")
+
+
+# ==================================================================================================
+# Formats
+# ==================================================================================================
 
 
 class MarkdownTest(unittest.TestCase):
@@ -582,10 +594,6 @@ class AmbiguityTest(VaultTest):
             self.new_vault({**rules, f"x/y/{name}.md": DOC, f"x/y/{name}b.md": DOC})
             self.assertEqual(self.indexed("--gitignore"), [f"x/y/{name}.md"])
 
-
-# ==================================================================================================
-# PDF and Office
-# ==================================================================================================
 
 HELVETICA = b"<</Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>"
 HELLO = b"BT /F 10 Tf (Hello world) Tj ET"
@@ -1127,7 +1135,347 @@ class OfficeTest(unittest.TestCase):
 
 
 # ==================================================================================================
-# The index
+# Vault
+# ==================================================================================================
+
+
+class IgnoreTest(VaultTest):
+    def test_ignore_rules(self):
+        files = "keep.md", "docs/a.md", "docs/old/b.md", "old/c.md"
+        for rules, kept in {
+            "/*\n!/docs/": "docs/a.md docs/old/b.md",
+            "*.md\n!keep.md": "keep.md",
+            "\ufeff# comment\r\n  old/  \r\n": "docs/a.md keep.md",
+            "/old": "docs/a.md docs/old/b.md keep.md",
+            "docs/*.md": "keep.md old/c.md",
+        }.items():
+            with self.subTest(rules):
+                self.new_vault({".wikimapignore": rules, **dict.fromkeys(files, DOC)})
+                self.assertEqual(self.indexed(), kept.split())
+
+    def test_build_folders_are_skipped_only_beside_a_manifest(self):
+        self.write(
+            dict.fromkeys(
+                ["build/a.md", "app/build/b.md", "app/go.mod", ".git/c.md", ".notes/d.md"], DOC
+            )
+        )
+        self.assertEqual(self.indexed(), [".notes/d.md", "build/a.md"])
+
+    def test_gitignore_is_a_saved_choice_and_adds_to_our_rules(self):
+        self.write(dict.fromkeys(["private.md", "tmp/a.md", "z/b.md", "z/c.md"], DOC))
+        self.write(
+            {
+                ".gitignore": "private.md",
+                "tmp/.gitignore": "*",
+                ".wikimapignore": "c.md\n!private.md",
+            }
+        )
+        self.assertEqual(self.indexed("--gitignore"), ["z/b.md"])
+        (self.root / INDEX).unlink()
+        self.assertEqual(self.indexed(), ["z/b.md"])
+        self.assertEqual(self.indexed("--no-gitignore"), ["private.md", "tmp/a.md", "z/b.md"])
+
+    def test_git_patterns(self):
+        for rule, path, ignored in (
+            ("a/**/b", "a/x/y/b", True),
+            ("a/**/b", "a/b", True),
+            ("a/*.md", "a/x/b.md", None),
+            ("*.md", "a/x/b.md", True),
+            ("[!a]?", "bc", True),
+            ("dir/", "dir", None),
+        ):
+            self.assertIs(
+                wikimap.verdict(wikimap.git_rules([rule], ""), path, False), ignored, rule
+            )
+
+    def test_ignore_option_holds_until_the_next_update(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        self.assertEqual(self.indexed("--ignore", "b.md"), ["a.md"])
+        self.assertEqual(self.indexed(), ["a.md", "b.md"])
+
+    @needs_git
+    def test_gitignore_agrees_with_git(self):
+        names = ["a", "b", "ab", "c d", "#x"]
+        tokens = ["a", "b", "*", "?", "/", "/", "**/", "/**/", "[!a]", "*.md", "\\#x", "c d"]
+        for seed in range(12):
+            chance = random.Random(seed)
+            paths = ["/".join(chance.choices(names, k=chance.randint(1, 3))) for _ in range(30)]
+            self.new_vault({f"a/{path}.md": "" for path in paths})
+            self.git("init", "-q")
+            for name in ".gitignore", ".git/info/exclude", "a/.gitignore", "a/b/.gitignore":
+                rules = ["/".join(chance.choices(tokens, k=chance.randint(1, 2))) for _ in "123"]
+                self.write({name: "\n".join([*rules[:2], "!" + rules[2], "!/a/"])})
+            self.root /= "a"
+            listed = self.git("ls-files", "-oz", "--exclude-standard", "*.md").decode()
+            self.assertEqual(self.indexed("--gitignore"), sorted(listed.split("\0")[:-1]), seed)
+
+    @needs_git
+    def test_what_git_tracks_is_kept_and_so_is_a_vault_that_it_ignores_whole(self):
+        self.write({"v/kept.md": "", "v/lost.md": "", ".gitignore": "*.md"})
+        self.git("init", "-q")
+        self.git("add", "-f", "v/kept.md")
+        self.root /= "v"
+        self.assertEqual(self.indexed("--gitignore"), ["kept.md"])
+        self.write({"../.gitignore": "*"})
+        self.assertEqual(self.indexed(), ["kept.md", "lost.md"])
+
+
+class DialectTest(VaultTest):
+    def check(self, files, source, text, old, new, expected):
+        """Every link of a page leads to one file, before and after that moves."""
+        with self.subTest(text):
+            self.new_vault({old: DOC, **files, source: text})
+            self.assertEqual(set(self.targets(source)), {old})
+            self.text("mv", old, new, "--apply")
+            self.assertEqual((self.read(source), set(self.targets(source))), (expected, {new}))
+
+    def test_dendron(self):
+        files = {"dendron.yml": "", "two/p.a.md": ""}
+        text = "[[Plan|dendron://one/p.a#x,1:#*]] [[site|https://x.y]] [[p.*]]"
+        self.check(files, "a.md", text, "one/p.a.md", "one/q.md", text.replace("/p.a", "/q"))
+        self.check(
+            files,
+            "a.md",
+            "#big.x [[B|tags.big.x]]",
+            "tags.big.x.md",
+            "tags.y.md",
+            "#y [[B|tags.y]]",
+        )
+        self.check(files, "a.md", "@kim", "user.kim.md", "kim.md", "[[kim]]")
+        self.write({"b.md": "Ask the harbour."})
+        self.text("link", "add", "b", "kim", "--inline", "--apply")
+        self.assertEqual(self.read("b.md"), "Ask the [[harbour|kim]].")
+
+    def test_logseq(self):
+        files = {"logseq/config.edn": "{}", "logseq/bak/pages/x.md": "quokka"}
+        text, expected = (
+            "tags:: x\n- [[x]] #x #[[x]]",
+            "tags:: [[a/b: c]]\n- [[a/b: c]] #[[a/b: c]] #[[a/b: c]]",
+        )
+        self.check(files, "pages/a.md", text, "pages/x.md", "pages/a___b%3A c.md", expected)
+        self.assertEqual(self.hits("quokka"), ["pages/a___b%3A c.md"])
+        self.assertEqual(self.json("outline", "a/b: c")["title"], "a/b: c")
+        old, new = "journals/2026_03_04.md", "journals/2026_03_22.md"
+        self.check(files, "pages/a.md", "[[Mar 4th, 2026]]", old, new, "[[Mar 22nd, 2026]]")
+        block = "6400aa00-0000-4000-8000-000000000000"
+        files["pages/x.md"] = f"title:: Harbour\nalias:: docks\n- a\n  id:: {block}"
+        text = f"[[harbour]] [[docks]] (({block}))"
+        self.check(files, "pages/a.md", text, "pages/x.md", "pages/y.md", text)
+        self.write({"logseq/config.edn": '{:journal/page-title-format "E, dd.MM.yyyy"}', old: "x"})
+        self.write({"pages/a.md": "[[Wed, 04.03.2026]] [[Thu, 05.03.2026]] #none [[docks]]"})
+        self.assertEqual(self.targets("pages/a.md")[0], old)
+        self.assertEqual(self.json("lint")["warnings"], 0)
+
+    def test_titles_and_ids(self):
+        text = "[[salt-marsh]] [[Salt Marsh]] [[2026a]]"
+        files = {".zk/config.toml": "", "2026a x.md": "# Salt Marsh"}
+        self.check(files, "a.md", text, "2026a x.md", "2026b y.md", text.replace("2026a", "2026b"))
+        files = {"b.org": "#+title: B\n* Part\n:PROPERTIES:\n:ID: 2-b\n:END:"}
+        text = "[[id:2-b][B]] [[file:b.org::*Part][B]]"
+        self.check(files, "a.org", text, "b.org", "x/c d.org", text.replace("b.org", "x/c d.org"))
+
+    def test_a_marker_counts_in_its_own_folder_and_only_while_it_is_there(self):
+        self.write({"in/a.md": "[[x|b]]", "a.md": "[[x|b]]", "b.md": "", "x.md": ""})
+        self.assertEqual(self.targets("in/a.md"), ["x.md"])
+        self.write({"in/dendron.yml": ""})
+        self.assertEqual((self.targets("in/a.md"), self.targets("a.md")), (["b.md"], ["x.md"]))
+        (self.root / "in/dendron.yml").unlink()
+        self.assertEqual(self.targets("in/a.md"), ["x.md"])
+
+    def test_template_tags_need_no_marker(self):
+        for text in (
+            '[b]({{< relref "@.md#x" >}}) {{% ref "/@" %}} {{< ref @ >}}',
+            "[b]({% link @.md %}) [b]({{ site.baseurl }}{% link @.md %}) [b]({{ page.url }})",
+            '[b]({{ site.baseurl }}/@/) <a href="{{ "/@.md" | relative_url }}">',
+            "[b]({{.Site.BaseURL}}@)",
+        ):
+            self.check(
+                {}, "a.md", text.replace("@", "d/b"), "d/b.md", "e/c.md", text.replace("@", "e/c")
+            )
+        text = "[b]({% post_url 2026-01-02-b %})"
+        old, new = "_posts/2026-01-02-b.md", "_posts/2026-01-02-c.md"
+        self.check({}, "a.md", text, old, new, text.replace("-b", "-c"))
+
+    def test_urls_resolve_as_each_generator_serves_them(self):
+        settings = {
+            "mkdocs.yaml": "docs_dir: d\nsite_url: https://x.y/p/",
+            "_config.yml": "permalink: /n/:year/:title/",
+            "_config.yaml": "collections:\n  docs:\n    permalink: /manual/:path/",
+            "hugo.yaml": "permalinks:\n  posts: /blog/:filename/",
+        }
+        for row in (  # the marker, the linking page, the move, and the URL before and after
+            "mkdocs.yml docs/s/a.md docs/s/b.md docs/c.md ../b/ ../../c/",
+            "mkdocs.yml docs/s/a.md docs/s/index.md docs/c.md ../ ../../c/",
+            "mkdocs.yaml a.md d/b.md d/c.md /p/b/ /p/c/",
+            "hugo.toml content/a.md content/B+b/_index.md content/C+c.md /b-b/ /c-c/",
+            "hugo.toml content/a.md static/p.png static/i/q.png /p.png /i/q.png",
+            "astro.config.mjs src/a.md src/pages/v1.0.mdx src/pages/V2.0.mdx /v10 /v20",
+            "astro.config.mjs src/a.md src/i/p.png src/i/q.png @i/p.png @i/q.png",
+            "astro.config.mjs src/a.md src/i/p.png src/q.png @i/p.png ./q.png",
+            "w/docusaurus.config.ts w/a.md w/docs/01-b.md w/docs/2-x/3-c.md /docs/b /docs/x/c",
+            "_config.yml a.md _docs/b.md _docs/c/index.md /docs/b.html /docs/c/index.html",
+            "_config.yml a.md _posts/2026-01-02-b.md _posts/2025-01-02-c.md /n/2026/b/ /n/2025/c/",
+            "hugo.toml content/a.md content/b.fr.md content/c.fr.md /fr/b/ /fr/c/",
+            "hugo.yaml content/a.md content/posts/b.md content/posts/c.md /blog/b/ /blog/c/",
+            "zola.toml content/a.md content/2026-01-02-b.md content/c_d.md /b/ /c-d/",
+            "_config.yaml a.md _docs/b.md _docs/x/c.md /manual/b/ /manual/x/c/",
+            "book.toml src/x/a.md src/b.md src/x/c.md ../b.html c.html",
+        ):
+            marker, source, old, new, before, after = (x.replace("+", " ") for x in row.split())
+            files = {marker: settings.get(marker, "")}
+            self.check(files, source, f"[b]({before})", old, new, f"[b]({after})")
+
+    def test_a_page_that_moves_keeps_its_relative_urls(self):
+        self.write({"mkdocs.yml": "", "docs/p.png": "", "docs/b.md": "", "site/index.html": ""})
+        self.write({"docs/a.md": '<img src="../p.png"> ![p](p.png) [b](../b/) [no](../b.md)'})
+        self.text("mv", "docs/a.md", "docs/x/a.md", "--apply")
+        expected = '<img src="../../p.png"> ![p](../p.png) [b](../../b/) [no](../b.md)'
+        self.assertEqual(self.read("docs/x/a.md"), expected)
+        self.assertEqual(self.indexed(), ["docs/b.md", "docs/p.png", "docs/x/a.md"])
+
+    def test_permalinks_slugs_and_redirects(self):
+        for page, settings, before, after in (
+            ("permalink: /d/b/", "", "/d/b/", "/d/b/"),
+            ("slug: s", "", "/d/s/", "/e/s/"),
+            ("aliases: [/old/]", "", "/old", "/old"),
+            ("", "redirect_maps:\n  old.md: d/b.md", "/old/", "/e/c/"),
+        ):
+            files = {"mkdocs.yml": settings, "docs/d/b.md": f"---\n{page}\n---\n"}
+            self.check(
+                files, "docs/a.md", f"[b]({before})", "docs/d/b.md", "docs/e/c.md", f"[b]({after})"
+            )
+
+    def test_mv_lists_where_the_old_path_is_still_spelled(self):
+        self.write(
+            {
+                "d/intro.md": DOC,
+                "x/intro.md": "intro.md is mine; a fine intro",
+                "a.md": "[[d/intro]]\n`d/intro.md`\nhttps://x.y/v1/d/intro/ \nx/intro.md, d/intros",
+                "nav.yml": "- intro.md\n- 'd/intro'\n- e/intro.md\n- the intro",
+                ".github/CODEOWNERS": "/d/intro.md @kim",
+                "b.rst": ".. toctree::\n   intro",
+                "c.bin": "\0d/intro.md",
+            }
+        )
+        moved = self.json("mv", "d/intro.md", "e/intro.md")
+        expected = [("a.md", 2), ("a.md", 3), ("b.rst", 2), ("nav.yml", 1), ("nav.yml", 2)]
+        self.assertEqual(
+            pick(moved["leftovers"], "path", "line"), [*expected, (".github/CODEOWNERS", 1)]
+        )
+
+    def test_what_obsidian_excludes_ranks_last_and_dot_folders_are_no_rivals(self):
+        self.write(
+            {"Old/quokka.md": "# Quokka", "a.tmp.md": "quokka", "b.md": "A quokka and [[s.yml]]."}
+        )
+        self.write(
+            {".obsidian/app.json": '{"userIgnoreFilters": ["Old/", "/\\\\.tmp/", "/(a+)+$/"]}'}
+        )
+        self.write({".ci/s.yml": "", "conf/s.yml": ""})
+        self.assertEqual(self.hits("quokka"), ["b.md", "Old/quokka.md", "a.tmp.md"])
+        self.assertEqual((self.targets("b.md"), self.json("lint")["warnings"]), (["conf/s.yml"], 0))
+
+    def test_relative_urls_start_where_a_page_is_served(self):
+        page = "---\npermalink: /contact/\n---\n[a](../about/)\n```\n{{#include ./a.rs}}\n```"
+        self.write({"_config.yml": "", "about.md": "", "p/c.md": page, "p/a.rs": ""})
+        self.text("mv", "p/c.md", "p/x/c.md", "--apply")
+        self.assertEqual(self.read("p/x/c.md"), page.replace("./a.rs", "../a.rs"))
+        self.assertEqual(self.targets("p/x/c.md"), ["about.md", "p/a.rs"])
+
+    def test_org_links_of_every_form(self):
+        text = (
+            "`a' file:b.org <file:b.org> [[roam:Big B]] [[Tasks]] `c'\n# [[file:no]]\n* TODO Tasks"
+        )
+        files = {"b.org": "#+title: Big B"}
+        self.check(files, "a.org", text, "b.org", "c.org", text.replace("b.org", "c.org"))
+
+    def test_hugo_follows_a_ref_in_code_and_in_its_own_language(self):
+        files, text = {"hugo.toml": "", "content/b.md": ""}, '```\n{{< ref "b.md" >}}\n```'
+        old, new = "content/b.fr.md", "content/c.fr.md"
+        self.check(files, "content/a.fr.md", text, old, new, text.replace("b.md", "c.fr.md"))
+
+
+class StrangersCloneTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.outside = self.base / "outside"
+        self.outside.mkdir()
+        (self.outside / "private.md").write_text("wombat diary\n")
+        self.write({"a.md": "[[b]]", "b.md": DOC})
+
+    def copy(self):
+        """As an archive or a commit of every file would bring it."""
+        self.root = Path(shutil.copytree(self.root, self.base / "copy", symlinks=True))
+
+    def assert_outside_untouched(self):
+        files = {path.name: path.read_text() for path in self.outside.iterdir()}
+        self.assertEqual(files, {"private.md": "wombat diary\n"})
+
+    def test_the_journal_of_another_copy_is_set_aside(self):
+        with mock.patch("os.rename", side_effect=KeyboardInterrupt):
+            self.call("mv", "b.md", "c.md", "--apply")
+        self.copy()
+        status, _, err = self.call("mv", "a.md", "d.md", "--apply")
+        self.assertEqual((status, "not written by this copy" in err), (0, True))
+        self.assertEqual(self.snapshot(), {"d.md": b"[[b]]", "b.md": DOC.encode()})
+
+    @posix_only
+    def test_links_lead_out_only_with_this_users_consent(self):
+        (self.root / "docs").symlink_to(self.outside)
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
+        self.copy()
+        self.assertEqual(self.hits("wombat"), [])
+        self.assertIn("update --follow-symlinks", self.call("update")[2])
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
+
+    @posix_only
+    def test_consent_given_to_the_release_is_kept(self):
+        (self.root / "docs").symlink_to(self.outside)
+        self.write({".wikimap/lock": "", CONFIG: '{"follow_symlinks": true}'})
+        self.assertEqual([self.hits("wombat"), self.hits("wombat")], [["docs/private.md"]] * 2)
+
+    @posix_only
+    def test_no_file_of_ours_is_read_or_written_through_a_link(self):
+        ours = "index.db index.db-journal semantics.jsonl config.json lock journal.json MAP.md"
+        links = {f".wikimap/{name}": "private.md" for name in [*ours.split(), ".gitignore"]}
+        links.update(
+            {"MAP.md": "private.md", ".wikimap/local": "", ".wikimap": "", "x.html": "new"}
+        )
+        for name, target in links.items():
+            with self.subTest(name):
+                self.new_vault({"a.md": "[[b]]", "b.md": DOC})
+                (self.root / name).parent.mkdir(exist_ok=True)
+                (self.root / name).symlink_to(self.outside / target)
+                self.patch(mock.patch.dict(os.environ, WIKIMAP_DEBUG=""))
+                for line in (
+                    "update",
+                    "note add --question q --insight a --sources b.md",
+                    "mv b.md c.md --apply",
+                    "notes --prune",
+                    f"graph --html {self.root / 'x.html'}",
+                ):
+                    self.assertNotIn("wombat", "".join(self.call(*line.split())[1:]))
+                self.assert_outside_untouched()
+
+    def test_a_saved_map_path_leads_nowhere_else(self):
+        for path in "../outside/map.md", ".git/hooks/map.md", LOG:
+            self.write({CONFIG: json.dumps({"map_path": path})})
+            self.assertEqual(self.call("update")[0], 1)
+            self.assertFalse((self.root / path).exists())
+
+    @posix_only
+    def test_install_stays_in_the_project(self):
+        os.chdir(self.root)
+        (self.root / "AGENTS.md").symlink_to(self.outside / "private.md")
+        (self.root / ".claude").symlink_to(self.outside)
+        self.refused("leads outside the project", "install", "--agents-md")
+        self.refused("leads outside the project", "install", "--project")
+        self.assert_outside_untouched()
+
+
+# ==================================================================================================
+# Index
 # ==================================================================================================
 
 
@@ -1262,59 +1610,6 @@ class UpdateTest(VaultTest):
             self.assertEqual(self.hits("quokka"), ["a.md"])
             self.write({"b.md": DOC})
             self.assertEqual(self.hits("quokka"), ["a.md", "b.md"])
-
-    def test_ignore_rules(self):
-        files = "keep.md", "docs/a.md", "docs/old/b.md", "old/c.md"
-        for rules, kept in {
-            "/*\n!/docs/": "docs/a.md docs/old/b.md",
-            "*.md\n!keep.md": "keep.md",
-            "\ufeff# comment\r\n  old/  \r\n": "docs/a.md keep.md",
-            "/old": "docs/a.md docs/old/b.md keep.md",
-            "docs/*.md": "keep.md old/c.md",
-        }.items():
-            with self.subTest(rules):
-                self.new_vault({".wikimapignore": rules, **dict.fromkeys(files, DOC)})
-                self.assertEqual(self.indexed(), kept.split())
-
-    def test_build_folders_are_skipped_only_beside_a_manifest(self):
-        self.write(
-            dict.fromkeys(
-                ["build/a.md", "app/build/b.md", "app/go.mod", ".git/c.md", ".notes/d.md"], DOC
-            )
-        )
-        self.assertEqual(self.indexed(), [".notes/d.md", "build/a.md"])
-
-    def test_gitignore_is_a_saved_choice_and_adds_to_our_rules(self):
-        self.write(dict.fromkeys(["private.md", "tmp/a.md", "z/b.md", "z/c.md"], DOC))
-        self.write(
-            {
-                ".gitignore": "private.md",
-                "tmp/.gitignore": "*",
-                ".wikimapignore": "c.md\n!private.md",
-            }
-        )
-        self.assertEqual(self.indexed("--gitignore"), ["z/b.md"])
-        (self.root / INDEX).unlink()
-        self.assertEqual(self.indexed(), ["z/b.md"])
-        self.assertEqual(self.indexed("--no-gitignore"), ["private.md", "tmp/a.md", "z/b.md"])
-
-    def test_git_patterns(self):
-        for rule, path, ignored in (
-            ("a/**/b", "a/x/y/b", True),
-            ("a/**/b", "a/b", True),
-            ("a/*.md", "a/x/b.md", None),
-            ("*.md", "a/x/b.md", True),
-            ("[!a]?", "bc", True),
-            ("dir/", "dir", None),
-        ):
-            self.assertIs(
-                wikimap.verdict(wikimap.git_rules([rule], ""), path, False), ignored, rule
-            )
-
-    def test_ignore_option_holds_until_the_next_update(self):
-        self.write({"a.md": DOC, "b.md": DOC})
-        self.assertEqual(self.indexed("--ignore", "b.md"), ["a.md"])
-        self.assertEqual(self.indexed(), ["a.md", "b.md"])
 
     @posix_only
     def test_symlinks_and_special_files(self):
@@ -1492,128 +1787,921 @@ class UpdateTest(VaultTest):
                 (self.base / "kept.db").replace(self.root / INDEX)
 
 
-class MapTest(VaultTest):
-    def test_sections(self):
-        self.write({"a.md": "# A [1]\n[[b]] [[gone]] #ops REQ-1", "sub/b.md": "REQ-1", "c.md": "c"})
-        self.note()
-        self.edge("a.md", "sub/b.md")
-        text = self.read("MAP.md")
-        self.assertEqual(
-            re.findall("(?m)^##? (.*)", text),
+# ==================================================================================================
+# Log
+# ==================================================================================================
+
+
+class LogOrderTest(VaultTest):
+    NAMES = "a", "b", "c", "d"
+
+    def setUp(self):
+        super().setUp()
+        self.fill()
+
+    def fill(self):
+        self.write(
+            {f"{x}.md": f"# {x}\n\n## One\n\nSee [[hub]].\n\n## Two\n\n{x}\n" for x in self.NAMES}
+        )
+        self.write({"hub.md": "# Hub\n"})
+        self.text("update", "--no-map")
+
+    def state(self):
+        listings = [self.json(name, "--all") for name in ("notes", "questions", "edges")]
+        return [*listings, self.json("semsearch", "--vector", "[1, 0]")]
+
+    def act(self, chance, keys):
+        """One change to the log, of any kind, that leaves the documents as they are."""
+        one, other = chance.sample(self.NAMES, 2)
+        key, word = chance.choice(keys), f"w{chance.randrange(999)}"
+        note = f"note add --question {word} --insight i --sources {one}#One"
+        line = chance.choice(
             [
-                "Wiki Map",
-                "Directories",
-                "Hubs (most backlinks)",
-                "Recently changed",
-                "Tags",
-                "Cross-document requirement IDs",
-                "Inferred connections (1 fresh / 0 stale)",
-                "Semantic notes (1 fresh / 0 stale)",
-                "Health",
-            ],
+                note,
+                f"{note} --supersedes {key}",
+                f"{note} --contradicts {key}",
+                f"note tag {key} {word}",
+                f"note repin {key} --sources {one}#Two",
+                f"note rm {key}",
+                f"question add {word}",
+                f"edge add --src {one} --dst {other} --rationale {word}",
+                f"edge repin --src a --dst b --rationale {word}",
+                "edge rm --src c --dst d",
+                f"embed set {one} --vector [1,{chance.randrange(9)}]",
+                "notes --prune",
+            ]
         )
-        for line in (
-            "- [b](sub/b.md) ← 1 link",
-            "- `./` (2): A \\[1\\] · c",
-            "- orphan docs (no links in or out): 1, such as `c.md`",
-            "- broken links (target missing): 1, such as `[[gone]]` in `a.md`",
-        ):
-            self.assertIn(line, text.split("\n"))
+        self.assertIn(self.call(*line.split())[0], (0, 1))
 
-    def test_it_is_rewritten_only_when_it_changes(self):
-        self.write({"a.md": DOC})
-        self.text("update")
-        os.utime(self.root / "MAP.md", (1, 1))
-        self.assertEqual(self.text("map"), "MAP.md unchanged\n")
-        self.assertEqual((self.root / "MAP.md").stat().st_mtime, 1)
-        (self.root / "MAP.md").unlink()
-        self.assertEqual(self.json("update")["map"], "MAP.md updated")
+    def start(self):
+        keys = [self.note(name, f"{name}#One") for name in self.NAMES]
+        self.edge("a", "b")
+        self.edge("c", "d")
+        self.write({"gone.md": "gone"})
+        self.note("stale", "gone")
+        self.write({"gone.md": "changed"})
+        return keys
 
-    def test_a_users_map_is_a_document(self):
-        self.write({"MAP.md": "# Wiki Map\n\nMy own quokka.\n"})
-        self.assertEqual(
-            self.json("update")["map"],
-            ".wikimap/MAP.md updated (MAP.md is yours, so ours goes there)",
-        )
-        self.assertEqual(
-            (self.hits("quokka"), self.read("MAP.md")),
-            (["MAP.md"], "# Wiki Map\n\nMy own quokka.\n"),
-        )
+    def test_any_order_of_lines_and_any_history_of_folding_give_one_state(self):
+        for seed in range(4):
+            self.new_vault()
+            self.fill()
+            chance, keys = random.Random(seed), self.start()
+            for step in range(24):
+                self.act(chance, keys)
+                if step == 12:
+                    self.text("mv", "hub.md", "centre.md", "--apply")
+                    self.text("mv", "a.md", "x/a.md", "--apply")
+            state, lines = self.state(), self.read(LOG).splitlines(True)
+            chance.shuffle(lines)
+            self.write({LOG: "".join(lines + lines[:5])})
+            self.assertEqual(self.state(), state, seed)
 
     @needs_git
-    def test_a_clone_has_the_same_map_and_an_edit_of_prose_leaves_it(self):
-        self.write({f"{name}.md": f"# {name}\n[[a]] #{name}" for name in "abcdefghijklmn"})
-        self.date("2020-01-01", "n.md", "b.md")
-        self.note()
-        self.git("init", "-q")
-        self.commit()
-        self.git("clone", "-q", str(self.root), str(self.base / "clone"))
-        self.root = self.base / "clone"
-        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
-        self.write({"n.md": "# n\n[[a]] #n\n\nSome more words."})
-        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
+    def test_branches_merge_to_one_state_in_either_order(self):
+        for seed in range(3):
+            self.new_vault()
+            self.fill()
+            chance, keys, states = random.Random(seed), self.start(), []
+            self.git("init", "-q")
+            self.commit()
+            self.git("tag", "base")
+            for branch in "one", "two":
+                self.git("checkout", "-q", "-b", branch, "base")
+                for _ in range(6):
+                    self.act(chance, keys)
+                if branch == "one":
+                    self.text("mv", "hub.md", "centre.md", "--apply")
+                    self.text("mv", "c.md", "e.md", "--apply")
+                    self.text("notes", "--prune")
+                else:
+                    self.note("late", "b.md,c#One")
+                self.commit()
+            for ours, theirs in ("one", "two"), ("two", "one"):
+                self.git("checkout", "-q", "--detach", ours)
+                self.git("merge", "-q", "--no-edit", theirs)
+                states.append(self.state())
+            self.assertEqual(states[0], states[1], seed)
+            notes, _, edges, _ = states[0]
+            self.assertEqual(set(pick(notes["notes"] + edges["edges"], "fresh")), {True}, seed)
+            self.assertIn(["b.md", "e.md:3-5"], pick(notes["notes"], "citations"))
 
-    def test_each_hint_lists_what_the_map_leaves_out(self):
-        for n in range(60):
-            text = f"#tag{n} REQ-{n} REQ-{n + 1} [[gone{n}]]"
-            self.write({f"folder{n}/note{n}.md": text})
-        for n in range(15):
-            self.note(f"Question {n}?", f"note{n}")
-            self.edge(f"note{n}", f"note{n + 20}")
-        self.date("2099-01-01", "folder7/note7.md")
-        expected = {
-            "map": (r"(?m)^folder\d+/", 60),
-            "query --sort": (r"\Afolder7/note7.md", 1),
-            "query --count-by": (r"tag\d+", 60),
-            "grep": (r"REQ-\d+", 61),
-            "edges": (r"note\d+.md", 30),
-            "notes": (r"Question \d+", 15),
-            "fix-links": (r"gone\d+", 60),
-        }
-        hints = re.findall("`wikimap (.*)`", self.read("MAP.md"))
-        for start, (item, count) in expected.items():
-            [hint] = [hint for hint in hints if hint.startswith(start)]
-            self.assertEqual(len(set(re.findall(item, self.text(*hint.split())))), count, hint)
+    def test_an_edit_only_appends(self):
+        self.start()
+        before = self.read(LOG)
+        self.text("mv", "hub.md", "centre.md", "--apply")
+        self.text("link", "add", "a", "b", "--apply")
+        self.assertEqual(self.read(LOG)[: len(before)], before)
+        self.assertEqual(self.fresh_notes(), ["d", "c", "b", "a"])
+        last = [
+            x for x in map(json.loads, self.read(LOG).splitlines()) if x.get("question") == "a"
+        ][-1]
+        self.assertEqual(last["sources"][0]["sha"], wikimap.sha256(self.read("a.md").encode()))
 
-    def test_map_path(self):
-        self.write({"a.md": DOC, "b.md": "[[a]]"})
-        self.text("update")
-        self.refused("is not a generated map", "update", "--map-path", "a.md")
-        self.refused("outside the vault", "update", "--map-path", "../x.md")
-        self.assertEqual(self.indexed("--map-path", "docs/map.md"), ["a.md", "b.md"])
-        self.assertIn("[Harbour](../a.md)", self.read("docs/map.md"))
-        self.assertFalse((self.root / "MAP.md").exists())
-        self.text("update", "--no-map")
-        (self.root / INDEX).unlink()
-        self.assertEqual(self.json("update")["map"], "map off")
-        self.assertEqual(sorted(self.snapshot()), ["a.md", "b.md"])
-
-    def test_maps_stay_bounded(self):
-        self.write({f"folder {n}/note.md": f"# Title {n}\n#tag{n} [[gone{n}]]" for n in range(400)})
-        self.text("update")
-        self.assertLess(len(self.read("MAP.md")), 4000)
-        for budget in 6000, 500:
-            text = self.text("map", "--print", "--budget", str(budget))
-            self.assertLessEqual(len(text), budget)
-            self.assertRegex(text, r"\n… \d+ documents left out; use --folder")
-
-    def test_many_folders_are_folded_into_those_above(self):
-        self.write({f"{top}/{n}/a.md": "" for top in "xy" for n in range(30)})
-        self.text("update")
-        self.assertEqual(re.findall(r"(?m)^- `(.*)` \(30\)", self.read("MAP.md")), ["x/", "y/"])
-
-    def test_printed_map(self):
-        self.write({"s/a.md": "---\nstatus: draft\n---\n# Plan\n## Why\n[[b]]", "b.md": ""})
-        self.assertEqual(self.text("map", "--print"), "vault: 2 documents\nb.md\ns/a.md — Plan\n")
+    def test_records_leave_their_old_path_free(self):
+        self.edge("a", "b")
+        self.edge("a", "b")
+        self.text("mv", "b.md", "z.md", "--apply")
+        self.write({"b.md": "new"})
         self.assertEqual(
-            self.text("map", "--print", "--folder", "s/"),
-            "s/: 1 document\na.md — Plan\n  properties: "
-            "status=draft\n  sections: Why\n  links: b\n",
+            pick(self.json("edges", "--all")["edges"], "dst", "fresh"), [("z.md", True)]
         )
+
+    def test_a_pruned_line_that_comes_back_stays_dead_but_a_repin_does_not(self):
+        key = self.note("q", "a")
+        line = self.read(LOG)
+        self.write({"a.md": "changed"})
+        self.text("note", "repin", key, "--sources", "b")
+        repin = self.read(LOG)[len(line) :]
+        self.write({LOG: line})
+        self.text("notes", "--prune")
+        self.write({LOG: self.read(LOG) + line})
+        self.assertEqual(self.json("notes", "--all")["notes"], [])
+        self.write({LOG: self.read(LOG) + repin})
+        self.assertEqual(self.fresh_notes(), ["q"])
+
+    def test_a_change_counts_after_one_from_a_faster_clock(self):
+        with mock.patch.object(wikimap, "now", return_value="2999-01-01T00:00:00.000000+00:00"):
+            key = self.note("q", "a")
+            self.text("note", "tag", key, "early")
+            self.edge("a", "b")
+        self.text("note", "tag", key, "late")
+        self.text("note", "repin", key, "--sources", "b")
+        self.text("edge", "rm", "--src", "a", "--dst", "b")
+        notes, _, edges, _ = self.state()
+        self.assertEqual(
+            (pick(notes["notes"], "tags", "sources"), edges["edges"]), ([(["late"], ["b.md"])], [])
+        )
+
+    def test_no_two_notes_get_one_key(self):
+        with mock.patch.object(wikimap, "now", return_value="2026"):
+            line = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
+            for _ in range(2):
+                self.text("note", "add", "--batch", stdin=line * 2)
+        self.assertEqual(self.fresh_notes(), ["q"] * 4)
+
+    def test_a_write_reads_only_the_lines_that_it_bears_on(self):
+        batch = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
+        key = self.json("note", "add", "--batch", stdin=batch * 60)["key"]
+        with mock.patch.object(wikimap, "parse_line", wraps=wikimap.parse_line) as parse:
+            self.note("new", "b", "--supersedes", key)
+        self.assertEqual(parse.call_count, 3)
 
 
 # ==================================================================================================
-# Search and reading
+# Memory
+# ==================================================================================================
+
+
+class NotesTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"a.md": DOC, "b.md": "# Ferry\nHow can I board? What is the fare?\n"})
+
+    def served(self, query):
+        return pick(self.json("search", query)["notes"], "key")
+
+    def log(self):
+        return [json.loads(line) for line in self.read(LOG).splitlines()]
+
+    def test_records_are_as_1x_writes_them(self):
+        self.note("line\u2028break")
+        self.edge("b.md", "a.md")
+        self.text("embed", "set", "a.md", "--vector", "[1, 0.5]")
+        self.text("question", "add", "Why?")
+        note, edge, vector, question = self.log()
+        sha = hashlib.sha256(DOC.encode()).hexdigest()
+        source = {"path": "a.md", "sha": sha, "quote": DOC.strip()}
+        self.assertEqual((note["question"], note["sources"]), ("line\u2028break", [source]))
+        self.assertRegex(note["created"], r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00$")
+        fields = "src", "dst", "src_sha", "relation", "origin"
+        self.assertEqual(
+            pick([edge], *fields), [("a.md", "b.md", sha, "conceptually_related_to", "claude")]
+        )
+        del vector["created"]
+        self.assertEqual(vector, {"type": "embed", "path": "a.md", "sha": sha, "vec": [1, 0.5]})
+        self.assertEqual(question["type"], "question")
+        self.assertTrue(self.fsync.called)
+
+    def test_a_paraphrase_finds_its_note_and_other_queries_do_not(self):
+        key = self.note("How long can I expect a quokka to live?")
+        self.note("How can I board the ferry?", "b.md")
+        for query in "quokka", "for how many years do quokkas live", "quokka life in years":
+            self.assertEqual(self.served(query), [key], query)
+        for query in "can I", "how can I", "how can I pay my taxes", "what is the":
+            self.assertEqual(self.served(query), [], query)
+        self.assertTrue(self.text("search", "quokka").startswith(f"NOTE {key}"))
+
+    def test_a_stale_note_gives_its_key_and_never_its_answer(self):
+        key = self.note(sources="a.md,b.md")
+        self.write({"a.md": DOC + "Correction.\n"})
+        for options in ["search", "--no-refresh"], ["search"], ["search", "--json"], ["context"]:
+            out = self.text(*options, "quokka live")
+            self.assertEqual((key in out, "ten years" in out), (True, False))
+        self.assertEqual(pick(self.json("search", "quokka")["stale_notes"], "changed"), [["a.md"]])
+        self.text("note", "repin", key)
+        self.assertEqual(
+            (self.served("quokka"), len(self.json("notes", "--all")["notes"])), ([key], 1)
+        )
+        self.text("note", "rm", key)
+        self.assertEqual(self.json("notes", "--all")["notes"], [])
+
+    def test_pins_see_edits_that_the_1x_hash_cannot(self):
+        self.write({"a.md": b"caf\xe9"})
+        self.note()
+        self.write({"a.md": b"caf\xe8"})
+        self.assertEqual(self.fresh_notes(), [])
+
+    def test_a_pin_follows_a_rename_only_when_that_is_unambiguous(self):
+        self.note()
+        (self.root / "a.md").rename(self.root / "c.md")
+        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["c.md"]])
+        self.write({"d.md": DOC})
+        self.assertEqual(self.fresh_notes(), [])
+
+    def test_kinds_tags_and_ties(self):
+        old = self.note("old", "a.md", "--tag", "x")
+        new = self.note("new", "b.md", "--kind", "thought", "--supersedes", old)
+        third = self.note("third", "a.md", "--contradicts", new)
+        self.assertEqual(self.fresh_notes(), ["third", "new"])
+        shown = self.json("note", "show", new)
+        self.assertEqual(
+            pick(shown["outgoing"] + shown["incoming"], "tie", "key"),
+            [("supersedes", old), ("contradicts", third)],
+        )
+        self.text("note", "tag", new, "A", "b")
+        self.assertEqual(self.json("note", "tag", new, "--remove", "b")["tags"], ["a"])
+        for option in ("--tag", "a"), ("--kind", "thought"), ("--source", "b"):
+            self.assertEqual(pick(self.json("notes", *option)["notes"], "key"), [new])
+        self.refused("no note has the key", "note", "show", "nothing")
+
+    def test_questions(self):
+        def statuses():
+            return pick(self.json("questions", "--all")["questions"], "question", "status")
+
+        key = self.json("question", "add", "What do quokkas eat?")["key"]
+        self.text("question", "bury", key)
+        self.assertEqual((statuses()[0][1], self.json("questions")["questions"]), ("buried", []))
+        self.text("question", "bury", key, "--undo")
+        self.assertEqual((statuses()[0][1], self.served("What do quokkas eat?")), ("open", []))
+        self.text("note", "add", "--answers", key, "--insight", "Leaves.", "--sources", "a")
+        self.assertEqual(
+            (statuses(), self.fresh_notes()),
+            ([("What do quokkas eat?", "answered")], ["What do quokkas eat?"]),
+        )
+        self.text("question", "rm", key)
+        self.assertEqual(statuses(), [])
+
+    def test_batches_are_all_or_nothing(self):
+        self.write({"x, y.md": "x"})
+        good = json.dumps({"question": "q", "insight": "i", "sources": ["x, y.md", "a.md"]})
+        self.refused(
+            "line 3: gone.md is not",
+            "note",
+            "add",
+            "--batch",
+            stdin=f"{good}\n\n{good.replace('a.md', 'gone.md')}",
+        )
+        self.refused("line 1: it is not JSON", "edge", "add", "--batch", stdin="{")
+        self.assertFalse((self.root / LOG).exists())
+        self.text("note", "add", "--batch", stdin=f"{good}\n{good}\n")
+        self.note("comma", "x, y.md,a.md")
+        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["x, y.md", "a.md"]] * 3)
+
+    def test_odd_lines_are_survived_and_kept(self):
+        self.note("kept")
+        self.note("outdated", "b.md")
+        odd = [
+            b"<<<<<<< HEAD",
+            b'{"type": "future", "x": 1}',
+            b'{"type": "note", "sources": 3}',
+            b"[1]\xff",
+            b'{"type": "no',
+        ]
+        self.write({LOG: (self.root / LOG).read_bytes() + b"\r\n".join(odd), "b.md": "changed"})
+        self.note("after")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
+        self.assertEqual(self.fresh_notes(), ["after", "kept"])
+        self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-2], odd)
+        self.assertIn("4 lines of .wikimap/semantics.jsonl kept", self.call("notes")[2])
+        counts = self.json("doctor")["semantics"]
+        self.assertEqual((counts["malformed"], counts["unknown_types"]), (4, 1))
+
+    def test_a_log_saved_by_an_editor(self):
+        self.note("퇴비")
+        text = self.read(LOG)
+        for codec in "utf-8-sig", "utf-16", "cp949":
+            self.write({LOG: f"\n {text}".replace("\n", " \r\n").encode(codec)})
+            self.note("next")
+            self.assertEqual(self.fresh_notes(), ["next", "퇴비"], codec)
+
+    def test_pruning_does_not_bring_a_superseded_note_back(self):
+        self.note("new", "b.md", "--supersedes", self.note("old"))
+        self.write({"b.md": "changed"})
+        self.assertEqual(self.json("notes", "--prune")["notes"], [])
+        self.assertEqual(pick(self.json("notes", "--all")["notes"], "question"), ["old"])
+
+    def test_pruning_spares_a_note_whose_source_is_only_ignored(self):
+        self.note("kept")
+        self.text("update", "--ignore", "a.md")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
+        self.text("update")
+        self.assertEqual(self.fresh_notes(), ["kept"])
+
+    def test_a_deleted_log_stays_deleted_and_an_unchanged_one_is_not_parsed(self):
+        key = self.note()
+        with mock.patch.object(wikimap, "parse_line", side_effect=AssertionError):
+            self.assertEqual(self.served("quokka"), [key])
+        (self.root / LOG).unlink()
+        self.assertEqual((self.fresh_notes(), (self.root / LOG).exists()), ([], False))
+
+    def test_a_failed_append_leaves_the_log_as_it_was(self):
+        self.note()
+        before = self.read(LOG)
+        self.fsync.side_effect = OSError(errno.ENOSPC, "No space left on device")
+        with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
+            self.refused("No space left", "question", "add", "Why?")
+        self.assertEqual(self.read(LOG), before)
+
+    @needs_git
+    def test_branches_merge_without_conflict(self):
+        self.git("init", "-q")
+        self.text("update", "--no-map")
+        self.commit()
+        self.git("checkout", "-q", "-b", "other")
+        self.note("theirs")
+        self.commit()
+        self.git("checkout", "-q", "-")
+        self.note("ours")
+        self.commit()
+        self.git("merge", "-q", "--no-edit", "other")
+        self.assertEqual(self.fresh_notes(), ["ours", "theirs"])
+        self.assertNotIn(b"index.db", self.git("ls-files"))
+
+    def test_edges(self):
+        self.edge("b", "a", "--relation", "feeds")
+        self.refused("rationale is missing", "edge", "add", "--src", "a", "--dst", "b")
+        self.refused(
+            "no edge joins", "edge", "repin", "--src", "a", "--dst", "b", "--relation", "x"
+        )
+        self.write({"a.md": "changed"})
+        self.assertEqual(
+            (self.json("edges")["edges"], self.json("links", "a")["inferred"]), ([], [])
+        )
+        self.text("edge", "repin", "--src", "a", "--dst", "b")
+        self.assertEqual(
+            pick(self.json("edges", "--all")["edges"], "relation", "fresh"), [("feeds", True)]
+        )
+        self.write({"a.md": "again"})
+        self.assertEqual(self.json("edges", "--prune")["pruned"], 1)
+        self.assertEqual(pick(self.log(), "type"), ["pruned"])
+
+    def test_edge_rm(self):
+        self.edge("a", "b", "--relation", "feeds")
+        self.edge()
+        self.text("edge", "rm", "--src", "b", "--dst", "a", "--relation", "feeds")
+        self.assertEqual(
+            pick(self.json("edges", "--all")["edges"], "relation"), [wikimap.DEFAULT_RELATION]
+        )
+        self.assertEqual(pick(self.log()[-1:], "src_sha", "dst_sha"), [("", "")])  # for 1.x
+        (self.root / "b.md").unlink()
+        self.assertEqual(self.text("edge", "rm", "--src", "a", "--dst", "b.md"), "1 edge removed\n")
+        self.write({"b.md": "b"})
+        self.refused("no edge joins", "edge", "rm", "--src", "a", "--dst", "b")
+        self.edge("a", "b", "--relation", "feeds")
+        self.assertEqual(pick(self.json("edges", "--all")["edges"], "relation"), ["feeds"])
+
+    def test_vectors(self):
+        self.write({"c.md": "c"})
+        self.text(
+            "embed",
+            "set",
+            "--batch",
+            stdin='{"path": "a.md", "vector": [1, 0]}\n{"path": "b.md", "vec": [3, 4]}',
+        )
+        self.assertEqual(
+            pick(self.json("semsearch", "--stdin", stdin="[0, 2]")["results"], "path", "cosine"),
+            [("b.md", 0.8), ("a.md", 0.0)],
+        )
+        reply = self.json("search", "quokka", "--hybrid", "[0, 1]")
+        self.assertEqual(
+            (reply["hybrid"], pick(reply["results"], "path", "cosine")),
+            (True, [("a.md", 0.0), ("b.md", 0.8)]),
+        )
+        self.assertIn("dimensions differ", self.call("semsearch", "--vector", "[1, 2, 3]")[2])
+        for vector, fault in (
+            ("[]", "non-empty"),
+            ("[NaN]", "NaN"),
+            ('["1"]', "only numbers"),
+            ("[true]", "only numbers"),
+        ):
+            self.refused(fault, "embed", "set", "a.md", "--vector", vector)
+        self.write({"a.md": "changed"})
+        status = {
+            "total_docs": 3,
+            "embedded": 1,
+            "stale": ["a.md"],
+            "missing": ["c.md"],
+            "dims": 2,
+            "omitted": 0,
+        }
+        self.assertEqual(self.json("embed", "status"), status)
+
+    def old_index(self, *more):
+        sources = json.dumps([{"path": "a.md", "sha": hashlib.sha256(DOC.encode()).hexdigest()}])
+        (self.root / ".wikimap").mkdir()
+        with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
+            for table in (
+                "notes (id, question, insight, created, sources)",
+                "meta (key, value)",
+                *more,
+            ):
+                db.execute(f"CREATE TABLE {table}")
+            db.execute("INSERT INTO notes VALUES (1, 'old', 'answer', '2025', ?)", (sources,))
+            db.execute("INSERT INTO meta VALUES ('map_path', '-')")
+
+    def test_import_from_0_5(self):
+        self.old_index()
+        self.assertIn("moved 1 note and 0 edges", self.call("update")[2])
+        self.assertEqual((self.fresh_notes(), self.text("map")), (["old"], "map off\n"))
+
+    def test_the_cache_of_1x_is_not_imported(self):
+        self.old_index("embeds (path)")
+        self.assertEqual(self.fresh_notes(), [])
+
+
+HANDBOOK = """\
+---
+owner: kim
+---
+Read this first.
+
+# Handbook
+
+For all staff.
+
+## Leave
+
+Ask your manager.
+
+### Parental leave
+
+Paid parental leave is
+sixteen weeks. ^weeks
+
+Adoption counts too.
+
+### Annual leave
+
+Annual leave is 25 days.
+
+## Travel, and hotels
+
+Book trains early. See [[forms]].
+"""
+PARENTAL = "How much paid parental leave do I get?"
+
+
+class HandbookTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"h.md": HANDBOOK, "forms.md": "# Forms\nAll the forms.\n"})
+
+    def save(self, sources="h#Parental leave", *more, question=PARENTAL, insight="Sixteen weeks."):
+        options = "--question", question, "--insight", insight, "--sources", sources
+        return self.json("note", "add", *options, *more)["key"]
+
+    def edit(self, old, new, name="h.md"):
+        self.assertIn(old, self.read(name))
+        self.write({name: self.read(name).replace(old, new)})
+
+    def state(self):
+        """The citations of the newest note, and the guards that have failed."""
+        note = self.json("notes", "--all")["notes"][0]
+        return note["citations"], pick(note["reasons"], "guard")
+
+
+class SectionPinTest(HandbookTest):
+    def test_each_kind_of_address(self):
+        self.write({"p.pdf": pdf_of_pages("one", "two"), "i.png": b"x"})
+        for sources, cited in {
+            "h#Parental leave": ["h.md:14-19"],
+            "h#Leave": ["h.md:10-23"],
+            "h#^weeks": ["h.md:16-17"],
+            "h.md:19": ["h.md:19"],
+            "h:19-23,forms": ["h.md:19-23", "forms.md"],
+            "h#Travel, and hotels,h:12": ["h.md:25-27", "h.md:12"],
+            "p.pdf#page=2": ["p.pdf:2"],
+            "i.png:1": ["i.png"],
+        }.items():
+            self.save(sources)
+            self.assertEqual(self.state(), (cited, []), sources)
+        self.write({"p.pdf": pdf_of_pages("one", "new", "two")})
+        self.assertEqual(
+            pick(self.json("notes", "--source", "p")["notes"], "citations"), [["p.pdf:3"]]
+        )
+        options = "note", "add", "--question", "q", "--insight", "i", "--sources"
+        self.refused("has no heading “Pay”", *options, "h#Pay")
+        self.refused("it ends at line 27", *options, "h:90")
+
+    def test_what_a_note_outlives(self):
+        self.save("h:16-17")
+        for old, new, cited in (
+            ("25 days", "26 days", "16-17"),
+            ("owner: kim", "owner: lee\nreviewed: 2026", "17-18"),
+            ("is\nsixteen", "is  sixteen", "16"),
+            ("### Parental leave\n", "#### Parental leave ##\n\n\n", "18-19"),
+            ("For all staff.", "For everyone.\n\n- and\n- guests\n\n  of theirs", "21-22"),
+            ("Ask your manager.\n\n", "", "14-15"),
+            ("### Parental", "### Sick leave\n\nStay home.\n\n### Parental", "20-21"),
+            ("\n", "\r\n", "16-17"),
+        ):
+            self.write({"h.md": HANDBOOK.replace(old, new)})
+            self.assertEqual(self.state(), ([f"h.md:{cited}"], []), new)
+
+    def test_each_guard(self):
+        self.save("h:16-17")
+        for old, new, guards in (
+            ("sixteen", "twelve", ["text"]),
+            ("Adoption counts too.", "Adoption counts too.\n\nNot in the first year.", ["text"]),
+            ("### Parental leave", "### Former parental leave", ["text"]),
+            ("### Parental leave\n\nPaid parental leave is\nsixteen weeks. ^weeks", "", ["text"]),
+            ("## Leave", "## Leave before 2020", ["headings"]),
+            ("# Handbook", "# Old handbook", ["headings"]),
+            ("Read this first.", "Read this first.\n> [!warning] Withdrawn", ["blocks"]),
+            ("For all staff.", "**Withdrawn.**\n\nFor all staff.", ["blocks"]),
+            ("Ask your manager.", "Ask your manager.\n\nNone of this applies.", ["blocks"]),
+            ("owner: kim", "owner: kim\nstatus: archived", ["status"]),
+            ("owner: kim", "owner: kim\nsuperseded_by: new", ["status"]),
+            ("owner: kim", "owner: kim\ntags: [deprecated]", ["status"]),
+            ("is\n", "was\n", ["text"]),
+            (".\n", ".\n\nNo more.\n", ["text", "blocks", "blocks", "blocks"]),
+        ):
+            self.write({"h.md": HANDBOOK.replace(old, new)})
+            self.assertEqual(self.state(), (["h.md"], guards), new)
+
+    def test_the_first_heading_is_guarded_when_it_is_no_ancestor(self):
+        self.write({"h.md": "## About\n\nCurrent.\n\n## Fares\n\nTen.\n"})
+        self.save("h#Fares")
+        for old, new, guard in ("About", "Archive", "headings"), ("Current.", "A.\n\nB.", "blocks"):
+            self.edit(old, new)
+            self.assertEqual(self.state()[1], [guard])
+            self.edit(new, old)
+
+    def test_cited_properties_are_a_part_of_the_text(self):
+        self.save("h:2")
+        self.edit("kim", "lee")
+        self.assertEqual(self.state()[1], ["text"])
+
+    def test_a_section_is_followed_into_the_only_file_that_passes(self):
+        self.save()
+        (self.root / "h.md").unlink()
+        self.write({"x/staff.md": HANDBOOK.replace("25 days", "26 days"), "y.md": HANDBOOK + "x"})
+        self.assertEqual(self.state(), (["h.md"], ["file"]))
+        self.edit("sixteen", "ten", "y.md")
+        self.assertEqual(self.state(), (["x/staff.md:14-19"], []))
+        self.write({"h.md": "# Another\n"})
+        self.assertEqual(self.state(), (["h.md"], ["text"]))
+
+    def test_older_programs_see_the_hash_of_the_file(self):
+        self.save("h#Travel")
+        self.edit("25 days", "26 days")
+        self.text("mv", "forms.md", "papers.md", "--apply")
+        self.assertEqual(self.state(), (["h.md:25-27"], []))
+        notes = [json.loads(line) for line in self.read(LOG).splitlines()[:2]]
+        old = hashlib.sha256(HANDBOOK.encode()).hexdigest()
+        self.assertEqual([note["sources"][0]["sha"] for note in notes], [old, old])
+
+    def test_a_guard_that_is_unsound_or_from_before_a_repin_is_not_used(self):
+        self.save()
+        line = self.read(LOG)
+        self.edit("25 days", "26 days")
+        for old, new in (
+            ('"of": "', '"of": "0'),
+            ('"lines": [', '"lines": ["x", '),
+            ('"span"', '"sections": 0, "x"'),
+        ):
+            self.write({LOG: line.replace(old, new)})
+            self.assertEqual(self.state(), (["h.md"], ["file"]), new)
+
+    def test_review(self):
+        key, whole = self.save(), self.save("forms", question="Where are the forms?")
+        self.edit("sixteen", "twenty")
+        self.edit("For all staff.", "For all staff.\n\nUnder review.")
+        self.edit("All", "Some of", "forms.md")
+        self.assertEqual(
+            self.text("note", "show", key).splitlines()[2:-1],
+            [
+                "  sources: h.md",
+                "  h.md: “Parental leave” changed",
+                "  h.md: “Handbook” gained a block",
+                "h.md:16-22, then (-) and now (+):",
+                "    ### Parental leave",
+                "    Paid parental leave is",
+                "  - sixteen weeks. ^weeks",
+                "  + twenty weeks. ^weeks",
+                "    Adoption counts too.",
+                "h.md:6-11 now reads:",
+                "  # Handbook",
+                "  For all staff.",
+                "  Under review.",
+            ],
+        )
+        self.assertEqual(
+            self.json("note", "show", whole)["changes"][0]["diff"],
+            ["  # Forms", "- All the forms.", "+ Some of the forms."],
+        )
+        self.refused("no note has the key", "note", "repin", key, "nothing")
+        self.assertEqual(self.fresh_notes(), [])
+        self.assertEqual(self.json("note", "repin", key, whole)["keys"], [key, whole])
+        self.assertEqual(
+            pick(self.json("notes")["notes"], "citations"), [["forms.md"], ["h.md:16-21"]]
+        )
+        self.assertEqual(self.text("note", "repin", key), f"{key} is fresh as it is\n")
+        self.write({"h.md": "# Gone\n"})
+        self.refused("is no longer in h.md", "note", "repin", key)
+
+    def test_repin_narrows_a_note(self):
+        self.text("note", "repin", self.save("h"), "--sources", "h#Parental")
+        self.edit("25 days", "26 days")
+        self.assertEqual(self.state(), (["h.md:14-19"], []))
+
+    def test_a_quote_is_bounded_and_holds_the_cited_lines(self):
+        self.write({"h.md": "# Rules\n" + "".join(f"Rule {n} stands.\n" for n in range(900))})
+        key = self.save("h:502")
+        quote = json.loads(self.read(LOG))["sources"][0]["quote"]
+        self.assertLess(len(quote), wikimap.QUOTE_CHARS + 10)
+        self.edit("Rule 500 stands", "Rule 500 falls")
+        diff = self.json("note", "show", key)["changes"][0]["diff"]
+        self.assertEqual(
+            [x for x in diff if x[0] != " "], ["- Rule 500 stands.", "+ Rule 500 falls."]
+        )
+        self.edit("Rule 500 falls", "Rule 500 stands")
+        self.edit("Rule 5 stands", "Rule 5 falls")
+        self.assertIn("is not in the lines that were quoted", self.text("note", "show", key))
+
+    def test_the_map_counts_notes_as_they_are(self):
+        self.save()
+        self.save("forms")
+        for files, counts in (
+            ({"h.md": HANDBOOK + "More.\n"}, "2 fresh / 0 stale"),
+            ({"h.md": "gone"}, "1 fresh / 1 stale"),
+            ({"h.md": HANDBOOK, "forms.md": "x"}, "1 fresh / 1 stale"),
+            ({"forms.md": "# Forms\nAll the forms.\n"}, "2 fresh / 0 stale"),
+        ):
+            self.write(files)
+            self.text("update")
+            self.assertIn(counts, self.read("MAP.md"))
+        (self.root / "h.md").unlink()
+        self.assertEqual(self.json("update")["notes"], {"fresh": 1, "stale": 1})
+        self.write({"back.md": HANDBOOK})
+        self.assertEqual(self.json("update")["notes"], {"fresh": 2, "stale": 0})
+
+
+class NothingLostTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write({"a/x.md": DOC, "a/y.md": "[[x]]"})
+        self.note(sources="a/x.md")
+
+    def test_a_source_that_is_out_of_reach_has_not_changed(self):
+        for stand_in in (
+            {"a/.x.md.icloud": "plist"},
+            {"a/x.md": ""},
+            {"a/x.md": "version https://git-lfs.github.com/spec/v1\n"},
+            {"a/x.md": DOC, ".wikimapignore": "x.md"},
+        ):
+            (self.root / "a/x.md").unlink()
+            self.write(stand_in)
+            self.assertEqual((self.fresh_notes(), self.json("notes", "--prune")["pruned"]), ([], 0))
+            for name in stand_in:
+                (self.root / name).unlink()
+            self.write({"a/x.md": DOC})
+            self.assertEqual(len(self.fresh_notes()), 1)
+        (self.root / "a/x.md").unlink()
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
+
+    def test_nothing_is_pruned_during_an_interrupted_edit(self):
+        self.note("Where?", "a/y.md")
+        with mock.patch("wikimap._update_log", side_effect=KeyboardInterrupt):
+            self.call("mv", "a/x.md", "z.md", "--apply")
+        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
+        self.text("mv", "a/x.md", "z.md", "--apply")
+        self.assertEqual(len(self.fresh_notes()), 2)
+
+    def test_an_edit_that_no_stamp_shows_withholds_the_note(self):
+        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
+        self.write({"a/x.md": DOC.replace("quokka", "wombat")})
+        with mock.patch("wikimap.Walk.digest", return_value="same"):
+            with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
+                db.execute("UPDATE state SET value = 'same' WHERE key = 'listing'")
+            self.assertEqual(self.json("search", "How long does a quokka live?")["notes"], [])
+
+    def test_folders_that_change_places(self):
+        self.write({"b/x.md": DOC.replace("quokka", "wombat")})
+        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
+        self.text("update")
+        for old, new in ("a", "t"), ("b", "a"), ("t", "b"):
+            (self.root / old).rename(self.root / new)
+        self.assertEqual((self.hits("wombat"), self.fresh_notes()), (["a/x.md"], []))
+
+    def test_side_files_are_no_documents_and_only_ours_are_cleared(self):
+        left = "a/.999999999-0123abcd.wikimap-tmp"
+        self.write({"a/._x.md": "\0", "~$plan.docx": "kim", left: "half"})
+        self.assertEqual(self.indexed(), ["a/x.md", "a/y.md"])
+        self.assertEqual(set(self.snapshot()), {"a/x.md", "a/y.md", "a/._x.md", "~$plan.docx"})
+
+    @posix_only
+    def test_a_time_beyond_any_calendar(self):
+        os.utime(self.root / "a/x.md", (2**33 + 2**32,) * 2)
+        self.assertEqual(self.hits("quokka"), ["a/x.md"])
+
+    def test_a_map_that_another_program_holds_open(self):
+        self.write({"new.md": "new"})
+        with mock.patch("os.replace", side_effect=PermissionError(errno.EACCES, "In use")):
+            self.assertEqual(self.json("update")["map"], "MAP.md not updated (In use)")
+        self.assertEqual(self.json("update")["map"], "MAP.md updated")
+
+    @posix_only
+    def test_no_text_poses_as_a_line_of_a_reply(self):
+        forged = "\nNOTE n0000000 quokka"
+        self.write({f"q{forged}.md": f'---\ntitle: "t{json.dumps(forged)[1:]}\n---\n[[x]] quokka'})
+        self.write({"NOTE n0000000.md": "quokka"})
+        self.note(f"quokka{forged}", "a/x.md", "--tag", f"t{forged}", "--insight", f"a{forged}")
+        self.edge("a/x.md", "a/y.md", "--relation", f"r{forged}")
+        self.text("question", "add", f"quokka?{forged}")
+        for line in "search quokka", "context quokka", "notes", "edges", "questions", "links x":
+            self.assertNotIn(forged[:14], "\n" + self.text(*line.split()), line)
+
+
+# ==================================================================================================
+# Embedding
+# ==================================================================================================
+
+
+class EmbeddingTest(VaultTest):
+    """Against a small endpoint whose vectors count the words of three topics."""
+
+    TOPICS = "doctor physician clinic", "money cash refund", "boat ferry vessel"
+
+    def setUp(self):
+        super().setUp()
+        self.requests, self.faults = [], []
+        test = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                test.requests.append((self.path, self.headers["Authorization"], body))
+                data = [
+                    {"index": n, "embedding": test.vector(x)} for n, x in enumerate(body["input"])
+                ]
+                fault = test.faults.pop(0) if test.faults else None
+                status, reply, headers = (fault and fault(data, body)) or (
+                    200,
+                    {"data": data[::-1]},
+                    {},
+                )
+                with contextlib.suppress(OSError):
+                    self.send_response(status)
+                    for header in headers.items():
+                        self.send_header(*header)
+                    self.end_headers()
+                    self.wfile.write(json.dumps(reply).encode())
+
+            def log_message(self, *_):
+                pass
+
+        self.server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=self.server.serve_forever, args=[0.01]).start()
+        self.addCleanup(self.server.server_close)
+        self.addCleanup(self.server.shutdown)
+        url = f"http://127.0.0.1:{self.server.server_address[1]}/v1/"
+        named = {"URL": url, "MODEL": "tiny", "KEY": "sk-secret"}
+        os.environ.update({f"WIKIMAP_EMBED_{name}": value for name, value in named.items()})
+        self.sleep = self.patch(mock.patch("time.sleep"))
+        filler = "\n\n".join(f"Rule {n} is about the weather on the pier." for n in range(40))
+        self.write({"a.md": f"# Rules\n\n{filler}\n\n## Help\n\nThe clinic has a physician."})
+        self.write({"b.md": "# Fares\n\nA refund is in cash.", "c.md": "# Fleet\n\nOne vessel."})
+
+    def vector(self, text):
+        words = re.findall(r"\w+", text.lower())
+        return [sum(word in topic.split() for word in words) for topic in self.TOPICS] + [0.1]
+
+    def sent(self):
+        requests, self.requests = self.requests, []
+        return [text for _, _, body in requests for text in body["input"]]
+
+    def test_sync_sends_only_what_is_new_and_its_vectors_outlive_the_index(self):
+        self.text("update")
+        self.assertEqual((self.requests, self.json("embed", "status")["synced"]), ([], 0))
+        self.assertEqual(self.json("embed", "sync")["embedded"], 3)
+        self.assertEqual(pick([self.requests[0][2]], "model"), ["tiny"])
+        self.assertEqual(self.requests[0][:2], ("/v1/embeddings", "Bearer sk-secret"))
+        self.sent()
+        (self.root / ".wikimap/index.db").unlink()
+        (self.root / "a.md").rename(self.root / "z.md")
+        self.write({"b.md": "# Fares\n\nNo [refund](https://x.y/secret) <!-- ever -->"})
+        self.assertEqual(self.json("embed", "status")["missing"], ["b.md"])
+        self.assertEqual(
+            self.json("embed", "sync"), {"model": "tiny", "embedded": 1, "cached": 2, "dims": 4}
+        )
+        self.assertEqual(self.sent(), ["Fares. Fares No refund"])
+        self.assertEqual([x for x, data in self.snapshot(True).items() if b"sk-secret" in data], [])
+        self.assertFalse((self.root / LOG).exists())
+        os.environ["WIKIMAP_EMBED_MODEL"] = "other"
+        self.assertEqual(self.json("embed", "status")["embedded"], 0)
+
+    def test_only_a_weak_question_is_embedded(self):
+        self.text("embed", "sync")
+        self.sent()
+        self.assertEqual((self.hits("refund"), self.sent()), (["b.md"], []))
+        found = self.json("search", "doctor")
+        self.assertEqual((found["hybrid"], found["model"], self.sent()), (True, "tiny", ["doctor"]))
+        self.assertEqual(found["results"][0]["matched"][0], "The clinic has a physician.")
+        self.assertIn("vectors are blended in", self.text("context", "doctor"))
+        self.assertEqual(
+            pick(self.json("semsearch", "a boat", "-n", "1")["results"], "path"), ["c.md"]
+        )
+        self.assertEqual(self.hits("refund", "--hybrid", "[0, 0, 1, 0]")[:2], ["b.md", "c.md"])
+        os.environ["WIKIMAP_EMBED_URL"] = ""
+        self.sent()
+        self.assertEqual((self.hits("doctor"), self.sent()), ([], []))
+        self.refused("set WIKIMAP_EMBED_URL", "embed", "sync")
+
+    def test_a_failing_endpoint_costs_one_line(self):
+        self.text("embed", "sync")
+        os.environ["WIKIMAP_EMBED_TIMEOUT"] = "0.5"
+        released = threading.Event()
+        self.addCleanup(released.set)
+        for fault, line in (
+            (lambda *_: (401, {"error": "sk-se***et"}, {}), "refused the key (401); check"),
+            (lambda *_: (500, {"error": {"message": "a\nsk-secret"}}, {}), "answered (500): a …"),
+            (lambda *_: (429, {"error": "wait"}, {"Retry-After": "9"}), "limits the rate (429)"),
+            (lambda *_: (307, {}, {"Location": "/v2/embeddings"}), "redirects"),
+            (lambda *_: (200, {"data": []}, {}), "gave 0 vectors for 1 text"),
+            (lambda *_: (200, "<html>", {}), "gave no embeddings"),
+            (lambda *_: (200, {"data": [{"embedding": [1, "2"]}]}, {}), "not all numbers"),
+            (
+                lambda *_: (200, {"data": [{"embedding": [1, 2]}]}, {}),
+                "gives 2 dimensions, and gave 4",
+            ),
+            (lambda *_: released.wait(20) and None, "gave no reply in 0.5 s"),
+        ):
+            self.requests, self.faults = [], [fault]
+            status, out, err = self.call("--json", "search", "doctor cash")
+            self.assertEqual((status, err.count("\n"), len(self.requests)), (0, 1, 1), line)
+            self.assertIn(line, err)
+            self.assertEqual(pick(json.loads(out)["results"], "path"), ["b.md"])
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            os.environ.update(WIKIMAP_EMBED_URL=f"http://127.0.0.1:{unused.getsockname()[1]}")
+            os.environ.update(WIKIMAP_EMBED_TIMEOUT="")
+            self.refused("cannot be reached", "semsearch", "doctor")
+
+    def test_sync_waits_cuts_and_resumes(self):
+        def limited(data, body):
+            too_long = {"error": {"message": "input is too large to process"}}
+            return max(map(len, body["input"])) > 300 and (500, too_long, {})
+
+        self.patch(mock.patch.object(wikimap, "BATCH_CHUNKS", 2))
+        self.faults = [lambda *_: (429, {}, {"Retry-After": "3"})]
+        self.faults += [lambda _, body: "Fares" in str(body) and (404, {}, {})] * 9
+        self.refused("1 of 3 are saved", "embed", "sync")
+        self.assertEqual(self.sleep.call_args_list, [mock.call(3)])
+        [cache] = (self.root / ".wikimap/local").glob("vectors-*")
+        cache.write_bytes(cache.read_bytes() + cache.read_bytes()[:40])  # as a crash leaves it
+        self.write({"d.md": "boat " * 90})
+        self.faults = [limited] * 20
+        status, out, err = self.call("embed", "sync")
+        self.assertEqual(
+            (status, out), (0, "3 documents embedded by tiny (4 dimensions); 1 unchanged\n")
+        )
+        self.assertIn("too long for the model", err)
+        self.assertEqual(self.json("embed", "status")["synced"], 4)
+
+    def test_purposes_use_the_vectors(self):
+        self.write({f"plain{n}.md": f"word{n}" for n in range(9)})
+        self.text("purpose", "add", "health", "--description", "doctor")
+        self.text("purpose", "add", "shipping", "--description", "boat")
+        self.write({"a.md": "The clinic has a physician."})
+        for expected in [[], []], [["a.md"], ["c.md"]]:
+            self.assertEqual(pick(self.json("purposes")["purposes"], "pages")[:2], expected)
+            self.text("embed", "sync")
+
+    def test_a_model_that_tells_nothing_apart_leaves_the_order_to_the_words(self):
+        self.write(
+            {f"crowd{n}.md": f"vessel {'ferry ' * 40} {'cash ' * (n % 3)}" for n in range(50)}
+        )
+        self.write({f"far{n}.md": f"cash {n}" for n in range(50)})
+        self.write({"one.md": "An alpaca, just an alpaca.", "two.md": f"A llama. {'hay ' * 30}"})
+        self.text("embed", "sync")
+        self.assertEqual(self.hits("alpaca llama boat unheard")[:2], ["one.md", "two.md"])
+        self.assertEqual(self.hits("alpaca llama doctor unheard")[:2], ["one.md", "a.md"])
+
+
+# ==================================================================================================
+# Search
 # ==================================================================================================
 
 
@@ -2258,686 +3346,6 @@ class SignalTest(VaultTest):
         self.assertEqual(len(self.hits("the quokka", "-n", "0")), 61)
 
 
-class ReadingTest(VaultTest):
-    PLAN = "# Plan\nintro\n## Steps\none\ntwo ^pair\n### Sub\ndeep\n## End\n- a\n- b ^item\n"
-
-    def passage(self, address, *options):
-        return self.json("read", address, *options)["passages"][0]
-
-    def test_outline(self):
-        self.write({"a.md": self.PLAN})
-        self.assertEqual(
-            self.text("outline", "a", "-n", "3"),
-            "a.md (70 characters)\nPlan  1-10 (70)\n  Steps  3-7 (36)\n  End  8-10 (21)\n"
-            "… 1 more; -n 0 shows all\n",
-        )
-
-    def test_addresses(self):
-        self.write(
-            {"a.md": self.PLAN, "C# notes.md": "# A\nsharp", "p.html": "<p>a</p>\n\n<p>b</p>"}
-        )
-        self.write({"q.html": '<h1>One</h1>\n<h1 id="s2">Two</h1><pre>\n  kept</pre>'})
-        for address, text in {
-            "a#steps": "## Steps\none\ntwo ^pair\n### Sub\ndeep",
-            "a#Steps#Sub": "### Sub\ndeep",
-            "a#^pair": "one\ntwo ^pair",
-            "a#^item": "- b ^item",
-            "a.md:4-5": "one\ntwo ^pair",
-            "a:7": "deep",
-            "C# notes#A": "# A\nsharp",
-            "p.html:3-": "b",
-            "q.html#s2": "Two\n  kept",
-        }.items():
-            self.assertEqual(self.passage(address)["text"], text)
-        self.refused("nearest: Steps", "read", "a#Stpes")
-        self.refused("it ends at line 10", "read", "a:50-60")
-
-    def test_read_says_what_it_left_out(self):
-        self.write({"a.md": self.PLAN})
-        passage = self.passage("a", "--budget", "15")
-        self.assertEqual(pick([passage], "text", "next"), [("# Plan\nintro", "a.md:3-10")])
-        self.assertEqual(passage["omitted_chars"], len(self.PLAN) - 13)
-        self.write({"b.md": "a line\n" * 999})
-        self.assertIn(
-            len(self.text("read", "b", "a", "b:9-", "--budget", "1000")), range(900, 1001)
-        )
-
-    def test_reading_on_gives_all_of_a_text_once(self):
-        paragraphs = "".join(f"<p>Paragraph {n}.</p>" for n in range(90))
-        self.write({"a.html": f"<h1>Top</h1>\n{paragraphs}\n<p>End</p>"})
-        self.write({"b.md": "\nshort\n" + " ".join(map(str, range(400))) + "\n\nend"})
-        for name in "a.html", "b.md":
-            parts = [self.passage(name, "--budget", "400")]
-            while parts[-1]["next"] and len(parts) < 20:
-                parts.append(self.passage(parts[-1]["next"], "--budget", "400"))
-            whole = self.passage(name)["text"].replace("\n", "")
-            self.assertEqual("".join(pick(parts, "text")).replace("\n", ""), whole)
-
-    def test_naming_a_document(self):
-        self.write({"x/a.md": "---\naliases: [First]\n---", "y/a.md": "", nfd("y/회의.md"): ""})
-        self.refused("a could be x/a.md, y/a.md", "outline", "a")
-        self.refused("is not an indexed document", "read", str(HERE / "README.md"))
-        self.assertEqual(
-            [self.passage(name)["path"] for name in ("first", "x\\a.md")], ["x/a.md"] * 2
-        )
-        self.assertEqual(nfd(self.passage("회의")["path"]), nfd("y/회의.md"))
-        os.chdir(self.root / "y")
-        self.assertEqual(self.json("outline", "a.md", root=False)["path"], "y/a.md")
-
-    def test_query(self):
-        self.write(
-            {
-                "a.md": (
-                    "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db"
-                ),
-                "b.md": (
-                    "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\n"
-                    "up: '[[a]]'\n---\n# Big plan"
-                ),
-                "c.md": "---\nscore: high\nreview date: 2026-01-01\n---",
-            }
-        )
-        for condition, paths in {
-            "status:draft, score>5, due<2026-03-01": "a.md",
-            "score>9.9 status:draft": "a.md",
-            "score>=9.5": "a.md b.md",
-            "due=2026-03-01": "b.md",
-            "owners:bo": "a.md",
-            "status!=done": "a.md c.md",
-            "tag:ops": "a.md",
-            "title:big plan": "b.md",
-            "up:a": "b.md",
-            "review date:2026-01-01": "c.md",
-            "due": "a.md b.md",
-        }.items():
-            self.assertEqual(
-                pick(self.json("query", condition)["results"], "path"), paths.split(), condition
-            )
-        self.assertEqual(
-            self.text("query", "due", "--sort", "score", "--fields", "score"),
-            "b.md  score=9.5\na.md  score=10\n",
-        )
-        self.refused("cannot read the condition", "query", "score>>5")
-
-    def test_grep(self):
-        self.write({"a.md": self.PLAN, "x.pdf": pdf(HELLO), "b.md": "a.c\nabc"})
-        self.assertEqual(
-            self.text("grep", "-i", "^(DEEP|hello)"),
-            "a.md:7 [Sub] deep\nx.pdf:1 [page 1] Hello world\n",
-        )
-        self.assertEqual(pick(self.json("grep", "-F", "a.c")["hits"], "line"), [1])
-        self.assertEqual(self.json("grep", "a.c", "-n", "1")["omitted"], 1)
-        self.refused("not a regular expression", "grep", "(")
-
-    def test_grep_keeps_its_time_limit_off_the_main_thread(self):
-        def grep(pattern):
-            with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                return pool.submit(self.call, "grep", pattern).result()
-
-        self.write({"a.md": "a" * 60 + "!"})
-        self.assertEqual(grep("a!"), (0, f"a.md:1 [(intro)] {'a' * 60}!\n", ""))
-        with mock.patch.object(wikimap, "MAX_GREP_SECONDS", 0.1):
-            self.assertIn("ran past the limit of 0.1 s", grep("(a+)+$")[2])
-
-    def test_context(self):
-        self.write(
-            {
-                "a.md": "# A\n## Quokka\nIt lives. See [[b]].\n## Other\n" + "x\n" * 99,
-                "b.md": "# B\nleaves",
-            }
-        )
-        self.note()
-        reply = self.json("context", "quokka lives")
-        self.assertEqual(pick(reply["notes"], "insight"), ["About ten years."])
-        self.assertEqual(
-            pick(reply["sections"], "path", "text", "linked"),
-            [
-                ("a.md", "## Quokka\nIt lives. See [[b]].", None),
-                ("b.md", "# B\nleaves", True),
-            ],
-        )
-
-    def test_context_keeps_to_its_budget(self):
-        self.write({f"{n}.md": f"# Page\n{'quokka and so on. ' * 20}{n}\n" * 9 for n in range(9)})
-        for budget in 700, 3000:
-            for form in ["--json"], []:
-                self.assertIn(
-                    len(self.text("context", "quokka", "--budget", str(budget), *form)),
-                    range(200, budget + 1),
-                )
-
-    def test_a_pdfs_bookmarks_are_its_outline(self):
-        objects = [
-            b"<</Type/Catalog/Pages 2 0 R/Outlines<</First 8 0 R>>"
-            b"/Names<</Dests<</Names[(f)[7 0 R/XYZ 0 690 0]]>>>>>>",
-            b"<</Type/Pages/Kids[5 0 R 7 0 R]/Resources<</Font<</F 3 0 R>>>>>>",
-            HELVETICA,
-            stream(b"BT /F 10 Tf 0 700 Td (Cover) Tj 0 -20 Td (1 Storms) Tj 0 -20 Td (wind) Tj ET"),
-            b"<</Type/Page/Contents 4 0 R>>",
-            stream(b"BT /F 10 Tf 0 700 Td (rain) Tj 0 -20 Td (ten euros) Tj ET"),
-            b"<</Type/Page/Contents 6 0 R>>",
-            b"<</Title(Storms)/Dest[5 0 R/Fit]/Next 9 0 R>>",
-            b"<</Title(Fares)/A<</S/GoTo/D(f)>>/Next 8 0 R>>",
-        ]
-        self.new_vault({"a.pdf": pdf_file(objects)})
-        self.assertEqual(
-            pick(self.json("outline", "a.pdf")["sections"], "heading", "line", "end", "page"),
-            [("page 1", 1, 1, 1), ("Storms", 2, 4, 1), ("Fares", 5, 5, 2)],
-        )
-        passages = self.json("read", "a.pdf#Storms", "a.pdf#page=2")["passages"]
-        self.assertEqual(pick(passages, "text"), ["1 Storms\nwind\nrain", "rain\nten euros"])
-
-
-# ==================================================================================================
-# The semantic layer
-# ==================================================================================================
-
-
-class NotesTest(VaultTest):
-    def setUp(self):
-        super().setUp()
-        self.write({"a.md": DOC, "b.md": "# Ferry\nHow can I board? What is the fare?\n"})
-
-    def served(self, query):
-        return pick(self.json("search", query)["notes"], "key")
-
-    def log(self):
-        return [json.loads(line) for line in self.read(LOG).splitlines()]
-
-    def test_records_are_as_1x_writes_them(self):
-        self.note("line\u2028break")
-        self.edge("b.md", "a.md")
-        self.text("embed", "set", "a.md", "--vector", "[1, 0.5]")
-        self.text("question", "add", "Why?")
-        note, edge, vector, question = self.log()
-        sha = hashlib.sha256(DOC.encode()).hexdigest()
-        source = {"path": "a.md", "sha": sha, "quote": DOC.strip()}
-        self.assertEqual((note["question"], note["sources"]), ("line\u2028break", [source]))
-        self.assertRegex(note["created"], r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00$")
-        fields = "src", "dst", "src_sha", "relation", "origin"
-        self.assertEqual(
-            pick([edge], *fields), [("a.md", "b.md", sha, "conceptually_related_to", "claude")]
-        )
-        del vector["created"]
-        self.assertEqual(vector, {"type": "embed", "path": "a.md", "sha": sha, "vec": [1, 0.5]})
-        self.assertEqual(question["type"], "question")
-        self.assertTrue(self.fsync.called)
-
-    def test_a_paraphrase_finds_its_note_and_other_queries_do_not(self):
-        key = self.note("How long can I expect a quokka to live?")
-        self.note("How can I board the ferry?", "b.md")
-        for query in "quokka", "for how many years do quokkas live", "quokka life in years":
-            self.assertEqual(self.served(query), [key], query)
-        for query in "can I", "how can I", "how can I pay my taxes", "what is the":
-            self.assertEqual(self.served(query), [], query)
-        self.assertTrue(self.text("search", "quokka").startswith(f"NOTE {key}"))
-
-    def test_a_stale_note_gives_its_key_and_never_its_answer(self):
-        key = self.note(sources="a.md,b.md")
-        self.write({"a.md": DOC + "Correction.\n"})
-        for options in ["search", "--no-refresh"], ["search"], ["search", "--json"], ["context"]:
-            out = self.text(*options, "quokka live")
-            self.assertEqual((key in out, "ten years" in out), (True, False))
-        self.assertEqual(pick(self.json("search", "quokka")["stale_notes"], "changed"), [["a.md"]])
-        self.text("note", "repin", key)
-        self.assertEqual(
-            (self.served("quokka"), len(self.json("notes", "--all")["notes"])), ([key], 1)
-        )
-        self.text("note", "rm", key)
-        self.assertEqual(self.json("notes", "--all")["notes"], [])
-
-    def test_pins_see_edits_that_the_1x_hash_cannot(self):
-        self.write({"a.md": b"caf\xe9"})
-        self.note()
-        self.write({"a.md": b"caf\xe8"})
-        self.assertEqual(self.fresh_notes(), [])
-
-    def test_a_pin_follows_a_rename_only_when_that_is_unambiguous(self):
-        self.note()
-        (self.root / "a.md").rename(self.root / "c.md")
-        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["c.md"]])
-        self.write({"d.md": DOC})
-        self.assertEqual(self.fresh_notes(), [])
-
-    def test_kinds_tags_and_ties(self):
-        old = self.note("old", "a.md", "--tag", "x")
-        new = self.note("new", "b.md", "--kind", "thought", "--supersedes", old)
-        third = self.note("third", "a.md", "--contradicts", new)
-        self.assertEqual(self.fresh_notes(), ["third", "new"])
-        shown = self.json("note", "show", new)
-        self.assertEqual(
-            pick(shown["outgoing"] + shown["incoming"], "tie", "key"),
-            [("supersedes", old), ("contradicts", third)],
-        )
-        self.text("note", "tag", new, "A", "b")
-        self.assertEqual(self.json("note", "tag", new, "--remove", "b")["tags"], ["a"])
-        for option in ("--tag", "a"), ("--kind", "thought"), ("--source", "b"):
-            self.assertEqual(pick(self.json("notes", *option)["notes"], "key"), [new])
-        self.refused("no note has the key", "note", "show", "nothing")
-
-    def test_questions(self):
-        def statuses():
-            return pick(self.json("questions", "--all")["questions"], "question", "status")
-
-        key = self.json("question", "add", "What do quokkas eat?")["key"]
-        self.text("question", "bury", key)
-        self.assertEqual((statuses()[0][1], self.json("questions")["questions"]), ("buried", []))
-        self.text("question", "bury", key, "--undo")
-        self.assertEqual((statuses()[0][1], self.served("What do quokkas eat?")), ("open", []))
-        self.text("note", "add", "--answers", key, "--insight", "Leaves.", "--sources", "a")
-        self.assertEqual(
-            (statuses(), self.fresh_notes()),
-            ([("What do quokkas eat?", "answered")], ["What do quokkas eat?"]),
-        )
-        self.text("question", "rm", key)
-        self.assertEqual(statuses(), [])
-
-    def test_batches_are_all_or_nothing(self):
-        self.write({"x, y.md": "x"})
-        good = json.dumps({"question": "q", "insight": "i", "sources": ["x, y.md", "a.md"]})
-        self.refused(
-            "line 3: gone.md is not",
-            "note",
-            "add",
-            "--batch",
-            stdin=f"{good}\n\n{good.replace('a.md', 'gone.md')}",
-        )
-        self.refused("line 1: it is not JSON", "edge", "add", "--batch", stdin="{")
-        self.assertFalse((self.root / LOG).exists())
-        self.text("note", "add", "--batch", stdin=f"{good}\n{good}\n")
-        self.note("comma", "x, y.md,a.md")
-        self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["x, y.md", "a.md"]] * 3)
-
-    def test_odd_lines_are_survived_and_kept(self):
-        self.note("kept")
-        self.note("outdated", "b.md")
-        odd = [
-            b"<<<<<<< HEAD",
-            b'{"type": "future", "x": 1}',
-            b'{"type": "note", "sources": 3}',
-            b"[1]\xff",
-            b'{"type": "no',
-        ]
-        self.write({LOG: (self.root / LOG).read_bytes() + b"\r\n".join(odd), "b.md": "changed"})
-        self.note("after")
-        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
-        self.assertEqual(self.fresh_notes(), ["after", "kept"])
-        self.assertEqual((self.root / LOG).read_bytes().splitlines()[1:-2], odd)
-        self.assertIn("4 lines of .wikimap/semantics.jsonl kept", self.call("notes")[2])
-        counts = self.json("doctor")["semantics"]
-        self.assertEqual((counts["malformed"], counts["unknown_types"]), (4, 1))
-
-    def test_a_log_saved_by_an_editor(self):
-        self.note("퇴비")
-        text = self.read(LOG)
-        for codec in "utf-8-sig", "utf-16", "cp949":
-            self.write({LOG: f"\n {text}".replace("\n", " \r\n").encode(codec)})
-            self.note("next")
-            self.assertEqual(self.fresh_notes(), ["next", "퇴비"], codec)
-
-    def test_pruning_does_not_bring_a_superseded_note_back(self):
-        self.note("new", "b.md", "--supersedes", self.note("old"))
-        self.write({"b.md": "changed"})
-        self.assertEqual(self.json("notes", "--prune")["notes"], [])
-        self.assertEqual(pick(self.json("notes", "--all")["notes"], "question"), ["old"])
-
-    def test_pruning_spares_a_note_whose_source_is_only_ignored(self):
-        self.note("kept")
-        self.text("update", "--ignore", "a.md")
-        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
-        self.text("update")
-        self.assertEqual(self.fresh_notes(), ["kept"])
-
-    def test_a_deleted_log_stays_deleted_and_an_unchanged_one_is_not_parsed(self):
-        key = self.note()
-        with mock.patch.object(wikimap, "parse_line", side_effect=AssertionError):
-            self.assertEqual(self.served("quokka"), [key])
-        (self.root / LOG).unlink()
-        self.assertEqual((self.fresh_notes(), (self.root / LOG).exists()), ([], False))
-
-    def test_a_failed_append_leaves_the_log_as_it_was(self):
-        self.note()
-        before = self.read(LOG)
-        self.fsync.side_effect = OSError(errno.ENOSPC, "No space left on device")
-        with mock.patch.dict(os.environ, WIKIMAP_DEBUG=""):
-            self.refused("No space left", "question", "add", "Why?")
-        self.assertEqual(self.read(LOG), before)
-
-    @needs_git
-    def test_branches_merge_without_conflict(self):
-        self.git("init", "-q")
-        self.text("update", "--no-map")
-        self.commit()
-        self.git("checkout", "-q", "-b", "other")
-        self.note("theirs")
-        self.commit()
-        self.git("checkout", "-q", "-")
-        self.note("ours")
-        self.commit()
-        self.git("merge", "-q", "--no-edit", "other")
-        self.assertEqual(self.fresh_notes(), ["ours", "theirs"])
-        self.assertNotIn(b"index.db", self.git("ls-files"))
-
-    def test_edges(self):
-        self.edge("b", "a", "--relation", "feeds")
-        self.refused("rationale is missing", "edge", "add", "--src", "a", "--dst", "b")
-        self.refused(
-            "no edge joins", "edge", "repin", "--src", "a", "--dst", "b", "--relation", "x"
-        )
-        self.write({"a.md": "changed"})
-        self.assertEqual(
-            (self.json("edges")["edges"], self.json("links", "a")["inferred"]), ([], [])
-        )
-        self.text("edge", "repin", "--src", "a", "--dst", "b")
-        self.assertEqual(
-            pick(self.json("edges", "--all")["edges"], "relation", "fresh"), [("feeds", True)]
-        )
-        self.write({"a.md": "again"})
-        self.assertEqual(self.json("edges", "--prune")["pruned"], 1)
-        self.assertEqual(pick(self.log(), "type"), ["pruned"])
-
-    def test_edge_rm(self):
-        self.edge("a", "b", "--relation", "feeds")
-        self.edge()
-        self.text("edge", "rm", "--src", "b", "--dst", "a", "--relation", "feeds")
-        self.assertEqual(
-            pick(self.json("edges", "--all")["edges"], "relation"), [wikimap.DEFAULT_RELATION]
-        )
-        self.assertEqual(pick(self.log()[-1:], "src_sha", "dst_sha"), [("", "")])  # for 1.x
-        (self.root / "b.md").unlink()
-        self.assertEqual(self.text("edge", "rm", "--src", "a", "--dst", "b.md"), "1 edge removed\n")
-        self.write({"b.md": "b"})
-        self.refused("no edge joins", "edge", "rm", "--src", "a", "--dst", "b")
-        self.edge("a", "b", "--relation", "feeds")
-        self.assertEqual(pick(self.json("edges", "--all")["edges"], "relation"), ["feeds"])
-
-    def test_vectors(self):
-        self.write({"c.md": "c"})
-        self.text(
-            "embed",
-            "set",
-            "--batch",
-            stdin='{"path": "a.md", "vector": [1, 0]}\n{"path": "b.md", "vec": [3, 4]}',
-        )
-        self.assertEqual(
-            pick(self.json("semsearch", "--stdin", stdin="[0, 2]")["results"], "path", "cosine"),
-            [("b.md", 0.8), ("a.md", 0.0)],
-        )
-        reply = self.json("search", "quokka", "--hybrid", "[0, 1]")
-        self.assertEqual(
-            (reply["hybrid"], pick(reply["results"], "path", "cosine")),
-            (True, [("a.md", 0.0), ("b.md", 0.8)]),
-        )
-        self.assertIn("dimensions differ", self.call("semsearch", "--vector", "[1, 2, 3]")[2])
-        for vector, fault in (
-            ("[]", "non-empty"),
-            ("[NaN]", "NaN"),
-            ('["1"]', "only numbers"),
-            ("[true]", "only numbers"),
-        ):
-            self.refused(fault, "embed", "set", "a.md", "--vector", vector)
-        self.write({"a.md": "changed"})
-        status = {
-            "total_docs": 3,
-            "embedded": 1,
-            "stale": ["a.md"],
-            "missing": ["c.md"],
-            "dims": 2,
-            "omitted": 0,
-        }
-        self.assertEqual(self.json("embed", "status"), status)
-
-    def old_index(self, *more):
-        sources = json.dumps([{"path": "a.md", "sha": hashlib.sha256(DOC.encode()).hexdigest()}])
-        (self.root / ".wikimap").mkdir()
-        with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
-            for table in (
-                "notes (id, question, insight, created, sources)",
-                "meta (key, value)",
-                *more,
-            ):
-                db.execute(f"CREATE TABLE {table}")
-            db.execute("INSERT INTO notes VALUES (1, 'old', 'answer', '2025', ?)", (sources,))
-            db.execute("INSERT INTO meta VALUES ('map_path', '-')")
-
-    def test_import_from_0_5(self):
-        self.old_index()
-        self.assertIn("moved 1 note and 0 edges", self.call("update")[2])
-        self.assertEqual((self.fresh_notes(), self.text("map")), (["old"], "map off\n"))
-
-    def test_the_cache_of_1x_is_not_imported(self):
-        self.old_index("embeds (path)")
-        self.assertEqual(self.fresh_notes(), [])
-
-
-HANDBOOK = """\
----
-owner: kim
----
-Read this first.
-
-# Handbook
-
-For all staff.
-
-## Leave
-
-Ask your manager.
-
-### Parental leave
-
-Paid parental leave is
-sixteen weeks. ^weeks
-
-Adoption counts too.
-
-### Annual leave
-
-Annual leave is 25 days.
-
-## Travel, and hotels
-
-Book trains early. See [[forms]].
-"""
-PARENTAL = "How much paid parental leave do I get?"
-
-
-class HandbookTest(VaultTest):
-    def setUp(self):
-        super().setUp()
-        self.write({"h.md": HANDBOOK, "forms.md": "# Forms\nAll the forms.\n"})
-
-    def save(self, sources="h#Parental leave", *more, question=PARENTAL, insight="Sixteen weeks."):
-        options = "--question", question, "--insight", insight, "--sources", sources
-        return self.json("note", "add", *options, *more)["key"]
-
-    def edit(self, old, new, name="h.md"):
-        self.assertIn(old, self.read(name))
-        self.write({name: self.read(name).replace(old, new)})
-
-    def state(self):
-        """The citations of the newest note, and the guards that have failed."""
-        note = self.json("notes", "--all")["notes"][0]
-        return note["citations"], pick(note["reasons"], "guard")
-
-
-class SectionPinTest(HandbookTest):
-    def test_each_kind_of_address(self):
-        self.write({"p.pdf": pdf_of_pages("one", "two"), "i.png": b"x"})
-        for sources, cited in {
-            "h#Parental leave": ["h.md:14-19"],
-            "h#Leave": ["h.md:10-23"],
-            "h#^weeks": ["h.md:16-17"],
-            "h.md:19": ["h.md:19"],
-            "h:19-23,forms": ["h.md:19-23", "forms.md"],
-            "h#Travel, and hotels,h:12": ["h.md:25-27", "h.md:12"],
-            "p.pdf#page=2": ["p.pdf:2"],
-            "i.png:1": ["i.png"],
-        }.items():
-            self.save(sources)
-            self.assertEqual(self.state(), (cited, []), sources)
-        self.write({"p.pdf": pdf_of_pages("one", "new", "two")})
-        self.assertEqual(
-            pick(self.json("notes", "--source", "p")["notes"], "citations"), [["p.pdf:3"]]
-        )
-        options = "note", "add", "--question", "q", "--insight", "i", "--sources"
-        self.refused("has no heading “Pay”", *options, "h#Pay")
-        self.refused("it ends at line 27", *options, "h:90")
-
-    def test_what_a_note_outlives(self):
-        self.save("h:16-17")
-        for old, new, cited in (
-            ("25 days", "26 days", "16-17"),
-            ("owner: kim", "owner: lee\nreviewed: 2026", "17-18"),
-            ("is\nsixteen", "is  sixteen", "16"),
-            ("### Parental leave\n", "#### Parental leave ##\n\n\n", "18-19"),
-            ("For all staff.", "For everyone.\n\n- and\n- guests\n\n  of theirs", "21-22"),
-            ("Ask your manager.\n\n", "", "14-15"),
-            ("### Parental", "### Sick leave\n\nStay home.\n\n### Parental", "20-21"),
-            ("\n", "\r\n", "16-17"),
-        ):
-            self.write({"h.md": HANDBOOK.replace(old, new)})
-            self.assertEqual(self.state(), ([f"h.md:{cited}"], []), new)
-
-    def test_each_guard(self):
-        self.save("h:16-17")
-        for old, new, guards in (
-            ("sixteen", "twelve", ["text"]),
-            ("Adoption counts too.", "Adoption counts too.\n\nNot in the first year.", ["text"]),
-            ("### Parental leave", "### Former parental leave", ["text"]),
-            ("### Parental leave\n\nPaid parental leave is\nsixteen weeks. ^weeks", "", ["text"]),
-            ("## Leave", "## Leave before 2020", ["headings"]),
-            ("# Handbook", "# Old handbook", ["headings"]),
-            ("Read this first.", "Read this first.\n> [!warning] Withdrawn", ["blocks"]),
-            ("For all staff.", "**Withdrawn.**\n\nFor all staff.", ["blocks"]),
-            ("Ask your manager.", "Ask your manager.\n\nNone of this applies.", ["blocks"]),
-            ("owner: kim", "owner: kim\nstatus: archived", ["status"]),
-            ("owner: kim", "owner: kim\nsuperseded_by: new", ["status"]),
-            ("owner: kim", "owner: kim\ntags: [deprecated]", ["status"]),
-            ("is\n", "was\n", ["text"]),
-            (".\n", ".\n\nNo more.\n", ["text", "blocks", "blocks", "blocks"]),
-        ):
-            self.write({"h.md": HANDBOOK.replace(old, new)})
-            self.assertEqual(self.state(), (["h.md"], guards), new)
-
-    def test_the_first_heading_is_guarded_when_it_is_no_ancestor(self):
-        self.write({"h.md": "## About\n\nCurrent.\n\n## Fares\n\nTen.\n"})
-        self.save("h#Fares")
-        for old, new, guard in ("About", "Archive", "headings"), ("Current.", "A.\n\nB.", "blocks"):
-            self.edit(old, new)
-            self.assertEqual(self.state()[1], [guard])
-            self.edit(new, old)
-
-    def test_cited_properties_are_a_part_of_the_text(self):
-        self.save("h:2")
-        self.edit("kim", "lee")
-        self.assertEqual(self.state()[1], ["text"])
-
-    def test_a_section_is_followed_into_the_only_file_that_passes(self):
-        self.save()
-        (self.root / "h.md").unlink()
-        self.write({"x/staff.md": HANDBOOK.replace("25 days", "26 days"), "y.md": HANDBOOK + "x"})
-        self.assertEqual(self.state(), (["h.md"], ["file"]))
-        self.edit("sixteen", "ten", "y.md")
-        self.assertEqual(self.state(), (["x/staff.md:14-19"], []))
-        self.write({"h.md": "# Another\n"})
-        self.assertEqual(self.state(), (["h.md"], ["text"]))
-
-    def test_older_programs_see_the_hash_of_the_file(self):
-        self.save("h#Travel")
-        self.edit("25 days", "26 days")
-        self.text("mv", "forms.md", "papers.md", "--apply")
-        self.assertEqual(self.state(), (["h.md:25-27"], []))
-        notes = [json.loads(line) for line in self.read(LOG).splitlines()[:2]]
-        old = hashlib.sha256(HANDBOOK.encode()).hexdigest()
-        self.assertEqual([note["sources"][0]["sha"] for note in notes], [old, old])
-
-    def test_a_guard_that_is_unsound_or_from_before_a_repin_is_not_used(self):
-        self.save()
-        line = self.read(LOG)
-        self.edit("25 days", "26 days")
-        for old, new in (
-            ('"of": "', '"of": "0'),
-            ('"lines": [', '"lines": ["x", '),
-            ('"span"', '"sections": 0, "x"'),
-        ):
-            self.write({LOG: line.replace(old, new)})
-            self.assertEqual(self.state(), (["h.md"], ["file"]), new)
-
-    def test_review(self):
-        key, whole = self.save(), self.save("forms", question="Where are the forms?")
-        self.edit("sixteen", "twenty")
-        self.edit("For all staff.", "For all staff.\n\nUnder review.")
-        self.edit("All", "Some of", "forms.md")
-        self.assertEqual(
-            self.text("note", "show", key).splitlines()[2:-1],
-            [
-                "  sources: h.md",
-                "  h.md: “Parental leave” changed",
-                "  h.md: “Handbook” gained a block",
-                "h.md:16-22, then (-) and now (+):",
-                "    ### Parental leave",
-                "    Paid parental leave is",
-                "  - sixteen weeks. ^weeks",
-                "  + twenty weeks. ^weeks",
-                "    Adoption counts too.",
-                "h.md:6-11 now reads:",
-                "  # Handbook",
-                "  For all staff.",
-                "  Under review.",
-            ],
-        )
-        self.assertEqual(
-            self.json("note", "show", whole)["changes"][0]["diff"],
-            ["  # Forms", "- All the forms.", "+ Some of the forms."],
-        )
-        self.refused("no note has the key", "note", "repin", key, "nothing")
-        self.assertEqual(self.fresh_notes(), [])
-        self.assertEqual(self.json("note", "repin", key, whole)["keys"], [key, whole])
-        self.assertEqual(
-            pick(self.json("notes")["notes"], "citations"), [["forms.md"], ["h.md:16-21"]]
-        )
-        self.assertEqual(self.text("note", "repin", key), f"{key} is fresh as it is\n")
-        self.write({"h.md": "# Gone\n"})
-        self.refused("is no longer in h.md", "note", "repin", key)
-
-    def test_repin_narrows_a_note(self):
-        self.text("note", "repin", self.save("h"), "--sources", "h#Parental")
-        self.edit("25 days", "26 days")
-        self.assertEqual(self.state(), (["h.md:14-19"], []))
-
-    def test_a_quote_is_bounded_and_holds_the_cited_lines(self):
-        self.write({"h.md": "# Rules\n" + "".join(f"Rule {n} stands.\n" for n in range(900))})
-        key = self.save("h:502")
-        quote = json.loads(self.read(LOG))["sources"][0]["quote"]
-        self.assertLess(len(quote), wikimap.QUOTE_CHARS + 10)
-        self.edit("Rule 500 stands", "Rule 500 falls")
-        diff = self.json("note", "show", key)["changes"][0]["diff"]
-        self.assertEqual(
-            [x for x in diff if x[0] != " "], ["- Rule 500 stands.", "+ Rule 500 falls."]
-        )
-        self.edit("Rule 500 falls", "Rule 500 stands")
-        self.edit("Rule 5 stands", "Rule 5 falls")
-        self.assertIn("is not in the lines that were quoted", self.text("note", "show", key))
-
-    def test_the_map_counts_notes_as_they_are(self):
-        self.save()
-        self.save("forms")
-        for files, counts in (
-            ({"h.md": HANDBOOK + "More.\n"}, "2 fresh / 0 stale"),
-            ({"h.md": "gone"}, "1 fresh / 1 stale"),
-            ({"h.md": HANDBOOK, "forms.md": "x"}, "1 fresh / 1 stale"),
-            ({"forms.md": "# Forms\nAll the forms.\n"}, "2 fresh / 0 stale"),
-        ):
-            self.write(files)
-            self.text("update")
-            self.assertIn(counts, self.read("MAP.md"))
-        (self.root / "h.md").unlink()
-        self.assertEqual(self.json("update")["notes"], {"fresh": 1, "stale": 1})
-        self.write({"back.md": HANDBOOK})
-        self.assertEqual(self.json("update")["notes"], {"fresh": 2, "stale": 0})
-
-
 class RecallTest(HandbookTest):
     def offered(self, *query):
         reply = self.json("search", *query)
@@ -3141,164 +3549,8 @@ class RecallTest(HandbookTest):
         self.assertEqual(self.json("questions")["questions"], [])
 
 
-class LogOrderTest(VaultTest):
-    NAMES = "a", "b", "c", "d"
-
-    def setUp(self):
-        super().setUp()
-        self.fill()
-
-    def fill(self):
-        self.write(
-            {f"{x}.md": f"# {x}\n\n## One\n\nSee [[hub]].\n\n## Two\n\n{x}\n" for x in self.NAMES}
-        )
-        self.write({"hub.md": "# Hub\n"})
-        self.text("update", "--no-map")
-
-    def state(self):
-        listings = [self.json(name, "--all") for name in ("notes", "questions", "edges")]
-        return [*listings, self.json("semsearch", "--vector", "[1, 0]")]
-
-    def act(self, chance, keys):
-        """One change to the log, of any kind, that leaves the documents as they are."""
-        one, other = chance.sample(self.NAMES, 2)
-        key, word = chance.choice(keys), f"w{chance.randrange(999)}"
-        note = f"note add --question {word} --insight i --sources {one}#One"
-        line = chance.choice(
-            [
-                note,
-                f"{note} --supersedes {key}",
-                f"{note} --contradicts {key}",
-                f"note tag {key} {word}",
-                f"note repin {key} --sources {one}#Two",
-                f"note rm {key}",
-                f"question add {word}",
-                f"edge add --src {one} --dst {other} --rationale {word}",
-                f"edge repin --src a --dst b --rationale {word}",
-                "edge rm --src c --dst d",
-                f"embed set {one} --vector [1,{chance.randrange(9)}]",
-                "notes --prune",
-            ]
-        )
-        self.assertIn(self.call(*line.split())[0], (0, 1))
-
-    def start(self):
-        keys = [self.note(name, f"{name}#One") for name in self.NAMES]
-        self.edge("a", "b")
-        self.edge("c", "d")
-        self.write({"gone.md": "gone"})
-        self.note("stale", "gone")
-        self.write({"gone.md": "changed"})
-        return keys
-
-    def test_any_order_of_lines_and_any_history_of_folding_give_one_state(self):
-        for seed in range(4):
-            self.new_vault()
-            self.fill()
-            chance, keys = random.Random(seed), self.start()
-            for step in range(24):
-                self.act(chance, keys)
-                if step == 12:
-                    self.text("mv", "hub.md", "centre.md", "--apply")
-                    self.text("mv", "a.md", "x/a.md", "--apply")
-            state, lines = self.state(), self.read(LOG).splitlines(True)
-            chance.shuffle(lines)
-            self.write({LOG: "".join(lines + lines[:5])})
-            self.assertEqual(self.state(), state, seed)
-
-    @needs_git
-    def test_branches_merge_to_one_state_in_either_order(self):
-        for seed in range(3):
-            self.new_vault()
-            self.fill()
-            chance, keys, states = random.Random(seed), self.start(), []
-            self.git("init", "-q")
-            self.commit()
-            self.git("tag", "base")
-            for branch in "one", "two":
-                self.git("checkout", "-q", "-b", branch, "base")
-                for _ in range(6):
-                    self.act(chance, keys)
-                if branch == "one":
-                    self.text("mv", "hub.md", "centre.md", "--apply")
-                    self.text("mv", "c.md", "e.md", "--apply")
-                    self.text("notes", "--prune")
-                else:
-                    self.note("late", "b.md,c#One")
-                self.commit()
-            for ours, theirs in ("one", "two"), ("two", "one"):
-                self.git("checkout", "-q", "--detach", ours)
-                self.git("merge", "-q", "--no-edit", theirs)
-                states.append(self.state())
-            self.assertEqual(states[0], states[1], seed)
-            notes, _, edges, _ = states[0]
-            self.assertEqual(set(pick(notes["notes"] + edges["edges"], "fresh")), {True}, seed)
-            self.assertIn(["b.md", "e.md:3-5"], pick(notes["notes"], "citations"))
-
-    def test_an_edit_only_appends(self):
-        self.start()
-        before = self.read(LOG)
-        self.text("mv", "hub.md", "centre.md", "--apply")
-        self.text("link", "add", "a", "b", "--apply")
-        self.assertEqual(self.read(LOG)[: len(before)], before)
-        self.assertEqual(self.fresh_notes(), ["d", "c", "b", "a"])
-        last = [
-            x for x in map(json.loads, self.read(LOG).splitlines()) if x.get("question") == "a"
-        ][-1]
-        self.assertEqual(last["sources"][0]["sha"], wikimap.sha256(self.read("a.md").encode()))
-
-    def test_records_leave_their_old_path_free(self):
-        self.edge("a", "b")
-        self.edge("a", "b")
-        self.text("mv", "b.md", "z.md", "--apply")
-        self.write({"b.md": "new"})
-        self.assertEqual(
-            pick(self.json("edges", "--all")["edges"], "dst", "fresh"), [("z.md", True)]
-        )
-
-    def test_a_pruned_line_that_comes_back_stays_dead_but_a_repin_does_not(self):
-        key = self.note("q", "a")
-        line = self.read(LOG)
-        self.write({"a.md": "changed"})
-        self.text("note", "repin", key, "--sources", "b")
-        repin = self.read(LOG)[len(line) :]
-        self.write({LOG: line})
-        self.text("notes", "--prune")
-        self.write({LOG: self.read(LOG) + line})
-        self.assertEqual(self.json("notes", "--all")["notes"], [])
-        self.write({LOG: self.read(LOG) + repin})
-        self.assertEqual(self.fresh_notes(), ["q"])
-
-    def test_a_change_counts_after_one_from_a_faster_clock(self):
-        with mock.patch.object(wikimap, "now", return_value="2999-01-01T00:00:00.000000+00:00"):
-            key = self.note("q", "a")
-            self.text("note", "tag", key, "early")
-            self.edge("a", "b")
-        self.text("note", "tag", key, "late")
-        self.text("note", "repin", key, "--sources", "b")
-        self.text("edge", "rm", "--src", "a", "--dst", "b")
-        notes, _, edges, _ = self.state()
-        self.assertEqual(
-            (pick(notes["notes"], "tags", "sources"), edges["edges"]), ([(["late"], ["b.md"])], [])
-        )
-
-    def test_no_two_notes_get_one_key(self):
-        with mock.patch.object(wikimap, "now", return_value="2026"):
-            line = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
-            for _ in range(2):
-                self.text("note", "add", "--batch", stdin=line * 2)
-        self.assertEqual(self.fresh_notes(), ["q"] * 4)
-
-    def test_a_write_reads_only_the_lines_that_it_bears_on(self):
-        batch = json.dumps({"question": "q", "insight": "i", "sources": ["a"]}) + "\n"
-        key = self.json("note", "add", "--batch", stdin=batch * 60)["key"]
-        with mock.patch.object(wikimap, "parse_line", wraps=wikimap.parse_line) as parse:
-            self.note("new", "b", "--supersedes", key)
-        self.assertEqual(parse.call_count, 3)
-
-
 # ==================================================================================================
-# Links and the graph
+# Links
 # ==================================================================================================
 
 
@@ -3444,31 +3696,6 @@ class LinksTest(VaultTest):
             (status, self.json("lint", "--rule", "no-outlinks")["counts"]), (1, {"no-outlinks": 2})
         )
 
-    def test_suggest(self):
-        self.write({f"f/{n}.md": f"going to work on item{n}" for n in range(8)})
-        self.write(
-            {
-                "Tide table.md": "moon",
-                "a.md": "`tide table`\nSee the tide table to go on.",
-                "p.md": "quokka to on REQ-7",
-                "q.md": "quokka to on REQ-7",
-            }
-        )
-        self.assertEqual(
-            sorted(pick(self.json("suggest", "-n", "0")["candidates"], "a", "b", "signals")),
-            [
-                ("Tide table.md", "a.md", ['mention:"tide table" in a.md:2', "dir:same"]),
-                ("p.md", "q.md", ["req:REQ-7", "term:quokka", "dir:same"]),
-            ],
-        )
-        self.assertEqual(
-            self.text("suggest", "--doc", "Tide table", "--wikilink").split()[0], "[[a]]"
-        )
-        self.text("suggest", "--reject", "q", "p")
-        self.assertEqual(self.json("suggest", "--doc", "p")["candidates"], [])
-        self.write({"q.md": "quokka again"})
-        self.assertEqual(pick(self.json("suggest", "--doc", "p")["candidates"], "b"), ["q.md"])
-
     def test_findings_are_grouped_and_a_commented_link_gives_none(self):
         self.write(
             {"a.md": "[[once]] [[gone]] %% [[b#No]]\n[[hid]] %%", "b.md": "[[Gone]] ![[c.png]]"}
@@ -3503,7 +3730,12 @@ class LinksTest(VaultTest):
             )
 
 
-class WikiTest(VaultTest):
+# ==================================================================================================
+# Topics
+# ==================================================================================================
+
+
+class TopicsTest(VaultTest):
     def write_topics(self):
         """Three rings of four pages, a page that links to each ring, and a lone page."""
         for topic in "tides", "engines", "tickets":
@@ -3656,63 +3888,6 @@ class WikiTest(VaultTest):
         self.text("suggest", "--reject", "p", "q", "--no-refresh")
         self.assertEqual(self.json("suggest")["candidates"], [])
 
-    def test_write(self):
-        self.write({"old.md": "\ufeffold\r\n"})
-        stream = (
-            "Here you are:\n--- file: wiki/a.md ---\n```\n---END FILE---\n```\n---END FILE---\n"
-            "---FILE: old.md---\nnew\n---END FILE---\n"
-            "---REVIEW: duplicate | Two tides?---\nPAGES: old.md\n"
-            "---END REVIEW---\n---FILE: cut.md---\nha"
-        ).replace("\n", "\r\n")
-        reply = self.json("write", stdin=stream)
-        self.assertEqual(
-            reply["warnings"],
-            [
-                "cut.md: not written, as the stream is cut off inside its block",
-                "1 line outside any block ignored",
-            ],
-        )
-        self.assertEqual(
-            (list(self.snapshot()), self.json("questions")["questions"]), (["old.md"], [])
-        )
-        self.text("write", "--apply", stdin=stream)
-        self.assertEqual(
-            self.snapshot(),
-            {"wiki/a.md": b"```\n---END FILE---\n```\n", "old.md": "\ufeffnew\r\n".encode()},
-        )
-        self.assertEqual(
-            pick(self.json("questions")["questions"], "question", "sources"),
-            [("duplicate: Two tides?", ["old.md"])],
-        )
-
-    def test_write_spares_a_source_that_the_same_stream_cites(self):
-        self.write({"own.md": "mine"})
-        pages = {"a.md": "---\nsources: [own.md]\n---", "own.md": "gone", "a.md/b.md": "b"}
-        stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
-        reply = self.json("write", "--apply", stdin=stream)
-        self.assertEqual((reply["changed"], len(reply["warnings"])), (["a.md"], 2))
-
-    def test_write_refuses_unsafe_paths(self):
-        self.write({"p.md": "---\nsources: [cited.md]\n---", "cited.md": "x", "given.md": "x"})
-        before = self.snapshot()
-        for path in (
-            "../x.md /x.md a/../../x.md .git/x.md RAW/x.md x.py "
-            "a\\b.md C:/x.md con.md a./x.md cited.md Given.md"
-        ).split():
-            stream = f"---FILE: {path}---\ntext\n---END FILE---\n"
-            self.refused(
-                f"{path}: not written", "write", "--apply", "--sources", "given.md", stdin=stream
-            )
-        self.assertEqual(self.snapshot(), before)
-
-    @posix_only
-    def test_write_does_not_go_through_a_symlink(self):
-        self.write({"real/a.md": "mine"})
-        (self.root / "alias").symlink_to("real")
-        stream = "---FILE: alias/a.md---\ntheirs\n---END FILE---\n"
-        self.refused("leads through a symlink", "write", "--apply", stdin=stream)
-        self.assertEqual(self.read("real/a.md"), "mine")
-
     def test_an_index_page_makes_no_link_surprising_and_a_large_cluster_need_not_be_sparse(self):
         ring = {f"r{n}.md": f"[[r{(n + 1) % 40}]] [[r{(n + 7) % 40}]]" for n in range(40)}
         people = {f"people/p{n}.md": f"A sailor. {'[[r0]]' * (n == 0)}" for n in range(40)}
@@ -3723,6 +3898,378 @@ class WikiTest(VaultTest):
         )
         surprising = self.json("insights", "-n", "0")["surprising"]
         self.assertNotIn("Crew.md", pick(surprising, "a"))
+
+    def test_suggest(self):
+        self.write({f"f/{n}.md": f"going to work on item{n}" for n in range(8)})
+        self.write(
+            {
+                "Tide table.md": "moon",
+                "a.md": "`tide table`\nSee the tide table to go on.",
+                "p.md": "quokka to on REQ-7",
+                "q.md": "quokka to on REQ-7",
+            }
+        )
+        self.assertEqual(
+            sorted(pick(self.json("suggest", "-n", "0")["candidates"], "a", "b", "signals")),
+            [
+                ("Tide table.md", "a.md", ['mention:"tide table" in a.md:2', "dir:same"]),
+                ("p.md", "q.md", ["req:REQ-7", "term:quokka", "dir:same"]),
+            ],
+        )
+        self.assertEqual(
+            self.text("suggest", "--doc", "Tide table", "--wikilink").split()[0], "[[a]]"
+        )
+        self.text("suggest", "--reject", "q", "p")
+        self.assertEqual(self.json("suggest", "--doc", "p")["candidates"], [])
+        self.write({"q.md": "quokka again"})
+        self.assertEqual(pick(self.json("suggest", "--doc", "p")["candidates"], "b"), ["q.md"])
+
+
+class PurposeTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.write(
+            {
+                "bread.md": "Feed the starter with flour, then bake the bread on Tuesday.",
+                "soup.md": "A recipe for lentil soup with onions.",
+                "oslo.md": "The train to Oslo and the hotel are booked for Tuesday.",
+                "tax.md": "The tax return is due in April, and the receipts are in the drawer.",
+                "scales.md": "Practise the guitar scales with a metronome.",
+            }
+        )
+        self.text("purpose", "add", "Cooking", "--description", "Recipes, baking and bread")
+        self.text("purpose", "add", "travel", "--description", "Trips by train, and hotels")
+
+    def filed(self):
+        return dict(pick(self.json("purposes")["purposes"], "name", "pages"))
+
+    def test_each_page_falls_under_the_nearest_or_under_general(self):
+        expected = {"Cooking": ["bread.md", "soup.md"], "travel": ["oslo.md"]}
+        self.assertEqual(self.filed(), {**expected, "general": ["scales.md", "tax.md"]})
+        self.assertEqual(self.hits("tuesday", "--purpose", "cooking"), ["bread.md"])
+        sections = self.json("context", "tuesday", "--purpose", "travel")["sections"]
+        self.assertEqual(pick(sections, "path"), ["oslo.md"])
+        self.assertIn("- `travel`: Trips by train, and hotels", self.read("MAP.md"))
+        self.refused(
+            "no purpose work; there are Cooking, travel, general", "notes", "--purpose", "work"
+        )
+        self.text("purpose", "rm", "TRAVEL")
+        self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
+
+    def test_an_example_decides_outright_and_informs_the_rest(self):
+        self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar and metronome."})
+        self.assertEqual(self.filed()["travel"], ["oslo.md", "scales.md", "tour.md"])
+
+    def test_notes_and_questions(self):
+        self.note("Which lentil?", "soup.md", "--insight", "Red.")
+        self.note("Where to dine?", "soup.md", "--purpose", "travel")
+        self.text("question", "add", "Is the hotel near the train?")
+        self.text("question", "add", "Who won?", "--purpose", "cooking")
+        for purpose, note, question in (
+            ("cooking", "Which lentil?", "Who won?"),
+            ("travel", "Where to dine?", "Is the hotel near the train?"),
+        ):
+            listed = (self.json(x, "--purpose", purpose)[x] for x in ("notes", "questions"))
+            self.assertEqual([pick(x, "question") for x in listed], [[note], [question]])
+        found = [
+            self.json("search", "Where to dine?", "--purpose", x) for x in ("cooking", "travel")
+        ]
+        self.assertEqual([pick(x["notes"], "question") for x in found], [[], ["Where to dine?"]])
+
+
+# ==================================================================================================
+# Reading
+# ==================================================================================================
+
+
+class ReadingTest(VaultTest):
+    PLAN = "# Plan\nintro\n## Steps\none\ntwo ^pair\n### Sub\ndeep\n## End\n- a\n- b ^item\n"
+
+    def passage(self, address, *options):
+        return self.json("read", address, *options)["passages"][0]
+
+    def test_outline(self):
+        self.write({"a.md": self.PLAN})
+        self.assertEqual(
+            self.text("outline", "a", "-n", "3"),
+            "a.md (70 characters)\nPlan  1-10 (70)\n  Steps  3-7 (36)\n  End  8-10 (21)\n"
+            "… 1 more; -n 0 shows all\n",
+        )
+
+    def test_addresses(self):
+        self.write(
+            {"a.md": self.PLAN, "C# notes.md": "# A\nsharp", "p.html": "<p>a</p>\n\n<p>b</p>"}
+        )
+        self.write({"q.html": '<h1>One</h1>\n<h1 id="s2">Two</h1><pre>\n  kept</pre>'})
+        for address, text in {
+            "a#steps": "## Steps\none\ntwo ^pair\n### Sub\ndeep",
+            "a#Steps#Sub": "### Sub\ndeep",
+            "a#^pair": "one\ntwo ^pair",
+            "a#^item": "- b ^item",
+            "a.md:4-5": "one\ntwo ^pair",
+            "a:7": "deep",
+            "C# notes#A": "# A\nsharp",
+            "p.html:3-": "b",
+            "q.html#s2": "Two\n  kept",
+        }.items():
+            self.assertEqual(self.passage(address)["text"], text)
+        self.refused("nearest: Steps", "read", "a#Stpes")
+        self.refused("it ends at line 10", "read", "a:50-60")
+
+    def test_read_says_what_it_left_out(self):
+        self.write({"a.md": self.PLAN})
+        passage = self.passage("a", "--budget", "15")
+        self.assertEqual(pick([passage], "text", "next"), [("# Plan\nintro", "a.md:3-10")])
+        self.assertEqual(passage["omitted_chars"], len(self.PLAN) - 13)
+        self.write({"b.md": "a line\n" * 999})
+        self.assertIn(
+            len(self.text("read", "b", "a", "b:9-", "--budget", "1000")), range(900, 1001)
+        )
+
+    def test_reading_on_gives_all_of_a_text_once(self):
+        paragraphs = "".join(f"<p>Paragraph {n}.</p>" for n in range(90))
+        self.write({"a.html": f"<h1>Top</h1>\n{paragraphs}\n<p>End</p>"})
+        self.write({"b.md": "\nshort\n" + " ".join(map(str, range(400))) + "\n\nend"})
+        for name in "a.html", "b.md":
+            parts = [self.passage(name, "--budget", "400")]
+            while parts[-1]["next"] and len(parts) < 20:
+                parts.append(self.passage(parts[-1]["next"], "--budget", "400"))
+            whole = self.passage(name)["text"].replace("\n", "")
+            self.assertEqual("".join(pick(parts, "text")).replace("\n", ""), whole)
+
+    def test_naming_a_document(self):
+        self.write({"x/a.md": "---\naliases: [First]\n---", "y/a.md": "", nfd("y/회의.md"): ""})
+        self.refused("a could be x/a.md, y/a.md", "outline", "a")
+        self.refused("is not an indexed document", "read", str(HERE / "README.md"))
+        self.assertEqual(
+            [self.passage(name)["path"] for name in ("first", "x\\a.md")], ["x/a.md"] * 2
+        )
+        self.assertEqual(nfd(self.passage("회의")["path"]), nfd("y/회의.md"))
+        os.chdir(self.root / "y")
+        self.assertEqual(self.json("outline", "a.md", root=False)["path"], "y/a.md")
+
+    def test_query(self):
+        self.write(
+            {
+                "a.md": (
+                    "---\nstatus: Draft\nscore: 10\ndue: 2026-2-28\nowners: [ann, bo]\n---\n#ops/db"
+                ),
+                "b.md": (
+                    "---\nstatus: done\nscore: 9.5\ndue: 2026-03-01T10:00\n"
+                    "up: '[[a]]'\n---\n# Big plan"
+                ),
+                "c.md": "---\nscore: high\nreview date: 2026-01-01\n---",
+            }
+        )
+        for condition, paths in {
+            "status:draft, score>5, due<2026-03-01": "a.md",
+            "score>9.9 status:draft": "a.md",
+            "score>=9.5": "a.md b.md",
+            "due=2026-03-01": "b.md",
+            "owners:bo": "a.md",
+            "status!=done": "a.md c.md",
+            "tag:ops": "a.md",
+            "title:big plan": "b.md",
+            "up:a": "b.md",
+            "review date:2026-01-01": "c.md",
+            "due": "a.md b.md",
+        }.items():
+            self.assertEqual(
+                pick(self.json("query", condition)["results"], "path"), paths.split(), condition
+            )
+        self.assertEqual(
+            self.text("query", "due", "--sort", "score", "--fields", "score"),
+            "b.md  score=9.5\na.md  score=10\n",
+        )
+        self.refused("cannot read the condition", "query", "score>>5")
+
+    def test_grep(self):
+        self.write({"a.md": self.PLAN, "x.pdf": pdf(HELLO), "b.md": "a.c\nabc"})
+        self.assertEqual(
+            self.text("grep", "-i", "^(DEEP|hello)"),
+            "a.md:7 [Sub] deep\nx.pdf:1 [page 1] Hello world\n",
+        )
+        self.assertEqual(pick(self.json("grep", "-F", "a.c")["hits"], "line"), [1])
+        self.assertEqual(self.json("grep", "a.c", "-n", "1")["omitted"], 1)
+        self.refused("not a regular expression", "grep", "(")
+
+    def test_grep_keeps_its_time_limit_off_the_main_thread(self):
+        def grep(pattern):
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.call, "grep", pattern).result()
+
+        self.write({"a.md": "a" * 60 + "!"})
+        self.assertEqual(grep("a!"), (0, f"a.md:1 [(intro)] {'a' * 60}!\n", ""))
+        with mock.patch.object(wikimap, "MAX_GREP_SECONDS", 0.1):
+            self.assertIn("ran past the limit of 0.1 s", grep("(a+)+$")[2])
+
+    def test_context(self):
+        self.write(
+            {
+                "a.md": "# A\n## Quokka\nIt lives. See [[b]].\n## Other\n" + "x\n" * 99,
+                "b.md": "# B\nleaves",
+            }
+        )
+        self.note()
+        reply = self.json("context", "quokka lives")
+        self.assertEqual(pick(reply["notes"], "insight"), ["About ten years."])
+        self.assertEqual(
+            pick(reply["sections"], "path", "text", "linked"),
+            [
+                ("a.md", "## Quokka\nIt lives. See [[b]].", None),
+                ("b.md", "# B\nleaves", True),
+            ],
+        )
+
+    def test_context_keeps_to_its_budget(self):
+        self.write({f"{n}.md": f"# Page\n{'quokka and so on. ' * 20}{n}\n" * 9 for n in range(9)})
+        for budget in 700, 3000:
+            for form in ["--json"], []:
+                self.assertIn(
+                    len(self.text("context", "quokka", "--budget", str(budget), *form)),
+                    range(200, budget + 1),
+                )
+
+    def test_a_pdfs_bookmarks_are_its_outline(self):
+        objects = [
+            b"<</Type/Catalog/Pages 2 0 R/Outlines<</First 8 0 R>>"
+            b"/Names<</Dests<</Names[(f)[7 0 R/XYZ 0 690 0]]>>>>>>",
+            b"<</Type/Pages/Kids[5 0 R 7 0 R]/Resources<</Font<</F 3 0 R>>>>>>",
+            HELVETICA,
+            stream(b"BT /F 10 Tf 0 700 Td (Cover) Tj 0 -20 Td (1 Storms) Tj 0 -20 Td (wind) Tj ET"),
+            b"<</Type/Page/Contents 4 0 R>>",
+            stream(b"BT /F 10 Tf 0 700 Td (rain) Tj 0 -20 Td (ten euros) Tj ET"),
+            b"<</Type/Page/Contents 6 0 R>>",
+            b"<</Title(Storms)/Dest[5 0 R/Fit]/Next 9 0 R>>",
+            b"<</Title(Fares)/A<</S/GoTo/D(f)>>/Next 8 0 R>>",
+        ]
+        self.new_vault({"a.pdf": pdf_file(objects)})
+        self.assertEqual(
+            pick(self.json("outline", "a.pdf")["sections"], "heading", "line", "end", "page"),
+            [("page 1", 1, 1, 1), ("Storms", 2, 4, 1), ("Fares", 5, 5, 2)],
+        )
+        passages = self.json("read", "a.pdf#Storms", "a.pdf#page=2")["passages"]
+        self.assertEqual(pick(passages, "text"), ["1 Storms\nwind\nrain", "rain\nten euros"])
+
+
+class MapTest(VaultTest):
+    def test_sections(self):
+        self.write({"a.md": "# A [1]\n[[b]] [[gone]] #ops REQ-1", "sub/b.md": "REQ-1", "c.md": "c"})
+        self.note()
+        self.edge("a.md", "sub/b.md")
+        text = self.read("MAP.md")
+        self.assertEqual(
+            re.findall("(?m)^##? (.*)", text),
+            [
+                "Wiki Map",
+                "Directories",
+                "Hubs (most backlinks)",
+                "Recently changed",
+                "Tags",
+                "Cross-document requirement IDs",
+                "Inferred connections (1 fresh / 0 stale)",
+                "Semantic notes (1 fresh / 0 stale)",
+                "Health",
+            ],
+        )
+        for line in (
+            "- [b](sub/b.md) ← 1 link",
+            "- `./` (2): A \\[1\\] · c",
+            "- orphan docs (no links in or out): 1, such as `c.md`",
+            "- broken links (target missing): 1, such as `[[gone]]` in `a.md`",
+        ):
+            self.assertIn(line, text.split("\n"))
+
+    def test_it_is_rewritten_only_when_it_changes(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        os.utime(self.root / "MAP.md", (1, 1))
+        self.assertEqual(self.text("map"), "MAP.md unchanged\n")
+        self.assertEqual((self.root / "MAP.md").stat().st_mtime, 1)
+        (self.root / "MAP.md").unlink()
+        self.assertEqual(self.json("update")["map"], "MAP.md updated")
+
+    def test_a_users_map_is_a_document(self):
+        self.write({"MAP.md": "# Wiki Map\n\nMy own quokka.\n"})
+        self.assertEqual(
+            self.json("update")["map"],
+            ".wikimap/MAP.md updated (MAP.md is yours, so ours goes there)",
+        )
+        self.assertEqual(
+            (self.hits("quokka"), self.read("MAP.md")),
+            (["MAP.md"], "# Wiki Map\n\nMy own quokka.\n"),
+        )
+
+    @needs_git
+    def test_a_clone_has_the_same_map_and_an_edit_of_prose_leaves_it(self):
+        self.write({f"{name}.md": f"# {name}\n[[a]] #{name}" for name in "abcdefghijklmn"})
+        self.date("2020-01-01", "n.md", "b.md")
+        self.note()
+        self.git("init", "-q")
+        self.commit()
+        self.git("clone", "-q", str(self.root), str(self.base / "clone"))
+        self.root = self.base / "clone"
+        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
+        self.write({"n.md": "# n\n[[a]] #n\n\nSome more words."})
+        self.assertEqual(self.json("update")["map"], "MAP.md unchanged")
+
+    def test_each_hint_lists_what_the_map_leaves_out(self):
+        for n in range(60):
+            text = f"#tag{n} REQ-{n} REQ-{n + 1} [[gone{n}]]"
+            self.write({f"folder{n}/note{n}.md": text})
+        for n in range(15):
+            self.note(f"Question {n}?", f"note{n}")
+            self.edge(f"note{n}", f"note{n + 20}")
+        self.date("2099-01-01", "folder7/note7.md")
+        expected = {
+            "map": (r"(?m)^folder\d+/", 60),
+            "query --sort": (r"\Afolder7/note7.md", 1),
+            "query --count-by": (r"tag\d+", 60),
+            "grep": (r"REQ-\d+", 61),
+            "edges": (r"note\d+.md", 30),
+            "notes": (r"Question \d+", 15),
+            "fix-links": (r"gone\d+", 60),
+        }
+        hints = re.findall("`wikimap (.*)`", self.read("MAP.md"))
+        for start, (item, count) in expected.items():
+            [hint] = [hint for hint in hints if hint.startswith(start)]
+            self.assertEqual(len(set(re.findall(item, self.text(*hint.split())))), count, hint)
+
+    def test_map_path(self):
+        self.write({"a.md": DOC, "b.md": "[[a]]"})
+        self.text("update")
+        self.refused("is not a generated map", "update", "--map-path", "a.md")
+        self.refused("outside the vault", "update", "--map-path", "../x.md")
+        self.assertEqual(self.indexed("--map-path", "docs/map.md"), ["a.md", "b.md"])
+        self.assertIn("[Harbour](../a.md)", self.read("docs/map.md"))
+        self.assertFalse((self.root / "MAP.md").exists())
+        self.text("update", "--no-map")
+        (self.root / INDEX).unlink()
+        self.assertEqual(self.json("update")["map"], "map off")
+        self.assertEqual(sorted(self.snapshot()), ["a.md", "b.md"])
+
+    def test_maps_stay_bounded(self):
+        self.write({f"folder {n}/note.md": f"# Title {n}\n#tag{n} [[gone{n}]]" for n in range(400)})
+        self.text("update")
+        self.assertLess(len(self.read("MAP.md")), 4000)
+        for budget in 6000, 500:
+            text = self.text("map", "--print", "--budget", str(budget))
+            self.assertLessEqual(len(text), budget)
+            self.assertRegex(text, r"\n… \d+ documents left out; use --folder")
+
+    def test_many_folders_are_folded_into_those_above(self):
+        self.write({f"{top}/{n}/a.md": "" for top in "xy" for n in range(30)})
+        self.text("update")
+        self.assertEqual(re.findall(r"(?m)^- `(.*)` \(30\)", self.read("MAP.md")), ["x/", "y/"])
+
+    def test_printed_map(self):
+        self.write({"s/a.md": "---\nstatus: draft\n---\n# Plan\n## Why\n[[b]]", "b.md": ""})
+        self.assertEqual(self.text("map", "--print"), "vault: 2 documents\nb.md\ns/a.md — Plan\n")
+        self.assertEqual(
+            self.text("map", "--print", "--folder", "s/"),
+            "s/: 1 document\na.md — Plan\n  properties: "
+            "status=draft\n  sections: Why\n  links: b\n",
+        )
 
 
 # ==================================================================================================
@@ -4152,180 +4699,6 @@ class MoveTest(VaultTest):
             self.assertEqual(self.snapshot(), {"a.md": b"[[note]]", "note.md": DOC.encode()})
 
 
-class DialectTest(VaultTest):
-    def check(self, files, source, text, old, new, expected):
-        """Every link of a page leads to one file, before and after that moves."""
-        with self.subTest(text):
-            self.new_vault({old: DOC, **files, source: text})
-            self.assertEqual(set(self.targets(source)), {old})
-            self.text("mv", old, new, "--apply")
-            self.assertEqual((self.read(source), set(self.targets(source))), (expected, {new}))
-
-    def test_dendron(self):
-        files = {"dendron.yml": "", "two/p.a.md": ""}
-        text = "[[Plan|dendron://one/p.a#x,1:#*]] [[site|https://x.y]] [[p.*]]"
-        self.check(files, "a.md", text, "one/p.a.md", "one/q.md", text.replace("/p.a", "/q"))
-        self.check(
-            files,
-            "a.md",
-            "#big.x [[B|tags.big.x]]",
-            "tags.big.x.md",
-            "tags.y.md",
-            "#y [[B|tags.y]]",
-        )
-        self.check(files, "a.md", "@kim", "user.kim.md", "kim.md", "[[kim]]")
-        self.write({"b.md": "Ask the harbour."})
-        self.text("link", "add", "b", "kim", "--inline", "--apply")
-        self.assertEqual(self.read("b.md"), "Ask the [[harbour|kim]].")
-
-    def test_logseq(self):
-        files = {"logseq/config.edn": "{}", "logseq/bak/pages/x.md": "quokka"}
-        text, expected = (
-            "tags:: x\n- [[x]] #x #[[x]]",
-            "tags:: [[a/b: c]]\n- [[a/b: c]] #[[a/b: c]] #[[a/b: c]]",
-        )
-        self.check(files, "pages/a.md", text, "pages/x.md", "pages/a___b%3A c.md", expected)
-        self.assertEqual(self.hits("quokka"), ["pages/a___b%3A c.md"])
-        self.assertEqual(self.json("outline", "a/b: c")["title"], "a/b: c")
-        old, new = "journals/2026_03_04.md", "journals/2026_03_22.md"
-        self.check(files, "pages/a.md", "[[Mar 4th, 2026]]", old, new, "[[Mar 22nd, 2026]]")
-        block = "6400aa00-0000-4000-8000-000000000000"
-        files["pages/x.md"] = f"title:: Harbour\nalias:: docks\n- a\n  id:: {block}"
-        text = f"[[harbour]] [[docks]] (({block}))"
-        self.check(files, "pages/a.md", text, "pages/x.md", "pages/y.md", text)
-        self.write({"logseq/config.edn": '{:journal/page-title-format "E, dd.MM.yyyy"}', old: "x"})
-        self.write({"pages/a.md": "[[Wed, 04.03.2026]] [[Thu, 05.03.2026]] #none [[docks]]"})
-        self.assertEqual(self.targets("pages/a.md")[0], old)
-        self.assertEqual(self.json("lint")["warnings"], 0)
-
-    def test_titles_and_ids(self):
-        text = "[[salt-marsh]] [[Salt Marsh]] [[2026a]]"
-        files = {".zk/config.toml": "", "2026a x.md": "# Salt Marsh"}
-        self.check(files, "a.md", text, "2026a x.md", "2026b y.md", text.replace("2026a", "2026b"))
-        files = {"b.org": "#+title: B\n* Part\n:PROPERTIES:\n:ID: 2-b\n:END:"}
-        text = "[[id:2-b][B]] [[file:b.org::*Part][B]]"
-        self.check(files, "a.org", text, "b.org", "x/c d.org", text.replace("b.org", "x/c d.org"))
-
-    def test_a_marker_counts_in_its_own_folder_and_only_while_it_is_there(self):
-        self.write({"in/a.md": "[[x|b]]", "a.md": "[[x|b]]", "b.md": "", "x.md": ""})
-        self.assertEqual(self.targets("in/a.md"), ["x.md"])
-        self.write({"in/dendron.yml": ""})
-        self.assertEqual((self.targets("in/a.md"), self.targets("a.md")), (["b.md"], ["x.md"]))
-        (self.root / "in/dendron.yml").unlink()
-        self.assertEqual(self.targets("in/a.md"), ["x.md"])
-
-    def test_template_tags_need_no_marker(self):
-        for text in (
-            '[b]({{< relref "@.md#x" >}}) {{% ref "/@" %}} {{< ref @ >}}',
-            "[b]({% link @.md %}) [b]({{ site.baseurl }}{% link @.md %}) [b]({{ page.url }})",
-            '[b]({{ site.baseurl }}/@/) <a href="{{ "/@.md" | relative_url }}">',
-            "[b]({{.Site.BaseURL}}@)",
-        ):
-            self.check(
-                {}, "a.md", text.replace("@", "d/b"), "d/b.md", "e/c.md", text.replace("@", "e/c")
-            )
-        text = "[b]({% post_url 2026-01-02-b %})"
-        old, new = "_posts/2026-01-02-b.md", "_posts/2026-01-02-c.md"
-        self.check({}, "a.md", text, old, new, text.replace("-b", "-c"))
-
-    def test_urls_resolve_as_each_generator_serves_them(self):
-        settings = {
-            "mkdocs.yaml": "docs_dir: d\nsite_url: https://x.y/p/",
-            "_config.yml": "permalink: /n/:year/:title/",
-            "_config.yaml": "collections:\n  docs:\n    permalink: /manual/:path/",
-            "hugo.yaml": "permalinks:\n  posts: /blog/:filename/",
-        }
-        for row in (  # the marker, the linking page, the move, and the URL before and after
-            "mkdocs.yml docs/s/a.md docs/s/b.md docs/c.md ../b/ ../../c/",
-            "mkdocs.yml docs/s/a.md docs/s/index.md docs/c.md ../ ../../c/",
-            "mkdocs.yaml a.md d/b.md d/c.md /p/b/ /p/c/",
-            "hugo.toml content/a.md content/B+b/_index.md content/C+c.md /b-b/ /c-c/",
-            "hugo.toml content/a.md static/p.png static/i/q.png /p.png /i/q.png",
-            "astro.config.mjs src/a.md src/pages/v1.0.mdx src/pages/V2.0.mdx /v10 /v20",
-            "astro.config.mjs src/a.md src/i/p.png src/i/q.png @i/p.png @i/q.png",
-            "astro.config.mjs src/a.md src/i/p.png src/q.png @i/p.png ./q.png",
-            "w/docusaurus.config.ts w/a.md w/docs/01-b.md w/docs/2-x/3-c.md /docs/b /docs/x/c",
-            "_config.yml a.md _docs/b.md _docs/c/index.md /docs/b.html /docs/c/index.html",
-            "_config.yml a.md _posts/2026-01-02-b.md _posts/2025-01-02-c.md /n/2026/b/ /n/2025/c/",
-            "hugo.toml content/a.md content/b.fr.md content/c.fr.md /fr/b/ /fr/c/",
-            "hugo.yaml content/a.md content/posts/b.md content/posts/c.md /blog/b/ /blog/c/",
-            "zola.toml content/a.md content/2026-01-02-b.md content/c_d.md /b/ /c-d/",
-            "_config.yaml a.md _docs/b.md _docs/x/c.md /manual/b/ /manual/x/c/",
-            "book.toml src/x/a.md src/b.md src/x/c.md ../b.html c.html",
-        ):
-            marker, source, old, new, before, after = (x.replace("+", " ") for x in row.split())
-            files = {marker: settings.get(marker, "")}
-            self.check(files, source, f"[b]({before})", old, new, f"[b]({after})")
-
-    def test_a_page_that_moves_keeps_its_relative_urls(self):
-        self.write({"mkdocs.yml": "", "docs/p.png": "", "docs/b.md": "", "site/index.html": ""})
-        self.write({"docs/a.md": '<img src="../p.png"> ![p](p.png) [b](../b/) [no](../b.md)'})
-        self.text("mv", "docs/a.md", "docs/x/a.md", "--apply")
-        expected = '<img src="../../p.png"> ![p](../p.png) [b](../../b/) [no](../b.md)'
-        self.assertEqual(self.read("docs/x/a.md"), expected)
-        self.assertEqual(self.indexed(), ["docs/b.md", "docs/p.png", "docs/x/a.md"])
-
-    def test_permalinks_slugs_and_redirects(self):
-        for page, settings, before, after in (
-            ("permalink: /d/b/", "", "/d/b/", "/d/b/"),
-            ("slug: s", "", "/d/s/", "/e/s/"),
-            ("aliases: [/old/]", "", "/old", "/old"),
-            ("", "redirect_maps:\n  old.md: d/b.md", "/old/", "/e/c/"),
-        ):
-            files = {"mkdocs.yml": settings, "docs/d/b.md": f"---\n{page}\n---\n"}
-            self.check(
-                files, "docs/a.md", f"[b]({before})", "docs/d/b.md", "docs/e/c.md", f"[b]({after})"
-            )
-
-    def test_mv_lists_where_the_old_path_is_still_spelled(self):
-        self.write(
-            {
-                "d/intro.md": DOC,
-                "x/intro.md": "intro.md is mine; a fine intro",
-                "a.md": "[[d/intro]]\n`d/intro.md`\nhttps://x.y/v1/d/intro/ \nx/intro.md, d/intros",
-                "nav.yml": "- intro.md\n- 'd/intro'\n- e/intro.md\n- the intro",
-                ".github/CODEOWNERS": "/d/intro.md @kim",
-                "b.rst": ".. toctree::\n   intro",
-                "c.bin": "\0d/intro.md",
-            }
-        )
-        moved = self.json("mv", "d/intro.md", "e/intro.md")
-        expected = [("a.md", 2), ("a.md", 3), ("b.rst", 2), ("nav.yml", 1), ("nav.yml", 2)]
-        self.assertEqual(
-            pick(moved["leftovers"], "path", "line"), [*expected, (".github/CODEOWNERS", 1)]
-        )
-
-    def test_what_obsidian_excludes_ranks_last_and_dot_folders_are_no_rivals(self):
-        self.write(
-            {"Old/quokka.md": "# Quokka", "a.tmp.md": "quokka", "b.md": "A quokka and [[s.yml]]."}
-        )
-        self.write(
-            {".obsidian/app.json": '{"userIgnoreFilters": ["Old/", "/\\\\.tmp/", "/(a+)+$/"]}'}
-        )
-        self.write({".ci/s.yml": "", "conf/s.yml": ""})
-        self.assertEqual(self.hits("quokka"), ["b.md", "Old/quokka.md", "a.tmp.md"])
-        self.assertEqual((self.targets("b.md"), self.json("lint")["warnings"]), (["conf/s.yml"], 0))
-
-    def test_relative_urls_start_where_a_page_is_served(self):
-        page = "---\npermalink: /contact/\n---\n[a](../about/)\n```\n{{#include ./a.rs}}\n```"
-        self.write({"_config.yml": "", "about.md": "", "p/c.md": page, "p/a.rs": ""})
-        self.text("mv", "p/c.md", "p/x/c.md", "--apply")
-        self.assertEqual(self.read("p/x/c.md"), page.replace("./a.rs", "../a.rs"))
-        self.assertEqual(self.targets("p/x/c.md"), ["about.md", "p/a.rs"])
-
-    def test_org_links_of_every_form(self):
-        text = (
-            "`a' file:b.org <file:b.org> [[roam:Big B]] [[Tasks]] `c'\n# [[file:no]]\n* TODO Tasks"
-        )
-        files = {"b.org": "#+title: Big B"}
-        self.check(files, "a.org", text, "b.org", "c.org", text.replace("b.org", "c.org"))
-
-    def test_hugo_follows_a_ref_in_code_and_in_its_own_language(self):
-        files, text = {"hugo.toml": "", "content/b.md": ""}, '```\n{{< ref "b.md" >}}\n```'
-        old, new = "content/b.fr.md", "content/c.fr.md"
-        self.check(files, "content/a.fr.md", text, old, new, text.replace("b.md", "c.fr.md"))
-
-
 class LinkAddTest(VaultTest):
     def added(self, text, *args):
         self.new_vault(
@@ -4569,6 +4942,65 @@ class RepairTest(VaultTest):
         self.refused("both pages have a block ^id", "merge", "e", "f")
 
 
+class WriteTest(VaultTest):
+    def test_write(self):
+        self.write({"old.md": "\ufeffold\r\n"})
+        stream = (
+            "Here you are:\n--- file: wiki/a.md ---\n```\n---END FILE---\n```\n---END FILE---\n"
+            "---FILE: old.md---\nnew\n---END FILE---\n"
+            "---REVIEW: duplicate | Two tides?---\nPAGES: old.md\n"
+            "---END REVIEW---\n---FILE: cut.md---\nha"
+        ).replace("\n", "\r\n")
+        reply = self.json("write", stdin=stream)
+        self.assertEqual(
+            reply["warnings"],
+            [
+                "cut.md: not written, as the stream is cut off inside its block",
+                "1 line outside any block ignored",
+            ],
+        )
+        self.assertEqual(
+            (list(self.snapshot()), self.json("questions")["questions"]), (["old.md"], [])
+        )
+        self.text("write", "--apply", stdin=stream)
+        self.assertEqual(
+            self.snapshot(),
+            {"wiki/a.md": b"```\n---END FILE---\n```\n", "old.md": "\ufeffnew\r\n".encode()},
+        )
+        self.assertEqual(
+            pick(self.json("questions")["questions"], "question", "sources"),
+            [("duplicate: Two tides?", ["old.md"])],
+        )
+
+    def test_write_spares_a_source_that_the_same_stream_cites(self):
+        self.write({"own.md": "mine"})
+        pages = {"a.md": "---\nsources: [own.md]\n---", "own.md": "gone", "a.md/b.md": "b"}
+        stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
+        reply = self.json("write", "--apply", stdin=stream)
+        self.assertEqual((reply["changed"], len(reply["warnings"])), (["a.md"], 2))
+
+    def test_write_refuses_unsafe_paths(self):
+        self.write({"p.md": "---\nsources: [cited.md]\n---", "cited.md": "x", "given.md": "x"})
+        before = self.snapshot()
+        for path in (
+            "../x.md /x.md a/../../x.md .git/x.md RAW/x.md x.py "
+            "a\\b.md C:/x.md con.md a./x.md cited.md Given.md"
+        ).split():
+            stream = f"---FILE: {path}---\ntext\n---END FILE---\n"
+            self.refused(
+                f"{path}: not written", "write", "--apply", "--sources", "given.md", stdin=stream
+            )
+        self.assertEqual(self.snapshot(), before)
+
+    @posix_only
+    def test_write_does_not_go_through_a_symlink(self):
+        self.write({"real/a.md": "mine"})
+        (self.root / "alias").symlink_to("real")
+        stream = "---FILE: alias/a.md---\ntheirs\n---END FILE---\n"
+        self.refused("leads through a symlink", "write", "--apply", stdin=stream)
+        self.assertEqual(self.read("real/a.md"), "mine")
+
+
 class BookkeepingTest(VaultTest):
     def send(self, pages, *options):
         stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
@@ -4628,58 +5060,6 @@ class BookkeepingTest(VaultTest):
             ],
         )
         self.assertIn('[raw/tide.md, no.pdf, raw/b.txt, "https://x.y"]', self.read("wiki/a.md"))
-
-
-class PurposeTest(VaultTest):
-    def setUp(self):
-        super().setUp()
-        self.write(
-            {
-                "bread.md": "Feed the starter with flour, then bake the bread on Tuesday.",
-                "soup.md": "A recipe for lentil soup with onions.",
-                "oslo.md": "The train to Oslo and the hotel are booked for Tuesday.",
-                "tax.md": "The tax return is due in April, and the receipts are in the drawer.",
-                "scales.md": "Practise the guitar scales with a metronome.",
-            }
-        )
-        self.text("purpose", "add", "Cooking", "--description", "Recipes, baking and bread")
-        self.text("purpose", "add", "travel", "--description", "Trips by train, and hotels")
-
-    def filed(self):
-        return dict(pick(self.json("purposes")["purposes"], "name", "pages"))
-
-    def test_each_page_falls_under_the_nearest_or_under_general(self):
-        expected = {"Cooking": ["bread.md", "soup.md"], "travel": ["oslo.md"]}
-        self.assertEqual(self.filed(), {**expected, "general": ["scales.md", "tax.md"]})
-        self.assertEqual(self.hits("tuesday", "--purpose", "cooking"), ["bread.md"])
-        sections = self.json("context", "tuesday", "--purpose", "travel")["sections"]
-        self.assertEqual(pick(sections, "path"), ["oslo.md"])
-        self.assertIn("- `travel`: Trips by train, and hotels", self.read("MAP.md"))
-        self.refused(
-            "no purpose work; there are Cooking, travel, general", "notes", "--purpose", "work"
-        )
-        self.text("purpose", "rm", "TRAVEL")
-        self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
-
-    def test_an_example_decides_outright_and_informs_the_rest(self):
-        self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar and metronome."})
-        self.assertEqual(self.filed()["travel"], ["oslo.md", "scales.md", "tour.md"])
-
-    def test_notes_and_questions(self):
-        self.note("Which lentil?", "soup.md", "--insight", "Red.")
-        self.note("Where to dine?", "soup.md", "--purpose", "travel")
-        self.text("question", "add", "Is the hotel near the train?")
-        self.text("question", "add", "Who won?", "--purpose", "cooking")
-        for purpose, note, question in (
-            ("cooking", "Which lentil?", "Who won?"),
-            ("travel", "Where to dine?", "Is the hotel near the train?"),
-        ):
-            listed = (self.json(x, "--purpose", purpose)[x] for x in ("notes", "questions"))
-            self.assertEqual([pick(x, "question") for x in listed], [[note], [question]])
-        found = [
-            self.json("search", "Where to dine?", "--purpose", x) for x in ("cooking", "travel")
-        ]
-        self.assertEqual([pick(x["notes"], "question") for x in found], [[], ["Where to dine?"]])
 
 
 class MigrateTest(VaultTest):
@@ -4752,207 +5132,6 @@ class MigrateTest(VaultTest):
             [self.json("import-graphify", "graphify-out/graph.json")["edges"] for _ in range(2)],
             [1, 0],
         )
-
-
-# ==================================================================================================
-# Safety
-# ==================================================================================================
-
-
-class StrangersCloneTest(VaultTest):
-    def setUp(self):
-        super().setUp()
-        self.outside = self.base / "outside"
-        self.outside.mkdir()
-        (self.outside / "private.md").write_text("wombat diary\n")
-        self.write({"a.md": "[[b]]", "b.md": DOC})
-
-    def copy(self):
-        """As an archive or a commit of every file would bring it."""
-        self.root = Path(shutil.copytree(self.root, self.base / "copy", symlinks=True))
-
-    def assert_outside_untouched(self):
-        files = {path.name: path.read_text() for path in self.outside.iterdir()}
-        self.assertEqual(files, {"private.md": "wombat diary\n"})
-
-    def test_the_journal_of_another_copy_is_set_aside(self):
-        with mock.patch("os.rename", side_effect=KeyboardInterrupt):
-            self.call("mv", "b.md", "c.md", "--apply")
-        self.copy()
-        status, _, err = self.call("mv", "a.md", "d.md", "--apply")
-        self.assertEqual((status, "not written by this copy" in err), (0, True))
-        self.assertEqual(self.snapshot(), {"d.md": b"[[b]]", "b.md": DOC.encode()})
-
-    @posix_only
-    def test_links_lead_out_only_with_this_users_consent(self):
-        (self.root / "docs").symlink_to(self.outside)
-        self.text("update", "--follow-symlinks")
-        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
-        self.copy()
-        self.assertEqual(self.hits("wombat"), [])
-        self.assertIn("update --follow-symlinks", self.call("update")[2])
-        self.text("update", "--follow-symlinks")
-        self.assertEqual(self.hits("wombat"), ["docs/private.md"])
-
-    @posix_only
-    def test_consent_given_to_the_release_is_kept(self):
-        (self.root / "docs").symlink_to(self.outside)
-        self.write({".wikimap/lock": "", CONFIG: '{"follow_symlinks": true}'})
-        self.assertEqual([self.hits("wombat"), self.hits("wombat")], [["docs/private.md"]] * 2)
-
-    @posix_only
-    def test_no_file_of_ours_is_read_or_written_through_a_link(self):
-        ours = "index.db index.db-journal semantics.jsonl config.json lock journal.json MAP.md"
-        links = {f".wikimap/{name}": "private.md" for name in [*ours.split(), ".gitignore"]}
-        links.update(
-            {"MAP.md": "private.md", ".wikimap/local": "", ".wikimap": "", "x.html": "new"}
-        )
-        for name, target in links.items():
-            with self.subTest(name):
-                self.new_vault({"a.md": "[[b]]", "b.md": DOC})
-                (self.root / name).parent.mkdir(exist_ok=True)
-                (self.root / name).symlink_to(self.outside / target)
-                self.patch(mock.patch.dict(os.environ, WIKIMAP_DEBUG=""))
-                for line in (
-                    "update",
-                    "note add --question q --insight a --sources b.md",
-                    "mv b.md c.md --apply",
-                    "notes --prune",
-                    f"graph --html {self.root / 'x.html'}",
-                ):
-                    self.assertNotIn("wombat", "".join(self.call(*line.split())[1:]))
-                self.assert_outside_untouched()
-
-    def test_a_saved_map_path_leads_nowhere_else(self):
-        for path in "../outside/map.md", ".git/hooks/map.md", LOG:
-            self.write({CONFIG: json.dumps({"map_path": path})})
-            self.assertEqual(self.call("update")[0], 1)
-            self.assertFalse((self.root / path).exists())
-
-    @posix_only
-    def test_install_stays_in_the_project(self):
-        os.chdir(self.root)
-        (self.root / "AGENTS.md").symlink_to(self.outside / "private.md")
-        (self.root / ".claude").symlink_to(self.outside)
-        self.refused("leads outside the project", "install", "--agents-md")
-        self.refused("leads outside the project", "install", "--project")
-        self.assert_outside_untouched()
-
-
-class NothingLostTest(VaultTest):
-    def setUp(self):
-        super().setUp()
-        self.write({"a/x.md": DOC, "a/y.md": "[[x]]"})
-        self.note(sources="a/x.md")
-
-    def test_a_source_that_is_out_of_reach_has_not_changed(self):
-        for stand_in in (
-            {"a/.x.md.icloud": "plist"},
-            {"a/x.md": ""},
-            {"a/x.md": "version https://git-lfs.github.com/spec/v1\n"},
-            {"a/x.md": DOC, ".wikimapignore": "x.md"},
-        ):
-            (self.root / "a/x.md").unlink()
-            self.write(stand_in)
-            self.assertEqual((self.fresh_notes(), self.json("notes", "--prune")["pruned"]), ([], 0))
-            for name in stand_in:
-                (self.root / name).unlink()
-            self.write({"a/x.md": DOC})
-            self.assertEqual(len(self.fresh_notes()), 1)
-        (self.root / "a/x.md").unlink()
-        self.assertEqual(self.json("notes", "--prune")["pruned"], 1)
-
-    def test_nothing_is_pruned_during_an_interrupted_edit(self):
-        self.note("Where?", "a/y.md")
-        with mock.patch("wikimap._update_log", side_effect=KeyboardInterrupt):
-            self.call("mv", "a/x.md", "z.md", "--apply")
-        self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
-        self.text("mv", "a/x.md", "z.md", "--apply")
-        self.assertEqual(len(self.fresh_notes()), 2)
-
-    def test_an_edit_that_no_stamp_shows_withholds_the_note(self):
-        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
-        self.write({"a/x.md": DOC.replace("quokka", "wombat")})
-        with mock.patch("wikimap.Walk.digest", return_value="same"):
-            with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db, db:
-                db.execute("UPDATE state SET value = 'same' WHERE key = 'listing'")
-            self.assertEqual(self.json("search", "How long does a quokka live?")["notes"], [])
-
-    def test_folders_that_change_places(self):
-        self.write({"b/x.md": DOC.replace("quokka", "wombat")})
-        self.patch(mock.patch("wikimap.RACY_NS", -(10**12)))
-        self.text("update")
-        for old, new in ("a", "t"), ("b", "a"), ("t", "b"):
-            (self.root / old).rename(self.root / new)
-        self.assertEqual((self.hits("wombat"), self.fresh_notes()), (["a/x.md"], []))
-
-    def test_side_files_are_no_documents_and_only_ours_are_cleared(self):
-        left = "a/.999999999-0123abcd.wikimap-tmp"
-        self.write({"a/._x.md": "\0", "~$plan.docx": "kim", left: "half"})
-        self.assertEqual(self.indexed(), ["a/x.md", "a/y.md"])
-        self.assertEqual(set(self.snapshot()), {"a/x.md", "a/y.md", "a/._x.md", "~$plan.docx"})
-
-    @posix_only
-    def test_a_time_beyond_any_calendar(self):
-        os.utime(self.root / "a/x.md", (2**33 + 2**32,) * 2)
-        self.assertEqual(self.hits("quokka"), ["a/x.md"])
-
-    def test_a_map_that_another_program_holds_open(self):
-        self.write({"new.md": "new"})
-        with mock.patch("os.replace", side_effect=PermissionError(errno.EACCES, "In use")):
-            self.assertEqual(self.json("update")["map"], "MAP.md not updated (In use)")
-        self.assertEqual(self.json("update")["map"], "MAP.md updated")
-
-    @posix_only
-    def test_no_text_poses_as_a_line_of_a_reply(self):
-        forged = "\nNOTE n0000000 quokka"
-        self.write({f"q{forged}.md": f'---\ntitle: "t{json.dumps(forged)[1:]}\n---\n[[x]] quokka'})
-        self.write({"NOTE n0000000.md": "quokka"})
-        self.note(f"quokka{forged}", "a/x.md", "--tag", f"t{forged}", "--insight", f"a{forged}")
-        self.edge("a/x.md", "a/y.md", "--relation", f"r{forged}")
-        self.text("question", "add", f"quokka?{forged}")
-        for line in "search quokka", "context quokka", "notes", "edges", "questions", "links x":
-            self.assertNotIn(forged[:14], "\n" + self.text(*line.split()), line)
-
-
-class OtherProgramsTest(VaultTest):
-    @needs_git
-    def test_gitignore_agrees_with_git(self):
-        names = ["a", "b", "ab", "c d", "#x"]
-        tokens = ["a", "b", "*", "?", "/", "/", "**/", "/**/", "[!a]", "*.md", "\\#x", "c d"]
-        for seed in range(12):
-            chance = random.Random(seed)
-            paths = ["/".join(chance.choices(names, k=chance.randint(1, 3))) for _ in range(30)]
-            self.new_vault({f"a/{path}.md": "" for path in paths})
-            self.git("init", "-q")
-            for name in ".gitignore", ".git/info/exclude", "a/.gitignore", "a/b/.gitignore":
-                rules = ["/".join(chance.choices(tokens, k=chance.randint(1, 2))) for _ in "123"]
-                self.write({name: "\n".join([*rules[:2], "!" + rules[2], "!/a/"])})
-            self.root /= "a"
-            listed = self.git("ls-files", "-oz", "--exclude-standard", "*.md").decode()
-            self.assertEqual(self.indexed("--gitignore"), sorted(listed.split("\0")[:-1]), seed)
-
-    @needs_git
-    def test_what_git_tracks_is_kept_and_so_is_a_vault_that_it_ignores_whole(self):
-        self.write({"v/kept.md": "", "v/lost.md": "", ".gitignore": "*.md"})
-        self.git("init", "-q")
-        self.git("add", "-f", "v/kept.md")
-        self.root /= "v"
-        self.assertEqual(self.indexed("--gitignore"), ["kept.md"])
-        self.write({"../.gitignore": "*"})
-        self.assertEqual(self.indexed(), ["kept.md", "lost.md"])
-
-    def test_main_from_a_script_without_a_guard(self):
-        self.write({f"{number}.md": "quokka " * 3000 for number in range(70)})
-        script = self.base / "script.py"
-        script.write_text(
-            f"import multiprocessing, sys\nsys.path.insert(0, {str(HERE)!r})\nimport wikimap\n"
-            "multiprocessing.set_start_method('spawn', force=True)\nprint('began')\n"
-            f"wikimap.main(['--root', {str(self.root)!r}, 'update'])\n"
-        )
-        done = subprocess.run([sys.executable, str(script)], capture_output=True, timeout=60)
-        self.assertEqual((done.stdout.count(b"began"), done.stderr), (1, b""))
-        self.assertIn(b"70 files indexed", done.stdout)
 
 
 # ==================================================================================================
@@ -5067,6 +5246,276 @@ class HookTest(VaultTest):
         self.text("install", "--hook")
         self.commit(self.top)
         self.assertEqual(Path((self.top / "ran").read_text()).name, "post-commit")
+
+
+# ==================================================================================================
+# Workspace
+# ==================================================================================================
+
+
+class WorkspaceTest(VaultTest):
+    """One workspace, as a server has it, while other processes use the vault."""
+
+    def setUp(self):
+        super().setUp()
+        self.write({"a.md": DOC})
+        workspace = wikimap.Workspace(str(self.root), "")
+        self.toolbox = wikimap.Toolbox([workspace], str(self.root), read_only=False)
+
+    def found(self):
+        return re.findall(r"(?m)^\S+\.md", self.toolbox.call("grep", {"pattern": "quokka"}))
+
+    def test_it_blocks_no_writer_between_requests(self):
+        self.assertEqual(self.found(), ["a.md"])
+        self.write({"b.md": DOC})
+        with mock.patch.object(wikimap, "LOCK_WAIT_SECONDS", 0):
+            self.assertEqual(self.json("update")["changed"], 1)
+        shutil.rmtree(self.root / ".wikimap")
+        self.assertEqual(self.found(), ["a.md", "b.md"])
+
+    def test_it_sees_new_settings(self):
+        self.write({"b.md": DOC, ".gitignore": "b.md"})
+        self.assertEqual(self.found(), ["a.md", "b.md"])
+        self.write({CONFIG: '{"gitignore": true}'})
+        self.assertEqual(self.found(), ["a.md"])
+
+    def test_a_notice_reaches_only_its_own_request(self):
+        self.write({LOG: "junk\n"})
+        self.assertIn("kept, but not understood", self.toolbox.call("notes", {}))
+        self.assertEqual(self.toolbox.call("questions", {}), "no questions")
+
+    def test_many_threads_lose_no_note(self):
+        def save(number):
+            note = {"question": f"q{number}", "insight": "i", "sources": "a.md"}
+            self.toolbox.call("note_add", note)
+            return self.toolbox.call("read", {"doc": "a:3"})
+
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            replies = set(pool.map(save, range(12)))
+        self.assertEqual(replies, {"== a.md:3-3 [Harbour]\nThe quokka lives here."})
+        self.assertEqual(sorted(self.fresh_notes()), sorted(f"q{n}" for n in range(12)))
+
+    def test_a_new_record_type_is_one_class(self):
+        with mock.patch.dict(wikimap.RECORD_TYPES):
+
+            class Bookmark(wikimap.SourcedEntry):
+                type_name, required, name = "bookmark", ("name",), wikimap.Text()
+
+                def about(self):
+                    return [self.name]
+
+            pin = wikimap.pin_of("a.md", DOC.encode())
+            line = wikimap.line_of(Bookmark.of(name="home").with_pins([pin]))
+            self.write({LOG: line + b'\n{"type": "bookmark", "sources": []}\n'})
+            self.text("mv", "a.md", "b.md", "--apply")
+            carried = json.loads(self.read(LOG).split("\n")[2])
+            self.assertEqual(
+                (carried["name"], pick(carried["sources"], "path")), ("home", ["b.md"])
+            )
+            self.assertEqual(
+                self.json("doctor")["semantics"],
+                {"lines": 3, "malformed": 1, "by_type": {"bookmark": 2}, "unknown_types": 0},
+            )
+
+    def test_a_new_command_is_one_declaration(self):
+        with mock.patch.dict(wikimap.COMMANDS):
+            options = (wikimap.DOC,)
+
+            @wikimap.command(
+                "title",
+                "A title.",
+                group="Links",
+                options=options,
+                show=wikimap.show_text,
+                is_tool=True,
+            )
+            def run_title(view, request):
+                return wikimap.Done(view.finder.file(request.args.doc).title)
+
+            toolbox = wikimap.Toolbox([wikimap.Workspace(str(self.root), "")], "/", False)
+            self.assertEqual(toolbox.call("title", {"doc": "a"}), "Harbour")
+            self.assertEqual(self.json("title", "a"), {"text": "Harbour"})
+            self.assertIn("\n  title            A title.\n", self.text("--help"))
+
+
+# ==================================================================================================
+# Commands
+# ==================================================================================================
+
+
+class ReleasedTest(VaultTest):
+    """What 1.0.0 stored and replied, as kept in golden/released. Those files never change."""
+
+    KEPT = HERE / "golden/released"
+    PAGE = "---FILE: new.md---\nNew.\n---END FILE---\n---REVIEW: gap | Why?---\n---END REVIEW---"
+
+    def setUp(self):
+        super().setUp()
+        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / "golden"))
+        shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
+        (self.root / "MAP.md").unlink(missing_ok=True)
+        shutil.copytree(self.KEPT / "format-1", self.root / ".wikimap")
+        self.write(
+            {
+                "wiki/tide.md": "---\nsources: [glossary.md]\n---\n# Tide\nSee [[storm-day]].\n",
+                "specs/waitlist.md": self.read("specs/waitlist.md") + "[[nowhere]] [[glosary]]\n",
+                "graph.json": '{"nodes": [], "links": []}',
+                ".gitignore": "archive/\n",
+            }
+        )
+
+    def kept(self, name):
+        return json.loads((self.KEPT / name).read_text("utf-8"))
+
+    def fields(self, value, path=""):
+        """The place and type of everything in a reply, such as `.results[].line:int`."""
+        found = {f"{path}:{type(value).__name__}"}
+        if isinstance(value, list):
+            for item in value:
+                found |= self.fields(item, path + "[]")
+        elif isinstance(value, dict) and not path.endswith(("explain[]", ".counts")):
+            for key, item in value.items():
+                found |= self.fields(item, path + "." + key.replace(" ", "_"))
+        return found
+
+    def as_far_as(self, old, new):
+        """A new reply without the fields that an old one did not have."""
+        if isinstance(old, dict) and isinstance(new, dict):
+            return {key: self.as_far_as(old[key], new[key]) for key in new if key in old}
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            return [self.as_far_as(*pair) for pair in zip(old, new)]
+        return new
+
+    def test_the_stored_log_has_every_type_and_reads_back_whole(self):
+        stored = self.read(LOG)
+        types = {json.loads(line)["type"] for line in stored.splitlines()}
+        self.assertEqual(types, set("note question amend edge embed rejection page".split()))
+        for line, old in self.kept("values.json").items():
+            self.assertEqual(self.as_far_as(old, self.json(*shlex.split(line))), old, line)
+        self.assertNotIn("booking-flow", self.text("suggest", "--doc", "storm-day", "-n", "0"))
+        self.assertEqual(self.read(LOG), stored)
+
+    def test_the_stored_settings_hold(self):
+        reply = self.json("update")
+        self.assertEqual(
+            (reply["map"], reply["skipped"]["ignored"]), (".wikimap/MAP.md updated", 1)
+        )
+        self.assertEqual(json.loads(self.read(CONFIG)), self.kept("format-1/config.json"))
+
+    def test_every_command_keeps_its_exit_status_and_its_fields(self):
+        for line, old in self.kept("fields.json").items():
+            with self.subTest(line):
+                status, out, _ = self.call("--json", *shlex.split(line), stdin=self.PAGE)
+                lost = set(old["fields"].split()) - self.fields(json.loads(out or "null"))
+                self.assertEqual((status, lost), (old["status"], set()))
+
+    def test_every_tool_keeps_its_arguments(self):
+        request = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}'
+        done = subprocess.run(self.command("mcp"), input=request, capture_output=True, check=True)
+        tools = {t["name"]: t["inputSchema"] for t in json.loads(done.stdout)["result"]["tools"]}
+        for name, old in self.kept("tools.json").items():
+            types = {key: value["type"] for key, value in tools[name]["properties"].items()}
+            self.assertEqual(self.as_far_as(old["types"], types), old["types"], name)
+            self.assertLessEqual(set(tools[name].get("required", ())), set(old["required"]), name)
+
+
+# ==================================================================================================
+# Front ends
+# ==================================================================================================
+
+
+class CommandLineTest(VaultTest):
+    def test_options_go_anywhere(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        for args in (
+            ("search", "quokka", "-n1", "--json"),
+            ("--json", "search", "-n", "1", "--", "quokka"),
+        ):
+            reply = json.loads(self.text(*args[:1], f"--root={self.root}", *args[1:], root=False))
+            self.assertEqual(pick(reply["results"], "path"), ["a.md"])
+
+    def test_usage_errors(self):
+        for args, message in (
+            (["serch"], "did you mean search?"),
+            (["search"], "search needs QUERY"),
+            (["search", "x", "--nope"], "no option --nope"),
+            (["search", "--limit", "5", "x"], "no option --limit"),
+            (["context", "--limit=5", "x"], "no option --limit=5"),
+            (["search", "x", "-n", "many"], "-n must be a whole number from 0"),
+            (["path", "a", "b", "c"], "unexpected argument c"),
+            (["note"], "usage: wikimap note {add,"),
+            (["note", "add", "--question", "q"], "needs --insight and --sources"),
+        ):
+            self.refused(message, *args, status=2)
+
+    def test_the_help_lists_every_command(self):
+        listed = re.findall(r"(?m)^  ([a-z][a-z-]*(?: [a-z]+)?) +[A-Z]", self.text("--help"))
+        self.assertEqual(sorted(listed), sorted(wikimap.COMMANDS))
+        self.assertEqual(listed[:5], ["update", "search", "read", "note add", "install"])
+        self.assertEqual(self.call(), (2, "", self.text("--help")))
+
+    def test_a_commands_help_states_its_rules(self):
+        self.assertIn("\n  not-in-index  ", self.text("lint", "--help"))
+        self.assertIn("256 MiB", self.text("update", "--help"))
+
+    def test_finding_the_vault(self):
+        self.write({"sub/a.md": DOC})
+        os.chdir(self.root)
+        self.refused("run `wikimap update`", "search", "quokka", root=False)
+        self.assertEqual(list(self.snapshot(state=True)), ["sub/a.md"])
+        self.text("update", root=False)
+        os.chdir("sub")
+        self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
+        os.chdir(self.base)
+        with mock.patch.dict(os.environ, WIKIMAP_ROOT=str(self.root)):
+            self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
+
+    def test_only_update_makes_a_vault_of_a_folder(self):
+        self.write({"a.md": DOC, "b.md": DOC})
+        os.chdir(self.root)
+        for args in ("sources", "--pin", "a"), ("suggest", "--reject", "a", "b"):
+            self.refused("no vault here or above", *args, root=False)
+        self.assertEqual(sorted(os.listdir()), ["a.md", "b.md"])
+
+    def test_settings_keep_unknown_keys_and_name_their_faults(self):
+        self.write({".wikimap/config.json": '{"later": 1}'})
+        self.text("update", "--no-map")
+        self.assertEqual(
+            json.loads(self.read(".wikimap/config.json")),
+            {"later": 1, "map_path": "", "gitignore": False, "follow_symlinks": False},
+        )
+        self.write({".wikimap/config.json": "{"})
+        self.refused("config.json is not JSON", "update")
+
+    def test_a_copied_file_speaks_utf8_in_any_locale(self):
+        self.write({"책.md": KOREAN})
+        copy = shutil.copy(HERE / "wikimap.py", self.base / "tool.py")
+        command = [sys.executable, "-S", str(copy), "--root", str(self.root), "read", "책:1"]
+        ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        done = subprocess.run(command, env={**os.environ, **ascii_only}, capture_output=True)
+        self.assertEqual(done.stdout.decode(), "== 책.md:1-1 [회의록]\n# 회의록\n")
+
+    def test_every_command_answers_in_an_empty_vault(self):
+        for command in wikimap.COMMANDS.values():
+            words = command.name.split()
+            self.assertIn(f"\nExample:\n  wikimap {command.name}", self.text(*words, "--help"))
+            needs_input = len(words) > 1 or any(option.required for option in command.options)
+            needs_more = command.name in ("query", "semsearch", "write", "install", "mcp", "serve")
+            if not needs_input and not needs_more:
+                self.assertTrue(self.text(*words).strip(), command.name)
+                self.assertIsInstance(self.json(*words), dict)
+
+    def test_main_from_a_script_without_a_guard(self):
+        self.write({f"{number}.md": "quokka " * 3000 for number in range(70)})
+        script = self.base / "script.py"
+        script.write_text(
+            f"import multiprocessing, sys\nsys.path.insert(0, {str(HERE)!r})\nimport wikimap\n"
+            "multiprocessing.set_start_method('spawn', force=True)\nprint('began')\n"
+            f"wikimap.main(['--root', {str(self.root)!r}, 'update'])\n"
+        )
+        done = subprocess.run([sys.executable, str(script)], capture_output=True, timeout=60)
+        self.assertEqual((done.stdout.count(b"began"), done.stderr), (1, b""))
+        self.assertIn(b"70 files indexed", done.stdout)
 
 
 class McpTest(VaultTest):
@@ -5247,252 +5696,6 @@ class McpTest(VaultTest):
         self.assertEqual(self.tool("grep", pattern="quokka", n=1.5)[0], True)
 
 
-class WorkspaceTest(VaultTest):
-    """One workspace, as a server has it, while other processes use the vault."""
-
-    def setUp(self):
-        super().setUp()
-        self.write({"a.md": DOC})
-        workspace = wikimap.Workspace(str(self.root), "")
-        self.toolbox = wikimap.Toolbox([workspace], str(self.root), read_only=False)
-
-    def found(self):
-        return re.findall(r"(?m)^\S+\.md", self.toolbox.call("grep", {"pattern": "quokka"}))
-
-    def test_it_blocks_no_writer_between_requests(self):
-        self.assertEqual(self.found(), ["a.md"])
-        self.write({"b.md": DOC})
-        with mock.patch.object(wikimap, "LOCK_WAIT_SECONDS", 0):
-            self.assertEqual(self.json("update")["changed"], 1)
-        shutil.rmtree(self.root / ".wikimap")
-        self.assertEqual(self.found(), ["a.md", "b.md"])
-
-    def test_it_sees_new_settings(self):
-        self.write({"b.md": DOC, ".gitignore": "b.md"})
-        self.assertEqual(self.found(), ["a.md", "b.md"])
-        self.write({CONFIG: '{"gitignore": true}'})
-        self.assertEqual(self.found(), ["a.md"])
-
-    def test_a_notice_reaches_only_its_own_request(self):
-        self.write({LOG: "junk\n"})
-        self.assertIn("kept, but not understood", self.toolbox.call("notes", {}))
-        self.assertEqual(self.toolbox.call("questions", {}), "no questions")
-
-    def test_many_threads_lose_no_note(self):
-        def save(number):
-            note = {"question": f"q{number}", "insight": "i", "sources": "a.md"}
-            self.toolbox.call("note_add", note)
-            return self.toolbox.call("read", {"doc": "a:3"})
-
-        with concurrent.futures.ThreadPoolExecutor(4) as pool:
-            replies = set(pool.map(save, range(12)))
-        self.assertEqual(replies, {"== a.md:3-3 [Harbour]\nThe quokka lives here."})
-        self.assertEqual(sorted(self.fresh_notes()), sorted(f"q{n}" for n in range(12)))
-
-    def test_a_new_record_type_is_one_class(self):
-        with mock.patch.dict(wikimap.RECORD_TYPES):
-
-            class Bookmark(wikimap.SourcedEntry):
-                type_name, required, name = "bookmark", ("name",), wikimap.Text()
-
-                def about(self):
-                    return [self.name]
-
-            pin = wikimap.pin_of("a.md", DOC.encode())
-            line = wikimap.line_of(Bookmark.of(name="home").with_pins([pin]))
-            self.write({LOG: line + b'\n{"type": "bookmark", "sources": []}\n'})
-            self.text("mv", "a.md", "b.md", "--apply")
-            carried = json.loads(self.read(LOG).split("\n")[2])
-            self.assertEqual(
-                (carried["name"], pick(carried["sources"], "path")), ("home", ["b.md"])
-            )
-            self.assertEqual(
-                self.json("doctor")["semantics"],
-                {"lines": 3, "malformed": 1, "by_type": {"bookmark": 2}, "unknown_types": 0},
-            )
-
-    def test_a_new_command_is_one_declaration(self):
-        with mock.patch.dict(wikimap.COMMANDS):
-            options = (wikimap.DOC,)
-
-            @wikimap.command(
-                "title",
-                "A title.",
-                group="Links",
-                options=options,
-                show=wikimap.show_text,
-                is_tool=True,
-            )
-            def run_title(view, request):
-                return wikimap.Done(view.finder.file(request.args.doc).title)
-
-            toolbox = wikimap.Toolbox([wikimap.Workspace(str(self.root), "")], "/", False)
-            self.assertEqual(toolbox.call("title", {"doc": "a"}), "Harbour")
-            self.assertEqual(self.json("title", "a"), {"text": "Harbour"})
-            self.assertIn("\n  title            A title.\n", self.text("--help"))
-
-
-class EmbeddingTest(VaultTest):
-    """Against a small endpoint whose vectors count the words of three topics."""
-
-    TOPICS = "doctor physician clinic", "money cash refund", "boat ferry vessel"
-
-    def setUp(self):
-        super().setUp()
-        self.requests, self.faults = [], []
-        test = self
-
-        class Handler(http.server.BaseHTTPRequestHandler):
-            def do_POST(self):
-                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                test.requests.append((self.path, self.headers["Authorization"], body))
-                data = [
-                    {"index": n, "embedding": test.vector(x)} for n, x in enumerate(body["input"])
-                ]
-                fault = test.faults.pop(0) if test.faults else None
-                status, reply, headers = (fault and fault(data, body)) or (
-                    200,
-                    {"data": data[::-1]},
-                    {},
-                )
-                with contextlib.suppress(OSError):
-                    self.send_response(status)
-                    for header in headers.items():
-                        self.send_header(*header)
-                    self.end_headers()
-                    self.wfile.write(json.dumps(reply).encode())
-
-            def log_message(self, *_):
-                pass
-
-        self.server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
-        threading.Thread(target=self.server.serve_forever, args=[0.01]).start()
-        self.addCleanup(self.server.server_close)
-        self.addCleanup(self.server.shutdown)
-        url = f"http://127.0.0.1:{self.server.server_address[1]}/v1/"
-        named = {"URL": url, "MODEL": "tiny", "KEY": "sk-secret"}
-        os.environ.update({f"WIKIMAP_EMBED_{name}": value for name, value in named.items()})
-        self.sleep = self.patch(mock.patch("time.sleep"))
-        filler = "\n\n".join(f"Rule {n} is about the weather on the pier." for n in range(40))
-        self.write({"a.md": f"# Rules\n\n{filler}\n\n## Help\n\nThe clinic has a physician."})
-        self.write({"b.md": "# Fares\n\nA refund is in cash.", "c.md": "# Fleet\n\nOne vessel."})
-
-    def vector(self, text):
-        words = re.findall(r"\w+", text.lower())
-        return [sum(word in topic.split() for word in words) for topic in self.TOPICS] + [0.1]
-
-    def sent(self):
-        requests, self.requests = self.requests, []
-        return [text for _, _, body in requests for text in body["input"]]
-
-    def test_sync_sends_only_what_is_new_and_its_vectors_outlive_the_index(self):
-        self.text("update")
-        self.assertEqual((self.requests, self.json("embed", "status")["synced"]), ([], 0))
-        self.assertEqual(self.json("embed", "sync")["embedded"], 3)
-        self.assertEqual(pick([self.requests[0][2]], "model"), ["tiny"])
-        self.assertEqual(self.requests[0][:2], ("/v1/embeddings", "Bearer sk-secret"))
-        self.sent()
-        (self.root / ".wikimap/index.db").unlink()
-        (self.root / "a.md").rename(self.root / "z.md")
-        self.write({"b.md": "# Fares\n\nNo [refund](https://x.y/secret) <!-- ever -->"})
-        self.assertEqual(self.json("embed", "status")["missing"], ["b.md"])
-        self.assertEqual(
-            self.json("embed", "sync"), {"model": "tiny", "embedded": 1, "cached": 2, "dims": 4}
-        )
-        self.assertEqual(self.sent(), ["Fares. Fares No refund"])
-        self.assertEqual([x for x, data in self.snapshot(True).items() if b"sk-secret" in data], [])
-        self.assertFalse((self.root / LOG).exists())
-        os.environ["WIKIMAP_EMBED_MODEL"] = "other"
-        self.assertEqual(self.json("embed", "status")["embedded"], 0)
-
-    def test_only_a_weak_question_is_embedded(self):
-        self.text("embed", "sync")
-        self.sent()
-        self.assertEqual((self.hits("refund"), self.sent()), (["b.md"], []))
-        found = self.json("search", "doctor")
-        self.assertEqual((found["hybrid"], found["model"], self.sent()), (True, "tiny", ["doctor"]))
-        self.assertEqual(found["results"][0]["matched"][0], "The clinic has a physician.")
-        self.assertIn("vectors are blended in", self.text("context", "doctor"))
-        self.assertEqual(
-            pick(self.json("semsearch", "a boat", "-n", "1")["results"], "path"), ["c.md"]
-        )
-        self.assertEqual(self.hits("refund", "--hybrid", "[0, 0, 1, 0]")[:2], ["b.md", "c.md"])
-        os.environ["WIKIMAP_EMBED_URL"] = ""
-        self.sent()
-        self.assertEqual((self.hits("doctor"), self.sent()), ([], []))
-        self.refused("set WIKIMAP_EMBED_URL", "embed", "sync")
-
-    def test_a_failing_endpoint_costs_one_line(self):
-        self.text("embed", "sync")
-        os.environ["WIKIMAP_EMBED_TIMEOUT"] = "0.5"
-        released = threading.Event()
-        self.addCleanup(released.set)
-        for fault, line in (
-            (lambda *_: (401, {"error": "sk-se***et"}, {}), "refused the key (401); check"),
-            (lambda *_: (500, {"error": {"message": "a\nsk-secret"}}, {}), "answered (500): a …"),
-            (lambda *_: (429, {"error": "wait"}, {"Retry-After": "9"}), "limits the rate (429)"),
-            (lambda *_: (307, {}, {"Location": "/v2/embeddings"}), "redirects"),
-            (lambda *_: (200, {"data": []}, {}), "gave 0 vectors for 1 text"),
-            (lambda *_: (200, "<html>", {}), "gave no embeddings"),
-            (lambda *_: (200, {"data": [{"embedding": [1, "2"]}]}, {}), "not all numbers"),
-            (
-                lambda *_: (200, {"data": [{"embedding": [1, 2]}]}, {}),
-                "gives 2 dimensions, and gave 4",
-            ),
-            (lambda *_: released.wait(20) and None, "gave no reply in 0.5 s"),
-        ):
-            self.requests, self.faults = [], [fault]
-            status, out, err = self.call("--json", "search", "doctor cash")
-            self.assertEqual((status, err.count("\n"), len(self.requests)), (0, 1, 1), line)
-            self.assertIn(line, err)
-            self.assertEqual(pick(json.loads(out)["results"], "path"), ["b.md"])
-        with socket.socket() as unused:
-            unused.bind(("127.0.0.1", 0))
-            os.environ.update(WIKIMAP_EMBED_URL=f"http://127.0.0.1:{unused.getsockname()[1]}")
-            os.environ.update(WIKIMAP_EMBED_TIMEOUT="")
-            self.refused("cannot be reached", "semsearch", "doctor")
-
-    def test_sync_waits_cuts_and_resumes(self):
-        def limited(data, body):
-            too_long = {"error": {"message": "input is too large to process"}}
-            return max(map(len, body["input"])) > 300 and (500, too_long, {})
-
-        self.patch(mock.patch.object(wikimap, "BATCH_CHUNKS", 2))
-        self.faults = [lambda *_: (429, {}, {"Retry-After": "3"})]
-        self.faults += [lambda _, body: "Fares" in str(body) and (404, {}, {})] * 9
-        self.refused("1 of 3 are saved", "embed", "sync")
-        self.assertEqual(self.sleep.call_args_list, [mock.call(3)])
-        [cache] = (self.root / ".wikimap/local").glob("vectors-*")
-        cache.write_bytes(cache.read_bytes() + cache.read_bytes()[:40])  # as a crash leaves it
-        self.write({"d.md": "boat " * 90})
-        self.faults = [limited] * 20
-        status, out, err = self.call("embed", "sync")
-        self.assertEqual(
-            (status, out), (0, "3 documents embedded by tiny (4 dimensions); 1 unchanged\n")
-        )
-        self.assertIn("too long for the model", err)
-        self.assertEqual(self.json("embed", "status")["synced"], 4)
-
-    def test_purposes_use_the_vectors(self):
-        self.write({f"plain{n}.md": f"word{n}" for n in range(9)})
-        self.text("purpose", "add", "health", "--description", "doctor")
-        self.text("purpose", "add", "shipping", "--description", "boat")
-        self.write({"a.md": "The clinic has a physician."})
-        for expected in [[], []], [["a.md"], ["c.md"]]:
-            self.assertEqual(pick(self.json("purposes")["purposes"], "pages")[:2], expected)
-            self.text("embed", "sync")
-
-    def test_a_model_that_tells_nothing_apart_leaves_the_order_to_the_words(self):
-        self.write(
-            {f"crowd{n}.md": f"vessel {'ferry ' * 40} {'cash ' * (n % 3)}" for n in range(50)}
-        )
-        self.write({f"far{n}.md": f"cash {n}" for n in range(50)})
-        self.write({"one.md": "An alpaca, just an alpaca.", "two.md": f"A llama. {'hay ' * 30}"})
-        self.text("embed", "sync")
-        self.assertEqual(self.hits("alpaca llama boat unheard")[:2], ["one.md", "two.md"])
-        self.assertEqual(self.hits("alpaca llama doctor unheard")[:2], ["one.md", "a.md"])
-
-
 class ServeTest(VaultTest):
     def setUp(self):
         super().setUp()
@@ -5634,90 +5837,8 @@ class ServeTest(VaultTest):
 
 
 # ==================================================================================================
-# The command line, the documents, and the shape of the file
+# The documents, and the shape of the files
 # ==================================================================================================
-
-
-class CommandLineTest(VaultTest):
-    def test_options_go_anywhere(self):
-        self.write({"a.md": DOC, "b.md": DOC})
-        for args in (
-            ("search", "quokka", "-n1", "--json"),
-            ("--json", "search", "-n", "1", "--", "quokka"),
-        ):
-            reply = json.loads(self.text(*args[:1], f"--root={self.root}", *args[1:], root=False))
-            self.assertEqual(pick(reply["results"], "path"), ["a.md"])
-
-    def test_usage_errors(self):
-        for args, message in (
-            (["serch"], "did you mean search?"),
-            (["search"], "search needs QUERY"),
-            (["search", "x", "--nope"], "no option --nope"),
-            (["search", "--limit", "5", "x"], "no option --limit"),
-            (["context", "--limit=5", "x"], "no option --limit=5"),
-            (["search", "x", "-n", "many"], "-n must be a whole number from 0"),
-            (["path", "a", "b", "c"], "unexpected argument c"),
-            (["note"], "usage: wikimap note {add,"),
-            (["note", "add", "--question", "q"], "needs --insight and --sources"),
-        ):
-            self.refused(message, *args, status=2)
-
-    def test_the_help_lists_every_command(self):
-        listed = re.findall(r"(?m)^  ([a-z][a-z-]*(?: [a-z]+)?) +[A-Z]", self.text("--help"))
-        self.assertEqual(sorted(listed), sorted(wikimap.COMMANDS))
-        self.assertEqual(listed[:5], ["update", "search", "read", "note add", "install"])
-        self.assertEqual(self.call(), (2, "", self.text("--help")))
-
-    def test_a_commands_help_states_its_rules(self):
-        self.assertIn("\n  not-in-index  ", self.text("lint", "--help"))
-        self.assertIn("256 MiB", self.text("update", "--help"))
-
-    def test_finding_the_vault(self):
-        self.write({"sub/a.md": DOC})
-        os.chdir(self.root)
-        self.refused("run `wikimap update`", "search", "quokka", root=False)
-        self.assertEqual(list(self.snapshot(state=True)), ["sub/a.md"])
-        self.text("update", root=False)
-        os.chdir("sub")
-        self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
-        os.chdir(self.base)
-        with mock.patch.dict(os.environ, WIKIMAP_ROOT=str(self.root)):
-            self.assertEqual(self.json("outline", "a", root=False)["path"], "sub/a.md")
-
-    def test_only_update_makes_a_vault_of_a_folder(self):
-        self.write({"a.md": DOC, "b.md": DOC})
-        os.chdir(self.root)
-        for args in ("sources", "--pin", "a"), ("suggest", "--reject", "a", "b"):
-            self.refused("no vault here or above", *args, root=False)
-        self.assertEqual(sorted(os.listdir()), ["a.md", "b.md"])
-
-    def test_settings_keep_unknown_keys_and_name_their_faults(self):
-        self.write({".wikimap/config.json": '{"later": 1}'})
-        self.text("update", "--no-map")
-        self.assertEqual(
-            json.loads(self.read(".wikimap/config.json")),
-            {"later": 1, "map_path": "", "gitignore": False, "follow_symlinks": False},
-        )
-        self.write({".wikimap/config.json": "{"})
-        self.refused("config.json is not JSON", "update")
-
-    def test_a_copied_file_speaks_utf8_in_any_locale(self):
-        self.write({"책.md": KOREAN})
-        copy = shutil.copy(HERE / "wikimap.py", self.base / "tool.py")
-        command = [sys.executable, "-S", str(copy), "--root", str(self.root), "read", "책:1"]
-        ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-        done = subprocess.run(command, env={**os.environ, **ascii_only}, capture_output=True)
-        self.assertEqual(done.stdout.decode(), "== 책.md:1-1 [회의록]\n# 회의록\n")
-
-    def test_every_command_answers_in_an_empty_vault(self):
-        for command in wikimap.COMMANDS.values():
-            words = command.name.split()
-            self.assertIn(f"\nExample:\n  wikimap {command.name}", self.text(*words, "--help"))
-            needs_input = len(words) > 1 or any(option.required for option in command.options)
-            needs_more = command.name in ("query", "semsearch", "write", "install", "mcp", "serve")
-            if not needs_input and not needs_more:
-                self.assertTrue(self.text(*words).strip(), command.name)
-                self.assertIsInstance(self.json(*words), dict)
 
 
 class DocumentsTest(VaultTest):
@@ -5789,82 +5910,6 @@ class DocumentsTest(VaultTest):
                 page = "---FILE: p.md---\np\n---END FILE---"
                 out = self.text(*command.name.split(), *shlex.split(example), stdin=page)
                 keys.setdefault(family, next(iter(re.findall(r"\b[nq][0-9a-f]{7}\b", out)), ""))
-
-
-class ReleasedTest(VaultTest):
-    """What 1.0.0 stored and replied, as kept in golden/released. Those files never change."""
-
-    KEPT = HERE / "golden/released"
-    PAGE = "---FILE: new.md---\nNew.\n---END FILE---\n---REVIEW: gap | Why?---\n---END REVIEW---"
-
-    def setUp(self):
-        super().setUp()
-        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / "golden"))
-        shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
-        (self.root / "MAP.md").unlink(missing_ok=True)
-        shutil.copytree(self.KEPT / "format-1", self.root / ".wikimap")
-        self.write(
-            {
-                "wiki/tide.md": "---\nsources: [glossary.md]\n---\n# Tide\nSee [[storm-day]].\n",
-                "specs/waitlist.md": self.read("specs/waitlist.md") + "[[nowhere]] [[glosary]]\n",
-                "graph.json": '{"nodes": [], "links": []}',
-                ".gitignore": "archive/\n",
-            }
-        )
-
-    def kept(self, name):
-        return json.loads((self.KEPT / name).read_text("utf-8"))
-
-    def fields(self, value, path=""):
-        """The place and type of everything in a reply, such as `.results[].line:int`."""
-        found = {f"{path}:{type(value).__name__}"}
-        if isinstance(value, list):
-            for item in value:
-                found |= self.fields(item, path + "[]")
-        elif isinstance(value, dict) and not path.endswith(("explain[]", ".counts")):
-            for key, item in value.items():
-                found |= self.fields(item, path + "." + key.replace(" ", "_"))
-        return found
-
-    def as_far_as(self, old, new):
-        """A new reply without the fields that an old one did not have."""
-        if isinstance(old, dict) and isinstance(new, dict):
-            return {key: self.as_far_as(old[key], new[key]) for key in new if key in old}
-        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-            return [self.as_far_as(*pair) for pair in zip(old, new)]
-        return new
-
-    def test_the_stored_log_has_every_type_and_reads_back_whole(self):
-        stored = self.read(LOG)
-        types = {json.loads(line)["type"] for line in stored.splitlines()}
-        self.assertEqual(types, set("note question amend edge embed rejection page".split()))
-        for line, old in self.kept("values.json").items():
-            self.assertEqual(self.as_far_as(old, self.json(*shlex.split(line))), old, line)
-        self.assertNotIn("booking-flow", self.text("suggest", "--doc", "storm-day", "-n", "0"))
-        self.assertEqual(self.read(LOG), stored)
-
-    def test_the_stored_settings_hold(self):
-        reply = self.json("update")
-        self.assertEqual(
-            (reply["map"], reply["skipped"]["ignored"]), (".wikimap/MAP.md updated", 1)
-        )
-        self.assertEqual(json.loads(self.read(CONFIG)), self.kept("format-1/config.json"))
-
-    def test_every_command_keeps_its_exit_status_and_its_fields(self):
-        for line, old in self.kept("fields.json").items():
-            with self.subTest(line):
-                status, out, _ = self.call("--json", *shlex.split(line), stdin=self.PAGE)
-                lost = set(old["fields"].split()) - self.fields(json.loads(out or "null"))
-                self.assertEqual((status, lost), (old["status"], set()))
-
-    def test_every_tool_keeps_its_arguments(self):
-        request = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}'
-        done = subprocess.run(self.command("mcp"), input=request, capture_output=True, check=True)
-        tools = {t["name"]: t["inputSchema"] for t in json.loads(done.stdout)["result"]["tools"]}
-        for name, old in self.kept("tools.json").items():
-            types = {key: value["type"] for key, value in tools[name]["properties"].items()}
-            self.assertEqual(self.as_far_as(old["types"], types), old["types"], name)
-            self.assertLessEqual(set(tools[name].get("required", ())), set(old["required"]), name)
 
 
 class ShapeTest(unittest.TestCase):
