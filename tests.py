@@ -3175,6 +3175,10 @@ class FilterTest(VaultTest):
     def test_a_filter_that_nothing_passes_says_so(self):
         warning = self.call("search", "quokka", "--where", "status:lvie")[2]
         self.assertIn("no document passes the filter status:lvie", warning)
+        for nothing in "tag:polcy", "title:wombat", "type:pdf":
+            warning = self.call("search", "quokka", nothing)[2]
+            self.assertEqual(warning, f"wikimap: no document passes the filter {nothing}\n")
+        self.assertEqual(self.call("search", "quokka", "type:md")[2], "")
         self.refused("modified takes a date", "lint", "--where", "modified>7d")
 
     def test_grep_counts_whole_words_and_lines_around(self):

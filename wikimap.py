@@ -10893,6 +10893,8 @@ def allowed_files(index: Index, query: Query) -> set[int] | None:
             passing = index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
             if name == "path" and not passing:
                 index.vault.notify(unknown_folder(index, value))
+            elif not passing:  # or the reply would blame the words, and ask for rewrites
+                index.vault.notify(f"no document passes the filter {name}:{one_line(value)}")
             allowed &= passing
     return allowed
 
