@@ -5522,6 +5522,42 @@ class CommandLineTest(VaultTest):
         self.assertIn(b"70 files indexed", done.stdout)
 
 
+# Run by a Python that has either generation of the `mcp` package, with a URL or a command.
+OFFICIAL_CLIENT = """
+import asyncio, sys, mcp
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
+
+async def use(session):
+    tools = (await session.list_tools()).tools
+    result = await session.call_tool("read", {"doc": ["a:3"]})
+    print(len(tools), tools[1].name, result.content[0].text.splitlines()[1])
+
+async def connect(transport):
+    if hasattr(mcp, "Client"):
+        async with mcp.Client(transport) as session:
+            return await use(session)
+    async with transport as pipes, mcp.ClientSession(*pipes[:2]) as session:
+        await session.initialize()
+        await use(session)
+
+async def main(server, *args):
+    if server.startswith("http://"):
+        async with create_mcp_http_client({"Authorization": "Bearer token"}) as http:
+            await connect(streamable_http_client(server, http_client=http))
+    else:
+        await connect(stdio_client(mcp.StdioServerParameters(command=server, args=list(args))))
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def run_official_clients(*server):
+    for python in os.environ["WIKIMAP_MCP_PYTHONS"].split(os.pathsep):
+        command = [python, "-c", OFFICIAL_CLIENT, *server]
+        yield subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
 class McpTest(VaultTest):
     META = "io.modelcontextprotocol/"
 
@@ -5665,34 +5701,9 @@ class McpTest(VaultTest):
 
     @unittest.skipUnless(os.environ.get("WIKIMAP_MCP_PYTHONS"), "needs the mcp client")
     def test_the_official_clients(self):
-        client = """if True:
-            import asyncio, sys, mcp
-            from mcp.client.stdio import stdio_client
-            async def use(session):
-                tools = (await session.list_tools()).tools
-                result = await session.call_tool("read", {"doc": ["a:3"]})
-                print(len(tools), result.content[0].text.splitlines()[1])
-            async def main():
-                server = mcp.StdioServerParameters(command=sys.argv[1], args=sys.argv[2:])
-                if hasattr(mcp, "Client"):
-                    async with mcp.Client(stdio_client(server)) as session:
-                        return await use(session)
-                async with stdio_client(server) as pipes, mcp.ClientSession(*pipes) as session:
-                    await session.initialize()
-                    await use(session)
-            asyncio.run(main())"""
-        for python in os.environ["WIKIMAP_MCP_PYTHONS"].split(os.pathsep):
-            done = subprocess.run(
-                [python, "-c", client, *self.command("mcp")],
-                capture_output=True,
-                text=True,
-                timeout=120,
-            )
-            self.assertEqual(
-                done.stdout,
-                f"{len(self.server.toolbox.tools)} The quokka lives here.\n",
-                done.stderr,
-            )
+        tools = len(self.server.toolbox.tools)
+        for done in run_official_clients(*self.command("mcp")):
+            self.assertEqual(done.stdout, f"{tools} search The quokka lives here.\n", done.stderr)
 
     def test_replies_and_arguments_follow_the_schemas(self):
         self.assertEqual(sorted(self.server.answer(b"{")), ["error", "jsonrpc"])
@@ -5817,27 +5828,9 @@ class ServeTest(VaultTest):
 
     @unittest.skipUnless(os.environ.get("WIKIMAP_MCP_PYTHONS"), "needs the mcp client")
     def test_the_official_clients(self):
-        client = """if True:
-            import asyncio, sys, mcp
-            from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
-            async def use(session):
-                tools = (await session.list_tools()).tools
-                result = await session.call_tool("read", {"doc": ["a:3"]})
-                print(tools[1].name, result.content[0].text.splitlines()[1])
-            async def main():
-                async with create_mcp_http_client({"Authorization": "Bearer token"}) as http:
-                    transport = streamable_http_client(sys.argv[1], http_client=http)
-                    if hasattr(mcp, "Client"):
-                        async with mcp.Client(transport) as session:
-                            return await use(session)
-                    async with transport as pipes, mcp.ClientSession(*pipes[:2]) as session:
-                        await session.initialize()
-                        await use(session)
-            asyncio.run(main())"""
-        for python in os.environ["WIKIMAP_MCP_PYTHONS"].split(os.pathsep):
-            command = [python, "-c", client, f"http://127.0.0.1:{self.port}/mcp"]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-            self.assertEqual(done.stdout, "search The quokka lives here.\n", done.stderr)
+        for done in run_official_clients(f"http://127.0.0.1:{self.port}/mcp"):
+            _, _, rest = done.stdout.partition(" ")
+            self.assertEqual(rest, "search The quokka lives here.\n", done.stderr)
 
 
 # ==================================================================================================
