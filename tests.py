@@ -5350,15 +5350,21 @@ class WorkspaceTest(VaultTest):
 class ReleasedTest(VaultTest):
     """What 1.0.0 stored and replied, as kept in golden/released. Those files never change."""
 
-    KEPT = HERE / "golden/released"
+    KEPT = HERE / "golden/released"  # the replies
+    STORED = KEPT / "format-1"  # the log and the settings
+    VAULT = HERE / "golden/vault"
+    TYPES = "note question amend edge embed rejection page"
     PAGE = "---FILE: new.md---\nNew.\n---END FILE---\n---REVIEW: gap | Why?---\n---END REVIEW---"
 
     def setUp(self):
         super().setUp()
-        self.root = Path(shutil.copytree(HERE / "golden/vault", self.base / "golden"))
+        self.root = Path(shutil.copytree(self.VAULT, self.base / "golden"))
         shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
         (self.root / "MAP.md").unlink(missing_ok=True)
-        shutil.copytree(self.KEPT / "format-1", self.root / ".wikimap")
+        self.write({name: (self.STORED / Path(name).name).read_bytes() for name in (LOG, CONFIG)})
+        self.prepare()
+
+    def prepare(self):
         self.write(
             {
                 "wiki/tide.md": "---\nsources: [glossary.md]\n---\n# Tide\nSee [[storm-day]].\n",
@@ -5393,7 +5399,7 @@ class ReleasedTest(VaultTest):
     def test_the_stored_log_has_every_type_and_reads_back_whole(self):
         stored = self.read(LOG)
         types = {json.loads(line)["type"] for line in stored.splitlines()}
-        self.assertEqual(types, set("note question amend edge embed rejection page".split()))
+        self.assertEqual(types, set(self.TYPES.split()))
         for line, old in self.kept("values.json").items():
             self.assertEqual(self.as_far_as(old, self.json(*shlex.split(line))), old, line)
         self.assertNotIn("booking-flow", self.text("suggest", "--doc", "storm-day", "-n", "0"))
@@ -5404,7 +5410,7 @@ class ReleasedTest(VaultTest):
         self.assertEqual(
             (reply["map"], reply["skipped"]["ignored"]), (".wikimap/MAP.md updated", 1)
         )
-        self.assertEqual(json.loads(self.read(CONFIG)), self.kept("format-1/config.json"))
+        self.assertEqual(json.loads(self.read(CONFIG)), self.kept(self.STORED / "config.json"))
 
     def test_every_command_keeps_its_exit_status_and_its_fields(self):
         for line, old in self.kept("fields.json").items():
@@ -5421,6 +5427,189 @@ class ReleasedTest(VaultTest):
             types = {key: value["type"] for key, value in tools[name]["properties"].items()}
             self.assertEqual(self.as_far_as(old["types"], types), old["types"], name)
             self.assertLessEqual(set(tools[name].get("required", ())), set(old["required"]), name)
+            for key, choices in old.get("choices", {}).items():
+                offered = tools[name]["properties"][key].get("enum", choices)
+                self.assertLessEqual(set(choices), set(offered), name)
+
+
+class ReleasedFormat2Test(ReleasedTest):
+    """The same for 1.1.0, on documents of its own, and what its stored guards decide.
+
+    A guard is consulted only once its file's hash differs, so those tests first edit every cited
+    file. If one fails, users' notes would go stale, or stay fresh, wrongly after an upgrade.
+    """
+
+    KEPT = STORED = HERE / "golden/released/format-2"
+    VAULT = KEPT / "vault"
+    TYPES = ReleasedTest.TYPES + " purpose relinked pruned"
+    # blocks.md has a section for each way of counting, so that no two miscounts cancel out.
+    # Under each is one that a note cites. The notes tagged `guard` have labels for questions.
+    BLOCKS = (
+        "Empty Paragraphs Wrapped Bullets Numbers Lazy Indented Tabbed Table Bare Quote Quotes "
+        "Listed Fence Tildes Admonition Container Markup Rule Mixed"
+    ).split()
+    HANDBOOK = ["nested", "block id", "several", "subtree", "spaces", "properties", "intro"]
+    NOTICE = "This no longer applies."
+
+    def prepare(self):
+        self.write({"graph.json": '{"nodes": [], "links": []}', ".gitignore": "archive/\n"})
+
+    def replace(self, name, old, new):
+        data = (self.root / name).read_bytes()
+        self.assertEqual(data.count(old.encode()), 1, (name, old))
+        self.write({name: data.replace(old.encode(), new.encode())})
+
+    def guard_notes(self):
+        return self.json("notes", "--all", "--tag", "guard", "-n", "0")["notes"]
+
+    def stale(self):
+        """The guards that have failed, by the note's label."""
+        notes = (note for note in self.guard_notes() if not note["fresh"])
+        return {note["question"]: pick(note["reasons"], "guard") for note in notes}
+
+    def edit_elsewhere(self):
+        """Change every file that a guard is for, where none watches."""
+        before = self.snapshot()
+        for name in "handbook.md", "blocks.md", "setext.md", "status.md", "toml.md", "crew.memo":
+            self.replace(name, "Spare text.", "Other words,\nand more.\n\nA new paragraph.")
+        for name in "guide.rst", "guide.adoc", "guide.org", "notice.txt", "baggage.html":
+            self.replace(name, "Spare text.", "Other words.")
+        self.replace("russian.md", "Spare text.", "Other words.")
+        self.write({"timetable.pdf": pdf_of_pages("Timetable", "Sails at nine", "Other words")})
+        after = self.snapshot()
+        cited = {path for note in self.guard_notes() for path in note["sources"]}
+        self.assertEqual({path for path in cited if before[path] == after[path]}, set())
+
+    def assert_stale_after(self, name, old, new, expected):
+        with self.subTest(name=name, old=old, new=new):
+            data = (self.root / name).read_bytes()
+            self.replace(name, old, new)
+            found = self.stale()
+            self.write({name: data})
+            self.assertEqual(found, {"whole file": ["file"], **expected})
+
+    def test_an_edit_elsewhere_leaves_every_section_pin_fresh(self):
+        self.assertEqual(self.stale(), {})
+        self.edit_elsewhere()
+        self.assertEqual(self.stale(), {"whole file": ["file"]})
+        cited = dict(pick(self.guard_notes(), "question", "citations"))
+        self.assertEqual(cited, self.kept("citations.json"))
+
+    def test_the_stored_digests_ignore_white_space_and_heading_levels(self):
+        self.edit_elsewhere()
+        for name, old, new in (
+            ("handbook.md", "is\nsixteen", "is   sixteen"),
+            ("handbook.md", "### Annual leave ###", "### Annual leave"),
+            ("handbook.md", "### Parental leave\n", "###   Parental leave #\n\n"),
+            ("setext.md", "Fares\n-----", "## Fares"),
+            ("guide.rst", "Ropes\n~~~~~", "Ropes\n^^^^^^^^"),
+            ("guide.adoc", "=== Ropes", "==== Ropes"),
+            ("guide.org", "*** Ropes", "**** Ropes"),
+            ("baggage.html", "<p>Twenty kilos", '<p class="new">Twenty  kilos'),
+        ):
+            self.assert_stale_after(name, old, new, {})
+
+    def test_a_change_in_a_cited_section_makes_its_notes_stale(self):
+        self.edit_elsewhere()
+        for name, old, new, labels in (
+            ("handbook.md", "Adoption", "Fostering", ["nested", "block id", "several", "subtree"]),
+            ("handbook.md", "25 days", "26 days", ["several", "subtree"]),
+            ("handbook.md", "Trains", "trains", ["spaces"]),
+            ("handbook.md", "owner: kim", "owner: lee", ["properties"]),
+            ("handbook.md", "all staff", "most staff", ["properties", "intro"]),
+            ("setext.md", "Nine", "Ten", ["setext"]),
+            ("guide.rst", "Coil", "Drop", ["rst"]),
+            ("guide.adoc", "Coil", "Drop", ["adoc"]),
+            ("guide.org", "Coil", "Drop", ["org"]),
+            ("notice.txt", "ninety", "thirty", ["txt"]),
+            ("baggage.html", "Twenty", "Thirty", ["html"]),
+            ("timetable.pdf", "nine", "five", ["pdf"]),
+            ("crew.memo", "Four", "Five", ["format"]),
+            ("russian.md", "30", "40", ["encoding"]),
+        ):
+            self.assert_stale_after(name, old, new, dict.fromkeys(labels, ["text"]))
+
+    def test_one_more_block_than_the_stored_count_makes_a_note_stale(self):
+        self.edit_elsewhere()
+        for label in self.BLOCKS:
+            heading = f"### Under {label}\n"
+            self.assert_stale_after(
+                "blocks.md", heading, f"{self.NOTICE}\n\n{heading}", {label: ["blocks"]}
+            )
+        for name, old, labels in (
+            ("blocks.md", "## Empty", self.BLOCKS),
+            ("handbook.md", "Ask your", ["nested", "block id", "several"]),
+            ("setext.md", "Ferries run", ["setext"]),
+            ("setext.md", "Ferries\n===", ["setext"]),
+            ("guide.rst", "Mind the gap", ["rst"]),
+            ("guide.adoc", "Mind the gap", ["adoc"]),
+            ("guide.org", "Mind the gap", ["org"]),
+            ("notice.txt", "Shelf 2", ["txt"]),
+        ):
+            expected = dict.fromkeys(labels, ["blocks"])
+            if name == "handbook.md":
+                expected["subtree"] = ["text"]
+            self.assert_stale_after(name, old, f"{self.NOTICE}\n\n{old}", expected)
+        for old in "<p>For all routes", "<table>":
+            self.assert_stale_after(
+                "baggage.html", old, f"<p>{self.NOTICE}</p>{old}", {"html": ["blocks"]}
+            )
+
+    def test_the_stored_headings_and_statuses_are_watched(self):
+        self.edit_elsewhere()
+        for name, old, new, labels, guard in (
+            ("handbook.md", "# Handbook", "# Old handbook", self.HANDBOOK, "headings"),
+            ("setext.md", "Ferries\n===", "Old ferries\n===", ["setext"], "headings"),
+            ("blocks.md", "\n## Table", "\n## Old table", ["Table"], "headings"),
+            ("notice.txt", "Lost property", "Withdrawn", ["txt"], "headings"),
+            ("baggage.html", "<h2>Limits", "<h2>Old limits", ["html"], "headings"),
+            ("status.md", "Status: active", "Status: retired", ["status"], "status"),
+            ("status.md", "valid_until: 2030", "valid_until: 2020", ["status"], "status"),
+            ("status.md", "owner: kim", "superseded_by: handbook", ["status"], "status"),
+            ("status.md", ", old/archived", "", ["status"], "status"),
+            ("status.md", "owner: kim", "owner: lee", [], ""),
+            ("status.md", "[fares,", "[tickets,", [], ""),
+            ("toml.md", "draft = false", "draft = true", ["toml"], "status"),
+        ):
+            self.assert_stale_after(name, old, new, dict.fromkeys(labels, [guard]))
+
+    def test_the_stored_quotes_show_what_has_changed(self):
+        self.edit_elsewhere()
+        self.replace("handbook.md", "sixteen", "twelve")
+        keys = dict(pick(self.guard_notes(), "question", "key"))
+        for label, old, new in (
+            ("nested", "sixteen weeks. ^weeks", "twelve weeks. ^weeks"),
+            ("whole file", "Spare text.", "Other words,"),
+        ):
+            lines = [line.strip() for line in self.text("note", "show", keys[label]).splitlines()]
+            self.assertLessEqual({f"- {old}", f"+ {new}"}, set(lines), lines)
+
+    def test_the_stored_rivals_tell_a_newer_document(self):
+        def doubts():
+            (note,) = self.json("search", "Is a storm refunded in full?")["notes"]
+            return pick(note.get("doubts", ()), "kind", "other")
+
+        self.date("2037-01-01", "storm-refunds.md")  # by its time alone, it would be newer
+        self.assertNotIn(("newer-document", "storm-refunds.md"), doubts())
+        self.replace("storm-refunds.md", "always", "never")
+        self.assertIn(("newer-document", "storm-refunds.md"), doubts())
+
+    def test_lines_that_a_merge_brought_obey_the_stored_relinking_and_pruning(self):
+        def merged():
+            notes = self.json("notes", "--all", "--tag", "merged")["notes"]
+            return dict(pick(notes, "question", "fresh"))
+
+        self.assertEqual(merged(), {"Saved on a branch": True})
+        lines = self.read(LOG).splitlines(keepends=True)
+        kept = (line for line in lines if json.loads(line)["type"] not in ("relinked", "pruned"))
+        self.write({LOG: "".join(kept)})
+        self.assertEqual(merged(), {"Saved on a branch": False, "Pruned": False})
+
+    def test_the_stored_encoding_and_formats_hold(self):
+        # Too little of menu.txt is Cyrillic for a guess to be right.
+        self.assertEqual(self.hits("щи"), ["menu.txt"])
+        self.assertEqual(self.hits("deckhands"), ["crew.memo"])
+        self.assertIn("Four deckhands.", self.text("read", "crew.memo#Deck"))
 
 
 # ==================================================================================================
