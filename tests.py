@@ -1388,6 +1388,12 @@ class DialectTest(VaultTest):
         files = {"b.org": "#+title: Big B"}
         self.check(files, "a.org", text, "b.org", "c.org", text.replace("b.org", "c.org"))
 
+    def test_hugo_serves_its_default_language_without_a_prefix(self):
+        files = {"hugo.toml": 'defaultContentLanguage = "fr"'}
+        for language, prefix in ("fr", ""), ("en", "/en"):
+            old, new = f"content/b.{language}.md", f"content/c.{language}.md"
+            self.check(files, "content/a.md", f"[b]({prefix}/b/)", old, new, f"[b]({prefix}/c/)")
+
     def test_hugo_follows_a_ref_in_code_and_in_its_own_language(self):
         files, text = {"hugo.toml": "", "content/b.md": ""}, '```\n{{< ref "b.md" >}}\n```'
         old, new = "content/b.fr.md", "content/c.fr.md"
@@ -1428,6 +1434,21 @@ class StrangersCloneTest(VaultTest):
         self.assertIn("update --follow-symlinks", self.call("update")[2])
         self.text("update", "--follow-symlinks")
         self.assertEqual(self.hits("wombat"), ["docs/private.md"])
+
+    @posix_only
+    def test_links_lead_into_a_dot_folder_only_with_this_users_consent(self):
+        self.write({".git/config": "wombat token", "plain/c.md": "wombat burrow"})
+        (self.root / "secret.md").symlink_to(".git/config")
+        (self.root / "open.md").symlink_to("plain/c.md")
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("token"), ["secret.md"])
+        self.copy()
+        self.assertEqual(self.hits("token"), [])
+        self.assertEqual(self.indexed(), ["a.md", "b.md", "open.md", "plain/c.md"])
+        status, out, _ = self.call("read", "secret.md")
+        self.assertEqual((status, out), (1, ""))
+        self.text("update", "--follow-symlinks")
+        self.assertEqual(self.hits("token"), ["secret.md"])
 
     @posix_only
     def test_consent_given_to_the_release_is_kept(self):
@@ -2929,6 +2950,12 @@ class PassageTest(VaultTest):
     def passage(self, *query):
         return self.text("search", *query).replace(" (2026-03-04)", "").splitlines()
 
+    def likeliest(self, query, first, second):
+        """The passage that is chosen from two sections, too far apart to lend each other words."""
+        self.page(f"{first}\n\n## Between\n\n{self.FILLER}{second}")
+        (line,) = (x for x in self.passage(query, "--compact") if x.startswith("a.md"))
+        return line.partition("] ")[2]
+
     def test_a_wrapped_paragraph_is_whole_and_plain_under_its_headings(self):
         source = "A token is good for\nthirty days: [the quokka\nrules](https://example.com/x)."
         self.page(f"## Keys\n\n### Expiry\n\n{source} <!-- hidden -->\n\n---")
@@ -2946,6 +2973,37 @@ class PassageTest(VaultTest):
         self.assertEqual(self.text("read", address), "== a.md:43-44 [Keys]\nThe quokka\nsleeps.\n")
         self.note(sources=address)
         self.assertEqual(pick(self.json("notes")["notes"], "sources"), [["a.md"]])
+
+    def test_two_words_say_more_than_one_that_is_as_heavy(self):
+        others = ["ferry ticket"] * 3 + [""] * 6  # which make `quokka` about half of the query
+        self.write({f"{n}.md": self.FILLER * 3 + words for n, words in enumerate(others)})
+        one, two = "## One\n\nA quokka sleeps here.", "## Two\n\nA ferry ticket is sold here."
+        for pair in (one, two), (two, one):
+            found = self.likeliest("quokka ferry ticket", *pair)
+            self.assertEqual(found, "A ferry ticket is sold here.")
+
+    def test_a_missing_word_counts_for_more_beside_a_passage_than_in_a_long_heading(self):
+        above = "## What else there is to know in winter\n\nThe quokka fare is nine."
+        beside = "## Two\n\nThe quokka fare is five.\n\nWinter is cheap."
+        for pair in (above, beside), (beside, above):
+            found = self.likeliest("quokka fare winter", *pair)
+            self.assertEqual(found, "The quokka fare is five.")
+
+    def test_a_word_beside_a_passage_counts_for_more_if_its_page_seldom_has_it(self):
+        common = "## One\n\nThe quokka fare is nine.\n\nTides are low."  # as all the filler has
+        further = "It is cheap, as most of those who ride with us know by now, in winter."
+        rare = f"## Two\n\nThe quokka fare is five.\n\n{further}"
+        for pair in (common, rare), (rare, common):
+            found = self.likeliest("quokka fare tides winter", *pair)
+            self.assertEqual(found, "The quokka fare is five.")
+
+    def test_a_short_paragraph_between_two_that_are_shown_is_shown_too(self):
+        shown = ["A quokka may board.", "A quokka may sit.", "A quokka pays."]
+        short, long = "But not on Sundays.", "But not on Sundays" + ", nor on the day after" * 8
+        for between, expected in (short, [*shown[:2], short, shown[2]]), (long, shown):
+            self.page("\n\n".join(["## Keys", *shown[:2], between, shown[2]]))
+            lines = [line.strip().rpartition(": ")[2] for line in self.passage("quokka")[1:]]
+            self.assertEqual(lines, expected)
 
     def test_a_long_paragraph_gives_its_best_sentences(self):
         idle = "The pier is long and the tide is out, as it often is. " * 20
@@ -3419,6 +3477,18 @@ class RecallTest(HandbookTest):
         self.assertEqual(is_shrunk("how many weeks of parental leave are there"), False)
         self.save("h#Travel", question="Which trains do I not book?", insight="Late ones.")
         self.assertEqual(is_shrunk("book trains"), False)
+
+    def test_a_note_settles_nothing_once_a_new_part_of_its_file_matches_better(self):
+        key = self.save()
+        self.edit("25 days", "26 days")
+        self.assertIs(self.json("search", PARENTAL).get("answered"), True)
+        newer = "You get twenty weeks of paid parental leave, however much you earn."
+        heading = "## How much paid parental leave you get from 2027"
+        self.edit("## Travel", f"{heading}\n\n{newer}\n\n## Travel")
+        reply = self.json("search", PARENTAL)
+        self.assertEqual((pick(reply["notes"], "key"), reply.get("answered")), ([key], None))
+        self.assertEqual(self.doubts(), [])
+        self.assertIn(newer, self.text("search", PARENTAL))
 
     def test_a_note_on_a_page_whose_source_has_changed(self):
         self.write({"raw/law.txt": "Sixteen."})
@@ -3959,6 +4029,15 @@ class PurposeTest(VaultTest):
         )
         self.text("purpose", "rm", "TRAVEL")
         self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
+
+    def test_a_purpose_learns_the_words_of_the_pages_that_are_clearly_its_own(self):
+        self.new_vault({f"{n}.md": f"Invoice {n}." for n in range(8)})
+        self.text("purpose", "add", "Cooking", "--description", "Baking bread")
+        self.write({"pizza.md": "Knead dough, heat oven."})  # no word of the description
+        self.assertEqual(self.filed()["Cooking"], [])
+        for name in "buns", "rye":
+            self.write({f"{name}.md": f"Baking {name} bread: knead dough, heat oven."})
+        self.assertEqual(self.filed()["Cooking"], ["buns.md", "pizza.md", "rye.md"])
 
     def test_an_example_decides_outright_and_informs_the_rest(self):
         self.write({"tour.md": "---\npurpose: Travel\n---\nBring the guitar and metronome."})
