@@ -1631,6 +1631,12 @@ class UpdateTest(VaultTest):
             self.assertEqual(self.hits("quokka"), ["a.md"])
             self.write({"b.md": DOC})
             self.assertEqual(self.hits("quokka"), ["a.md", "b.md"])
+            self.write({"c.md": "---\nowner: kim\n---\nquokka"})
+            self.assertEqual(self.hits("quokka", "--where", "owner:kim"), ["c.md"])
+            self.write({"d.md": "quokka #fresh"})
+            status, out, err = self.call("search", "quokka tag:fresh")
+            self.assertEqual((status, out[:4], err), (0, "d.md", ""))
+            self.refused("no document has the property due", "search", "quokka", "--where", "due")
 
     @posix_only
     def test_symlinks_and_special_files(self):

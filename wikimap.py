@@ -19424,8 +19424,10 @@ class Workspace:
     def read(self, work: Callable[[View], T], cwd: str, check: str = CHECK_FIRST) -> T:
         self._require_vault()
         if check == CHECK_MEANWHILE:
-            # Whatever goes wrong here is met again below, where it is dealt with.
-            with suppress(OSError, IndexDamaged), self._stored_index() as index:
+            # A refusal or a notice may rest on a stale index, so only an answer from a current one
+            # leaves this block. Whatever else is real is met again below.
+            told = len(self._notices)
+            with suppress(Exception), self._stored_index() as index:
                 is_current = index.check_in_background()
                 if is_current:
                     try:
@@ -19435,6 +19437,7 @@ class Workspace:
                         is_answered = is_current()
                     if is_answered and not memory.misread:
                         return result
+            del self._notices[told:]
         return self._viewing(work, cwd, check != NO_CHECK)[0]
 
     def write(self, work: Callable[[View], T], cwd: str) -> T:
