@@ -63,6 +63,10 @@ def sections(document):
     return [section[:3] for section in document.sections]
 
 
+def layout_of(text, name="a.md"):
+    return wikimap.SourceText(name, text.encode(), wikimap.Settings()).layout
+
+
 # ==================================================================================================
 # A vault to test in
 # ==================================================================================================
@@ -574,7 +578,7 @@ class AmbiguityTest(VaultTest):
             text = chance.choice(openers) + unit * 150
             for page in f"[[first]] src\n\n{text}\n---\n", f"---\nk: [[first]]\n{text}\n---\n":
                 self.assertEqual(wikimap.parse_markdown(page).links[0].target, "first", text)
-                self.assertEqual(len(wikimap.linkable_text(page)), len(page), text)
+                self.assertEqual(len(layout_of(page).prose), len(page), text)
             for parse, head in (
                 (wikimap.parse_plain_text, "First"),
                 (wikimap.parse_mdx, "# First"),
@@ -1135,6 +1139,83 @@ class OfficeTest(unittest.TestCase):
 
 
 # ==================================================================================================
+# Layout
+# ==================================================================================================
+
+
+class LayoutTest(VaultTest):
+    def blocks(self, text, name="a.md"):
+        layout = layout_of(text, name)
+        return [(block.kind, layout.text_of(block)) for block in layout.whole_blocks]
+
+    def test_what_cannot_be_parted_is_one_block(self):
+        for kind, block in (
+            ("item", "- a\n  - b\n\n    more\n\n  ```\n  # c\n  ```"),
+            ("row", "| a |\n|---|\n| b |"),
+            ("prose", "> [!note]\n> ## In\n>\n> - a"),
+            ("code", "```\na\n\n# b\n```"),
+            ("markup", '<Tabs>\n\n<Tab value="a">\n\n## In\n\n</Tab>\n\n</Tabs>'),
+            ("prose", "::::tip\n\n:::note\n\na\n\n:::\n\nb\n\n::::"),
+            ("prose", "{% if a %}\n\nb\n\n{% endif %}"),
+            ("prose", "{{< tab >}}\n\nb\n\n{{< /tab >}}"),
+            ("prose", '!!! note "a"\n\n    b'),
+            ("markup", "%%\n\n# a\n\n%%"),
+            ("heading", "Under\n====="),
+        ):
+            with self.subTest(block):
+                expected = [("prose", "Before"), (kind, block), ("prose", "After")]
+                self.assertEqual(self.blocks(f"Before\n\n{block}\n\nAfter\n"), expected)
+
+    def test_the_heading_tree(self):
+        layout = layout_of("intro\n# A\n### B\n## C\ntext\n# D\n")
+        self.assertEqual(layout.ancestors, [(), (), (1,), (1,), ()])
+        self.assertEqual([x.heading for x in layout.headings_over(5)], ["A", "C"])
+        self.assertEqual(list(map(layout.nested_lines, (0, 1, 4))), [(1, 1), (2, 5), (6, 6)])
+
+    def test_each_value_of_a_property_has_its_span(self):
+        for style, text in (
+            ("yaml", "---\nx: a\nk:\n  - 'a'\n\n  - b c # a\nz: [a]\n---\n"),
+            ("toml", "+++\nk = [\n 'a',\n \"b c\"]\n[t]\nk = 'a'\n+++\n"),
+            ("field", "k:: a\n\n- [k::b c]"),
+        ):
+            found = [x for x in layout_of(text).properties if x.key == "k"]
+            values = [text[start:end].strip("'\"") for x in found for _, start, end in x.values]
+            self.assertEqual(({x.style for x in found}, values), ({style}, ["a", "b c"]))
+
+    def test_only_running_prose_is_prose(self):
+        for text in (
+            "[a wrapped\nrocket](https://x.y) [![b](b.svg) rocket](https://x.y) [rocket][1]",
+            ':rocket: <img alt="a rocket"\n src="x"> <% rocket %> {{ rocket }} www.x.y/?rocket',
+            "\\begin{equation}\nrocket\n\\end{equation} \\(rocket\\) $rocket$ `rocket`",
+            '<div>\nrocket\n</div>\n\n!!! note "rocket"\n\n:::tip rocket\n:::\n\nrocket size:: 3',
+        ):
+            prose = layout_of(f"---\na: rocket\n---\n{text}\n\nA rocket.").prose
+            self.assertEqual(re.findall(".?.?rocket", prose), ["A rocket"], text)
+        prose = layout_of(
+            'import Rocket from "r"\n\n{rocket} <A b={rocket} /> Rocket', "a.mdx"
+        ).prose
+        self.assertEqual(re.findall("(?i).?rocket", prose), [" Rocket"])
+
+    def test_a_block_id_names_all_of_its_block(self):
+        code, items = "```sh\nset -e\n\n# next\nrm x\n```\n\n^code", "- a\n- b ^item\n- c\n\n^list"
+        self.write({"a.md": f"# A\n\nFirst.\n\n{code}\n\n{items}\n"})
+        texts = pick(self.json("read", "a#^code", "a#^item", "a#^list")["passages"], "text")
+        self.assertEqual(texts, [code, "- b ^item", items])
+
+    def test_what_only_looks_like_a_link_a_tag_or_a_field(self):
+        toml = wikimap.parse_markdown('+++\nup = "[[a]]"\n[[resources]]\nx = [[1]]\n+++\n')
+        self.assertEqual([link.target for link in toml.links], ["a"])
+        page = wikimap.parse_markdown("[o]: #over\n\n#real [crew::Orlo] (a::b) [a::b](u) [a::b::c]")
+        self.assertEqual((page.tags, page.properties), (["real"], [("crew", ["Orlo"])]))
+        self.assertEqual(wikimap.parse_org("[[tbl]] [[~/x.org]]\n#+NAME: tbl\n").links, [])
+
+    def test_a_field_that_the_release_did_not_read_leaves_its_pins_fresh(self):
+        self.write({"a.md": "# A\n\n[status::open]\n\n## B\n\nx\n\n## C\n\ny"})
+        self.note(sources="a#B")
+        self.assertNotIn("status", json.loads(self.read(LOG))["sources"][0]["section"])
+
+
+# ==================================================================================================
 # Vault
 # ==================================================================================================
 
@@ -1324,6 +1405,66 @@ class DialectTest(VaultTest):
             marker, source, old, new, before, after = (x.replace("+", " ") for x in row.split())
             files = {marker: settings.get(marker, "")}
             self.check(files, source, f"[b]({before})", old, new, f"[b]({after})")
+
+    def test_any_tag_with_a_quoted_path_is_a_link_and_html_stands_for_md(self):
+        for text in (
+            '[b]({% page "/@/" %}) <a href="{{ url(\'/@.md\') }}">',
+            "[b]({{ site.baseurl }}/@.html#x) [b]({{ page.root }}/@.html)",
+            '[b]: {{< doc "@.md" >}}\n[no]({% url "home" %}) {% include "x/y.html" %}',
+        ):
+            self.check(
+                {}, "a.md", text.replace("@", "d/b"), "d/b.md", "e/c.md", text.replace("@", "e/c")
+            )
+
+    def test_urls_as_the_real_generators_were_seen_to_need_them(self):
+        for row in (
+            "hugo.toml content/a.md content/d/b.md content/d/README.md /d/b/ /d/readme/",
+            "hugo.toml content/d/index.md content/d/p.png static/i/p.png p.png /i/p.png",
+            "_config.yml a.md d/b.md d/b/index.md /d/b.html /d/b/index.html",
+            "_config.yml a.md d/index.md d/b.md /d/ /d/b.html",
+        ):
+            marker, source, old, new, before, after = row.split()
+            self.check({marker: ""}, source, f"[b]({before})", old, new, f"[b]({after})")
+
+    def test_a_ref_names_the_page_of_its_language(self):
+        text = '{{< ref path="@.md" lang="fr" >}}'
+        files = {"hugo.toml": "", "content/en/a.md": ""}
+        old, new = "content/fr/a.md", "content/fr/b.md"
+        self.check(
+            files, "content/en/s.md", text.replace("@", "a"), old, new, text.replace("@", "b")
+        )
+
+    def test_the_lists_that_hugo_makes_are_no_broken_links(self):
+        links = "[a](/posts/) [b](/tags/go-lang/) [c](/index.xml) [d](/tags/) [no](/tags/rust/)"
+        self.write({"hugo.toml": "", "content/posts/a.md": f"---\ntags: [Go Lang]\n---\n{links}"})
+        self.assertEqual(pick(self.json("fix-links")["broken"], "link"), ["/tags/rust/"])
+        self.text("mv", "content/posts", "content/blog", "--apply")
+        self.assertIn("[a](/blog/)", self.read("content/blog/a.md"))
+
+    def test_a_move_that_would_fail_a_sites_build_is_refused(self):
+        self.write(
+            {"hugo.toml": "", "content/b/index.md": "", "content/d/a.md": "", "content/c.md": ""}
+        )
+        self.refused("content/b/x/c.md would be in another", "mv", "c", "content/b/x/c.md")
+        self.refused("content/d/a.md would be in another", "mv", "c", "content/d/index.md")
+        self.new_vault({"_posts/2026-01-02-b.md": "", "a.md": "{% post_url 2026-01-02-b %}"})
+        self.refused("can name only a post", "mv", "2026-01-02-b", "b.md")
+
+    def test_a_renamed_heading_gets_the_anchor_of_its_program(self):
+        for marker, link, anchor in (
+            ("mkdocs.yml", "[x](b.md#@)", "cafe-q-a_1"),
+            ("hugo.toml", '[x]({{< ref "b.md" >}}#@)', "café--q--a-1"),
+            ("_config.yml", "[x]({% link b.md %}#@)", "café--q--a-1"),
+            (".vitepress/config.ts", "[x](b.md#@)", "cafe-q-a-1"),
+            ("none", "[x](b.md#@)", "café----q--a-1"),
+            ("dendron.yml", "[[b#@]]", "café----q--a-1"),
+            (".obsidian/app.json", "[[b#@]]", "Two#Café -- Q & A"),
+            (".obsidian/app.json", "[x](b.md#@)", "Two#Café%20--%20Q%20&%20A"),
+        ):
+            self.new_vault({marker: "", "a.md": link.replace("@", "2026-01")})
+            self.write({"b.md": "## Café -- Q & A\n## Two\n### 2026-01\n"})
+            self.text("mv", "b#2026-01", "#Café -- Q & A", "--apply")
+            self.assertEqual(self.read("a.md"), link.replace("@", anchor), marker)
 
     def test_a_page_that_moves_keeps_its_relative_urls(self):
         self.write({"mkdocs.yml": "", "docs/p.png": "", "docs/b.md": "", "site/index.html": ""})
@@ -2728,7 +2869,7 @@ class EmbeddingTest(VaultTest):
 
 
 # ==================================================================================================
-# Search
+# Ranking, passages and recall
 # ==================================================================================================
 
 
@@ -4510,7 +4651,19 @@ class MoveTest(VaultTest):
 
     def test_a_sources_property_follows(self):
         text = "---\nsources: [raw/@.txt, '@.txt', other]\n---\nraw/s.txt"
-        self.check(text.replace("@", "s"), "raw/s.txt", "raw/t.txt", text.replace("@", "t"))
+        for page in text, '+++\nsources = ["raw/@.txt"]\n+++\n', "sources:: raw/@.txt\n\n# A":
+            self.check(page.replace("@", "s"), "raw/s.txt", "raw/t.txt", page.replace("@", "t"))
+
+    @unittest.skipUnless(hasattr(os, "setxattr"), "needs Linux")
+    def test_extended_attributes_are_kept(self):
+        self.write({"a.md": "[[b]]", "b.md": ""})
+        try:
+            os.setxattr(self.root / "a.md", "user.xdg.tags", b"red")
+        except OSError:
+            self.skipTest("this file system has no extended attributes")
+        self.text("mv", "b.md", "c.md", "--apply")
+        kept = os.getxattr(self.root / "a.md", "user.xdg.tags")
+        self.assertEqual((self.read("a.md"), kept), ("[[c]]", b"red"))
 
     def test_a_move_across_an_ignore_rule_warns(self):
         self.write({"secret/x.md": "", ".wikimapignore": "secret/x.md"})
@@ -4890,6 +5043,167 @@ class RepairTest(VaultTest):
         pages["c.md"] = "[[tide|Tides]] turn.\n\n- [[tide]]"
         self.assertEqual(self.snapshot(), {path: text.encode() for path, text in pages.items()})
 
+    def test_a_mention_becomes_the_kind_of_link_that_the_vault_uses(self):
+        for marker, link in (
+            ("none", "[{}](d/{}.md)"),
+            ("none", "[{}](/d/{}.md)"),
+            ("none", "[[{1}|{0}]]"),
+            ("_config.yml", "[{}]({{% link d/{}.md %}})"),
+            ("hugo.toml", '[{}]({{{{< relref "/d/{}.md" >}}}})'),
+        ):
+            self.new_vault({marker: "", "d/rocket.md": "", "d/x.md": ""})
+            self.write({"a.md": link.format("y", "x"), "b.md": "Two rockets."})
+            self.text("link", "add", "rocket", "--mentions", "--apply")
+            self.assertEqual(self.read("b.md"), f"Two {link.format('rockets', 'rocket')}.")
+
+    def test_no_repair_edits_a_source_and_lint_does_not_fail_for_one(self):
+        clip = "[[gone]] [[a#One]] [[b]] [[c]]"
+        self.write({"raw/clip.md": clip, "a.md": "# One\n[[gone]]", "b.md": "b", "c.md": "c"})
+        for args in (
+            ("link", "retarget", "gone", "a"),
+            ("mv", "a#One", "#Two"),
+            ("merge", "b", "a"),
+            ("mv", "c", "d"),
+        ):
+            self.assertIn("raw/clip.md is a source and is not edited", self.text(*args, "--apply"))
+        self.refused("outside raw/", "link", "add", "clip", "d")
+        self.assertEqual((self.read("raw/clip.md"), self.json("lint")["warnings"]), (clip, 0))
+        self.assertTrue(self.json("doctor")["healthy"])
+
+    def test_links_to_a_heading_that_we_cannot_read_are_named(self):
+        for name, text, lines in (
+            (
+                "a.org",
+                "* Old name\n* Z\n[[Old name]]\n[[*Old name]] [[file:a.org::*Old name]]",
+                [3],
+            ),
+            ("a.rst", "Old name\n--------\n\nThe old name.\n`Old name`_", [5]),
+            ("a.adoc", "== Old name\n<<Old name>>\n<<_old_name,x>>", [2, 3]),
+        ):
+            self.new_vault({name: text})
+            reply = self.json("mv", f"{name}#Old name", "#new c#", "--apply")
+            self.assertEqual(pick(reply["leftovers"], "line"), lines)
+        self.new_vault({"a.org": "* old\n", "b.org": "[[file:a.org::*old]]"})
+        self.text("mv", "a.org#old", "#New name", "--apply")
+        self.assertEqual(self.read("b.org"), "[[file:a.org::*New name]]")
+
+    def test_retarget_refuses_a_section_that_has_no_heading(self):
+        self.write({"doc.md": "intro\n# H", "t.txt": "First words here", "l.md": "[[Missing]]"})
+        for target in "doc#(intro)", "t.txt#First words here":
+            self.refused(
+                "is no heading that a link can name", "link", "retarget", "Missing", target
+            )
+
+    def merged(self, old, into, ending=".md"):
+        self.new_vault({"a" + ending: old, "b" + ending: into})
+        self.text("merge", "a", "b", "--apply")
+        return self.read("b" + ending).split("---\n", 2)[2]
+
+    def test_a_merge_drops_only_what_stands_under_the_same_headings(self):
+        for old, into, added in (
+            ("## C++\n\nSame.", "## C#\n\nSame.", "\n\n## C++\n\nSame."),
+            ("# A\n\n```\n  g()\n```", "# B\n\n```\ng()\n```", "\n\n```\n  g()\n```"),
+            ("# A\n\nSame\nwords.\n\nNew.", "# B\n\nSame words.", "\n\nNew."),
+            ("### Tips\n\nx", "# B\n\n## Use", "\n\n## Tips\n\nx"),
+            ("One\n===\n\nx\n\n# Two\n\n## In", "# B", "\n\n## One\n\nx\n\n## Two\n\n### In"),
+            ("Stop, then:\n\n    go", "x\n\n    go", "\n\nStop, then:\n\n    go"),
+            ("Then:\n\n```\ngo\n```", "```\ngo\n```", "\n\nThen:\n\n```\ngo\n```"),
+            ("1. Stop\n2. Go", "1. Stop", "\n\n<!-- -->\n\n1. Stop\n2. Go"),
+            ("- tea", "Never bring:\n\n- gas", "\n\n<!-- -->\n\n- tea"),
+            ("## Use {#mine}\n\nx", "## Use", "\n\n## Use {#mine}\n\nx"),
+            ("Up:: [x](https://x.y)\n\nx", "# B", "\n\nUp:: [x](https://x.y)\n\nx"),
+        ):
+            with self.subTest(old):
+                self.assertEqual(self.merged(old, into), into + added)
+
+    def test_a_merge_keeps_components_whole_and_imports_each_name_once(self):
+        tabs = "<Tabs>\n\n<Tab>\n\n{}\n\n</Tab>\n\n</Tabs>"
+        into = "import { Tabs } from 't';\n\n" + tabs.format("yarn")
+        old = "import {\n  Tab,\n  Tabs,\n} from 't';\n\n" + tabs.format("npm")
+        expected = f"{into}\n\nimport {{ Tab }} from 't';\n\n{tabs.format('npm')}"
+        self.assertEqual(self.merged(old, into, ".mdx"), expected)
+
+    def test_a_link_within_a_merged_page_keeps_its_section(self):
+        old, into = "[x](#limits)\n\n## Free\n\n### Limits", "[x](#limits)\n\n## Paid\n\n### Limits"
+        self.assertEqual(
+            self.merged(old, into),
+            "[x](#limits)\n\n[x](#limits-1)\n\n## Paid\n\n### Limits\n\n## Free\n\n### Limits",
+        )
+
+    def test_a_merge_leaves_a_property_named_source_alone(self):
+        self.write(
+            {"a.md": "---\nsources: [s.txt]\n---\n", "b.md": "---\nsource: x\n---\n", "s.txt": ""}
+        )
+        self.text("merge", "a", "b", "--apply")
+        self.assertEqual(self.read("b.md"), "---\nsource: x\nsources: [s.txt]\naliases: [a]\n---\n")
+
+    def test_a_merge_that_cannot_be_safe_says_why(self):
+        for files, reason in (
+            ({"a.md": "x", "b.md": "```\nopen"}, "would be read otherwise"),
+            ({"a.md": "x", "b.md": "![[a]]"}, "b.md:1 embeds the other page"),
+            ({"a.md": "a {b}", "b.mdx": "x"}, "MDX and markdown read otherwise"),
+            (
+                {"a.mdx": "import A from 'a'", "b.mdx": "import A from 'b'"},
+                "import A from different",
+            ),
+            ({"a.md": "## X {#i}", "b.md": "## Y {#i}"}, "both pages have a block i"),
+            ({"a.md": "## X\n[[#X]]", "b.md": "## Y\n### X"}, "could not tell the heading “X”"),
+            ({"a.md": "---\nexcalidraw-plugin: raw\n---", "b.md": ""}, "it is a drawing"),
+        ):
+            self.new_vault(files)
+            self.refused(reason, "merge", "a", "b", "--apply")
+            self.assertEqual(self.snapshot(), {k: v.encode() for k, v in files.items()})
+
+    def test_any_merge_keeps_each_block_under_its_headings_and_each_link_on_its_text(self):
+        forms = (
+            "Text {}.",
+            "- item {}",
+            "1. step {}",
+            "> quote {}",
+            "```\n# {}\n\n```",
+            "| {} |\n|---|",
+        )
+        forms += "<div>\n\n{}\n\n</div>", "Do {}:"
+
+        def settings(text):
+            """Each marked word with the headings over it, by a reading that is this test's own."""
+            found, over, is_code = set(), [], False
+            for line in text.split("\n"):
+                is_code ^= line.startswith("```")
+                heading = None if is_code else re.match(r"(#+) (.*)", line)
+                if heading and heading[2] not in "AB":
+                    over = [x for x in over if x[0] < len(heading[1])] + [
+                        (len(heading[1]), heading[2])
+                    ]
+                found |= {(tuple(x[1] for x in over), word) for word in re.findall(r"w\d+", line)}
+            return found
+
+        for seed in range(40):
+            chance, pages, links = random.Random(seed), {}, {}
+            for name in "ab":
+                blocks, slugs = [f"# {name.upper()}"] * chance.randrange(2), []
+                for _ in range(chance.randrange(1, 7)):
+                    blocks += [chance.choice(forms).format(f"w{chance.randrange(3)}") for _ in "12"]
+                    heading, mark = (
+                        chance.choice(["Use", "C++", "C#", "1.10", "11.0"]),
+                        f"w9{len(links)}",
+                    )
+                    slug = re.sub(r"\W", "", heading.lower())
+                    links[mark] = f"{name}.md#{slug}" + (
+                        f"-{slugs.count(slug)}" if slug in slugs else ""
+                    )
+                    slugs.append(slug)
+                    blocks += "#" * chance.randint(2, 4) + " " + heading, f"Mark {mark}."
+                pages[f"{name}.md"] = "\n\n".join(blocks) + "\n"
+            self.new_vault({**pages, "c.md": " ".join(f"[{k}]({v})" for k, v in links.items())})
+            self.text("merge", "a", "b", "--apply")
+            self.assertEqual(
+                settings(self.read("b.md")), set().union(*map(settings, pages.values())), seed
+            )
+            for mark, address in re.findall(r"\[(w\d+)\]\((.*?)\)", self.read("c.md")):
+                text = self.json("read", address)["passages"][0]["text"]
+                self.assertIn(f"Mark {mark}.", re.split(r"\n##+ ", text)[0], seed)
+
     def write_twins(self):
         self.write(
             {
@@ -4924,7 +5238,8 @@ class RepairTest(VaultTest):
             "aliases: [old, Still Water]\n---\n# Slack\n\nStill.[^1]\n\n"
             "Brief.[^1b] ![p](../p.png)\n\n## Use\n\n- dive\n- row\n\n"
             "### When\n\n```\na\n\nb\n```\n\n"
-            "## Notes\n\nIt is said twice.\n\n[^1]: Ours.\n\n## Both\n\n[^1b]: Theirs.\n",
+            "## Notes\n\nIt is said twice.\n\n[^1]: Ours.\n\n## Both\n\n"
+            "It is said twice.\n\n[^1b]: Theirs.\n",
         )
         self.assertEqual(
             self.read("a.md"), "[[slack]] [[slack#When]] [[slack#Slack]] [t](w/slack.md#use)"
@@ -4932,7 +5247,7 @@ class RepairTest(VaultTest):
         self.assertEqual((self.read(".trash/old.md"), self.json("lint")["warnings"]), (old, 0))
         self.assertEqual(
             pick(self.json("notes")["notes"], "citations"),
-            [["a.md"], ["w/slack.md"], ["w/slack.md:16"], ["w/slack.md:21-25"]],
+            [["a.md"], ["w/slack.md"], ["w/slack.md:14-16"], ["w/slack.md:19-25"]],
         )
         edges = self.json("edges", "--all")["edges"]
         self.assertEqual(pick(edges, "src", "dst", "fresh"), [("a.md", "w/slack.md", True)])
@@ -4958,10 +5273,12 @@ class RepairTest(VaultTest):
             ("---\nTag: a # c\nz: 1\n---\n", '---\nTag: [a, b, "c: d"]\nz: 1\n---\n'),
             ("---\ntags:\n- a\n---\n", '---\ntags:\n- a\n- b\n- "c: d"\n---\n'),
             ('+++\ntags = [\n "a",\n]\n+++\n', '+++\ntags = ["a", "b", "c: d"]\n+++\n'),
+            ("---\ntags:\ntag_line: a\n---\n", '---\ntags: [b, "c: d"]\ntag_line: a\n---\n'),
+            ("+++\n[t]\ntags = 1\n+++\n", '+++\ntags = ["b", "c: d"]\n[t]\ntags = 1\n+++\n'),
             ("tags:: a\n- x", "tags:: a, b, c: d\n- x"),
         ):
             page = wikimap.SourceText("a.md", before.encode(), wikimap.Settings())
-            splice = wikimap.values_splice(page, "tags", ["b", "c: d"])
+            splice = wikimap.values_splice(page.layout, "tags", ["b", "c: d"])
             self.assertEqual(page.edited([splice]).text, after)
 
     def aims(self):
@@ -4973,7 +5290,9 @@ class RepairTest(VaultTest):
             for link in wikimap.parse_markdown(text).links:
                 end = resolver.resolve(path, link.target, link.syntax)
                 page = wikimap.parse_markdown(files[end.path] if end else "")
-                position = wikimap.Anchors(page).heading(link.anchor)
+                position = wikimap.Anchors(wikimap.Layout(page, wikimap.MARKDOWN)).heading(
+                    link.anchor
+                )
                 lines = page.section_lines(position) if position is not None else (1, 0)
                 section = page.text.split("\n")[lines[0] - 1 : lines[1]]
                 found[link.label] = re.findall(r"text\d+", " ".join(section))
@@ -5046,6 +5365,7 @@ class WriteTest(VaultTest):
             [
                 "cut.md: not written, as the stream is cut off inside its block",
                 "1 line outside any block ignored",
+                "old.md loses 1 block of its text, from line 1, “old”",
             ],
         )
         self.assertEqual(
@@ -5133,6 +5453,21 @@ class BookkeepingTest(VaultTest):
         self.text("merge", "old", "tide", "--apply")
         self.assertEqual(self.targets("wiki/index.md"), ["wiki/c/tide.md"])
         self.assertEqual(self.read("wiki/index.md").count("[["), 1)
+
+    def test_write_says_when_it_erases_text_that_is_not_its_own(self):
+        self.text("init", "--apply")
+        self.write({"raw/s.txt": ""})
+        for text in "First.", "Second.":
+            self.assertEqual(self.send({"wiki/a.md": text}, "--sources", "s.txt")["warnings"], [])
+        index = self.read("wiki/index.md").replace("## Other", "Mine.\n\n## Other")
+        self.write({"wiki/a.md": "Second.\n\nBy hand.\n", "wiki/index.md": index})
+        self.assertEqual(
+            self.send({"wiki/a.md": "Second.\nThird."})["warnings"],
+            [
+                "wiki/a.md loses 1 block of its text, from line 3, “By hand.”",
+                "wiki/index.md loses 1 block of its text, from line 7, “Mine.”",
+            ],
+        )
 
     def test_write_loses_no_source_and_warns(self):
         self.write({"raw/tide.md": "", "raw/b.txt": ""})
@@ -5408,13 +5743,12 @@ class WorkspaceTest(VaultTest):
 
     def test_a_new_command_is_one_declaration(self):
         with mock.patch.dict(wikimap.COMMANDS):
-            options = (wikimap.DOC,)
 
             @wikimap.command(
                 "title",
                 "A title.",
+                wikimap.DOC,
                 group="Links",
-                options=options,
                 show=wikimap.show_text,
                 is_tool=True,
             )

@@ -17,12 +17,15 @@ Contents. Each section opens with a banner and uses only the sections above it.
     Records     named records, the error type, limits
     Text        decode, hash, fold, tokenise; the budget
     Formats     bytes in, Document out: markdown, text, HTML, notebooks, Office, EPUB, PDF
+    Layout      a document's heading tree, blocks, prose and properties, and where each is
     Vault       root, settings, dialects, ignore rules, walk, lock, safe writes, link resolution
     Index       schema, refresh, look-ups; all the SQL
     Log         semantics.jsonl: its lines, a class for each type of record, folding
     Memory      pins and their freshness; notes, questions, edges and vectors
     Embedding   the user's embeddings endpoint, and the cache of what it gives
-    Search      parse, expand, score, fuse, excerpt; saved answers and doubts
+    Ranking     queries and filters; expand, score, fuse
+    Passages    choose and quote what answers
+    Recall      saved notes for a query, and doubts; the whole reply of a search
     Links       links, paths, health, lint
     Topics      suggestions, sources of pages, clusters, purposes, the graph page
     Reading     outline, read, query, grep, context, maps
@@ -55,8 +58,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache
-from itertools import accumulate, chain, groupby, islice, product, repeat, starmap
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, zip_longest
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.1.0"
@@ -69,14 +72,14 @@ __all__ = ["__version__", "main"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-    from contextlib import AbstractContextManager
-    from typing import Any, Dict, Tuple, TypeVar
+    from typing import Any, BinaryIO, Dict, Tuple, TypeVar
     from typing import NamedTuple as Record
 
     from typing_extensions import Self
 
     Json = Dict[str, Any]
     Names = Iterator[Tuple[str, str]]  # those by which links find a file, each with how
+    FileNames = Sequence[Tuple[str, str, str]]  # the same, each after its key
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
     Progress = Callable[[str, int, int], None]  # what is done to files, to how many, of how many
     T = TypeVar("T")
@@ -158,6 +161,7 @@ MAX_WORD_CHARS = 64  # a longer word is indexed by its beginning
 MAX_LABEL_CHARS = 200  # headings, titles and link labels
 MAX_QUERY_TERMS = 64  # of a longer query, the rarest words are used
 MAX_GREP_SECONDS = 5.0
+COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}  # in filters and in sheets
 
 
 class Section(Record):
@@ -175,9 +179,7 @@ class Link(Record):
     line: int  # in the source file
     start: int = 0  # where the target is written in the source text, for rewriting
     end: int = 0
-    # How it is written: wiki; url, angle (<...>) or html; bare (a path without escapes, as in a
-    # template tag); path (the same from the vault's root, in a canvas); or id.
-    syntax: str = "wiki"
+    syntax: str = "wiki"  # a key of LINK_STYLES, and then any language that it names: `bare:fr`
     quote: str = ""  # the quote of the YAML or JSON string that it stands in
     is_commented: bool = False  # within `%%`, where Obsidian follows it but no reader sees it
 
@@ -244,24 +246,12 @@ class Document(Record):
         """The position in `sections` of the one that holds a line of the text."""
         return max(0, bisect_left(self.sections, (line + 1,)) - 1)
 
-    def headings_over(self, line: int) -> list[Section]:
-        """The heading that a line stands under, and those above that, outermost first."""
-        found: list[Section] = []
-        for section in reversed(self.sections[: self.section_at(line) + 1]):
-            if not section.level or (found and found[0].level == 1):
-                break
-            if not found or section.level < found[0].level:
-                found.insert(0, section)
-        return found
-
-    def section_lines(self, position: int, nested: bool = False) -> tuple[int, int]:
-        """A section's first and last line; with `nested`, its subsections belong to it."""
-        section = self.sections[position]
-        for following in range(position + 1, len(self.sections)):
-            other = self.sections[following]
-            if not (nested and 0 < section.level < other.level):
-                return section.line, max(section.line, other.line - 1)
-        return section.line, self.line_count()
+    def section_lines(self, position: int) -> tuple[int, int]:
+        """Returns a section's first and last line, without its subsections."""
+        first = self.sections[position].line
+        if position + 1 == len(self.sections):
+            return first, self.line_count()
+        return first, max(first, self.sections[position + 1].line - 1)
 
 
 class Stamp(Record):
@@ -976,12 +966,18 @@ class TemplateLink(Record):
     is_in_code: bool = False  # it counts in a code block or a comment too
 
 
-BASE_VARIABLE = r"(?i:[^{}]{0,40}(?:base_?(?:url|path)|site\.url|site_?root)[^{}]{0,40})"
+BASE_NAMES = (
+    r"base_?(?:url|path)|site\.(?:github\.)?url|(?:site|page|url)[_.]?root|root_?url|path_?prefix"
+)
+BASE_VARIABLE = rf"(?i:[^{{}}]{{0,40}}(?:{BASE_NAMES})[^{{}}]{{0,40}})"
+TAG_ANCHOR = r"[^{}\n]{0,200}[%}]\}#"  # from a path in a tag to an anchor after the tag
 TEMPLATE_PATH = r"""([^\s"'`()<>{}\[\]]{1,500})"""
 TEMPLATE_STRING = r"""["'`]([^"'`{}\n]{1,500})["'`]"""
 TEMPLATE_LINKS = (
     # Hugo: {{< relref "a.md" >}}, {{% ref a %}}, {{< figure src="a.png" >}}
-    TemplateLink(rf"\{{\{{[<%]\s*(?:rel)?ref\s+(?:path=)?{TEMPLATE_STRING}", "bare"),
+    TemplateLink(
+        rf"\{{\{{[<%]\s*(?:rel)?ref\s+(?:(?:lang=\S+\s+)?path=)?{TEMPLATE_STRING}", "bare"
+    ),
     TemplateLink(r"""\{\{[<%]\s*(?:rel)?ref\s+([^\s"'`=<>%{}]{1,500})\s*[>%]""", "bare"),
     TemplateLink(rf"\{{\{{[<%][^{{}}]{{0,300}}?\s(?:src|href|link)={TEMPLATE_STRING}", "html"),
     # Jekyll and Hexo: {% link _docs/a.md %}, {% post_url 2026-03-04-a %}
@@ -1002,6 +998,13 @@ TEMPLATE_LINKS = (
     # {useBaseUrl("/a.png")}, {{ get_url(path="@/a.md") }}, {require("./a.png").default}
     TemplateLink(rf"\{{\s*(?:useBaseUrl|withBase)\({TEMPLATE_STRING}", "url", True),
     TemplateLink(rf"\{{\s*(?:require\(|get_url\(path=){TEMPLATE_STRING}", "bare"),
+    # Any other tag with one quoted path, as a link's destination: [a]({% page "/a/" %})
+    TemplateLink(
+        r"""\{(?:(?<=\]\(\{)|(?<=\]: \{)|(?<=href=["']\{))[{%][^{}"'\n]{0,80}"""
+        r"""["']([^"'{}\n]{0,500}(?:/|\.(?:mdx?|html?)\b)[^"'{}\n]{0,200})["']"""
+        r"""[^{}"'\n]{0,80}[%}]\}""",
+        "url",
+    ),
 )
 
 
@@ -1027,6 +1030,14 @@ def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
                 continue
             if is_rooted and link.target and not link.target.startswith(("/", ".")):
                 link = link._replace(target="/" + link.target)
+            rest = text[match.end(1) : match.end(1) + LOOK_AROUND]
+            anchor = pattern(TAG_ANCHOR + r"""([^\s)"'>]+)""").match(rest)
+            if anchor and not link.anchor:
+                link = link._replace(anchor=percent_decoded(anchor[1]))
+            tag = text[text.rfind("{", 0, link.start) : link.start] + rest.partition("}")[0]
+            language = syntax == "bare" and pattern(r"""\slang=["']([\w-]+)""").search(tag)
+            if language:  # {{< ref path="a.md" lang="fr" >}}
+                link = link._replace(syntax=f"bare:{language[1]}")
             yield link
 
 
@@ -1503,10 +1514,13 @@ HEADING = (
     r"| {0,3}(=+|--+)[ \t]*(?=\n|\Z))"
 )
 HEADING_ATTRIBUTES = r"\\?\{(?::|/\*)? ?(?:[#.][^\s{}]|[\w-]+=)[^{}]*\}\s*\Z"  # {#id}, {: .wide }
-# `status:: open` as a line or an item, or `[status:: open]` within one.
+# `status:: open` as a line or an item, or `[status:: open]` within one. `[status::open]` is one,
+# but not `(std::mem)` or the link `[std::mem](a.md)`.
 INLINE_FIELD = (
     rf"(?m)^[ \t>]*(?:{LIST_MARKER})?\**(\w[\w .-]{{0,60}}?)\**::(?:[ \t]([^\n]*))?$"
-    r"|(?<!\[)[\[(](\w[\w -]{0,60}):: ((?:\[\[[^\[\]\n]*\]\]|[^\[\]()\n]){1,200})[\])]"
+    r"|(?<!\[)[\[(](\w[\w -]{0,60})::"
+    r"(?: |(?=(?:\[\[[^\[\]\n]*\]\]|[^\[\]():\n]){1,200}\](?![\[(:])))"
+    r"((?:\[\[[^\[\]\n]*\]\]|[^\[\]()\n]){1,200})[\])]"
 )
 PAGE_FIELDS = rf"\s*(?:(?:{LIST_MARKER})?[\w.-]+::[^\n]*\n?[ \t]*)*"  # those that open a page
 LIST_KEYS = ("alias", "aliases", "tags", "tag")
@@ -1751,7 +1765,8 @@ class MarkdownScan:
             after = self.prose[match.end() : match.end() + 200].partition("\n")[0]
             in_maths = before.count("$") % 2 and after.count("$") % 2
             in_html = before.rfind("<") > before.rfind(">") and ">" in after
-            if not (match[1].isdigit() or in_maths or in_html):
+            is_destination = pattern(r"(?:\A[ >]*\[(?!\^)[^\[\]]+\]:|\]\()\s*\Z").search(before)
+            if not (match[1].isdigit() or in_maths or in_html or is_destination):
                 found.append(match[1])
         return found
 
@@ -1765,7 +1780,7 @@ class MarkdownScan:
 
     def fields(self) -> Iterator[tuple[str, str]]:
         """The properties that Logseq and Dataview keep in the body."""
-        if ":: " not in self.prose:
+        if "::" not in self.prose:
             return
         opening_end = self.body + len(leading(PAGE_FIELDS, self.prose[self.body :]))
         for match in pattern(INLINE_FIELD).finditer(self.prose, self.body):
@@ -1813,6 +1828,8 @@ class MarkdownScan:
             start += written.find(target)
             end, line = start + len(target), self._lines.line(start)
             quote = self._quote_at(start) if start < self.body else ""
+            if start < self.body and self.text[0] == "+" and not quote:  # TOML's `[[table]]`
+                continue
             target, label = unquoted(target, quote), one_line(label)
             yield Link("wiki", target, anchor.strip(), label, line, start, end, "wiki", quote)
 
@@ -1998,6 +2015,71 @@ def parse_mdx(text: str) -> Document:
     return parse_markdown(text, is_mdx=True)
 
 
+# ---- Links in other programs' markdown -----------------------------------------------------------
+# Each reads a Document a second time, for a dialect that names it.
+
+DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
+DAY_CODE = r"yyyy|M+|do|d+|E+"
+BLOCK_REFERENCE = r"\(\(([0-9a-f]{8}-[0-9a-f-]{27})\)\)"
+
+
+def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
+    """A tag is a link too, and so is `((id))`. A tag or a day is a page even without a file."""
+    text, lines = document.text, LineFinder(document.text)
+    form = re.escape(day_format or DAY_FORMAT).replace("yyyy", "[0-9]{4}")
+    is_day = pattern(pattern(DAY_CODE).sub("[0-9A-Za-z]{1,9}", form)).fullmatch
+    prose = hidden_matches(ORG_CODE_BLOCK, text)
+    for link in document.links:
+        if link.kind == "wiki" and text.endswith("#[[", 0, link.start):
+            link = link._replace(kind="tag")
+        elif link.kind == "wiki" and is_day(link.target):
+            link = link._replace(kind="day")
+        if not prose.startswith((HIDDEN, "(("), link.start):
+            yield link
+    prose = hidden_matches(WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).prose))
+    tags = list(pattern(INLINE_TAG).finditer(prose))
+    for field in pattern(r"(?m)^[ \t-]*tags::([^\n]*)").finditer(prose):
+        item = rf"(?<=[:,]) *([^\s,#{HIDDEN}](?:[^,#{HIDDEN}]*[^\s,#{HIDDEN}])?)"
+        tags += pattern(item).finditer(prose, *field.span(1))
+    for tag in tags:
+        yield Link("tag", tag[1], "", "", lines.line(tag.start()), *tag.span(1), "wiki", "")
+    for block in pattern(BLOCK_REFERENCE).finditer(prose):
+        yield Link("wiki", block[1], "", "", lines.line(block.start()), *block.span(1), "id", "")
+
+
+NAMED_VAULT = r"dendron://([^/]*)/"
+DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
+DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
+# The inside of `[[label|note#anchor]]`
+LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\]"
+
+
+def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
+    """The label comes first, and an anchor may be a range: `[[label|note#a,1:#*]]`."""
+    for link in document.links:
+        parts = link.kind == "wiki" and pattern(LABEL_FIRST).match(document.text, link.start)
+        if not parts:
+            yield link
+        elif not pattern(r"https?:|.*\*").match(parts[2]):
+            anchor = pattern(r"[,:*>].*|\^(?:begin|end)\b").sub("", parts[3] or "")
+            label, (start, end) = one_line(parts[1] or ""), parts.span(2)
+            yield link._replace(target=parts[2], anchor=anchor, label=label, start=start, end=end)
+    scan, lines = MarkdownScan(document.text), LineFinder(document.text)
+    for tag in pattern(DENDRON_TAG).finditer(hidden_matches(WIKILINK, scan.prose), scan.body):
+        target = DENDRON_SIGNS[tag[1]] + tag[2]
+        yield Link("tag", target, "", "", lines.line(tag.start()), *tag.span(), "wiki", "")
+
+
+def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
+    """It runs its tags in code too."""
+    starts = {link.start for link in document.links}
+    tags = template_links(document.text, document.text, LineFinder(document.text))
+    yield from document.links
+    yield from (
+        link for link in tags if link.syntax.startswith("bare") and link.start not in starts
+    )
+
+
 # ---- Plain text, Org, reStructuredText and AsciiDoc ----------------------------------------------
 
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
@@ -2092,7 +2174,8 @@ def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link 
     scheme = leading("(?:file|id|roam):", match[1])
     target, _, anchor = match[1][len(scheme) :].partition("::")
     start, syntax = match.start(1) + len(scheme), "wiki"
-    if not scheme and target in places:  # a name is first looked for in its own file
+    # A name is first looked for in its own file, and a home folder is outside the vault.
+    if (not scheme and target in places) or target.startswith("~/"):
         return None
     if scheme in ("id:", "roam:"):
         syntax = "id"
@@ -2127,7 +2210,7 @@ def parse_org(text: str) -> Document:
     scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
     headings, tags = [], []
     marks = list(pattern(ORG_HEADING).finditer(scan.unfenced))
-    places = set(pattern(r"<<([^<>\n]+)>>").findall(text))
+    places = set(map("".join, pattern(r"(?i)<<([^<>\n]+)>>|#\+name: +(.*\S)").findall(text)))
     for mark in marks:
         heading, *tagged = pattern(ORG_TAGS).split(mark[2])
         heading = one_line(pattern(ORG_STATE).sub("", heading), LOOK_AROUND)
@@ -2671,7 +2754,6 @@ BUILT_IN_FORMATS = {  # by their ids; the signs of a currency and a date's order
 FORMAT_TOKEN = r'(?i)"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+(?:\.0+)?|.'
 EXCEL_EPOCH, MAC_EXCEL_EPOCH = 693594, 695056  # the ordinals of 1899-12-30 and 1904-01-01
 SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
-COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}
 FORMAT_CONDITION = r"\[([<>=]+)(-?[\d.]+)\]"  # [<=9999]
 NAME_CODES = {"mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a"}  # formats that show no date
 CLOCK_CODE = r"(?i:\[(?:h+|m+|s+)\]|h+|s+(?:\.0+)?|am/pm|a/p)"  # `m` alone may be a month
@@ -4765,6 +4847,7 @@ class Format(Record):
     from_bytes: Callable[[bytes], Document] | None = None
     is_markup: bool = False  # it may declare its own charset
     is_typed: bool = False  # its text is its source, as someone typed it
+    is_mdx: bool = False  # it has imports and components, and an indent makes no code
     is_note: bool = False  # it is written in the vault, rather than brought there as a source
     is_image: bool = False  # it is found by its name and alt texts, and is no page of the wiki
     has_anchors: bool = False  # a link may name a place in it
@@ -4782,7 +4865,7 @@ PICTURE = Format("image", from_bytes=parse_image, is_image=True)
 UNINDEXED = Format("")
 FORMATS = {
     **dict.fromkeys(".md .markdown .mdown .mkd .mkdn .mdwn .mdoc .qmd .rmd".split(), MARKDOWN),
-    ".mdx": MARKDOWN._replace(from_text=parse_mdx),
+    ".mdx": MARKDOWN._replace(from_text=parse_mdx, is_mdx=True),
     ".txt": PLAIN_TEXT,
     ".org": PLAIN_TEXT._replace(from_text=parse_org, is_note=True, has_anchors=True),
     ".rst": PLAIN_TEXT._replace(from_text=parse_rst),
@@ -4843,168 +4926,94 @@ def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Docume
         return name_only(f"damaged ({type(error).__name__})")
 
 
-def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
-    """The pin for a file's bytes, whose hash is `raw` if that is known."""
-    raw = raw or sha256(data)
-    entry = FORMATS.get(extension_of(path))
-    if not entry or entry.from_bytes:
-        return Pin(path, raw, "")
-    if not is_utf8(data):
-        return Pin(path, text_hash(data), raw)
-    return Pin(path, text_hash(data) if b"\r" in data else raw, "")
+# ==================================================================================================
+# Layout
+# ==================================================================================================
+# A Layout says where things are in one document. The sections below ask it, and have no pattern of
+# their own for a block, a heading's place or a property. Each answer is worked out on first use.
 
-
-# ---- Places in a document ------------------------------------------------------------------------
-
-# What a heading's link or tag does not show: `](url)`, `[[target|` and `<b>`.
-HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
-
-
-BLOCK_ID = r"(?m)(?:^|(?<=[\s\]]))\^([^\s^]+)[ \t]*$"
-
-
-def slug_of(heading: str) -> str:
-    """As GitHub and most site generators make an anchor."""
-    shown = pattern(HEADING_MARKUP).sub("", heading).lower()
-    return pattern(r"[^\w -]").sub("", shown).strip().replace(" ", "-")
-
-
-class Anchors:
-    """Finds the places in one document that links can name, each in about constant time."""
-
-    def __init__(self, document: Document) -> None:
-        self.document = document
-        self._exact: dict[str, int] = {}
-        self._pages: dict[int, int] = {}
-        for position, section in enumerate(document.sections):
-            self._exact.setdefault(section.heading, position)
-            self._pages.setdefault(section.page, position)
-        for name, line in document.anchors:
-            self._exact.setdefault(name, document.section_at(document.text_line(line)))
-
-    @cached_property
-    def _by_letters(self) -> dict[str, list[int]]:
-        """The sections that a name fits, as their heading is written or as it is shown."""
-        found = defaultdict(list)
-        for position, section in enumerate(self.document.sections):
-            shown = pattern(HEADING_MARKUP).sub("", section.heading)
-            for letters in {letters_of(section.heading), letters_of(shown)}:
-                found[letters].append(position)
-        return found
-
-    @cached_property
-    def ends(self) -> list[int]:
-        """For each section, the position of the first later one that is not within it."""
-        sections = self.document.sections
-        ends = [len(sections)] * len(sections)
-        opened: list[int] = []
-        for position, section in enumerate(sections):
-            while opened and not 0 < sections[opened[-1]].level < section.level:
-                ends[opened.pop()] = position
-            opened.append(position)
-        return ends
-
-    @cached_property
-    def has_generated_headings(self) -> bool:
-        """Whether a site's generator writes some, so that it has anchors that we cannot know."""
-        generated = pattern(rf"<!--.*-->|{TEMPLATE_TAG}").fullmatch
-        return any(generated(section.heading) for section in self.document.sections[1:])
-
-    def _headed(self, name: str, start: int, end: int, skipped: int = 0) -> int | None:
-        positions = self._by_letters.get(letters_of(name), [])
-        at = bisect_left(positions, start) + skipped
-        return positions[at] if at < len(positions) and positions[at] < end else None
-
-    def _nested(self, names: Iterable[str]) -> int | None:
-        """The section that some headings lead to, each inside the one before."""
-        found, start, end = None, 0, len(self.document.sections)
-        for name in names:
-            found = self._headed(name, start, end)
-            repeated = pattern(r"(.*)-(\d{1,6})").fullmatch(name)  # GitHub numbers the repeats
-            if repeated and found is None:
-                found = self._headed(repeated[1], start, end, int(repeated[2]))
-            if found is None:
-                return None
-            start, end = found + 1, self.ends[found]
-        return found
-
-    def heading(self, anchor: str) -> int | None:
-        """The position of the section that `Head`, `Head#Sub`, `a-slug` or `page=3` names."""
-        numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
-        if numbered and int(numbered[1]) in self._pages:
-            return self._pages[int(numbered[1])]
-        if anchor in self._exact:
-            return self._exact[anchor]
-        return self._nested(filter(None, anchor.split("#")))
-
-    @cached_property
-    def blocks(self) -> dict[str, re.Match[str]]:
-        """The first mark of each `^block` id."""
-        marks = list(pattern(BLOCK_ID).finditer(self.document.text))
-        return {mark[1].lower(): mark for mark in reversed(marks)}
-
-    def block(self, name: str) -> tuple[int, int] | None:
-        """The first and last line of the paragraph, item or table that has a `^block` id."""
-        mark = self.blocks.get(name.lower())
-        if not mark:
-            return None
-        lines = self.document.text[: mark.end()].split("\n")
-        first = last = len(lines) - 1
-        stands_alone = lines[last].strip() == mark[0].strip()  # then it names the whole block above
-        while stands_alone and first and not lines[first - 1].strip():
-            first -= 1
-        while first and lines[first - 1].strip() and not lines[first - 1].startswith("#"):
-            if not stands_alone and pattern(rf"\s*{LIST_MARKER}").match(lines[first]):
-                break
-            first -= 1
-        return first + 1, last + 1
-
-
-# ---- Units of meaning ----------------------------------------------------------------------------
-# A reply quotes whole units: a paragraph, a list item, a table's row, a few lines of code; or, of a
-# long paragraph, some sentences. They are found when a reply needs them, in a stretch of lines.
-
-WHOLE_CHARS = 260  # a paragraph up to this long is never cut
-SHORTEST_SENTENCE = 50  # characters; a shorter one stays with its neighbour
-LONGEST_SENTENCE = 500  # a longer one is cut between words
-CODE_LINES = 6  # in one unit
+# The kinds of block. MARKUP says nothing: a rule, a comment, a lone tag, the line under a header.
+HEADED, PROSE, ITEM, ROW, CODE, PROPERTY, MARKUP = (
+    "heading prose item row code property markup".split()
+)
 WRAPPED_CHARS = 40  # an extracted line this long that ends no sentence goes on in the next
-# The end of a sentence with the space after it, but not of `e.g.`, `Dr.` or `1.`.
-SENTENCE_END = (
-    r"(?:[!?]|\.(?<!\b[a-z]\.[a-z]\.)(?<!\b[A-Z][a-z]\.)(?<!^\d\.)(?<!\s\d\.)(?<!\bvs\.))"
-    r"[\"')*_”’]*\s+(?![a-z\s])|[。！？][」』）]*\s*"
-)
-# A sentence that begins with one of these leans on the one before, and would mislead without it.
-LEANING_WORDS = frozenset(
-    "it its they their them this these that those such he she both but however otherwise instead "
-    "so then thus therefore "
-    "이 이는 이를 이러한 이것은 이렇게 그 그러나 그러면 하지만 따라서".split()
-)
-# The start of a line: its quote marks and indentation, and its list marker if it has one.
-LINE_START = rf"([ \t>]*)({LIST_MARKER})?"
+LINE_START = rf"([ \t>]*)({LIST_MARKER})?"  # a line's quote marks and indent, and its list marker
 BARE_TABLE_RULE = r"\n[ \t>]*:?-+:? *\|[-|: ]*(?=\n)"  # `--- | ---`, with no bar at its start
-PROSE, ITEM, ROW, CODE, PROPERTY = "prose", "item", "row", "code", "property"
+UNDERLINE = r"\s*([^\w\s])\1*\s*"
+BLOCK_ID = r"(?m)(?:^|(?<=[\s\]]))\^([^\s^]+)[ \t]*$"
+# What opens or closes a container, which may hold blank lines: `<Tabs>`, `:::tip`, `{% if a %}`
+# and `{{< tab >}}`. Each has the groups that say whether it closes, and its name.
+CONTAINER_MARKS = (
+    rf"<(/?)([A-Za-z][\w.-]*)(?:\s{JSX_ATTRIBUTES})?(?<!/)>",
+    r"(?m)^[ \t]*(?=:::+[ \t]*$()|:)(:::)",
+    r"\{%-?\s*(end|/)?(\w+)",
+    r"\{\{[<%]\s*(/?)([\w/-]+)",
+)
+NOT_PROSE = (
+    r"\[\[[^\[\]\n]*\]\]",
+    # `[a]`, `[a](b)` and `[a]: b`, whose label may be wrapped or hold an image
+    rf"\[(?:[^\[\]\n]|\n(?!\n)|\[[^\[\]\n]*\]){{0,1000}}(?:{DESTINATION}|\](?::[^\n]*)?)",
+    # An address, `#tag`, `:emoji:`, a field's key, and the line that opens an admonition
+    r"(?m)(?:https?://|www\.)\S+|#[^\s#]+|:[\w+-]+:|^[^\n:]{1,60}::|^[ \t]*(?::::|!!!|\?\?\?).*",
+    # LaTeX, Templater and an HTML link
+    r"(?s)\\begin\{.{0,5000}?\\end\{\w+|\\\(.{0,500}?\\\)|<%.{0,2000}?%>|<a [^<>]*>[^<>]*</a>",
+    # A block of HTML, in which markdown is not read up to the next blank line; and any other tag
+    r"(?m)^ {0,3}</?(?:div|p|table|t[rdh]|h\d|summary|details|figure|[uo]l|li)\b.*(?:\n.+)*",
+    rf"</?[A-Za-z][^<>]*>|{ASIDES['%%']}|{TEMPLATE_TAG}",
+)
 
 
-class Unit(Record):
-    start: int  # offsets in the document's text
-    end: int
+class Block(Record):
+    """Some whole lines of one kind: a paragraph, an item's own text, a table's row, fenced code."""
+
+    kind: str
     first: int  # its lines
     last: int
-    kind: str
-    block: int  # where the paragraph that it is a part of starts
-    lead: Unit | None  # what introduces it: a list's opening line or parent item, a table's header
-    size: int  # of what a reader sees
+    start: int  # its offsets
+    end: int
+    indent: int  # in columns, quote marks aside
 
 
-class Lines:
-    """A document's text by line, from 1."""
+class Value(Record):
+    text: str  # as it reads
+    start: int  # where it is written, with its quotes
+    end: int
 
-    def __init__(self, document: Document, is_typed: bool) -> None:
-        self.document, self.text, self.is_typed = document, document.text, is_typed
-        self._lines, self._unmuted = self.text.split("\n"), document.unmuted()
-        self.offsets = [0, *accumulate(map(add, map(len, self._lines), repeat(1)))]
-        self.body = self.line_at(frontmatter_end(self.text)) if is_typed else 1  # after properties
+
+class Property(Record):
+    key: str
+    style: str  # yaml, toml, or field (`key:: value`)
+    start: int  # where all of its values are written, from just after its key's sign
+    end: int
+    values: list[Value]
+
+
+def announces(text: str) -> bool:
+    """Says whether a text ends with a colon, even in bold, and so opens what follows."""
+    return text.rstrip("*_ ").endswith((":", "："))
+
+
+class Layout:
+    """The lines, heading tree, blocks, prose and properties of a document. Lines count from 1."""
+
+    def __init__(self, document: Document, entry: Format) -> None:
+        self.document, self.text = document, document.text
+        self.format, self.is_typed = entry, entry.is_typed
+
+    # Lines
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *accumulate(map(add, map(len, self._lines), repeat(1)))]
+
+    @cached_property
+    def body(self) -> int:
+        """The first line after the frontmatter."""
+        return self.line_at(frontmatter_end(self.text)) if self.is_typed else 1
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -5019,42 +5028,8 @@ class Lines:
         return "\n".join(self._lines[first - 1 : last])
 
     @cached_property
-    def _fences(self) -> list[int]:
-        if not self.is_typed:
-            return []
-        return list(chain.from_iterable(fenced_spans(self.text)))
-
-    def is_code(self, line: int) -> bool:
-        return bisect_right(self._fences, self.offsets[line - 1]) % 2 == 1
-
-    def is_fence(self, line: int) -> bool:
-        """Whether a line of code is its block's first or last, and not a fence within it."""
-        place = bisect_right(self._fences, self.offsets[line - 1])
-        start, end = self._fences[place - 1 : place + 1]
-        is_last = end < self.offsets[line] and self[line].lstrip("> \t").startswith(("```", "~~~"))
-        return start == self.offsets[line - 1] or is_last
-
-    def code_margin(self, line: int) -> int:
-        """How far the fence over a line of code is indented."""
-        fence = self._fences[bisect_right(self._fences, self.offsets[line - 1]) - 1]
-        return len(leading(r"[> \t]*", self[self.line_at(fence)]))
-
-    @cached_property
-    def _bare_rows(self) -> set[int]:
-        """The lines of the tables whose rows do not start with a bar."""
-        rows = set()
-        for rule in pattern(BARE_TABLE_RULE).finditer(self.text):
-            line = self.line_at(rule.start())
-            while line <= len(self) and "|" in self[line] and line not in rows:
-                rows.add(line)
-                line += 1
-        return rows
-
-    def is_row(self, line: int) -> bool:
-        if not self.is_typed:
-            return " | " in self[line]
-        text = self[line]
-        return "|" in text and (text.lstrip("> \t").startswith("|") or line in self._bare_rows)
+    def _unmuted(self) -> str:
+        return self.document.unmuted()
 
     def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
         """A stretch of the text with spaces for its comments, and HIDDEN for its other asides."""
@@ -5071,146 +5046,377 @@ class Lines:
                 at = last
         return "".join(pieces) + text[at:end]
 
+    # The heading tree. A section is known by its position in Document.sections.
 
-def announces(text: str) -> bool:
-    """Whether it ends with a colon, even in bold, and so opens what follows."""
-    return text.rstrip("*_").endswith((":", "："))
+    @cached_property
+    def ancestors(self) -> list[tuple[int, ...]]:
+        """For each section, the sections that it is within, outermost first."""
+        sections, found = self.document.sections, []
+        above: tuple[int, ...] = ()
+        for position, section in enumerate(sections):
+            while above and not 0 < sections[above[-1]].level < section.level:
+                above = above[:-1]
+            found.append(above)
+            above += (position,)
+        return found
 
+    @cached_property
+    def ends(self) -> list[int]:
+        """For each section, the first later one that is not within it."""
+        ends = list(range(1, len(self.ancestors) + 1))
+        for position, above in enumerate(self.ancestors):
+            for ancestor in above:
+                ends[ancestor] = position + 1
+        return ends
 
-class UnitReader:
-    """Finds the units in some lines of one section."""
+    def headings_over(self, line: int) -> list[Section]:
+        """Returns a line's heading path: its heading and those above that, outermost first."""
+        position = self.document.section_at(line)
+        path = (self.document.sections[at] for at in (*self.ancestors[position], position))
+        return [section for section in path if section.level]
 
-    def __init__(self, lines: Lines, first: int, last: int, whole: int = WHOLE_CHARS) -> None:
-        self.units: list[Unit] = []
-        self._lines, self._whole = lines, whole
-        self._base = lines.offsets[first - 1]
-        self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
-        self._open: list[int] = []  # the lines of the block that is being read
-        self._kind, self._indent = PROSE, 0
-        self._leads: list[tuple[int, Unit]] = []  # the open items and their opening, by indent
-        self._header = self._header_above(first)
-        for number, line in enumerate(self._said.split("\n"), first):
-            self._take(number, line)
-        self._close()
+    def nested_lines(self, position: int) -> tuple[int, int]:
+        """Returns the first and last line of a section with its subsections."""
+        _, last = self.document.section_lines(self.ends[position] - 1)
+        return self.document.sections[position].line, last
 
-    def said(self, start: int, end: int) -> str:
-        return self._said[start - self._base : end - self._base]
+    def heading_span(self, position: int) -> tuple[int, int] | None:
+        """Returns where a heading's words are written, unless hidden markup parts them."""
+        section = self.document.sections[position]
+        line, start = self[section.line], self.offsets[section.line - 1]
+        marks = leading(rf"[\s>]*(?:{LIST_MARKER}[\s>]*)*(?:[#*=]+\s+)?", line)
+        words = re.compile(r"\s+".join(map(re.escape, section.heading.split())))
+        found = words.search(line, len(marks))
+        return (start + found.start(), start + found.end()) if found else None
 
-    def _header_above(self, line: int) -> Unit | None:
-        """Of a table that the lines begin in the middle of."""
-        top = line
-        while top > 1 and self._lines.is_row(top - 1):
-            top -= 1
-        if top == line:
-            return None
-        start = self._lines.offsets[top - 1]
-        size = len(self._lines[top])
-        return Unit(start, start + size, top, top, ROW, start, None, size)
+    # Blocks
 
-    def _kind_of(self, number: int, line: str, marker: str | None) -> str:
-        """Empty for a line that says nothing: a blank one, a rule, a fence, a lone tag."""
-        if self._lines.is_code(number):
-            return CODE if line.strip("> \t") and not self._lines.is_fence(number) else ""
-        said = pattern(r"</?\w+ ?/?>").sub("", line) if "<" in line else line
+    @cached_property
+    def _fences(self) -> list[int]:
+        return list(chain.from_iterable(fenced_spans(self.text))) if self.is_typed else []
+
+    def is_code(self, line: int) -> bool:
+        return bisect_right(self._fences, self.offsets[line - 1]) % 2 == 1
+
+    def fence_lines(self, line: int) -> tuple[int, int]:
+        """Returns the lines that open and close the code at a line; 0 if none closes it."""
+        place = bisect_right(self._fences, self.offsets[line - 1])
+        first, last = map(self.line_at, self._fences[place - 1 : place + 1])
+        return first, last if self[last].lstrip("> \t").startswith(("```", "~~~")) else 0
+
+    @cached_property
+    def _bare_rows(self) -> set[int]:
+        """The lines of the tables whose rows do not start with a bar."""
+        rows = set()
+        for rule in pattern(BARE_TABLE_RULE).finditer(self.text):
+            line = self.line_at(rule.start())
+            while line <= len(self) and "|" in self[line] and line not in rows:
+                rows.add(line)
+                line += 1
+        return rows
+
+    def is_row(self, line: int) -> bool:
+        text = self[line]
+        if not self.is_typed:
+            return " | " in text
+        return "|" in text and (text.lstrip("> \t").startswith("|") or line in self._bare_rows)
+
+    @cached_property
+    def _heading_lines(self) -> set[int]:
+        return {section.line for section in self.document.sections if section.level}
+
+    def _kind_of(self, line: int, said: str, marker: str | None) -> str:
+        """Returns the kind of block that a line would start; nothing for a blank one."""
+        if self.is_code(line):
+            return CODE
+        if line in self._heading_lines:
+            return HEADED
+        if "<" in said:
+            said = pattern(r"</?\w+ ?/?>").sub("", said)
         if not pattern(r"[^\W_]").search(said):
-            return ""
-        if number < self._lines.body:
+            return MARKUP if self[line].strip() else ""
+        if line < self.body:
             return PROPERTY
-        if self._lines.is_row(number):
+        if self.is_row(line):
             return ROW
         return ITEM if marker else PROSE
 
-    def _goes_on(self, kind: str) -> bool:
-        """Whether a line of some kind belongs to the open block."""
-        if not self._open:
+    def _goes_on(self, opened: str, kind: str, line: int) -> bool:
+        """Says whether a line of some kind belongs to the block that ends on the line above."""
+        above = self[line - 1]
+        if opened == CODE:
+            return kind == CODE and self.fence_lines(line)[0] < line
+        if opened == HEADED:
+            is_marked = line - 1 not in self._heading_lines or above.lstrip().startswith("#")
+            return kind == MARKUP and not is_marked and bool(re.fullmatch(UNDERLINE, self[line]))
+        if kind != PROSE or opened not in (PROSE, ITEM):
             return False
-        if kind == CODE:
-            return self._kind == CODE and len(self._open) < CODE_LINES
-        if kind != PROSE or self._kind not in (PROSE, ITEM):
-            return False
-        above = self._lines[self._open[-1]]
-        is_wrapped = len(above) >= WRAPPED_CHARS and above[-1] not in ".!?:。！？"
-        return self._lines.is_typed or is_wrapped
+        return self.is_typed or (len(above) >= WRAPPED_CHARS and above[-1] not in ".!?:。！？")
 
-    def _take(self, number: int, line: str) -> None:
-        start = line and pattern(LINE_START).match(line)
-        prefix, marker = start.groups() if start else ("", None)
-        kind = self._kind_of(number, line, marker) if line else ""
-        if not kind:
-            self._close()
-        elif not self._goes_on(kind):
-            self._close()
-            indent = prefix.replace("> ", "").replace(">", "")
-            self._kind, self._indent = kind, len(indent.expandtabs(4))
-        if kind:
-            self._open.append(number)
-        if self._header and not self._lines.is_row(number):
-            self._header = None
+    def blocks(self, first: int, last: int) -> list[Block]:
+        """Returns the blocks in some lines. Each line that is not blank is in just one."""
+        found, offsets = [], self.offsets
+        said = self.without_asides(offsets[first - 1], offsets[last] - 1).split("\n")
+        opened, top, indent = "", first, 0
+        for line, text in enumerate([*said, ""], first):
+            start = text and pattern(LINE_START).match(text)
+            prefix, marker = start.groups() if start else ("", None)
+            kind = self._kind_of(line, text, marker) if line <= last else ""
+            if opened and not (kind and self._goes_on(opened, kind, line)):
+                end = offsets[line - 1] - 1
+                found.append(Block(opened, top, line - 1, offsets[top - 1], end, indent))
+                opened = ""
+            if kind and not opened:
+                opened, top = kind, line
+                indent = len(prefix.replace("> ", "").replace(">", "").expandtabs(4))
+        return found
 
-    def _lead(self) -> Unit | None:
-        if self._kind == ROW and self._header:
-            return self._header
-        # An opening line leads the items at its own indent; an item, only what is indented more.
-        while self._leads and self._kind != CODE:
-            indent, lead = self._leads[-1]
-            is_opening = lead.kind == PROSE and self._kind != PROSE
-            if indent < self._indent or (is_opening and indent == self._indent):
+    @cached_property
+    def _scan(self) -> MarkdownScan:
+        return MarkdownScan(self.text, is_mdx=self.format.is_mdx)
+
+    @property
+    def _hidden_head(self) -> str:
+        return hidden_matches(r".+", self.text[: self._scan.body])
+
+    @cached_property
+    def uncoded(self) -> str:
+        """The text with HIDDEN for its frontmatter and its code."""
+        scan = self._scan
+        return self._hidden_head + hidden_matches(CODE_SPAN, scan.unfenced[scan.body :])
+
+    @cached_property
+    def properties_end(self) -> int:
+        """The offset after the frontmatter, and after any `key:: value` lines that follow it."""
+        return self._scan.body + len(leading(PAGE_FIELDS, self.text[self._scan.body :]).rstrip())
+
+    def _containers(self) -> Iterator[tuple[int, int]]:
+        """Yields the spans of comments, maths and paired tags, which may hold blank lines."""
+        text = self.uncoded
+        for opener, closer in ("%%", "%%"), ("$$", "$$"), ("<!--", "-->"), ("{/*", "*/}"):
+            yield from enclosed_spans(text, opener, closer)
+        yield from zip(self.document.muted[::2], self.document.muted[1::2])
+        for source in CONTAINER_MARKS:
+            opened: dict[str, list[int]] = defaultdict(list)
+            for mark in pattern(source).finditer(text):
+                starts = opened[mark[2].lower()]
+                if starts and (mark[1] or (mark[1] == "" and mark[2] == ":::")):
+                    yield starts.pop(), mark.end()
+                elif not mark[1]:
+                    starts.append(mark.start())
+
+    @cached_property
+    def whole_blocks(self) -> list[Block]:
+        """The blocks after the frontmatter that can each stand alone, and so may be moved.
+
+        An item comes with all that is under it. A table, a quote and a container such as `<Tabs>`
+        are one block each, with any heading that they hold.
+        """
+        inside, has_body = bounds_of(self._containers()), self._scan.body < len(self.text)
+        found: list[Block] = []
+        for block in self.blocks(self.body, len(self)) if has_body else ():
+            line, above = self[block.first], found[-1] if found else None
+            is_item = pattern(LIST_MARKER).match(line)
+            if block.kind == HEADED and (is_item or line.lstrip().startswith(">")):
+                block = block._replace(kind=ITEM if is_item else PROSE)
+            is_apart = is_item or (block.kind == HEADED and line[0] == "#")
+            if above and (
+                bisect_left(inside, block.start) % 2
+                or (above.kind != HEADED and line[0] in " \t")
+                or (above.kind != HEADED and above.last + 1 == block.first and not is_apart)
+            ):
+                kind = block.kind if above.kind == MARKUP and block.kind != HEADED else above.kind
+                found[-1] = above._replace(kind=kind, last=block.last, end=block.end)
+            else:
+                found.append(block)
+        return found
+
+    def text_of(self, block: Block) -> str:
+        return self.text[block.start : block.end]
+
+    @cached_property
+    def block_ids(self) -> dict[str, int]:
+        """The line of each `^id`, by the id in lower case."""
+        marks = reversed(list(pattern(BLOCK_ID).finditer(self.text)))
+        return {mark[1].lower(): self.line_at(mark.start()) for mark in marks}
+
+    def named_lines(self, name: str) -> tuple[int, int]:
+        """Returns the lines that a `^id` names: its own block or, if it is alone, the last."""
+        line = self.block_ids[name.lower()]
+        if self[line].strip().lower() != "^" + name.lower():
+            return self.blocks(1, line)[-1].first, line
+        above = [block for block in self.whole_blocks if block.first < line]
+        while len(above) > 1 and above[-2].last + 1 == above[-1].first and above[-2].kind == ITEM:
+            above.pop()
+        return above[-1].first if above else line, line
+
+    # Prose and properties
+
+    @cached_property
+    def prose(self) -> str:
+        """The text with HIDDEN for all but running prose, where a link may be put around words."""
+        text = self._hidden_head + self._scan.prose[self._scan.body :]
+        for source in NOT_PROSE + ((JSX_TAG, r"\{[^{}]*\}") if self.format.is_mdx else ()):
+            text = hidden_matches(source, text)
+        return text
+
+    def is_heading(self, line: int) -> bool:
+        return line in self._heading_lines
+
+    def _property_spans(self) -> Iterator[tuple[str, str, int, int]]:
+        """Yields the key, style, start and end of each property that is not within another."""
+        text, closer = self.text, self.text.rfind("\n", 0, max(0, self._scan.body - 1))
+        at = text.find("\n") + 1
+        while at < closer and text[0] == "+":
+            line = pattern(TOML_LINE).match(text, at, closer)
+            if not line or line[1]:  # all that follows is in a table
                 break
-            self._leads.pop()
-        if not self._leads or self._kind == PROPERTY:
-            return None
-        lead = self._leads[-1][1]
-        is_opening = announces(self.said(lead.start, lead.end))
-        is_needed = is_opening or lead.kind == ITEM or self._kind == ITEM
-        return lead if is_needed and self._kind != ROW else None
+            at = _flow_entries("", text, line.end(), TOML_FLOW)[1] if line[2] else line.end()
+            if line[2]:
+                yield _subkey("", line[2]), "toml", line.end(), at
+        entries = pattern(r"(?m)^[^\s#-].*(?:\n+(?:[ \t\]]|-(?=\s)).*)*")
+        for entry in entries.finditer(text, at, closer) if text[:1] == "-" else ():
+            key = pattern(YAML_KEY).match(entry[0].partition("\n")[0])
+            if key:
+                yield _subkey("", key[1]), "yaml", entry.start() + key.end(1) + 1, entry.end()
+        for field in pattern(INLINE_FIELD).finditer(self._scan.prose, self._scan.body):
+            key_group = 1 if field[1] else 3
+            start = text.find("::", field.end(key_group)) + 2
+            yield field[key_group].strip(), "field", start, max(start, field.end(key_group + 1))
 
-    def _close(self) -> None:
-        if not self._open:
-            return
-        start, end = self._lines.offsets[self._open[0] - 1], self._lines.offsets[self._open[-1]] - 1
-        self._open, lead = [], self._lead()
-        parts = []
-        for first, last in self._parts(start, end):
-            lines = self._lines.line_at(first), self._lines.line_at(last - 1)
-            size = len(" ".join(self.said(first, last).replace(HIDDEN, "").split()))
-            parts.append(Unit(first, last, *lines, self._kind, start, lead, size))
-        self.units += parts
-        if self._kind == ROW:
-            self._header = self._header or parts[0]
-        elif self._kind == PROSE:
-            self._leads.append((self._indent, parts[-1]))  # its end opens a list
-        elif self._kind == ITEM:
-            self._leads.append((self._indent, parts[0]))
-
-    def _parts(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """A block whole or, if it is long, by its sentences."""
-        text = self.said(start, end).rstrip()
-        cuts = [0]
-        if self._kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
-            for stop in pattern(SENTENCE_END).finditer(text):
-                if _is_fit_cut(text, cuts[-1], stop.end()):
-                    cuts.append(stop.end())
-        longest = LONGEST_SENTENCE if self._kind in (PROSE, ITEM) else 2 * LONGEST_SENTENCE
-        for first, last in zip(cuts, [*cuts[1:], len(text)]):
-            while last - first > longest:
-                if (
-                    last - first - text.count(HIDDEN, first, min(last, first + 9 * longest))
-                    <= longest
-                ):
-                    break
-                space = text.rfind(" ", first + longest // 2, first + longest)
-                cut = space + 1 if space > 0 else first + longest
-                yield start + first, start + first + len(text[first:cut].rstrip())
-                first = cut
-            yield start + first, start + first + len(text[first:last].rstrip())
+    @cached_property
+    def properties(self) -> list[Property]:
+        found = []
+        for key, style, start, end in self._property_spans():
+            values, at = [], start
+            for value in self.document.values_of(key):
+                forms = (re.escape(x + quoted(value, x) + x) for x in ('"', "'", ""))
+                whole = re.compile(rf"(?<![^\s\[,:=#])(?:{'|'.join(forms)})(?![^\s\]),])")
+                written = whole.search(self.text, at, end)
+                if written:
+                    values.append(Value(value, *written.span()))
+                    at = written.end()
+            found.append(Property(key, style, start, end, values))
+        return found
 
 
-def _is_fit_cut(text: str, start: int, cut: int) -> bool:
-    """Whether a sentence that starts a unit, and the one after it, can each stand alone."""
-    if min(cut - start, len(text) - cut) < SHORTEST_SENTENCE:
-        return False
-    is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
-    return not is_leaning or cut - start > WHOLE_CHARS
+# ---- Anchors -------------------------------------------------------------------------------------
+
+# What a heading's link or tag does not show: `](url)`, `[[target|` and `<b>`.
+HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
+EMPHASIS = r"(?<![\w`])(_+)(?=[^\W_])([^`]*?[^\W_])\1(?![\w`])"  # `_a_`, but not `a_b_`
+
+
+class SlugRule(Record):
+    """How a program makes an anchor of a heading. The default is GitHub's, which most follow."""
+
+    steps: Sequence[tuple[str, str]] = ((r"[^\w -]", ""), (" ", "-"))  # replacements, in order
+    drops_accents: bool = False
+    repeat: str = "-"  # stands before the number that tells a repeated heading from the first
+    empty: str = ""  # the anchor of a heading of which nothing is left
+
+    def slug(self, heading: str) -> str:
+        pieces = heading.split("`")  # every second one is code, in which nothing is markup
+        for at in range(0, len(pieces), 2):
+            shown = pattern(EMPHASIS).sub(r"\2", pattern(HEADING_MARKUP).sub("", pieces[at]))
+            pieces[at] = entities_decoded(shown)
+        text = "`".join(pieces).lower().strip()
+        text = unicodedata.normalize("NFKD", text) if self.drops_accents else text
+        for source, replacement in self.steps:
+            text = pattern(source).sub(replacement, text)
+        return text or self.empty
+
+
+GITHUB_SLUGS = SlugRule()
+
+
+def slug_of(title: str) -> str:
+    return GITHUB_SLUGS.slug(title).strip("-")
+
+
+def obsidian_key(heading: str) -> str:
+    """Returns a heading as Obsidian compares it with an anchor: without case and most signs."""
+    return " ".join(pattern(r"[!-&(-,./:-@\[-^`{-~]").sub(" ", caseless(heading)).split())
+
+
+class Anchors:
+    """Finds the sections of one document that links can name, each in about constant time."""
+
+    def __init__(self, layout: Layout, rule: SlugRule = GITHUB_SLUGS) -> None:
+        self.layout, self.document, self.rule = layout, layout.document, rule
+        self._exact: dict[str, int] = {}
+        self._pages: dict[int, int] = {}
+        for position, section in enumerate(self.document.sections):
+            self._exact.setdefault(section.heading, position)
+            self._pages.setdefault(section.page, position)
+        self.ids = {
+            name: self.document.text_line(line) for name, line in self.document.anchors[::-1]
+        }
+
+    @cached_property
+    def slugs(self) -> dict[str, int]:
+        """The section of each anchor that a site would have: its heading's id, or its slug."""
+        own = {line: name for name, line in self.ids.items() if "{" in self.layout[line]}
+        found: dict[str, int] = {}
+        repeats: Counter[str] = Counter()
+        for position, section in enumerate(self.document.sections):
+            slug = first = own.get(section.line) or self.rule.slug(section.heading)
+            while section.level and (slug in found or not slug):
+                repeats[first] += 1
+                slug = f"{first}{self.rule.repeat}{repeats[first]}"
+            if section.level:
+                found[slug] = position
+        return found
+
+    @cached_property
+    def slug_at(self) -> dict[int, str]:
+        return {position: slug for slug, position in self.slugs.items()}
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[Callable[[str], str], str], list[int]]:
+        """The sections that a name fits in each way, as their heading is written or is shown."""
+        found: dict[tuple[Callable[[str], str], str], list[int]] = defaultdict(list)
+        for position, section in enumerate(self.document.sections):
+            shown = pattern(HEADING_MARKUP).sub("", section.heading)
+            for key in obsidian_key, letters_of:
+                for name in {key(section.heading), key(shown)}:
+                    found[key, name].append(position)
+        return found
+
+    @cached_property
+    def has_generated_headings(self) -> bool:
+        """Whether a site's generator writes some, so that it has anchors that we cannot know."""
+        generated = pattern(rf"<!--.*-->|{TEMPLATE_TAG}").fullmatch
+        return any(generated(section.heading) for section in self.document.sections[1:])
+
+    def nested(self, anchor: str, key: Callable[[str], str] = obsidian_key) -> int | None:
+        """Returns the first section that `Head#Sub` leads to, each heading inside the last."""
+        found, start, end = None, 0, len(self.document.sections)
+        for name in filter(None, anchor.split("#")):
+            positions = self._by_name.get((key, key(name)), [])
+            at = bisect_left(positions, start)
+            if at == len(positions) or positions[at] >= end:
+                return None
+            found = positions[at]
+            start, end = found + 1, self.layout.ends[found]
+        return found
+
+    def heading(self, anchor: str) -> int | None:
+        """Returns the section that `Head`, `Head#Sub`, `a-slug`, an id or `page=3` names."""
+        numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
+        if numbered and int(numbered[1]) in self._pages:
+            return self._pages[int(numbered[1])]
+        if anchor == anchor.lower() and " " not in anchor and anchor in self.slugs:
+            return self.slugs[anchor]
+        if anchor in self._exact:
+            return self._exact[anchor]
+        if anchor in self.ids:
+            return self.document.section_at(self.ids[anchor])
+        found = self.nested(anchor)
+        return self.nested(anchor, letters_of) if found is None else found
+
+
+# ---- What a reader sees --------------------------------------------------------------------------
 
 
 class Markup(Record):
@@ -5221,7 +5427,7 @@ class Markup(Record):
 
 SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|strong|sub|sup"
 # Markup that says nothing. The order matters: an image may stand in a link.
-MARKUP = (
+SILENT_MARKUP = (
     # ![[icon.svg]]
     Markup("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
     Markup("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]"),  # [[target|label]]
@@ -5251,7 +5457,7 @@ def plain_prose(markdown: str) -> str:
 
     text = "\n".join(line.lstrip("> \t") for line in markdown.split("\n"))
     text = pattern("`[^`]{1,500}`").sub(set_aside, text)
-    for markup in MARKUP:
+    for markup in SILENT_MARKUP:
         if markup.sign in text:
             text = pattern(markup.source).sub(markup.shown, text)
     return " ".join(text.translate(spans).split())
@@ -5259,218 +5465,6 @@ def plain_prose(markdown: str) -> str:
 
 def without_urls(text: str) -> str:
     return pattern(r"https?://\S+").sub("", text) if "://" in text else text
-
-
-# ---- Guarded sections ----------------------------------------------------------------------------
-# A note that cites a part of a file holds while that part is the same, and nothing has been put
-# where a page says that it no longer applies: in its headings, near its top, or in its properties.
-
-QUOTE_CHARS = 1200
-CUT = "…"  # a line of a quote that stands for what is left out
-STATUS_LIKE = (  # in the name of a property
-    r"(?i)^title$|stat(?:us|e)|stage|lifecycle|deprecat|supersed|replac|obsolet|outdated|archiv"
-    r"|withdraw|draft|retire|expir|valid"
-)
-HEADING_MARKS = rf"^[\s>]*(?:{LIST_MARKER}[\s>]*(?=#))?[#*=]+\s|\s#+\s*$"
-UNDERLINE = r"\s*([^\w\s])\1*\s*"
-SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to be taken for it
-
-
-class Breach(Record):
-    """A guard that has failed."""
-
-    guard: str  # file, text, headings, blocks or status
-    detail: str
-    section: int | None = None  # the position of the one to read
-
-
-class GuardedDocument:
-    """Makes the guards for parts of a document, and checks those that were made earlier."""
-
-    def __init__(self, document: Document, is_typed: bool) -> None:
-        self.document, self.lines = document, Lines(document, is_typed)
-        self._block_counts: dict[int, int] = {}
-        self._named: dict[str, list[int]] = defaultdict(list)
-        self._above: list[tuple[int, ...]] = []  # the positions of each section's ancestors
-        above: tuple[int, ...] = ()
-        for position, section in enumerate(document.sections):
-            self._named[self._name(position)].append(position)
-            above = tuple(at for at in above if 0 < document.sections[at].level < section.level)
-            self._above.append(above)
-            above += (position,)
-        headed = (at for at, section in enumerate(document.sections) if section.level)
-        self._first = next(headed, None)
-
-    def _name(self, position: int) -> str:
-        section = self.document.sections[position]
-        return section.heading if section.level and not section.page else ""
-
-    def bounds(self, position: int, guard: Guard) -> tuple[int, int]:
-        """The first and last line of the sections that a guard covers, if they start there."""
-        final = min(position + guard.sections, len(self.document.sections)) - 1
-        first = self.document.sections[position].line
-        if not guard.with_properties:
-            first = max(first, self.lines.body)
-        return first, self.document.section_lines(final)[1]
-
-    @cached_property
-    def _plain(self) -> list[str]:
-        """Each line, from 0, with single spaces and without what gives a heading its level."""
-        lines = self.document.text.split("\n")
-        for section in self.document.sections if self.lines.is_typed else ():
-            if section.level:
-                heading, below = lines[section.line - 1], lines[section.line : section.line + 1]
-                lines[section.line - 1] = pattern(HEADING_MARKS).sub("", heading)
-                if below and pattern(UNDERLINE).fullmatch(below[0]):
-                    lines[section.line] = ""
-        return [" ".join(line.split()) for line in lines]
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        """How many characters that are not white space there are up to the end of each line."""
-        return [0, *accumulate(len(line) - line.count(" ") for line in self._plain)]
-
-    def _digest(self, position: int, guard: Guard) -> str:
-        first, last = self.bounds(position, guard)
-        return sha256(" ".join(filter(None, self._plain[first - 1 : last])).encode())[:16]
-
-    def _block_count(self, position: int | None) -> int:
-        """Of a section's own paragraphs, quotes, tables and code blocks. List items are none."""
-        if position is None:
-            return 0
-        if position not in self._block_counts:
-            first, last = self.bounds(position, Guard())
-            first += bool(self.document.sections[position].level)
-            kinds = [self._line_kind(line) for line in range(first, last + 1)]
-            runs = [kind for kind, _ in groupby(kinds)]
-            # A line of prose straight after an item goes on with that item.
-            starts = [b for a, b in zip(["", *runs], runs) if (a, b) != (ITEM, PROSE)]
-            self._block_counts[position] = sum(kind not in ("", ITEM) for kind in starts)
-        return self._block_counts[position]
-
-    def _line_kind(self, line: int) -> str:
-        """The same for the lines of one block; empty between blocks."""
-        text = self.lines[line]
-        if self.lines.is_code(line):
-            return CODE
-        if not self._plain[line - 1].strip("> "):
-            return ""
-        if pattern(rf"[\s>]*{LIST_MARKER}|\s\s|\t").match(text):
-            return ITEM
-        if self.lines.is_row(line):
-            return ROW
-        if not self.lines.is_typed:  # extracted text has no blank lines
-            return str(line)
-        return leading(r"\s?(?:[><]|!!!|:::)", text) or PROSE
-
-    def _watched(self, position: int) -> list[int | None]:
-        """The sections in which a notice would stand, as for Guard.blocks."""
-        intro = None if self.document.sections[0].level else 0
-        return [intro, self._first, *self._above[position]]
-
-    @cached_property
-    def _status(self) -> str:
-        found = [
-            f"{key.lower()}: {', '.join(values)}"
-            for key, values in self.document.properties
-            if values and pattern(STATUS_LIKE).search(key)
-        ]
-        found += ["#" + tag for tag in self.document.tags if tag.rpartition("/")[2] in RETIRED]
-        return "; ".join(sorted(found))
-
-    def _surroundings(self, position: int) -> Guard:
-        sections = self.document.sections
-        return Guard(
-            heading=self._name(position),
-            above=tuple(sections[at].heading for at in self._above[position]),
-            title=self.document.title if self._first is None else sections[self._first].heading,
-            blocks=tuple(map(self._block_count, self._watched(position))),
-            status=self._status,
-        )
-
-    # Making
-
-    def guard(self, first: int, last: int) -> Guard:
-        """For the sections that hold some lines of the text."""
-        position = self.document.section_at(first)
-        guard = self._surroundings(position)._replace(
-            sections=self.document.section_at(last) - position + 1,
-            with_properties=first < self.lines.body,
-        )
-        before = self._ends[self.bounds(position, guard)[0] - 1]
-        guard = guard._replace(
-            text=self._digest(position, guard),
-            span=(self._ends[first - 1] - before, self._ends[last] - before),
-        )
-        lines = tuple(map(self.document.source_line, self.cited(position, guard)))
-        return guard._replace(lines=lines)
-
-    def quote(self, position: int, guard: Guard) -> str:
-        """The guarded sections or, if they are long, the cited lines and what fits around them."""
-        top, bottom = self.bounds(position, guard)
-        first, last = self.cited(position, guard)
-        offsets = self.lines.offsets
-        spare = max(0, QUOTE_CHARS - (offsets[last] - offsets[first - 1]))
-        start = min(offsets[first - 1] - spare // 2, offsets[bottom] - QUOTE_CHARS)
-        first = min(first, max(top, bisect_left(offsets, start) + 1))
-        last = max(first, min(bottom, bisect_right(offsets, offsets[first - 1] + QUOTE_CHARS) - 1))
-        text = self.lines.between(first, last).strip("\n")
-        head = [CUT] if first > top else []
-        tail = [CUT] if last < bottom or len(text) > QUOTE_CHARS else []
-        return "\n".join([*head, text[:QUOTE_CHARS], *tail])
-
-    # Checking
-
-    def cited(self, position: int, guard: Guard) -> tuple[int, int]:
-        """The lines of the text that a guard cites, if its sections are there and the same."""
-        top, bottom = self.bounds(position, guard)
-        start, end = (self._ends[top - 1] + offset for offset in guard.span)
-        first = max(1, min(bottom, bisect_right(self._ends, start)))
-        return first, max(first, min(bottom, bisect_left(self._ends, end)))
-
-    def find(self, guard: Guard, quote: str) -> int | None:
-        """The position of the section that a guard was made for, even if it has changed."""
-        named = self._named.get(guard.heading, [])
-        same = {at for at in named if self._digest(at, guard) == guard.text}
-        if not (same or (named and guard.heading)):
-            return self._most_like(quote)
-
-        def unlikeness(position: int) -> tuple[bool, bool, int]:
-            line = self.document.source_line(self.document.sections[position].line)
-            is_elsewhere = self._surroundings(position).above != guard.above
-            return is_elsewhere, position not in same, abs(line - guard.lines[0])
-
-        return min(named, key=unlikeness)
-
-    @cached_property
-    def _section_words(self) -> list[set[str]]:
-        spans = map(self.document.section_lines, range(len(self.document.sections)))
-        return [set(self.lines.between(*span).split()) for span in spans]
-
-    def _most_like(self, quote: str) -> int | None:
-        words = set(quote.split()) - {CUT}
-        shared = [len(words & own) for own in self._section_words]
-        return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
-
-    def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
-        """Every guard that fails, since a review must not end at the first."""
-        name = f"“{guard.heading}”" if guard.heading else "the cited text"
-        if position is None:
-            return [Breach("text", f"{name} is gone")]
-        now, found = self._surroundings(position), []
-        if now.heading != guard.heading or self._digest(position, guard) != guard.text:
-            found.append(Breach("text", f"{name} changed", position))
-        old, new = (" › ".join(unique([each.title, *each.above])) for each in (guard, now))
-        if (guard.title, guard.above) != (now.title, now.above):
-            found.append(Breach("headings", f"the headings over it were “{old}”, and are “{new}”"))
-        for at, before, count in zip(self._watched(position), guard.blocks, now.blocks):
-            if at is not None and count > before and not 0 <= at - position < guard.sections:
-                part = f"“{self._name(at)}”" if self._name(at) else "the intro"
-                found.append(Breach("blocks", f"{part} gained a block", at))
-        if now.status != guard.status:
-            old, new = (f"“{one_line(x.status)}”" if x.status else "none" for x in (guard, now))
-            found.append(Breach("status", f"its status was {old}, and is {new}"))
-        return unique(found)
 
 
 # ==================================================================================================
@@ -5501,9 +5495,40 @@ SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
 
+# ---- Styles of link ------------------------------------------------------------------------------
+
+
+class LinkStyle(Record):
+    """How one style of link is spelled, by every edit that writes a link."""
+
+    is_url: bool = False  # it is followed from its page, and not by a vault path or a name
+    unsafe: str = ""  # what its path has percent-encoded, as the inside of a character class
+    unsafe_in_anchor: str = ""
+    form: str = ""  # of a new link with a label
+    has_slugs: bool = False  # its anchors are slugs, where they do not plainly read as headings
+
+
+ANCHOR_UNSAFE = r'()<>"%|\\'
+LINK_STYLES = {
+    "wiki": LinkStyle(form="[[{target}|{label}]]"),
+    "label-first": LinkStyle(form="[[{label}|{target}]]", has_slugs=True),  # Dendron's wikilink
+    "label-outside": LinkStyle(form="[{label}]([[{target}]])"),  # and Logseq's
+    "url": LinkStyle(True, URL_UNSAFE, ANCHOR_UNSAFE + " ", "[{label}]({target})", True),
+    "angle": LinkStyle(True, URL_UNSAFE[3:], ANCHOR_UNSAFE, has_slugs=True),  # [a](<b (1).md>)
+    "html": LinkStyle(True, URL_UNSAFE[3:] + " &'", ANCHOR_UNSAFE + " ", has_slugs=True),
+    "bare": LinkStyle(True, has_slugs=True),  # a path without escapes, as in a template tag
+    "path": LinkStyle(),  # the same from the vault's root, in a canvas
+    "id": LinkStyle(),
+}
+
+
+def style_of(syntax: str) -> LinkStyle:
+    return LINK_STYLES[syntax.partition(":")[0]]
+
+
 # ---- Dialects ------------------------------------------------------------------------------------
 # Other programs keep vaults by other rules. A marker file says that a folder, with all below it, is
-# a site of one of them. Parsers know nothing of this: a dialect reads a Document a second time.
+# a site of one of them. All that differs is in its row of DIALECTS, and no code tests its name.
 
 
 class Site(Record):
@@ -5526,12 +5551,36 @@ class Site(Record):
         names = [self.setting("content"), *self.dialect.contents.split()]
         return unique([*(self.folder + name for name in names if name), self.folder[:-1]])
 
+    def root_of(self, path: str) -> str:
+        return next((root for root in self.roots() if is_under(path, root)), "")
+
+    def start_page(self, page: str, syntax: str) -> str:
+        """Returns the page that a link starts from: its own, or its translation for `bare:fr`."""
+        language = syntax.partition(":")[2]
+        if not language:
+            return page
+        moved = pattern(rf"(?<=content/){LANGUAGE}(?=/)").sub(language, page, 1)
+        suffix = "" if language == (self.setting("language") or "en") else "." + language
+        return (
+            moved if f"content/{language}/" in moved else f"{posixpath.dirname(page)}/_{suffix}.md"
+        )
+
     def served(self, path: str) -> str:
         """A path without an extension, with its names as they stand in a URL."""
         folder, rest = path[: len(self.folder)], path[len(self.folder) :]
         for source, replacement in self.dialect.served:
             rest = pattern(source).sub(replacement, rest)
         return folder + rest
+
+    def page_folder(self, path: str) -> str:
+        """Returns what a page is where URLs are pretty: `a/b` for `a/b.md` and `a/b/index.md`."""
+        folder, stem = posixpath.dirname(path), stem_of(path)
+        is_index = stem.lower().partition(".")[0] in self.dialect.index_stems
+        return folder if is_index else posixpath.join(folder, stem)
+
+    @property
+    def slugs(self) -> SlugRule:
+        return GITHUB_SLUGS if self.setting("slugify") else self.dialect.slugs
 
     def lead_of(self, url: str) -> str:
         """The start of a URL that stands for the root: its base path, or an alias such as `@`."""
@@ -5553,6 +5602,9 @@ SITE_SETTINGS = {  # as any generator's settings may spell them
     r"""["']? *[:=] *["']?(?:\./)?(\w[\w-]*(?:/\w[\w-]*)*)(?![\w.:-])""",
     "route": r"""routeBasePath: *["']/?(\w[\w/-]*\w)""",
     "language": r"""(?im)^defaultContentLanguage *[:=] *["']?([\w-]+)""",
+    "pretty": r"""(?m)^permalink: *["']?(pretty|\S*/)["']? *$""",
+    "slugify": r"(?m)^[ \t]+slugify: *(\S+)",  # MkDocs's replacements are all much like GitHub's
+    "taxonomies": r"(?m)^\[?taxonomies[\]:]\n((?:(?:[ \t]+|\w+ *=).*\n?)+)",
     "posts/": r"""(?m)^permalink: *["']?(\S*:[^\s"']+)""",
     "day": r'(?m)^[^;\n]*:journal/page-title-format +"([^"\n]{1,40})"',
 }
@@ -5575,19 +5627,13 @@ LANGUAGE = r"[a-z]{2}(?:-[a-z]{2,4})?"
 POST_PERMALINK = "/:categories/:year/:month/:day/:title"
 
 
-def served_folder(path: str) -> str:
-    """The folder that a page is, where URLs are pretty: `a/b` for `a/b.md` and `a/b/index.md`."""
-    folder, stem = posixpath.dirname(path), stem_of(path)
-    return folder if stem.lower().partition(".")[0] in INDEX_STEMS else posixpath.join(folder, stem)
-
-
 def bare_address(url: str) -> str:
     return pattern(PAGE_ENDING).sub("", url, 1).strip("/")
 
 
 def _permalink(site: Site, path: str, document: Document, root: str) -> str:
     """The URL that a page's properties or its site's settings give it; empty if neither does."""
-    folder, _, name = served_folder(path)[len(root) :].strip("/").rpartition("/")
+    folder, _, name = site.page_folder(path)[len(root) :].strip("/").rpartition("/")
     above, is_post, _ = f"/{folder}/".partition("/_posts/")
     section, _, below = ("posts" if is_post else folder.lstrip("_")).partition("/")
     form = first_value(document, *(("permalink", "url", "path") if site.name else ("permalink",)))
@@ -5599,7 +5645,7 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
         return ""
     date = pattern(DATE).match(first_value(document, "date"))
     year, month, day = (date or post).groups("")[:3]
-    title = slug_of(document.title) if site.name == "hugo" else post[4]
+    title = slug_of(document.title) if site.dialect.slugs_titles else post[4]
     slug, properties = first_value(document, "slug"), dict(document.properties)
     categories = properties.get("categories") or properties.get("category", [])
     values = {
@@ -5610,7 +5656,7 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
         "month": month.zfill(2),
         "day": day.zfill(2),
         "slug": slug or title,
-        "title": title if site.name == "hugo" else slug or title,
+        "title": title if site.dialect.slugs_titles else slug or title,
         "path": f"{below}/{name}",
         "categories": "/".join([above * bool(is_post), *" ".join(categories).split()]),
         "output_ext": ".html",
@@ -5625,11 +5671,11 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
 
     If that is not where its file is, also the folder that its own relative URLs start from.
     """
-    content = next(root for root in site.roots() if is_under(path, root))
-    root, place = site.served(content), served_folder(path)
-    language = site.name == "hugo" and pattern(rf"\.({LANGUAGE})\Z").search(stem_of(path))
+    content = site.root_of(path)
+    root, place = site.served(content), site.page_folder(path)
+    language = site.dialect.has_languages and pattern(rf"\.({LANGUAGE})\Z").search(stem_of(path))
     if language:  # `a.fr.md` is served as `/fr/a/`
-        place = served_folder(path.replace(language[0] + ".", "."))
+        place = site.page_folder(path.replace(language[0] + ".", "."))
         if language[1] != (site.setting("language") or "en"):
             root = f"{root}/{language[1]}"
             place = root + place[len(content) :]
@@ -5638,7 +5684,7 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
         return posixpath.join(root, bare_address(url)).rstrip("/")
 
     own, addresses, permalink = site.served(place), [], _permalink(site, path, document, content)
-    slug = first_value(document, "slug", *["id"] * (site.name == "docusaurus"))
+    slug = first_value(document, *site.dialect.slug_keys)
     if permalink:
         addresses.append(from_root(permalink))
     elif slug:  # to some generators it is the last name, and to others the whole path
@@ -5657,8 +5703,6 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
     for alias in document.aliases:
         if alias.startswith("/") or (site.name and "/" in alias):
             olds.append(alias)
-        elif site.name == "hugo":
-            yield posixpath.join(posixpath.dirname(own), alias), "redirect"
     for address in addresses if site.redirects else ():
         for start in unique([root, site.folder]):
             olds += (site.redirects or {}).get(caseless(address[len(start) :].strip("/")), ())
@@ -5666,8 +5710,18 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
         yield from ((from_root(old), "redirect"), (site.folder + bare_address(old), "redirect"))
 
 
-DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
-DAY_CODE = r"yyyy|M+|do|d+|E+"
+def _hugo_names(site: Site, path: str, document: Document) -> Names:
+    """Yields a page's addresses, its relative aliases, and the lists that Hugo makes for it."""
+    yield from _addresses(site, path, document)
+    own = site.served(site.page_folder(path))
+    yield from ((posixpath.join(posixpath.dirname(own), x), "redirect") for x in document.aliases)
+    content = site.root_of(path)
+    lists = [path[len(content) + 1 :].partition("/")[0]]  # its section
+    for key in pattern(r"\w+").findall(site.setting("taxonomies") or "tags categories"):
+        lists += [key, *(f"{key}/{term}" for term in document.values_of(key))]
+    yield from ((site.served(f"{content}/{name}"), "list") for name in lists)
+
+
 DAY_CODES = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "EEEE": "%A"}
 
 
@@ -5696,56 +5750,7 @@ def _logseq_names(site: Site, path: str, document: Document) -> Names:
     yield day or (has_title and document.title) or name, "page"
     for other in [name, name.replace(".", "/"), _day_title(stem, DAY_FORMAT), *document.aliases]:
         yield other, "title"
-
-
-BLOCK_REFERENCE = r"\(\(([0-9a-f]{8}-[0-9a-f-]{27})\)\)"
-
-
-def _logseq_links(site: Site, document: Document) -> Iterator[Link]:
-    """A tag is a link too, and so is `((id))`. A tag or a day is a page even without a file."""
-    text, lines = document.text, LineFinder(document.text)
-    form = re.escape(site.setting("day") or DAY_FORMAT).replace("yyyy", "[0-9]{4}")
-    is_day = pattern(pattern(DAY_CODE).sub("[0-9A-Za-z]{1,9}", form)).fullmatch
-    prose = hidden_matches(ORG_CODE_BLOCK, text)
-    for link in document.links:
-        if link.kind == "wiki" and text.endswith("#[[", 0, link.start):
-            link = link._replace(kind="tag")
-        elif link.kind == "wiki" and is_day(link.target):
-            link = link._replace(kind="day")
-        if not prose.startswith((HIDDEN, "(("), link.start):
-            yield link
-    prose = hidden_matches(WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).prose))
-    tags = list(pattern(INLINE_TAG).finditer(prose))
-    for field in pattern(r"(?m)^[ \t-]*tags::([^\n]*)").finditer(prose):
-        item = rf"(?<=[:,]) *([^\s,#{HIDDEN}](?:[^,#{HIDDEN}]*[^\s,#{HIDDEN}])?)"
-        tags += pattern(item).finditer(prose, *field.span(1))
-    for tag in tags:
-        yield Link("tag", tag[1], "", "", lines.line(tag.start()), *tag.span(1), "wiki", "")
-    for block in pattern(BLOCK_REFERENCE).finditer(prose):
-        yield Link("wiki", block[1], "", "", lines.line(block.start()), *block.span(1), "id", "")
-
-
-NAMED_VAULT = r"dendron://([^/]*)/"
-DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
-DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
-# The inside of `[[label|note#anchor]]`
-LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\]"
-
-
-def _dendron_links(site: Site, document: Document) -> Iterator[Link]:
-    """The label comes first, and an anchor may be a range: `[[label|note#a,1:#*]]`."""
-    for link in document.links:
-        parts = link.kind == "wiki" and pattern(LABEL_FIRST).match(document.text, link.start)
-        if not parts:
-            yield link
-        elif not pattern(r"https?:|.*\*").match(parts[2]):
-            anchor = pattern(r"[,:*>].*|\^(?:begin|end)\b").sub("", parts[3] or "")
-            label, (start, end) = one_line(parts[1] or ""), parts.span(2)
-            yield link._replace(target=parts[2], anchor=anchor, label=label, start=start, end=end)
-    scan, lines = MarkdownScan(document.text), LineFinder(document.text)
-    for tag in pattern(DENDRON_TAG).finditer(hidden_matches(WIKILINK, scan.prose), scan.body):
-        target = DENDRON_SIGNS[tag[1]] + tag[2]
-        yield Link("tag", target, "", "", lines.line(tag.start()), *tag.span(), "wiki", "")
+    yield from ((id_, "id") for id_ in document.values_of("id"))
 
 
 ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, or zk's `w3xy`
@@ -5758,23 +5763,24 @@ def _title_names(site: Site, path: str, document: Document) -> Names:
     yield from ((alias, "title") for alias in document.aliases)
 
 
-def _hugo_links(site: Site, document: Document) -> Iterator[Link]:
-    """It runs its tags in code too."""
-    starts = {link.start for link in document.links}
-    tags = template_links(document.text, document.text, LineFinder(document.text))
-    yield from document.links
-    yield from (link for link in tags if link.syntax == "bare" and link.start not in starts)
-
-
 class Dialect(Record):
     markers: str = ""  # any one of these; `a+b` needs both, and `*` is a script's extension
     own: str = ""  # the folders that the program keeps for itself, or generates
     names: Callable[[Site, str, Document], Names] = _addresses
-    links: Callable[[Site, Document], Iterator[Link]] | None = None
-    is_label_first: bool = False
+    links: Callable[[Document, str], Iterator[Link]] | None = None
+    wikilink: str = "wiki"  # the row of LINK_STYLES that its wikilinks follow
+    slugs: SlugRule = GITHUB_SLUGS
+    has_unwritten_pages: bool = False  # a page is there as soon as a link names it
     contents: str = ""  # the folders that are served as `/`
     served: Sequence[tuple[str, Any]] = ()  # replacements that turn a path into a URL
     is_pretty: bool = False  # `a/b.md` is `/a/b/`, and relative URLs start there
+    keeps_urls: bool = False  # it does not rewrite a markdown link to a file, such as an image
+    page_ending: str = ""  # that the URL of a page has, unless it is pretty or a folder's
+    index_stems: Sequence[str] = INDEX_STEMS
+    slug_keys: Sequence[str] = ("slug",)  # the properties that give a page's last name in its URL
+    slugs_titles: bool = False  # `:title` in a permalink is the title's slug, not the file's name
+    has_languages: bool = False  # `a.fr.md` and `content/fr/a.md` are translations of `a.md`
+    bundle: str = ""  # beside a page of this name, other pages are mere resources
 
     @property
     def is_served(self) -> bool:
@@ -5783,16 +5789,29 @@ class Dialect(Record):
 
 SLUGGED = ((".+", lambda path: path[0].lower()), (" ", "-"))
 DATED = (r"(?<![^/])(\d{4})-(\d\d)-(\d\d)-", r"\1/\2/\3/")
+TYPOGRAPHIC_STEPS = (
+    (r"---?(?=[^`]*(?:`[^`]*`[^`]*)*\Z)", ""),
+    *GITHUB_SLUGS.steps,
+)  # `--` is a dash
 UNNUMBERED = (r"(?<![^/])\d+[-_. ]+(?=[^\d/])", "")
 DIALECTS = {  # of two in one folder, the first counts
     "": Dialect(),
-    "dendron": Dialect("dendron.yml", ".backup", links=_dendron_links, is_label_first=True),
+    "dendron": Dialect("dendron.yml", ".backup", links=_dendron_links, wikilink="label-first"),
     "logseq": Dialect(
-        "logseq/config.edn logseq+pages logseq+journals", "logseq", _logseq_names, _logseq_links
+        "logseq/config.edn logseq+pages logseq+journals",
+        "logseq",
+        _logseq_names,
+        _logseq_links,
+        "label-outside",
+        has_unwritten_pages=True,
     ),
     "zettelkasten": Dialect(".zk .marksman.toml .ztr-directory", ".zk", _title_names),
     "mkdocs": Dialect(
-        "mkdocs.yml mkdocs.yaml zensical.toml", "site", contents="docs", is_pretty=True
+        "mkdocs.yml mkdocs.yaml zensical.toml",
+        "site",
+        slugs=SlugRule(((r"(?a)[^\w\s-]", ""), (r"\A +| +\Z", ""), (r"[-\s]+", "-")), True, "_"),
+        contents="docs",
+        is_pretty=True,
     ),
     "zola": Dialect(
         "config.toml+content+templates zola.toml",
@@ -5805,10 +5824,17 @@ DIALECTS = {  # of two in one folder, the first counts
         "hugo.toml hugo.yaml hugo.json config.toml+content config.yaml+content "
         "config/_default/hugo.toml config/_default/config.toml config/_default/hugo.yaml",
         "public resources/_gen",
-        links=_hugo_links,
+        _hugo_names,
+        _hugo_links,
+        slugs=SlugRule(TYPOGRAPHIC_STEPS, empty="heading"),
         contents="content content/en static assets",
         served=(*SLUGGED, (r"[^\w/.+~@#-]", "")),
         is_pretty=True,
+        keeps_urls=True,
+        index_stems=("index", "_index"),
+        slugs_titles=True,
+        has_languages=True,
+        bundle="index.md",
     ),
     "astro": Dialect(
         "astro.config.*",
@@ -5827,12 +5853,16 @@ DIALECTS = {  # of two in one folder, the first counts
             UNNUMBERED,
             (r"(/[^/]+)\1\Z", r"\1"),
         ),
+        slug_keys=("slug", "id"),
     ),
     "jekyll": Dialect(
         "_config.yml _config.yaml",
         "_site .jekyll-cache",
+        slugs=SlugRule(TYPOGRAPHIC_STEPS),
         contents="source",
         served=((r"(?<![^/])_", ""),),
+        page_ending=".html",
+        index_stems=("index",),
     ),
     "eleventy": Dialect(
         ".eleventy.js eleventy.config.* gatsby-config.* pelicanconf.py",
@@ -5843,6 +5873,9 @@ DIALECTS = {  # of two in one folder, the first counts
     "vitepress": Dialect(
         ".vitepress/config.* .vitepress .vuepress/config.* .vuepress",
         ".vitepress/dist .vitepress/cache .vuepress/dist .vuepress/.temp",
+        slugs=SlugRule(
+            ((r"[\u0300-\u036f]|^[\W_]+|[\W_]+$", ""), (r"[\W_]+", "-"), (r"^(?=\d)", "_")), True
+        ),
         contents="public .vuepress/public",
     ),
     "mdbook": Dialect("book.toml", "book", contents="src"),
@@ -5912,7 +5945,8 @@ def links_in(site: Site, entry: Format, document: Document) -> Sequence[Link]:
     read_again = entry.is_typed and site.dialect.links
     if not read_again:
         return document.links
-    return sorted(read_again(site, document), key=lambda x: (x.kind in MENTION_KINDS, x.start))
+    links = read_again(document, site.setting("day"))
+    return sorted(links, key=lambda x: (x.kind in MENTION_KINDS, x.start))
 
 
 def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
@@ -6336,8 +6370,34 @@ def _replace(temporary: str, path: str) -> None:
     return os.replace(temporary, path)
 
 
+def _copy_attributes(path: str, new: BinaryIO) -> None:
+    """Gives a new file another's extended attributes and, where it can be set, creation time."""
+    old = os.stat(path)
+    if sys.platform == "linux":
+        for name in os.listxattr(path):
+            with suppress(OSError):  # some are the system's alone
+                os.setxattr(new.fileno(), name, os.getxattr(path, name))
+    elif sys.platform == "darwin":
+        import ctypes
+
+        attributes_only = 1 << 2  # COPYFILE_XATTR
+        ctypes.CDLL(None).copyfile(os.fsencode(path), os.fsencode(new.name), None, attributes_only)
+        os.utime(
+            new.name, (old.st_birthtime, old.st_birthtime)
+        )  # the creation time follows it back
+        os.utime(new.name)
+    elif sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        born = getattr(old, "st_birthtime_ns", old.st_ctime_ns)
+        ticks = ctypes.c_uint64(born // 100 + 11_644_473_600 * 10**7)  # which count from 1601
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(new.fileno()))
+        ctypes.windll.kernel32.SetFileTime(handle, ctypes.byref(ticks), None, None)
+
+
 def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool = True) -> None:
-    """Write a file whole or not at all. It keeps its mode and owner unless a mode is given."""
+    """Write a file whole or not at all. It keeps its owner, attributes and, unless given, mode."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{os.getpid()}-{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
@@ -6352,6 +6412,8 @@ def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool 
                 os.chmod(temporary, mode)
             file.write(data)
             file.flush()
+            with suppress(OSError):  # a new file, or a file system without them
+                _copy_attributes(path, file)
             if durable:
                 os.fsync(file.fileno())
         _replace(temporary, path)
@@ -6873,7 +6935,7 @@ class Resolution(Record):
 
 
 SITE_ENDINGS = ("/index.md", ".html", "/index.html", ".mdx", "/index.mdx", "/_index.md")
-BY_PATH = ("wiki", "path")  # the syntaxes that are no URL
+FEED = r"(?<![^/])(?:index|feed|atom|rss|sitemap)\.xml\Z"
 ANY_KEY = "/"  # of a link that names a folder's page, which a file of any name may be
 
 
@@ -6906,10 +6968,10 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
     is_page = format_of(path).is_typed or (site.dialect.is_served and format_of(path).has_anchors)
     if is_page and not format_of(path).has_pages and (site.name or _gives_address(path, document)):
         others += site.dialect.names(site, path, document)
-    if site.name == "logseq" or name.endswith(".org"):
-        others += [(id_, "id") for id_ in document.values_of("id")]
-    if name.endswith(".org"):  # for `roam:`, which no move can upset either
-        others += [(title, "id") for title in (document.title, *document.aliases)]
+    if name.endswith(".org"):  # for `id:` and `roam:`, which no move can upset
+        others += [
+            (x, "id") for x in (*document.values_of("id"), document.title, *document.aliases)
+        ]
     for other, how in others:
         if other or how == "url":  # where its links start is looked up by the file's own name
             names.append((name_key(name if how == "start" else other), other, how))
@@ -6987,6 +7049,8 @@ class Resolver:
         key = key or link_key(target)
         self._load(key)
         target, site = target.replace("\\", "/"), site_of(self.sites, source)
+        if ":" in syntax:
+            source, syntax = site.start_page(source, syntax), syntax.partition(":")[0]
         if syntax == "id":
             return self._called(source, target, "id")
         if syntax == "wiki" and site.name:
@@ -7031,11 +7095,13 @@ class Resolver:
 
     def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
         """From each folder that it may start in: as a file's path, and as a page's address."""
-        is_url = syntax not in BY_PATH
+        is_url = style_of(syntax).is_url
         endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
         starts = list(self._starts(site, source, target, syntax))
-        language = site.name == "hugo" and syntax == "bare" and extension_of(stem_of(source))
-        if language:  # from `a.fr.md`, `b.md` is `b.fr.md` if there is one
+        language = syntax == "bare" and extension_of(stem_of(source))
+        if (
+            language and site.dialect.has_languages
+        ):  # from `a.fr.md`, `b.md` is `b.fr.md` if there is one
             own = [
                 (base, pattern(r"(\.md)?\Z").sub(language + ".md", rest, 1), how)
                 for base, rest, how in starts
@@ -7050,6 +7116,8 @@ class Resolver:
                 page = self._called(source, address, "url")
                 if page:
                     return Resolution(page.path, how, base, address or "/")
+                if rest.endswith(".html"):  # which a generator makes of `.md`
+                    path = self._at(_joined(base, rest[: -len(".html")]), (".md",))
             if path:
                 return Resolution(path, how, base, "")
         for base, rest, _ in starts if is_address else ():
@@ -7058,16 +7126,26 @@ class Resolver:
                 return page._replace(base=base)
         return None
 
+    def is_generated(self, source: str, target: str) -> bool:
+        """Says whether a URL leads to a feed, or to a list that its site makes without a file."""
+        site, page = site_of(self.sites, source), pattern(FEED).sub("", target)
+        for base, rest, _ in self._starts(site, source, page or ".", "url") if site.name else ():
+            address = bare_address(_joined(site.served(base), rest))
+            self._load(name_key(address))
+            if self._called(source, address, "list") or (page != target and site.dialect.is_served):
+                return True
+        return False
+
     def served_start(self, page: str) -> str:
         """The folder that a page's relative URLs start from, once it is served."""
         self._load(name_key(page))
-        return self._own_starts.get(page, served_folder(page))
+        return self._own_starts.get(page, site_of(self.sites, page).page_folder(page))
 
     def _starts(
         self, site: Site, source: str, target: str, syntax: str
     ) -> Iterator[tuple[str, str, str]]:
         """In order: a folder that a link may start in, the way from there, and how that is."""
-        folder, is_url = source.rpartition("/")[0], syntax not in BY_PATH
+        folder, is_url = source.rpartition("/")[0], style_of(syntax).is_url
         lead, roots = site.lead_of(target) if is_url else "", site.roots()
         if syntax == "bare":  # Hugo looks in the page's own language first
             own = leading(rf"{re.escape(site.folder)}content/{LANGUAGE}(?=/)", source)
@@ -7089,6 +7167,7 @@ class Resolver:
         ):
             start = self.served_start(source)
             is_as_written = syntax == "html" or extension_of(target) in ("", ".html")
+            is_as_written = is_as_written or site.dialect.keeps_urls
             is_first = is_as_written and (site.dialect.is_pretty or source in self._own_starts)
             starts.insert(0 if is_first else 1, (start, target, "served"))
         if not (target + "/").startswith(("./", "../")):
@@ -7174,7 +7253,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 6  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 7  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -7452,6 +7531,17 @@ def prepare(file: File, document: Document, site: Site) -> Prepared:
         marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
         (checksum_of(fields), aliases, headings, properties, document.guess, status),
     )
+
+
+def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
+    """The pin for a file's bytes, whose hash is `raw` if that is known."""
+    raw = raw or sha256(data)
+    entry = FORMATS.get(extension_of(path))
+    if not entry or entry.from_bytes:
+        return Pin(path, raw, "")
+    if not is_utf8(data):
+        return Pin(path, text_hash(data), raw)
+    return Pin(path, text_hash(data) if b"\r" in data else raw, "")
 
 
 def read_content(root: str, path: str, size: int, settings: Settings) -> Content:
@@ -8000,6 +8090,12 @@ class Index:
         """For a pass over many files, which would fill the memory if they were kept."""
         return self.load(file, keep=False).document
 
+    def layout(self, file: File) -> Layout:
+        return Layout(self.document(file), file.format)
+
+    def anchors(self, file: File) -> Anchors:
+        return Anchors(self.layout(file), site_of(self.sites(), file.path).slugs)
+
     def aliases(self) -> dict[int, list[str]]:
         rows = self._db.run("SELECT id, aliases FROM detail WHERE aliases != ''")
         return {file: aliases.split("\n") for file, aliases in rows}
@@ -8097,12 +8193,15 @@ class Index:
     # Links
 
     def sites(self) -> dict[str, Site]:
-        conventions = json.loads(self._state("conventions") or "[[]]")
-        return {site.folder: site for site in starmap(Site, conventions[-1])}
+        return _sites_in(self._state("conventions") or "[[]]")
 
     def resolver(self) -> Resolver:
         query = "SELECT path, name, how FROM name JOIN file ON id = file WHERE key = ?"
         return Resolver(lambda key: self._db.run(query, well_formed(key)), self.sites())
+
+    def names_of(self, file: File) -> FileNames:
+        document = self.document(file) if file.kind else Document()
+        return names_of(file.path, document, site_of(self.sites(), file.path))
 
     def _references(self, condition: str, *values: object) -> list[Reference]:
         query = f"""
@@ -8131,6 +8230,10 @@ class Index:
 
     def links_to_unindexed(self) -> list[Reference]:
         return self._references("dest IN (SELECT id FROM file WHERE content = '')")
+
+    def links_between_pages(self) -> list[Reference]:
+        is_written = "link.kind IN ('wiki', 'md') AND syntax NOT IN ('path', 'id', 'html')"
+        return self._references(f"{is_written} AND file.kind = 'md' AND dest != source")
 
     def link_pairs(self) -> list[tuple[int, int]]:
         """The ids of source and destination, once for each pair of different files."""
@@ -8279,6 +8382,11 @@ class Index:
             AND EXISTS (SELECT 1 FROM citation WHERE citation.entry = id AND holds)
             ORDER BY rank DESC, id DESC LIMIT ?"""
         return list(map(json.loads, self._db.column(query, kind, count)))
+
+
+@lru_cache(maxsize=1)
+def _sites_in(conventions: str) -> dict[str, Site]:
+    return {site.folder: site for site in starmap(Site, json.loads(conventions)[-1])}
 
 
 def _caseless_properties(rows: Iterable[tuple[int, str]]) -> dict[int, dict[str, list[str]]]:
@@ -9369,6 +9477,219 @@ def rescue(vault: Vault, salvage: Salvage) -> None:
 # Nothing is marked stale in the log. Freshness is worked out on each reading, from the pins and
 # the files as they are, so undoing an edit or switching branches brings a note back.
 
+# ---- Guarded sections ----------------------------------------------------------------------------
+# A note that cites a part of a file holds while that part is the same, and nothing has been put
+# where a page says that it no longer applies: in its headings, near its top, or in its properties.
+#
+# FROZEN: users' logs store what `_digest`, `_block_count` and `_status` gave when a note was saved.
+# Any change to them, or to what they ask of a Layout, would make sound notes stale. That is why
+# `_line_kind` is kept beside Layout.blocks. A new guard goes beside these.
+
+QUOTE_CHARS = 1200
+CUT = "…"  # a line of a quote that stands for what is left out
+STATUS_LIKE = (  # in the name of a property
+    r"(?i)^title$|stat(?:us|e)|stage|lifecycle|deprecat|supersed|replac|obsolet|outdated|archiv"
+    r"|withdraw|draft|retire|expir|valid"
+)
+HEADING_MARKS = rf"^[\s>]*(?:{LIST_MARKER}[\s>]*(?=#))?[#*=]+\s|\s#+\s*$"
+SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to be taken for it
+
+
+class Breach(Record):
+    """A guard that has failed."""
+
+    guard: str  # file, text, headings, blocks or status
+    detail: str
+    section: int | None = None  # the position of the one to read
+
+
+class GuardedDocument:
+    """Makes the guards for parts of a document, and checks those that were made earlier."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.document, self.lines, self._above = layout.document, layout, layout.ancestors
+        self._block_counts: dict[int, int] = {}
+        self._named: dict[str, list[int]] = defaultdict(list)
+        for position in range(len(self.document.sections)):
+            self._named[self._name(position)].append(position)
+        headed = (at for at, section in enumerate(self.document.sections) if section.level)
+        self._first = next(headed, None)
+
+    def _name(self, position: int) -> str:
+        section = self.document.sections[position]
+        return section.heading if section.level and not section.page else ""
+
+    def bounds(self, position: int, guard: Guard) -> tuple[int, int]:
+        """The first and last line of the sections that a guard covers, if they start there."""
+        final = min(position + guard.sections, len(self.document.sections)) - 1
+        first = self.document.sections[position].line
+        if not guard.with_properties:
+            first = max(first, self.lines.body)
+        return first, self.document.section_lines(final)[1]
+
+    @cached_property
+    def _plain(self) -> list[str]:
+        """Each line, from 0, with single spaces and without what gives a heading its level."""
+        lines = self.document.text.split("\n")
+        for section in self.document.sections if self.lines.is_typed else ():
+            if section.level:
+                heading, below = lines[section.line - 1], lines[section.line : section.line + 1]
+                lines[section.line - 1] = pattern(HEADING_MARKS).sub("", heading)
+                if below and pattern(UNDERLINE).fullmatch(below[0]):
+                    lines[section.line] = ""
+        return [" ".join(line.split()) for line in lines]
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        """How many characters that are not white space there are up to the end of each line."""
+        return [0, *accumulate(len(line) - line.count(" ") for line in self._plain)]
+
+    def _digest(self, position: int, guard: Guard) -> str:
+        first, last = self.bounds(position, guard)
+        return sha256(" ".join(filter(None, self._plain[first - 1 : last])).encode())[:16]
+
+    def _block_count(self, position: int | None) -> int:
+        """Of a section's own paragraphs, quotes, tables and code blocks. List items are none."""
+        if position is None:
+            return 0
+        if position not in self._block_counts:
+            first, last = self.bounds(position, Guard())
+            first += bool(self.document.sections[position].level)
+            kinds = [self._line_kind(line) for line in range(first, last + 1)]
+            runs = [kind for kind, _ in groupby(kinds)]
+            # A line of prose straight after an item goes on with that item.
+            starts = [b for a, b in zip(["", *runs], runs) if (a, b) != (ITEM, PROSE)]
+            self._block_counts[position] = sum(kind not in ("", ITEM) for kind in starts)
+        return self._block_counts[position]
+
+    def _line_kind(self, line: int) -> str:
+        """The same for the lines of one block; empty between blocks."""
+        text = self.lines[line]
+        if self.lines.is_code(line):
+            return CODE
+        if not self._plain[line - 1].strip("> "):
+            return ""
+        if pattern(rf"[\s>]*{LIST_MARKER}|\s\s|\t").match(text):
+            return ITEM
+        if self.lines.is_row(line):
+            return ROW
+        if not self.lines.is_typed:  # extracted text has no blank lines
+            return str(line)
+        return leading(r"\s?(?:[><]|!!!|:::)", text) or PROSE
+
+    def _watched(self, position: int) -> list[int | None]:
+        """The sections in which a notice would stand, as for Guard.blocks."""
+        intro = None if self.document.sections[0].level else 0
+        return [intro, self._first, *self._above[position]]
+
+    @cached_property
+    def _status(self) -> str:
+        found, text = [], self.document.text
+        for key, values in self.document.properties:
+            if pattern(STATUS_LIKE).search(key):
+                name = key[len("block.") :] if key.startswith("block.") else key
+                values = [x for x in values if f"[{name}::{x}]" not in text]  # not read at first
+                found += [f"{key.lower()}: {', '.join(values)}"] if values else []
+        found += ["#" + tag for tag in self.document.tags if tag.rpartition("/")[2] in RETIRED]
+        return "; ".join(sorted(found))
+
+    def _surroundings(self, position: int) -> Guard:
+        sections = self.document.sections
+        return Guard(
+            heading=self._name(position),
+            above=tuple(sections[at].heading for at in self._above[position]),
+            title=self.document.title if self._first is None else sections[self._first].heading,
+            blocks=tuple(map(self._block_count, self._watched(position))),
+            status=self._status,
+        )
+
+    # Making
+
+    def guard(self, first: int, last: int) -> Guard:
+        """For the sections that hold some lines of the text."""
+        position = self.document.section_at(first)
+        guard = self._surroundings(position)._replace(
+            sections=self.document.section_at(last) - position + 1,
+            with_properties=first < self.lines.body,
+        )
+        before = self._ends[self.bounds(position, guard)[0] - 1]
+        guard = guard._replace(
+            text=self._digest(position, guard),
+            span=(self._ends[first - 1] - before, self._ends[last] - before),
+        )
+        lines = tuple(map(self.document.source_line, self.cited(position, guard)))
+        return guard._replace(lines=lines)
+
+    def quote(self, position: int, guard: Guard) -> str:
+        """The guarded sections or, if they are long, the cited lines and what fits around them."""
+        top, bottom = self.bounds(position, guard)
+        first, last = self.cited(position, guard)
+        offsets = self.lines.offsets
+        spare = max(0, QUOTE_CHARS - (offsets[last] - offsets[first - 1]))
+        start = min(offsets[first - 1] - spare // 2, offsets[bottom] - QUOTE_CHARS)
+        first = min(first, max(top, bisect_left(offsets, start) + 1))
+        last = max(first, min(bottom, bisect_right(offsets, offsets[first - 1] + QUOTE_CHARS) - 1))
+        text = self.lines.between(first, last).strip("\n")
+        head = [CUT] if first > top else []
+        tail = [CUT] if last < bottom or len(text) > QUOTE_CHARS else []
+        return "\n".join([*head, text[:QUOTE_CHARS], *tail])
+
+    # Checking
+
+    def cited(self, position: int, guard: Guard) -> tuple[int, int]:
+        """The lines of the text that a guard cites, if its sections are there and the same."""
+        top, bottom = self.bounds(position, guard)
+        start, end = (self._ends[top - 1] + offset for offset in guard.span)
+        first = max(1, min(bottom, bisect_right(self._ends, start)))
+        return first, max(first, min(bottom, bisect_left(self._ends, end)))
+
+    def find(self, guard: Guard, quote: str) -> int | None:
+        """The position of the section that a guard was made for, even if it has changed."""
+        named = self._named.get(guard.heading, [])
+        same = {at for at in named if self._digest(at, guard) == guard.text}
+        if not (same or (named and guard.heading)):
+            return self._most_like(quote)
+
+        def unlikeness(position: int) -> tuple[bool, bool, int]:
+            line = self.document.source_line(self.document.sections[position].line)
+            is_elsewhere = self._surroundings(position).above != guard.above
+            return is_elsewhere, position not in same, abs(line - guard.lines[0])
+
+        return min(named, key=unlikeness)
+
+    @cached_property
+    def _section_words(self) -> list[set[str]]:
+        spans = map(self.document.section_lines, range(len(self.document.sections)))
+        return [set(self.lines.between(*span).split()) for span in spans]
+
+    def _most_like(self, quote: str) -> int | None:
+        words = set(quote.split()) - {CUT}
+        shared = [len(words & own) for own in self._section_words]
+        return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
+
+    def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
+        """Every guard that fails, since a review must not end at the first."""
+        name = f"“{guard.heading}”" if guard.heading else "the cited text"
+        if position is None:
+            return [Breach("text", f"{name} is gone")]
+        now, found = self._surroundings(position), []
+        if now.heading != guard.heading or self._digest(position, guard) != guard.text:
+            found.append(Breach("text", f"{name} changed", position))
+        old, new = (" › ".join(unique([each.title, *each.above])) for each in (guard, now))
+        if (guard.title, guard.above) != (now.title, now.above):
+            found.append(Breach("headings", f"the headings over it were “{old}”, and are “{new}”"))
+        for at, before, count in zip(self._watched(position), guard.blocks, now.blocks):
+            if at is not None and count > before and not 0 <= at - position < guard.sections:
+                part = f"“{self._name(at)}”" if self._name(at) else "the intro"
+                found.append(Breach("blocks", f"{part} gained a block", at))
+        if now.status != guard.status:
+            old, new = (f"“{one_line(x.status)}”" if x.status else "none" for x in (guard, now))
+            found.append(Breach("status", f"its status was {old}, and is {new}"))
+        return unique(found)
+
+
+# ---- Freshness -----------------------------------------------------------------------------------
+
 SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
 SHORTEST_KEY = 4  # characters that may stand for a whole key
 SOUGHT_WORDS, MOST_TRIED = 4, 50  # a lost section is looked for by so many words, in so many files
@@ -9594,8 +9915,7 @@ class Memory:
 
     def guarded(self, file: File) -> GuardedDocument:
         if file.content not in self._guarded:
-            document = self.index.document(file)
-            self._guarded[file.content] = GuardedDocument(document, file.format.is_typed)
+            self._guarded[file.content] = GuardedDocument(self.index.layout(file))
         return self._guarded[file.content]
 
     def locate(self, pins: Sequence[Pin]) -> list[Located]:
@@ -9906,16 +10226,6 @@ def _source_path(resolver: Resolver, page: str, name: str) -> str:
 # ---- Notes and questions -------------------------------------------------------------------------
 
 
-class NoteDraft(Record):
-    question: str  # if empty, that of what it answers or supersedes
-    insight: str
-    sources: Sequence[Pin]
-    kind: str
-    tags: Sequence[str]
-    ties: dict[str, list[str]]  # keys, or their beginnings
-    purpose: str
-
-
 class Tie(Record):
     tie: str
     key: str
@@ -9962,26 +10272,26 @@ def clean_tags(given: Iterable[str]) -> list[str]:
     return unique(caseless(tag) for tag in tags if tag)
 
 
-def new_note(memory: Memory, draft: NoteDraft) -> list[Entry]:
-    """A note, and an amendment of each one that it supersedes."""
-    question, ties = draft.question, {}
-    for tie, keys in draft.ties.items():
+def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) -> list[Entry]:
+    """Returns a note from `note add`'s options, and an amendment of each that it supersedes."""
+    question, kind, ties = text_of(given, "question"), given.get("kind") or NOTE_KINDS[0], {}
+    for tie in TIES:
         kinds = (QuestionEntry, NoteEntry) if tie == "answers" else (NoteEntry,)
-        others: list[KeyedEntry] = [memory.keyed(key, *kinds) for key in keys]
+        others: list[KeyedEntry] = [memory.keyed(key, *kinds) for key in texts_of(given, tie)]
         ties[tie] = unique(other.key for other in others)
         if others and not question and tie in ("answers", "supersedes"):
             question = others[0].question
-    if draft.kind not in NOTE_KINDS:
+    if kind not in NOTE_KINDS:
         raise WikimapError(f"kind must be one of {', '.join(NOTE_KINDS)}")
-    if not draft.sources:
+    if not sources:
         raise WikimapError("a note needs sources: the documents that it rests on")
     note = NoteEntry.new(
         required_text(question, "question"),
-        required_text(draft.insight, "insight"),
-        unique(draft.sources),
-        kind=draft.kind,
-        tags=clean_tags(draft.tags),
-        purpose=draft.purpose,
+        required_text(text_of(given, "insight"), "insight"),
+        unique(sources),
+        kind=kind,
+        tags=clean_tags(texts_of(given, "tag") + texts_of(given, "tags")),
+        purpose=purpose,
         **ties,
     )
     note = memory.with_free_key(note)
@@ -10485,7 +10795,7 @@ class Chunk(Record):
 
 def chunks_of(file: File, document: Document) -> list[Chunk]:
     """What a reader sees of a document, in pieces that each start with its title."""
-    lines, chunks = Lines(document, file.format.is_typed), []
+    lines, chunks = Layout(document, file.format), []
     said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
     words: list[str] = []
     first, size, starts = 0, 0, {section.line for section in document.sections}
@@ -10797,10 +11107,10 @@ class Meaning:
 
 
 # ==================================================================================================
-# Search
+# Ranking
 # ==================================================================================================
-# A query word stands for a family of indexed words, and a family is scored as one term. Nothing
-# here lists words: how much a word matters comes from the vault. For one phrasing and one file,
+# A query word stands for a family of indexed words, and a family is scored as one term. There is
+# no stop list: how much a word matters comes from the vault. For one phrasing and one file,
 #
 #     weight(term)  = idf ** RARITY_POWER * burstiness * a discount for short words
 #     uses(term)    = uses in the text / length factor + weighted uses in names and headings,
@@ -11871,7 +12181,144 @@ def rank(
     return ranking
 
 
-# ---- Excerpts ------------------------------------------------------------------------------------
+# ==================================================================================================
+# Passages
+# ==================================================================================================
+
+# ---- Units of meaning ----------------------------------------------------------------------------
+# A reply quotes whole units: a paragraph, a list item, a table's row, a few lines of code; or, of a
+# long paragraph, some sentences. They are found when a reply needs them, in a stretch of lines.
+
+WHOLE_CHARS = 260  # a paragraph up to this long is never cut
+SHORTEST_SENTENCE = 50  # characters; a shorter one stays with its neighbour
+LONGEST_SENTENCE = 500  # a longer one is cut between words
+CODE_LINES = 6  # in one unit
+# The end of a sentence with the space after it, but not of `e.g.`, `Dr.` or `1.`.
+SENTENCE_END = (
+    r"(?:[!?]|\.(?<!\b[a-z]\.[a-z]\.)(?<!\b[A-Z][a-z]\.)(?<!^\d\.)(?<!\s\d\.)(?<!\bvs\.))"
+    r"[\"')*_”’]*\s+(?![a-z\s])|[。！？][」』）]*\s*"
+)
+# A sentence that begins with one of these leans on the one before, and would mislead without it.
+LEANING_WORDS = frozenset(
+    "it its they their them this these that those such he she both but however otherwise instead "
+    "so then thus therefore "
+    "이 이는 이를 이러한 이것은 이렇게 그 그러나 그러면 하지만 따라서".split()
+)
+
+
+class Unit(Record):
+    start: int  # offsets in the document's text
+    end: int
+    first: int  # its lines
+    last: int
+    kind: str
+    block: int  # where the paragraph that it is a part of starts
+    lead: Unit | None  # what introduces it: a list's opening line or parent item, a table's header
+    size: int  # of what a reader sees
+
+
+class UnitReader:
+    """Divides the blocks in some lines of one section into units, each with its lead."""
+
+    def __init__(self, lines: Layout, first: int, last: int, whole: int = WHOLE_CHARS) -> None:
+        self.units: list[Unit] = []
+        self._lines, self._whole = lines, whole
+        self._base = lines.offsets[first - 1]
+        self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
+        self._leads: list[tuple[int, Unit]] = []  # the open items and their opening, by indent
+        self._header = self._header_above(first)
+        for block in lines.blocks(first, last):
+            if not (lines.is_row(block.first) and lines.is_row(max(1, block.first - 1))):
+                self._header = None
+            if block.kind == CODE:
+                self._add_code(block)
+            elif block.kind != MARKUP:
+                self._add(block._replace(kind=PROSE) if block.kind == HEADED else block)
+
+    def said(self, start: int, end: int) -> str:
+        return self._said[start - self._base : end - self._base]
+
+    def _header_above(self, line: int) -> Unit | None:
+        """Returns the header of a table that a line is in the middle of."""
+        top = line
+        while top > 1 and self._lines.is_row(top - 1):
+            top -= 1
+        if top == line:
+            return None
+        start, size = self._lines.offsets[top - 1], len(self._lines[top])
+        return Unit(start, start + size, top, top, ROW, start, None, size)
+
+    def _add_code(self, block: Block) -> None:
+        """Adds code a few lines at a time, without its fences and blank lines."""
+        lines, fences = self._lines, self._lines.fence_lines(block.first)
+        numbers = range(block.first, block.last + 1)
+        for is_shown, run in groupby(
+            numbers, lambda x: x not in fences and lines[x].strip("> \t") > ""
+        ):
+            shown = list(run) if is_shown else []
+            for first in shown[::CODE_LINES]:
+                last = min(first + CODE_LINES - 1, shown[-1])
+                start, end = lines.offsets[first - 1], lines.offsets[last] - 1
+                self._add(Block(CODE, first, last, start, end, block.indent))
+
+    def _lead_of(self, block: Block) -> Unit | None:
+        if block.kind == ROW and self._header:
+            return self._header
+        # An opening line leads the items at its own indent; an item, only what is indented more.
+        while self._leads and block.kind != CODE:
+            indent, lead = self._leads[-1]
+            is_opening = lead.kind == PROSE and block.kind != PROSE
+            if indent < block.indent or (is_opening and indent == block.indent):
+                break
+            self._leads.pop()
+        if not self._leads or block.kind in (PROPERTY, ROW):
+            return None
+        lead = self._leads[-1][1]
+        is_needed = announces(self.said(lead.start, lead.end)) or ITEM in (lead.kind, block.kind)
+        return lead if is_needed else None
+
+    def _add(self, block: Block) -> None:
+        lead, parts = self._lead_of(block), []
+        for start, end in self._parts(block):
+            lines = self._lines.line_at(start), self._lines.line_at(end - 1)
+            size = len(" ".join(self.said(start, end).replace(HIDDEN, "").split()))
+            parts.append(Unit(start, end, *lines, block.kind, block.start, lead, size))
+        self.units += parts
+        if block.kind == ROW:
+            self._header = self._header or parts[0]
+        elif block.kind in (PROSE, ITEM):  # it is a paragraph's end that opens a list
+            self._leads.append((block.indent, parts[-1 if block.kind == PROSE else 0]))
+
+    def _parts(self, block: Block) -> Iterator[tuple[int, int]]:
+        """A block whole or, if it is long, by its sentences."""
+        start, text = block.start, self.said(block.start, block.end).rstrip()
+        cuts = [0]
+        if block.kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
+            for stop in pattern(SENTENCE_END).finditer(text):
+                if _is_fit_cut(text, cuts[-1], stop.end()):
+                    cuts.append(stop.end())
+        longest = LONGEST_SENTENCE if block.kind in (PROSE, ITEM) else 2 * LONGEST_SENTENCE
+        for first, last in zip(cuts, [*cuts[1:], len(text)]):
+            while last - first > longest:
+                unseen = text.count(HIDDEN, first, min(last, first + 9 * longest))
+                if last - first - unseen <= longest:
+                    break
+                space = text.rfind(" ", first + longest // 2, first + longest)
+                cut = space + 1 if space > 0 else first + longest
+                yield start + first, start + first + len(text[first:cut].rstrip())
+                first = cut
+            yield start + first, start + first + len(text[first:last].rstrip())
+
+
+def _is_fit_cut(text: str, start: int, cut: int) -> bool:
+    """Whether a sentence that starts a unit, and the one after it, can each stand alone."""
+    if min(cut - start, len(text) - cut) < SHORTEST_SENTENCE:
+        return False
+    is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
+    return not is_leaning or cut - start > WHOLE_CHARS
+
+
+# ---- Choosing units ------------------------------------------------------------------------------
 # Each unit near the query's words gets odds of holding the answer: the exponential of the weighted
 # sum of its Cues. Over all the results, those odds are made to sum to 1. A reply then takes units
 # in the order of their chance for each character, for as long as that is worth the reading. So a
@@ -11998,7 +12445,7 @@ class Excerpter:
         self.document, line_words = index.load(file)
         if status_of(self.document.properties):  # where files tie, a live one's units come first
             self._rank *= RETIRED_FACTOR
-        self.lines = Lines(self.document, file.format.is_typed)
+        self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self._present = self._presences(shares)
         self._following: dict[Unit, Unit] = {}  # the next unit in its section
@@ -12135,7 +12582,7 @@ class Excerpter:
             return
         spans = list(self._word_spans(reader))
         bounds = spans[0][0], spans[-1][1]
-        over = self.document.headings_over(reader.units[0].first)
+        over = self.lines.headings_over(reader.units[0].first)
         headings = [self._words_of(section.line, section.line) for section in over] or [(0, 0)]
         in_headings = [max(starmap(term.between, headings)) for term in self._present]
         own_words = max(1, headings[-1][1] - headings[-1][0])
@@ -12234,7 +12681,8 @@ class Excerpter:
         if first.kind == CODE:
             margin = min(len(line) - len(line.lstrip("> \t")) for line in text.split("\n"))
             if self.lines.is_code(first.first):  # the rest of the indent is the code's own
-                margin = min(margin, self.lines.code_margin(first.first))
+                fence = self.lines[self.lines.fence_lines(first.first)[0]]
+                margin = min(margin, len(fence) - len(fence.lstrip("> \t")))
             return ["    " + line[margin:] for line in text.split("\n")]
         if self.lines.is_typed:
             text = plain_prose(self.lines.without_asides(first.start, last.end, keep_inline=True))
@@ -12250,7 +12698,7 @@ class Excerpter:
 
     def excerpt(self, first: int, last: int, text: str, lines: Sequence[str]) -> Excerpt:
         document, position = self.document, self.document.section_at(first)
-        headings = [section.heading for section in document.headings_over(first)]
+        headings = [section.heading for section in self.lines.headings_over(first)]
         if len(headings) > 1 and headings[0] == self.file.title:
             del headings[0]
         if not headings and document.sections[position].heading != INTRO:
@@ -12385,6 +12833,10 @@ def cut_around(line: str, column: int, width: int) -> str:
     start = max(0, min(column - width // 3, len(line) - width))
     return line[start : start + width]
 
+
+# ==================================================================================================
+# Recall
+# ==================================================================================================
 
 # ---- Saved notes ---------------------------------------------------------------------------------
 # A note is near a query by the share of the query's weight that it has, and must share a subject
@@ -13507,6 +13959,8 @@ def _ignored_names(index: Index) -> set[str]:
 def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
     """The broken links, and those to something that is on disk but is not indexed."""
     dangling = [link for link in index.dangling_links() if not link.is_commented]
+    is_generated = index.resolver().is_generated
+    dangling = [x for x in dangling if x.syntax == "wiki" or not is_generated(x.source, x.target)]
     ignored = _ignored_names(index) if dangling else set()
 
     @lru_cache(maxsize=None)
@@ -13698,7 +14152,7 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
     )
     problems = list(known)
     rules = [rule for rule, check in CHECKS.items() if check.severity == "warning"]
-    warnings = Counter(finding.rule for finding in lint(memory, rules))
+    warnings = Counter(x.rule for x in lint(memory, rules) if x.severity == "warning")
     for count, noun, step in (
         (log.malformed, "unreadable log line", f"mend {LOG_FILE}"),
         (warnings.pop("broken-link", 0), "broken link", "wikimap fix-links"),
@@ -13725,6 +14179,7 @@ MIN_DUPLICATE_WORDS = 30  # shorter texts are alike by chance
 TEMPLATE_PAGES, TEMPLATE_SHARE = 12, 1 / 200  # a line on more pages than both is a template's
 SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
 WIKI_FOLDER, WIKI_INDEX, WIKI_LOG = "wiki", "wiki/index.md", "wiki/log.md"
+WIKI_PAGES = ("purpose.md", "schema.md", WIKI_INDEX)  # those that `init` writes with links
 
 
 def is_content_page(path: str) -> bool:
@@ -13771,32 +14226,36 @@ class Duplicates:
     """The pages and paragraphs that are nearly the same, apart from what templates put there."""
 
     def __init__(self, index: Index) -> None:
-        files = [file for file in index.files() if file.format.is_typed]
-        texts = {file.path: index.document(file).text for file in files if not is_raw(file.path)}
-        lines = (set(text.split("\n")) for text in texts.values())
+        self._index, files = index, [file for file in index.files() if file.format.is_typed]
+        self._files = [file for file in files if not is_raw(file.path)]
+        lines = (set(index.document(file).text.split("\n")) for file in self._files)
         counts = Counter(map(hash, chain.from_iterable(lines)))
         most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * len(files))
-        self._template = {line for line, count in counts.items() if count > most} - {hash("")}
-        self._texts = {path: self._own_text(text) for path, text in texts.items()}
-        self.pages = _alike_groups(self._texts.items())
+        self._template = {line for line, count in counts.items() if count > most}
+        layouts = ((file.path, index.layout(file)) for file in self._files)
+        self.pages = _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
 
-    def _own_text(self, text: str) -> str:
-        """A page's text, with its frontmatter and its template's lines left blank."""
-        body = frontmatter_end(text)
-        lines = ["" if hash(line) in self._template else line for line in text[body:].split("\n")]
-        return "\n" * text.count("\n", 0, body) + without_urls("\n".join(lines))
+    def _own(self, layout: Layout, first: int, last: int) -> str:
+        """Returns some lines of a page, without those of its template."""
+        lines = layout.between(first, last).split("\n")
+        return without_urls("\n".join(line for line in lines if hash(line) not in self._template))
 
     def paragraphs(self) -> Iterator[tuple[tuple[str, int], str]]:
-        """Each long one with its path and line, but for code, and for pages that are copies."""
-        copies = {path for group in self.pages for path in group[1:]}
-        for path, text in self._texts.items():
-            if path in copies:
-                continue
-            lines = LineFinder(text)
-            for paragraph in pattern(r"[^\n]+(?:\n[^\n]+)*").finditer(text):
-                is_long = len(paragraph[0].encode()) > 4 * MIN_DUPLICATE_WORDS
-                if is_long and "```" not in paragraph[0]:
-                    yield (path, lines.line(paragraph.start())), paragraph[0]
+        """Yields each long block with its path and line, but for code and pages that are copies."""
+        copies, least = (
+            {path for group in self.pages for path in group[1:]},
+            4 * MIN_DUPLICATE_WORDS,
+        )
+        for file in self._files:
+            layout = self._index.layout(file)
+            if (
+                file.path not in copies
+                and len(self._own(layout, layout.body, len(layout))) > least / 3
+            ):
+                for block in layout.blocks(layout.body, len(layout)):
+                    text = self._own(layout, block.first, block.last)
+                    if block.kind != CODE and len(text.encode()) > least:
+                        yield (file.path, block.first), text
 
 
 # ---- Lint ----------------------------------------------------------------------------------------
@@ -13838,8 +14297,8 @@ class Inspection:
         return link_faults(self.index).broken
 
     def is_unwritten_page(self, fault: LinkFault) -> bool:
-        """To Logseq, a page is there as soon as a link names it."""
-        return fault.link.startswith("[[") and site_of(self._sites, fault.in_).name == "logseq"
+        dialect = site_of(self._sites, fault.in_).dialect
+        return dialect.has_unwritten_pages and fault.link.startswith("[[")
 
 
 def other_lines(lines: Sequence[int]) -> str:
@@ -13862,7 +14321,8 @@ def _unwritten_pages(vault: Inspection) -> Iterator[Finding]:
 
 def anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
     if anchor.startswith("^"):
-        return "" if anchor[1:].lower() in anchors.blocks else f"{file.path} has no block #{anchor}"
+        is_there = anchor[1:].lower() in anchors.layout.block_ids
+        return "" if is_there else f"{file.path} has no block #{anchor}"
     # Browsers know #top, sites name their footnotes, and a PDF has places that we do not read.
     if pattern(r"top\Z|fn(?:ref)?[:-]").match(anchor):
         return ""
@@ -13879,7 +14339,7 @@ def _dead_anchors(vault: Inspection) -> Iterator[Finding]:
         file = vault.index.file(dest)
         if not (file and file.format.has_anchors and file.words):
             continue
-        anchors = Anchors(vault.index.document(file))
+        anchors = vault.index.anchors(file)
         for anchor, same in groupby(links, attrgetter("anchor")):
             fault = anchor_fault(file, anchors, anchor)
             if fault:
@@ -14017,8 +14477,10 @@ def chosen_rules(chosen: Sequence[str], skipped: Sequence[str]) -> list[str]:
 def lint(memory: Memory, rules: Iterable[str]) -> list[Finding]:
     inspection, findings = Inspection(memory), []
     for rule in rules:
-        found = sorted(CHECKS[rule].find(inspection))
-        findings += [each._replace(rule=rule, severity=CHECKS[rule].severity) for each in found]
+        for found in sorted(CHECKS[rule].find(inspection)):
+            is_beyond_repair = is_raw(found.path) and rule != "contradiction"  # it is never edited
+            severity = "info" if is_beyond_repair else CHECKS[rule].severity
+            findings.append(found._replace(rule=rule, severity=severity))
     return findings
 
 
@@ -14089,13 +14551,6 @@ MAX_NAMESAKES = 3  # a name that more files share is a mention of none
 REQUIREMENT_WEIGHT = 0.3  # for each shared ID, up to two
 FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}  # only enough to break ties
 
-NOT_PROSE = (
-    # `[[a]]`, `[a]`, `[a](b)`, `[a]: b`, an address, `%% a comment %%`
-    r"\[\[[^\[\]\n]*\]\]|\[[^\[\]\n]*\](?:\([^()\n]*\)|:[^\n]*)?|https?://\S+|%%[^%]*%%"
-    # `<a href=b>a</a>`, any other HTML tag, `#tag`
-    r"|<a [^<>]*>[^<>]*</a>|</?[A-Za-z][^<>\n]*>|#[^\s#]+"
-)
-
 
 class Mention(Record):
     line: int
@@ -14137,15 +14592,6 @@ class Suggestions(Record):
     omitted: int
 
 
-def linkable_text(text: str) -> str:
-    """The text with all hidden but the prose in which a mention could become a link."""
-    scan = MarkdownScan(text)
-    prose = HIDDEN * scan.body + scan.prose[scan.body :]
-    return hidden_matches(
-        NOT_PROSE, hidden_spans(prose, merged(scan.asides())) if "{" in text else prose
-    )
-
-
 def name_pattern(name: str) -> str:
     words = "[ _-]".join(map(re.escape, pattern(r"[^\s_-]+").findall(composed(name))))
     if not words:
@@ -14156,19 +14602,20 @@ def name_pattern(name: str) -> str:
     return rf"(?<![\w/.!@^\\-])(?<!!!! )(?<!:::)(?i:{words}s?)(?![\w/@-]|\.\w|::)"
 
 
-def find_mention(text: str, names: Iterable[str], rivals: Iterable[str] = ()) -> Mention | None:
+def find_mention(
+    layout: Layout, names: Iterable[str], rivals: Iterable[str] = ()
+) -> Mention | None:
     """The first place, outside headings, code and links, where a text uses one of some names.
 
     `rivals` are longer names of other things, within which it does not count.
     """
-    prose, headings = linkable_text(text), {s.line for s in MarkdownScan(text).headings()}
+    prose = layout.prose
     for rival in filter(None, map(name_pattern, rivals)):
         prose = hidden_matches(rival, prose)
     sources = filter(None, map(name_pattern, sorted(names, key=len, reverse=True)))
-    lines = LineFinder(text)
     for match in re.finditer("|".join(sources) or "(?!)", prose):
-        if lines.line(match.start()) not in headings:
-            return Mention(lines.line(match.start()), *match.span())
+        if not layout.is_heading(layout.line_at(match.start())):
+            return Mention(layout.line_at(match.start()), *match.span())
     return None
 
 
@@ -14260,7 +14707,7 @@ class Profiler:
     def _profile(self, path: str) -> Profile:
         file, idfs = self.files[path], self.idfs
         document = self.index.document(file)
-        prose = " " + spaced_words(linkable_text(document.text).replace("\n", " "))
+        prose = " " + spaced_words(Layout(document, file.format).prose.replace("\n", " "))
         used = Counter(prose.split())
         mentions = self._mentions(path, prose, used)
         used.update(words_of(f"{stem_of(path)} {file.title}"))
@@ -14363,11 +14810,11 @@ class Suggester:
     def _mention(self, path: str, other: str) -> Iterator[MentionPlace]:
         naming = self.profile(path).mentions.get(other)
         if naming:
-            document = self.index.document(self.graph.files[path])
-            found = find_mention(document.text, [naming.name])
+            layout = self.index.layout(self.graph.files[path])
+            found = find_mention(layout, [naming.name])
             if found:
-                text = document.text[found.start : found.end]
-                yield MentionPlace(path, document.source_line(found.line), text, other)
+                text = layout.text[found.start : found.end]
+                yield MentionPlace(path, layout.document.source_line(found.line), text, other)
 
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
@@ -14781,8 +15228,9 @@ class WikiGraph(LinkGraph):
         shares: dict[str, float] = defaultdict(float)
         havers: Counter[str] = Counter()
         for file in map(self.files.__getitem__, sample):
-            text = self.memory.index.document(file).said_and_unsaid()[0]
-            said = set(words_of(without_urls(text[frontmatter_end(text) :][:LABEL_CHARS])))
+            layout = self.memory.index.layout(file)
+            text = layout.without_asides(layout.offsets[layout.body - 1], len(layout.text))
+            said = set(words_of(without_urls(text.replace(HIDDEN, "")[:LABEL_CHARS])))
             folder = posixpath.basename(posixpath.dirname(file.path))
             named = set(words_of(f"{stem_of(file.path)} {file.title} {file.tags} {folder}"))
             for word in said | named:
@@ -15439,14 +15887,14 @@ def outline(index: Index, file: File, count: int) -> Outline:
     """The sections of a document. If there are too many, the deepest are left out first."""
     document = index.document(file)
     has_bookmarks, document = bool(document.bookmarks), document.by_bookmarks()
-    offsets = [0, *accumulate(len(line) + 1 for line in document.text.split("\n"))]
+    layout = Layout(document, file.format)
     sections = document.sections if document.text else ()
     by_level = sorted(range(len(sections)), key=lambda position: sections[position].level)
     headings = []
     for position in sorted(by_level[: count or None]):
-        section, (first, last) = sections[position], document.section_lines(position, nested=True)
+        section, (first, last) = sections[position], layout.nested_lines(position)
         line, end = document.source_line(first), document.source_line(last)
-        chars = offsets[last] - offsets[first - 1]
+        chars = layout.offsets[last] - layout.offsets[first - 1]
         page = section.page if has_bookmarks else None
         headings.append(Heading(section.heading, section.level, line, end, chars, page))
     omitted = len(sections) - len(headings)
@@ -15469,11 +15917,10 @@ def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> S
     return Selection(file, document, first, last, skipped)
 
 
-def _block_lines(file: File, document: Document, block: str) -> tuple[int, int]:
-    lines = Anchors(document).block(block)
-    if lines:
-        return lines
-    blocks = closest("^" + block, pattern(r"(?m)\^[A-Za-z0-9-]+$").findall(document.text), 5)
+def _block_lines(file: File, layout: Layout, block: str) -> tuple[int, int]:
+    if block.lower() in layout.block_ids:
+        return layout.named_lines(block)
+    blocks = ["^" + name for name in closest(block, layout.block_ids, 5)]
     hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
     raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
 
@@ -15505,18 +15952,19 @@ def _heading_begun(file: File, document: Document, anchor: str) -> int:
     raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
 
 
-def _heading_lines(file: File, document: Document, anchor: str) -> tuple[int, int]:
+def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]:
+    document = anchors.document
     pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
     if pages and pages[2] is not None:
         return _page_lines(file, document, int(pages[1]), int(pages[2]) if pages[2] else None)
-    position = Anchors(document).heading(anchor)
+    position = anchors.heading(anchor)
     if position is None and pages:
         return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
     if position is None and document.bookmarks:
-        return _heading_lines(file, document.by_bookmarks(), anchor)
+        return _heading_lines(file, Anchors(Layout(document.by_bookmarks(), file.format)), anchor)
     if position is None:
         position = _heading_begun(file, document, anchor)
-    return document.section_lines(position, nested=True)
+    return anchors.layout.nested_lines(position)
 
 
 def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection:
@@ -15528,9 +15976,10 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
         return Selection(file, document, 1, document.line_count(), is_whole=True)
     if numbers:
         return _numbered_lines(file, document, numbers)
+    anchors = finder.index.anchors(file)
     if part.startswith("#^"):
-        return Selection(file, document, *_block_lines(file, document, part[2:]))
-    return Selection(file, document, *_heading_lines(file, document, part[1:]))
+        return Selection(file, document, *_block_lines(file, anchors.layout, part[2:]))
+    return Selection(file, document, *_heading_lines(file, anchors, part[1:]))
 
 
 def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
@@ -15685,14 +16134,6 @@ GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 240
 
 
-class GrepOptions(Record):
-    ignore_case: bool = False
-    is_fixed: bool = False
-    whole_words: bool = False
-    context: int = 0
-    only_files: bool = False
-
-
 class NearLine(Record):
     line: int
     text: str
@@ -15790,13 +16231,15 @@ def _grep_hits(
         yield GrepHit(file.path, heading, line, shown, near if context else None)
 
 
-def _expression(source: str, options: GrepOptions) -> re.Pattern[str]:
-    source = composed(re.escape(source) if options.is_fixed else source)
-    if options.whole_words:
+def grep_expression(
+    source: str, is_fixed: bool, whole_words: bool, any_case: bool
+) -> re.Pattern[str]:
+    source = composed(re.escape(source) if is_fixed else source)
+    if whole_words:
         flags = leading(r"(?:\(\?[a-zA-Z]+\))*", source)  # such as (?i), which must come first
         source = rf"{flags}(?<!\w)(?:{source[len(flags) :]})(?!\w)"
     try:
-        return re.compile(source, re.IGNORECASE if options.ignore_case else 0)
+        return re.compile(source, re.IGNORECASE if any_case else 0)
     except (re.error, OverflowError, RecursionError) as error:
         raise WikimapError(f"not a regular expression ({error}); for plain text use -F") from None
 
@@ -15813,28 +16256,22 @@ def _grepped(
 
 def grep(
     index: Index,
-    source: str,
-    options: GrepOptions,
-    folder: str,
-    allowed: set[int] | None,
+    expression: re.Pattern[str],
+    files: Sequence[File],
+    context: int | None,
     count: int,
 ) -> GrepHits:
-    expression = _expression(source, options)
-    files = [file for file in index.files() if is_under(file.path, folder)]
-    if folder and not files:
-        return GrepHits([], 0, 0, unknown=(unknown_folder(index, folder),))
-    if allowed is not None:
-        files = [file for file in files if file.id in allowed]
+    """Finds the matching lines with some lines of context or, if that is None, only their files."""
     hits: list[GrepHit] = []
     counts = []
     for file, document, columns in _grepped(index, files, expression):
         counts.append(FileCount(file.path, len(columns)))
-        if not options.only_files:
+        if context is not None:
             room = count - len(hits) if count else None
-            hits += islice(_grep_hits(file, document, columns, options.context), room)
+            hits += islice(_grep_hits(file, document, columns, context), room)
     total = sum(each.lines for each in counts)
     marks = Marks([each.path for each in counts], expression)
-    if options.only_files:
+    if context is None:
         shown = counts[: count or None]
         return GrepHits([], total, len(counts) - len(shown), shown, marks=marks)
     return GrepHits(hits, total, total - len(hits), marks=marks)
@@ -16487,7 +16924,7 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     def document() -> GuardedDocument:
         extension = settings.read_as(path)
         parsed = parse_document(after, extension, settings.encoding)
-        return GuardedDocument(parsed, FORMATS[extension].is_typed)
+        return GuardedDocument(Layout(parsed, FORMATS[extension]))
 
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
@@ -16653,11 +17090,16 @@ class SourceText:
     def _size(self, start: int, end: int) -> int:
         return len(self._raw[start:end].encode(self.codec, self._errors))
 
+    @cached_property
     def document(self) -> Document:
         return self.format.from_text(self.text) if self.format.from_text else Document()
 
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.document, self.format)
+
     def links(self, resolver: Resolver) -> list[Link]:
-        found = links_in(site_of(resolver.sites, self.path), self.format, self.document())
+        found = links_in(site_of(resolver.sites, self.path), self.format, self.document)
         return [link for link in found if link.kind not in MENTION_KINDS]
 
     def can_hold(self, text: str) -> bool:
@@ -16737,6 +17179,9 @@ class Drafts:
         if splices:
             self._drafts[path] = self[path].edited(splices)
 
+    def put(self, draft: SourceText) -> None:
+        self._drafts[draft.path] = draft
+
     def replace(self, path: str, text: str) -> None:
         """A file that is there keeps its encoding and line ends."""
         self.edit(path, [Splice(0, len(self[path].text), text)])
@@ -16753,41 +17198,61 @@ def blank_line_after(text: str) -> str:
     return "\n" if text.endswith("\n") else "\n\n"
 
 
-def _yaml_item(value: str) -> str:
-    is_plain = pattern(r"[^\W\d][\w ./-]*(?<! )").fullmatch(value)
-    is_keyword = value.lower() in ("true", "false", "null", *YAML_BOOLEANS)
-    return value if is_plain and not is_keyword else compact_json(value)
+def without_sources(rewrites: Sequence[Rewrite]) -> tuple[list[Rewrite], list[str]]:
+    """Returns the rewrites that are not in raw/, and a warning for each that is."""
+    warning = "warning: {} is a source and is not edited, so its link is left as it is"
+    warnings = [warning.format(rewrite.path) for rewrite in rewrites if is_raw(rewrite.path)]
+    return [rewrite for rewrite in rewrites if not is_raw(rewrite.path)], warnings
 
 
-def values_splice(page: SourceText, key: str, added: Sequence[str]) -> Splice:
-    """Add to a list property in its own style; or make it, in the style of the page's others."""
-    text, end = page.text, frontmatter_end(page.text)
-    names = "alias(?:es)?" if key == "aliases" else key + "?" * key.endswith("s")
-    if not end and leading(PAGE_FIELDS, text).strip():
-        field = re.search(rf"(?im)^\W*{names}::.*", leading(PAGE_FIELDS, text))
-        listed = ", ".join(f"[[{value}]]" if "," in value else value for value in added)
-        if field:
-            return Splice(field.end(), field.end(), ", " + listed)
-        return Splice(0, 0, f"{'alias' if key == 'aliases' else key}:: {listed}\n")
-    is_toml = bool(end) and text[0] == "+"
-    spell, sign = (compact_json, " =") if is_toml else (_yaml_item, ":")
-    listed = ", ".join(map(spell, added))
-    entry = pattern(rf"(?im)^({names}) *[:=] *(.*(?:\n[ \t\]].*|\n- .*)*)").search(text, 0, end)
-    if not end:
+SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is another property
+
+
+def _spelled_value(value: str, style: str, quote: str = "") -> str:
+    """Returns an item as a style of property has it: quoted as given, or if it must be."""
+    if style == "field":
+        return f"[[{value}]]" if "," in value else value
+    is_plain = style == "yaml" and pattern(r"[^\W\d][\w ./-]*(?<! )").fullmatch(value)
+    if not quote and is_plain and value.lower() not in ("true", "false", "null", *YAML_BOOLEANS):
+        return value
+    quote = "'" if quote == "'" and "'" not in value else '"'
+    return quote + quoted(value, quote) + quote
+
+
+def values_splice(layout: Layout, key: str, added: Sequence[str]) -> Splice:
+    """Adds to a list property in its own style, or makes it in the style of the page's others."""
+    text, opening = layout.text, [x for x in layout.properties if x.start <= layout.properties_end]
+    old = next((x for x in opening if x.key.lower() in (key, SINGULAR_KEYS.get(key))), None)
+    style = (
+        {"+": "toml", "-": "yaml"}[text[0]] if layout.body > 1 else "field" if opening else "yaml"
+    )
+    style = old.style if old else style
+    items = [_spelled_value(value, style) for value in added]
+    listed = ", ".join(items)
+    if style == "field":
+        if old and key in LIST_KEYS:
+            return Splice(old.end, old.end, ", " + listed)
+        name, at = "alias" if key == "aliases" else key, frontmatter_end(text)
+        values = [listed] if key in LIST_KEYS else added  # a comma parts no other field's values
+        return Splice(at, at, "".join(f"{name}:: {value}\n" for value in values))
+    if layout.body == 1:
         return Splice(0, 0, f"---\n{key}: [{listed}]\n---\n")
-    if not entry:
-        at = text.find("\n") + 1 if is_toml else text.rfind("\n", 0, end - 1) + 1
-        return Splice(at, at, f"{key}{sign} [{listed}]\n")
-    item = pattern(r"\A(?:#.*)?\n *-(?=\s|\Z)").search(entry[2])
-    if item:
-        dash = item[0].rpartition("\n")[2]
-        return Splice(entry.end(), entry.end(), "".join(f"\n{dash} {spell(x)}" for x in added))
-    olds = listed_values(parse_frontmatter(text[:end]), entry[1].lower())
-    if olds and pattern(r"\[(?!\[).*[^\s,]\]").fullmatch(entry[2]):
-        return Splice(entry.end() - 1, entry.end() - 1, ", " + listed)
-    value = entry[2].partition("\n")[0] if is_toml and entry[2][:1] != "[" else entry[2]
-    whole = ", ".join(map(spell, [*olds, *added]))
-    return Splice(entry.end(1), entry.start(2) + len(value), f"{sign} [{whole}]")
+    if not old:  # in TOML it must come before any table
+        at = (
+            layout.offsets[1]
+            if style == "toml"
+            else text.rfind("\n", 0, frontmatter_end(text) - 1) + 1
+        )
+        return Splice(at, at, f"{key}{' =' if style == 'toml' else ':'} [{listed}]\n")
+    written = text[old.start : old.end]
+    dash = pattern(r" *(?:#.*)?(\n *-)(?=\s|\Z)").match(written)
+    if dash:
+        return Splice(old.end, old.end, "".join(f"{dash[1]} {item}" for item in items))
+    if old.values and pattern(r" *\[(?!\[).*[^\s,]\]").fullmatch(written):
+        return Splice(old.end - 1, old.end - 1, ", " + listed)
+    olds = listed_values(dict(layout.document.properties), old.key.lower())
+    whole = ", ".join([*(_spelled_value(value, style) for value in olds), *items])
+    return Splice(old.start, old.end, f"[{whole}]" if style == "toml" else f" [{whole}]")
 
 
 def relative_path(source: str, dest: str) -> str:
@@ -16797,8 +17262,266 @@ def relative_path(source: str, dest: str) -> str:
     return "/".join([".."] * (len(here) - shared) + there[shared:]) or "."
 
 
-# ---- mv ------------------------------------------------------------------------------------------
+# ---- Spelling a link -----------------------------------------------------------------------------
 
+
+def _dotted(relative: str) -> str:
+    return relative if (relative + "/").startswith(("./", "../")) else "./" + relative
+
+
+def _unwritten_ending(link: Link, path: str) -> str:
+    """Returns the end of a file's path that a link to it leaves out, such as `.md`."""
+    last = link.target.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    for ending in ("", ".md", *SITE_ENDINGS, extension_of(path)):
+        if caseless("/" + path).endswith(caseless(f"/{last}{ending}")):
+            return ending
+    if extension_of(last) == extension_of(path):
+        return ""
+    return ".md" if link.syntax == "wiki" or last.endswith(".html") else "/index.md"
+
+
+class Way(Record):
+    """How a link names its file, so that a link to any other can be written in the same way."""
+
+    target: str  # as the link has it
+    syntax: str
+    how: str  # as in a Resolution
+    base: str  # the folder that it starts from, if that is a site's root or where a page is served
+    is_address: bool  # it gives the page's URL, and not the file's path
+    unwritten: str  # the end of the path that it leaves out
+    folder: str = ""  # of the file that it names
+
+    @staticmethod
+    def of(link: Link, found: Resolution) -> Way:
+        how, is_address = found.how, bool(found.address)
+        if how == "redirect":  # a setting that names an old path has led there
+            how, is_address = "root" if link.target[0] == "/" else "served", True
+        named = _unwritten_ending(link, found.path), posixpath.dirname(found.path)
+        return Way(link.target.replace("\\", "/"), link.syntax, how, found.base, is_address, *named)
+
+    @staticmethod
+    def meant(link: Link, site: Site, dest: str) -> Way:
+        """Returns the way of a faulty link, as far as its looks tell."""
+        target = link.target.replace("\\", "/")
+        extension = extension_of(target.rstrip("/"))
+        is_address = site.dialect.is_served and link.syntax in ("url", "html") and not extension
+        how = "served" if is_address and site.dialect.is_pretty else "relative"
+        how = "page" if link.syntax == "wiki" else "root" if target.startswith("/") else how
+        unwritten = "" if extension == extension_of(dest) else ".md"
+        return Way(target, link.syntax, how, site.root_of(dest), is_address, unwritten)
+
+    def _from_root(self, site: Site, name: str) -> str:
+        """Returns a name from a site's root, after what stood for that, if it is inside."""
+        lead = site.lead_of(self.target)
+        for root in [self.base, *site.roots(), ""]:
+            root = site.served(root) if self.is_address else root
+            if is_under(name, root):
+                rest = name[len(root) :].lstrip("/")
+                if lead != "@" or self.target.startswith("@/"):
+                    return f"{lead}/{rest}"
+                # `@assets` is an alias for that folder alone.
+                return (
+                    "@" + rest if rest.startswith(self.target[1:].partition("/")[0] + "/") else ""
+                )
+        return ""
+
+    def _written(self, site: Site, source: str, name: str) -> str:
+        """Returns a path or address in this way: from a site's root, from the page, or by name."""
+        target, how, is_url = self.target, self.how, style_of(self.syntax).is_url
+        has_lead = is_url and site.lead_of(target)
+        if has_lead and how in ("name", "ambiguous"):  # only settings say where its alias leads
+            folder, last = posixpath.split(name)
+            renamed = posixpath.join(posixpath.dirname(target), last)
+            return renamed if folder == self.folder else _dotted(relative_path(source, name))
+        is_elsewhere = how == "served" and site.root_of(name) != site.root_of(source)
+        if (
+            target.startswith("/")
+            or (has_lead and how == "root")
+            or (is_elsewhere and not self.is_address)
+        ):
+            return self._from_root(site, name) or _dotted(relative_path(source, name))
+        folder = self.base if how == "served" else posixpath.dirname(source)
+        folder = site.served(folder) if self.is_address else folder
+        relative = relative_path(posixpath.join(folder, ""), name)
+        # An import takes a path without dots for a package, and Obsidian for a name.
+        needs_dots = target.startswith("../") and not style_of(self.syntax).unsafe
+        if target.startswith("./") or needs_dots:
+            return _dotted(relative)
+        if is_url and how in ("relative", "served"):
+            return relative
+        is_by_name = self.syntax == "wiki" or (is_url and how != "root")
+        if target.startswith("dendron://") or (is_by_name and "/" not in target):
+            return leading(NAMED_VAULT, target) + posixpath.basename(name)
+        if is_url and site.dialect.is_served and how != "root":  # it knows no path from the vault
+            return self._from_root(site, name)
+        return name[len(self.base) :].lstrip("/") if is_under(name, self.base) else name
+
+    def spellings(self, site: Site, source: str, dest: str, names: FileNames) -> Iterator[str]:
+        """Yields the targets that may lead to `dest`, the most like this way first."""
+        tail = self.target[len(pattern(PAGE_ENDING).sub("", self.target, 1)) :]
+        for _, name, how in names:
+            if how == "page" and self.how in ("page", "title") or how == self.how == "title":
+                yield name
+            elif how == "url" and self.is_address:
+                url, ending = self._written(site, source, name), tail
+                is_index = site.page_folder(dest) == posixpath.dirname(dest)
+                is_plain = name == site.served(site.page_folder(dest)) and not site.setting(
+                    "pretty"
+                )
+                if tail.endswith("html") or (
+                    tail and is_plain and site.dialect.page_ending and not is_index
+                ):
+                    is_folder = is_index or (site.dialect.is_pretty and "index" in tail)
+                    ending = "/index.html" if is_folder or url.endswith((".", "/")) else ".html"
+                yield url.rstrip("/") + ending or "/"
+        cut = self.unwritten
+        if cut and not dest.lower().endswith(cut):
+            cut = extension_of(dest) if format_of(dest).kind == "md" else ""
+        tail = ".html" if tail.endswith(".html") else "/" if tail.endswith("/") else ""
+        for name, ending in (dest[: len(dest) - len(cut)], tail if cut else ""), (dest, ""):
+            yield self._replace(is_address=False)._written(site, source, name) + ending
+            if not (site.dialect.is_served and style_of(self.syntax).is_url):
+                yield name + ending
+            yield _dotted(relative_path(source, name)) + ending
+
+    def to(self, resolver: Resolver, source: str, dest: str, names: FileNames) -> str:
+        """Returns the target that leads from a page to a file; nothing if none can."""
+        way = self._replace(base=resolver.served_start(source)) if self.how == "served" else self
+        site = site_of(resolver.sites, source)
+        for target in way.spellings(site, site.start_page(source, self.syntax), dest, names):
+            found = resolver.resolve(source, target, self.syntax)
+            is_as_lucky = found and (found.path, found.how) == (dest, self.how)
+            if reaches(found, dest) or (is_as_lucky and self.how in ("stem", "ambiguous")):
+                return target
+        return ""
+
+
+def _as_tag(old: str, target: str) -> str:
+    """Dendron's tag holds its sign, and Logseq's stands after it. Either may become a wikilink."""
+    if old[0] not in DENDRON_SIGNS:
+        return target if pattern(INLINE_TAG).fullmatch("#" + target) else f"[[{target}]]"
+    tag = old[0] + target[len(DENDRON_SIGNS[old[0]]) :]
+    is_tag = target.startswith(DENDRON_SIGNS[old[0]]) and pattern(DENDRON_TAG).fullmatch(tag)
+    return tag if is_tag else f"[[{target}]]"
+
+
+def spelled(link: Link, target: str, source: SourceText) -> str:
+    """Returns a new target, escaped as the old one was. Names that stay keep their spelling."""
+    old, unsafe = source.text[link.start : link.end], style_of(link.syntax).unsafe
+    if link.target.startswith("/") and not old.startswith(("/", "\\", "%", "&")):
+        target = target.lstrip("/")  # what stands before it has the slash
+    if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
+        return _as_tag(old, target)
+    if source.text.endswith("post_url ", 0, link.start) and not pattern(DATE).search(target):
+        raise WikimapError(
+            f"the post_url in {source.path} can name only a post; make it a link first"
+        )
+    if not unsafe:
+        return quoted(target, link.quote)
+    unsafe = unsafe.replace(" ", "") if " " in old else unsafe
+    unsafe += "".join(signs for signs, code in ((" ", "%20"), ("()", "%28")) if code in old)
+    if pattern("(?i)%[89a-f][0-9a-f]").search(old) or not source.can_hold(target):
+        unsafe += "\x80-" + LAST_CHARACTER
+    kept: dict[str, str] = {}
+    if link.target.count("/") == old.count("/"):
+        kept.update(zip(link.target.split("/"), old.split("/")))
+    return "/".join(kept.get(part) or percent_encoded(part, unsafe) for part in target.split("/"))
+
+
+class Speller:
+    """Writes new links, and anchors, as a vault's own program and its other links have them."""
+
+    def __init__(self, index: Index, resolver: Resolver | None = None) -> None:
+        self._index, self.resolver = index, resolver or index.resolver()
+        self._is_obsidian = index.vault.exists(".obsidian")
+        self._usual = lru_cache(maxsize=None)(self._usual_link)
+
+    def _usual_link(self, folder: str) -> Reference | None:
+        """Returns a link of the commonest kind between the pages of one site, if it has any."""
+        kinds = defaultdict(list)
+        for link in self._index.links_between_pages():
+            is_ours = link.syntax != "wiki" and link.source in WIKI_PAGES
+            if not is_ours and site_of(self.resolver.sites, link.source).folder == folder:
+                form = link.syntax, link.how, extension_of(link.target)
+                kinds["wiki" if link.syntax == "wiki" else form].append(link)
+        if 2 * len(kinds.get("wiki", ())) >= sum(map(len, kinds.values())):
+            return next(iter(kinds["wiki"]), None)
+        return max((links for kind, links in kinds.items() if kind != "wiki"), key=len)[0]
+
+    def _destination(self, source: str, dest: str, model: Reference | None) -> str:
+        """Returns what a markdown link has in its parentheses, with any tag that the model has."""
+        if model:
+            page, file = source_of(self._index.vault, model.source), self._index.files_at([dest])
+            link = next(x for x in page.links(self.resolver) if x.target == model.target)
+            found = self.resolver.resolve(page.path, link.target, link.syntax)
+            names = self._index.names_of(file[dest]) if file else []
+            target = found and Way.of(link, found).to(self.resolver, source, dest, names)
+            before = pattern(r"\]\((\{[^()\n]*|<?)\Z").search(
+                page.text, max(0, link.start - 99), link.start
+            )
+            after = page.text[link.end :].partition(")")[0]
+            if target and before and pattern(r"""[ "'|\w>%}]*[>}]|""").fullmatch(after):
+                return before[1] + spelled(link, target, page) + after
+        return percent_encoded(relative_path(source, dest), URL_UNSAFE)
+
+    def around(self, source: str, dest: str, label: str, is_in_table: bool) -> list[str]:
+        """Returns what to put before and after some words, to make them the usual kind of link."""
+        site, name = (
+            site_of(self.resolver.sites, source),
+            shortest_link(self.resolver, source, dest),
+        )
+        usual = self._usual(site.folder)
+        if not name or (usual.syntax != "wiki" if usual else site.dialect.is_served):
+            model = usual if usual and usual.syntax != "wiki" else None
+            form, name = LINK_STYLES["url"].form, self._destination(source, dest, model)
+        elif caseless(label) == caseless(name):
+            return ["[[", "]]"]
+        else:
+            form = LINK_STYLES[site.dialect.wikilink].form.replace(
+                "|", "\\|" if is_in_table else "|"
+            )
+        return [part.replace("{target}", name) for part in form.split("{label}")]
+
+    def listed(self, source: str, dest: str) -> str:
+        """Returns a link for a list of pages: a wikilink as in 1.x, if one can name the file."""
+        name = shortest_link(self.resolver, source, dest)
+        if name:
+            return f"[[{name}]]"
+        url = self._destination(source, dest, None)
+        return LINK_STYLES["url"].form.format(label=as_text(stem_of(dest)), target=url)
+
+    def wants_slug(self, source: str, link: Link, heading: str) -> bool:
+        """Says whether a link's anchor is a slug, given the heading that it names or is to name."""
+        dialect, anchor = site_of(self.resolver.sites, source).dialect, link.anchor
+        style = style_of(dialect.wikilink if link.syntax == "wiki" else link.syntax)
+        is_verbatim = not anchor or obsidian_key(anchor) == obsidian_key(heading)
+        if extension_of(source) == ".org":
+            return False
+        if style.has_slugs and (dialect.is_served or not style.is_url):
+            return True
+        if " " in anchor or anchor != anchor.lower():
+            return False
+        if style.has_slugs:
+            return not (self._is_obsidian and is_verbatim)
+        return "-" in anchor and not (self._is_obsidian or is_verbatim)
+
+    def anchor(
+        self, source: str, link: Link, anchors: Anchors, position: int, is_slug: bool
+    ) -> str:
+        """Returns the anchor that tells a section from all others; nothing if there is none."""
+        over = anchors.layout.headings_over(anchors.document.sections[position].line)
+        if extension_of(source) == ".org":  # which compares the very words
+            return over[-1].heading if anchors.heading(over[-1].heading) == position else ""
+        # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
+        names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", x.heading).split()) for x in over]
+        for depth in range(link.anchor.count("#") + 1, 8) if not is_slug else ():
+            if anchors.nested("#".join(names[-depth:])) == position:
+                return "#".join(names[-depth:])
+        may_be_slug = is_slug or (style_of(link.syntax).is_url and not self._is_obsidian)
+        return anchors.slug_at[position] if may_be_slug else ""
+
+
+# ---- mv ------------------------------------------------------------------------------------------
 
 MAX_WARNINGS = 10
 
@@ -16850,95 +17573,21 @@ def _check_move(index: Index, move: Move) -> None:
     if not (is_alike or os.path.isdir(vault.on_disk(old))):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
     _check_place(vault, new)
+    paths, sites = {file.path for file in index.files()}, index.sites()
+    hidden = set(_mere_resources(sites, set(map(move.of, paths))))
+    for path in sorted(hidden.difference(map(move.of, _mere_resources(sites, paths)))):
+        raise WikimapError(f"{path} would be in another page's bundle, and so no page of the site")
 
 
-def _unwritten_ending(link: Link, path: str) -> str:
-    """The end of a file's path that a link to it leaves out, such as `.md`."""
-    last = link.target.replace("\\", "/").rstrip("/").rpartition("/")[2]
-    for ending in ("", ".md", *SITE_ENDINGS, extension_of(path)):
-        if caseless("/" + path).endswith(caseless(f"/{last}{ending}")):
-            return ending
-    if extension_of(last) == extension_of(path):
-        return ""
-    return ".md" if link.syntax == "wiki" else "/index.md"
-
-
-def _dotted(relative: str) -> str:
-    return relative if (relative + "/").startswith(("./", "../")) else "./" + relative
-
-
-def _from_root(target: str, old: Resolution, site: Site, name: str) -> str:
-    """A path or address from a site's root, after what the target had for that; empty if none."""
-    lead = site.lead_of(target)
-    for root in [old.base, *site.roots(), ""]:
-        root = site.served(root) if old.address else root
-        if is_under(name, root):
-            rest = name[len(root) :].lstrip("/")
-            if lead != "@" or target.startswith("@/"):
-                return f"{lead}/{rest}"
-            # `@assets` is an alias for that folder alone.
-            return "@" + rest if rest.startswith(target[1:].partition("/")[0] + "/") else ""
-    return ""
-
-
-def _in_old_style(link: Link, old: Resolution, site: Site, source: str, name: str) -> str:
-    """A path written as a link's target was: from a site's root, from the page, or by name."""
-    target, is_url = link.target.replace("\\", "/"), link.syntax not in BY_PATH
-    if is_url and site.lead_of(target) and old.how in ("name", "ambiguous"):
-        is_beside = posixpath.dirname(name) == posixpath.dirname(old.path)
-        renamed = posixpath.join(posixpath.dirname(target), posixpath.basename(name))
-        return renamed if is_beside else _dotted(relative_path(source, name))
-    if target.startswith("/") or (is_url and old.how == "root" and site.lead_of(target)):
-        return _from_root(target, old, site, name) or _dotted(relative_path(source, name))
-    folder = old.base if old.how == "served" else posixpath.dirname(source)
-    relative = relative_path(
-        posixpath.join(site.served(folder) if old.address else folder, ""), name
-    )
-    if target.startswith("./") or (target.startswith("../") and not is_url):
-        return _dotted(relative)
-    if is_url and old.how in ("relative", "served"):
-        # An import takes a path without dots for a package.
-        return _dotted(relative) if link.syntax == "bare" and target.startswith(".") else relative
-    is_by_name = link.syntax == "wiki" or (is_url and old.how != "root")
-    if target.startswith("dendron://") or (is_by_name and "/" not in target):
-        return leading(NAMED_VAULT, target) + posixpath.basename(name)
-    return name[len(old.base) :].lstrip("/") if is_under(name, old.base) else name
-
-
-def _as_served(
-    link: Link, old: Resolution, site: Site, source: str, dest: str, address: str
-) -> str:
-    url = _in_old_style(link, old, site, source, address)
-    ending = link.target[len(pattern(PAGE_ENDING).sub("", link.target, 1)) :]
-    if ending.endswith("html"):
-        is_folder = served_folder(dest) == posixpath.dirname(dest) or url.endswith((".", "/"))
-        is_pretty = site.dialect.is_pretty and "index" in ending
-        ending = "/index.html" if is_folder or is_pretty else ".html"
-    return url.rstrip("/") + ending or "/"
-
-
-def spellings(
-    link: Link,
-    old: Resolution,
-    site: Site,
-    source: str,
-    dest: str,
-    names: Sequence[tuple[str, ...]],
-) -> Iterator[str]:
-    """The ways to write a link to `dest`, which has some names; the most like the old way first."""
-    for _, name, how in names:
-        if old.how in ("page", "title") and how in ("page", "title"):
-            yield name
-        elif how == "url" and old.address:
-            yield _as_served(link, old, site, source, dest, name)
-    target, ending = link.target.replace("\\", "/"), _unwritten_ending(link, old.path)
-    if ending and not dest.lower().endswith(ending):
-        ending = extension_of(dest) if format_of(dest).kind == "md" else ""
-    slash = "/" if ending and target.endswith("/") else ""
-    for name, tail in (dest[: len(dest) - len(ending)], slash), (dest, ""):
-        yield _in_old_style(link, old._replace(address=""), site, source, name) + tail
-        yield name + tail
-        yield _dotted(relative_path(source, name)) + tail
+def _mere_resources(sites: dict[str, Site], paths: Collection[str]) -> Iterator[str]:
+    """Yields the pages that a site does not serve, as they are in another's bundle."""
+    for path in paths:
+        name, folder = site_of(sites, path).dialect.bundle, posixpath.dirname(path)
+        if name and format_of(path).kind == "md":
+            above = list(accumulate(folder.split("/"), posixpath.join))
+            is_own = stem_of(path).partition(".")[0] == stem_of(name)  # or its translation
+            if any(f"{x}/{name}" in paths for x in (above[:-1] if is_own else above)):
+                yield path
 
 
 class Relinker:
@@ -17000,7 +17649,7 @@ class Relinker:
         return self.index.sources_using(keys)
 
     def affected(self) -> Iterator[File]:
-        """Those too; the files that move; and those that may name what the index does not hold."""
+        """Yields the files that move, cite what moves, or have a link that the move may upset."""
         ids = self._linking_by_name()
         paths = {link.source for link in self.index.dangling_links() if names_a_path(link)}
         for page, cited in self.cited.items():
@@ -17021,11 +17670,18 @@ class Relinker:
 
     def _source_splices(self, page: SourceText) -> Iterator[Splice]:
         """A plain name in the `sources` property is no link, but it follows a move all the same."""
-        entry = pattern(r"(?im)^sources:.*(?:\n[ \t-].*)*")
-        block = entry.search(page.text, 0, frontmatter_end(page.text))
-        for name, path in self.cited.get(page.path, ()):
-            if block and self._is_moved(path):
-                yield from _renamed_values(block, name, self.move.of(path))
+        moved = {
+            x.name: self.move.of(x.path)
+            for x in self.cited.get(page.path, ())
+            if self._is_moved(x.path)
+        }
+        for entry in page.layout.properties if moved else ():
+            for name, start, end in entry.values if entry.key.lower() == "sources" else ():
+                if name in moved:
+                    new = moved[name] if "/" in name else posixpath.basename(moved[name])
+                    new = new if extension_of(name) else new[: len(new) - len(extension_of(new))]
+                    quote = leading("[\"']", page.text[start:end])
+                    yield Splice(start, end, _spelled_value(new, entry.style, quote))
 
     def _new_target(self, path: str, link: Link) -> str:
         if not link.target:
@@ -17035,22 +17691,11 @@ class Relinker:
             return self._new_target_on_disk(path, link)
         if self._may_stay(path, link, old):
             return link.target
-        dest, site = self.move.of(old.path), site_of(self.after.sites, source)
-        if old.how == "redirect":  # a setting that names the old path has led there
-            old = old._replace(how="root" if link.target[0] == "/" else "served", address="/")
-        if old.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
-            old = old._replace(base=self.move.of(old.base))
-        if old.how == "served":
-            old = old._replace(base=self.after.served_start(source))
-        names = self._new_names(old.path) if site.name or old.address else ()
-        for target in spellings(link, old, site, source, dest, names):
-            found = self.after.resolve(source, target, link.syntax)
-            is_as_lucky = (
-                old.how in ("stem", "ambiguous") and found and found[:2] == (dest, old.how)
-            )
-            if reaches(found, dest) or is_as_lucky:
-                return target
-        return dest  # `relink` will find that this does not do
+        way, dest = Way.of(link, old), self.move.of(old.path)
+        if way.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
+            way = way._replace(base=self.move.of(way.base))
+        # If no target will do, `relink` finds that this one does not.
+        return way.to(self.after, source, dest, self._new_names(old.path)) or dest
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
         """Whether a link still gets there as it is, and by no more luck than before."""
@@ -17060,7 +17705,11 @@ class Relinker:
             return False
         if old.address:
             is_same_start = new.how == old.how and (new.how != "root" or new.base == old.base)
-            return bool(new.address and is_same_start)
+            site = site_of(self.after.sites, dest)  # `a.html` and `a/` may be two addresses
+            is_alike = not site.dialect.page_ending or (stem_of(dest) == "index") == (
+                stem_of(old.path) == "index"
+            )
+            return bool(new.address and is_same_start and is_alike)
         if old.how in ("page", "title", "id", "redirect"):
             return new.how == old.how
         if posixpath.basename(dest) != posixpath.basename(old.path) and old.how != "alias":
@@ -17073,6 +17722,11 @@ class Relinker:
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
         """A link to a folder, an ignored file or a file outside the vault keeps its aim too."""
+        site = site_of(self.before.sites, path)
+        for root in site.roots() if site.name and link.target.startswith("/") else ():
+            folder = self.move.of(root + link.target)  # such as a section that has no page
+            if root and folder != root + link.target and is_under(folder, root):
+                return folder[len(root) :]
         place = names_a_path(link) and place_on_disk(self.index.vault, path, link.target)
         if not place or not (self._is_moved(place) or self._is_moved(path)):
             return link.target
@@ -17092,58 +17746,6 @@ def _with_ends_of(old: str, target: str) -> str:
     if old.startswith("./") and not target.startswith("."):
         target = "./" + target
     return target + "/" if old.endswith("/") else target
-
-
-def _renamed_values(block: re.Match[str], name: str, path: str) -> Iterator[Splice]:
-    """Make each value in some YAML that is a name name another path, as fully as it did."""
-    new = path if "/" in name else posixpath.basename(path)
-    if not extension_of(name):
-        new = new[: len(new) - len(extension_of(new))]
-    # The name as a whole item, in quotes or not: `[a, name]`, `- "name"`; but not `[[name]]`.
-    value = rf"""(?<=[\s\[,])(?<!\[\[)(["']?){re.escape(name)}\1(?=\s*[,\]\n]|\s*\Z)"""
-    for match in re.finditer(value, block[0]):
-        quote = match[1]
-        if not quote and not pattern(r"\w[\w ./-]*").fullmatch(new):
-            quote = '"'
-        start, end = block.start() + match.start(), block.start() + match.end()
-        yield Splice(start, end, quote + quoted(new, quote) + quote)
-
-
-def _unsafe_characters(link: Link, old: str) -> str:
-    """What to escape in a URL: what its syntax needs, and what its old spelling escaped."""
-    unsafe = URL_UNSAFE
-    if " " in old or (link.syntax == "angle" and "%20" not in old):
-        unsafe = unsafe.replace(" ", "")
-    if link.syntax != "url" and "%28" not in old:
-        unsafe = unsafe.replace("()", "")
-    return unsafe + "&'" if link.syntax == "html" else unsafe
-
-
-def _as_tag(old: str, target: str) -> str:
-    """Dendron's tag holds its sign, and Logseq's stands after it. Either may become a wikilink."""
-    if old[0] not in DENDRON_SIGNS:
-        return target if pattern(INLINE_TAG).fullmatch("#" + target) else f"[[{target}]]"
-    tag = old[0] + target[len(DENDRON_SIGNS[old[0]]) :]
-    is_tag = target.startswith(DENDRON_SIGNS[old[0]]) and pattern(DENDRON_TAG).fullmatch(tag)
-    return tag if is_tag else f"[[{target}]]"
-
-
-def spelled(link: Link, target: str, source: SourceText) -> str:
-    """A new target, escaped as the old one was. Path segments that stay keep their spelling."""
-    old = source.text[link.start : link.end]
-    if link.target.startswith("/") and not old.startswith(("/", "\\", "%", "&")):
-        target = target.lstrip("/")  # what stands before it has the slash
-    if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
-        return _as_tag(old, target)
-    if link.syntax in (*BY_PATH, "bare"):
-        return quoted(target, link.quote)
-    unsafe = _unsafe_characters(link, old)
-    if pattern("(?i)%[89a-f][0-9a-f]").search(old) or not source.can_hold(target):
-        unsafe += "\x80-" + LAST_CHARACTER
-    kept: dict[str, str] = {}
-    if link.target.count("/") == old.count("/"):
-        kept.update(zip(link.target.split("/"), old.split("/")))
-    return "/".join(kept.get(part) or percent_encoded(part, unsafe) for part in target.split("/"))
 
 
 def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
@@ -17197,7 +17799,7 @@ class OldSpellings:
         self._extension = "" if self._is_folder else extension_of(old)
         bare, self._new = (path[: len(path) - len(self._extension)] for path in self._move)
         site = site_of(relinker.before.sites, old)
-        served = site.served(served_folder(old) if format_of(old).is_typed else bare)
+        served = site.served(site.page_folder(old) if format_of(old).is_typed else bare)
         self._places = ["/" + caseless(place) for place in unique([bare, served]) if place]
         names = unique(re.escape(place.rpartition("/")[2]) for place in self._places)
         self._name = re.compile(rf"(?i)(?:{'|'.join(names)})(?![\w-])")
@@ -17293,8 +17895,8 @@ def _unchecked_warnings(unchecked: Iterable[Problem]) -> list[str]:
     return [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
 
 
-def _leftover_warnings(leftovers: Iterable[Leftover]) -> list[str]:
-    return [f"warning: the old path is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+def _leftover_warnings(leftovers: Iterable[Leftover], what: str = "path") -> list[str]:
+    return [f"warning: the old {what} is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
 
 
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
@@ -17309,17 +17911,21 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
     _check_move(index, move)
     relinker = Relinker(index, move)
     rewrites = relinker.drafts().rewrites()
+    remarks: list[str] = []
+    if not is_under(move.old, "raw"):  # whoever moves a source wants the sources' links to hold
+        rewrites, remarks = without_sources(rewrites)
     plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
     unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker, rewrites).found())
-    remarks = list(islice(_ignore_warnings(index, move), MAX_WARNINGS))
+    remarks += list(islice(_ignore_warnings(index, move), MAX_WARNINGS))
     remarks += _unchecked_warnings(unchecked) + _leftover_warnings(leftovers)
     return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
 
 
 # ---- Headings and anchors ------------------------------------------------------------------------
 
-# Between a link's target and its anchor: `#`, `?a=b#`, Org's `::*`, or a canvas's next key.
-ANCHOR_MARK = rf"(?:::)?\*|::#| *#|\?[^#\s]*#|{CANVAS_SUBPATH}"
+# Between a link's target and its anchor: `#`, `?a=b#`, Org's `::*`, a canvas's key, a tag's end.
+ANCHOR_MARK = rf"(?:::)?\*|::#| *#|\?[^#\s]*#|{CANVAS_SUBPATH}|{TAG_ANCHOR}"
+UNTOLD_HEADING = "the link in {} could not tell the heading “{}” from another; rename one first"
 
 
 class Mended(Record):
@@ -17330,130 +17936,120 @@ class Mended(Record):
 def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
     """To give a link another anchor, or none."""
     mark = link.anchor and pattern(ANCHOR_MARK).match(source.text, link.end)
-    if link.syntax in ("url", "angle", "html"):
-        anchor = percent_encoded(anchor, r'()<>"%|\\' + " " * (link.syntax != "angle"))
-    anchor = quoted(anchor, link.quote)
+    unsafe = style_of(link.syntax).unsafe_in_anchor
+    anchor = quoted(percent_encoded(anchor, unsafe) if unsafe else anchor, link.quote)
     if not mark:
         sign = "::*" if extension_of(source.path) == ".org" else "#"
         return Splice(link.end, link.end, anchor and sign + anchor)
     rest = source.text[mark.end() : mark.end() + LOOK_AROUND]
     size = len(leading(rf" *{re.escape(quoted(link.anchor, link.quote))}|[^\s)\]|>\"']*", rest))
-    return Splice(mark.end() if anchor else link.end, mark.end() + size, anchor)
-
-
-def anchor_for(link: Link, site: Site, anchors: Anchors, position: int) -> str:
-    """An anchor for a section in the style of a link: its heading as it reads, or as a slug."""
-    document = anchors.document
-    over = [x.heading for x in document.headings_over(document.sections[position].line)]
-    if link.syntax == "wiki":
-        has_hyphen = bool(pattern(r"[^\sA-Z-]+-[^\sA-Z]+").fullmatch(link.anchor))
-        is_slug = site.dialect.is_label_first or has_hyphen
-    else:
-        is_slug = " " not in link.anchor and link.anchor == link.anchor.lower()
-    # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
-    names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", name).split()) for name in over]
-    nested = ["#".join(names[-depth:]) for depth in range(link.anchor.count("#") + 1, 8)]
-    slugs = [slug_of(over[-1]) + f"-{number}" * bool(number) for number in range(100)]
-    if not is_slug and link.syntax == "wiki":  # Obsidian does not number the repeats
-        slugs = []
-    for anchor in [*slugs, *nested] if is_slug else [*nested, *slugs]:
-        if anchor and anchors.heading(anchor) == position:
-            return anchor
-    raise WikimapError(f"no link could tell the heading “{over[-1]}” from others; rename it")
+    start = mark.end() if anchor else mark.end() - 1 if "}" in mark[0] else link.end
+    return Splice(start, mark.end() + size, anchor)
 
 
 def mend_anchors(
     drafts: Drafts,
     relinker: Relinker,
-    dest: str,
-    anchors: Anchors,
-    aim: Callable[[str, str], int | None],
+    olds: dict[str, Anchors],
+    new: Anchors,
+    line_now: Callable[[str, int], int],
 ) -> None:
-    """`aim` gives the section that an anchor into a file must now name; None to leave it.
-
-    It is also told the file that the link led to, unless that is unknown as its page has grown.
-    """
-    before = relinker.before
-    for file in relinker.affected():
-        source, splices = drafts[file.path], []
-        site, links = site_of(relinker.after.sites, file.path), source.links(before)
-        olds = source_of(relinker.index.vault, file.path).links(before)
-        for link, old in zip(links, olds if len(olds) == len(links) else repeat(None)):
-            found = link.anchor and relinker.after.resolve(file.path, link.target, link.syntax)
-            if not (found and found.path == dest):
-                continue
-            was = old and before.resolve(file.path, old.target, old.syntax)
-            position = aim(link.anchor, was.path if was else "")
-            if position is not None and anchors.document.sections[position].level:
-                splices.append(
-                    anchor_splice(link, anchor_for(link, site, anchors, position), source)
-                )
-            elif position is not None and link.target:
-                splices.append(anchor_splice(link, "", source))
-        drafts.edit(file.path, splices)
-
-
-def _heading_splices(source: SourceText, section: Section, heading: str) -> list[Splice]:
-    lines = Lines(source.document(), is_typed=True)
-    start, words = lines.offsets[section.line - 1], map(re.escape, section.heading.split())
-    marks = leading(rf"[\s>]*(?:{LIST_MARKER}[\s>]*)*(?:[#*=]+\s+)?", lines[section.line])
-    old = re.search(r"\s+".join(words), lines[section.line][len(marks) :])
-    if not old:
-        return []
-    splices = [Splice(start + len(marks) + old.start(), start + len(marks) + old.end(), heading)]
-    for line in section.line - 1, section.line + 1:  # reStructuredText's rules must be as long
-        if (
-            extension_of(source.path) == ".rst"
-            and line
-            and pattern(RST_RULE).fullmatch(lines[line])
+    """Makes each link to a section of some pages name it in the one page that they become."""
+    before, speller = relinker.before, Speller(relinker.index, relinker.after)
+    for path in (file.path for file in relinker.affected()):
+        source, splices = drafts[path], []
+        for link, old in zip(
+            source.links(before), source_of(relinker.index.vault, path).links(before)
         ):
-            end = lines.offsets[line] - 1
-            splices.append(Splice(end, end, lines[line][0] * (len(heading) - len(lines[line]))))
+            found = before.resolve(path, old.target, old.syntax)
+            was = olds.get(found.path) if found and link.anchor[:1] not in "^" else None
+            position = was.heading(link.anchor) if was and link.anchor not in was.ids else None
+            if not (found and was) or position is None or not was.document.sections[position].level:
+                continue
+            section = was.document.sections[position]
+            now = new.document.section_at(line_now(found.path, section.line))
+            is_slug = speller.wants_slug(path, link, section.heading)
+            anchor = ""  # for a title that has become the intro
+            if new.document.sections[now].level:
+                anchor = speller.anchor(path, link, new, now, is_slug)
+                is_same = anchor == speller.anchor(path, link, was, position, is_slug)
+                if is_same and (anchor or new.heading(link.anchor) == now):
+                    continue
+                if not anchor:
+                    raise WikimapError(
+                        UNTOLD_HEADING.format(path, new.document.sections[now].heading)
+                    )
+            if anchor or link.target or style_of(link.syntax).is_url:
+                splices.append(
+                    anchor_splice(link, anchor or ("" if link.target else "top"), source)
+                )
+            else:  # a wikilink must name something
+                name = shortest_link(relinker.after, relinker.move.new, relinker.move.new)
+                splices.append(anchor_splice(link, "", source)._replace(text=name))
+        drafts.edit(path, splices)
+
+
+def _heading_splices(layout: Layout, position: int, heading: str) -> list[Splice]:
+    span, line = layout.heading_span(position), layout.document.sections[position].line
+    splices = [Splice(*span, heading)] if span else []
+    for near in (line - 1, line + 1) if layout.format.from_text is parse_rst else ():
+        if near and pattern(RST_RULE).fullmatch(layout[near]):  # which must be as long
+            end = layout.offsets[near] - 1
+            splices.append(Splice(end, end, layout[near][0] * (len(heading) - len(layout[near]))))
     return splices
+
+
+def _unread_references(
+    index: Index, drafts: Drafts, page: File, heading: str
+) -> Iterator[Leftover]:
+    """Yields where Org, reStructuredText or AsciiDoc has a link to a heading, unread by us."""
+    words = r"[\W_]+".join(map(re.escape, pattern(r"[^\W_]+").findall(heading)))
+    reference = re.compile(rf"(?i)(?:\[\[|<<?|`|::?|#)[_*]?{words}(?=[\]>`,\[])|\b{words}_\b")
+    for file in index.files() if page.kind != "md" else ():
+        if file.format == page.format and not file.problem:
+            layout = drafts[file.path].layout
+            for line in unique(layout.line_at(x.start()) for x in reference.finditer(layout.text)):
+                yield Leftover(file.path, line, one_line(layout[line], 100))
 
 
 def propose_heading(
     finder: Finder, file: File, old: str, new_name: str, finished: Plan | None
 ) -> Proposal:
-    """Rename a heading, and every link to it."""
-    index, (other, part) = finder.index, finder.address(file.path * (new_name[0] == "#") + new_name)
-    heading, title = one_line(part[1:]), f"mv {file.path}#{old} {part}"
+    """Renames a heading, and every link to it."""
+    index, path = finder.index, file.path
+    other, part = finder.address(path + new_name if new_name.startswith("#") else new_name)
+    heading, title = one_line(part[1:]), f"mv {path}#{old} {part}"
     if finished and finished.title == title:
-        return Proposal(Plan(title), Moved(f"{file.path}#{old}", file.path + part, [], []))
-    if is_raw(file.path):
-        raise WikimapError(f"{file.path} is a source, and its text is never changed")
+        return Proposal(Plan(title), Moved(f"{path}#{old}", path + part, [], []))
+    if is_raw(path):
+        raise WikimapError(f"{path} is a source, and its text is never changed")
     if other != file or not heading or not file.format.is_typed:
         raise WikimapError(
             'a heading is renamed within one text file, as in mv "DOC#Old" "DOC#New"'
         )
-    before = Anchors(index.document(file))
-    position = before.heading(old)
-    if position is None or not before.document.sections[position].level:
-        nearest = closest(old, [x.heading for x in before.document.sections if x.level], 5)
-        raise WikimapError(f"{file.path} has no heading “{old}”; nearest: {'; '.join(nearest)}")
-    section, source = before.document.sections[position], source_of(index.vault, file.path)
-    after = Anchors(source.edited(_heading_splices(source, section, heading)).document())
-    expected = list(before.document.sections)
-    expected[position] = section._replace(heading=heading)
-    if list(after.document.sections) != expected:
+    before, source = index.anchors(file), source_of(index.vault, path)
+    position, sections = before.heading(old), list(before.document.sections)
+    if position is None or not sections[position].level:
+        nearest = closest(old, [x.heading for x in sections if x.level], 5)
+        raise WikimapError(f"{path} has no heading “{old}”; nearest: {'; '.join(nearest)}")
+    after = source.edited(_heading_splices(source.layout, position, heading)).layout
+    was, sections[position] = (
+        sections[position].heading,
+        sections[position]._replace(heading=heading),
+    )
+    if list(after.document.sections) != sections:
         raise WikimapError(f"“{heading}” would not be read as that heading; choose a plainer one")
-    ids = {name for name, _ in before.document.anchors}
-
-    def aim(anchor: str, path: str) -> int | None:
-        """Also where the new heading comes before another of its name."""
-        was = None if anchor in ids or anchor.startswith("^") else before.heading(anchor)
-        is_respelled = was == position and heading != section.heading
-        return was if is_respelled or after.heading(anchor) != was else None
-
-    relinker = Relinker(index, Move(file.path, file.path), {file.path: after.document})
+    relinker = Relinker(index, Move(path, path), {path: after.document})
     drafts = relinker.drafts()
-    mend_anchors(drafts, relinker, file.path, after, aim)
-    section = drafts[file.path].document().sections[position]
-    drafts.edit(file.path, _heading_splices(drafts[file.path], section, heading))
-    unchecked = _unchecked(index)
-    details = Moved(f"{file.path}#{old}", f"{file.path}#{heading}", unchecked, [])
-    plan = Plan(title, drafts.rewrites(), links_only=True)
-    return Proposal(plan, details, _unchecked_warnings(unchecked))
+    mend_anchors(
+        drafts, relinker, {path: before}, Anchors(after, before.rule), lambda _, line: line
+    )
+    drafts.edit(path, _heading_splices(drafts[path].layout, position, heading))
+    unchecked, leftovers = _unchecked(index), list(_unread_references(index, drafts, file, was))
+    rewrites, remarks = without_sources(drafts.rewrites())
+    remarks += _unchecked_warnings(unchecked) + _leftover_warnings(leftovers, "heading")
+    details = Moved(f"{path}#{old}", f"{path}#{heading}", unchecked, leftovers)
+    return Proposal(Plan(title, rewrites, links_only=True), details, remarks)
 
 
 # ---- link retarget -------------------------------------------------------------------------------
@@ -17478,7 +18074,9 @@ class Retargeting:
             self._dest, self._part = (
                 (finder.file(new, True), "") if is_whole else finder.address(new)
             )
-        self._anchors = lru_cache(maxsize=None)(lambda file: Anchors(self._index.document(file)))
+        self._anchors = lru_cache(maxsize=None)(self._index.anchors)
+        self._names = lru_cache(maxsize=None)(self._index.names_of)
+        self._speller = Speller(self._index, self._resolver)
 
     def _is_meant(self, link: Link | Reference, dest: str, how: str) -> bool:
         is_spelled = _bare_target(link.target) == _bare_target(self._target)
@@ -17496,36 +18094,29 @@ class Retargeting:
         return sorted({x.source for x in links if self._is_meant(x, x.dest, x.how)})
 
     def _new_target(self, source: str, link: Link, dest: File) -> str:
-        site = site_of(self._resolver.sites, source)
-        is_page_url = link.syntax in ("url", "html") and not extension_of(link.target.rstrip("/"))
-        how = "root" if link.target.startswith("/") else "relative"
-        if link.syntax == "wiki":
-            how = "page" if site.name == "logseq" else "name"
-        elif how == "relative" and is_page_url and site.dialect.is_pretty:
-            how = "served"
-        # As if it had led to a file of its own name.
-        path = link.target.rstrip("/")
-        if extension_of(link.target) != extension_of(dest.path):
-            path += ".md"
-        base = next((root for root in site.roots() if is_under(dest.path, root)), "")
-        base = self._resolver.served_start(source) if how == "served" else base
-        old = Resolution(path, how, base, "/" * (is_page_url and site.dialect.is_served))
-        document = self._index.document(dest) if dest.kind else Document()
-        names = names_of(dest.path, document, site_of(self._resolver.sites, dest.path))
-        for target in spellings(link, old, site, source, dest.path, names):
-            if reaches(self._resolver.resolve(source, target, link.syntax), dest.path):
-                return target
-        raise WikimapError(f"the link in {source}:{link.line} cannot name {dest.path}")
+        way = Way.meant(link, site_of(self._resolver.sites, source), dest.path)
+        target = way.to(self._resolver, source, dest.path, self._names(dest))
+        if not target:
+            raise WikimapError(f"the link in {source}:{link.line} cannot name {dest.path}")
+        return target
 
     def _new_anchor(self, source: str, link: Link, dest: File) -> str:
         anchor, anchors = self._part[1:], self._anchors(dest)
         position = anchors.heading(anchor)
         if anchor_fault(dest, anchors, anchor):
             raise WikimapError(f"{anchor_fault(dest, anchors, anchor)}; see `wikimap outline`")
-        is_id = anchor.startswith("^") or anchor in dict(anchors.document.anchors)
-        if position is None or is_id or dest.format.has_pages:
+        if position is None or anchor in anchors.ids or anchor[0] == "^" or dest.format.has_pages:
             return anchor
-        return anchor_for(link, site_of(self._resolver.sites, source), anchors, position)
+        section = anchors.document.sections[position]
+        if not section.level:
+            raise WikimapError(
+                f"“{anchor}” is no heading that a link can name; give {dest.path} alone"
+            )
+        is_slug = self._speller.wants_slug(source, link, section.heading)
+        anchor = self._speller.anchor(source, link, anchors, position, is_slug)
+        if not anchor:
+            raise WikimapError(UNTOLD_HEADING.format(source, section.heading))
+        return anchor
 
     def splices(self, source: SourceText) -> Iterator[Splice]:
         for link in source.links(self._resolver):
@@ -17548,13 +18139,14 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
         return Proposal(Plan(title), Mended(old, new))
     retargeting, drafts = Retargeting(finder, old, new), Drafts(finder.vault)
     for path in retargeting.sources():
-        count = len(drafts[path].document().links)
+        count = len(drafts[path].document.links)
         drafts.edit(path, list(retargeting.splices(drafts[path])))
-        if len(drafts[path].document().links) < count:
+        if len(drafts[path].document.links) < count:
             raise WikimapError(f"a link in {path} cannot name {new}; rename that first")
     if not drafts.rewrites():
         raise WikimapError(f"no faulty link is spelled {old}; `fix-links` and `lint` list them")
-    return Proposal(Plan(title, drafts.rewrites(), links_only=True), Mended(old, new))
+    rewrites, remarks = without_sources(drafts.rewrites())
+    return Proposal(Plan(title, rewrites, links_only=True), Mended(old, new), remarks)
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -17566,52 +18158,32 @@ class AddedLinks(Record):
     added: list[str]
 
 
-def _end_of_list(text: str, first: int, last: int) -> tuple[int, bool]:
-    """The offset at which a section's own text ends, and whether that is with a list item."""
-    lines = text.split("\n")
-    own = "\n".join(lines[first - 1 : last])
-    footer = pattern(r"\n\n(?:---|\*\*\*|\[\^|%%)")  # a rule, a footnote or a comment
-    own = footer.split(own)[0].rstrip()
-    end = len("\n".join(lines[: first + own.count("\n")]))
-    return end, bool(pattern(rf"\s*{LIST_MARKER}").match(own.rpartition("\n")[2]))
-
-
-def _list_splice(text: str, names: Sequence[str], heading: str) -> Splice:
-    """Items for the list of related pages, whose section is made if there is none."""
-    document, items = parse_markdown(text), "\n".join(f"- [[{name}]]" for name in names)
-    heading = one_line(heading.lstrip("# "))
+def _list_splice(layout: Layout, links: Sequence[str], heading: str) -> Splice:
+    """Adds items to the list of related pages, whose section is made if there is none."""
+    text, items = layout.text, "\n".join(f"- {link}" for link in links)
+    heading, end = one_line(heading.lstrip("# ")), len(text)
     wanted = (caseless(heading),) if heading else RELATED_HEADINGS
-    for position, section in enumerate(document.sections):
+    for position, section in enumerate(layout.document.sections):
         if section.level and caseless(section.heading) in wanted:
-            end, is_list = _end_of_list(text, *document.section_lines(position))
-            return Splice(end, end, f"\n{items}" if is_list else f"\n\n{items}")
-    added = f"{blank_line_after(text)}## {heading or 'Related'}\n\n{items}\n"
-    return Splice(len(text), len(text), added)
+            last, *others = layout.blocks(*layout.document.section_lines(position))
+            for block in others:
+                is_footer = block.kind == MARKUP or layout.text_of(block).startswith("[^")
+                if is_footer and block.first > last.last + 1:  # a rule, a comment or a footnote
+                    break
+                last = block
+            return Splice(last.end, last.end, f"\n{items}" if last.kind == ITEM else f"\n\n{items}")
+    return Splice(end, end, f"{blank_line_after(text)}## {heading or 'Related'}\n\n{items}\n")
 
 
-def _mention_splices(source: SourceText, mention: Mention, site: Site, name: str) -> list[Splice]:
-    """What to put before and after some words, to make them a wikilink."""
-    is_in_table = "|" in linkable_text(source.text.split("\n")[mention.line - 1])
-    bar = "\\|" if is_in_table else "|"
-    if caseless(source.text[mention.start : mention.end]) == caseless(name):
-        opener, closer = "[[", "]]"
-    elif site.dialect.is_label_first:
-        opener, closer = "[[", f"{bar}{name}]]"
-    elif site.name == "logseq":
-        opener, closer = "[", f"]([[{name}]])"
-    else:
-        opener, closer = f"[[{name}{bar}", "]]"
-    return [Splice(mention.start, mention.start, opener), Splice(mention.end, mention.end, closer)]
-
-
-def _inline_splices(index: Index, source: SourceText, target: File, name: str) -> list[Splice]:
-    """For the first words that name a document."""
-    mention = find_mention(source.text, mention_names(target, index.aliases().get(target.id, ())))
-    if not mention:
-        raise WikimapError(
-            f"{source.path} has no prose that names {target.title}; leave out --inline"
-        )
-    return _mention_splices(source, mention, site_of(index.sites(), source.path), name)
+def _mention_splices(
+    speller: Speller, page: SourceText, mention: Mention, dest: str
+) -> list[Splice]:
+    line, start, end = mention
+    is_in_table = (
+        "|" in page.layout.prose[page.layout.offsets[line - 1] : page.layout.offsets[line]]
+    )
+    opener, closer = speller.around(page.path, dest, page.text[start:end], is_in_table)
+    return [Splice(start, start, opener), Splice(end, end, closer)]
 
 
 def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
@@ -17622,19 +18194,21 @@ def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
 def _with_links(
     index: Index, source: SourceText, targets: Sequence[File], heading: str, inline: bool
 ) -> SourceText:
-    resolver, names = index.resolver(), []
-    for target in targets:
-        names.append(shortest_link(resolver, source.path, target.path))
-        if not names[-1]:
-            raise WikimapError(f"a wikilink cannot name {target.path}; rename it with `wikimap mv`")
-    edited = source
-    if inline:  # one at a time, since two names may share their words
-        for target, name in zip(targets, names):
-            edited = edited.edited(_inline_splices(index, edited, target, name))
-    else:
-        edited = source.edited([_list_splice(source.text, names, heading)])
-    wanted = _linked_paths(resolver, source).union(target.path for target in targets)
-    if _linked_paths(resolver, edited) != wanted:
+    speller, edited = Speller(index), source
+    for target in targets if inline else ():  # one at a time, since two names may share their words
+        mention = find_mention(
+            edited.layout, mention_names(target, index.aliases().get(target.id, ()))
+        )
+        if not mention:
+            raise WikimapError(
+                f"{source.path} has no prose that names {target.title}; leave out --inline"
+            )
+        edited = edited.edited(_mention_splices(speller, edited, mention, target.path))
+    if not inline:
+        links = [speller.listed(source.path, target.path) for target in targets]
+        edited = source.edited([_list_splice(source.layout, links, heading)])
+    wanted = _linked_paths(speller.resolver, source).union(target.path for target in targets)
+    if _linked_paths(speller.resolver, edited) != wanted:
         raise WikimapError(
             f"a link added to {source.path} would land in code; close its open code fence first"
         )
@@ -17645,9 +18219,9 @@ def propose_links(
     index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
 ) -> Proposal:
     """Link a note to those of the targets that it does not link to yet."""
-    if page.kind != "md" or page.problem or page in targets:
+    if page.kind != "md" or page.problem or page in targets or is_raw(page.path):
         raise WikimapError(
-            f"cannot link {page.path}: it must be a markdown note, and not its own target"
+            f"cannot link {page.path}: it must be a markdown note outside raw/, and no target"
         )
     source = source_of(index.vault, page.path)
     linked = _linked_paths(index.resolver(), source)
@@ -17673,44 +18247,29 @@ def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
     return sorted((x for x in pages if not (x.problem or is_raw(x.path))), key=attrgetter("path"))
 
 
-def _first_mention_splices(
-    resolver: Resolver, source: SourceText, mention: Mention, dest: str
-) -> list[Splice]:
-    """None if a link comes before the mention, so that a second run changes nothing."""
-    links, site = source.links(resolver), site_of(resolver.sites, source.path)
-    for link in links:
-        found = resolver.resolve(source.path, link.target, link.syntax)
-        if (
-            found
-            and found.path == dest
-            and frontmatter_end(source.text) <= link.start < mention.start
-        ):
-            return []
-    name = shortest_link(resolver, source.path, dest)
-    if name and (not site.dialect.is_served or any(link.kind == "wiki" for link in links)):
-        return _mention_splices(source, mention, site, name)
-    url = percent_encoded(relative_path(source.path, dest), URL_UNSAFE)
-    return [
-        Splice(mention.start, mention.start, "["),
-        Splice(mention.end, mention.end, f"]({url})"),
-    ]
+def _is_linked_before(resolver: Resolver, page: SourceText, mention: Mention, dest: str) -> bool:
+    """Says whether a page's body links to a file before a mention, as it does after a first run."""
+    earlier = (
+        x for x in page.links(resolver) if x.line >= page.layout.body and x.start < mention.start
+    )
+    found = (resolver.resolve(page.path, link.target, link.syntax) for link in earlier)
+    return any(each and each.path == dest for each in found)
 
 
 def propose_mentions(index: Index, target: File) -> Proposal:
     """Link the first mention of a document on every other page."""
-    aliases, resolver, drafts = index.aliases(), index.resolver(), Drafts(index.vault)
+    aliases, speller, drafts = index.aliases(), Speller(index), Drafts(index.vault)
     names, remarks = mention_names(target, aliases.get(target.id, ())), []
     holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
     others = (name for x in index.files() for name in mention_names(x, aliases.get(x.id, ())))
     longer = [name for name in others if holds_name.search(name) and not holds_name.fullmatch(name)]
     for page in _pages_mentioning(index, names):
-        text = drafts[page.path].text
-        rivals = [name for name in longer if caseless(name.split()[-1]) in caseless(text)]
-        mention = page != target and find_mention(text, names, rivals)
+        source = drafts[page.path]
+        rivals = [name for name in longer if caseless(name.split()[-1]) in caseless(source.text)]
+        mention = page != target and find_mention(source.layout, names, rivals)
         try:
-            if mention:
-                splices = _first_mention_splices(resolver, drafts[page.path], mention, target.path)
-                drafts.edit(page.path, splices)
+            if mention and not _is_linked_before(speller.resolver, source, mention, target.path):
+                drafts.edit(page.path, _mention_splices(speller, source, mention, target.path))
         except WikimapError as error:
             remarks.append(f"warning: {error}")
     plan = Plan(f"link add --mentions {target.path}", drafts.rewrites(), links_only=True)
@@ -17775,11 +18334,16 @@ def propose_layout(vault: Vault) -> Proposal:
 
 
 def description_of(document: Document) -> str:
-    """As a property gives it; else the first sentence."""
-    text = first_value(document, "description", "summary")
+    """Returns what a property says that a page is about, or else its first sentence."""
+    text, layout = first_value(document, "description", "summary"), Layout(document, MARKDOWN)
     if not text:
-        prose = (block.text for block in blocks_of(document) if block.text[0] not in "|`~<%$!")
-        text = pattern(SENTENCE_END).sub(r"\g<0>\0", next(prose, "").lstrip("-* "), 1)
+        said = (
+            layout.text_of(x)
+            for x in layout.whole_blocks
+            if x.kind in (PROSE, ITEM) and x.end > layout.properties_end
+        )
+        opening = next((text for text in said if text[0] not in "<$!"), "")
+        text = pattern(SENTENCE_END).sub(r"\g<0>\0", opening.lstrip("-* "), 1)
     return plain_prose(text.partition("\0")[0])
 
 
@@ -17791,19 +18355,13 @@ class Bookkeeper:
     ) -> None:
         self._index, self._drafts, self._written, self._gone = index, drafts, written, gone
         self.resolver = index.resolver().changed({*written, *gone}, written, index.sites())
+        self._link = Speller(index, self.resolver).listed
 
     def _book(self, name: str) -> str:
         """Its path; empty if it is not there, or is not ours to write."""
         path = self._index.vault.spelling(name)
         is_there = path in self._written or self._index.files_at([path])
         return path if is_there and not _place_fault(self._index, path, ()) else ""
-
-    def _link(self, source: str, dest: str) -> str:
-        name = shortest_link(self.resolver, source, dest)
-        if name:
-            return f"[[{name}]]"
-        url = percent_encoded(relative_path(source, dest), URL_UNSAFE)
-        return f"[{as_text(stem_of(dest))}]({url})"
 
     def _listing(self, source: str) -> str:
         files = [
@@ -17827,12 +18385,10 @@ class Bookkeeper:
         block = f"{INDEX_START}\n{self._listing(path)}\n{INDEX_END}"
         end = text.rfind(INDEX_END)
         start = text.rfind(INDEX_START, 0, max(0, end))
-        if start >= 0:
-            self._drafts.edit(path, [Splice(start, end + len(INDEX_END), block)])
-        else:
-            self._drafts.edit(
-                path, [Splice(len(text), len(text), f"{blank_line_after(text)}{block}\n")]
-            )
+        splice = Splice(start, end + len(INDEX_END), block)
+        if start < 0:
+            splice = Splice(len(text), len(text), f"{blank_line_after(text)}{block}\n")
+        self._drafts.edit(path, [splice])
 
     def add_entry(self, action: str, pages: Sequence[str], sources: Sequence[str]) -> None:
         path = self._book(WIKI_LOG)
@@ -17847,6 +18403,23 @@ class Bookkeeper:
         text = self._drafts[path].text
         entry = blank_line_after(text) + "\n".join(lines) + "\n"
         self._drafts.edit(path, [Splice(len(text), len(text), entry)])
+
+
+def erasures(memory: Memory, drafts: Drafts, paths: Iterable[str]) -> Iterator[str]:
+    """Yields a warning for each page that loses text, unless that is known to be `write`'s own."""
+    ours = {entry.page.sha for entry in memory.entries(PageEntry)}
+    for file in memory.index.files_at(paths).values():
+        old, new = memory.index.layout(file), drafts[file.path].text
+        listing = range(old.text.rfind(INDEX_START), old.text.rfind(INDEX_END) + 1)
+        kept, lost = " ".join(new.split()), []
+        for block in old.blocks(old.body, len(old)) if file.sha not in ours else ():
+            text = old.text_of(block)
+            is_listed = block.start in listing and text.startswith(("## ", "- [", "<!--"))
+            if not (is_listed or block.kind == MARKUP or " ".join(text.split()) in kept):
+                lost.append(block)
+        if lost:
+            first = f"line {lost[0].first}, “{one_line(old.text_of(lost[0]), 60)}”"
+            yield f"{file.path} loses {plural(len(lost), 'block')} of its text, from {first}"
 
 
 def log_additions(old: str, new: str) -> str:
@@ -17869,134 +18442,248 @@ def log_additions(old: str, new: str) -> str:
 MERGED_KEYS = ("sources", "tags", "aliases", "related")
 
 
-class Block(Record):
-    """A paragraph, table or block of code; or an item of a list, with all that is under it."""
-
-    heading: Section | None
-    line: int
-    text: str
-
-    @property
-    def key(self) -> str:
-        return " ".join(self.text.split())
-
-    @property
-    def is_item(self) -> bool:
-        return bool(pattern(LIST_MARKER).match(self.text))
+IMPORT = r"""(?m)^import\s+([\w$]+)?[\s,]*(?:\{([^{}]*)\})?\s*from\s+["']([^"'\n]+)["'];?"""
 
 
-# What may hold blank lines, and must stay whole: comments, maths, callouts and HTML's containers.
-ENCLOSURES = (
-    ("%%", "%%"),
-    ("$$", "$$"),
-    ("<!--", "-->"),
-    ("\n:::", "\n:::"),
-    *((f"<{name}", f"</{name}>") for name in ("details", "div", "table", "figure")),
-)
-REPEATED_WORDS = 4  # a shorter paragraph, and any item, repeats another only in the same section
+class MergingPage:
+    """A page as `merge` sees it: whole blocks, each in a section that is known by its headings."""
 
+    def __init__(self, source: SourceText) -> None:
+        self.layout, self.blocks = source.layout, source.layout.whole_blocks
+        self.sections, self.section_at = source.document.sections, source.document.section_at
+        self.title = self._title(stem_of(source.path))
+        # Two headings of one name under one parent are told apart by their order.
+        self.paths: list[tuple[tuple[str, str, int], ...]] = []
+        ids = {line: name for name, line in source.document.anchors}
+        seen: Counter[object] = Counter()
+        for position, (line, level, heading, _) in enumerate(self.sections):
+            above = self.layout.ancestors[position]
+            parent = self.paths[above[-1]] if above else ()
+            name = heading, ids.get(line, "")
+            seen[parent, name] += position != self.title
+            is_root = not level or position == self.title
+            self.paths.append(() if is_root else (*parent, (*name, seen[parent, name])))
 
-def _enclosures(text: str) -> list[int]:
-    """Their bounds, with those of code blocks."""
-    prose = hidden_matches(CODE_SPAN, hidden_spans(text, fenced_spans(text)))
-    spans = chain.from_iterable(enclosed_spans(prose, *marks) for marks in ENCLOSURES)
-    return bounds_of([*fenced_spans(text), *((x + (text[x] == "\n"), end) for x, end in spans)])
+    def _title(self, stem: str) -> int | None:
+        """Returns the position of the heading that names the page, and so is no section's."""
+        headed = [at for at, section in enumerate(self.sections) if section.level]
+        first, title = self.sections[headed[0] if headed else 0], self.layout.document.title
+        is_alone = sum(section.level == 1 for section in self.sections) == 1
+        is_name = letters_of(first.heading) == letters_of(stem) or (
+            is_alone and first.heading == title
+        )
+        is_own = any(block.first == first.line and block.kind == HEADED for block in self.blocks)
+        return headed[0] if first.level == 1 and is_name and is_own else None
 
+    def path_of(self, block: Block) -> tuple[tuple[str, str, int], ...]:
+        return self.paths[self.section_at(block.first)]
 
-def own_headings(document: Document) -> list[Section]:
-    """Those that stand in no quote, item or enclosure."""
-    lines, enclosed = Lines(document, is_typed=True), _enclosures(document.text)
-    return [
-        section
-        for section in document.sections
-        if section.level
-        and not pattern(rf"[\s>]|{LIST_MARKER}").match(lines[section.line])
-        and not bisect_left(enclosed, lines.offsets[section.line - 1]) % 2
-    ]
+    def key(self, block: Block) -> tuple[object, str]:
+        """Returns what a block shares with its twin. Only a paragraph may be wrapped otherwise."""
+        text = self.layout.text_of(block).rstrip()
+        is_paragraph = block.kind == PROSE and not pattern(r"(?m)^[\s><`~]").search(text)
+        return self.path_of(block), " ".join(text.split()) if is_paragraph else text
 
+    def runs(self) -> list[list[Block]]:
+        """Returns the blocks in runs that make no sense apart, and so are kept or dropped whole.
 
-def blocks_of(document: Document) -> list[Block]:
-    lines, headings = Lines(document, is_typed=True), {x.line: x for x in own_headings(document)}
-    body, enclosed = frontmatter_end(document.text), _enclosures(document.text)
-    fields = leading(PAGE_FIELDS, document.text[body:]).rstrip(" \t")
-    blocks: list[Block] = []
-    heading, last = None, -1  # the last line of the open block
-    for number in range(lines.line_at(body + len(fields)), len(lines) + 1):
-        line = lines[number]
-        is_underline = number - 1 in headings and pattern(UNDERLINE).fullmatch(line)
-        if number in headings:
-            heading, last = headings[number], -1
-        elif line.strip() and not is_underline:
-            is_inside = bisect_left(enclosed, lines.offsets[number - 1]) % 2
-            goes_on = last == number - 1 and not pattern(LIST_MARKER).match(line)
-            if goes_on or (last > 0 and (is_inside or line[0] in " \t")):
-                blocks[-1] = blocks[-1]._replace(text=lines.between(blocks[-1].line, number))
+        Those are a numbered list, a sentence with all the list or the block that it announces, and
+        a block with the id that stands under it.
+        """
+        runs: list[list[Block]] = []
+        for block in self.blocks:
+            run, text = runs[-1] if runs else [block], self.layout.text_of(block)
+            is_listed = block.kind == run[-1].kind == ITEM and (len(run) > 1 or text[0].isdigit())
+            is_announced = run[-1].kind == PROSE and announces(self.layout.text_of(run[-1]))
+            is_tied = is_listed or is_announced or pattern(BLOCK_ID).match(text)
+            if runs and is_tied and HEADED not in (block.kind, run[-1].kind):
+                run.append(block)
             else:
-                blocks.append(Block(heading, number, line))
-            last = number
-    return [block for block in blocks if not pattern(RULE_LINE).fullmatch(block.text + "\n")]
+                runs.append([block])
+        return runs
 
 
-def _heading_paths(document: Document) -> dict[Section | None, tuple[str, ...]]:
-    """What tells each section from another page's. It is empty for the intro and the title."""
-    found: dict[Section | None, tuple[str, ...]] = {None: ()}
-    over: list[Section] = []
-    for number, heading in enumerate(own_headings(document)):
-        if number or heading.level > 1:
-            over = [*(above for above in over if above.level < heading.level), heading]
-        found[heading] = tuple(letters_of(each.heading) for each in over)
-    return found
+class Arrival(Record):
+    """A block of the merged page."""
+
+    text: str
+    gap: str  # the line ends before it
+    block: Block | None = None  # as FROM has it; None for a separator
 
 
-def _section_end(
-    lines: Lines, headings: Sequence[Section], heading: Section | None, nested: bool
-) -> int:
-    """The offset after the last text under a heading, or above the first."""
-    start, level = (heading.line, heading.level) if heading else (0, 0)
-    later = [x.line for x in headings if x.line > start and not (nested and x.level > level)]
-    return len(lines.text[: lines.offsets[later[0] - 1] if later else None].rstrip())
+class Joining:
+    """Works out where the blocks of one page go in another, and checks the page that results.
 
+    A section that INTO has too gains, at its end, the blocks that it lacks. Any other section comes
+    whole, after the last one under the same parent, with its level fitted to its place.
+    """
 
-def _lacking_blocks(old: Document, into: Document) -> dict[Section | None, list[Block]]:
-    old_paths, paths = _heading_paths(old), _heading_paths(into)
-    here = {(paths[block.heading], block.key) for block in blocks_of(into)}
-    anywhere, lacking = {key for _, key in here}, defaultdict(list)
-    for block in blocks_of(old):
-        is_statement = not block.is_item and len(block.key.split()) >= REPEATED_WORDS
-        is_loose = is_statement or not old_paths[block.heading] or block.text.startswith("[")
-        if not (
-            (old_paths[block.heading], block.key) in here or (is_loose and block.key in anywhere)
-        ):
-            lacking[block.heading].append(block)
-    return lacking
+    def __init__(self, old: SourceText, into: SourceText) -> None:
+        self._old, self._into, self._source = MergingPage(old), MergingPage(into), into
+        self._twins = {path: position for position, path in enumerate(self._into.paths)}
+        self._levels = self._fitted_levels()
+        # By the number of INTO's blocks before them, and then the deepest section's first.
+        self._arrivals: dict[tuple[int, int], list[Arrival]] = defaultdict(list)
+        self._dropped: dict[Block, Block] = {}  # each with its twin
+        self._lines: dict[tuple[bool, Block], int] = {}  # by whether the block is FROM's
 
+    def _fitted_levels(self) -> dict[int, int]:
+        """Returns each heading's level: below its parent's, and not below its elder sibling's."""
+        levels = {path: x.level for path, x in zip(self._into.paths, self._into.sections)}
+        levels[()] = 0 if self._into.title is None else 1
+        eldest = {path[:-1]: levels[path] for path in self._into.paths if path}
+        for path, section in zip(self._old.paths, self._old.sections):
+            if path not in levels:
+                level = min(max(section.level, levels[path[:-1]] + 1), eldest.get(path[:-1], 7))
+                levels[path] = eldest[path[:-1]] = level
+                if level > 6:
+                    raise WikimapError(f"the heading “{section.heading}” would be nested too deep")
+        return {
+            x.line: levels[path] for path, x in zip(self._old.paths, self._old.sections) if path
+        }
 
-def _paragraph_splices(old: Document, into: Document) -> list[Splice]:
-    """What `into` lacks of `old`: under the same headings, or in a new section beside its like."""
-    lines, headings = Lines(into, is_typed=True), own_headings(into)
-    lacking = _lacking_blocks(old, into)
-    twins = {path: heading for heading, path in _heading_paths(into).items()}
-    ends_in_list = {block.heading: block.is_item for block in blocks_of(into)}
-    added: dict[int, list[str]] = defaultdict(list)  # by offset
-    sections: dict[int, list[str]] = defaultdict(list)  # which come after those
-    old_lines = old.text.split("\n")
-    for heading, path in _heading_paths(old).items():
-        if heading and path not in twins:
-            known = next(
-                path[:depth] for depth in range(len(path), -1, -1) if path[:depth] in twins
+    def _text(self, block: Block) -> str:
+        """Returns a block of FROM, with any heading in it at its new level."""
+        old, lines = self._old, self._old.layout.text_of(block).split("\n")
+        for line in reversed([x for x in range(block.first, block.last + 1) if x in self._levels]):
+            level, at = old.sections[old.section_at(line)].level, line - block.first
+            if level != self._levels[line] and "#" * level + " " in lines[at].expandtabs():
+                lines[at] = lines[at].replace("#" * level, "#" * self._levels[line], 1)
+            elif level != self._levels[line] and block.kind == HEADED:  # it was underlined
+                lines[at : at + 2] = [f"{'#' * self._levels[line]} {lines[at]}"]
+        return "\n".join(lines)
+
+    def _place(self, path: tuple[tuple[str, str, int], ...]) -> tuple[int, int]:
+        """Returns the key of `_arrivals` for the text under some headings of FROM."""
+        into, depth = (
+            self._into,
+            max(x for x in range(len(path) + 1) if x == 0 or path[:x] in self._twins),
+        )
+        position, is_new = self._twins.get(path[:depth]), depth < len(path)
+        if position is None or (is_new and not depth and into.title is None):
+            return len(into.blocks) if is_new else 0, 0 if is_new else -7
+        layout = into.layout
+        _, last = (
+            layout.nested_lines(position) if is_new else layout.document.section_lines(position)
+        )
+        return bisect_right([block.last for block in into.blocks], last), -depth if is_new else -7
+
+    def _add(self, place: tuple[int, int], run: Sequence[Block], is_joining: bool) -> None:
+        """Adds a run of blocks. One that is joining follows other text than it did in FROM."""
+        arrivals, old, gap = self._arrivals[place], self._old.layout, "\n\n"
+        first = old.text_of(run[0])
+        if is_joining and run[0].kind != HEADED:
+            page, above = self._old, [arrivals[-1].block] if arrivals and arrivals[-1].block else []
+            if not arrivals:
+                page = self._into
+                above = next(
+                    (x for x in page.runs() if place[0] and page.blocks[place[0] - 1] in x), []
+                )
+            ends_list = bool(above) and above[-1].kind == ITEM
+            if (
+                ends_list
+                and len(above) == 1
+                and page.layout.text_of(above[0])[:2] == first[:2] in "- * + "
+            ):
+                gap = "\n"
+            elif (
+                above
+                and above[-1].kind != HEADED
+                and (first[0] in " \t" or (ends_list and run[0].kind == ITEM))
+            ):
+                # Without a comment between them, it would be read as more of the block above.
+                arrivals.append(
+                    Arrival("{/* */}" if self._source.format.is_mdx else "<!-- -->", gap)
+                )
+        for block in run:
+            if not (is_joining and block is run[0]):
+                gap = "\n" if old[block.first - 1].strip() else "\n\n"
+            arrivals.append(Arrival(self._text(block), gap, block))
+
+    def splices(self) -> Iterator[Splice]:
+        old, into = self._old, self._into
+        theirs = {into.key(block): block for block in reversed(into.blocks)}
+        headings = {into.path_of(x): x for x in into.blocks if x.kind == HEADED}
+        place, was_added = self._place(()), False
+        # Opening fields that name a page, or retire it, must not become INTO's.
+        keys = {x.key.lower() for x in old.layout.properties if x.style == "field"}
+        own_end = (
+            0
+            if keys.isdisjoint(("title", "id", *LIST_KEYS, *STATUS_KEYS))
+            else old.layout.properties_end
+        )
+        for run in old.runs():
+            path, twins = old.path_of(run[0]), [theirs.get(old.key(block)) for block in run]
+            if run[0].kind == HEADED:
+                was_added = was_added and place == self._place(path)
+                place, twins = self._place(path), [headings.get(path)]
+            is_title = run[0].kind == HEADED and not path
+            if all(twins) or is_title or run[-1].end <= own_end:
+                self._dropped.update((block, twin) for block, twin in zip(run, twins) if twin)
+                was_added = False
+            else:
+                self._add(place, run, is_joining=not was_added)
+                was_added = True
+        for count, places in groupby(sorted(self._arrivals), itemgetter(0)):
+            text = "".join(x.gap + x.text for place in places for x in self._arrivals[place])
+            whole = into.layout.text
+            at = (
+                into.blocks[count - 1].end
+                if count
+                else into.blocks[0].start
+                if into.blocks
+                else len(whole)
             )
-            pieces = sections[_section_end(lines, headings, twins[known] if known else None, True)]
-            line = old_lines[heading.line - 1]
-            pieces.append("\n\n" + (line if line.startswith("##") else f"## {heading.heading}"))
-            is_list = False
-        else:
-            pieces = added[_section_end(lines, headings, twins[path], nested=False)]
-            is_list = ends_in_list.get(twins[path], False) and not pieces
-        for block in lacking[heading]:
-            pieces.append(("\n" if is_list and block.is_item else "\n\n") + block.text)
-            is_list = block.is_item
-    texts = {at: "".join(added[at] + sections[at]) for at in {*added, *sections}}
-    return [Splice(at, at, text if at else text.lstrip("\n")) for at, text in texts.items() if text]
+            if not count:
+                text = "\n" * (whole[at - 1 : at] not in "\n") + text.lstrip("\n") + "\n"
+            is_crowded = count < len(into.blocks) and not whole.startswith("\n\n", at)
+            yield Splice(at, at, text + "\n" if is_crowded else text)
+
+    def folded(self) -> SourceText:
+        """Returns the merged page, if each block reads there as it did, under its headings."""
+        merged, expected = self._source.edited(list(self.splices())), []
+        for count, own in enumerate([None, *self._into.blocks]):
+            expected += [(False, Arrival(self._into.layout.text_of(own), "", own))] if own else []
+            for place in sorted(place for place in self._arrivals if place[0] == count):
+                expected += [(True, arrival) for arrival in self._arrivals[place]]
+        layout, title = merged.layout, self._into.title
+        for (is_old, (text, _, block)), new in zip_longest(
+            expected, layout.whole_blocks[: len(expected)]
+        ):
+            page = self._old if is_old else self._into
+            names = [name for name, _, _ in page.path_of(block)] if block else None
+            over = [x.heading for x in layout.headings_over(new.first)] if new else []
+            if (
+                title is not None
+                and over[:1] == [self._into.sections[title].heading]
+                and over != names
+            ):
+                del over[0]
+            if (
+                not new
+                or layout.text_of(new).rstrip() != text.rstrip()
+                or names not in (None, over)
+            ):
+                raise WikimapError(
+                    f"“{one_line(text, 50)}” would be read otherwise, or under another heading; "
+                    "close any open fence, comment or tag, or move that text by hand"
+                )
+            if block:
+                self._lines[is_old, block] = new.first
+        self._lines.update(
+            ((True, x), self._lines[False, twin]) for x, twin in self._dropped.items()
+        )
+        return merged
+
+    def line_now(self, is_old: bool, line: int) -> int:
+        """Returns where a line of either page will stand; for a blank one, the line above."""
+        blocks = (self._old if is_old else self._into).blocks
+        at = max(0, bisect_right([block.first for block in blocks], line) - 1)
+        if not blocks or (is_old, blocks[at]) not in self._lines:  # a title that INTO does not have
+            return self._into.layout.body
+        return self._lines[is_old, blocks[at]] + max(
+            0, min(line, blocks[at].last) - blocks[at].first
+        )
 
 
 def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[str]:
@@ -18028,26 +18715,27 @@ def _label_splices(old: str, into: str) -> Iterator[Splice]:
             yield Splice(*mark.span(), f"[{mark[1]}]" * is_shown + f"[{label}]")
 
 
-def _line_finder(old: Document, merged: Document) -> Callable[[int], int]:
-    """For each line of a page, where it stands in the merged one; or the nearest block does."""
-    places, old_paths, paths = defaultdict(list), _heading_paths(old), _heading_paths(merged)
-    for block in blocks_of(merged):
-        places[block.key].append(block)
-    blocks = [block for block in blocks_of(old) if block.key in places]
-    ends = [block.line + block.text.count("\n") for block in blocks]
+def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
+    """Takes out of one MDX page's imports the names that another has, since none may come twice."""
 
-    def line_of(line: int) -> int:
-        if not blocks:
-            return 1
-        at = min(bisect_left(ends, line), len(blocks) - 1)
-        if at and line < blocks[at].line and old.section_at(line) < old.section_at(blocks[at].line):
-            at -= old.section_at(line) == old.section_at(ends[at - 1])  # a blank line that ends one
-        twins = places[blocks[at].key]
-        same = [twin for twin in twins if paths[twin.heading] == old_paths[blocks[at].heading]]
-        twin = (same or twins)[0]
-        return twin.line + max(0, min(line - blocks[at].line, twin.text.count("\n")))
+    def imports(page: SourceText) -> Iterator[tuple[re.Match[str], list[str]]]:
+        for statement in pattern(IMPORT).finditer(page.text) if page.format.is_mdx else ():
+            if not page.layout.is_code(page.layout.line_at(statement.start())):
+                yield statement, split_commas([statement[1] or "", statement[2] or ""])
 
-    return line_of
+    bound = {name.split()[-1]: x[3] for x, names in imports(into) for name in names}
+    for statement, names in imports(old):
+        for name in (name.split()[-1] for name in names):
+            if bound.get(name, statement[3]) != statement[3]:
+                raise WikimapError(
+                    f"the pages import {name} from different files; rename one first"
+                )
+        new = [name for name in names if name.split()[-1] not in bound]
+        if new != names:
+            default = [name for name in new if name == statement[1]]
+            named = [f"{{ {', '.join(new[len(default) :])} }}"] if new != default else []
+            text = f"import {', '.join(default + named)} from '{statement[3]}';" if new else ""
+            yield Splice(*statement.span(), text + "\n" * statement[0].count("\n"))
 
 
 def _trash_path(vault: Vault, path: str) -> str:
@@ -18066,6 +18754,18 @@ class Merged(Record):
     leftovers: list[Leftover]
 
 
+def _id_counts(page: SourceText) -> Counter[str]:
+    """Counts the ids of a page's blocks and headings."""
+    layout = page.layout
+    ids = [name for name, line in page.document.anchors if not layout.is_code(line)]
+    ids = [
+        name
+        for name in ids
+        if re.search(rf"""(?:#|\bid=|<a name=)["']?{re.escape(name)}""", page.text)
+    ]
+    return Counter(ids + ["^" + name for name in pattern(BLOCK_ID).findall(page.text)])
+
+
 class Merger:
     """Folds one page into another."""
 
@@ -18081,40 +18781,56 @@ class Merger:
         self._relinker = Relinker(self._index, Move(old.path, into.path), {into.path: named})
         self._drafts = self._relinker.drafts()
 
-    def _fold(self) -> None:
+    def _add_properties(self) -> None:
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        drafts.edit(into, _paragraph_splices(drafts[old].document(), drafts[into].document()))
+        own_names = caseless(stem_of(into)), caseless(self._into.title)
         for key in MERGED_KEYS:
-            values = _lacking_values(key, drafts[old].document(), drafts[into].document(), old)
-            own_names = caseless(stem_of(into)), caseless(self._into.title)
+            values = _lacking_values(key, drafts[old].document, drafts[into].document, old)
             values = [
                 x for x in values if key == "tags" or caseless(x).strip("[]") not in own_names
             ]
             if values:
-                drafts.edit(into, [values_splice(drafts[into], key, values)])
+                drafts.edit(into, [values_splice(drafts[into].layout, key, values)])
 
-    def _mend_anchors(self, bodies: dict[str, Document]) -> None:
-        """Each leads to where its section now is. `bodies` are the two pages as they were."""
-        merged = Anchors(self._drafts[self._into.path].document())
-        anchors = {path: Anchors(body) for path, body in bodies.items()}
-        paths = {path: _heading_paths(body) for path, body in bodies.items()}
-        headed = {path: x for x, path in _heading_paths(merged.document).items()}
+    def _fold(self) -> Callable[[str, int], int]:
+        """Puts FROM's text into INTO's draft. Returns where each line of either then stands."""
+        drafts, old, into = self._drafts, self._old.path, self._into.path
+        drafts.edit(old, list(_label_splices(drafts[old].text, drafts[into].text)))
+        olds = {page.path: self._index.anchors(page) for page in (self._old, self._into)}
+        # A trial shows where the sections go. Mended anchors may then tell two blocks apart.
+        trial = Joining(drafts[old], drafts[into])
+        anchors = Anchors(trial.folded().layout, olds[into].rule)
+        mend_anchors(
+            drafts, self._relinker, olds, anchors, lambda x, line: trial.line_now(x == old, line)
+        )
+        drafts.edit(old, list(_import_splices(drafts[old], drafts[into])))
+        folding = Joining(drafts[old], drafts[into])
+        merged, counts = folding.folded(), [_id_counts(drafts[path]) for path in (old, into)]
+        for name, count in _id_counts(merged).items():
+            if count > max(each[name] for each in counts):
+                raise WikimapError(f"both pages have a block {name}; give one another id first")
+        if len(merged.document.sections) != len(anchors.document.sections):
+            raise WikimapError(
+                "a block with a heading in it has links that differ; move it by hand"
+            )
+        drafts.put(merged)
+        self._add_properties()
+        shift = len(drafts[into].layout) - len(merged.layout)
+        return lambda path, line: folding.line_now(path == old, line) + shift
 
-        def aim(anchor: str, path: str) -> int | None:
-            now = merged.heading(anchor)
-            path = path or (self._old.path if now is None else "")
-            was = anchors[path].heading(anchor) if path in anchors else None
-            names = None if was is None else paths[path].get(bodies[path].sections[was])
-            if names is None or anchor.startswith("^") or anchor in dict(bodies[path].anchors):
-                return None
-            twin = headed[names]
-            position = merged.document.section_at(twin.line if twin else 1)
-            return None if position == now else position
-
-        mend_anchors(self._drafts, self._relinker, self._into.path, merged, aim)
+    def _check_embeds(self) -> None:
+        for page, other in (self._old, self._into), (self._into, self._old):
+            source = source_of(self._index.vault, page.path)
+            for link in source.links(self._relinker.before):
+                found = self._relinker.before.resolve(page.path, link.target, link.syntax)
+                is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
+                if is_embed and found and found.path == other.path:
+                    raise WikimapError(
+                        f"{page.path}:{link.line} embeds the other page; remove that first"
+                    )
 
     def _entries(
-        self, rewrites: Iterable[Rewrite], finders: dict[str, Callable[[int], int]]
+        self, rewrites: Iterable[Rewrite], line_now: Callable[[str, int], int]
     ) -> list[Entry]:
         """Notes and edges follow the text. The page now rests on the sources of both."""
         memory, into = self._memory, self._into.path
@@ -18122,11 +18838,12 @@ class Merger:
         for path, before, after in rewrites:
             if path != into and not is_book(path):
                 repins.append(_repin(path, before or b"", after, settings))
-        for path, line_of in finders.items():
+        for path in self._before:
             repin = _repin(into, memory.vault.read(path) or b"", merged, settings)
-            repins.append(repin._replace(before=repin.before._replace(path=path), line=line_of))
+            pin = repin.before._replace(path=path)
+            repins.append(repin._replace(before=pin, line=partial(line_now, path)))
         entries = carry_pins(memory, self._relinker.move.of, repins)
-        pins = [pin for path in finders for pin in memory.pages.get(path, ())]
+        pins = [pin for path in self._before for pin in memory.pages.get(path, ())]
         pins.sort(key=lambda pin: not memory.locate([pin])[0].holds)  # a change must still show
         sources = {memory.path_now(pin): pin for pin in pins}
         if sources:
@@ -18153,25 +18870,21 @@ class Merger:
 
     def proposal(self, title: str) -> Proposal:
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        drafts.edit(old, list(_label_splices(drafts[old].text, drafts[into].text)))
-        bodies = {path: drafts[path].document() for path in (old, into)}
-        self._fold()
-        merged = drafts[into].document()
-        marks = [Counter(pattern(BLOCK_ID).findall(x.text)) for x in (merged, *bodies.values())]
-        for name, count in marks[0].items():
-            if count > max(marks[1][name], marks[2][name]):
-                raise WikimapError(f"both pages have a block ^{name}; give one another id first")
-        finders = {path: _line_finder(body, merged) for path, body in bodies.items()}
-        self._mend_anchors(bodies)
-        keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document()}, gone=[old])
+        self._check_embeds()
+        line_now = self._fold()
+        keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document}, gone=[old])
         keeper.keep_index()
         keeper.add_entry("merge", [into], [old])
-        rewrites = [rewrite for rewrite in drafts.rewrites() if rewrite.path != old]
+        rewrites, remarks = without_sources([x for x in drafts.rewrites() if x.path != old])
         move = Move(old, _trash_path(self._index.vault, old))
-        plan = Plan(title, rewrites, move, entries=self._entries(rewrites, finders))
+        plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
         found = OldSpellings(self._relinker, drafts.rewrites()).found()
         leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
-        remarks = _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(leftovers)
+        remarks += _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(leftovers)
+        remarks += [
+            f"warning: {x}"
+            for x in erasures(self._memory, drafts, [x.path for x in rewrites if is_book(x.path)])
+        ]
         remarks += self._remarks(move.new)
         return Proposal(plan, Merged(old, into, move.new, leftovers), remarks)
 
@@ -18187,8 +18900,13 @@ def propose_merge(
         raise WikimapError(f"both names mean {into.path}; give two different pages")
     for page in old, into:
         fault = page.problem or _place_fault(memory.index, page.path, ())
+        if memory.index.document(page).values_of("excalidraw-plugin"):
+            fault = "it is a drawing"
         if fault or page.kind != "md":
             raise WikimapError(f"cannot merge {page.path}: {fault or 'it is not markdown'}")
+    layout = memory.index.layout(old)
+    if old.format != into.format and pattern(r"(?m)[{<]|^(?:im|ex)port ").search(layout.uncoded):
+        raise WikimapError(f"{old.path} has tags or imports, which MDX and markdown read otherwise")
     return Merger(memory, old, into).proposal(title)
 
 
@@ -18344,7 +19062,7 @@ def _draft_page(
         drafts.edit(path, [Splice(len(old.text), len(old.text), log_additions(old.text, text))])
         return
     drafts.replace(path, text)
-    olds, news = (x.document().values_of("sources") for x in (old, drafts[path]))
+    olds, news = (x.document.values_of("sources") for x in (old, drafts[path]))
     named, lost = {source.path for source in cited_by(resolver, path, news)} | {""}, []
     for value in unique([*olds, *(given if olds or news else ())]):
         paths = {source.path for source in cited_by(resolver, path, [value])}
@@ -18352,17 +19070,17 @@ def _draft_page(
             lost.append(value)
             named |= paths
     if lost:
-        drafts.edit(path, [values_splice(drafts[path], "sources", lost)])
+        drafts.edit(path, [values_splice(drafts[path].layout, "sources", lost)])
 
 
 def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
-    for name, path in cited_by(resolver, page.path, page.document().values_of("sources")):
+    for name, path in cited_by(resolver, page.path, page.document.values_of("sources")):
         if not path:
             yield f"{page.path}: its source {name} does not exist"
     for link in page.links(resolver):
         found = resolver.resolve(page.path, link.target, link.syntax)
         is_named = link.syntax == "wiki" and "/" not in link.target
-        if found and is_named and is_raw(found.path) and link.start >= frontmatter_end(page.text):
+        if found and is_named and is_raw(found.path) and link.line >= page.layout.body:
             rivals = [path for path in resolver.candidates(link.target) if not is_raw(path)]
             if rivals:
                 better = shortest_link(resolver, page.path, rivals[0])
@@ -18408,22 +19126,23 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
         usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
         raise WikimapError("; ".join([usage, *stream.warnings]))
     for path, page in texts.items():
-        aliases = drafts[path].document().aliases
+        aliases = drafts[path].document.aliases
         _draft_page(drafts, resolver, path, page, [file.path for file in sources])
-        for alias in sorted(set(aliases).difference(drafts[path].document().aliases)):
+        for alias in sorted(set(aliases).difference(drafts[path].document.aliases)):
             stream.warnings.append(f"{path} loses its alias {alias}")
         stream.warnings += _shadowed_links(memory.index, path, texts)
     pages = [path for path in texts if caseless(path) != WIKI_INDEX and not _is_log(path)]
     changed = [rewrite.path for rewrite in drafts.rewrites() if rewrite.path in pages]
-    keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document() for path in texts})
+    keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document for path in texts})
     cited = [file.path for file in sources]
     for path in pages:
         stream.warnings += unique(_page_warnings(keeper.resolver, drafts[path]))
-        named = drafts[path].document().values_of("sources")
+        named = drafts[path].document.values_of("sources")
         cited += [] if sources else [source.path for source in cited_by(resolver, path, named)]
     if texts:
         keeper.keep_index()
         keeper.add_entry("ingest" if any(cited) else "write", changed, unique(filter(None, cited)))
+    stream.warnings += erasures(memory, drafts, [rewrite.path for rewrite in drafts.rewrites()])
     reviews = list(_review_questions(memory, stream.blocks["REVIEW"]))
     plan = Plan(
         title="write " + one_line(", ".join(texts)),
@@ -19342,50 +20061,36 @@ class Workspace:
             raise WikimapError(f"{self.root.folder} is no longer a folder; put the vault back")
 
     @contextmanager
-    def _index(self, db: Database, is_copy: bool = False) -> Iterator[Index]:
+    def _index(self, is_copy: bool = False, empty: bool = False) -> Iterator[Index]:
+        """Opens the stored index, or a copy in memory, which may start empty."""
+        db = copied_database(self.vault, empty) if is_copy else stored_database(self.vault, rescue)
         with closing(Index(self.vault, db, self._documents, is_copy)) as index:
             index.begin()
             yield index
 
-    def _stored_index(self) -> AbstractContextManager[Index]:
-        return self._index(stored_database(self.vault, rescue))
-
-    def _copied_index(self, empty: bool) -> AbstractContextManager[Index]:
-        return self._index(copied_database(self.vault, empty), is_copy=True)
-
-    def _memory_of(self, index: Index, check: bool) -> Memory:
-        if check or not index.is_built():
-            index.refresh(progress=self._progress)
-        return Memory(index)
-
     @contextmanager
-    def _memory(self, check: bool) -> Iterator[Memory]:
-        """From the stored index or, if that cannot be brought up to date, from a copy."""
+    def _memory(self, check: bool, anew: bool = False) -> Iterator[Memory]:
+        """Gives the memory of the stored index or, if that cannot be written, of a copy."""
+
+        def memory_of(index: Index) -> Memory:
+            if check or not index.is_built():
+                index.refresh(progress=self._progress)
+            return Memory(index)
+
         with ExitStack() as opened:
             try:
-                memory = self._memory_of(opened.enter_context(self._stored_index()), check)
+                if anew:
+                    discard_index(self.vault)
+                memory = memory_of(opened.enter_context(self._index()))
             except OSError as error:
                 if not os.access(self.root.folder, os.R_OK):
                     raise
                 opened.close()
-                self._mention_unsaved(error)
-                memory = self._memory_of(opened.enter_context(self._copied_index(False)), check)
+                self.notify(
+                    f"cannot save the index ({describe(error)}), so this answer took longer"
+                )
+                memory = memory_of(opened.enter_context(self._index(is_copy=True, empty=anew)))
             yield memory
-
-    def _mention_unsaved(self, error: OSError) -> None:
-        self.notify(f"cannot save the index ({describe(error)}), so this answer took longer")
-
-    @contextmanager
-    def _rebuilt_memory(self) -> Iterator[Memory]:
-        """Without the stored index, even in a vault where that cannot be deleted."""
-        try:
-            discard_index(self.vault)
-            opening = self._stored_index()
-        except OSError as error:
-            self._mention_unsaved(error)
-            opening = self._copied_index(empty=True)
-        with opening as index:
-            yield self._memory_of(index, check=True)
 
     def _viewing(self, work: Callable[[View], T], cwd: str, check: bool = True) -> tuple[T, bool]:
         """What some work gives, and whether it changed anything. A damaged index is built anew."""
@@ -19403,7 +20108,7 @@ class Workspace:
             if view and view.has_changed:
                 discard_index(self.vault)
                 raise
-        with self._rebuilt_memory() as memory:
+        with self._memory(check=True, anew=True) as memory:
             view = View(memory, cwd, self._endpoint)
             return work(view), view.has_changed
 
@@ -19427,7 +20132,7 @@ class Workspace:
             # A refusal or a notice may rest on a stale index, so only an answer from a current one
             # leaves this block. Whatever else is real is met again below.
             told = len(self._notices)
-            with suppress(Exception), self._stored_index() as index:
+            with suppress(Exception), self._index() as index:
                 is_current = index.check_in_background()
                 if is_current:
                     try:
@@ -19493,7 +20198,7 @@ class Workspace:
 
     def _update(self, changes: Json, patterns: Sequence[str]) -> Update:
         began = time.perf_counter()
-        with self._stored_index() as index:  # first, since a foreign index may hold a setting
+        with self._index() as index:  # first, since a foreign index may hold a setting
             change_settings(self.vault, self.vault.settings._replace(**changes))
             changed, deleted, walk = index.refresh(patterns, self._progress)
             memory = Memory(index)
@@ -19557,10 +20262,10 @@ class Workspace:
     def examine(self) -> Checkup:
         """It works on a copy of the index, and writes nothing."""
         self._require_vault()
-        with suppress(IndexDamaged), self._copied_index(empty=False) as index:
+        with suppress(IndexDamaged), self._index(is_copy=True) as index:
             if index.is_sound():
                 return self._checkup(index)
-        with self._copied_index(empty=True) as index:
+        with self._index(is_copy=True, empty=True) as index:
             return self._checkup(index)
 
     def _checkup(self, index: Index) -> Checkup:
@@ -19710,11 +20415,11 @@ class Command(Record):
 COMMANDS: dict[str, Command] = {}
 
 
-def command(name: str, summary: str, **declared: Any) -> Callable[[T], T]:
-    """Declare the function below to be a command's handler. `declared` are fields of Command."""
+def command(name: str, summary: str, *options: Option, **declared: Any) -> Callable[[T], T]:
+    """Declares the function below to be a command's handler. `declared` are fields of Command."""
 
     def register(run: Any) -> Any:
-        COMMANDS[name] = Command(name, summary, run, **declared)
+        COMMANDS[name] = Command(name, summary, run, options=options, **declared)
         return run
 
     return register
@@ -19730,10 +20435,11 @@ class Request(Record):
     args: Arguments
     cwd: str
     stdin: str
-    size_of: Callable[[Any], int]  # of a result, as this caller will be shown it
+    form: Callable[[Any], str]  # gives a result as this caller will be shown it
 
     def budget(self, default: int = 0) -> Budget:
-        return Budget(default if self.args.budget is None else self.args.budget, self.size_of)
+        limit = default if self.args.budget is None else self.args.budget
+        return Budget(limit, lambda result: len(self.form(result)) + 1)
 
 
 class Reply(Record):
@@ -19845,6 +20551,14 @@ class Done(Record):
 
 def show_text(result: Any, args: Arguments) -> list[str]:
     return [result.text]
+
+
+# The same declaration, with what the commands of one kind share.
+finding_tool = partial(command, group=FINDING, is_tool=True)
+link_command = partial(command, group=LINKING)
+memory_command = partial(command, group=REMEMBERING)
+log_command = partial(memory_command, writes=always, show=show_text)
+server_command = partial(command, group=AGENTS, reads=NOTHING, show=lambda result, args: ())
 
 
 def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
@@ -19988,22 +20702,18 @@ Limits:
 @command(
     "update",
     "Index what has changed, and rewrite the map.",
-    group=ESSENTIAL,
+    Option("--ignore", "texts", "also ignore this pattern, until the next update"),
+    Option("--map-path", "text", "write the map here (saved)"),
+    flag("--no-map", "write no map (saved)"),
+    flag("--gitignore", "honour .gitignore files (saved)"),
+    flag("--no-gitignore", "stop honouring them (saved)"),
+    flag("--follow-symlinks", "index what symlinks lead to (saved)"),
+    flag("--no-follow-symlinks", "stop following them (saved)"),
+    Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
+    flag("--no-encoding", "guess it again (saved)"),
+    Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
     example="--ignore drafts",
-    options=(
-        Option("--ignore", "texts", "also ignore this pattern, until the next update"),
-        Option("--map-path", "text", "write the map here (saved)"),
-        flag("--no-map", "write no map (saved)"),
-        flag("--gitignore", "honour .gitignore files (saved)"),
-        flag("--no-gitignore", "stop honouring them (saved)"),
-        flag("--follow-symlinks", "index what symlinks lead to (saved)"),
-        flag("--no-follow-symlinks", "stop following them (saved)"),
-        Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
-        flag("--no-encoding", "guess it again (saved)"),
-        Option(
-            "--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"
-        ),
-    ),
+    group=ESSENTIAL,
     reads=NOTHING,
     writes=always,
     show=show_update,
@@ -20023,17 +20733,15 @@ def _prints_map(args: Arguments) -> bool:
 @command(
     "map",
     "An overview, or a folder's.",
-    group=SURVEYING,
-    example="--print --folder specs",
-    options=(
-        flag(
-            "--print",
-            f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
-            IMPLIED,
-        ),
-        FOLDER,
-        budget_option(None),
+    flag(
+        "--print",
+        f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
+        IMPLIED,
     ),
+    FOLDER,
+    budget_option(None),
+    example="--print --folder specs",
+    group=SURVEYING,
     writes=lambda args: not _prints_map(args),
     show=lambda result, args: result.text.split("\n"),
     is_tool=True,
@@ -20064,9 +20772,9 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
 @command(
     "doctor",
     "Check the index, the log and the links. Writes nothing.",
-    group=SURVEYING,
+    flag("--strict", "exit 1 if there are problems"),
     example="--strict",
-    options=(flag("--strict", "exit 1 if there are problems"),),
+    group=SURVEYING,
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
     show=show_doctor,
@@ -20245,24 +20953,22 @@ section. `partial` marks one that lacks some words, and PDFs have `page`. The lo
 @command(
     "search",
     "Find the passages that answer a question.",
-    group=ESSENTIAL,
+    needed(
+        "query",
+        'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
+        "texts",
+    )._replace(takes_dashes=True),
+    count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
+    WHERE._replace(is_obvious=False),
+    PURPOSE,
+    Option("-C --context", "number", "each result's best line, with lines around it"),
+    obvious_flag("--full", "each result's whole section"),
+    obvious_flag("--compact", "each result's best sentence"),
+    Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
+    budget_option(None),
+    flag("--explain", "show the parts of each score"),
     example='"refund after a storm"',
-    options=(
-        needed(
-            "query",
-            'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
-            "texts",
-        )._replace(takes_dashes=True),
-        count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
-        WHERE._replace(is_obvious=False),
-        PURPOSE,
-        Option("-C --context", "number", "each result's best line, with lines around it"),
-        obvious_flag("--full", "each result's whole section"),
-        obvious_flag("--compact", "each result's best sentence"),
-        Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
-        budget_option(None),
-        flag("--explain", "show the parts of each score"),
-    ),
+    group=ESSENTIAL,
     reads=FILES_QUICKLY,
     reads_stdin=lambda args: args.hybrid == "-",
     show=show_search,
@@ -20292,19 +20998,15 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
         yield "no results"
 
 
-@command(
+@finding_tool(
     "context",
     "Notes and whole sections for a question.",
-    group=FINDING,
+    needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True).obvious(),
+    WHERE,
+    PURPOSE,
+    budget_option(DEFAULT_BUDGET),
     example='"refund after a storm" --budget 4000',
-    options=(
-        needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True).obvious(),
-        WHERE,
-        PURPOSE,
-        budget_option(DEFAULT_BUDGET),
-    ),
     show=show_context,
-    is_tool=True,
 )
 def run_context(view: View, request: Request) -> Context:
     args = request.args
@@ -20322,14 +21024,13 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     yield from more(outline.omitted)
 
 
-@command(
+@finding_tool(
     "outline",
     "A document's headings, with lines and sizes.",
-    group=FINDING,
+    DOC,
+    count_option(80, "headings"),
     example="refund-policy",
-    options=(DOC, count_option(80, "headings")),
     show=show_outline,
-    is_tool=True,
 )
 def run_outline(view: View, request: Request) -> Outline:
     file = view.finder.file(request.args.doc, may_be_begun=True)
@@ -20361,12 +21062,10 @@ leaves out the first 500 characters, and DOC#page=2- runs to the last page or sl
 @command(
     "read",
     "The text of part of a document, in any format.",
-    group=ESSENTIAL,
+    needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
+    budget_option(2 * DEFAULT_BUDGET),
     example='"refund-policy#Weather cancellations"',
-    options=(
-        needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
-        budget_option(2 * DEFAULT_BUDGET),
-    ),
+    group=ESSENTIAL,
     show=show_read,
     is_tool=True,
     manual=READ_MANUAL,
@@ -20395,26 +21094,22 @@ there are path, title, tag and modified, which is the file's time unless a prope
 ones: --where then refuses, and `query` lists it in `unknown`."""
 
 
-@command(
+@finding_tool(
     "query",
     "List or count documents by their properties.",
-    group=FINDING,
-    example='"status:approved" --fields tags',
-    options=(
-        Option(
-            "filter",
-            "texts",
-            "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x",
-            OFFERED,
-        ),
-        Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
-        Option("--fields", "texts", "the properties to show", OFFERED).obvious(),
-        Option("--count-by", "text", "a property, or tags", OFFERED),
-        count_option(50, "notes or values"),
+    Option(
+        "filter",
+        "texts",
+        "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x",
+        OFFERED,
     ),
+    Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
+    Option("--fields", "texts", "the properties to show", OFFERED).obvious(),
+    Option("--count-by", "text", "a property, or tags", OFFERED),
+    count_option(50, "notes or values"),
+    example='"status:approved" --fields tags',
     rows=0,
     show=show_query,
-    is_tool=True,
     manual=QUERY_MANUAL,
 )
 def run_query(view: View, request: Request) -> Table | Tally:
@@ -20443,38 +21138,35 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     yield from more(found.omitted) if found.total else found.unknown or ["no matches"]
 
 
-@command(
+@finding_tool(
     "grep",
     "Match a Python regex, in PDF and Office too.",
-    group=FINDING,
+    needed("pattern", "a Python regular expression").obvious(),
+    obvious_flag("-i --ignore-case", "ignore case"),
+    obvious_flag("-F --fixed-strings", "the pattern is plain text"),
+    obvious_flag("-w --word-regexp", "match only whole words"),
+    obvious_flag("-l --files-with-matches", "list the files, not their lines"),
+    obvious_flag("-c --count", "the same, with how many lines match in each"),
+    Option("-C --context", "number", "lines around each match", OFFERED, is_obvious=True),
+    FOLDER,
+    WHERE,
+    count_option(TEXT_ROWS, "lines or files"),
     example='-i "req-[0-9]+"',
-    options=(
-        needed("pattern", "a Python regular expression").obvious(),
-        obvious_flag("-i --ignore-case", "ignore case"),
-        obvious_flag("-F --fixed-strings", "the pattern is plain text"),
-        obvious_flag("-w --word-regexp", "match only whole words"),
-        obvious_flag("-l --files-with-matches", "list the files, not their lines"),
-        obvious_flag("-c --count", "the same, with how many lines match in each"),
-        Option("-C --context", "number", "lines around each match", OFFERED, is_obvious=True),
-        FOLDER,
-        WHERE,
-        count_option(TEXT_ROWS, "lines or files"),
-    ),
     show=show_grep,
-    is_tool=True,
     manual="A pattern may take 5 s for each 500 documents.",
 )
 def run_grep(view: View, request: Request) -> GrepHits:
     args = request.args
-    options = GrepOptions(
-        ignore_case=args.ignore_case,
-        is_fixed=args.fixed_strings,
-        whole_words=args.word_regexp,
-        context=args.context or 0,
-        only_files=args.files_with_matches or args.count,
+    expression = grep_expression(
+        args.pattern, args.fixed_strings, args.word_regexp, args.ignore_case
     )
     folder, allowed = view.finder.folder(args.folder), files_where(view.index, args.where)
-    return grep(view.index, args.pattern, options, folder, allowed, args.n)
+    files = [file for file in view.index.files() if is_under(file.path, folder)]
+    if folder and not files:
+        return GrepHits([], 0, 0, unknown=(unknown_folder(view.index, folder),))
+    files = [file for file in files if allowed is None or file.id in allowed]
+    context = None if args.files_with_matches or args.count else args.context or 0
+    return grep(view.index, expression, files, context, args.n)
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -20505,18 +21197,6 @@ def _purpose_named(view: View, name: str | None) -> str:
     return view.purposes().named(name) if name else ""
 
 
-def _note_draft(view: View, fields: Json) -> NoteDraft:
-    return NoteDraft(
-        question=text_of(fields, "question"),
-        insight=text_of(fields, "insight"),
-        sources=cited_pins(view.finder, view.memory, texts_of(fields, "sources")),
-        kind=fields.get("kind") or NOTE_KINDS[0],
-        tags=texts_of(fields, "tag") + texts_of(fields, "tags"),
-        ties={tie: texts_of(fields, tie) for tie in TIES},
-        purpose=_purpose_named(view, text_of(fields, "purpose")),
-    )
-
-
 def _weighed(view: View, entries: Sequence[E]) -> list[E]:
     if len(entries) > MOST_WEIGHED_NOTES:
         return list(entries)
@@ -20544,21 +21224,19 @@ by file times, which a clone resets; others keep the hashes of their rivals."""
 @command(
     "note add",
     "Save an answer that took work.",
-    group=ESSENTIAL,
+    Option("--question", "text", "what was asked", REQUIRED).obvious(),
+    Option("--insight", "text", "the answer", REQUIRED).obvious(),
+    SOURCES._replace(remote=REQUIRED),
+    Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
+    Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
+    Option("--supersedes", "texts", "a note's key", OFFERED),
+    Option("--supports", "texts", "the key of what it supports"),
+    Option("--contradicts", "texts", "the key of what it contradicts"),
+    Option("--answers", "texts", "a question's key", OFFERED),
+    GIVEN_PURPOSE,
+    BATCH,
     example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
-    options=(
-        Option("--question", "text", "what was asked", REQUIRED).obvious(),
-        Option("--insight", "text", "the answer", REQUIRED).obvious(),
-        SOURCES._replace(remote=REQUIRED),
-        Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
-        Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
-        Option("--supersedes", "texts", "a note's key", OFFERED),
-        Option("--supports", "texts", "the key of what it supports"),
-        Option("--contradicts", "texts", "the key of what it contradicts"),
-        Option("--answers", "texts", "a question's key", OFFERED),
-        GIVEN_PURPOSE,
-        BATCH,
-    ),
+    group=ESSENTIAL,
     writes=always,
     reads_stdin=attrgetter("batch"),
     show=show_text,
@@ -20568,7 +21246,8 @@ by file times, which a clone resets; others keep the hashes of their rivals."""
 )
 def run_note_add(view: View, request: Request) -> Saved:
     def build(fields: Json) -> list[Entry]:
-        return new_note(view.memory, _note_draft(view, fields))
+        pins = cited_pins(view.finder, view.memory, texts_of(fields, "sources"))
+        return new_note(view.memory, fields, pins, _purpose_named(view, text_of(fields, "purpose")))
 
     args = request.args
     if args.batch:
@@ -20628,20 +21307,17 @@ PRUNE_MANUAL = """\
 by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
-@command(
+@memory_command(
     "notes",
     "List the saved notes.",
-    group=REMEMBERING,
+    *STALE,
+    Option("--kind", "text", "only this kind", choices=NOTE_KINDS),
+    Option("--tag", "texts", "only with this tag"),
+    Option("--source", "text", "only those that cite this document"),
+    PURPOSE,
+    BY_TOPIC,
+    ROWS,
     example="--tag fares",
-    options=(
-        *STALE,
-        Option("--kind", "text", "only this kind", choices=NOTE_KINDS),
-        Option("--tag", "texts", "only with this tag"),
-        Option("--source", "text", "only those that cite this document"),
-        PURPOSE,
-        BY_TOPIC,
-        ROWS,
-    ),
     writes=attrgetter("prune"),
     rows=TEXT_ROWS // 2,
     show=show_notes,
@@ -20684,12 +21360,11 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
         yield "if it still holds, `note repin`; else `note add --supersedes`, or `note rm`"
 
 
-@command(
+@memory_command(
     "note show",
     "A note, and what changed in its sources.",
-    group=REMEMBERING,
+    KEY,
     example="KEY",
-    options=(KEY,),
     show=show_note,
     is_tool=True,
 )
@@ -20697,21 +21372,16 @@ def run_note_show(view: View, request: Request) -> TiedNote:
     return tied_note(view.memory, request.args.key)
 
 
-@command(
+@log_command(
     "note tag",
     "Change a note's tags.",
-    group=REMEMBERING,
+    KEY,
+    Option("tags", "texts", "its tags from now on"),
+    Option("--tag", "texts", "the same"),
+    Option("--add", "texts", "add a tag"),
+    Option("--remove", "texts", "remove a tag"),
+    flag("--clear", "remove all"),
     example="KEY fares weather",
-    options=(
-        KEY,
-        Option("tags", "texts", "its tags from now on"),
-        Option("--tag", "texts", "the same"),
-        Option("--add", "texts", "add a tag"),
-        Option("--remove", "texts", "remove a tag"),
-        flag("--clear", "remove all"),
-    ),
-    writes=always,
-    show=show_text,
 )
 def run_note_tag(view: View, request: Request) -> Saved:
     args = request.args
@@ -20723,14 +21393,12 @@ def run_note_tag(view: View, request: Request) -> Saved:
     return saved._replace(tags=tags)
 
 
-@command(
+@log_command(
     "note repin",
     "Confirm or narrow notes after review.",
-    group=REMEMBERING,
+    KEY._replace(form="texts"),
+    SOURCES.obvious(),
     example="KEY --sources refund-policy#Weather",
-    options=(KEY._replace(form="texts"), SOURCES.obvious()),
-    writes=always,
-    show=show_text,
     is_tool=True,
 )
 def run_note_repin(view: View, request: Request) -> Saved:
@@ -20750,35 +21418,20 @@ def run_note_repin(view: View, request: Request) -> Saved:
     return Saved(next(iter(notes)), "; ".join(lines), list(notes))
 
 
-@command(
-    "note rm",
-    "Retract a note.",
-    is_destructive=True,
-    group=REMEMBERING,
-    example="KEY",
-    options=(KEY,),
-    writes=always,
-    show=show_text,
-    is_tool=True,
-)
+@log_command("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True, is_tool=True)
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
     return _saved(view, Amendment.new(note.key, removed=True), "removed")
 
 
-@command(
+@log_command(
     "question add",
     "Record what the vault could not answer.",
-    group=REMEMBERING,
+    Option("text", "texts", "the question"),
+    Option("--question", "text", "the question", REQUIRED).obvious(),
+    Option("--sources", "texts", "the documents that it is about", OFFERED).obvious(),
+    GIVEN_PURPOSE,
     example='"Are hotel costs covered?"',
-    options=(
-        Option("text", "texts", "the question"),
-        Option("--question", "text", "the question", REQUIRED).obvious(),
-        Option("--sources", "texts", "the documents that it is about", OFFERED).obvious(),
-        GIVEN_PURPOSE,
-    ),
-    writes=always,
-    show=show_text,
     is_tool=True,
 )
 def run_question_add(view: View, request: Request) -> Saved:
@@ -20808,12 +21461,14 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     yield from _listing_end(listing, "questions", "answered or buried")
 
 
-@command(
+@memory_command(
     "questions",
     "List the open questions.",
-    group=REMEMBERING,
+    flag("--all", "answered and buried ones too"),
+    PURPOSE,
+    BY_TOPIC,
+    ROWS,
     example="--by-topic",
-    options=(flag("--all", "answered and buried ones too"), PURPOSE, BY_TOPIC, ROWS),
     rows=TEXT_ROWS,
     show=show_questions,
     is_tool=True,
@@ -20828,14 +21483,8 @@ def run_questions(view: View, request: Request) -> QuestionList:
     return listing
 
 
-@command(
-    "question bury",
-    "Set a question aside.",
-    group=REMEMBERING,
-    example="KEY",
-    options=(KEY, flag("--undo", "open it again")),
-    writes=always,
-    show=show_text,
+@log_command(
+    "question bury", "Set a question aside.", KEY, flag("--undo", "open it again"), example="KEY"
 )
 def run_question_bury(view: View, request: Request) -> Saved:
     question, undo = view.memory.keyed(request.args.key, QuestionEntry), request.args.undo
@@ -20843,15 +21492,7 @@ def run_question_bury(view: View, request: Request) -> Saved:
     return _saved(view, Amendment.new(question.key, buried=not undo), outcome)
 
 
-@command(
-    "question rm",
-    "Retract a question.",
-    group=REMEMBERING,
-    example="KEY",
-    options=(KEY,),
-    writes=always,
-    show=show_text,
-)
+@log_command("question rm", "Retract a question.", KEY, example="KEY")
 def run_question_rm(view: View, request: Request) -> Saved:
     question = view.memory.keyed(request.args.key, QuestionEntry)
     return _saved(view, Amendment.new(question.key, removed=True), "removed")
@@ -20862,14 +21503,12 @@ def run_question_rm(view: View, request: Request) -> Saved:
 PURPOSE_NAME = needed("name", "what you call it")
 
 
-@command(
+@log_command(
     "purpose add",
     "Name a topic of your own, under which pages, notes and questions are filed.",
-    group=REMEMBERING,
+    PURPOSE_NAME,
+    needed("--description", "a sentence, in the documents' likely words"),
     example='fares --description "Ticket prices, refunds and vouchers."',
-    options=(PURPOSE_NAME, needed("--description", "a sentence, in the documents' likely words")),
-    writes=always,
-    show=show_text,
 )
 def run_purpose_add(view: View, request: Request) -> Done:
     entry = new_purpose(request.args.name, request.args.description)
@@ -20891,15 +21530,12 @@ def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
         yield "no purposes; `purpose add NAME --description TEXT` makes one"
 
 
-@command(
+@memory_command(
     "purposes",
     "The user's topics, or the pages of one.",
-    group=REMEMBERING,
+    Option("name", "text", "list this one's pages", OFFERED).obvious(),
+    ROWS._replace(remote=LOCAL),
     example="fares",
-    options=(
-        Option("name", "text", "list this one's pages", OFFERED).obvious(),
-        ROWS._replace(remote=LOCAL),
-    ),
     show=show_purposes,
     is_tool=True,
 )
@@ -20907,14 +21543,11 @@ def run_purposes(view: View, request: Request) -> PurposeList:
     return view.purposes().report(request.args.name)
 
 
-@command(
+@log_command(
     "purpose rm",
     "Retract a purpose. What fell under it is filed anew.",
-    group=REMEMBERING,
+    PURPOSE_NAME,
     example="fares",
-    options=(PURPOSE_NAME,),
-    writes=always,
-    show=show_text,
 )
 def run_purpose_rm(view: View, request: Request) -> Done:
     purposes = view.purposes()
@@ -20958,15 +21591,12 @@ def _save_edges(
     return SavedCount(len(edges), f"{plural(len(edges), 'edge')} {verb}")
 
 
-@command(
+@log_command(
     "edge add",
     "Save a connection that no link states.",
-    group=REMEMBERING,
+    *EDGE,
     example='--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
-    options=EDGE,
-    writes=always,
     reads_stdin=attrgetter("batch"),
-    show=show_text,
     is_tool=True,
 )
 def run_edge_add(view: View, request: Request) -> SavedCount:
@@ -20977,15 +21607,12 @@ def run_edge_add(view: View, request: Request) -> SavedCount:
     return _save_edges(view, request, make, "saved")
 
 
-@command(
+@log_command(
     "edge repin",
     "Mark a stale edge as still true.",
-    group=REMEMBERING,
+    *EDGE,
     example="--src storm-day --dst refund-policy",
-    options=EDGE,
-    writes=always,
     reads_stdin=attrgetter("batch"),
-    show=show_text,
 )
 def run_edge_repin(view: View, request: Request) -> SavedCount:
     def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
@@ -20995,14 +21622,12 @@ def run_edge_repin(view: View, request: Request) -> SavedCount:
     return _save_edges(view, request, make, "repinned")
 
 
-@command(
+@log_command(
     "edge rm",
     "Retract the edges between two documents.",
-    group=REMEMBERING,
+    *EDGE[:2],
+    Option("--relation", "text", "only of this relation"),
     example="--src storm-day --dst refund-policy",
-    options=(*EDGE[:2], Option("--relation", "text", "only of this relation")),
-    writes=always,
-    show=show_text,
 )
 def run_edge_rm(view: View, request: Request) -> SavedCount:
     args = request.args
@@ -21020,12 +21645,12 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
     yield from _listing_end(listing, "edges", "stale", listing.pruned)
 
 
-@command(
+@memory_command(
     "edges",
     "List the saved edges.",
-    group=REMEMBERING,
+    *STALE,
+    ROWS,
     example="--all",
-    options=(*STALE, ROWS),
     writes=attrgetter("prune"),
     rows=TEXT_ROWS,
     show=show_edges,
@@ -21037,15 +21662,14 @@ def run_edges(view: View, request: Request) -> EdgeList:
     return edge_list(view.memory, stale=request.args.all)._replace(pruned=pruned)
 
 
-@command(
+@log_command(
     "embed set",
     "Save a document's vector, which you compute.",
-    group=REMEMBERING,
+    Option("doc", "text", DOC.help),
+    *VECTOR,
+    BATCH._replace(names="--batch"),
     example="refund-policy --vector [0.1,0.9]",
-    options=(Option("doc", "text", DOC.help), *VECTOR, BATCH._replace(names="--batch")),
-    writes=always,
     reads_stdin=lambda args: args.batch or args.stdin or args.vector == "-",
-    show=show_text,
     manual="A batch has the fields path and vector. These vectors are kept in the log.",
 )
 def run_embed_set(view: View, request: Request) -> SavedCount:
@@ -21079,10 +21703,9 @@ is cut. A batch may take 45 s and a question 5 s, unless WIKIMAP_EMBED_TIMEOUT g
 No redirect is followed. If the endpoint fails, `search` says so and answers from the words."""
 
 
-@command(
+@memory_command(
     "embed sync",
     "Send what is new or changed to the endpoint that WIKIMAP_EMBED_URL names.",
-    group=REMEMBERING,
     reads=NOTHING,
     writes=always,
     show=show_embed_sync,
@@ -21103,13 +21726,8 @@ def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
     yield from more(coverage.omitted)
 
 
-@command(
-    "embed status",
-    "Which documents have a fresh vector.",
-    group=REMEMBERING,
-    options=(ROWS,),
-    rows=10,
-    show=show_embed_status,
+@memory_command(
+    "embed status", "Which documents have a fresh vector.", ROWS, rows=10, show=show_embed_status
 )
 def run_embed_status(view: View, request: Request) -> Coverage:
     return view.meaning().coverage()
@@ -21120,16 +21738,13 @@ def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
     return lines or ["no fresh vector to compare with; see `embed status`"]
 
 
-@command(
+@memory_command(
     "semsearch",
     "Rank documents by their likeness to a question or a vector.",
-    group=REMEMBERING,
+    Option("question", "texts", "for the endpoint to embed; see `embed sync`"),
+    *VECTOR,
+    count_option(10, "results"),
     example="--vector [0.1,0.9]",
-    options=(
-        Option("question", "texts", "for the endpoint to embed; see `embed sync`"),
-        *VECTOR,
-        count_option(10, "results"),
-    ),
     reads_stdin=lambda args: args.stdin or args.vector == "-",
     show=show_semsearch,
 )
@@ -21174,8 +21789,8 @@ Wikilinks resolve as in Obsidian: the exact vault path, then the note's folder, 
 path, ignoring case. Markdown and HTML links try the path from their own file first, and /a/b/
 reaches a/b.md, index.md or .html, or the page whose permalink, slug or redirect that is. Another
 format's stem and an alias are last resorts. Code, scripts, maths and HTML comments hold no links.
-A path in a template tag is a link: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/.
-So are Org's file: and id: links.
+A path in a template tag is a link: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/,
+and any tag with one quoted path as a link's destination. So are Org's file: and id: links.
 
 A marker file gives its folder, and all below, another program's rules:
   dendron.yml             [[label|note]], dendron://vault/note, ranges, #tag and @user
@@ -21187,12 +21802,12 @@ The program's own folders and the built site are not indexed. Settings are read 
 run, so pages and anchors that a plugin makes are unknown."""
 
 
-@command(
+@link_command(
     "links",
     "Links, backlinks and edges, or mentions of an ID.",
-    group=LINKING,
+    needed("target", "a document, or an ID such as REQ-12").obvious(),
+    ROWS,
     example="refund-policy",
-    options=(needed("target", "a document, or an ID such as REQ-12").obvious(), ROWS),
     rows=TEXT_ROWS,
     show=show_links,
     is_tool=True,
@@ -21212,12 +21827,12 @@ def show_path(route: Route, args: Arguments) -> list[str]:
     return [route.src, *steps, plural(route.hops, "hop")]
 
 
-@command(
+@link_command(
     "path",
     "The shortest chain of links and edges between two documents.",
-    group=LINKING,
+    needed("src", DOC.help),
+    needed("dst", DOC.help),
     example="booking-flow refund-policy",
-    options=(needed("src", DOC.help), needed("dst", DOC.help)),
     show=show_path,
 )
 def run_path(view: View, request: Request) -> Route:
@@ -21240,12 +21855,12 @@ The score, which is also the graph's weight, gives 3 for each direction of a lin
 source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."""
 
 
-@command(
+@link_command(
     "related",
     "The pages closest to one, by links and sources.",
-    group=LINKING,
+    DOC,
+    count_option(10, "pages"),
     example="refund-policy",
-    options=(DOC, count_option(10, "pages")),
     rows=0,
     show=show_related,
     is_tool=True,
@@ -21272,18 +21887,15 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
     yield from more(result.omitted) if result.candidates else ["no suggestions"]
 
 
-@command(
+@link_command(
     "suggest",
     "Documents that should probably be linked.",
-    group=LINKING,
+    Option("--doc", "text", "only pairs with this document", OFFERED).obvious(),
+    count_option(10, "pairs"),
+    Option("--max-df", "number", "use only terms that at most this many documents have"),
+    flag("--wikilink", "show them as [[links]]"),
+    Option("--reject", "pair", "remember that two documents do not belong together"),
     example="--doc storm-day",
-    options=(
-        Option("--doc", "text", "only pairs with this document", OFFERED).obvious(),
-        count_option(10, "pairs"),
-        Option("--max-df", "number", "use only terms that at most this many documents have"),
-        flag("--wikilink", "show them as [[links]]"),
-        Option("--reject", "pair", "remember that two documents do not belong together"),
-    ),
     writes=attrgetter("reject"),
     show=show_suggest,
     is_tool=True,
@@ -21327,11 +21939,10 @@ def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
     yield from more(faults.omitted)
 
 
-@command(
+@link_command(
     "fix-links",
     "List broken links, with likely targets. Never edits.",
-    group=LINKING,
-    options=(ROWS,),
+    ROWS,
     rows=0,
     show=show_fix_links,
 )
@@ -21383,23 +21994,21 @@ Others:
   orphan, no-outlinks           no link in; none out. Only counted, unless asked for.
   unwritten-page                a Logseq page with no file. The same.
 
-A link within %% gives no finding. A baseline's findings are known wherever their lines go."""
+A link within %% gives no finding, and one in raw/ no warning. A baseline's findings are known
+wherever their lines go."""
 
 
-@command(
+@link_command(
     "lint",
     "Find broken links, contradictions and duplicates.",
-    group=LINKING,
+    Option("path", "texts", "only findings in these files or folders", OFFERED).obvious(),
+    Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED).obvious(),
+    Option("--rules", "texts", "the same"),
+    Option("--skip", "texts", "all rules but these"),
+    Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
+    WHERE,
+    ROWS,
     example="specs --skip orphan",
-    options=(
-        Option("path", "texts", "only findings in these files or folders", OFFERED).obvious(),
-        Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED).obvious(),
-        Option("--rules", "texts", "the same"),
-        Option("--skip", "texts", "all rules but these"),
-        Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
-        WHERE,
-        ROWS,
-    ),
     rows=0,
     fails=lambda report, args: report.warnings,
     show=show_lint,
@@ -21435,11 +22044,10 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     yield from more(total - len(shown))
 
 
-@command(
+@link_command(
     "clusters",
     "The vault's topics: groups of pages that link to each other.",
-    group=LINKING,
-    options=(ROWS,),
+    ROWS,
     rows=TEXT_ROWS // 2,
     show=show_clusters,
     manual="They are Louvain communities, sparse below a cohesion of 0.15 and 2.5 links a page.",
@@ -21464,11 +22072,10 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     yield from more(report.omitted) if any(report.counts.values()) else ["nothing stands out"]
 
 
-@command(
+@link_command(
     "insights",
     "Surprising links, bridges and gaps.",
-    group=LINKING,
-    options=(count_option(5, "of each"),),
+    count_option(5, "of each"),
     rows=0,
     show=show_insights,
     is_tool=True,
@@ -21496,18 +22103,13 @@ def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
     yield f"{plural(queue.unchanged, 'source')} unchanged"
 
 
-@command(
+@link_command(
     "sources",
     "Uncited raw files, and pages whose sources changed.",
-    group=LINKING,
+    Option("folder", "text", "where the raw files are (default: raw)", OFFERED, is_obvious=True),
+    Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
+    ROWS,
     example="specs",
-    options=(
-        Option(
-            "folder", "text", "where the raw files are (default: raw)", OFFERED, is_obvious=True
-        ),
-        Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
-        ROWS,
-    ),
     writes=attrgetter("pin"),
     rows=TEXT_ROWS,
     show=show_sources,
@@ -21529,16 +22131,13 @@ def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
     return [f"{size}; --html FILE draws them, --json lists them"]
 
 
-@command(
+@link_command(
     "graph",
     "The graph of pages, as JSON or as an offline page to look at.",
-    group=LINKING,
+    Option("--html", "text", "write the page to this file"),
+    Option("--doc", "text", "only this page's neighbourhood"),
+    Option("--depth", "number", "its size in hops", default=1),
     example="--html graph.html",
-    options=(
-        Option("--html", "text", "write the page to this file"),
-        Option("--doc", "text", "only this page's neighbourhood"),
-        Option("--depth", "number", "its size in hops", default=1),
-    ),
     show=show_graph,
 )
 def run_graph(view: View, request: Request) -> Drawing:
@@ -21551,11 +22150,6 @@ def run_graph(view: View, request: Request) -> Drawing:
 
 
 # ---- Editing and installing ----------------------------------------------------------------------
-
-APPLY = (
-    flag("--apply", "write the change; without it, only show it"),
-    budget_option(2 * DEFAULT_BUDGET),
-)
 
 
 def show_edit(edit: Edit, args: Arguments) -> list[str]:
@@ -21574,26 +22168,40 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
     return Budget(args.budget, size_of_lines).fullest(lines_with, 0, len(diff))
 
 
+def edit_command(name: str, summary: str, *options: Option, **declared: Any) -> Callable[[T], T]:
+    """Declares a command that shows a plan, and carries it out with --apply."""
+    usual = {"group": EDITING, "reads": PLANS, "writes": attrgetter("apply"), "show": show_edit}
+    apply = flag("--apply", "write the change; without it, only show it")
+    return command(
+        name, summary, *options, apply, budget_option(2 * DEFAULT_BUDGET), **{**usual, **declared}
+    )
+
+
+LINK_ADD_MANUAL = """\
+--mentions and --inline touch only running prose, and write the kind of link that the vault uses
+most. --mentions passes over raw/, and over a page that links to DOC sooner."""
+MERGE_MANUAL = """\
+A block of FROM is dropped only if INTO has it under the same headings. The others go to the end of
+the section that has their headings or, if there is none, arrive as a whole section. The two titles
+count as one heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block would
+read otherwise afterwards, or if a link could no longer name its heading."""
 MV_MANUAL = """\
-Every link keeps its target and style, or `mv` refuses. It also rewrites `sources` properties, and
-links in raw/; but not links inside ignored files, PDFs and Office files. It lists each place where
-the old path is still spelled, in settings and code too, names each file that it could not check,
-and warns if the new place is ignored. Names that differ only in case or Unicode form are one."""
+Every link keeps its target and style, or `mv` refuses. It also rewrites `sources` properties; but
+not links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is in there. It
+lists each place where the old path is still spelled, in settings and code too, names each file that
+it could not check, and warns if the new place is ignored. It keeps pages out of Hugo's bundles.
+Names that differ only in case or Unicode form are one.
+
+A link to a renamed heading gets the anchor that its own program makes. Links to it that we cannot
+read, in Org, reStructuredText and AsciiDoc, are named."""
 
 
-@command(
+@edit_command(
     "mv",
     "Move a note, attachment or folder, or rename a heading, and keep every link.",
-    group=EDITING,
+    needed("old", "what to move, or DOC#Heading"),
+    needed("new", "its new path, or DOC#New"),
     example="runbooks/storm-day.md runbooks/storms.md",
-    options=(
-        needed("old", "what to move, or DOC#Heading"),
-        needed("new", "its new path, or DOC#New"),
-        *APPLY,
-    ),
-    reads=PLANS,
-    writes=attrgetter("apply"),
-    show=show_edit,
     manual=MV_MANUAL,
 )
 def run_mv(view: View, request: Request) -> Edit:
@@ -21601,23 +22209,16 @@ def run_mv(view: View, request: Request) -> Edit:
     return view.edit(propose_move(view.finder, args.old, args.new, view.finished), args.apply)
 
 
-@command(
+@edit_command(
     "link add",
     "Link a note to other documents.",
-    group=EDITING,
+    DOC,
+    Option("targets", "texts", "what to link to"),
+    flag("--mentions", "instead, link the first mention of DOC on every other page"),
+    Option("--section", "text", "under this heading (default: Related)"),
+    flag("--inline", "turn the first mention into the link"),
     example="storm-day refund-policy --inline",
-    options=(
-        DOC,
-        Option("targets", "texts", "what to link to"),
-        flag("--mentions", "instead, link the first mention of DOC on every other page"),
-        Option("--section", "text", "under this heading (default: Related)"),
-        flag("--inline", "turn the first mention into the link"),
-        *APPLY,
-    ),
-    reads=PLANS,
-    writes=attrgetter("apply"),
-    show=show_edit,
-    manual="--mentions passes over code, headings, raw/, and a page that links to DOC sooner.",
+    manual=LINK_ADD_MANUAL,
 )
 def run_link_add(view: View, request: Request) -> Edit:
     args, page = request.args, view.finder.file(request.args.doc)
@@ -21630,39 +22231,25 @@ def run_link_add(view: View, request: Request) -> Edit:
     return view.edit(proposal, args.apply)
 
 
-@command(
+@edit_command(
     "link retarget",
     "Point every broken link or dead anchor of one spelling at a document.",
-    group=EDITING,
+    needed("old", "as `fix-links` or `lint` shows it: a name, a path or DOC#Heading"),
+    needed("new", "DOC, DOC#Heading, or #Heading in the same document"),
     example='"Storm Days" storm-day',
-    options=(
-        needed("old", "as `fix-links` or `lint` shows it: a name, a path or DOC#Heading"),
-        needed("new", "DOC, DOC#Heading, or #Heading in the same document"),
-        *APPLY,
-    ),
-    reads=PLANS,
-    writes=attrgetter("apply"),
-    show=show_edit,
 )
 def run_link_retarget(view: View, request: Request) -> Edit:
     args = request.args
     return view.edit(propose_retarget(view.finder, args.old, args.new, view.finished), args.apply)
 
 
-@command(
+@edit_command(
     "merge",
     "Fold a duplicate page into another, with its links, notes and edges.",
-    group=EDITING,
+    needed("from", "the page that goes to .trash/"),
+    needed("into", "the page that stays"),
     example="2023-cancellation-rules refund-policy",
-    options=(
-        needed("from", "the page that goes to .trash/"),
-        needed("into", "the page that stays"),
-        *APPLY,
-    ),
-    reads=PLANS,
-    writes=attrgetter("apply"),
-    show=show_edit,
-    manual="INTO gains the paragraphs, sources, tags and aliases that it lacks.",
+    manual=MERGE_MANUAL,
 )
 def run_merge(view: View, request: Request) -> Edit:
     args = request.args
@@ -21670,50 +22257,35 @@ def run_merge(view: View, request: Request) -> Edit:
     return view.edit(proposal, args.apply)
 
 
-@command(
+@edit_command(
     "init",
     "Lay out a wiki: purpose, schema, raw/, index and log. Overwrites nothing.",
-    group=EDITING,
     example="--apply",
-    options=APPLY,
     reads=NOTHING,
-    writes=attrgetter("apply"),
-    show=show_edit,
 )
 def run_init(workspace: Workspace, request: Request) -> Edit:
     return workspace.lay_out(request.args.apply)
 
 
-@command(
+@edit_command(
     "write",
     "Save the pages in a ---FILE: path--- … ---END FILE--- stream on stdin.",
-    group=EDITING,
+    Option("--sources", "texts", "pin the pages to these documents"),
     example="--sources refund-policy < pages.txt",
-    options=(Option("--sources", "texts", "pin the pages to these documents"), *APPLY),
-    reads=PLANS,
-    writes=attrgetter("apply"),
     reads_stdin=always,
-    show=show_edit,
-    manual="It never touches raw/, a dot-folder or a page's source, and names what it leaves out.",
+    manual="It never touches raw/, a dot-folder or a page's source. It warns of erased text.",
 )
 def run_write(view: View, request: Request) -> Edit:
     sources = cited_files(view.finder, request.args.sources)
     return view.edit(propose_pages(view.memory, request.stdin, sources), request.args.apply)
 
 
-@command(
+@edit_command(
     "migrate",
     "Import graphify's inferred links, then delete its artifacts.",
-    group=EDITING,
+    Option("--graph", "text", "its graph.json, if that is elsewhere"),
+    flag("--no-import", "delete without importing"),
     example="--apply",
-    options=(
-        Option("--graph", "text", "its graph.json, if that is elsewhere"),
-        flag("--no-import", "delete without importing"),
-        *APPLY,
-    ),
-    reads=PLANS,
-    writes=attrgetter("apply"),
-    show=show_edit,
     manual="graphify-out/memory/ is kept.",
 )
 def run_migrate(view: View, request: Request) -> Edit:
@@ -21732,9 +22304,9 @@ class Imported(Record):
 @command(
     "import-graphify",
     "Save a graphify graph's inferred links as edges.",
-    group=EDITING,
+    needed("file", "its graph.json"),
     example="graph.json",
-    options=(needed("file", "its graph.json"),),
+    group=EDITING,
     writes=always,
     show=show_text,
 )
@@ -21767,22 +22339,20 @@ shell script is moved aside and called."""
 @command(
     "install",
     "Install the agent skills, the AGENTS.md rules or the git hook.",
-    group=ESSENTIAL,
-    example="--project --target claude",
-    options=(
-        Option(
-            "--target",
-            "text",
-            "whose skills folder",
-            default="all",
-            choices=(*AGENT_FOLDERS, "all"),
-        ),
-        flag("--project", "in the current folder, not in your home"),
-        flag("--agents-md", "instead, put rules in ./AGENTS.md"),
-        flag("--hook", "instead, update after every git commit"),
-        flag("--force", "replace a SKILL.md that differs, keeping a backup"),
-        flag("--uninstall", "remove what the same options install"),
+    Option(
+        "--target",
+        "text",
+        "whose skills folder",
+        default="all",
+        choices=(*AGENT_FOLDERS, "all"),
     ),
+    flag("--project", "in the current folder, not in your home"),
+    flag("--agents-md", "instead, put rules in ./AGENTS.md"),
+    flag("--hook", "instead, update after every git commit"),
+    flag("--force", "replace a SKILL.md that differs, keeping a backup"),
+    flag("--uninstall", "remove what the same options install"),
+    example="--project --target claude",
+    group=ESSENTIAL,
     reads=NOTHING,
     writes=always,
     show=show_install,
@@ -21873,12 +22443,6 @@ def coloured(text: str, marks: Marks) -> str:
             line = matches.sub(painted, line)
         lines.append(line)
     return "\n".join(lines)
-
-
-def request_for(
-    command: Command, args: Arguments, cwd: str, form: Callable[[Any], str], stdin: str = ""
-) -> Request:
-    return Request(command, args, cwd, stdin, size_of=lambda result: len(form(result)) + 1)
 
 
 def emit(stream: Any, text: str) -> None:
@@ -21995,7 +22559,7 @@ class Toolbox:
         workspace = self._workspace(given.pop("vault", None))
         args = _remote_arguments(command, _remote_options(command), given)
         form = as_json if in_json else text_form(command, args)
-        reply = execute(workspace, request_for(command, args, self._cwd, form))
+        reply = execute(workspace, Request(command, args, self._cwd, "", form))
         if reply.error:
             raise reply.error
         return form(reply.result), reply.notices
@@ -22148,14 +22712,8 @@ SERVER_OPTIONS = (
 )
 
 
-@command(
-    "mcp",
-    "Serve the vault to an MCP client over stdio.",
-    group=AGENTS,
-    example="--read-only",
-    options=SERVER_OPTIONS,
-    reads=NOTHING,
-    show=lambda result, args: (),
+@server_command(
+    "mcp", "Serve the vault to an MCP client over stdio.", *SERVER_OPTIONS, example="--read-only"
 )
 def run_mcp(workspace: Workspace, request: Request) -> None:
     workspaces = served_workspaces(workspace, request.args.vault, request.cwd)
@@ -22343,17 +22901,12 @@ Host or Origin that is not loopback 403, a wrong argument 400, and another refus
 have 4 MiB, and a client has 10 s to send it."""
 
 
-@command(
+@server_command(
     "serve",
     "Serve the tools over HTTP on loopback, at /v1/TOOL and /mcp.",
-    group=AGENTS,
+    Option("--port", "number", "0: any that is free", default=DEFAULT_PORT),
+    *SERVER_OPTIONS,
     example="--port 0",
-    options=(
-        Option("--port", "number", "0: any that is free", default=DEFAULT_PORT),
-        *SERVER_OPTIONS,
-    ),
-    reads=NOTHING,
-    show=lambda result, args: (),
     advice="Clients send WIKIMAP_TOKEN, or the token that it prints, as a Bearer token.",
     manual=SERVE_MANUAL,
 )
@@ -22588,8 +23141,7 @@ def _run_command(command: Command, args: Arguments) -> int:
     stdin = _read_stdin(command) if command.reads_stdin(args) else ""
     root = args.root or os.environ.get("WIKIMAP_ROOT")
     cwd, form = _current_folder(), as_json if args.json else text_form(command, args)
-    request = request_for(command, args, cwd, form, stdin)
-    reply = execute(Workspace(root, cwd, show_progress), request)
+    reply = execute(Workspace(root, cwd, show_progress), Request(command, args, cwd, stdin, form))
     for notice in reply.notices:
         emit(sys.stderr, inline(f"wikimap: {notice}"))
     if reply.error:
