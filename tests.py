@@ -10,6 +10,7 @@ import ast
 import base64
 import concurrent.futures
 import contextlib
+import datetime
 import errno
 import faulthandler
 import hashlib
@@ -440,7 +441,7 @@ class MarkdownTest(unittest.TestCase):
         ):
             self.assertEqual(wikimap.parse_frontmatter(f"---\n{text}\n---\n"), expected)
         stamp = wikimap.comparable("2026-03-01 9:30:00.10 +0100")
-        self.assertEqual(stamp, ("date", (2026, 3, 1, 9, 30, 0)))
+        self.assertEqual(stamp, ("date", (wikimap.comparable("1 March 2026")[1][0], (9, 30, 0))))
 
     def test_toml(self):
         text = (
@@ -1187,6 +1188,8 @@ class LayoutTest(VaultTest):
             "[a wrapped\nrocket](https://x.y) [![b](b.svg) rocket](https://x.y) [rocket][1]",
             ':rocket: <img alt="a rocket"\n src="x"> <% rocket %> {{ rocket }} www.x.y/?rocket',
             "\\begin{equation}\nrocket\n\\end{equation} \\(rocket\\) $rocket$ `rocket`",
+            "#+BEGIN_QUERY\nrocket\n#+END_QUERY\n{{< highlight go >}}\nrocket\n{{< /highlight >}}",
+            '$$\n\nrocket\n$$ a://b?rocket <kbd>rocket</kbd> &rocket;\n=== "rocket"\n:alt: rocket',
             '<div>\nrocket\n</div>\n\n!!! note "rocket"\n\n:::tip rocket\n:::\n\nrocket size:: 3',
         ):
             prose = layout_of(f"---\na: rocket\n---\n{text}\n\nA rocket.").prose
@@ -2926,8 +2929,19 @@ class SearchTest(VaultTest):
                 "notes": [],
                 "related_notes": [],
                 "results": [
-                    {**best, "date": "2026-03-04", "matched": ["The quokka lives here.\nnext"]},
-                    {**other, "date": "2026-03-04", "matched": ["lives"], "partial": "1/2"},
+                    {
+                        **best,
+                        "date": "2026-03-04",
+                        "date_from": "file",
+                        "matched": ["The quokka lives here.\nnext"],
+                    },
+                    {
+                        **other,
+                        "date": "2026-03-04",
+                        "date_from": "file",
+                        "matched": ["lives"],
+                        "partial": "1/2",
+                    },
                 ],
             },
         )
@@ -2938,7 +2952,7 @@ class SearchTest(VaultTest):
         self.assertEqual(
             self.text("search", "qoukka zeppelin"),
             f"{wikimap.WEAK_HINT}\n“qoukka” was searched as “quokka”\nin no document: zeppelin\n"
-            "a.md:1 (2026-03-04, 1/2 words)\n  Zürich has a quokka\ufffd[2J\n",
+            "a.md:1 (1/2 words)\n  Zürich has a quokka\ufffd[2J\n",
         )
 
     def test_display_options(self):
@@ -3095,7 +3109,7 @@ class PassageTest(VaultTest):
         self.date("2026-03-04", name)
 
     def passage(self, *query):
-        return self.text("search", *query).replace(" (2026-03-04)", "").splitlines()
+        return self.text("search", *query).replace(" (modified 2026-03-04)", "").splitlines()
 
     def likeliest(self, query, first, second):
         """The passage that is chosen from two sections, too far apart to lend each other words."""
@@ -3235,7 +3249,7 @@ class PassageTest(VaultTest):
             [
                 "a.md:43 [Keys]",
                 "  The quokka eats a wombat.",
-                "b.md:43 [Zoo] (2026-03-04, 1/2 words)",
+                "b.md:43 [Zoo] (1/2 words)",
             ],
         )
 
@@ -3295,7 +3309,7 @@ class PassageTest(VaultTest):
         path, match, end = wikimap.PATH_COLOUR, wikimap.MATCH_COLOUR, wikimap.NO_COLOUR
         self.assertEqual(
             on_terminal("search", "quokka"),
-            f"{path}a.md{end}:43 [Keys] (2026-03-04)\n  Two {match}quokkas{end}.\n",
+            f"{path}a.md{end}:43 [Keys]\n  Two {match}quokkas{end}.\n",
         )
         self.assertEqual(
             on_terminal("grep", "okk"), f"{path}a.md{end}:43 [Keys] Two qu{match}okk{end}as.\n"
@@ -3324,8 +3338,7 @@ class PassageTest(VaultTest):
                 self.date("2026-03-04", "a.md")
                 hit = self.json("search", "quokka")["results"][0]
                 self.assertEqual((hit.get("status"), hit["date"]), (status, date))
-                marks = f"({status.upper()}, {date})" if status else f"({date})"
-                self.assertIn(marks, self.text("search", "quokka"))
+                self.assertEqual(hit["date_from"], "file" if date == "2026-03-04" else "property")
 
 
 class FilterTest(VaultTest):
@@ -3442,6 +3455,298 @@ class FilterTest(VaultTest):
             self.assertEqual(
                 tool(name, **arguments).rstrip(), self.text(name, *args.split()).rstrip()
             )
+
+
+class TimeTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        self.patch(mock.patch.object(wikimap, "today", lambda: datetime.date(2025, 6, 11)))
+
+    def dates(self, files):
+        """The date of each file that has the word quokka, and where that is from."""
+        self.new_vault(files)
+        hits = self.json("search", "quokka", "-n", "0")["results"]
+        own = [hit for hit in hits if hit["date_from"] != "file"]
+        return {hit["path"]: (hit.get("period", hit["date"]), hit["date_from"]) for hit in own}
+
+    def test_a_name_or_its_folders_give_a_date(self):
+        names = (
+            "2025-03-20|20250320|2025_03_20 x|2025/03/20|March 20, 2025|2025년 3월 20일|20.03.2025"
+        )
+        names += (
+            "|202503201230 idea|2025/03-March/20|2025-03-20/notes|20 Mar 2025|2025-03-20T12_00_00Z"
+        )
+        expected = dict.fromkeys(names.split("|"), "2025-03-20")
+        expected.update({"2025-W12": "2025-03-17 to 2025-03-23", "2025/03/plan": "2025-03"})
+        others = "v2025.3.20", "2025-13-40", "2019-2020", "2011-generic", "12345678", "03-04-2025"
+        found = self.dates({f"{name}.md": "quokka" for name in [*expected, *others]})
+        self.assertEqual(found, {f"{name}.md": (day, "name") for name, day in expected.items()})
+
+    def test_the_settings_say_how_a_daily_note_is_named(self):
+        for settings, text, name in (
+            (
+                ".obsidian/daily-notes.json",
+                '{"format": "YY/[day] DD-MM ddd"}',
+                "j/25/day 04-03 Tue.md",
+            ),
+            ("logseq/config.edn", '{:journal/file-name-format "dd_MM_yyyy"}', "04_03_2025.md"),
+        ):
+            self.assertEqual(self.dates({name: "quokka"}), {})
+            self.write({settings: text})
+            self.assertEqual(self.json("search", "quokka")["results"][0]["date"], "2025-03-04")
+
+    def test_a_document_states_its_own_date(self):
+        for source, text in (
+            ("property", '---\ndate: "[[2022-03-03]]"\n---'),
+            ("property", "created:: March 3rd, 2022"),
+            ("text", "# Minutes\n\n* **Date:** Thursday, 3 March 2022, 14:00"),
+            ("text", "# Board\n\nA meeting was held on this 3rd day of March, 2022."),
+            ("text", "# Retro 2022-03-03"),
+            ("text", "일시: 2022. 3. 3."),
+            (None, "Due date: 2022-03-03\n\nWe ship on 3 March 2022."),
+            (None, "```\nDate: 2022-03-03\n```"),
+        ):
+            expected = {"a.md": ("2022-03-03", source)} if source else {}
+            self.assertEqual(self.dates({"a.md": f"{text}\n\nquokka"}), expected, text)
+
+    def test_metadata_gives_a_date_and_keywords(self):
+        core = "<c><modified>2022-03-03T10:00:00Z</modified></c>"
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as package:
+            package.writestr("word/document.xml", "<d><p><r><t>quokka</t></r></p></d>")
+            package.writestr("docProps/core.xml", core)
+        page = (
+            '<meta name="keywords" content="quokka"><meta name="created" '
+            'content="2022-03-03 10:00">x'
+        )
+        found = self.dates({"a.docx": data.getvalue(), "b.html": page})
+        self.assertEqual(found, dict.fromkeys(["a.docx", "b.html"], ("2022-03-03", "metadata")))
+
+    def test_a_daily_note_keeps_its_day_when_it_is_edited(self):
+        text = "---\nupdated: 2025-05-05\n---\nquokka\n## 2020-01-01 plan\n## 2020-02-02 plan"
+        self.assertEqual(
+            self.dates({"2025-03-20.md": text}), {"2025-03-20.md": ("2025-03-20", "name")}
+        )
+
+    def test_the_vaults_other_dates_settle_the_order_of_day_and_month(self):
+        for other, day in ("25/04/2025", "2025-04-03"), ("04/25/2025", "2025-03-04"):
+            found = self.dates({"a.md": "Date: 03/04/2025\n\nquokka", "b.md": f"Date: {other}"})
+            self.assertEqual(found, {"a.md": (day, "text")})
+        self.write({"c.md": "Date: 25/04/2025"})
+        self.assertEqual(self.json("search", "quokka")["results"][0]["date_from"], "file")
+
+    def test_a_files_time_is_shown_only_where_it_tells_something(self):
+        self.write({f"{n}.md": f"quokka{n}" for n in range(12)})
+        self.date("2024-01-01", *(f"{n}.md" for n in range(5)))  # copied together
+        self.date("2024-02-02", "5.md")
+        self.date("2024-03-03", "6.md")
+        lines = [self.text("search", f"quokka{n}").split("\n")[0] for n in (0, 5)]
+        self.assertEqual(lines, ["0.md:1", "5.md:1 (modified 2024-02-02)"])
+        self.assertEqual(self.hits("February 2024"), ["5.md"])
+
+    def test_how_a_period_is_read(self):
+        self.write({"2024-01-01.md": "x", "2025-03-20.md": "x", "2025-05-20.md": "x"})
+        for words, meant in {
+            "on March 20th": "2025-03-20",
+            "3 April 2025": "2025-04-03",
+            "20/03/2025": "2025-03-20",
+            "in March": "2025-03",
+            "March last year": "2024-03",
+            "in Q1 2025": "2025-01-01 to 2025-03-31",
+            "spring 2024": "2024-03-01 to 2024-05-31",
+            "in early 2024": "2024-01-01 to 2024-04-30",
+            "mid March": "2025-03-11 to 2025-03-21",
+            "since May": "from 2025-05-01 on",
+            "before 2025": "up to 2024-12-31",
+            "between March and May 2025": "2025-03-01 to 2025-05-31",
+            "yesterday": "2025-06-10",
+            "last week": "2025-06-02 to 2025-06-08",
+            "last Friday": "2025-06-06",
+            "two months ago": "2025-04",
+            "the past 3 days": "2025-06-08 to 2025-06-11",
+            "last July": "2024-07",
+            "2025년 3월 20일에": "2025-03-20",
+            "지난주": "2025-06-02 to 2025-06-08",
+            "작년 3월 말": "2024-03-21 to 2024-03-31",
+            "5월부터": "from 2025-05-01 on",
+            "2024년 봄": "2024-03-01 to 2024-05-31",
+            "the 2024 edition": None,
+            "version 2024": None,
+            "v2024.3": None,
+            "we may march": None,
+            "what April said of spring": None,
+            '"last week"': None,
+        }.items():
+            period = self.json("search", f"quokka {words}").get("period")
+            self.assertEqual(
+                period and period.partition("” is ")[2].partition(";")[0], meant, words
+            )
+
+    def test_a_period_lifts_its_documents_and_hides_no_others(self):
+        self.write(
+            {"2025-06-04.md": "The net and a boat, and so on.", "2020-01-06.md": "Net, net."}
+        )
+        self.write({"2025-06-03.md": "Rope.", "a.md": "The net of June 2020."})
+        self.assertEqual(self.hits("net")[0], "2020-01-06.md")
+        found = self.hits("the net last week")
+        self.assertEqual(
+            (found[0], {"2020-01-06.md", "a.md"} <= set(found)), ("2025-06-04.md", True)
+        )
+        self.assertEqual(self.hits("net in June 2020")[0], "a.md")
+        first = self.text("search", "net in 2019").split("\n")[0]
+        self.assertEqual(first, "time: “in 2019” is 2019; no document is dated so")
+
+    def test_a_period_alone_lists_its_notes_without_their_template(self):
+        for day, deed in (
+            ("03-09", "Sold kelp."),
+            ("03-02", "Tarred it."),
+            ("03-05", ""),
+            ("04-01", "No."),
+        ):
+            self.write({f"2025-{day}.md": f"Fill this in daily.\n\n{deed}"})
+        self.assertEqual(
+            self.text("search", "what did I do in March?"),
+            "time: “in March” is 2025-03; oldest first\n"(
+                "2025-03-02.md:3 (2025-03-02)\n  Tarred it.\n"
+                "2025-03-09.md:3 (2025-03-09)\n  Sold kelp.\n"
+            ),
+        )
+        reply = self.json("search", "March 2025", "--sort", "-date", "-n", "1")
+        self.assertEqual((pick(reply["results"], "path"), reply["omitted"]), (["2025-03-09.md"], 2))
+        self.write({"March.md": "A page of that name."})
+        self.assertEqual(self.hits("March")[0], "March.md")
+
+    def write_resolutions(self):
+        for name, day, times in (
+            ("a", "2023-05-09", 3),
+            ("b", "2025-02-11", 1),
+            ("c", "2022-03-03", 2),
+        ):
+            self.write(
+                {f"{name}.md": f"Date: {day}\n\n" + f"The president is {name}. [[d]]\n\n" * times}
+            )
+        self.write({"d.md": "Who is the cook?", "e.md": "Date: 2025-04-04\n\nWho is the cook?"})
+
+    def test_the_latest_and_the_first_come_first(self):
+        self.write_resolutions()
+        for question, order in (
+            ("current president", "bac"),
+            ("when did we last mention the president?", "bac"),
+            ("who was the first president?", "cab"),
+            ("president 최신", "bac"),
+        ):
+            self.assertEqual(self.hits(question)[:3], [f"{x}.md" for x in order], question)
+        self.assertNotIn("sort", self.json("search", "how to get the first president"))
+
+    def test_sort_orders_outright_and_cuts_the_far_end(self):
+        self.write_resolutions()
+        for order, names in ("date", ["c.md", "a.md"]), ("-date", ["b.md", "a.md"]):
+            cut = "--sort", order, "-n", "2"
+            self.assertEqual(self.hits("president", *cut), names)
+            self.assertEqual(
+                pick(self.json("grep", "president", "-l", *cut)["files"], "path"), names
+            )
+            self.assertEqual(pick(self.json("links", "d", *cut)["backlinks"], "source"), names)
+            sections = self.json("context", "president", "--sort", order)["sections"]
+            self.assertEqual(pick(sections, "path")[:2], names)
+        self.refused("must be one of date, -date", "search", "x", "--sort", "size", status=2)
+
+    def test_a_heading_dates_its_section(self):
+        log = (
+            "# 2024\n## March 4\nThe pump leaks; the pump is a bad pump.\n"
+            "## 17 Sep\n### Pump\nIt hums.\n"
+        )
+        self.write({"log.md": log + "## 2025-01-20\nThe pump was sold.\n## 2025-02-01\nRain."})
+        for question, text, day in (
+            ("the pump in September 2024", "It hums.", "2024-09-17"),
+            ("latest on the pump", "The pump was sold.", "2025-01-20"),
+        ):
+            hit = self.json("search", question)["results"][0]
+            self.assertEqual(
+                (hit["matched"][0], hit["date"], hit["date_from"]), (text, day, "heading")
+            )
+        hits = self.json("grep", "-i", "pump", "--sort", "-date")["hits"]
+        self.assertEqual(pick(hits, "line"), [8, 5, 3])
+
+    def test_filters_compare_periods_and_name_what_they_cannot_compare(self):
+        self.write(
+            {"2025-03-20.md": "due:: March 4 2021", "2024-12-31.md": "due:: soon", "a.md": "x"}
+        )
+        self.write({"b.md": "---\ncreated: 2025-06-03T10:00:00Z\ndue: 20310409\n---"})
+        for condition, paths in {
+            "date:2025-03": ["2025-03-20.md"],
+            "date:2025": ["2025-03-20.md", "b.md"],
+            "date<=2025-03": ["2024-12-31.md", "2025-03-20.md"],
+            "date>2025-03": ["b.md"],
+            "date:last week": ["b.md"],
+            "created>2025-06-03T11:00": [],
+            "due>2026-01-01": ["b.md"],
+        }.items():
+            self.assertEqual(
+                pick(self.json("query", condition)["results"], "path"), paths, condition
+            )
+        told = "due<2026 cannot be compared with 1 value, such as “soon” in 2024-12-31.md"
+        self.assertEqual(self.json("query", "due<2026")["unknown"], [told])
+        self.assertEqual(self.hits("due date:2024"), ["2024-12-31.md"])
+
+    def test_a_status_in_the_text_counts_as_the_property_does(self):
+        for text, status, successor in (
+            ("## Status\n\nAccepted\n\nSuperseded by [9. New](b.md)", "superseded", "b.md"),
+            ("* **Status:** Replaced by ADR 9", "superseded", "ADR 9"),
+            ("Status: Draft", "draft", None),
+            ("## Status\n\nAccepted\n\nSupersedes [1](b.md)", None, None),
+            ("## Status\n\nDraft the plan by Friday.", None, None),
+            ("## Boat\n\nStatus: obsolete", None, None),
+        ):
+            self.new_vault({"a.md": f"# A\n\n{text}\n\n## Decision\n\nquokka", "b.md": ""})
+            hit = self.json("search", "quokka")["results"][0]
+            self.assertEqual((hit.get("status"), hit.get("successor")), (status, successor), text)
+            self.assertEqual(
+                len(self.json("query", f"status:{status}")["results"]), int(bool(status))
+            )
+
+    def test_a_note_says_that_it_rests_on_a_retired_page(self):
+        self.write({"a.md": "# A\n## Status\nSuperseded by [[b]]\n## Life\nA quokka.", "b.md": ""})
+        self.note(sources="a#Life")
+        reply = self.text("search", "How long does a quokka live?")
+        self.assertIn("\nDOUBT: its source a.md is marked superseded by b.md\n", reply)
+        self.assertIn("(SUPERSEDED by b.md)", reply)
+        self.assertEqual(self.json("notes")["notes"][0]["retired"], {"a.md": "superseded by b.md"})
+
+    def test_tasks(self):
+        self.write(
+            {
+                "2025-06-01.md": (
+                    "- [ ] Tar hull\n- [ ] Mend net\n- [x] Water\n- [ ] \n- [ ] Pay 📅 2025-06-05"
+                ),
+                "2025-06-02.md": "- [ ] Tar [[hull]]\n- [x] Mend net ✅ 2025-06-02\n- [ ] Water",
+                "a.md": (
+                    "- Boat\n  - [/] Paint [due:: 2025-07-01]\n```\n"
+                    "- [ ] code\n```\n%%\n- [ ] no\n%%"
+                ),
+                "b.md": "- TODO Call Kim\n- DONE Call Lee\n- [x](a.md)\n- TODOS are dull",
+                "c.org": "* TODO Sail\nDEADLINE: <2025-06-01 Sun>\n* DONE Row",
+                "Templates/day.md": "- [ ] Stretch",
+            }
+        )
+        self.assertEqual(
+            self.text("tasks").splitlines(),
+            [
+                "[ ] Sail  c.org:1 (OVERDUE 2025-06-01)",
+                "[ ] Pay  2025-06-01.md:5 (OVERDUE 2025-06-05, 2025-06-01)",
+                "[ ] Boat › Paint  a.md:2 (due 2025-07-01)",
+                "[ ] Tar hull  2025-06-02.md:1 (2025-06-01 to 2025-06-02)",
+                "[ ] Water  2025-06-02.md:3 (2025-06-02)",
+                "[ ] Call Kim  b.md:1",
+            ],
+        )
+        for args, texts in (
+            (["--done"], ["Mend net", "Call Lee", "Row"]),
+            (["painting", "boat"], ["Paint"]),
+            (["--where", "date:2025-06-01"], ["Pay", "Tar hull", "Water"]),
+            (["-n", "1"], ["Sail"]),
+        ):
+            self.assertEqual(pick(self.json("tasks", *args)["tasks"], "text"), texts, args)
 
 
 class SignalTest(VaultTest):
@@ -3676,7 +3981,7 @@ class RecallTest(HandbookTest):
                 "  > Sixteen weeks.",
                 "  sources: h.md:16-17",
                 "if that is not your question, --budget 2500 quotes these:",
-                "h.md:16-17 [Leave › Parental leave] (2026-03-04)",
+                "h.md:16-17 [Leave › Parental leave] (modified 2026-03-04)",
             ],
         )
         for query in [PARENTAL, "--budget", "2500"], ["leave"]:
@@ -5111,6 +5416,12 @@ class RepairTest(VaultTest):
             ("1. Stop\n2. Go", "1. Stop", "\n\n<!-- -->\n\n1. Stop\n2. Go"),
             ("- tea", "Never bring:\n\n- gas", "\n\n<!-- -->\n\n- tea"),
             ("## Use {#mine}\n\nx", "## Use", "\n\n## Use {#mine}\n\nx"),
+            ("A said:\n\nYes.", "A said:\n\nNo.\n\nB said:\n\nYes.", "\n\nA said:\n\nYes."),
+            ("- x\n- y\n\n^id", "- x", "\n\n<!-- -->\n\n- x\n- y\n\n^id"),
+            ("A[^1]\n\n[^1]: See\n  a", "[^1]: See\n  b", "\n\nA[^1b]\n\n[^1b]: See\n  a"),
+            ("[a\nb]\n\n> [a b]: //a", "[a b]: //b", "\n\n[a\nb][a bb]\n\n> [a bb]: //a"),
+            ("As in [1].", "[1]: //b", "\n\nAs in \\[1]."),
+            ('# A\n\n<a id="x"></a>\n## X', "# B\n\n## Y", '\n\n<a id="x"></a>\n## X'),
             ("Up:: [x](https://x.y)\n\nx", "# B", "\n\nUp:: [x](https://x.y)\n\nx"),
         ):
             with self.subTest(old):
@@ -5122,6 +5433,19 @@ class RepairTest(VaultTest):
         old = "import {\n  Tab,\n  Tabs,\n} from 't';\n\n" + tabs.format("npm")
         expected = f"{into}\n\nimport {{ Tab }} from 't';\n\n{tabs.format('npm')}"
         self.assertEqual(self.merged(old, into, ".mdx"), expected)
+
+    def test_a_merge_keeps_relative_imports_and_logseqs_style_of_property(self):
+        self.write({"d/a.mdx": 'import X from "./X.astro"', "b.mdx": "x"})
+        self.text("merge", "a", "b", "--apply")
+        self.assertTrue(self.read("b.mdx").endswith("x\n\nimport X from './d/X.astro';"))
+        self.new_vault({"logseq/config.edn": "", "a.md": "- a", "b.md": "- b"})
+        self.text("merge", "a", "b", "--apply")
+        self.assertEqual(self.read("b.md"), "alias:: a\n- b\n- a")
+
+    def test_on_a_site_link_add_writes_a_link_that_it_renders(self):
+        self.write({"mkdocs.yml": "", "docs/a.md": "x", "docs/d/b.md": ""})
+        self.text("link", "add", "a", "b", "--apply")
+        self.assertEqual(self.read("docs/a.md"), "x\n\n## Related\n\n- [b](d/b.md)\n")
 
     def test_a_link_within_a_merged_page_keeps_its_section(self):
         old, into = "[x](#limits)\n\n## Free\n\n### Limits", "[x](#limits)\n\n## Paid\n\n### Limits"
@@ -5140,11 +5464,12 @@ class RepairTest(VaultTest):
     def test_a_merge_that_cannot_be_safe_says_why(self):
         for files, reason in (
             ({"a.md": "x", "b.md": "```\nopen"}, "would be read otherwise"),
+            ({"a.md": "x", "b.md": "%% open"}, "comment in it is never closed"),
             ({"a.md": "x", "b.md": "![[a]]"}, "b.md:1 embeds the other page"),
             ({"a.md": "a {b}", "b.mdx": "x"}, "MDX and markdown read otherwise"),
             (
                 {"a.mdx": "import A from 'a'", "b.mdx": "import A from 'b'"},
-                "import A from different",
+                "import a different A",
             ),
             ({"a.md": "## X {#i}", "b.md": "## Y {#i}"}, "both pages have a block i"),
             ({"a.md": "## X\n[[#X]]", "b.md": "## Y\n### X"}, "could not tell the heading “X”"),
@@ -5460,11 +5785,14 @@ class BookkeepingTest(VaultTest):
         for text in "First.", "Second.":
             self.assertEqual(self.send({"wiki/a.md": text}, "--sources", "s.txt")["warnings"], [])
         index = self.read("wiki/index.md").replace("## Other", "Mine.\n\n## Other")
-        self.write({"wiki/a.md": "Second.\n\nBy hand.\n", "wiki/index.md": index})
+        self.write(
+            {"wiki/a.md": "---\nby: kim\n---\nSecond.\n\nBy hand.\n", "wiki/index.md": index}
+        )
         self.assertEqual(
             self.send({"wiki/a.md": "Second.\nThird."})["warnings"],
             [
-                "wiki/a.md loses 1 block of its text, from line 3, “By hand.”",
+                "wiki/a.md loses its properties by",
+                "wiki/a.md loses 1 block of its text, from line 6, “By hand.”",
                 "wiki/index.md loses 1 block of its text, from line 7, “Mine.”",
             ],
         )
@@ -6239,7 +6567,7 @@ class McpTest(VaultTest):
     def test_the_list_is_short_and_its_annotations_are_true(self):
         self.start(self.base / "other")
         tools = self.ask("tools/list")["result"]["tools"]
-        self.assertLess(len(wikimap.compact_json(tools)), 8000)  # as it is sent
+        self.assertLess(len(wikimap.compact_json(tools)), 9000)  # as it is sent
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
         self.assertEqual(
             [tool["name"] for tool in tools if tool not in readers],

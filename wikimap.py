@@ -58,8 +58,9 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from datetime import date
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, zip_longest
+from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, takewhile
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.1.0"
@@ -80,6 +81,9 @@ if TYPE_CHECKING:
     Json = Dict[str, Any]
     Names = Iterator[Tuple[str, str]]  # those by which links find a file, each with how
     FileNames = Sequence[Tuple[str, str, str]]  # the same, each after its key
+    HeadingPath = Tuple[Tuple[str, str, int], ...]  # each heading with its id and its occurrence
+    LineNow = Callable[[str, int], int]  # where a line of some page will stand after an edit
+    Regex = re.Pattern[str]
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
     Progress = Callable[[str, int, int], None]  # what is done to files, to how many, of how many
     T = TypeVar("T")
@@ -200,6 +204,7 @@ class Document(Record):
     guess: str = ""  # the codec that it was read in, if that was a guess
     asides: Sequence[int] = ()  # the start and end, in turn, of each stretch that no reader sees
     muted: Sequence[int] = ()  # the same for scripts and the like, which are not even searched
+    stamped: str = ""  # the date in the metadata of HTML, Office or PDF, as it is written
     bookmarks: Sequence[Section] = ()  # of a PDF, whose sections are its pages
 
     def unmuted(self) -> str:
@@ -966,9 +971,7 @@ class TemplateLink(Record):
     is_in_code: bool = False  # it counts in a code block or a comment too
 
 
-BASE_NAMES = (
-    r"base_?(?:url|path)|site\.(?:github\.)?url|(?:site|page|url)[_.]?root|root_?url|path_?prefix"
-)
+BASE_NAMES = r"base_?(?:url|path)|site\.(?:github\.)?url|(?:site|page)[_.]?root|path_?prefix"
 BASE_VARIABLE = rf"(?i:[^{{}}]{{0,40}}(?:{BASE_NAMES})[^{{}}]{{0,40}})"
 TAG_ANCHOR = r"[^{}\n]{0,200}[%}]\}#"  # from a path in a tag to an anchor after the tag
 TEMPLATE_PATH = r"""([^\s"'`()<>{}\[\]]{1,500})"""
@@ -1070,6 +1073,8 @@ ROW_CHARS = 400  # a table's row stays on one line up to here; a longer one is a
 TABLE_COLUMNS = {str(count): count for count in range(1, 64)}  # that one cell may span
 HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data", "to")
 HTML_ATTRIBUTE_OWNERS = {"data": "object", "to": "link"}  # in other tags these are no links
+# The last part of a <meta> tag's name, as in `article:modified_time`. The first one there counts.
+META_DATES = "updated modified modified_time datemodified date published_time datepublished created"
 HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
 
 
@@ -1115,6 +1120,7 @@ class HtmlReader:
         self.out = TextBuilder()
         self.links: list[Link] = []
         self.title = ""
+        self._meta: dict[str, str] = {}
         self._lines = LineFinder(source)
         self._pieces: list[str] = []
         self._origin = 0
@@ -1134,7 +1140,10 @@ class HtmlReader:
         self._text(self.source[at:], at)
         self._end_line()
         links = in_order([*self.links, *template_links(self.source, self.source, self._lines)])
-        return self.out.document(self.title, links)._replace(anchors=html_ids(self.source))
+        tags = unique(map(caseless, split_commas([self._meta.get("keywords", "")])))
+        stamped = next(filter(None, map(self._meta.get, META_DATES.split())), "")
+        document = self.out.document(self.title, links)
+        return document._replace(anchors=html_ids(self.source), tags=tags, stamped=stamped)
 
     def _end_of(self, tag: re.Match[str]) -> int:
         """Where text resumes: past the whole of a comment, script or style."""
@@ -1174,7 +1183,12 @@ class HtmlReader:
             self._block_edge(name, opens)
         if opens and "=" in tag[3]:
             self.links += filter(None, html_links(tag, self._lines))
-            if name == "img":
+            if name == "meta":
+                given = {key: value for key, (value, _) in html_attributes(tag).items()}
+                key = given.get("name") or given.get("property") or given.get("itemprop", "")
+                content = one_line(entities_decoded(given.get("content", "")))
+                self._meta[re.split("[.:]", key.lower())[-1]] = content
+            elif name == "img":
                 self._text(html_attributes(tag).get("alt", ("", 0))[0] + " ", tag.start())
 
     def _block_edge(self, name: str, opens: bool) -> None:
@@ -1440,48 +1454,14 @@ def _unquoted_item(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
-# ---- What properties say of a document -----------------------------------------------------------
+# ---- Words and forms that properties use ---------------------------------------------------------
 
 RETIRED = ("deprecated", "superseded", "outdated", "obsolete", "archived", "withdrawn", "draft")
 STATUS_KEYS = ("status", "state", "lifecycle")
-DATE_KEYS = (  # the likeliest to say when it was last true first
-    "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
-    "date published created".split()
-)
 DATE = (  # 2026-3-1T9:30Z, or 2026-03-01 09:30:00 +0100
     r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
     r"(?:(?:[Tt]| +)(\d\d?):(\d\d)(?::(\d\d))?\S*(?: +(?:[-+]\d[\d:]*|Z|UTC))?)?"
 )
-
-
-def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
-    """Which of RETIRED it is, if any: `status: Draft`, `draft: true`, `superseded_by: a`."""
-    found = []
-    for key, values in properties:
-        key, first = key.lower(), "".join(values[:1]).lower()
-        if key in ("tags", "tag"):
-            found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
-        elif key in STATUS_KEYS:
-            found += [leading("[a-z]*", value.lower()) for value in values]
-        elif first not in ("", "false", "no", "off", "0"):
-            found.append(pattern("[-_ ]?by$").sub("", key))
-    return next((status for status in RETIRED if status in found), "")
-
-
-def without_milliseconds(value: str) -> str:
-    """As a time, if it is one in milliseconds, as Dendron has it."""
-    is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
-
-
-def date_of(properties: Iterable[tuple[str, list[str]]]) -> str:
-    """The day that a document gives as its own, as 2026-03-01."""
-    values = {key.lower().replace("-", "_"): "".join(each[:1]) for key, each in properties}
-    for key in DATE_KEYS:
-        date = pattern(DATE).match(without_milliseconds(values.get(key, "")))
-        if date:
-            return f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}"
-    return ""
 
 
 # ---- Markdown ------------------------------------------------------------------------------------
@@ -2075,9 +2055,7 @@ def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
     starts = {link.start for link in document.links}
     tags = template_links(document.text, document.text, LineFinder(document.text))
     yield from document.links
-    yield from (
-        link for link in tags if link.syntax.startswith("bare") and link.start not in starts
-    )
+    yield from (x for x in tags if x.syntax.startswith("bare") and x.start not in starts)
 
 
 # ---- Plain text, Org, reStructuredText and AsciiDoc ----------------------------------------------
@@ -2485,9 +2463,11 @@ class Package:
     def read(self, part: str) -> bytes:
         return b"".join(self._blocks(part)) if part.lower() in self._parts else b""
 
-    def title(self, part: str = "docProps/core.xml") -> str:
-        events = self.events(part)
-        return real_title(next((x.text for x in events if x.attributes.get("in") == "title"), ""))
+    def finished(self, out: TextBuilder, part: str = "docProps/core.xml") -> Document:
+        """Returns the document that has been built, with the title and date of its metadata."""
+        given = {x.attributes.get("in"): x.text for x in list(self.events(part))[::-1] if x.text}
+        stamped = given.get("modified") or given.get("created") or given.get("date", "")
+        return out.document(real_title(given.get("title", "")))._replace(stamped=one_line(stamped))
 
     def figure_lines(self, part: str) -> Iterator[str]:
         """Of a drawing, diagram, chart or list of comments: its text, and a chart's series."""
@@ -2694,7 +2674,7 @@ def parse_docx(data: bytes) -> Document:
         out.open_section(f"({kind})")
         for text in unique(paragraph.text for paragraph in package.paragraphs(*parts)):
             out.add(text)
-    return out.document(package.title())
+    return package.finished(out)
 
 
 def _slides(package: Package) -> list[str]:
@@ -2719,7 +2699,8 @@ def parse_pptx(data: bytes) -> Document:
         for paragraph in paragraphs:
             if paragraph.style != "sldNum":
                 out.add(paragraph.text)
-    return out.document(package.title() or first_heading)
+    document = package.finished(out)
+    return document._replace(title=document.title or one_line(first_heading))
 
 
 def _shared_strings(events: Iterable[XmlEvent]) -> list[str]:
@@ -2792,8 +2773,6 @@ def _shown_clock(days: float, tokens: Sequence[str]) -> str:
 
 def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
     """A date is given as 2026-03-01, since 3/1/26 is another day in another country."""
-    from datetime import date
-
     has_clock = any(map(pattern(CLOCK_CODE).fullmatch, tokens))
     if has_clock and not any(map(pattern("(?i)y+|d+").fullmatch, tokens)):
         return "-" * (days < 0 and "-" not in tokens[:1]) + _shown_clock(abs(days), tokens)
@@ -2981,7 +2960,7 @@ def parse_xlsx(data: bytes) -> Document:
             out.add(sheet.get("name", ""))
             for line in chain(workbook.rows(package.events(part)), package.attached_lines(part)):
                 out.add(line)
-    return out.document(package.title())
+    return package.finished(out)
 
 
 # ---- EPUB ----------------------------------------------------------------------------------------
@@ -3018,7 +2997,7 @@ def parse_epub(data: bytes) -> Document:
             if number in starts:
                 out.open_section(starts[number].heading, starts[number].level)
             out.add(line)
-    return out.document(package.title(contents))
+    return package.finished(out, contents)
 
 
 # ---- PDF: syntax ---------------------------------------------------------------------------------
@@ -4820,8 +4799,11 @@ def parse_pdf(data: bytes) -> Document:
     for number, page in enumerate(pages, 1):
         out.open_section(f"page {number}", page=number)
         out.add("\n".join(rejoin(page.lines, vocabulary)))
-    document = out.document(real_title(pdf_text(pdf.entry(pdf.trailer.get("Info"), "Title"))))
+    info = (pdf.entry(pdf.trailer.get("Info"), key) for key in ("Title", "ModDate", "CreationDate"))
+    title, modified, created = map(pdf_text, info)
+    document = out.document(real_title(title))
     return document._replace(
+        stamped=leading("[0-9]{8}", (modified or created).lstrip("D:")),
         problem=_page_problems(pages, bool(out.lines)),
         bookmarks=_bookmarked_sections(pdf, pages, document),
     )
@@ -4933,9 +4915,8 @@ def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Docume
 # their own for a block, a heading's place or a property. Each answer is worked out on first use.
 
 # The kinds of block. MARKUP says nothing: a rule, a comment, a lone tag, the line under a header.
-HEADED, PROSE, ITEM, ROW, CODE, PROPERTY, MARKUP = (
-    "heading prose item row code property markup".split()
-)
+HEADED, PROSE, ITEM, ROW, CODE = "heading", "prose", "item", "row", "code"
+PROPERTY, MARKUP = "property", "markup"
 WRAPPED_CHARS = 40  # an extracted line this long that ends no sentence goes on in the next
 LINE_START = rf"([ \t>]*)({LIST_MARKER})?"  # a line's quote marks and indent, and its list marker
 BARE_TABLE_RULE = r"\n[ \t>]*:?-+:? *\|[-|: ]*(?=\n)"  # `--- | ---`, with no bar at its start
@@ -4950,13 +4931,16 @@ CONTAINER_MARKS = (
     r"\{\{[<%]\s*(/?)([\w/-]+)",
 )
 NOT_PROSE = (
-    r"\[\[[^\[\]\n]*\]\]",
+    r"\[\[[^\[\]\n]*\]\]|\A\{\n(?:.+\n)*?\}",  # a wikilink, and Hugo's frontmatter in JSON
     # `[a]`, `[a](b)` and `[a]: b`, whose label may be wrapped or hold an image
     rf"\[(?:[^\[\]\n]|\n(?!\n)|\[[^\[\]\n]*\]){{0,1000}}(?:{DESTINATION}|\](?::[^\n]*)?)",
-    # An address, `#tag`, `:emoji:`, a field's key, and the line that opens an admonition
-    r"(?m)(?:https?://|www\.)\S+|#[^\s#]+|:[\w+-]+:|^[^\n:]{1,60}::|^[ \t]*(?::::|!!!|\?\?\?).*",
-    # LaTeX, Templater and an HTML link
-    r"(?s)\\begin\{.{0,5000}?\\end\{\w+|\\\(.{0,500}?\\\)|<%.{0,2000}?%>|<a [^<>]*>[^<>]*</a>",
+    # LaTeX, Templater, Org's blocks, Hugo's tags around code, and HTML that holds no prose
+    r"(?si)\\begin\{.{0,5000}?\\end\{\w+|\\\(.{0,500}?\\\)|\$\$.{0,5000}?\$\$|<%.{0,2000}?%>"
+    r"|#\+begin_(?:query|src|ex).{0,5000}?#\+end|<(a|kbd|svg)\b.{0,5000}?</\1>"
+    r"|\{\{< ?(highlight|mermaid|katex|code).{0,5000}?/\2",
+    # A directive's line or option, a field's key; an address, `#tag`, `:emoji:` and `&entity;`
+    r"(?m)^[ \t]*(?::::|!!!|\?\?\?|=== |--8<--|:[a-z-]+: (?=[^.\n]*$)).*|^[^\n:]{1,60}::",
+    r"\b(?:\w{1,12}://|www\.)\S+|#[^\s#]+|[:&][\w+-]+[:;]",
     # A block of HTML, in which markdown is not read up to the next blank line; and any other tag
     r"(?m)^ {0,3}</?(?:div|p|table|t[rdh]|h\d|summary|details|figure|[uo]l|li)\b.*(?:\n.+)*",
     rf"</?[A-Za-z][^<>]*>|{ASIDES['%%']}|{TEMPLATE_TAG}",
@@ -5173,7 +5157,7 @@ class Layout:
 
     @cached_property
     def _scan(self) -> MarkdownScan:
-        return MarkdownScan(self.text, is_mdx=self.format.is_mdx)
+        return MarkdownScan(self.text, self.format.kind == "text", self.format.is_mdx)
 
     @property
     def _hidden_head(self) -> str:
@@ -5220,11 +5204,11 @@ class Layout:
             if block.kind == HEADED and (is_item or line.lstrip().startswith(">")):
                 block = block._replace(kind=ITEM if is_item else PROSE)
             is_apart = is_item or (block.kind == HEADED and line[0] == "#")
-            if above and (
-                bisect_left(inside, block.start) % 2
-                or (above.kind != HEADED and line[0] in " \t")
-                or (above.kind != HEADED and above.last + 1 == block.first and not is_apart)
-            ):
+            is_under_it = line[0] in " \t" or (
+                above and above.last + 1 == block.first and not is_apart
+            )
+            is_within = bisect_left(inside, block.start) % 2
+            if above and (is_within or (above.kind != HEADED and is_under_it)):
                 kind = block.kind if above.kind == MARKUP and block.kind != HEADED else above.kind
                 found[-1] = above._replace(kind=kind, last=block.last, end=block.end)
             else:
@@ -5262,6 +5246,10 @@ class Layout:
 
     def is_heading(self, line: int) -> bool:
         return line in self._heading_lines
+
+    def is_live(self, line: int) -> bool:
+        """Says whether a line starts outside any code, of whatever kind."""
+        return self._scan.unfenced[self.offsets[line - 1]] != HIDDEN
 
     def _property_spans(self) -> Iterator[tuple[str, str, int, int]]:
         """Yields the key, style, start and end of each property that is not within another."""
@@ -5349,9 +5337,7 @@ class Anchors:
         for position, section in enumerate(self.document.sections):
             self._exact.setdefault(section.heading, position)
             self._pages.setdefault(section.page, position)
-        self.ids = {
-            name: self.document.text_line(line) for name, line in self.document.anchors[::-1]
-        }
+        self.ids = {name: self.document.text_line(at) for name, at in self.document.anchors[::-1]}
 
     @cached_property
     def slugs(self) -> dict[str, int]:
@@ -5467,6 +5453,329 @@ def without_urls(text: str) -> str:
     return pattern(r"https?://\S+").sub("", text) if "://" in text else text
 
 
+# ---- Dates ---------------------------------------------------------------------------------------
+# One reader finds the dates in properties, names, headings, opening lines, filters and questions.
+
+MONTH_NAMES = (
+    "january february march april may june july august september october november december",
+    "jan feb mar apr may jun jul aug sep oct nov dec",
+    "januar februar märz april mai juni juli august sept oktober november dezember",
+)
+MONTHS = {name: at for names in MONTH_NAMES for at, name in enumerate(names.split(), 1)}
+_YEAR, _DAY = r"(?P<year>(?:19|20)\d\d)", r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
+_MONTH = r"(?P<name>(?:ja|fe|m[aä]|ap|ju|au|se|o[ck]|no|de)[a-z]{1,7})\.?"
+DATE_FORMS = (  # where two overlap, the first counts
+    rf"{_YEAR}(?:([-_/ ])|\. |\.(?=\d\d\.\d\d))(?P<month>\d\d?)(?:\2|\. ?)(?P<day>\d\d?)",
+    rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?:\d{{4}}|\d{{6}})?",  # 20250320, perhaps with a time
+    rf"(?P<one>\d\d?)(?P<sign>[-_/.])(?P<other>\d\d?)(?P=sign){_YEAR}",  # 03/04/2025
+    rf"(?:{_YEAR} ?[년年] ?)?(?P<month>\d\d?) ?[월月](?: ?(?P<day>\d\d?) ?[일日])?",
+    rf"{_YEAR}[-_/ ](?:\d\d[-_ ])?{_MONTH}(?:[-_/ ]{_DAY})?",  # 2025/03-March/20
+    rf"{_DAY}(?: day)?(?: of)?[-_ ]?{_MONTH}(?:,?[-_ ]?{_YEAR})?",  # the 3rd day of March, 2022
+    rf"{_MONTH}(?:[-_ ](?:the )?{_DAY})?(?:,?[-_ ]{_YEAR})?",  # March 20, 2025; March
+    rf"{_YEAR}[-_ ]?(?:w(?P<week>\d\d?)|q(?P<quarter>[1-4]))",
+    rf"(?:q|(?=\d분기))(?P<quarter>[1-4])(?:분기)?(?:[-_ ]{_YEAR})?",
+    rf"{_YEAR}[-_/](?P<month>\d\d)(?![-.]\d)",
+)
+MONTHS_IN = {"month": 1, "quarter": 3, "year": 12}
+DAY_FIRST, MONTH_FIRST, EITHER = "day first", "month first", "either"
+
+
+class Period(Record):
+    """Some days, by the ordinals of the first and the last."""
+
+    first: int
+    last: int
+
+    @staticmethod
+    def of(day: date, unit: str = "day", shift: int = 0) -> Period:
+        """Returns the day, week, month, quarter or year that holds a day, or one so many later."""
+        if unit not in MONTHS_IN:
+            size = 7 if unit == "week" else 1
+            first = day.toordinal() - day.weekday() % size + shift * size
+            return Period(first, first + size - 1)
+        size = MONTHS_IN[unit]
+        start = (12 * day.year + day.month - 1) // size * size + shift * size
+        first, end = (date(x // 12, x % 12 + 1, 1).toordinal() for x in (start, start + size))
+        return Period(first, end - 1)
+
+    def overlaps(self, other: Period) -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+    def part(self, start: float, end: float) -> Period:
+        """Returns what lies between two shares of it; of a year, in whole months."""
+        days = self.last - self.first
+        first, last = self.first + int(start * days), self.first + int(end * days)
+        if days < 360:
+            return Period(first, last)
+        months = [Period.of(date.fromordinal(x), "month") for x in (first + 9, last - 9)]
+        return Period(months[0].first, months[1].last)
+
+    def label(self) -> str:
+        """Returns it as `2025-03-20`, `2025-03`, `2025`, or its first and last day."""
+        first, last = map(date.fromordinal, self)
+        for unit, size in ("day", 10), ("month", 7), ("year", 4):
+            if self == Period.of(first, unit):
+                return first.isoformat()[:size]
+        if last == date.max:
+            return f"from {first} on"
+        return f"up to {last}" if first == date.min else f"{first} to {last}"
+
+
+class WrittenDate(Record):
+    start: int  # where it stands in its text
+    end: int
+    year: int  # 0 if it gives none
+    month: int
+    day: int
+    unit: str
+    order: str = ""  # for 03/04/2025: which comes first, or EITHER, when it is held as month first
+
+    def period(self, year: int = 0, order: str = "") -> Period | None:
+        """Returns its days, given any year that it lacks and the vault's order of day and month."""
+        month, day = self.month, self.day
+        if self.order == EITHER and order != MONTH_FIRST:
+            month, day = (day, month) if order else (0, 0)
+        with suppress(ValueError):
+            return Period.of(date(self.year or year, month, day), self.unit)
+        return None
+
+
+def _written_date(match: re.Match[str]) -> WrittenDate:
+    given = {name: text for name, text in match.groupdict().items() if text}
+    year, month, day = (int(given.get(name, 0)) for name in ("year", "month", "day"))
+    month, order = MONTHS.get(given.get("name", "").lower(), month), ""
+    unit = "day" if "day" in given else "month"
+    if "one" in given:
+        month, day, unit = int(given["one"]), int(given["other"]), "day"
+        if month > 12 or (
+            given["sign"] == "." and day <= 12
+        ):  # with dots, the day is first everywhere
+            month, day, order = day, month, "" if given["sign"] == "." else DAY_FIRST
+        elif month != day:
+            order = MONTH_FIRST if day > 12 else EITHER
+    elif "quarter" in given:
+        month, unit = 3 * int(given["quarter"]), "quarter"
+    elif "week" in given:
+        with suppress(ValueError):
+            year, month, day = date.fromisocalendar(year, int(given["week"]), 1).timetuple()[:3]
+            unit = "week"
+    return WrittenDate(*match.span(), year, month, day if "day" in given else day or 1, unit, order)
+
+
+def dates_in(text: str) -> list[WrittenDate]:
+    """Returns the dates that a text spells, in order; also those that lack a year."""
+    found: list[WrittenDate] = []
+    for form in DATE_FORMS:
+        bounded = rf"(?i)(?<![a-z0-9])(?<!\d\.)(?:{form})(?!\d|\.\d|(?!t\d)[a-z])"
+        for written in map(_written_date, pattern(bounded).finditer(text)):
+            is_apart = all(written.end <= x.start or x.end <= written.start for x in found)
+            if is_apart and written.period(2000, MONTH_FIRST):
+                found.append(written)
+    return sorted(found)
+
+
+def without_milliseconds(value: str) -> str:
+    """As a time, if it is one in milliseconds, as Dendron has it."""
+    is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
+
+
+def first_date(text: str) -> WrittenDate | None:
+    """Returns the first date in a text that has a year."""
+    text = without_milliseconds(text[:MAX_LABEL_CHARS])
+    found = dates_in(text) if pattern(r"(?:19|20)\d\d").search(text) else ()
+    return next((written for written in found if written.year), None)
+
+
+def whole_date(text: str) -> WrittenDate | None:
+    """Returns the date that a text is, perhaps as a link or with a weekday and a time."""
+    text = without_milliseconds(text)
+    written = first_date(text)
+    rest = written and text[: written.start] + " " + text[written.end :]
+    return written if rest and not pattern(BESIDE_DATE).sub("", rest.lower()) else None
+
+
+BESIDE_DATE = (  # a weekday, a time, a link's label, and signs
+    r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|.요일"
+    r"|\b(?:at|the|[ap]m|utc)\b|t?\d\d?[:_h]\d\S*|[-+]\d{4}|\|.*\]\]|[\W_]"
+)
+DATE_KEYS = (  # the likeliest to say when it was last true first
+    "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
+    "date published created".split()
+)
+MADE_KEYS = ("date", "published", "created")  # those of them that a later edit leaves alone
+OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
+# What stands before a document's own date: `**Date:** `, `| Date | `, `held on this `.
+DATE_LEAD = (
+    r"(?im)^[\W_]*(?:(?:start|meeting|publication|decision|last) )?(?:date(?: ?(?:&|and|/) ?time)?"
+    r"|datum|when|created|published|updated|날짜|일자|작성일|(?:회의 ?)?일시)[ *_]*[:：|]+[ *_\[]*"
+    r"|\b(?:held|convened|adopted|posted|written)\b[^.\n]{0,40}?\bon (?:this |the )?"
+    r"|^[\W_]*(?:dated|published on) "
+)
+DAY_PATTERNS = {  # for the codes of a daily note's format, in Obsidian's and Logseq's settings
+    **dict.fromkeys(("YYYY", "yyyy"), r"(?P<year>\d{4})"),
+    **dict.fromkeys(("YY", "yy"), r"(?P<year>\d\d)"),
+    **dict.fromkeys(("MMMM", "MMM"), r"(?P<name>[^\W\d]+)"),
+    **dict.fromkeys(("MM", "M"), r"(?P<month>\d\d?)"),
+    **dict.fromkeys(("DD", "D", "Do", "dd", "d", "do"), r"(?P<day>\d\d?)(?:st|nd|rd|th)?"),
+}
+
+
+class Dating(Record):
+    """The date of a document, or of one of its sections."""
+
+    written: WrittenDate
+    source: str  # property, name, text, metadata or heading
+    lines: tuple[int, int] = (0, 0)  # of the section, with those under it
+
+
+@lru_cache(maxsize=None)
+def _daily_pattern(form: str) -> re.Pattern[str]:
+    """Returns a pattern for the paths of a format such as `YYYY/MM/DD-MM-YY dddd`."""
+    source = ""
+    for code in reversed(pattern(r"(\[[^\]]*\]|[Dd]o|([A-Za-z])\2*|.)").findall(form)):
+        part = DAY_PATTERNS.get(code[0], r"[^\W_]+" if code[1] else re.escape(code[0].strip("[]")))
+        group = leading(r"\(\?P<\w+>", part)  # of two codes for one part, the last counts
+        source = (part.replace(group, "(?:") if group and group in source else part) + source
+    return re.compile(rf"(?:\A|/){source}\Z")
+
+
+def _name_date(path: str, daily_format: str) -> WrittenDate | None:
+    """Returns the date in a file's name, or else the exactest that its folders give."""
+    bare = composed(path[: len(path) - len(extension_of(path))])
+    daily = daily_format and _daily_pattern(daily_format).search(bare)
+    if daily and "year" in daily.groupdict():
+        written = _written_date(daily)
+        written = written._replace(year=written.year + (2000 if written.year < 100 else 0))
+        if written.period():
+            return written
+    names = bare.split("/")
+    found = filter(None, (first_date("/".join(names[at:])) for at in reversed(range(len(names)))))
+    return min(found, key=lambda written: written.unit != "day", default=None)
+
+
+def _opening(layout: Layout) -> list[str]:
+    """Returns the first lines that say something, as a reader sees them."""
+    start = layout.offsets[layout.body - 1]
+    end = min(len(layout.text), start + OPENING_CHARS)
+    text = layout.without_asides(start, end, keep_inline=True)
+    lines = text.split("```")[0].split("\n")
+    return [line for line in lines if line.strip()][:OPENING_LINES]
+
+
+def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
+    """Yields each date that a document may have with its source, the most trusted first."""
+    document, named = layout.document, _name_date(path, daily)
+    values = {re.sub("[- ]", "_", key.lower()): "".join(x[:1]) for key, x in document.properties}
+    if named and named.unit == "day":  # a note that is named for a day stays that day's
+        for key in ["date"] if whole_date(stem_of(path)) else MADE_KEYS:
+            yield first_date(values.get(key, "")), "property"
+        yield named, "name"
+    yield from ((first_date(values[key]), "property") for key in DATE_KEYS if key in values)
+    has_year = pattern(r"(?:19|20)\d\d").search(document.text, 0, 3 * OPENING_CHARS)
+    lines = _opening(layout) if has_year else []
+    opening = "\n".join(lines)
+    for lead in pattern(DATE_LEAD).finditer(opening):
+        written = first_date(opening[lead.end() :].partition("\n")[0])
+        yield written if written and written.start <= len("Wednesday, the ") else None, "text"
+    yield named, "name"
+    yield first_date(document.title), "text"
+    yield from ((whole_date(line), "text") for line in lines[:3] if not line.startswith("##"))
+    yield first_date(document.stamped), "metadata"  # last, as it is often the day of an export
+
+
+def _heading_datings(layout: Layout) -> Iterator[Dating]:
+    """A heading may take its year from one above it: `March 4` under `2024`."""
+    sections, years = layout.document.sections, {}
+    for position, section in enumerate(sections):
+        year = section.level and pattern(r"(?<![\w.])(?:19|20)\d\d").search(section.heading)
+        years[position] = int(year[0]) if year else 0
+        above = next(filter(None, map(years.get, layout.ancestors[position][::-1])), 0)
+        for written in dates_in(section.heading)[:1] if year or above else ():
+            is_day = written.unit == "day" and written.start <= len("Wednesday, ")
+            if written.year or (is_day and above):
+                dated = written._replace(year=written.year or above)
+                yield Dating(dated, "heading", layout.nested_lines(position))
+
+
+def datings_of(path: str, layout: Layout, daily_format: str = "") -> list[Dating]:
+    """Returns a document's own date, if it has one, and those of its sections if it is a log."""
+    found = (Dating(x, source) for x, source in _own_dates(path, layout, daily_format) if x)
+    own = list(islice(found, 1))
+    if own and own[0].written.order == EITHER:  # a plain date is worth more
+        own = [next((x for x in found if x.written.order != EITHER), own[0])]
+    if own and own[0].source == "name" and own[0].written.unit == "day":
+        return own  # the dates in one day's headings are what it speaks of
+    headed = list(_heading_datings(layout))
+    is_first_entry = own and headed[1:] and headed[0].written[2:] == own[0].written[2:]
+    if is_first_entry and own[0].source == "text":
+        return headed  # what was taken for its title is its first entry
+    return own + headed if len(headed) > 1 or not own else own
+
+
+# ---- What is in force ----------------------------------------------------------------------------
+
+STATUS_NAMES = ("status", "상태")
+STATUS_LINE = r"(?i)^[\W_]*(?:status|상태)[ *_]*[:：|]+[ *_]*(.*)"
+# A status, and not a sentence that starts with the same word, as "Draft the plan" does.
+RETIRING = (
+    rf"(?i)[\W_]*({'|'.join(RETIRED)}|superceded|replaced(?= by))"
+    r"(?= (?:by|in|on|as|since|\d)|[ *_]*(?:[^\w ]|\Z))"
+)
+SUCCESSOR = r"(?i)\b(?:by|in favou?r of)[ *_:]+(.+)"
+
+
+class Standing(Record):
+    """Whether a document is in force, by its own word."""
+
+    retired: str = ""  # one of RETIRED
+    successor: str = ""  # as it is written
+    stated: str = ""  # the status that its text gives, where no property does
+
+
+def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
+    """Which of RETIRED it is, if any: `status: Draft`, `draft: true`, `superseded_by: a`."""
+    found = []
+    for key, values in properties:
+        key, first = key.lower(), "".join(values[:1]).lower()
+        if key in ("tags", "tag"):
+            found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
+        elif key in STATUS_KEYS:
+            found += [leading("[a-z]*", value.lower()) for value in values]
+        elif first not in ("", "false", "no", "off", "0"):
+            found.append(pattern("[-_ ]?by$").sub("", key))
+    return next((status for status in RETIRED if status in found), "")
+
+
+def _status_lines(layout: Layout) -> list[str]:
+    """Returns the first lines of the page's one Status section, or its opening `Status:` line."""
+    sections = layout.document.sections
+    headed = [at for at, x in enumerate(sections) if x[2].lower().strip("*: ") in STATUS_NAMES]
+    if len(headed) == 1 and all(sections[at].level == 1 for at in layout.ancestors[headed[0]]):
+        first, last = layout.document.section_lines(headed[0])
+        blocks = [x for x in layout.blocks(first, last) if x.kind in (PROSE, ITEM)]
+        return "\n".join(map(layout.text_of, blocks[:3])).split("\n")
+    is_near = pattern("(?i)status|상태").search(layout.text, 0, 3 * OPENING_CHARS)
+    opening = takewhile(lambda line: not line.startswith("##"), _opening(layout) if is_near else ())
+    stated = [x[1] for x in map(pattern(STATUS_LINE).match, opening) if x]
+    return stated if len(stated) == 1 else []
+
+
+def standing_of(layout: Layout) -> Standing:
+    document = layout.document
+    given = first_value(document, *STATUS_KEYS)
+    retired, lines = status_of(document.properties), [given] if given else _status_lines(layout)
+    successor = first_value(document, "superseded_by", "superseded-by", "replaced_by")
+    stated = lines[0] if lines else ""
+    for line in lines:
+        word, named = pattern(RETIRING).match(line), pattern(SUCCESSOR).search(line)
+        if word:
+            retired = retired or (word[1].lower() if word[1].lower() in RETIRED else "superseded")
+            successor, stated = successor or (named[1] if named else ""), retired
+    stated = "" if given else one_line(plain_prose(stated).strip("-*_|. "), 60)
+    return Standing(retired, one_line(successor) if retired != "draft" else "", stated)
+
+
 # ==================================================================================================
 # Vault
 # ==================================================================================================
@@ -5561,9 +5870,8 @@ class Site(Record):
             return page
         moved = pattern(rf"(?<=content/){LANGUAGE}(?=/)").sub(language, page, 1)
         suffix = "" if language == (self.setting("language") or "en") else "." + language
-        return (
-            moved if f"content/{language}/" in moved else f"{posixpath.dirname(page)}/_{suffix}.md"
-        )
+        is_by_folder = f"content/{language}/" in moved
+        return moved if is_by_folder else f"{posixpath.dirname(page)}/_{suffix}.md"
 
     def served(self, path: str) -> str:
         """A path without an extension, with its names as they stand in a URL."""
@@ -5606,6 +5914,7 @@ SITE_SETTINGS = {  # as any generator's settings may spell them
     "slugify": r"(?m)^[ \t]+slugify: *(\S+)",  # MkDocs's replacements are all much like GitHub's
     "taxonomies": r"(?m)^\[?taxonomies[\]:]\n((?:(?:[ \t]+|\w+ *=).*\n?)+)",
     "posts/": r"""(?m)^permalink: *["']?(\S*:[^\s"']+)""",
+    "daily": r'(?m)^[^;\n]*:journal/file-name-format +"([^"\n]{1,40})"',
     "day": r'(?m)^[^;\n]*:journal/page-title-format +"([^"\n]{1,40})"',
 }
 SECTION_PERMALINKS = (  # a folder's name and the form of its URLs, in Hugo and in Jekyll
@@ -5643,8 +5952,8 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
     post = pattern(POST_NAME).match(name)
     if not (form and post):
         return ""
-    date = pattern(DATE).match(first_value(document, "date"))
-    year, month, day = (date or post).groups("")[:3]
+    dated = pattern(DATE).match(first_value(document, "date"))
+    year, month, day = (dated or post).groups("")[:3]
     title = slug_of(document.title) if site.dialect.slugs_titles else post[4]
     slug, properties = first_value(document, "slug"), dict(document.properties)
     categories = properties.get("categories") or properties.get("category", [])
@@ -5727,8 +6036,6 @@ DAY_CODES = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "E
 
 def _day_title(stem: str, form: str) -> str:
     """That of the journal `2026_03_04`; empty for another page."""
-    from datetime import date
-
     try:
         day = date.fromisoformat(stem.replace("_", "-") if len(stem) == 10 else "")
     except ValueError:
@@ -5770,6 +6077,7 @@ class Dialect(Record):
     links: Callable[[Document, str], Iterator[Link]] | None = None
     wikilink: str = "wiki"  # the row of LINK_STYLES that its wikilinks follow
     slugs: SlugRule = GITHUB_SLUGS
+    property_style: str = "yaml"  # for a page that has none yet
     has_unwritten_pages: bool = False  # a page is there as soon as a link names it
     contents: str = ""  # the folders that are served as `/`
     served: Sequence[tuple[str, Any]] = ()  # replacements that turn a path into a URL
@@ -5804,6 +6112,7 @@ DIALECTS = {  # of two in one folder, the first counts
         _logseq_links,
         "label-outside",
         has_unwritten_pages=True,
+        property_style="field",
     ),
     "zettelkasten": Dialect(".zk .marksman.toml .ztr-directory", ".zk", _title_names),
     "mkdocs": Dialect(
@@ -5926,7 +6235,7 @@ def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
             if "route" in settings:
                 settings["route"] = "/" + settings["route"]
             if not DIALECTS[name].is_served:
-                return Site(place, name, {"day": settings.get("day", "")})
+                return Site(place, name, {key: settings.get(key, "") for key in ("day", "daily")})
             text = "\n".join([text, *(vault.settings_text(place + x) for x in REDIRECT_FILES)])
             return Site(place, name, settings, _redirects(text, settings.get("base", "")))
     return None
@@ -5947,6 +6256,14 @@ def links_in(site: Site, entry: Format, document: Document) -> Sequence[Link]:
         return document.links
     links = read_again(document, site.setting("day"))
     return sorted(links, key=lambda x: (x.kind in MENTION_KINDS, x.start))
+
+
+def obsidian_setting(vault: Vault, path: str, name: str) -> str:
+    """Returns a text from one of Obsidian's files of settings; nothing if it is not there."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        value = json.loads(vault.settings_text(f".obsidian/{path}") or "{}").get(name)
+        return one_line(well_formed(value)) if isinstance(value, str) else ""
+    return ""
 
 
 def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
@@ -6805,6 +7122,7 @@ class Walk:
         self.unreadable: list[Problem] = []
         self.side_files: list[str] = []
         self.sites: dict[str, Site] = {}  # by folder
+        self.daily_format = obsidian_setting(vault, "daily-notes.json", "format")
         self._vault = vault
         self._rules = IgnoreRules(vault, patterns)
         self._entered = {vault.root}
@@ -6821,7 +7139,8 @@ class Walk:
     def conventions(self) -> str:
         """All that a file's reading depends on, besides its path and bytes, as JSON."""
         settings = self._vault.settings
-        return json.dumps([settings.encoding, settings.formats, sorted(self.sites.values())])
+        formats = settings.encoding, settings.formats, self.daily_format
+        return json.dumps([*formats, sorted(self.sites.values())])
 
     def _visit(self, folder: str, above: FolderRules | None) -> None:
         try:
@@ -6969,9 +7288,8 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
     if is_page and not format_of(path).has_pages and (site.name or _gives_address(path, document)):
         others += site.dialect.names(site, path, document)
     if name.endswith(".org"):  # for `id:` and `roam:`, which no move can upset
-        others += [
-            (x, "id") for x in (*document.values_of("id"), document.title, *document.aliases)
-        ]
+        ids = *document.values_of("id"), document.title, *document.aliases
+        others += [(id_, "id") for id_ in ids]
     for other, how in others:
         if other or how == "url":  # where its links start is looked up by the file's own name
             names.append((name_key(name if how == "start" else other), other, how))
@@ -7253,7 +7571,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 7  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 8  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -7266,10 +7584,15 @@ CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
 CREATE TABLE detail (
     id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT,
-    guess TEXT, status TEXT
+    guess TEXT, status TEXT, successor TEXT
 );
 CREATE INDEX retired ON detail (status) WHERE status != '';
 CREATE INDEX guessed ON detail (guess) WHERE guess != '';
+-- The date of a file (at line 0) or of some lines of it, which hold the words from start to stop.
+CREATE TABLE dated (
+    file INT, line INT, last INT, start INT, stop INT, source TEXT,
+    year INT, month INT, day INT, unit TEXT, ordering TEXT, PRIMARY KEY (file, line)
+) WITHOUT ROWID;
 CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
 CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
 CREATE TABLE name (key TEXT, file INT, name TEXT, how TEXT, PRIMARY KEY (key, file, name, how))
@@ -7427,6 +7750,7 @@ class Job(Record):
     known: Sequence[str]  # the keys of the indexed contents that have the same size
     settings: Settings
     site: Site
+    daily_format: str
 
 
 class Content(Record):
@@ -7444,7 +7768,8 @@ class Prepared(Record):
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row; so packed, they reach us sooner
-    detail: Sequence[object] = (0, "", "", "", "", "")
+    detail: Sequence[object] = (0, "", "", "", "", "", "")
+    dated: Sequence[Sequence[object]] = ()
 
 
 def pack(stored: Stored) -> bytes:
@@ -7511,7 +7836,15 @@ def _link_row(place: int, link: Link) -> tuple[object, ...]:
     return place, kind, target, anchor, label, line, syntax, is_commented, key
 
 
-def prepare(file: File, document: Document, site: Site) -> Prepared:
+def _dated_rows(datings: Sequence[Dating], line_words: Sequence[int]) -> list[Sequence[object]]:
+    starts = [0, *accumulate(line_words)] if datings else []
+    return [
+        (first, last, starts[max(0, first - 1)], starts[last or -1], source, *written[2:])
+        for written, source, (first, last) in {x.lines[0]: x for x in datings}.values()
+    ]
+
+
+def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
     fields = fields_of(file.path, document)
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
@@ -7519,8 +7852,10 @@ def prepare(file: File, document: Document, site: Site) -> Prepared:
     title = one_line(title) or stem_of(file.path)
     sections = chain(document.sections, document.bookmarks)
     headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
-    aliases, properties = "\n".join(document.aliases), compact_json(dict(document.properties))
-    status = status_of(document.properties)
+    layout, aliases = Layout(document, file.format), "\n".join(document.aliases)
+    retired, successor, stated = standing_of(layout)
+    properties = compact_json(dict(document.properties, **{"status": [stated]} if stated else {}))
+    datings = datings_of(file.path, layout, site.setting("daily") or daily_format)
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     fields = postable(fields)
     return Prepared(
@@ -7529,7 +7864,8 @@ def prepare(file: File, document: Document, site: Site) -> Prepared:
         pack(Stored(document, line_words)),
         fields,
         marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
-        (checksum_of(fields), aliases, headings, properties, document.guess, status),
+        (checksum_of(fields), aliases, headings, properties, document.guess, retired, successor),
+        _dated_rows(datings, line_words),
     )
 
 
@@ -7572,9 +7908,9 @@ def prepare_file(root: str, job: Job) -> Prepared:
     file = File(0, path, FORMATS[extension].kind, "", 0, "", pin.sha, pin.raw, key, "")
     if key in job.known:
         return Prepared(file)
-    if problem:
-        return prepare(file, name_only(problem), job.site)
-    return prepare(file, parse_document(data, extension, job.settings.encoding), job.site)
+    codec = job.settings.encoding
+    document = name_only(problem) if problem else parse_document(data, extension, codec)
+    return prepare(file, document, job.site, job.daily_format)
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
@@ -8063,6 +8399,33 @@ class Index:
     def statuses(self) -> dict[int, str]:
         """Of the files that say that they are not current."""
         return dict(self._db.run("SELECT id, status FROM detail WHERE status != ''"))
+
+    def retirement(self, file: File) -> tuple[str | None, str | None]:
+        """Returns how a file is retired, if it is, and the path or name of any successor."""
+        status, named = self._db.run("SELECT status, successor FROM detail WHERE id=?", file.id)[0]
+        cited = MarkdownScan(named).links() if named else []
+        target, syntax = (cited[0].target, cited[0].syntax) if cited else (named, "wiki")
+        found = target and self.resolver().resolve(file.path, target, syntax)
+        return status or None, found.path if found else one_line(plain_prose(named), 60) or None
+
+    def dated_rows(self, file: int | None = None) -> list[Any]:
+        query = "SELECT * FROM dated WHERE file BETWEEN ? AND ?"
+        return self._db.run(query, file or 0, file or sys.maxsize)
+
+    def date_orders(self) -> dict[str, int]:
+        """Counts the dates such as 25/03/2025, by whether they have the day or the month first."""
+        return dict(self._db.run("SELECT ordering, count(*) FROM dated GROUP BY 1"))
+
+    def file_seconds(self) -> dict[int, int]:
+        """Returns when each indexed file was last changed, by its id."""
+        query = "SELECT id, mtime / 1000000000 FROM seen JOIN file USING (path) WHERE kind != ''"
+        return dict(self._db.run(query))
+
+    def files_changed(self, *spans: tuple[float, float]) -> list[int]:
+        """Counts all the files, and then those last changed in each span of seconds."""
+        sums = ", ".join(["count(*)", *["sum(mtime BETWEEN ? AND ?)"] * len(spans)])
+        bounds = (second * 1e9 for span in spans for second in span)
+        return list(self._db.run(f"SELECT {sums} FROM seen", *bounds)[0])
 
     def stamp(self, path: str) -> Stamp | None:
         rows = self._db.run("SELECT size, mtime, ctime, inode FROM seen WHERE path = ?", path)
@@ -8586,9 +8949,9 @@ class Refresh:
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         for size, key in self.db.among(query, set(sizes.values())):
             known[size].append(key)
-        settings, sites = self.index.vault.settings, self.walk.sites
+        settings, sites, daily = self.index.vault.settings, self.walk.sites, self.walk.daily_format
         return [
-            Job(path, size, known.get(size, ()), settings, site_of(sites, path))
+            Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
             for path, size in sizes.items()
         ]
 
@@ -8610,7 +8973,7 @@ class Refresh:
             count += bool(file.kind and not is_same)
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
                 site = site_of(self.walk.sites, file.path)
-                prepared = prepare(file, self.index.document(file), site)
+                prepared = prepare(file, self.index.document(file), site, self.walk.daily_format)
             if old:
                 self._remove(old)
                 changed.append((old.id, prepared))
@@ -8624,7 +8987,9 @@ class Refresh:
         rows = [(id_, *new.file[1:]) for id_, new in files]
         self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
         details = [(id_, *new.detail) for id_, new in files]
-        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?)", details)
+        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?, ?)", details)
+        dated = [(id_, *row) for id_, new in files for row in new.dated]
+        self.db.run_for(f"INSERT INTO dated VALUES ({', '.join('?' * 11)})", dated)
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
         self.db.run_for("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
         self.links.add(files)
@@ -8643,6 +9008,7 @@ class Refresh:
             self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
         self.links.remove(file)
+        self.db.run("DELETE FROM dated WHERE file = ?", file.id)
         for table in "file", "detail":
             self.db.run(f"DELETE FROM {table} WHERE id = ?", file.id)
 
@@ -9590,7 +9956,8 @@ class GuardedDocument:
                 name = key[len("block.") :] if key.startswith("block.") else key
                 values = [x for x in values if f"[{name}::{x}]" not in text]  # not read at first
                 found += [f"{key.lower()}: {', '.join(values)}"] if values else []
-        found += ["#" + tag for tag in self.document.tags if tag.rpartition("/")[2] in RETIRED]
+        tags = self.document.tags if self.lines.is_typed else ()  # nor were a page's keywords
+        found += ["#" + tag for tag in tags if tag.rpartition("/")[2] in RETIRED]
         return "; ".join(sorted(found))
 
     def _surroundings(self, position: int) -> Guard:
@@ -9745,6 +10112,7 @@ class Note(Record):
     fresh: bool
     topic: str | None = None
     purpose: str | None = None  # if one was given, or asked for
+    retired: dict[str, str] | None = None  # the sources that are not in force, each with why
 
 
 class Freshness(Record):
@@ -9882,6 +10250,7 @@ class Memory:
         self._read: set[str] = set()  # the files that have been compared with the index
         self.misread: set[str] = set()  # those of them that differ
         self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
+        self._retired = lru_cache(maxsize=None)(self._retirement)
         self._new_keys: set[str] = set()
         self.sync()
 
@@ -10048,6 +10417,7 @@ class Memory:
     def note_from(self, entry: NoteEntry, number: int = 0) -> Note:
         places = self.locate(entry.pins())
         reasons = [Reason(x.path, why.guard, why.detail) for x in places for why in x.breaches]
+        retired = {x.path: self._retired(x.path) for x in places if self._retired(x.path)}
         return Note(
             id=number,
             key=entry.key,
@@ -10064,7 +10434,12 @@ class Memory:
             reasons=unique(reasons),
             fresh=not reasons,
             purpose=entry.purpose or None,
+            retired=retired or None,
         )
+
+    def _retirement(self, path: str) -> str:
+        file = self.index.file(path)
+        return " by ".join(filter(None, self.index.retirement(file))) if file else ""
 
     def is_dead(self, entry: Entry) -> bool:
         """Stale, and not merely because a source is out of reach."""
@@ -11131,10 +11506,314 @@ class Meaning:
 # golden/README.md, which also says what each signal is worth. Each has a test that it decides.
 
 
+# ---- The vault's dates ---------------------------------------------------------------------------
+
+EVERYWHERE = range(sys.maxsize)  # all the lines or words of a file
+COPIED_FILES, COPIED_SECONDS = 5, 10  # so many files changed so close together were copied at once
+SETTLED_ORDER = 4  # times as many dates must have the day first as the month, or the reverse
+
+
+def today() -> date:
+    return date.fromtimestamp(time.time())
+
+
+class Dated(Record):
+    """A file, or a section of one, with its date."""
+
+    period: Period
+    source: str  # as in a Dating, or `file`
+    file: int
+    lines: range = range(0)  # empty for a whole file
+    words: range = EVERYWHERE  # the offsets of its words in the file
+
+
+class Timeline:
+    """Says when the documents of a vault, and the sections of its logs, are from."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self.of_file = lru_cache(maxsize=None)(lambda file: self._read(index.dated_rows(file)))
+        self._is_copied = lru_cache(maxsize=None)(self._was_copied)
+
+    @cached_property
+    def order(self) -> str:
+        """How the vault writes 03/04/2025, if its other dates say so."""
+        counts = self._index.date_orders()
+        days, months = counts.get(DAY_FIRST, 0), counts.get(MONTH_FIRST, 0)
+        if min(days, months) * SETTLED_ORDER >= max(days, months):
+            return ""
+        return DAY_FIRST if days > months else MONTH_FIRST
+
+    def _read(self, rows: Iterable[Any]) -> list[Dated]:
+        found = []
+        for file, line, last, start, stop, source, *fields in rows:
+            written = WrittenDate(0, 0, *fields)
+            period = written.period(order=self.order if written.order == EITHER else "")
+            if period:
+                lines = range(line, last + 1) if line else range(0)
+                found.append(Dated(period, source, file, lines, range(start, stop)))
+        return found
+
+    @cached_property
+    def all(self) -> list[Dated]:
+        return self._read(self._index.dated_rows())
+
+    def has_dates(self) -> bool:
+        return bool(self._index.date_orders())
+
+    def at(self, file: File, line: int = 0) -> Dated | None:
+        """Returns the date of a line of a file's text: its section's, or else the file's own."""
+        found = [x for x in self.of_file(file.id) if not x.lines or line in x.lines]
+        return found[-1] if found else None
+
+    def _was_copied(self, second: int) -> bool:
+        """Says whether a file's time is that of a clone or a copy, which tells nothing of it."""
+        at_once, that_day = ((second - x, second + x) for x in (COPIED_SECONDS, 12 * 3600))
+        files, together, same_day = self._index.files_changed(at_once, that_day)
+        return together >= COPIED_FILES or 2 * same_day > files
+
+    def changed_on(self, second: int) -> Period | None:
+        """Returns the day of a file's time, where that tells something."""
+        with suppress(OverflowError, OSError, ValueError):
+            return None if self._is_copied(second) else Period.of(date.fromtimestamp(second))
+        return None
+
+    def changed_in(self, periods: Sequence[Period]) -> Iterator[Dated]:
+        """Yields the files that have no date of their own, but were changed in some periods."""
+        dated, epoch = {each.file for each in self.all}, date(1970, 1, 1).toordinal()
+        for file, second in self._index.file_seconds().items():
+            about = Period(epoch + second // 86400 - 1, epoch + second // 86400 + 1)
+            is_near = file not in dated and any(map(about.overlaps, periods))
+            day = is_near and self.changed_on(second)
+            if day and any(map(day.overlaps, periods)):
+                yield Dated(day, "file", file)
+
+
+def by_date(items: Iterable[T], date_of: Callable[[T], Dated | None], order: str) -> list[T]:
+    """Sorts by `date` or `-date`, with what has none last."""
+    sign = -1 if order.startswith("-") else 1
+    keyed = ((date_of(item), item) for item in items)
+    found = sorted(keyed, key=lambda x: sign * x[0].period.first if x[0] else math.inf)
+    return [item for _, item in found]
+
+
+# ---- Time in a question --------------------------------------------------------------------------
+
+ALWAYS = Period(date.min.toordinal(), date.max.toordinal())
+WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
+SEASONS = {  # each with its first month and day, and its length in days, north of the equator
+    "spring|봄": (3, 1, 92),
+    "summer|여름": (6, 1, 92),
+    "autumn|fall|가을": (9, 1, 91),
+    "winter|겨울": (12, 1, 90),
+    "christmas|크리스마스": (12, 24, 3),
+    "상반기": (1, 1, 181),
+    "하반기": (7, 1, 184),
+}
+NAMED_TIMES = {  # each as a unit, and how many of them from now
+    "the day before yesterday|그저께|그제": ("day", -2),
+    "yesterday|last night|어제": ("day", -1),
+    "today|this (?:morning|afternoon|evening)|오늘": ("day", 0),
+    "tomorrow|내일": ("day", 1),
+    "재작년": ("year", -2),
+    "작년": ("year", -1),
+    "올해|금년": ("year", 0),
+}
+TIME_UNITS = {
+    **dict.fromkeys(("day", "일"), "day"),
+    **dict.fromkeys(("week", "weekend", "주", "주말", "주일"), "week"),
+    **dict.fromkeys(("month", "달", "개월"), "month"),
+    **dict.fromkeys(("quarter", "분기"), "quarter"),
+    **dict.fromkeys(("year", "해", "년"), "year"),
+}
+SHIFTS = dict(zip("last previous this next 지난 저번 이번 다음".split(), (-1, -1, 0, 1) * 2))
+COUNTS = {name: at for at, name in enumerate("one two three four five six seven eight".split(), 1)}
+COUNTS.update({"a": 1, "a couple of": 2, "few": 3, "a few": 3, "한": 1, "두": 2, "세": 3, "일": 1})
+_UNIT = f"({'|'.join(sorted(TIME_UNITS, key=len, reverse=True))})s?"
+_COUNT = rf"(\d{{1,3}}|{'|'.join(COUNTS)})"
+# A year by itself; but not `v2019`, `RFC 2019`, `2019.3` or `the 2018 edition`.
+LONE_YEAR = (
+    r"(?<![-#.:/$])(?<!version )(?<!rfc )(?<!issue )(?<!port )(?<!the )((?:19|20)\d\d)"
+    r"(?:[년年]|(?![-.:]\w| (?:edition|version|release)))"
+)
+PARTS = {  # of a period, as the shares of it at which each starts and ends
+    r"early|(?:start|beginning|first week) of|초": (0, 1 / 3),
+    r"mid|middle of|중순|중반": (1 / 3, 2 / 3),
+    r"late|(?:end|last week) of|말": (2 / 3, 1),
+    r"first half of": (0, 1 / 2),
+    r"second half of": (1 / 2, 1),
+}
+NEAR_DAYS = 14  # how long "just before" and "just after" are
+BOUNDS: dict[str, Callable[[Period], Period]] = {
+    "(?:just|shortly|right) before": lambda x: Period(x.first - NEAR_DAYS, x.first),
+    "(?:just|shortly|right) after": lambda x: Period(x.last, x.last + NEAR_DAYS),
+    "week of": lambda x: Period(Period.of(date.fromordinal(x.first), "week").first, x.first + 6),
+    "around|near|쯤|경": lambda x: Period(x.first - NEAR_DAYS // 2, x.last + NEAR_DAYS // 2),
+    "since|부터|이후|이래": lambda x: Period(x.first, ALWAYS.last),
+    "after": lambda x: Period(x.last + 1, ALWAYS.last),
+    "before|prior to|이전": lambda x: Period(ALWAYS.first, x.first - 1),
+    "until|till|up to|까지": lambda x: Period(ALWAYS.first, x.last),
+    "(?:back )?in|on|during|as of|from|between|over|에": lambda x: x,
+}
+# Without one of these a question names no time, and no pattern for one need be compiled.
+TIME_SIGN = r"(?i)\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow|[가-힣]"
+# For each order, the words that always ask for it, and those that do in a question about the past.
+LATEST_WORDS = (
+    r"latest|newest|most recent(?:ly)?|lately|nowadays|these days|at the moment|now(?=\W*\Z)"
+    r"|current(?:ly)?(?! (?:through|in|of|flow))|last time|최근[에의]?|최신|마지막으로|현재|지금"
+)
+FIRST_WORDS = "earliest|originally|initially|first time|처음(?:으로)?|최초로?"
+ORDER_WORDS = {"date": (FIRST_WORDS, "first|initial|original"), "-date": (LATEST_WORDS, "last")}
+ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:first|last) \w+ed\b"
+
+
+class Spoken(Record):
+    """A time that a question names. One without a year has a period for each year."""
+
+    start: int
+    end: int
+    periods: list[Period]
+    is_sure: bool = True  # false for a word such as `may` or `spring`, until its setting tells
+    is_relative: bool = False  # it counts from today, so no document means the same by its words
+
+
+def _relative_times(text: str, now: date) -> Iterator[Spoken]:
+    def spoken(match: re.Match[str], *periods: Period) -> Spoken:
+        return Spoken(*match.span(), list(periods), is_relative=True)
+
+    def matches(source: str) -> Iterator[re.Match[str]]:
+        return pattern(rf"(?<![\w-])(?:{source})(?![a-z\d-])").finditer(text)
+
+    for names, (unit, shift) in NAMED_TIMES.items():
+        yield from (spoken(x, Period.of(now, unit, shift)) for x in matches(names))
+    for x in matches(rf"(?<!the )({'|'.join(SHIFTS)}) ?{_UNIT}(?! of\b|요|정|반|소|결|러)"):
+        period = Period.of(now, TIME_UNITS[x[2]], SHIFTS[x[1]])
+        is_weekend = x[2] in ("weekend", "주말")
+        yield spoken(x, Period(period.last - 1, period.last) if is_weekend else period)
+    for x in matches(rf"{_COUNT} ?{_UNIT} ?(?:ago|전)"):
+        yield spoken(x, Period.of(now, TIME_UNITS[x[2]], -(COUNTS.get(x[1]) or int(x[1]))))
+    for x in matches(rf"(?:(?:the )?(?:last|past)|최근|지난) (?:{_COUNT} ?)?{_UNIT}(?! of\b)"):
+        first, last = Period.of(now, TIME_UNITS[x[2]])
+        days = (last - first + 1) * (COUNTS.get(x[1] or "a") or int(x[1]))
+        yield spoken(x, Period(now.toordinal() - days, now.toordinal()))
+    for x in matches(rf"(?:on|last|this|since) ({'|'.join(WEEKDAYS)})(?!,? \d|,? the)"):
+        back = (now.weekday() - WEEKDAYS.index(x[1])) % 7 or (7 if "last" in x[0] else 0)
+        yield spoken(x, Period.of(now, "day", -back))._replace(start=x.start(1))
+
+
+def _named_times(text: str, years: range, order: str) -> list[Spoken]:
+    """Returns each date, season, year and relative time in a text in lower case, in order."""
+    found = list(_relative_times(text, today()))
+    for written in dates_in(text):
+        periods = unique(filter(None, (written.period(year, order) for year in years)))
+        is_plain = written.unit != "month" or text.endswith(("ber", "uary", "월"), 0, written.end)
+        found.append(Spoken(*written[:2], periods, is_plain or bool(written.year)))
+    for names, (month, day, days) in SEASONS.items():
+        firsts = [date(year, month, day).toordinal() for year in years]
+        for name in pattern(rf"\b(?:{names})(?![a-z-])").finditer(text):
+            found.append(Spoken(*name.span(), [Period(x, x + days - 1) for x in firsts], False))
+    for year in pattern(rf"\b{LONE_YEAR}(?![a-z\d])").finditer(text):
+        found.append(Spoken(*year.span(), [Period.of(date(int(year[1]), 1, 1), "year")]))
+    kept: list[Spoken] = []
+    for each in sorted(found, key=lambda x: x.start - x.end):  # of two that overlap, the longer
+        if all(each.end <= x.start or x.end <= each.start for x in kept):
+            kept.append(each)
+    return sorted(kept)
+
+
+def _joined_times(text: str, one: Spoken, other: Spoken) -> Spoken | None:
+    """Joins `spring` and `2025`, or `March` and `May` if `to` stands between them."""
+    between, periods = text[one.end : other.start].strip(" ,"), []
+    if between in ("", "of", "in") and (len(one.periods) > 1) != (len(other.periods) > 1):
+        yearly, fixed = sorted((one.periods, other.periods), key=len, reverse=True)
+        periods = [x for x in yearly if any(map(x.overlaps, fixed))]
+    elif between in ("to", "and", "until", "through", "-", "–", "~", "부터"):
+        for start, end in product(one.periods, other.periods):
+            is_fixed = len(one.periods) == len(other.periods) == 1
+            if start.first <= end.first and (is_fixed or end.first - start.first < 365):
+                periods.append(Period(start.first, end.last))
+    is_relative = one.is_relative or other.is_relative
+    return Spoken(one.start, other.end, periods, True, is_relative) if periods else None
+
+
+def _widened(text: str, spoken: Spoken) -> Spoken:
+    """Takes in the words that narrow or bound a time: `since early 2022`, `3월 말부터`."""
+
+    def beside(names: str) -> Spoken | None:
+        before = pattern(rf"\b(?:{names})[- ](?:the )?\Z").search(text, 0, spoken.start)
+        korean = rf" ?(?=[가-힣])(?:{names})(?:(?=[에의부까쯤])|[은는]?\b)"
+        after = pattern(korean).match(text, spoken.end)
+        start = before.start() if before else spoken.start
+        end = after.end() if after else spoken.end
+        return spoken._replace(start=start, end=end, is_sure=True) if before or after else None
+
+    now, which = today().toordinal(), len(spoken.periods) > 1 and beside("last|this")
+    if which:  # `last March` is over, and `this March` is the nearest
+        is_past = text.startswith("last", which.start)
+        periods = [x for x in spoken.periods if x.last < now or not is_past]
+        spoken = which._replace(periods=sorted(periods, key=lambda x: abs(sum(x) - 2 * now))[:1])
+    for names, (start, end) in PARTS.items():
+        part = beside(names)
+        if part:
+            periods = [period.part(start, end) for period in spoken.periods]
+            spoken = part._replace(periods=periods)
+    for names, bound in BOUNDS.items():
+        bounded = beside(names)
+        if bounded and "부터" not in text[spoken.start : spoken.end]:  # whose 까지 ends a range
+            spoken = bounded._replace(periods=list(map(bound, spoken.periods)))
+    return spoken
+
+
+def time_in(question: str, timeline: Timeline) -> Spoken | None:
+    """Returns the time that a question names, outside its quotes and filters."""
+    text = hidden_matches(r'"[^"]*"|\b[a-z]+:\S+', question[:LOOK_AROUND])
+    text = "".join(char.lower()[0] for char in text)  # so that each offset stays
+    names = {*MONTHS, *"|".join(SEASONS).split("|")}
+    if not pattern(TIME_SIGN).search(text) and names.isdisjoint(words_of(text)):
+        return None
+    firsts = [each.period.first for each in timeline.all] + [today().toordinal()]
+    earliest, latest = (date.fromordinal(x).year for x in (min(firsts), max(firsts)))
+    found: list[Spoken] = []
+    for spoken in _named_times(text, range(earliest - 2, latest + 1), timeline.order):
+        while found:
+            joined = _joined_times(text, found[-1], spoken)
+            if not joined:
+                break
+            spoken = joined
+            found.pop()
+        found.append(spoken)
+    for spoken in (_widened(text, each) for each in found):
+        is_all = not text[: spoken.start].strip() + text[spoken.end :].strip(" ?")
+        if spoken.periods and (spoken.is_sure or is_all):
+            return spoken
+    return None
+
+
+def order_in(question: str) -> tuple[str, re.Match[str] | None]:
+    """Returns `-date` if a question asks for the latest, or `date` for the first; and its words."""
+    for order, (always, of_the_past) in ORDER_WORDS.items():
+        words = f"{always}|{of_the_past}" if pattern(ABOUT_THE_PAST).search(question) else always
+        cue = pattern(rf"(?i)(?<![\w\"-])(?:{words})(?![\w-])").search(question)
+        if cue:
+            return order, cue
+    return "", None
+
+
 # ---- Parsing -------------------------------------------------------------------------------------
 
 # `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
-QUERY_PART = r'(?:(title|path|heading|tag|type|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
+QUERY_PART = r'(?:(title|path|heading|tag|type|date|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
+
+
+# Words that put a question without being a part of what it asks. They are searched for all the
+# same. In a language that is not listed, every word tells.
+ASKING_WORDS = frozenset(
+    "a about actually again am an and any are as at be been by can could did didn do does doesn "
+    "doing don exactly for from get gets had has have how i if in into is isn it its just know ll "
+    "m me must my need needed of or our please re really s should so some still tell that the "
+    "their them then there these they this those to us ve want was way we were what which will "
+    "with would you your".split()
+)
 
 
 class Keyword(Record):
@@ -11149,6 +11828,7 @@ class Query(Record):
     keywords: list[Keyword]
     filters: list[tuple[str, str]]
     where: set[int] | None = None  # the files that --where allows
+    asides: Sequence[Keyword] = ()  # the words of its time, which count only a little
 
 
 def parse_query(text: str) -> Query:
@@ -11199,6 +11879,8 @@ def allowed_files(index: Index, query: Query) -> set[int] | None:
             raise WikimapError(f"there is no type:{value}; the types are {', '.join(KINDS)}")
         if name == "not":
             allowed -= _files_with_word(index, value)
+        elif name == "date":
+            allowed &= files_where(index, [f'date:"{value}"']) or set()
         else:
             passing = index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
             if name == "path" and not passing:
@@ -11223,13 +11905,16 @@ UNIT_HOURS = {"h": 1, "d": 24, "w": 24 * 7, "m": 24 * 30, "y": 24 * 365}
 YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def comparable(value: str) -> tuple[str, Any]:
-    """A value as what it is: a date, a number or text."""
-    date = pattern(DATE).fullmatch(without_milliseconds(value))
-    if date:
-        return "date", tuple(int(part) for part in date.groups() if part)
-    if pattern(NUMBER).fullmatch(value):
+@lru_cache(maxsize=4096)
+def comparable(value: str, order: str = "") -> tuple[str, Any]:
+    """Returns a value as what it is: a date (its period, then any time), a number or text."""
+    timed = pattern(DATE).fullmatch(without_milliseconds(value))
+    if pattern(NUMBER).fullmatch(value) and not timed:
         return "number", float(value)
+    written = whole_date(value)
+    period = written and written.period(order=order)
+    if period:
+        return "date", (period, tuple(int(x) for x in timed.groups()[3:] if x) if timed else ())
     link = pattern(r"\[\[([^|#]*)(?:[|#].*)?\]\]").fullmatch(value)
     text = fold(link[1] if link else value)
     return "text", YAML_BOOLEANS.get(text, text)
@@ -11239,25 +11924,34 @@ class Condition(Record):
     key: str
     operator: str  # empty: the key need only have a value
     value: str
+    period: Period | None = None  # that the value names, as `2025-03`, `2025` or `last week` does
+    order: str = ""  # of the vault's days and months
 
     def holds(self, values: Sequence[str]) -> bool:
         if self.operator == "!=":
             return not self._replace(operator=":").holds(values)
-        return any(map(self._matches, values))
+        return any(map(self.matches, values))
 
-    def _matches(self, value: str) -> bool:
+    def matches(self, value: str) -> bool | None:
+        """Says whether a value meets the condition; None if the two cannot be compared."""
         if not self.operator:
             return True
         if self.operator == ":" and self.key in ("title", "path"):
             return fold(self.value) in fold(value)
         if self.operator in (":", "=") and self.key in ("tag", "tags"):  # `ops` covers `ops/db`
             return is_under(fold(value), fold(self.value).lstrip("#") or "#")
-        (kind, have), (wanted_kind, wanted) = comparable(value), comparable(self.value)
-        if kind != wanted_kind:
-            return False
-        if kind == "date":  # a time of day counts only if both give one
-            have, wanted = have[: len(wanted)], wanted[: len(have)]
-        return bool(COMPARISONS[self.operator](have, wanted))
+        kind, have = comparable(value, self.order)
+        wanted_kind, wanted = comparable(self.value, self.order)
+        written = kind == "number" and wanted_kind == "date" and first_date(value)  # 20250320
+        if written:
+            kind, have = "date", (written.period(), ())
+        if kind != "date" or not self.period:
+            return bool(COMPARISONS[self.operator](have, wanted)) if kind == wanted_kind else None
+        (period, clock), other_clock = have, wanted[1] if wanted_kind == "date" else ()
+        if period.overlaps(self.period):  # a time of day counts only if both give one
+            have, wanted = clock[: len(other_clock)], other_clock[: len(clock)]
+            return bool(COMPARISONS[self.operator](have, wanted))
+        return bool(COMPARISONS[self.operator](period, self.period))
 
 
 def local_time(nanoseconds: float) -> str:
@@ -11276,7 +11970,7 @@ def _absolute(value: str) -> str:
     return then if ago[2] == "h" else then[:10]
 
 
-def parse_conditions(text: str) -> list[Condition]:
+def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
     """Conditions are parted by commas, or by a space where the next one plainly starts."""
     conditions, at = [], 0
     while text[at:].strip(", \t\n"):
@@ -11287,7 +11981,12 @@ def parse_conditions(text: str) -> list[Condition]:
         key, operator, value = (part.strip().strip('"') for part in match.groups(""))
         if "<" in operator or ">" in operator:
             value = _absolute(value)
-        conditions.append(Condition(caseless(key), operator, value))
+        kind, given = comparable(value, timeline.order)
+        spoken = kind != "date" and time_in(value, timeline)
+        period = given[0] if kind == "date" else None
+        if spoken and len(spoken.periods) == 1 and (spoken.start, spoken.end) == (0, len(value)):
+            period = spoken.periods[0]
+        conditions.append(Condition(caseless(key), operator, value, period, timeline.order))
         at = match.end()
     return conditions
 
@@ -11302,10 +12001,13 @@ def unknown_folder(index: Index, name: str) -> str:
 
 
 class Catalogue:
-    """The fields of every document but images: its properties, path, title, tags and `modified`."""
+    """The fields of every document but images: its properties, path, title, tags and times."""
 
     def __init__(self, index: Index) -> None:
-        self.index, self._aliases = index, index.aliases()
+        self.index, self._aliases, self.timeline = index, index.aliases(), Timeline(index)
+        dates: dict[int, list[str]] = defaultdict(list)
+        for dated in self.timeline.all:
+            dates[dated.file] += dated.period.label().split(" to ")
         properties, mtimes = index.properties(), index.mtimes()
         self.properties: dict[File, dict[str, list[str]]] = {}
         for file in index.files():
@@ -11315,6 +12017,8 @@ class Catalogue:
                 fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
                 # A property of that name outlives a clone, as a file's own time does not.
                 fields["modified"] = fields.get("modified") or [local_time(mtimes[file.path])]
+                if not any(map(whole_date, fields.get("date", ()))):
+                    fields["date"] = dates.get(file.id) or fields.get("date", [])
 
     def _values(self, file: File, key: str) -> Sequence[str]:
         values = self.properties[file].get(key, [])
@@ -11339,20 +12043,35 @@ class Catalogue:
         for condition in conditions:
             if (condition.key, condition.operator) == ("path", ":") and not self.where([condition]):
                 found.append(unknown_folder(self.index, condition.value))
-            elif condition.key == "modified" and not pattern(r"\d{4}|\Z").match(condition.value):
+            elif condition.key == "modified" and condition.value and not condition.period:
                 found.append("modified takes a date such as 2026-12-01, or -7d for 7 days ago")
         return found
+
+    def uncompared(self, conditions: Sequence[Condition]) -> Iterator[str]:
+        """Yields a line for each condition that passes over values, as they are of another kind."""
+        for condition in conditions:
+            key, operator = condition[:2]
+            if operator[:1] in ("<", ">") or (key == "date" and operator in (":", "=")):
+                values = ((x, value) for x in self.properties for value in self._values(x, key))
+                odd = [(file, value) for file, value in values if condition.matches(value) is None]
+                if odd:
+                    asked, (file, value) = "".join(condition[:3]), odd[0]
+                    example = f"such as “{one_line(value, 40)}” in {file.path}"
+                    yield f"{asked} cannot be compared with {plural(len(odd), 'value')}, {example}"
 
 
 def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
     """The files that `--where` allows; None if it is not given."""
     if not filters:
         return None
-    conditions, catalogue = parse_conditions(", ".join(filters)), Catalogue(index)
+    catalogue = Catalogue(index)
+    conditions = parse_conditions(", ".join(filters), catalogue.timeline)
     unknown = catalogue.unknown(conditions)
     if unknown:
         raise WikimapError(unknown[0])
     allowed = {file.id for file in catalogue.where(conditions)}
+    for notice in catalogue.uncompared(conditions):
+        index.vault.notify(notice)
     if not allowed:
         index.vault.notify(f"no document passes the filter {', '.join(filters)}")
     return allowed
@@ -11616,6 +12335,17 @@ FEEDBACK_WEIGHT = 0.3  # of the best such word, against a word of the query
 ALL_NAMED_BONUS = 0.5  # if its names have every one of two or three keywords
 WHOLE_NAME_BONUS = 1.2  # instead, if the query is its name: as much as any other file can have
 RETIRED_FACTOR = 0.85  # if it is deprecated, a draft or the like, unless the query says so
+# Time
+PERIOD_FACTOR, PERIOD_BONUS = 1.0, 1.0  # what a file of the period gains: of its score, and besides
+WORDLESS_LIFT = 0.3  # of that bonus, which a file needs to be found with none of the words
+FADING_DAYS = 3.5, 7  # before and after a period, to halve its lift: people write things down later
+OUTSIDE_LIFT = 0.8  # for a file that is only just outside it
+FILE_TIME_LIFT = 0.5  # for a file that has no date but its time
+TIME_WORD_WEIGHT = 0.3  # of the period's own words, since a date may be the subject
+ORDERED = 120  # files that are looked at for the latest or the first
+NEAR_PASSAGE_WORDS = 20  # half of the stretch in which a good match has the question's words
+GOOD_SHARE = 0.7  # of what the best match has there, for a file to be ordered by its date
+GOOD_SCORE = 0.4  # and of its score
 # The query
 SHORT_QUERY_TERMS = 3  # up to here a query is keywords, all wanted; beyond, it is a question
 COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a question
@@ -11655,6 +12385,7 @@ class Corpus:
         self._mean_length = max(1.0, sum(self.lengths) / self.size)
         self.postings = lru_cache(maxsize=None)(index.postings)
         self._terms: dict[tuple[str, float], Term] = {}
+        self.timeline = Timeline(index)
 
     def length_factor(self, file: int) -> float:
         return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self._mean_length
@@ -11885,12 +12616,93 @@ class Explanation(Record):
     terms: dict[str, TermUse]
 
 
+class When(Record):
+    """What a question asks of time."""
+
+    words: str = ""  # that name a period
+    periods: Sequence[Period] = ()
+    near: dict[Dated, float] = {}  # all that is in or near those, from 1 down
+    order: str = ""  # `date` or `-date`
+    is_listing: bool = False  # it asks for nothing but that time's notes
+
+    def reading(self) -> str | None:
+        """Says in a few words how the period was read."""
+        if not self.words:
+            return None
+        labels = [period.label() for period in self.periods]
+        shown = " or ".join(labels) if len(labels) < 3 else f"{labels[-1]}, or that of another year"
+        return f"“{self.words}” is {shown}" + ("" if self.inside() else "; no document is dated so")
+
+    def inside(self) -> list[Dated]:
+        return [x for x in self.near if any(map(x.period.overlaps, self.periods))]
+
+
+def _closeness(dated: Period, period: Period) -> float:
+    early, late = max(0, period.first - dated.last), max(0, dated.first - period.last)
+    vagueness = min(1.0, (period.last - period.first + 1) / (dated.last - dated.first + 1)) ** 0.25
+    fading = 0.5 ** (early / FADING_DAYS[0] + late / FADING_DAYS[1])
+    return float(vagueness * fading * (OUTSIDE_LIFT if early or late else 1))
+
+
+def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
+    """Of a time without a year, the years that have documents count; of an open one, the last."""
+    now, dated = today().toordinal(), [*timeline.all, *timeline.changed_in(periods)]
+    held = [x for x in periods if any(x.overlaps(each.period) for each in dated)]
+    if len(periods) > 1 and (periods[0].first == ALWAYS.first or periods[0].last == ALWAYS.last):
+        end = min(now, max((each.period.last for each in dated), default=now))
+        periods = [x for x in periods if (x.last if x.last < ALWAYS.last else x.first) <= end][-1:]
+    else:
+        periods = held or [x for x in periods if x.first <= now][-1:] or periods
+    near = {}
+    for each in dated:
+        closeness = max((_closeness(each.period, period) for period in periods), default=0)
+        if closeness > 0.1:
+            near[each] = closeness * (FILE_TIME_LIFT if each.source == "file" else 1)
+    return When(words, periods, near)
+
+
+# Words with which a question asks for all that there is of a time.
+LISTING_WORDS = (
+    r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
+    r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
+    r"|minutes|(?:every|any)thing|[에의은는]|에는|뭐|뭘|무엇을?|무슨|[내제]가|나는|우리[가는]?|한"
+    r"|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
+)
+
+
+def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
+    """Takes the words of time out of a query, where the vault's dates can answer for them."""
+    text, when, asides = composed(query.text), When(), []
+    spoken = time_in(text, timeline)
+    if spoken:
+        when = _when(timeline, text[spoken.start : spoken.end], spoken.periods)
+        if when.near:
+            asides = [] if spoken.is_relative else parse_query(when.words).keywords
+            rest = text[spoken.end :]  # with any particle, which would be a word by itself
+            text = text[: spoken.start] + rest[len(leading(r"[가-힣]+|'s", rest)) :]
+        elif not timeline.all or when.words.isdigit():
+            when = When()
+    is_datable = timeline.has_dates() and (when.near or not when.words)
+    order, cue = order_in(text) if is_datable else ("", None)
+    if cue:
+        text, when = text[: cue.start()] + text[cue.end() :], when._replace(order=order)
+    if not (when.near or when.order):
+        return query, when
+    keywords = [x for x in parse_query(text).keywords if words_of(x.text)]
+    said = " ".join(run.lower() for keyword in keywords for run in runs_of(keyword.text))
+    is_bare = all(map(pattern(LISTING_WORDS).fullmatch, set(said.split()) - ASKING_WORDS))
+    is_listing = is_bare and bool(when.inside() or when.order)
+    return query._replace(keywords=keywords, asides=asides), when._replace(is_listing=is_listing)
+
+
 class Phrasing:
     """One wording of a question, scored against every file."""
 
-    def __init__(self, corpus: Corpus, query: Query, is_alone: bool) -> None:
-        self.corpus, self.query = corpus, query
+    def __init__(self, corpus: Corpus, query: Query, is_alone: bool, when: When) -> None:
+        self.corpus, self.query, self.when = corpus, query, when
         self.terms, self.matches = match_keywords(corpus, query.keywords)
+        for word in unique(words_of(" ".join(keyword.text for keyword in query.asides))):
+            self.terms.append(corpus.term(Sought(word, {word: 1.0}, TIME_WORD_WEIGHT)))
         self._searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
         self.allowed = self._allowed_files()
         # The parts of the score, by file.
@@ -11903,6 +12715,9 @@ class Phrasing:
         if is_alone and len(self.terms) > 1:  # rewrites are better than feedback
             self.feedback = self._feedback()
             self.scores = self._combined()
+        self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
+        if when.near:
+            self._lift()
         self.named = self._called_by_name()
         self.is_weak = not self.named and self._is_weak()
         self._add_standing()
@@ -11932,7 +12747,11 @@ class Phrasing:
     def _rerank(self) -> None:
         """Look at where the words stand in the best files."""
         pairs = _pairs(self.matches)
-        for file in self.corpus.best(self.documents, RERANKED):
+        near = {each.file: closeness for each, closeness in self.when.near.items()}
+        timely = {x: self.documents[x] * near[x] for x in near if x in self.documents}
+        count = ORDERED if self.when.order else RERANKED
+        best = self.corpus.best(self.documents, count) + self.corpus.best(timely, RERANKED)
+        for file in unique(best):
             together = [(pair.worth, pair.places(file)) for pair in pairs]
             self.documents[file] += sum(worth * saturated(len(at)) for worth, at in together)
             self.windows[file] = self._best_window(file, together)
@@ -12014,9 +12833,43 @@ class Phrasing:
                 gains[file] += weight * saturated(uses / corpus.length_factor(file))
         return gains
 
+    def share_in(self, file: int, words: range) -> float:
+        """Returns the most of the question's weight that one passage has, among some words."""
+        step, whole = NEAR_PASSAGE_WORDS, 0.0
+        gains: dict[int, float] = defaultdict(float)
+        terms = unique(term for match in self.matches for term in match.terms)
+        for term in [x for x in terms if x.word not in ASKING_WORDS] or terms:
+            best: dict[int, float] = {}
+            for at, closeness in term.places(file):
+                for window in (at // step, at // step - 1) if at in words else ():
+                    best[window] = max(closeness, best.get(window, 0.0))
+            for window, closeness in best.items():
+                gains[window] += term.weight * closeness
+            whole += term.weight if term.uses else 0
+        return max(gains.values()) / whole if gains else 0.0
+
+    def _lift(self) -> None:
+        """Lifts the files of the question's period. Of a log, only that time's entries count."""
+        lifts: dict[int, float] = {}
+        for dated, closeness in self.when.near.items():
+            file = dated.file
+            if dated.lines:
+                share = self.share_in(file, dated.words)
+                closeness *= (share + 0.01) / (self.share_in(file, EVERYWHERE) + 0.01)
+            if closeness > lifts.get(file, 0) and (self.allowed is None or file in self.allowed):
+                lifts[file], self.focus[file] = closeness, dated
+        # The fewer files are of that time, the more it says of each, even of one with no word.
+        rarity = 1 / math.sqrt(max(1.0, sum(lifts.values())))
+        for file, lift in lifts.items():
+            score = self.scores.get(file, 0.0)
+            if score or lift * rarity > WORDLESS_LIFT:
+                self.scores[file] = score + lift * (PERIOD_FACTOR * score + PERIOD_BONUS * rarity)
+
     def _called_by_name(self) -> set[int]:
         """The files whose whole name the query is."""
-        token = name_token(" ".join(keyword.text for keyword in self.query.keywords))
+        token = name_token(
+            " ".join(keyword.text for keyword in parse_query(self.query.text).keywords)
+        )
         if not token:
             return set()
         files = {row // FIELDS for row in self.corpus.index.rows_of(token)}
@@ -12054,7 +12907,7 @@ class Phrasing:
         """Whether the best passage has little of the query, or hardly stands out from the rest."""
         if not self.scores:
             return True
-        if not self.terms:
+        if not self.windows:
             return False
         ranked = self._best(LEAD_PLACE)
         if sum(len(match.terms) for match in self.matches) <= SHORT_QUERY_TERMS:
@@ -12099,6 +12952,7 @@ class Scope(Record):
 
     files: set[int] | None = None  # None: all
     admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
+    order: str = ""  # `date` or `-date`, if --sort is given
 
 
 class Ranking(Record):
@@ -12107,14 +12961,21 @@ class Ranking(Record):
     parts: list[dict[int, float]]  # the scores by each phrasing, and then by the vector
     scores: dict[int, float]
     scope: Scope
+    when: When
+    focus: dict[int, Dated]  # the part of a file that is of the time asked about
     meaning: Meaning | None = None  # if vectors are blended in
+    ordered: Sequence[int] = ()  # the files that come first, in the order of their dates
 
     @property
     def is_weak(self) -> bool:
-        return all(phrasing.is_weak for phrasing in self.phrasings)
+        return not self.when.is_listing and all(phrasing.is_weak for phrasing in self.phrasings)
+
+    @property
+    def sort(self) -> str | None:
+        return self.when.order or "date" if self.ordered else None
 
     def best(self, count: int) -> list[File]:
-        ids = self.corpus.best(self.scores, count)
+        ids = unique([*self.ordered, *self.corpus.best(self.scores, count)])[: count or None]
         return list(map(self.corpus.index.files_by_id(ids).__getitem__, ids))
 
 
@@ -12156,15 +13017,83 @@ def _summed(parts: Iterable[dict[int, float]]) -> dict[int, float]:
     return scores
 
 
+def _listed(ranking: Ranking) -> Ranking:
+    """Returns all the notes of a period, or of all time, in order and with nothing else."""
+    when, allowed = ranking.when, ranking.phrasings[0].allowed
+    dated = when.inside() if when.words else ranking.corpus.timeline.all
+    if (
+        len(when.periods) > 1 and when.words[:1] and not when.order
+    ):  # "in March" is the last that has notes
+        when = when._replace(periods=when.periods[-1:])
+        dated = when.inside()
+    files = ranking.corpus.index.files_by_id({each.file for each in dated})
+    dated = [x for x in dated if allowed is None or x.file in allowed]
+    dated = [x for x in dated if not files[x.file].format.is_image]
+    dated.sort(key=lambda each: (files[each.file].path, each.lines.start))
+    focus = {x.file: x for x in reversed(by_date(dated, lambda x: x, when.order or "date"))}
+    ordered = by_date(sorted(focus, key=lambda x: files[x].path), focus.get, when.order or "date")
+    scores = dict.fromkeys(ordered, 1.0)
+    return ranking._replace(when=when, focus=focus, ordered=ordered, scores=scores)
+
+
+def _good_matches(ranking: Ranking, is_outright: bool) -> dict[int, Dated | None]:
+    """Returns the files that have about as much of the question in one passage as any has.
+
+    To be the latest word on something, a note need only mention it, and so may score low. Each
+    comes with its date or, if it is a log, with that of its latest or first such entry.
+    """
+    phrasings, top = ranking.phrasings, max(ranking.scores.values())
+    if not any(phrasing.terms for phrasing in phrasings):
+        files = ranking.corpus.best(ranking.scores, 0)
+    else:
+        floor = 0 if is_outright else GOOD_SCORE * top
+        best_files = ranking.corpus.best(ranking.scores, ORDERED)
+        files = [file for file in best_files if ranking.scores[file] >= floor]
+    shares: list[tuple[int, Dated | None, float]] = []
+    for file in files:
+        own: Sequence[Dated | None] = ranking.corpus.timeline.of_file(file)
+        for dated in [x for x in own if x and x.lines] or own or [None]:
+            each = [x.share_in(file, dated.words if dated else EVERYWHERE) for x in phrasings]
+            is_timely = not ranking.when.near or (dated and ranking.when.near.get(dated, 0) > 0.5)
+            if is_timely:
+                shares.append((file, dated, (each[0] + sum(each) / len(each)) / 2))
+    best = max((share for _, _, share in shares), default=0)
+    good = [(file, dated) for file, dated, share in shares if share >= GOOD_SHARE * best]
+    found: dict[int, Dated | None] = {}
+    for file, dated in by_date(good, itemgetter(1), ranking.when.order):
+        found.setdefault(file, dated)
+    return found
+
+
+def _in_order(ranking: Ranking, is_outright: bool) -> Ranking:
+    """Puts the good matches first, by date. If that was asked for outright, there are no others."""
+    good, top = _good_matches(ranking, is_outright), max(ranking.scores.values())
+    ordered = [file for file, dated in good.items() if dated or is_outright]
+    if not ordered:
+        return ranking._replace(when=ranking.when._replace(order=""))
+    scores = {} if is_outright else {file: 0.8 * score for file, score in ranking.scores.items()}
+    scores.update((file, top * (0.8 + 0.2 * 0.7**place)) for place, file in enumerate(ordered))
+    focus = {file: dated for file, dated in good.items() if dated}
+    return ranking._replace(scores=scores, ordered=ordered, focus={**ranking.focus, **focus})
+
+
 def rank(
     index: Index, texts: Sequence[str], scope: Scope | None = None, meaning: Meaning | None = None
 ) -> Ranking:
     """Fuse the phrasings by summing their scaled scores; and, if they are weak, the vectors'."""
     corpus, scope = Corpus(index), scope or Scope()
-    queries = [query._replace(where=scope.files) for query in _queries(texts)]
-    phrasings = [Phrasing(corpus, query, is_alone=len(queries) == 1) for query in queries]
+    timed = [timed_query(x._replace(where=scope.files), corpus.timeline) for x in _queries(texts)]
+    queries, when = [query for query, _ in timed], timed[0][1]
+    when = when._replace(order=scope.order or when.order)
+    # The question's period holds for its rewrites. If it has none, each may have its own.
+    whens = [when if when.words else own._replace(order=when.order) for _, own in timed]
+    phrasings = [Phrasing(corpus, x, len(queries) == 1, own) for x, own in zip(queries, whens)]
     parts = [phrasing.scores for phrasing in phrasings]
-    ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope)
+    focus = {file: dated for each in reversed(phrasings) for file, dated in each.focus.items()}
+    ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope, when, focus)
+    if when.is_listing and phrasings[0].named <= {each.file for each in when.inside()}:
+        return _listed(ranking)
+    ranking = ranking._replace(when=when._replace(is_listing=False))  # it is a page's name
     if meaning:
         meaning.consult(" ".join(keyword.text for keyword in queries[0].keywords), ranking.is_weak)
     if meaning and meaning.cosines:
@@ -12178,7 +13107,7 @@ def rank(
         ranking = ranking._replace(parts=parts, scores=_summed(parts), meaning=meaning)
     if len(parts) > 1:
         corpus.put_excluded_last(ranking.scores)
-    return ranking
+    return _in_order(ranking, bool(scope.order)) if when.order and ranking.scores else ranking
 
 
 # ==================================================================================================
@@ -12252,9 +13181,8 @@ class UnitReader:
         """Adds code a few lines at a time, without its fences and blank lines."""
         lines, fences = self._lines, self._lines.fence_lines(block.first)
         numbers = range(block.first, block.last + 1)
-        for is_shown, run in groupby(
-            numbers, lambda x: x not in fences and lines[x].strip("> \t") > ""
-        ):
+        runs = groupby(numbers, lambda x: x not in fences and lines[x].strip("> \t") > "")
+        for is_shown, run in runs:
             shown = list(run) if is_shown else []
             for first in shown[::CODE_LINES]:
                 last = min(first + CODE_LINES - 1, shown[-1])
@@ -12326,6 +13254,7 @@ def _is_fit_cut(text: str, start: int, cut: int) -> bool:
 
 SPOT_WORDS = 40  # a term this far from a unit is worth half as much to it as one right beside it
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
+TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
 SECTIONS_READ = 8  # of the best result; fewer of one that scores less
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
@@ -12437,14 +13366,19 @@ class Excerpter:
     """Finds the units of one result that may hold the answer, and quotes them."""
 
     def __init__(
-        self, index: Index, file: File, shares: dict[Term, float], rank: float, near: range
+        self, ranking: Ranking, file: File, shares: dict[Term, float], rank: float
     ) -> None:
-        """`rank` is its score against the best result's. Vectors have chosen the lines `near`."""
-        self._near = near
+        """`rank` is its score against the best result's."""
+        index, dated = ranking.corpus.index, ranking.focus.get(file.id)
+        # The lines that vectors have chosen, or else those of the time that is asked about.
+        self._near, self._near_odds = (
+            ranking.meaning.nearest_lines(file) if ranking.meaning else range(0),
+            NEAR_ODDS,
+        )
+        if dated and dated.lines:
+            self._near, self._near_odds = dated.lines, TIMELY_ODDS
         self.file, self._rank, self._terms = file, max(rank, 0.01), shares
         self.document, line_words = index.load(file)
-        if status_of(self.document.properties):  # where files tie, a live one's units come first
-            self._rank *= RETIRED_FACTOR
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self._present = self._presences(shares)
@@ -12543,7 +13477,7 @@ class Excerpter:
             for unit, cues in zip(reader.units, self._cues(reader)):
                 odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
                 if unit.first < self._near.stop and self._near.start <= unit.last:
-                    odds *= NEAR_ODDS
+                    odds *= self._near_odds
                 found[unit.start] = Candidate(odds, unit, self, cues.own + cues.above)
         telling = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
         return telling or list(found.values())
@@ -12557,10 +13491,29 @@ class Excerpter:
             return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
         count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
         if in_name < WHOLE_QUERY:
-            near = self._stretches(self._near, 2)
+            near = (
+                self._stretches([*(x for x in self._spots() if x in self._near), *self._near], 2)
+                if self._near
+                else []
+            )
             return self._weighed(unique(self._stretches(self._spots(), count) + near), whole)
         stretches = self._stretches([self.lines.body, *self._spots()], count + 1)
         return _opening_first(self._weighed(stretches, whole))
+
+    def own_units(self, lines: range, counts: Counter[str]) -> list[Unit]:
+        """Returns the prose and items in some lines that few other notes have, likeliest first."""
+        found: list[tuple[bool, bool, int, Unit]] = []
+        for position, section in enumerate(self.document.sections):
+            first, last = self._text_lines(position)
+            first, heading = max(first, self.lines.body), self._words_of(section.line, section.line)
+            is_asked = section.level and any(term.between(*heading) for term in self._present)
+            for unit in self._reader(first, last).units if first <= last and first in lines else ():
+                line = self.lines[unit.first]
+                if unit.kind in (PROSE, ITEM) and unit.size > 5 and counts[_undated(line)] < 3:
+                    found.append(
+                        ("[ ]" in line, not is_asked, unit.start, unit)
+                    )  # a plan is no deed
+        return [unit for *_, unit in sorted(found)]
 
     # How likely each unit is
 
@@ -12758,7 +13711,14 @@ DOUBTFUL = Spending(3e-5, 900)  # a weak reply is mostly read to choose the next
 DOUBTFUL_CHARS = 1700  # and it gets no further unit beyond this, as it is printed
 RETRIED = Spending(1e-5, 2700)  # with several phrasings there is no further step
 UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
+QUOTED_IN_ORDER = 3  # of the results that come by date, so many are always quoted
+TEMPLATE_NOTES = 6  # beside those that are listed, which show what their template says
 UNSTINTED_BREADTH = 8  # as for a budget of so many times the usual room
+
+
+def _undated(text: str) -> str:
+    """Returns a text without what differs between the copies of a template's line."""
+    return pattern(r"\d+").sub("", text)
 
 
 class Gleaning:
@@ -12779,15 +13739,41 @@ class Gleaning:
         self.excerpters: dict[File, Excerpter] = {}
         self.best: dict[File, Unit] = {}
         self._candidates: list[Candidate] = []
+        self._certain: list[Candidate] = []  # those that are shown whatever their chance
         shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
         for file in files:
             rank = ranking.scores.get(file.id, 0) / top
-            near = ranking.meaning.nearest_lines(file) if ranking.meaning else range(0)
-            self.excerpters[file] = Excerpter(ranking.corpus.index, file, shares, rank, near)
+            self.excerpters[file] = Excerpter(ranking, file, shares, rank)
+        if ranking.when.is_listing:
+            self._certain = self._digest(ranking)
+            self.best = {x.excerpter.file: x.unit for x in reversed(self._certain)}
+        for file in () if ranking.when.is_listing else files:
             found = self.excerpters[file].candidates(breadth, whole)
             self._candidates += found
             if found:
-                self.best[file] = max(found, key=attrgetter("odds")).unit
+                best = max(found, key=attrgetter("odds"))
+                self.best[file] = best.unit
+                if not self._certain or file.id in ranking.ordered[:QUOTED_IN_ORDER]:
+                    self._certain.append(best)
+
+    def _digest(self, ranking: Ranking) -> list[Candidate]:
+        """Returns what each note of a period says, by turns, without what templates repeat."""
+        index, inside = ranking.corpus.index, ranking.when.inside() or list(ranking.focus.values())
+        others = [x.file for x in ranking.when.near if x.file not in ranking.scores][
+            :TEMPLATE_NOTES
+        ]
+        documents = [x.document for x in self.excerpters.values()]
+        documents += map(index.document, index.files_by_id(others).values())
+        counts = Counter(line for x in documents for line in set(_undated(x.text).split("\n")))
+        turns = []
+        for file, excerpter in self.excerpters.items():
+            spans = [x.lines for x in inside if x.file == file.id and x.lines] or [EVERYWHERE]
+            for lines in spans:
+                units = excerpter.own_units(lines, counts)
+                turns.append([Candidate(1.0, unit, excerpter) for unit in units])
+        return [
+            x for _, x in sorted((x for each in turns for x in enumerate(each)), key=itemgetter(0))
+        ]
 
     def _rivals_of(self, likeliest: Candidate) -> list[Candidate]:
         """Once a unit has the whole query, the only one needed that has none of it is the next."""
@@ -12799,16 +13785,14 @@ class Gleaning:
     def worthwhile(self) -> list[Candidate]:
         """The likeliest and the first result's best, whatever their length. No text comes twice."""
         if not self._candidates:
-            return []
+            return self._certain
         whole = sum(each.odds for each in self._candidates)
 
         def worth(candidate: Candidate) -> float:
             return candidate.odds / whole / (candidate.unit.size + UNIT_OVERHEAD)
 
         likeliest = max(self._candidates, key=attrgetter("odds"))
-        winner = self._candidates[0].excerpter
-        of_winner = (each for each in self._candidates if each.excerpter is winner)
-        certain = [likeliest, max(of_winner, key=attrgetter("odds"))]
+        certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
         chosen: dict[str, Candidate] = {}
         spent = 0
         for candidate in [*certain, *sorted(self._rivals_of(likeliest), key=worth, reverse=True)]:
@@ -12816,6 +13800,7 @@ class Gleaning:
             if is_spent and candidate not in certain:
                 break
             text = candidate.excerpter.document.text[candidate.unit.start : candidate.unit.end]
+            text += candidate.excerpter.file.path if candidate in self._certain[1:] else ""
             if text not in chosen:
                 chosen[text] = candidate
                 spent += candidate.unit.size + UNIT_OVERHEAD
@@ -12864,15 +13849,6 @@ SAME_WORDING = 0.55  # of a query's words: if a question has so many, any that t
 CLOSE_WORDING = 0.7  # and beyond this, even one that its answer has
 MOST_NEW_WORDS = 3  # that a re-asking may have for each telling one that the note has too
 MOST_COMPARED_WORDS, MOST_DIFFERING = 200, 4
-# Words that put a question without being a part of what it asks. In a language that is not listed,
-# every word tells, so a note is more often only related.
-ASKING_WORDS = frozenset(
-    "a about actually again am an and any are as at be been by can could did didn do does doesn "
-    "doing don exactly for from get gets had has have how i if in into is isn it its just know ll "
-    "m me must my need needed of or our please re really s should so some still tell that the "
-    "their them then there these they this those to us ve want was way we were what which will "
-    "with would you your".split()
-)
 NEGATIONS = frozenset("no not t never without cannot non none nor 안 못 не нет".split())
 SMALL_WORDS = frozenset("all on one only out up when where while".split())  # tell only if swapped
 DIRECTIONS = ("from", "to", "into", "for", "than", "before", "after")
@@ -12903,7 +13879,7 @@ class Difference(Record):
 class Doubt(Record):
     """A reason not to take a note or a result at its word."""
 
-    kind: str  # contradiction, source-changed, newer-document or other-answer
+    kind: str  # contradiction, retired, source-changed, newer-document or other-answer
     other: str  # the path or the key of the other side
     text: str
 
@@ -13283,6 +14259,8 @@ class Recall:
 
     def _found(self, near: Nearness, note: Note, others: Sequence[Note]) -> FoundNote:
         doubts = [*_rival_doubts(note, others), *_tie_doubts(self.memory, note)]
+        retired = (note.retired or {}).items()
+        doubts += [Doubt("retired", x, f"its source {x} is marked {why}") for x, why in retired]
         doubts += edge_doubts(self.memory, note.sources)
         doubts += [x for page in note.sources for x in _source_doubts(self.memory, page, page)]
         if not near.differs:
@@ -13391,7 +14369,7 @@ def _query_share(shares: dict[Term, float], file: File) -> float:
 
 def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
     """A page ranks above a source that it was compiled from, until one of its sources changes."""
-    files, scores = ranking.best(COMPILED_RESULTS), dict(ranking.scores)
+    files, scores = [] if ranking.ordered else ranking.best(COMPILED_RESULTS), dict(ranking.scores)
     shares, resolver = term_shares(ranking.phrasings), memory.index.resolver()
     named = memory.index.properties_of(file.id for file in files)
     for page in reversed(files):  # so that pages of one source keep their order
@@ -13413,6 +14391,7 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
 # How many results there are without -n. Any of the most that is quoted is given too.
 FEWEST_RESULTS = 3  # of a weak reply
 USUAL_RESULTS, MOST_RESULTS = 5, 8  # those between, if they are as good as tied
+LISTED_RESULTS, LISTED_CHARS = 40, 8000  # for a question that is only a period
 TIED_SHARE = 0.9  # of the best score
 NEARBY_RESULTS, NEARBY_NAMES = 15, 5  # for a weak reply, so many names are taken from so many files
 
@@ -13438,6 +14417,22 @@ class Marks(Record):
     matches: re.Pattern[str] | Collection[str]  # a pattern, or indexed words
 
 
+class Currency(Record):
+    """When a result is from, and whether it is still in force."""
+
+    date: str  # its section's, its own, or else its file's; the first day, if it is a period
+    date_from: str  # heading, property, name, text, metadata or file
+    shown: str  # as text has it; nothing for a file's time that tells nothing
+    period: str | None = None  # if its date is more than a day
+    status: str | None = None  # if it says that it is not current
+    successor: str | None = None
+
+    def remarks(self) -> list[str | None]:
+        retired = self.status and self.status.upper()
+        successor = f" by {self.successor}" if self.successor else ""
+        return [retired and retired + successor, self.shown]
+
+
 class Hit(Record):
     path: str
     line: int  # of the section that holds the best block
@@ -13445,9 +14440,8 @@ class Hit(Record):
     score: float
     matched: list[str]  # verbatim blocks, best first
     matched_lines: list[int]
-    date: str  # its own, or else its file's
+    details: Currency
     shown: Shown
-    status: str | None = None  # if it says that it is not current
     page: int | None = None
     content: str | None = None  # the whole section
     omitted_chars: int | None = None  # of that
@@ -13494,13 +14488,24 @@ class Found(Record):
     nearby: list[str] | None = None  # titles and headings to rewrite a weak query with
     fused: bool | None = None
     queries: list[Asked] | None = None
+    period: str | None = None  # how the time that it names was read
+    sort: str | None = None  # `date` or `-date`, if the results come by date
     omitted: int | None = None
 
 
-def date_and_status(index: Index, file: File) -> tuple[str, str | None]:
-    properties, stamp = index.load(file).document.properties, index.stamp(file.path)
-    date = date_of(properties) or local_time(stamp.mtime if stamp else 0)[:10]
-    return date, status_of(properties) or None
+def currency_of(corpus: Corpus, file: File, line: int) -> Currency:
+    """`line` is one of the file's source, in the part that is shown."""
+    index, timeline = corpus.index, corpus.timeline
+    dated = timeline.at(file, index.load(file).document.text_line(line))
+    if dated:
+        day, label = date.fromordinal(dated.period.first).isoformat(), dated.period.label()
+        period = None if label == day else label
+        return Currency(day, dated.source, label, period, *index.retirement(file))
+    stamp = index.stamp(file.path)
+    day = local_time(stamp.mtime if stamp else 0)[:10]
+    is_telling = stamp and timeline.changed_on(stamp.mtime // 10**9)
+    shown = f"modified {day}" if is_telling else ""
+    return Currency(day, "file", shown, None, *index.retirement(file))
 
 
 def marks_of(ranking: Ranking, files: Iterable[File]) -> Marks:
@@ -13536,8 +14541,10 @@ class Results:
     def __init__(self, memory: Memory, ranking: Ranking, display: Display) -> None:
         self._memory, self._ranking, self._display = memory, ranking, display
         self._cosines = ranking.meaning.cosines if ranking.meaning else {}
-        self._has_words = any(each.query.keywords for each in ranking.phrasings)
-        files = ranking.best(MOST_RESULTS if display.results is None else display.results)
+        is_listing = ranking.when.is_listing
+        self._has_words = is_listing or any(each.query.keywords for each in ranking.phrasings)
+        most = LISTED_RESULTS if is_listing else MOST_RESULTS
+        files = ranking.best(most if display.results is None else display.results)
         whole = 0 if display.is_even else WHOLE_CHARS
         self._gleaning = Gleaning(ranking, files, None if display.is_even else display.limit, whole)
         self.likeliest = self._gleaning.worthwhile() if self._has_words else []
@@ -13545,13 +14552,17 @@ class Results:
         self.spending = self._gleaning.spending
         self.files = files if display.results is not None else self._usual(files)
         self._hits = {file: self._hit(file) for file in self.files}
+        # A list in order says how much of its far end it lacks.
+        self.total = len(self.files) + max(0, len(ranking.ordered) - len(files))
 
     def _usual(self, files: Sequence[File]) -> list[File]:
         if self._display.is_even or not files:
             return list(files)
+        if self._ranking.when.is_listing:  # without the notes that have only their template
+            return [file for file in files if file in self._gleaning.best] or list(files)
         scores, quoted = self._ranking.scores, {each.excerpter.file for each in self.chosen}
         tied = [file for file in files if scores[file.id] >= TIED_SHARE * scores[files[0].id]]
-        wanted = quoted.union(files[:FEWEST_RESULTS])
+        wanted = quoted.union(files[: max(FEWEST_RESULTS, len(self._ranking.ordered))])
         if not self._ranking.is_weak:
             wanted.update(files[:USUAL_RESULTS], tied)
         return [file for file in files if file in wanted]
@@ -13575,7 +14586,6 @@ class Results:
         best, document = self._best_of(file), excerpter.document
         section = document.sections[best.section]
         first, last = document.section_lines(best.section)
-        date, status = date_and_status(ranking.corpus.index, file)
         line = document.source_line(first)
         hit = Hit(
             path=file.path,
@@ -13584,9 +14594,8 @@ class Results:
             score=round(ranking.scores[file.id], 3) if self._has_words else 1,
             matched=[best.text] if best.text else [],
             matched_lines=[best.line if best.lines else line] if best.text else [],
-            date=date,
+            details=currency_of(ranking.corpus, file, best.line),
             shown=Shown(best, [best] if self._display.is_even or file.format.is_image else ()),
-            status=status,
             page=section.page if file.format.has_pages and section.page else None,
             doubts=file_doubts(self._memory, file.path),
         )
@@ -13600,6 +14609,8 @@ class Results:
             hit = hit._replace(explain=[each.explanation(file.id) for each in phrasings])
         if file.path in self._cosines:
             hit = hit._replace(cosine=rounded_cosine(self._cosines[file.path]))
+        if self._ranking.when.is_listing:
+            return hit
         if len(phrasings) > 1:
             count = max(1, sum(file.id in top for top in self._tops))
             return hit._replace(sources=f"{count}/{len(self._tops)}")
@@ -13617,6 +14628,9 @@ class Results:
             hit = self._hits[file]
             if file in quoted:
                 hit = _with_excerpts(hit, self._gleaning.excerpters[file].document, quoted[file])
+                if self._ranking.corpus.timeline.of_file(file.id):
+                    currency = currency_of(self._ranking.corpus, file, quoted[file][0].line)
+                    hit = hit._replace(details=currency)
             hits.append(hit)
         return hits
 
@@ -13649,12 +14663,12 @@ def embedded_by(ranking: Ranking) -> str | None:
 def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks) -> Found:
     asked = list(map(_asked, ranking.phrasings))
     found = Found(*asked[0], recalled, bool(ranking.meaning), [], marks, embedded_by(ranking))
+    found = found._replace(period=ranking.when.reading(), sort=ranking.sort, weak=ranking.is_weak)
     if len(asked) == 1:
         return found
     return found._replace(
         query=[each.query for each in asked],
         partial=all(each.partial for each in asked),
-        weak=ranking.is_weak,
         fused=True,
         queries=asked,
     )
@@ -13676,7 +14690,7 @@ def _with_units(found: Found, results: Results, count: int, budget: Budget) -> F
     """So many results, with as many of the chosen units as fit."""
 
     def reply(units: int) -> Found:
-        omitted = len(results.files) - count
+        omitted = results.total - count
         return found._replace(results=results.hits(count, units), omitted=omitted or None)
 
     return budget.fullest(reply, 1, max(1, len(results.chosen)))
@@ -13686,7 +14700,7 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
     """The best result with its first unit, then the other results, then more of their text."""
 
     def reply(hits: list[Hit]) -> Found:
-        return found._replace(results=hits, omitted=len(results.files) - len(hits) or None)
+        return found._replace(results=hits, omitted=results.total - len(hits) or None)
 
     def cut_to(chars: int, count: int) -> Found:
         return reply([_cut_content(hit, chars) for hit in results.hits(count, 1)])
@@ -13728,6 +14742,9 @@ def search(
     if found.weak:
         shown = [f"{hit.path} {hit.shown.best.place}" for hit in results.hits(MOST_RESULTS, 0)]
         found = found._replace(nearby=nearby_names(ranking, shown) or None)
+    if ranking.when.is_listing and display.limit is None:
+        budget = budget._replace(limit=LISTED_CHARS + budget.size_of(found))
+        return _with_units(found, results, len(results.files), budget)
     if results.spending is DOUBTFUL and results.chosen:
         # What the log adds takes no room from the passages.
         limit = DOUBTFUL_CHARS + budget.size_of(found)
@@ -13748,6 +14765,7 @@ class Outlink(Record):
     kind: str
     line: int
     resolved: bool
+    date: str | None = None  # of its target, with --sort
 
 
 class Backlink(Record):
@@ -13755,6 +14773,7 @@ class Backlink(Record):
     kind: str
     line: int
     text: str  # of that line, as a reader sees it
+    date: str | None = None  # with --sort
 
 
 class Inferred(Record):
@@ -13809,18 +14828,27 @@ def _line_of(index: Index, link: Reference) -> str:
     return ("" if line.startswith(shown) else "…") + shown + ("" if line.endswith(shown) else "…")
 
 
-def links_of(memory: Memory, file: File) -> Links:
+def links_of(memory: Memory, file: File, order: str | None) -> Links:
     """Of the links of one kind between two files, the first. Those within a file are left out."""
+    index, timeline = memory.index, Timeline(memory.index)
+
+    def in_order(links: list[Reference], is_inward: bool) -> Iterator[tuple[Reference, str | None]]:
+        ends = [(x.source, x.line) if is_inward else (x.dest, 0) for x in links]
+        files = index.files_at(path for path, _ in ends if order)
+        dates = (timeline.at(files[path], line) if path in files else None for path, line in ends)
+        for link, dated in by_date(zip(links, dates), itemgetter(1), order or ""):
+            if link.target:
+                yield link, dated.period.label() if dated else None
+
     outlinks: dict[tuple[str, str], Outlink] = {}
-    for link in memory.index.links_from(file):
-        if link.target:
-            outlink = Outlink(link.dest or link.target, link.kind, link.line, bool(link.dest))
-            outlinks.setdefault((outlink.target, link.kind), outlink)
+    for link, day in in_order(index.links_from(file), is_inward=False):
+        outlink = Outlink(link.dest or link.target, link.kind, link.line, bool(link.dest), day)
+        outlinks.setdefault((outlink.target, link.kind), outlink)
     backlinks: dict[tuple[str, str], Backlink] = {}
-    for link in memory.index.links_to(file):
-        if link.target and (link.source, link.kind) not in backlinks:
-            text = _line_of(memory.index, link)
-            backlinks[link.source, link.kind] = Backlink(link.source, link.kind, link.line, text)
+    for link, day in in_order(index.links_to(file), is_inward=True):
+        if (link.source, link.kind) not in backlinks:
+            text = _line_of(index, link)
+            backlinks[link.source, link.kind] = Backlink(*link[:2], link.line, text, day)
     inferred = []
     for edge in memory.fresh_edges():
         if file.path in (edge.src, edge.dst):
@@ -14242,16 +15270,11 @@ class Duplicates:
 
     def paragraphs(self) -> Iterator[tuple[tuple[str, int], str]]:
         """Yields each long block with its path and line, but for code and pages that are copies."""
-        copies, least = (
-            {path for group in self.pages for path in group[1:]},
-            4 * MIN_DUPLICATE_WORDS,
-        )
+        copies = {path for group in self.pages for path in group[1:]}
+        least = 4 * MIN_DUPLICATE_WORDS  # bytes
         for file in self._files:
             layout = self._index.layout(file)
-            if (
-                file.path not in copies
-                and len(self._own(layout, layout.body, len(layout))) > least / 3
-            ):
+            if file.path not in copies:
                 for block in layout.blocks(layout.body, len(layout)):
                     text = self._own(layout, block.first, block.last)
                     if block.kind != CODE and len(text.encode()) > least:
@@ -16093,12 +17116,15 @@ class Tally(Record):
 
 def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> Table:
     """The documents whose properties meet every condition. `-key` sorts downwards."""
-    catalogue, conditions = Catalogue(index), parse_conditions(text)
+    catalogue = Catalogue(index)
+    conditions = parse_conditions(text, catalogue.timeline)
     key, shown = caseless(order.lstrip("-")), unique(map(caseless, fields))
     unknown = catalogue.unknown(conditions, filter(None, [key, *shown]))
+    unknown += catalogue.uncompared(conditions)
     rows = [Row(f.path, f.title, catalogue.properties[f]) for f in catalogue.where(conditions)]
     ordered = [row for row in rows if row.properties.get(key)]
-    ordered.sort(key=lambda row: comparable(row.properties[key][0]), reverse=order.startswith("-"))
+    by_value = partial(comparable, order=catalogue.timeline.order)
+    ordered.sort(key=lambda row: by_value(row.properties[key][0]), reverse=order.startswith("-"))
     ordered += [row for row in rows if not row.properties.get(key)]
     if not shown:  # then what was asked about
         asked = unique([*(condition.key for condition in conditions), key])
@@ -16114,7 +17140,8 @@ def _with_only(row: Row, keys: Iterable[str]) -> Row:
 
 def count_values(index: Index, text: str, key: str) -> Tally:
     """A property's values, commonest first. Those that a filter cannot tell apart are one."""
-    catalogue, conditions, key = Catalogue(index), parse_conditions(text), caseless(key)
+    catalogue, key = Catalogue(index), caseless(key)
+    conditions = parse_conditions(text, catalogue.timeline)
     files = catalogue.where(conditions)
     spellings: dict[str, list[str]] = defaultdict(list)
     for file in files:
@@ -16145,11 +17172,13 @@ class GrepHit(Record):
     line: int
     text: str
     context: list[NearLine] | None = None
+    date: str | None = None  # with --sort
 
 
 class FileCount(Record):
     path: str
     lines: int
+    date: str | None = None
 
 
 class GrepHits(Record):
@@ -16231,9 +17260,7 @@ def _grep_hits(
         yield GrepHit(file.path, heading, line, shown, near if context else None)
 
 
-def grep_expression(
-    source: str, is_fixed: bool, whole_words: bool, any_case: bool
-) -> re.Pattern[str]:
+def grep_expression(source: str, is_fixed: bool, whole_words: bool, any_case: bool) -> Regex:
     source = composed(re.escape(source) if is_fixed else source)
     if whole_words:
         flags = leading(r"(?:\(\?[a-zA-Z]+\))*", source)  # such as (?i), which must come first
@@ -16255,26 +17282,118 @@ def _grepped(
 
 
 def grep(
-    index: Index,
-    expression: re.Pattern[str],
-    files: Sequence[File],
-    context: int | None,
-    count: int,
+    index: Index, expression: Regex, files: list[File], context: int | None, count: int, order: str
 ) -> GrepHits:
     """Finds the matching lines with some lines of context or, if that is None, only their files."""
-    hits: list[GrepHit] = []
-    counts = []
+    timeline, total = Timeline(index), 0
+    found: list[tuple[Dated | None, Any]] = []
     for file, document, columns in _grepped(index, files, expression):
-        counts.append(FileCount(file.path, len(columns)))
-        if context is not None:
-            room = count - len(hits) if count else None
-            hits += islice(_grep_hits(file, document, columns, context), room)
-    total = sum(each.lines for each in counts)
-    marks = Marks([each.path for each in counts], expression)
+        total += len(columns)
+        dates = [timeline.at(file, line) if order else None for line in columns]
+        if context is None:
+            dated = by_date(dates, lambda x: x, order)[0]
+            found.append((dated, FileCount(file.path, len(columns))))
+        elif order or not count or len(found) < count:
+            found += zip(dates, _grep_hits(file, document, columns, context))
+    kept = by_date(found, itemgetter(0), order)[: count or None]
+    shown = [each._replace(date=dated and dated.period.label()) for dated, each in kept]
+    marks = Marks([each.path for each in shown], expression)
     if context is None:
-        shown = counts[: count or None]
-        return GrepHits([], total, len(counts) - len(shown), shown, marks=marks)
-    return GrepHits(hits, total, total - len(hits), marks=marks)
+        return GrepHits([], total, len(found) - len(shown), shown, marks=marks)
+    return GrepHits(shown, total, total - len(shown), marks=marks)
+
+
+# ---- Tasks ---------------------------------------------------------------------------------------
+
+# `- [ ] a`; Logseq's `- TODO a`; and Org's `** TODO a`, or its `- [ ] a`.
+TASK = rf"[ \t>]*(?:{LIST_MARKER}|\*+ )[ \t]*(?:\[([ xX/>-])\](?![(\[])|([A-Z]{{3,9}}) )(.*)"
+OPEN_STATES = (" ", "/", ">", "TODO", "DOING", "NOW", "LATER", "NEXT", "WAITING")
+CLOSED_STATES = ("x", "X", "-", "DONE", "CANCELED", "CANCELLED")
+DUE = r"(?:📅|🗓️?|📆|[\[(]?\bdue::|DEADLINE:) *"  # before the date, in Tasks, Dataview and Org
+# What one copy of a task may have and another lack: its dates, fields, priority and block id.
+TASK_MARKS = (
+    r"(?:📅|🗓️?|📆|✅|❌|➕|⏳|🛫) *[\d-]{10}|[\[(][\w ]+::[^\])]*[\])]+|\bdue:: *\S+"
+    r"|\[#[A-C]\]|\s\^[\w-]+$"
+)
+TEMPLATE_FOLDER = r"(?i)(?:\A|/)[\W\d_]*(?:obsidian )?templates?/"
+
+
+class Task(Record):
+    text: str
+    path: str  # of its latest copy
+    line: int
+    done: bool
+    under: str | None = None  # the item that it is a part of
+    due: str | None = None
+    overdue: bool | None = None
+    first: str | None = None  # the dates of its copies, since it was last closed
+    last: str | None = None
+
+
+class TaskList(Record):
+    tasks: list[Task]
+    omitted: int = 0
+
+
+def _tasks_in(file: File, layout: Layout, order: str) -> Iterator[Task]:
+    parents: list[tuple[int, str]] = []  # the open items, each with its indent
+    has_any = pattern(rf"\[[ xX/>-]\]|[-*] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
+    for block in layout.blocks(layout.body, len(layout)) if has_any.search(layout.text) else ():
+        parents = [x for x in parents if x[0] < block.indent and block.kind != HEADED]
+        if block.kind not in (ITEM, HEADED) or not layout.is_live(block.first):
+            continue
+        found = pattern(TASK).match(layout[block.first])
+        state = found and (found[1] or found[2])
+        is_task = state in OPEN_STATES + CLOSED_STATES
+        own = found[3] if found and is_task else layout[block.first].lstrip("-*+ \t>")
+        text = plain_prose(pattern(TASK_MARKS).sub("", own))
+        if is_task and letters_of(pattern(rf"<%.*%>|{TEMPLATE_TAG}").sub("", text)):
+            following = layout.between(block.first, block.last + (block.kind == HEADED))
+            mark = pattern(DUE).search(following)
+            written = mark and first_date(following[mark.end() :][:40])
+            due = written and written.period(order=order)
+            under = one_line(parents[-1][1], 60) if parents else None
+            is_done = state in CLOSED_STATES or text.startswith("~~") and text.endswith("~~")
+            yield Task(text.strip("~"), file.path, block.first, is_done, under, due and due.label())
+        if block.kind == ITEM:
+            parents.append((block.indent, text))
+
+
+def _task_copies(index: Index, allowed: set[int] | None) -> Iterable[list[tuple[Any, Task]]]:
+    """Returns the copies of each task, oldest first. Only dated notes carry a task along."""
+    timeline, copies = Timeline(index), defaultdict(list)
+    own_templates = obsidian_setting(index.vault, "templates.json", "folder").strip("/")
+    for file in index.files():
+        is_template = own_templates and is_under(file.path, own_templates)
+        is_template = is_template or bool(pattern(TEMPLATE_FOLDER).search(file.path))
+        if file.format.is_typed and not is_template:
+            for task in _tasks_in(file, index.layout(file), timeline.order):
+                dated = timeline.at(file, task.line)
+                is_carried = dated and (dated.source != "property" or first_date(file.path))
+                place = () if is_carried else (task.path, task.line)
+                key = letters_of(task.text), letters_of(task.under or ""), place
+                copies[key].append((dated, task, allowed is None or file.id in allowed))
+    chosen = (each for each in copies.values() if any(is_allowed for _, _, is_allowed in each))
+    return ([x[:2] for x in by_date(each, itemgetter(0), "date")] for each in chosen)
+
+
+def list_tasks(index: Index, words: str, allowed: set[int] | None, done: bool) -> TaskList:
+    """Lists the open tasks, or the closed ones: those that are due first, then the latest."""
+    found, wanted = [], index.stems(words_of(words)) if words else []
+    for copies in _task_copies(index, allowed):
+        dated, task = copies[-1]
+        said = words_of(f"{task.text} {task.under or ''} {task.path}")
+        has_words = all(any(x.startswith(stem.rstrip("i")) for x in said) for stem in wanted)
+        if task.done != done or not has_words:
+            continue
+        earlier = takewhile(lambda copy: not copy[1].done, reversed(copies[:-1]))
+        days = [x.period.label() for x, _ in [copies[-1], *earlier] if x]
+        due = next((x.due for _, x in reversed(copies) if x.due), None)
+        is_late = not done and due and due < today().isoformat()[: len(due)]
+        first, last = (days[-1], days[0]) if days else (None, None)
+        found.append(task._replace(due=due, overdue=bool(is_late) or None, first=first, last=last))
+    found.sort(key=lambda task: task.last or "", reverse=True)
+    return TaskList(found if done else sorted(found, key=lambda task: task.due or "~"))
 
 
 # ---- Context -------------------------------------------------------------------------------------
@@ -16292,9 +17411,8 @@ class Cutting(Record):
     end: int
     text: str  # verbatim, with a line `…` for each gap
     whole: bool
-    date: str
+    details: Currency
     shown: Sequence[Excerpt]
-    status: str | None = None
     linked: bool | None = None  # it is here because a better one links to it, or contradicts it
     doubts: list[Doubt] | None = None  # about its file, if it is the first from there
 
@@ -16306,7 +17424,9 @@ class Context(Record):
     omitted: int  # the notes that are left out, and the sections that are not whole
     marks: Marks
     nearby: list[str] | None = None
-    model: str | None = None  # as for a search
+    model: str | None = None  # this and the next two are as for a search
+    period: str | None = None
+    sort: str | None = None
 
 
 class ContextBuilder:
@@ -16320,7 +17440,6 @@ class ContextBuilder:
 
     def _cutting(self, file: File, excerpts: Sequence[Excerpt], whole: bool = False) -> Cutting:
         excerpts = sorted(excerpts, key=attrgetter("line"))
-        date, status = date_and_status(self._index, file)
         return Cutting(
             path=file.path,
             heading=self._index.load(file).document.sections[excerpts[0].section].heading,
@@ -16328,9 +17447,8 @@ class ContextBuilder:
             end=excerpts[-1].end,
             text="\n…\n".join(excerpt.text for excerpt in excerpts),
             whole=whole,
-            date=date,
+            details=currency_of(self._ranking.corpus, file, excerpts[0].line),
             shown=excerpts,
-            status=status,
         )
 
     def _cuttings_of(self, chosen: Sequence[Candidate]) -> list[Cutting]:
@@ -16341,7 +17459,14 @@ class ContextBuilder:
         for file, excerpts in excerpts_by_file(chosen).items():
             for excerpt in excerpts:
                 sections.setdefault((file, excerpt.section), []).append(excerpt)
-        return [self._cutting(file, excerpts) for (file, _), excerpts in sections.items()]
+        cuttings = [self._cutting(file, excerpts) for (file, _), excerpts in sections.items()]
+        if self._ranking.ordered:
+            ordered = self._index.paths(self._ranking.ordered).values()
+            dated = [cutting for cutting in cuttings if cutting.path in ordered]
+            dated = [x for x in dated if x.details.date_from != "file"]
+            dated.sort(key=lambda x: x.details.date, reverse=self._ranking.sort == "-date")
+            return dated + [x for x in cuttings if x not in dated]
+        return cuttings
 
     def _with(self, cuttings: list[Cutting]) -> Context:
         omitted = self._context.omitted + sum(not cutting.whole for cutting in cuttings)
@@ -16417,14 +17542,15 @@ def build_context(
 ) -> Context:
     """Notes first. Then the units that a search would give, and then their whole sections."""
     ranking = with_pages_first(memory, rank(memory.index, questions, scope, meaning))
-    files = ranking.best(MOST_RESULTS)
+    files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
     gleaning = Gleaning(ranking, files, budget.limit)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
     recalled, _ = Recall(memory, ranking, gleaning.worthwhile()).recalled()
     gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
     nearby = nearby_names(ranking, [file.path for file in files]) if ranking.is_weak else []
     bare = Context(recalled, [], ranking.is_weak, 0, marks_of(ranking, files), nearby or None)
-    bare = bare._replace(model=embedded_by(ranking))
+    period = ranking.when.reading()
+    bare = bare._replace(model=embedded_by(ranking), period=period, sort=ranking.sort)
 
     def with_notes(count: int) -> Context:
         shown = recalled.first(count)
@@ -17219,13 +18345,12 @@ def _spelled_value(value: str, style: str, quote: str = "") -> str:
     return quote + quoted(value, quote) + quote
 
 
-def values_splice(layout: Layout, key: str, added: Sequence[str]) -> Splice:
+def values_splice(layout: Layout, key: str, added: Sequence[str], style: str = "yaml") -> Splice:
     """Adds to a list property in its own style, or makes it in the style of the page's others."""
     text, opening = layout.text, [x for x in layout.properties if x.start <= layout.properties_end]
     old = next((x for x in opening if x.key.lower() in (key, SINGULAR_KEYS.get(key))), None)
-    style = (
-        {"+": "toml", "-": "yaml"}[text[0]] if layout.body > 1 else "field" if opening else "yaml"
-    )
+    if layout.body > 1 or opening:
+        style = {"+++": "toml", "---": "yaml"}.get(text[:3], "field")
     style = old.style if old else style
     items = [_spelled_value(value, style) for value in added]
     listed = ", ".join(items)
@@ -17238,11 +18363,7 @@ def values_splice(layout: Layout, key: str, added: Sequence[str]) -> Splice:
     if layout.body == 1:
         return Splice(0, 0, f"---\n{key}: [{listed}]\n---\n")
     if not old:  # in TOML it must come before any table
-        at = (
-            layout.offsets[1]
-            if style == "toml"
-            else text.rfind("\n", 0, frontmatter_end(text) - 1) + 1
-        )
+        at = layout.offsets[1 if style == "toml" else layout.line_at(frontmatter_end(text) - 1) - 1]
         return Splice(at, at, f"{key}{' =' if style == 'toml' else ':'} [{listed}]\n")
     written = text[old.start : old.end]
     dash = pattern(r" *(?:#.*)?(\n *-)(?=\s|\Z)").match(written)
@@ -17320,9 +18441,8 @@ class Way(Record):
                 if lead != "@" or self.target.startswith("@/"):
                     return f"{lead}/{rest}"
                 # `@assets` is an alias for that folder alone.
-                return (
-                    "@" + rest if rest.startswith(self.target[1:].partition("/")[0] + "/") else ""
-                )
+                is_inside_alias = rest.startswith(self.target[1:].partition("/")[0] + "/")
+                return "@" + rest if is_inside_alias else ""
         return ""
 
     def _written(self, site: Site, source: str, name: str) -> str:
@@ -17334,11 +18454,8 @@ class Way(Record):
             renamed = posixpath.join(posixpath.dirname(target), last)
             return renamed if folder == self.folder else _dotted(relative_path(source, name))
         is_elsewhere = how == "served" and site.root_of(name) != site.root_of(source)
-        if (
-            target.startswith("/")
-            or (has_lead and how == "root")
-            or (is_elsewhere and not self.is_address)
-        ):
+        is_rooted = target.startswith("/") or (has_lead and how == "root")
+        if is_rooted or (is_elsewhere and not self.is_address):
             return self._from_root(site, name) or _dotted(relative_path(source, name))
         folder = self.base if how == "served" else posixpath.dirname(source)
         folder = site.served(folder) if self.is_address else folder
@@ -17365,12 +18482,9 @@ class Way(Record):
             elif how == "url" and self.is_address:
                 url, ending = self._written(site, source, name), tail
                 is_index = site.page_folder(dest) == posixpath.dirname(dest)
-                is_plain = name == site.served(site.page_folder(dest)) and not site.setting(
-                    "pretty"
-                )
-                if tail.endswith("html") or (
-                    tail and is_plain and site.dialect.page_ending and not is_index
-                ):
+                is_plain = name == site.served(site.page_folder(dest)) and not is_index
+                needs_html = is_plain and site.dialect.page_ending and not site.setting("pretty")
+                if tail.endswith("html") or (tail and needs_html):
                     is_folder = is_index or (site.dialect.is_pretty and "index" in tail)
                     ending = "/index.html" if is_folder or url.endswith((".", "/")) else ".html"
                 yield url.rstrip("/") + ending or "/"
@@ -17413,9 +18527,7 @@ def spelled(link: Link, target: str, source: SourceText) -> str:
     if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
         return _as_tag(old, target)
     if source.text.endswith("post_url ", 0, link.start) and not pattern(DATE).search(target):
-        raise WikimapError(
-            f"the post_url in {source.path} can name only a post; make it a link first"
-        )
+        raise WikimapError(f"the post_url in {source.path} can name only a post; rewrite it first")
     if not unsafe:
         return quoted(target, link.quote)
     unsafe = unsafe.replace(" ", "") if " " in old else unsafe
@@ -17456,9 +18568,7 @@ class Speller:
             found = self.resolver.resolve(page.path, link.target, link.syntax)
             names = self._index.names_of(file[dest]) if file else []
             target = found and Way.of(link, found).to(self.resolver, source, dest, names)
-            before = pattern(r"\]\((\{[^()\n]*|<?)\Z").search(
-                page.text, max(0, link.start - 99), link.start
-            )
+            before = pattern(r"\]\((\{[^()\n]*|<?)\Z").search(page.text[: link.start][-99:])
             after = page.text[link.end :].partition(")")[0]
             if target and before and pattern(r"""[ "'|\w>%}]*[>}]|""").fullmatch(after):
                 return before[1] + spelled(link, target, page) + after
@@ -17466,10 +18576,8 @@ class Speller:
 
     def around(self, source: str, dest: str, label: str, is_in_table: bool) -> list[str]:
         """Returns what to put before and after some words, to make them the usual kind of link."""
-        site, name = (
-            site_of(self.resolver.sites, source),
-            shortest_link(self.resolver, source, dest),
-        )
+        site = site_of(self.resolver.sites, source)
+        name = shortest_link(self.resolver, source, dest)
         usual = self._usual(site.folder)
         if not name or (usual.syntax != "wiki" if usual else site.dialect.is_served):
             model = usual if usual and usual.syntax != "wiki" else None
@@ -17477,18 +18585,16 @@ class Speller:
         elif caseless(label) == caseless(name):
             return ["[[", "]]"]
         else:
-            form = LINK_STYLES[site.dialect.wikilink].form.replace(
-                "|", "\\|" if is_in_table else "|"
-            )
+            form = LINK_STYLES[site.dialect.wikilink].form
+            form = form.replace("|", "\\|") if is_in_table else form
         return [part.replace("{target}", name) for part in form.split("{label}")]
 
     def listed(self, source: str, dest: str) -> str:
-        """Returns a link for a list of pages: a wikilink as in 1.x, if one can name the file."""
-        name = shortest_link(self.resolver, source, dest)
-        if name:
+        """Returns a link for a list of pages: a wikilink as in 1.x, unless it is on a site."""
+        name, label = shortest_link(self.resolver, source, dest), as_text(stem_of(dest))
+        if name and not site_of(self.resolver.sites, source).dialect.is_served:
             return f"[[{name}]]"
-        url = self._destination(source, dest, None)
-        return LINK_STYLES["url"].form.format(label=as_text(stem_of(dest)), target=url)
+        return label.join(self.around(source, dest, label, is_in_table=False))
 
     def wants_slug(self, source: str, link: Link, heading: str) -> bool:
         """Says whether a link's anchor is a slug, given the heading that it names or is to name."""
@@ -17670,11 +18776,8 @@ class Relinker:
 
     def _source_splices(self, page: SourceText) -> Iterator[Splice]:
         """A plain name in the `sources` property is no link, but it follows a move all the same."""
-        moved = {
-            x.name: self.move.of(x.path)
-            for x in self.cited.get(page.path, ())
-            if self._is_moved(x.path)
-        }
+        cited = self.cited.get(page.path, ())
+        moved = {name: self.move.of(path) for name, path in cited if self._is_moved(path)}
         for entry in page.layout.properties if moved else ():
             for name, start, end in entry.values if entry.key.lower() == "sources" else ():
                 if name in moved:
@@ -17706,9 +18809,8 @@ class Relinker:
         if old.address:
             is_same_start = new.how == old.how and (new.how != "root" or new.base == old.base)
             site = site_of(self.after.sites, dest)  # `a.html` and `a/` may be two addresses
-            is_alike = not site.dialect.page_ending or (stem_of(dest) == "index") == (
-                stem_of(old.path) == "index"
-            )
+            are_indexes = {stem_of(path) == "index" for path in (dest, old.path)}
+            is_alike = len(are_indexes) == 1 or not site.dialect.page_ending
             return bool(new.address and is_same_start and is_alike)
         if old.how in ("page", "title", "id", "redirect"):
             return new.how == old.how
@@ -17948,19 +19050,14 @@ def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
 
 
 def mend_anchors(
-    drafts: Drafts,
-    relinker: Relinker,
-    olds: dict[str, Anchors],
-    new: Anchors,
-    line_now: Callable[[str, int], int],
+    drafts: Drafts, relinker: Relinker, olds: dict[str, Anchors], new: Anchors, line_now: LineNow
 ) -> None:
     """Makes each link to a section of some pages name it in the one page that they become."""
     before, speller = relinker.before, Speller(relinker.index, relinker.after)
     for path in (file.path for file in relinker.affected()):
-        source, splices = drafts[path], []
-        for link, old in zip(
-            source.links(before), source_of(relinker.index.vault, path).links(before)
-        ):
+        page, splices = drafts[path], []
+        old_links = source_of(relinker.index.vault, path).links(before)
+        for link, old in zip(page.links(before), old_links):
             found = before.resolve(path, old.target, old.syntax)
             was = olds.get(found.path) if found and link.anchor[:1] not in "^" else None
             position = was.heading(link.anchor) if was and link.anchor not in was.ids else None
@@ -17976,16 +19073,12 @@ def mend_anchors(
                 if is_same and (anchor or new.heading(link.anchor) == now):
                     continue
                 if not anchor:
-                    raise WikimapError(
-                        UNTOLD_HEADING.format(path, new.document.sections[now].heading)
-                    )
+                    raise WikimapError(UNTOLD_HEADING.format(path, section.heading))
             if anchor or link.target or style_of(link.syntax).is_url:
-                splices.append(
-                    anchor_splice(link, anchor or ("" if link.target else "top"), source)
-                )
+                splices.append(anchor_splice(link, anchor or ("" if link.target else "top"), page))
             else:  # a wikilink must name something
                 name = shortest_link(relinker.after, relinker.move.new, relinker.move.new)
-                splices.append(anchor_splice(link, "", source)._replace(text=name))
+                splices.append(anchor_splice(link, "", page)._replace(text=name))
         drafts.edit(path, splices)
 
 
@@ -17999,11 +19092,9 @@ def _heading_splices(layout: Layout, position: int, heading: str) -> list[Splice
     return splices
 
 
-def _unread_references(
-    index: Index, drafts: Drafts, page: File, heading: str
-) -> Iterator[Leftover]:
+def _unread_references(index: Index, drafts: Drafts, page: File, name: str) -> Iterator[Leftover]:
     """Yields where Org, reStructuredText or AsciiDoc has a link to a heading, unread by us."""
-    words = r"[\W_]+".join(map(re.escape, pattern(r"[^\W_]+").findall(heading)))
+    words = r"[\W_]+".join(map(re.escape, pattern(r"[^\W_]+").findall(name)))
     reference = re.compile(rf"(?i)(?:\[\[|<<?|`|::?|#)[_*]?{words}(?=[\]>`,\[])|\b{words}_\b")
     for file in index.files() if page.kind != "md" else ():
         if file.format == page.format and not file.problem:
@@ -18033,17 +19124,13 @@ def propose_heading(
         nearest = closest(old, [x.heading for x in sections if x.level], 5)
         raise WikimapError(f"{path} has no heading “{old}”; nearest: {'; '.join(nearest)}")
     after = source.edited(_heading_splices(source.layout, position, heading)).layout
-    was, sections[position] = (
-        sections[position].heading,
-        sections[position]._replace(heading=heading),
-    )
+    was = sections[position].heading
+    sections[position] = sections[position]._replace(heading=heading)
     if list(after.document.sections) != sections:
         raise WikimapError(f"“{heading}” would not be read as that heading; choose a plainer one")
     relinker = Relinker(index, Move(path, path), {path: after.document})
     drafts = relinker.drafts()
-    mend_anchors(
-        drafts, relinker, {path: before}, Anchors(after, before.rule), lambda _, line: line
-    )
+    mend_anchors(drafts, relinker, {path: before}, Anchors(after, before.rule), lambda _, at: at)
     drafts.edit(path, _heading_splices(drafts[path].layout, position, heading))
     unchecked, leftovers = _unchecked(index), list(_unread_references(index, drafts, file, was))
     rewrites, remarks = without_sources(drafts.rewrites())
@@ -18109,9 +19196,7 @@ class Retargeting:
             return anchor
         section = anchors.document.sections[position]
         if not section.level:
-            raise WikimapError(
-                f"“{anchor}” is no heading that a link can name; give {dest.path} alone"
-            )
+            raise WikimapError(f"“{anchor}” is no heading that a link can name; leave it out")
         is_slug = self._speller.wants_slug(source, link, section.heading)
         anchor = self._speller.anchor(source, link, anchors, position, is_slug)
         if not anchor:
@@ -18175,13 +19260,9 @@ def _list_splice(layout: Layout, links: Sequence[str], heading: str) -> Splice:
     return Splice(end, end, f"{blank_line_after(text)}## {heading or 'Related'}\n\n{items}\n")
 
 
-def _mention_splices(
-    speller: Speller, page: SourceText, mention: Mention, dest: str
-) -> list[Splice]:
-    line, start, end = mention
-    is_in_table = (
-        "|" in page.layout.prose[page.layout.offsets[line - 1] : page.layout.offsets[line]]
-    )
+def _mention_splices(speller: Speller, page: SourceText, found: Mention, dest: str) -> list[Splice]:
+    line, start, end = found
+    is_in_table = "|" in page.layout.prose[slice(*page.layout.offsets[line - 1 : line + 1])]
     opener, closer = speller.around(page.path, dest, page.text[start:end], is_in_table)
     return [Splice(start, start, opener), Splice(end, end, closer)]
 
@@ -18196,13 +19277,10 @@ def _with_links(
 ) -> SourceText:
     speller, edited = Speller(index), source
     for target in targets if inline else ():  # one at a time, since two names may share their words
-        mention = find_mention(
-            edited.layout, mention_names(target, index.aliases().get(target.id, ()))
-        )
+        names = mention_names(target, index.aliases().get(target.id, ()))
+        mention = find_mention(edited.layout, names)
         if not mention:
-            raise WikimapError(
-                f"{source.path} has no prose that names {target.title}; leave out --inline"
-            )
+            raise WikimapError(f"{source.path} has no prose that names {names[0]}; omit --inline")
         edited = edited.edited(_mention_splices(speller, edited, mention, target.path))
     if not inline:
         links = [speller.listed(source.path, target.path) for target in targets]
@@ -18220,9 +19298,7 @@ def propose_links(
 ) -> Proposal:
     """Link a note to those of the targets that it does not link to yet."""
     if page.kind != "md" or page.problem or page in targets or is_raw(page.path):
-        raise WikimapError(
-            f"cannot link {page.path}: it must be a markdown note outside raw/, and no target"
-        )
+        raise WikimapError(f"{page.path} must be a markdown note outside raw/, and not a target")
     source = source_of(index.vault, page.path)
     linked = _linked_paths(index.resolver(), source)
     new, remarks, rewrites = [], [], []
@@ -18249,9 +19325,8 @@ def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
 
 def _is_linked_before(resolver: Resolver, page: SourceText, mention: Mention, dest: str) -> bool:
     """Says whether a page's body links to a file before a mention, as it does after a first run."""
-    earlier = (
-        x for x in page.links(resolver) if x.line >= page.layout.body and x.start < mention.start
-    )
+    body = page.layout.offsets[page.layout.body - 1]
+    earlier = (link for link in page.links(resolver) if body <= link.start < mention.start)
     found = (resolver.resolve(page.path, link.target, link.syntax) for link in earlier)
     return any(each and each.path == dest for each in found)
 
@@ -18279,6 +19354,7 @@ def propose_mentions(index: Index, target: File) -> Proposal:
 # ---- The wiki's index and log --------------------------------------------------------------------
 
 INDEX_START, INDEX_END = "<!-- wikimap:index:start -->", "<!-- wikimap:index:end -->"
+INDEX_LINE = r"## .*|- \[.*[\])](?: — .*)?"  # as we write them between those marks
 DESCRIPTION_CHARS = 160
 WIKI_LAYOUT = {
     "purpose.md": """\
@@ -18337,11 +19413,8 @@ def description_of(document: Document) -> str:
     """Returns what a property says that a page is about, or else its first sentence."""
     text, layout = first_value(document, "description", "summary"), Layout(document, MARKDOWN)
     if not text:
-        said = (
-            layout.text_of(x)
-            for x in layout.whole_blocks
-            if x.kind in (PROSE, ITEM) and x.end > layout.properties_end
-        )
+        blocks = (block for block in layout.whole_blocks if block.end > layout.properties_end)
+        said = (layout.text_of(block) for block in blocks if block.kind in (PROSE, ITEM))
         opening = next((text for text in said if text[0] not in "<$!"), "")
         text = pattern(SENTENCE_END).sub(r"\g<0>\0", opening.lstrip("-* "), 1)
     return plain_prose(text.partition("\0")[0])
@@ -18414,9 +19487,12 @@ def erasures(memory: Memory, drafts: Drafts, paths: Iterable[str]) -> Iterator[s
         kept, lost = " ".join(new.split()), []
         for block in old.blocks(old.body, len(old)) if file.sha not in ours else ():
             text = old.text_of(block)
-            is_listed = block.start in listing and text.startswith(("## ", "- [", "<!--"))
+            is_listed = block.start in listing and pattern(INDEX_LINE).fullmatch(text)
             if not (is_listed or block.kind == MARKUP or " ".join(text.split()) in kept):
                 lost.append(block)
+        keys = dict(old.document.properties).keys() - dict(drafts[file.path].document.properties)
+        if keys - {"alias", "aliases"} and file.sha not in ours:
+            yield f"{file.path} loses its properties {', '.join(sorted(keys))}"
         if lost:
             first = f"line {lost[0].first}, “{one_line(old.text_of(lost[0]), 60)}”"
             yield f"{file.path} loses {plural(len(lost), 'block')} of its text, from {first}"
@@ -18442,6 +19518,9 @@ def log_additions(old: str, new: str) -> str:
 MERGED_KEYS = ("sources", "tags", "aliases", "related")
 
 
+LABEL = r"(?<![\[\\])\[([^\[\]]{1,200})\](?:\[\]|(?![\[(]))"  # `[^1]`, `[name]` or `[name][]`
+LABEL_DEFINITION = r"(?m)^[ >]*\[([^\[\]]{1,200})\]:(.*(?:\n+[ \t]+\S.*|\n(?![ >]*\[).+)*)"
+HEADING_LABEL = r"<a (?:id|name)=[^<>]*>(?:</a>)?|\([\w:.-]+\)="  # which names the heading below it
 IMPORT = r"""(?m)^import\s+([\w$]+)?[\s,]*(?:\{([^{}]*)\})?\s*from\s+["']([^"'\n]+)["'];?"""
 
 
@@ -18451,51 +19530,59 @@ class MergingPage:
     def __init__(self, source: SourceText) -> None:
         self.layout, self.blocks = source.layout, source.layout.whole_blocks
         self.sections, self.section_at = source.document.sections, source.document.section_at
-        self.title = self._title(stem_of(source.path))
+        self.title, self.firsts = self._title(stem_of(source.path)), [x.first for x in self.blocks]
         # Two headings of one name under one parent are told apart by their order.
-        self.paths: list[tuple[tuple[str, str, int], ...]] = []
+        self.paths: list[HeadingPath] = []
         ids = {line: name for name, line in source.document.anchors}
         seen: Counter[object] = Counter()
         for position, (line, level, heading, _) in enumerate(self.sections):
             above = self.layout.ancestors[position]
-            parent = self.paths[above[-1]] if above else ()
-            name = heading, ids.get(line, "")
-            seen[parent, name] += position != self.title
+            parent, name = self.paths[above[-1]] if above else (), (heading, ids.get(line, ""))
             is_root = not level or position == self.title
+            seen[parent, name] += not is_root
             self.paths.append(() if is_root else (*parent, (*name, seen[parent, name])))
 
     def _title(self, stem: str) -> int | None:
         """Returns the position of the heading that names the page, and so is no section's."""
-        headed = [at for at, section in enumerate(self.sections) if section.level]
-        first, title = self.sections[headed[0] if headed else 0], self.layout.document.title
+        position = next((at for at, section in enumerate(self.sections) if section.level), 0)
+        line, level, heading, _ = self.sections[position]
         is_alone = sum(section.level == 1 for section in self.sections) == 1
-        is_name = letters_of(first.heading) == letters_of(stem) or (
-            is_alone and first.heading == title
-        )
-        is_own = any(block.first == first.line and block.kind == HEADED for block in self.blocks)
-        return headed[0] if first.level == 1 and is_name and is_own else None
+        is_name = is_alone and heading == self.layout.document.title
+        is_own = level == 1 and any(x.first == line and x.kind == HEADED for x in self.blocks)
+        return position if is_own and (is_name or letters_of(heading) == letters_of(stem)) else None
 
-    def path_of(self, block: Block) -> tuple[tuple[str, str, int], ...]:
-        return self.paths[self.section_at(block.first)]
+    def is_label(self, block: Block) -> bool:
+        is_label = pattern(HEADING_LABEL).fullmatch(self.layout.text_of(block).strip())
+        return bool(is_label) and self.section_at(block.last + 2) > self.section_at(block.last)
 
-    def key(self, block: Block) -> tuple[object, str]:
-        """Returns what a block shares with its twin. Only a paragraph may be wrapped otherwise."""
-        text = self.layout.text_of(block).rstrip()
-        is_paragraph = block.kind == PROSE and not pattern(r"(?m)^[\s><`~]").search(text)
-        return self.path_of(block), " ".join(text.split()) if is_paragraph else text
+    def path_of(self, block: Block) -> HeadingPath:
+        return self.paths[self.section_at(block.last + 2 if self.is_label(block) else block.first)]
 
+    def key(self, run: Sequence[Block]) -> tuple[object, ...]:
+        """Returns what a run shares with its twin. Only a paragraph may be wrapped otherwise."""
+        texts = []
+        for block in run:
+            text = self.layout.text_of(block).rstrip()
+            is_paragraph = block.kind == PROSE and not pattern(r"(?m)^[\s><`~]").search(text)
+            texts.append(" ".join(text.split()) if is_paragraph else text)
+        return self.path_of(run[0]), *([] if run[0].kind == HEADED else texts)
+
+    @cached_property
     def runs(self) -> list[list[Block]]:
-        """Returns the blocks in runs that make no sense apart, and so are kept or dropped whole.
+        """The blocks in runs that make no sense apart, and so are kept or dropped whole.
 
         Those are a numbered list, a sentence with all the list or the block that it announces, and
-        a block with the id that stands under it.
+        a block or list with the id that stands under it.
         """
         runs: list[list[Block]] = []
         for block in self.blocks:
             run, text = runs[-1] if runs else [block], self.layout.text_of(block)
             is_listed = block.kind == run[-1].kind == ITEM and (len(run) > 1 or text[0].isdigit())
             is_announced = run[-1].kind == PROSE and announces(self.layout.text_of(run[-1]))
-            is_tied = is_listed or is_announced or pattern(BLOCK_ID).match(text)
+            is_id = pattern(BLOCK_ID).match(text)
+            while is_id and runs[1:] and runs[-2][-1].kind == run[0].kind == ITEM:
+                run[:0] = runs.pop(-2)
+            is_tied = is_listed or is_announced or is_id
             if runs and is_tied and HEADED not in (block.kind, run[-1].kind):
                 run.append(block)
             else:
@@ -18508,7 +19595,8 @@ class Arrival(Record):
 
     text: str
     gap: str  # the line ends before it
-    block: Block | None = None  # as FROM has it; None for a separator
+    page: MergingPage | None = None  # None for a separator
+    run: Sequence[Block] = ()  # as that page has it, up to this block
 
 
 class Joining:
@@ -18519,32 +19607,30 @@ class Joining:
     """
 
     def __init__(self, old: SourceText, into: SourceText) -> None:
-        self._old, self._into, self._source = MergingPage(old), MergingPage(into), into
-        self._twins = {path: position for position, path in enumerate(self._into.paths)}
+        self.old, self.into, self._source = MergingPage(old), MergingPage(into), into
+        self._twins = {path: position for position, path in enumerate(self.into.paths)}
         self._levels = self._fitted_levels()
-        # By the number of INTO's blocks before them, and then the deepest section's first.
+        # By how many of INTO's blocks they follow; then that block itself, and the deepest first.
         self._arrivals: dict[tuple[int, int], list[Arrival]] = defaultdict(list)
         self._dropped: dict[Block, Block] = {}  # each with its twin
-        self._lines: dict[tuple[bool, Block], int] = {}  # by whether the block is FROM's
+        self._lines: dict[tuple[MergingPage, Block], int] = {}
 
     def _fitted_levels(self) -> dict[int, int]:
         """Returns each heading's level: below its parent's, and not below its elder sibling's."""
-        levels = {path: x.level for path, x in zip(self._into.paths, self._into.sections)}
-        levels[()] = 0 if self._into.title is None else 1
-        eldest = {path[:-1]: levels[path] for path in self._into.paths if path}
-        for path, section in zip(self._old.paths, self._old.sections):
+        levels = {path: x.level for path, x in zip(self.into.paths, self.into.sections)}
+        levels[()] = 0 if self.into.title is None else 1
+        eldest = {path[:-1]: levels[path] for path in self.into.paths if path}
+        for path, section in zip(self.old.paths, self.old.sections):
             if path not in levels:
                 level = min(max(section.level, levels[path[:-1]] + 1), eldest.get(path[:-1], 7))
                 levels[path] = eldest[path[:-1]] = level
                 if level > 6:
                     raise WikimapError(f"the heading “{section.heading}” would be nested too deep")
-        return {
-            x.line: levels[path] for path, x in zip(self._old.paths, self._old.sections) if path
-        }
+        return {x.line: levels[path] for path, x in zip(self.old.paths, self.old.sections) if path}
 
     def _text(self, block: Block) -> str:
         """Returns a block of FROM, with any heading in it at its new level."""
-        old, lines = self._old, self._old.layout.text_of(block).split("\n")
+        old, lines = self.old, self.old.layout.text_of(block).split("\n")
         for line in reversed([x for x in range(block.first, block.last + 1) if x in self._levels]):
             level, at = old.sections[old.section_at(line)].level, line - block.first
             if level != self._levels[line] and "#" * level + " " in lines[at].expandtabs():
@@ -18553,137 +19639,98 @@ class Joining:
                 lines[at : at + 2] = [f"{'#' * self._levels[line]} {lines[at]}"]
         return "\n".join(lines)
 
-    def _place(self, path: tuple[tuple[str, str, int], ...]) -> tuple[int, int]:
+    def _place(self, path: HeadingPath) -> tuple[int, int]:
         """Returns the key of `_arrivals` for the text under some headings of FROM."""
-        into, depth = (
-            self._into,
-            max(x for x in range(len(path) + 1) if x == 0 or path[:x] in self._twins),
-        )
+        into, layout = self.into, self.into.layout
+        depth = max(x for x in range(len(path) + 1) if x == 0 or path[:x] in self._twins)
         position, is_new = self._twins.get(path[:depth]), depth < len(path)
-        if position is None or (is_new and not depth and into.title is None):
-            return len(into.blocks) if is_new else 0, 0 if is_new else -7
-        layout = into.layout
-        _, last = (
-            layout.nested_lines(position) if is_new else layout.document.section_lines(position)
-        )
-        return bisect_right([block.last for block in into.blocks], last), -depth if is_new else -7
+        last = len(layout) if is_new else 0
+        if position is not None and not (is_new and not depth and into.title is None):
+            _, last = (layout.nested_lines if is_new else layout.document.section_lines)(position)
+        count = bisect_right(into.firsts, last)
+        if count and (into.blocks[count - 1].last > last or into.is_label(into.blocks[count - 1])):
+            count -= 1  # it holds the next heading, or belongs to that
+        return count, -depth if is_new else -7
 
-    def _add(self, place: tuple[int, int], run: Sequence[Block], is_joining: bool) -> None:
-        """Adds a run of blocks. One that is joining follows other text than it did in FROM."""
-        arrivals, old, gap = self._arrivals[place], self._old.layout, "\n\n"
-        first = old.text_of(run[0])
-        if is_joining and run[0].kind != HEADED:
-            page, above = self._old, [arrivals[-1].block] if arrivals and arrivals[-1].block else []
-            if not arrivals:
-                page = self._into
-                above = next(
-                    (x for x in page.runs() if place[0] and page.blocks[place[0] - 1] in x), []
-                )
-            ends_list = bool(above) and above[-1].kind == ITEM
-            if (
-                ends_list
-                and len(above) == 1
-                and page.layout.text_of(above[0])[:2] == first[:2] in "- * + "
-            ):
+    def _add(self, arrivals: list[Arrival], above: Arrival | None, run: list[Block]) -> None:
+        """Adds a run of FROM's blocks after another block, in such a way that they stay apart."""
+        old, gap, first = self.old.layout, "\n\n", self.old.layout.text_of(run[0])
+        is_from_old = above and above.page is self.old
+        if above and is_from_old and not old.text[above.run[-1].end : run[0].start].strip():
+            gap = "\n" if old[run[0].first - 1].strip() else gap
+        elif above and above.run[-1].kind != HEADED:
+            are_items = above.run[-1].kind == run[0].kind == ITEM
+            is_same_list = len(above.run) == len(run) == 1 and above.text[:2] == first[:2]
+            if are_items and is_same_list and not first[0].isdigit():
                 gap = "\n"
-            elif (
-                above
-                and above[-1].kind != HEADED
-                and (first[0] in " \t" or (ends_list and run[0].kind == ITEM))
-            ):
-                # Without a comment between them, it would be read as more of the block above.
-                arrivals.append(
-                    Arrival("{/* */}" if self._source.format.is_mdx else "<!-- -->", gap)
-                )
-        for block in run:
-            if not (is_joining and block is run[0]):
-                gap = "\n" if old[block.first - 1].strip() else "\n\n"
-            arrivals.append(Arrival(self._text(block), gap, block))
+            elif are_items or first[0] in " \t":  # it would be read as more of the block above
+                arrivals.append(Arrival("{/* */}" if old.format.is_mdx else "<!-- -->", gap))
+        for at, block in enumerate(run):
+            gap = gap if not at else "\n" if old[block.first - 1].strip() else "\n\n"
+            arrivals.append(Arrival(self._text(block), gap, self.old, run[: at + 1][-2:]))
 
-    def splices(self) -> Iterator[Splice]:
-        old, into = self._old, self._into
-        theirs = {into.key(block): block for block in reversed(into.blocks)}
-        headings = {into.path_of(x): x for x in into.blocks if x.kind == HEADED}
-        place, was_added = self._place(()), False
+    def _arrange(self) -> None:
+        old, into, places = self.old, self.into, self._arrivals
+        kept = (run[: at + 1][-2:] for run in into.runs for at in range(len(run)))
+        for count, run in enumerate(kept, 1):
+            places[count, -8] = [Arrival(into.layout.text_of(run[-1]), "", into, run)]
+        theirs = {into.key(run): run for run in [*([x] for x in into.blocks), *into.runs][::-1]}
         # Opening fields that name a page, or retire it, must not become INTO's.
         keys = {x.key.lower() for x in old.layout.properties if x.style == "field"}
-        own_end = (
-            0
-            if keys.isdisjoint(("title", "id", *LIST_KEYS, *STATUS_KEYS))
-            else old.layout.properties_end
-        )
-        for run in old.runs():
-            path, twins = old.path_of(run[0]), [theirs.get(old.key(block)) for block in run]
-            if run[0].kind == HEADED:
-                was_added = was_added and place == self._place(path)
-                place, twins = self._place(path), [headings.get(path)]
-            is_title = run[0].kind == HEADED and not path
-            if all(twins) or is_title or run[-1].end <= own_end:
-                self._dropped.update((block, twin) for block, twin in zip(run, twins) if twin)
-                was_added = False
+        is_named = not keys.isdisjoint(("title", "id", *LIST_KEYS, *STATUS_KEYS))
+        place = self._place(())
+        for run in old.runs:
+            twins = theirs.get(old.key(run))
+            is_title = run[0].kind == HEADED and not old.path_of(run[0])
+            if run[0].kind == HEADED or old.is_label(run[0]):
+                place = self._place(old.path_of(run[0]))
+            if twins or is_title or (is_named and run[-1].end <= old.layout.properties_end):
+                self._dropped.update(zip(run, twins or ()))
             else:
-                self._add(place, run, is_joining=not was_added)
-                was_added = True
-        for count, places in groupby(sorted(self._arrivals), itemgetter(0)):
-            text = "".join(x.gap + x.text for place in places for x in self._arrivals[place])
-            whole = into.layout.text
-            at = (
-                into.blocks[count - 1].end
-                if count
-                else into.blocks[0].start
-                if into.blocks
-                else len(whole)
-            )
-            if not count:
-                text = "\n" * (whole[at - 1 : at] not in "\n") + text.lstrip("\n") + "\n"
-            is_crowded = count < len(into.blocks) and not whole.startswith("\n\n", at)
-            yield Splice(at, at, text + "\n" if is_crowded else text)
+                above: Sequence[Any] = places[place] or places.get((place[0], -8)) or [None]
+                self._add(places[place], above[-1], run)
 
-    def folded(self) -> SourceText:
+    def _splices(self) -> Iterator[Splice]:
+        whole, blocks = self.into.layout.text, self.into.blocks
+        for count, places in groupby(sorted(self._arrivals), itemgetter(0)):
+            new = [x for place in places for x in self._arrivals[place] if x.page is not self.into]
+            text = "".join(arrival.gap + arrival.text for arrival in new)
+            at = blocks[count - 1].end if count else blocks[0].start if blocks else len(whole)
+            if not count:
+                text = ("" if whole[at - 1 : at] in "\n" else "\n") + text.lstrip("\n") + "\n"
+            is_crowded = count < len(blocks) and not whole.startswith("\n\n", at)
+            if new:
+                yield Splice(at, at, text + "\n" if is_crowded else text)
+
+    def joined(self) -> SourceText:
         """Returns the merged page, if each block reads there as it did, under its headings."""
-        merged, expected = self._source.edited(list(self.splices())), []
-        for count, own in enumerate([None, *self._into.blocks]):
-            expected += [(False, Arrival(self._into.layout.text_of(own), "", own))] if own else []
-            for place in sorted(place for place in self._arrivals if place[0] == count):
-                expected += [(True, arrival) for arrival in self._arrivals[place]]
-        layout, title = merged.layout, self._into.title
-        for (is_old, (text, _, block)), new in zip_longest(
-            expected, layout.whole_blocks[: len(expected)]
-        ):
-            page = self._old if is_old else self._into
-            names = [name for name, _, _ in page.path_of(block)] if block else None
+        self._arrange()
+        merged, into = self._source.edited(list(self._splices())), self.into
+        layout = merged.layout
+        title = [] if into.title is None else [into.sections[into.title].heading]
+        expected = [x for place in sorted(self._arrivals) for x in self._arrivals[place]]
+        for (text, _, page, run), new in zip(expected, chain(layout.whole_blocks, repeat(None))):
             over = [x.heading for x in layout.headings_over(new.first)] if new else []
-            if (
-                title is not None
-                and over[:1] == [self._into.sections[title].heading]
-                and over != names
-            ):
-                del over[0]
-            if (
-                not new
-                or layout.text_of(new).rstrip() != text.rstrip()
-                or names not in (None, over)
-            ):
+            is_placed = page and not page.is_label(run[-1])
+            names = [name[0] for name in page.path_of(run[-1])] if page and is_placed else over
+            is_same = new and layout.text_of(new).rstrip() == text.rstrip()
+            if not (new and is_same and over in (names, title + names)):
                 raise WikimapError(
                     f"“{one_line(text, 50)}” would be read otherwise, or under another heading; "
                     "close any open fence, comment or tag, or move that text by hand"
                 )
-            if block:
-                self._lines[is_old, block] = new.first
-        self._lines.update(
-            ((True, x), self._lines[False, twin]) for x, twin in self._dropped.items()
-        )
+            if page:
+                self._lines[page, run[-1]] = new.first
+        self._lines.update(((self.old, x), self._lines[into, y]) for x, y in self._dropped.items())
         return merged
 
-    def line_now(self, is_old: bool, line: int) -> int:
+    def line_now(self, path: str, line: int) -> int:
         """Returns where a line of either page will stand; for a blank one, the line above."""
-        blocks = (self._old if is_old else self._into).blocks
-        at = max(0, bisect_right([block.first for block in blocks], line) - 1)
-        if not blocks or (is_old, blocks[at]) not in self._lines:  # a title that INTO does not have
-            return self._into.layout.body
-        return self._lines[is_old, blocks[at]] + max(
-            0, min(line, blocks[at].last) - blocks[at].first
-        )
+        page = self.into if path == self._source.path else self.old
+        block = page.blocks[max(0, bisect_right(page.firsts, line) - 1)] if page.blocks else None
+        if not block or (page, block) not in self._lines:  # a title that INTO does not have
+            return self.into.layout.body
+        return self._lines[page, block] + max(0, min(line, block.last) - block.first)
 
 
 def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[str]:
@@ -18699,20 +19746,26 @@ def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[
     return list({caseless(x): x for x in wanted[::-1] if caseless(x) not in known}.values())[::-1]
 
 
-def _label_splices(old: str, into: str) -> Iterator[Splice]:
-    """Give other labels to the footnotes and links that the two pages define differently."""
-    definition = pattern(r"(?m)^ {0,3}\[([^\[\]\n]+)\]:(.*)")
-    theirs, ours = ({k.lower(): v for k, v in definition.findall(text)} for text in (old, into))
-    for mark in pattern(r"(?<!\[)\[([^\[\]\n]+)\](\[\]|(?!\[|\())").finditer(
-        MarkdownScan(old).prose
-    ):
-        label = mark[1].lower()
-        if label in theirs and theirs[label] != ours.get(label, theirs[label]):
-            while label in ours or label in theirs:
+def _label_splices(old: Layout, into: Layout) -> Iterator[Splice]:
+    """Keeps FROM's footnotes and reference links, and its plain brackets, apart from INTO's."""
+
+    def definitions(page: Layout) -> dict[str, str]:
+        found = reversed(list(pattern(LABEL_DEFINITION).finditer(page.uncoded)))
+        return {caseless(one_line(x[1])): page.text[slice(*x.span(2))].strip() for x in found}
+
+    theirs, ours = definitions(old), definitions(into)
+    alike = {x for x in theirs if theirs[x] == ours.get(x) and "][" not in theirs[x]}
+    used = {caseless(one_line(mark[1])) for mark in pattern(LABEL).finditer(into.uncoded)}
+    for mark in pattern(LABEL).finditer(old.uncoded):
+        label = caseless(one_line(mark[1]))
+        if label in ours and label not in theirs:
+            yield Splice(mark.start(), mark.start(), "\\")
+        elif label in used and label in theirs and label not in alike:
+            while label in used or label in theirs:
                 label += "b"
-            is_shown = not (label[0] == "^" or old.endswith("]", 0, mark.start()))
-            is_shown = is_shown and not old.startswith(":", mark.end())  # as in `[the guide]`
-            yield Splice(*mark.span(), f"[{mark[1]}]" * is_shown + f"[{label}]")
+            is_name = label[0] == "^" or old.text.endswith("]", 0, mark.start())
+            is_shown = not (is_name or old.text.startswith(":", mark.end()))  # as in `[the guide]`
+            yield Splice(*mark.span(), f"[{mark[1]}][{label}]" if is_shown else f"[{label}]")
 
 
 def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
@@ -18725,16 +19778,20 @@ def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
 
     bound = {name.split()[-1]: x[3] for x, names in imports(into) for name in names}
     for statement, names in imports(old):
+        module = statement[3]
+        if module.startswith(".") and not pattern(MDX_IMPORT).search(
+            statement[0]
+        ):  # else it is a link
+            place = posixpath.normpath(posixpath.join(posixpath.dirname(old.path), module))
+            module = _dotted(relative_path(into.path, place))
         for name in (name.split()[-1] for name in names):
-            if bound.get(name, statement[3]) != statement[3]:
-                raise WikimapError(
-                    f"the pages import {name} from different files; rename one first"
-                )
+            if bound.get(name, module) != module:
+                raise WikimapError(f"both pages import a different {name}; rename one first")
         new = [name for name in names if name.split()[-1] not in bound]
-        if new != names:
+        if new != names or module != statement[3]:
             default = [name for name in new if name == statement[1]]
             named = [f"{{ {', '.join(new[len(default) :])} }}"] if new != default else []
-            text = f"import {', '.join(default + named)} from '{statement[3]}';" if new else ""
+            text = f"import {', '.join(default + named)} from '{module}';" if new else ""
             yield Splice(*statement.span(), text + "\n" * statement[0].count("\n"))
 
 
@@ -18784,39 +19841,36 @@ class Merger:
     def _add_properties(self) -> None:
         drafts, old, into = self._drafts, self._old.path, self._into.path
         own_names = caseless(stem_of(into)), caseless(self._into.title)
+        style = site_of(self._index.sites(), into).dialect.property_style
         for key in MERGED_KEYS:
             values = _lacking_values(key, drafts[old].document, drafts[into].document, old)
             values = [
                 x for x in values if key == "tags" or caseless(x).strip("[]") not in own_names
             ]
             if values:
-                drafts.edit(into, [values_splice(drafts[into].layout, key, values)])
+                drafts.edit(into, [values_splice(drafts[into].layout, key, values, style)])
 
-    def _fold(self) -> Callable[[str, int], int]:
+    def _fold(self) -> LineNow:
         """Puts FROM's text into INTO's draft. Returns where each line of either then stands."""
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        drafts.edit(old, list(_label_splices(drafts[old].text, drafts[into].text)))
+        drafts.edit(old, list(_label_splices(drafts[old].layout, drafts[into].layout)))
         olds = {page.path: self._index.anchors(page) for page in (self._old, self._into)}
         # A trial shows where the sections go. Mended anchors may then tell two blocks apart.
         trial = Joining(drafts[old], drafts[into])
-        anchors = Anchors(trial.folded().layout, olds[into].rule)
-        mend_anchors(
-            drafts, self._relinker, olds, anchors, lambda x, line: trial.line_now(x == old, line)
-        )
+        anchors = Anchors(trial.joined().layout, olds[into].rule)
+        mend_anchors(drafts, self._relinker, olds, anchors, trial.line_now)
         drafts.edit(old, list(_import_splices(drafts[old], drafts[into])))
         folding = Joining(drafts[old], drafts[into])
-        merged, counts = folding.folded(), [_id_counts(drafts[path]) for path in (old, into)]
+        merged, counts = folding.joined(), [_id_counts(drafts[path]) for path in (old, into)]
         for name, count in _id_counts(merged).items():
             if count > max(each[name] for each in counts):
                 raise WikimapError(f"both pages have a block {name}; give one another id first")
         if len(merged.document.sections) != len(anchors.document.sections):
-            raise WikimapError(
-                "a block with a heading in it has links that differ; move it by hand"
-            )
+            raise WikimapError("a block that holds a heading differs in its links; move it by hand")
         drafts.put(merged)
         self._add_properties()
         shift = len(drafts[into].layout) - len(merged.layout)
-        return lambda path, line: folding.line_now(path == old, line) + shift
+        return lambda path, line: folding.line_now(path, line) + shift
 
     def _check_embeds(self) -> None:
         for page, other in (self._old, self._into), (self._into, self._old):
@@ -18825,13 +19879,9 @@ class Merger:
                 found = self._relinker.before.resolve(page.path, link.target, link.syntax)
                 is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
                 if is_embed and found and found.path == other.path:
-                    raise WikimapError(
-                        f"{page.path}:{link.line} embeds the other page; remove that first"
-                    )
+                    raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
 
-    def _entries(
-        self, rewrites: Iterable[Rewrite], line_now: Callable[[str, int], int]
-    ) -> list[Entry]:
+    def _entries(self, rewrites: Iterable[Rewrite], line_now: LineNow) -> list[Entry]:
         """Notes and edges follow the text. The page now rests on the sources of both."""
         memory, into = self._memory, self._into.path
         settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
@@ -18853,8 +19903,8 @@ class Merger:
     def _remarks(self, trash: str) -> Iterator[str]:
         """What is not carried over."""
         old, into = self._old.path, self._into.path
-        was, page = (dict(document.properties) for document in self._before.values())
-        untaken = {key for key in was if was[key] != page.get(key)}
+        was, page = (dict(x.properties) for x in (self._before[old], self._drafts[into].document))
+        untaken = {key for key in was if not set(was[key]) <= set(page.get(key, ()))}
         untaken -= {"title", "alias", "tag", *MERGED_KEYS}
         if untaken:
             yield f"left in {trash}: its own {', '.join(sorted(untaken))}"
@@ -18881,10 +19931,8 @@ class Merger:
         found = OldSpellings(self._relinker, drafts.rewrites()).found()
         leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
         remarks += _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(leftovers)
-        remarks += [
-            f"warning: {x}"
-            for x in erasures(self._memory, drafts, [x.path for x in rewrites if is_book(x.path)])
-        ]
+        books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
+        remarks += [f"warning: {warning}" for warning in erasures(self._memory, drafts, books)]
         remarks += self._remarks(move.new)
         return Proposal(plan, Merged(old, into, move.new, leftovers), remarks)
 
@@ -18902,6 +19950,8 @@ def propose_merge(
         fault = page.problem or _place_fault(memory.index, page.path, ())
         if memory.index.document(page).values_of("excalidraw-plugin"):
             fault = "it is a drawing"
+        elif memory.index.layout(page).uncoded.count("%%") % 2:
+            fault = "a %% comment in it is never closed"
         if fault or page.kind != "md":
             raise WikimapError(f"cannot merge {page.path}: {fault or 'it is not markdown'}")
     layout = memory.index.layout(old)
@@ -20086,9 +21136,7 @@ class Workspace:
                 if not os.access(self.root.folder, os.R_OK):
                     raise
                 opened.close()
-                self.notify(
-                    f"cannot save the index ({describe(error)}), so this answer took longer"
-                )
+                self.notify(f"cannot save the index ({describe(error)}), so this took longer")
                 memory = memory_of(opened.enter_context(self._index(is_copy=True, empty=anew)))
             yield memory
 
@@ -20365,6 +21413,7 @@ ROWS = count_option(None)
 FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
 WHERE = Option("--where", "texts", "a filter, as for query", OFFERED).obvious()
 PURPOSE = Option("--purpose", "text", "only what falls under this purpose", OFFERED).obvious()
+SORT = Option("--sort", "text", "by date; -date: newest first", OFFERED, choices=("date", "-date"))
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
     flag("--json", "reply in JSON"),
@@ -20563,6 +21612,12 @@ server_command = partial(command, group=AGENTS, reads=NOTHING, show=lambda resul
 
 def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
     return [f"… {omitted:,} more; {how}"] if omitted else []
+
+
+def bracketed(*remarks: str | None) -> str:
+    """Returns some remarks as they follow a citation; nothing if there are none."""
+    said = ", ".join(filter(None, remarks))
+    return f" ({said})" if said else ""
 
 
 def titled(title: str, rows: Iterable[str]) -> list[str]:
@@ -20791,6 +21846,9 @@ STILL_WEAK = "weak match, even so: the vault may not say"
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
+    if found.period or found.sort:
+        order = found.sort and ("newest first" if found.sort == "-date" else "oldest first")
+        yield "time: " + "; ".join(filter(None, [found.period, order]))
     if found.model:
         yield "the words alone were weak, so vectors are blended in"
     if found.weak:
@@ -20837,7 +21895,7 @@ def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str
     lines = line_range(excerpt.line, excerpt.end)
     if pattern(r"\s|NOTE|RELATED|STALE|OPEN|DOUBT|weak match").match(path):  # as our own lines do
         path = "./" + path
-    return f"{path}:{lines}{place} ({', '.join(filter(None, remarks))})"
+    return f"{path}:{lines}{place}{bracketed(*remarks)}"
 
 
 def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
@@ -20859,8 +21917,7 @@ def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
 
 
 def _hit_remarks(hit: Hit, found: Found, args: Arguments) -> Iterator[str | None]:
-    yield hit.status and hit.status.upper()
-    yield hit.date
+    yield from hit.details.remarks()
     if hit.partial and len(found.terms) <= SHORT_QUERY_TERMS:
         yield f"{hit.partial} words"  # of a question, no result has every word
     if hit.cosine is not None:
@@ -20897,13 +21954,15 @@ def _keyword_lines(found: Found) -> Iterator[str]:
     terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
     yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
     absent = unique(term.term for term in terms if not term.df and not term.repaired)
+    absent = [word for word in absent if word.strip("?.,!") not in ASKING_WORDS]
     if absent:
         yield f"in no document: {one_line(', '.join(absent))}"
 
 
 def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
-    return view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
+    scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
+    return scope._replace(order=args.sort or "")
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -20915,7 +21974,8 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
         yield from _keyword_lines(found)
     for hit in found.results:
         yield from _hit_lines(hit, found, args)
-    yield from more(found.omitted, RAISE_BUDGET)
+    is_cut_by_count = found.sort and args.budget is None
+    yield from more(found.omitted, "raise -n" if is_cut_by_count else RAISE_BUDGET)
     if not (found.results or found.omitted or found.answered):
         yield "no results"
 
@@ -20928,6 +21988,12 @@ English keyboard mode are handled, with no stop list. Of a long query, the 64 ra
   title:x path:x heading:x tag:x    only where that contains x; title: covers aliases
   type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
   not:x                             only documents without the word
+  date:2025-03                      only documents of that day, month or year
+
+A period in a question lifts the documents of that time, and hides no others: a day, month, quarter,
+season (northern) or year, "early 2022", "since May", "last week", in English or Korean. A question
+that is only a period lists its notes, without what their template repeats. For "current", "latest",
+"last decided" or "first", the good matches come by date; --sort gives only those.
 
 A reply quotes whole units: a paragraph or its best sentences, a list item with the line that
 introduces it, a table row with its header. It spends its room where the answer is likeliest, and
@@ -20935,10 +22001,15 @@ gives the other results a line each. A weak reply is short, and lists names to r
 destinations, comments and empty markup are left out, and count for little.
 
 A query that is a document's name puts it first. A page ranks above a raw source that it cites,
-while that is unchanged and the page has most of the source's matches. A result's date is the first
-of updated, modified, date, created and the like, or else the file's. One that its status, tags or
-flags call deprecated, superseded, outdated, obsolete, archived, withdrawn or a draft is marked so,
-and loses 15% of its score. What Obsidian's settings exclude ranks last.
+while that is unchanged and the page has most of the source's matches. One that its status (a
+property, section or opening line), tags or flags call deprecated, superseded, outdated, obsolete,
+archived, withdrawn or a draft is marked so, and loses 15% of its score. What Obsidian's settings
+exclude ranks last.
+
+A result's date is from a property (updated, modified, date, created…), its name or folders, its
+opening lines or title, or its metadata; in a log, from its heading. A note named for a day keeps
+that day. 03/04/2025 is read as the vault's other dates are written, or not at all. A file's own
+time is shown as `modified`, unless many files share it, as after a clone.
 
 A NOTE has this question, or all of these keywords. If it answers in your words and without a doubt,
 results are only pointed at, unless you give --budget. Only English has a list of words that do not
@@ -20946,8 +22017,9 @@ count in telling it from a RELATED note. Notes are checked even with --no-refres
 
 In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` where each starts; a
 result that is only pointed at has its heading there. `line` and `heading` name the best block's
-section. `partial` marks one that lacks some words, and PDFs have `page`. The log adds `notes`,
-`answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`."""
+section. `date_from` says where `date` is from, and `period` and `sort` how time was read.
+`partial` marks one that lacks some words, and PDFs have `page`. The log adds `notes`, `answered`,
+`related_notes`, `stale_notes`, `open_questions` and `doubts`."""
 
 
 @command(
@@ -20960,6 +22032,7 @@ section. `partial` marks one that lacks some words, and PDFs have `page`. The lo
     )._replace(takes_dashes=True),
     count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
     WHERE._replace(is_obvious=False),
+    SORT,
     PURPOSE,
     Option("-C --context", "number", "each result's best line, with lines around it"),
     obvious_flag("--full", "each result's whole section"),
@@ -20987,7 +22060,7 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     yield from _found_notes(context.details)
     yield from _weakness(context, is_retried=len(args.question) > 1)
     for cutting in context.sections:
-        remarks = [cutting.status and cutting.status.upper(), cutting.date]
+        remarks = cutting.details.remarks()
         remarks += "linked" if cutting.linked else None, None if cutting.whole else "excerpt"
         yield _citation(cutting.path, cutting.shown[0]._replace(end=cutting.end), remarks)
         yield from _doubt_lines(cutting.doubts)
@@ -21003,6 +22076,7 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     "Notes and whole sections for a question.",
     needed("question", "one or more phrasings", "texts")._replace(takes_dashes=True).obvious(),
     WHERE,
+    SORT,
     PURPOSE,
     budget_option(DEFAULT_BUDGET),
     example='"refund after a storm" --budget 4000',
@@ -21089,9 +22163,10 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
 QUERY_MANUAL = """\
 A filter, here or as --where, is conditions joined by commas: a key with : = != < <= > >= and a
 value, or a bare key. Numbers and dates compare as such, and lists by member. Besides the properties
-there are path, title, tag and modified, which is the file's time unless a property has that name.
--7d is seven days ago; so with h, w, m and y. An unknown key or folder is named, with the nearest
-ones: --where then refuses, and `query` lists it in `unknown`."""
+there are path, title, tag, date (a document's own, or its entries') and modified (its file's time),
+unless a property has that name. A date may be a month, a year, `last week`, or -7d for seven days
+ago; so with h, w, m and y. An unknown key or folder is named, with the nearest ones: --where then
+refuses, and `query` lists it in `unknown`. A value that cannot be compared is named too."""
 
 
 @finding_tool(
@@ -21124,7 +22199,7 @@ def run_query(view: View, request: Request) -> Table | Tally:
 def _grep_hit_lines(hit: GrepHit) -> Iterator[str]:
     near = hit.context or ()
     yield from (f"  {line}: {text}".rstrip() for line, text in near if line < hit.line)
-    yield f"{hit.path}:{hit.line} [{hit.heading}] {hit.text}"
+    yield f"{hit.path}:{hit.line} [{hit.heading}]{bracketed(hit.date)} {hit.text}"
     yield from (f"  {line}: {text}".rstrip() for line, text in near if line >= hit.line)
 
 
@@ -21133,8 +22208,8 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
         if position and args.context:
             yield "--"  # as grep does, or the lines after one hit run into those before the next
         yield from _grep_hit_lines(hit)
-    for path, lines in found.files or ():
-        yield f"{path}:{lines}" if args.count else path
+    for path, lines, day in found.files or ():
+        yield (f"{path}:{lines}" if args.count else path) + bracketed(day)
     yield from more(found.omitted) if found.total else found.unknown or ["no matches"]
 
 
@@ -21150,6 +22225,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     Option("-C --context", "number", "lines around each match", OFFERED, is_obvious=True),
     FOLDER,
     WHERE,
+    SORT,
     count_option(TEXT_ROWS, "lines or files"),
     example='-i "req-[0-9]+"',
     show=show_grep,
@@ -21157,16 +22233,48 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
 )
 def run_grep(view: View, request: Request) -> GrepHits:
     args = request.args
-    expression = grep_expression(
-        args.pattern, args.fixed_strings, args.word_regexp, args.ignore_case
-    )
+    regex = grep_expression(args.pattern, args.fixed_strings, args.word_regexp, args.ignore_case)
     folder, allowed = view.finder.folder(args.folder), files_where(view.index, args.where)
     files = [file for file in view.index.files() if is_under(file.path, folder)]
     if folder and not files:
         return GrepHits([], 0, 0, unknown=(unknown_folder(view.index, folder),))
     files = [file for file in files if allowed is None or file.id in allowed]
     context = None if args.files_with_matches or args.count else args.context or 0
-    return grep(view.index, expression, files, context, args.n)
+    return grep(view.index, regex, files, context, args.n, args.sort or "")
+
+
+def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
+    for task in listing.tasks:
+        due = task.due and f"{'OVERDUE' if task.overdue else 'due'} {task.due}"
+        days = " to ".join(unique(filter(None, [task.first, task.last])))
+        text = " › ".join(filter(None, [task.under, one_line(task.text, 300)]))
+        yield f"[{'x' if task.done else ' '}] {text}  {task.path}:{task.line}{bracketed(due, days)}"
+    yield from more(listing.omitted) if listing.tasks else ["no such tasks"]
+
+
+TASKS_MANUAL = """\
+A task is a checkbox, or TODO and the like in Logseq and Org; but not in code, comments or a folder
+of templates. One that is carried from one dated note or entry to the next is listed once, with its
+first and last date, and is closed if its latest copy is. Due dates are read as the Tasks plugin,
+Dataview and Org write them. What is due comes first, and then what was last written down."""
+
+
+@finding_tool(
+    "tasks",
+    "Open tasks, each once, overdue first.",
+    Option("words", "texts", "only tasks with these words", OFFERED).obvious(),
+    WHERE,
+    obvious_flag("--done", "closed ones instead"),
+    ROWS,
+    example="--done",
+    rows=TEXT_ROWS,
+    show=show_tasks,
+    manual=TASKS_MANUAL,
+)
+def run_tasks(view: View, request: Request) -> TaskList:
+    args = request.args
+    allowed = files_where(view.index, args.where)
+    return list_tasks(view.index, " ".join(args.words), allowed, args.done)
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -21275,6 +22383,7 @@ def _note_lines(note: Note) -> Iterator[str]:
     yield " #".join([head, *note.tags])
     yield from quoted_lines(note.insight)
     yield "  sources: " + ", ".join(note.citations)
+    yield from (f"  {path} is marked {why}" for path, why in (note.retired or {}).items())
     yield from _reason_lines(note.reasons)
 
 
@@ -21768,7 +22877,7 @@ PLACES = 3  # that are named for one target, unless -n says otherwise
 
 def _outlink_line(link: Outlink) -> str:
     is_broken = not link.resolved and link.kind not in MENTION_KINDS
-    return f"[{link.kind}] {link.target}" + (" (unresolved)" if is_broken else "")
+    return f"[{link.kind}] {link.target}" + bracketed("unresolved" if is_broken else link.date)
 
 
 def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
@@ -21776,7 +22885,10 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     if isinstance(links, Requirement):
         yield from links.docs or ["no document mentions it"]
     else:
-        backlinks = [f"[{x.kind}] {x.source}:{x.line}  {x.text}".rstrip() for x in links.backlinks]
+        backlinks = [
+            f"[{x.kind}] {x.source}:{x.line}{bracketed(x.date)}  {x.text}".rstrip()
+            for x in links.backlinks
+        ]
         inferred = [f"[{x.relation}|{x.origin}] {x.other}: {x.rationale}" for x in links.inferred]
         lines = titled("outlinks", map(_outlink_line, links.outlinks))
         lines += titled("backlinks", backlinks) + titled("inferred", inferred)
@@ -21806,6 +22918,7 @@ run, so pages and anchors that a plugin makes are unknown."""
     "links",
     "Links, backlinks and edges, or mentions of an ID.",
     needed("target", "a document, or an ID such as REQ-12").obvious(),
+    SORT,
     ROWS,
     example="refund-policy",
     rows=TEXT_ROWS,
@@ -21817,7 +22930,7 @@ def run_links(view: View, request: Request) -> Links | Requirement:
     target = request.args.target
     if pattern(REQUIREMENT_ID).fullmatch(target):
         return Requirement(target, view.index.requirements().get(target, []))
-    return links_of(view.memory, view.finder.file(target, unindexed=True))
+    return links_of(view.memory, view.finder.file(target, unindexed=True), request.args.sort)
 
 
 def show_path(route: Route, args: Arguments) -> list[str]:
@@ -22172,9 +23285,8 @@ def edit_command(name: str, summary: str, *options: Option, **declared: Any) -> 
     """Declares a command that shows a plan, and carries it out with --apply."""
     usual = {"group": EDITING, "reads": PLANS, "writes": attrgetter("apply"), "show": show_edit}
     apply = flag("--apply", "write the change; without it, only show it")
-    return command(
-        name, summary, *options, apply, budget_option(2 * DEFAULT_BUDGET), **{**usual, **declared}
-    )
+    options += apply, budget_option(2 * DEFAULT_BUDGET)
+    return command(name, summary, *options, **{**usual, **declared})
 
 
 LINK_ADD_MANUAL = """\
