@@ -3606,10 +3606,9 @@ class TimeTest(VaultTest):
             self.write({f"2025-{day}.md": f"Fill this in daily.\n\n{deed}"})
         self.assertEqual(
             self.text("search", "what did I do in March?"),
-            "time: “in March” is 2025-03; oldest first\n"(
-                "2025-03-02.md:3 (2025-03-02)\n  Tarred it.\n"
-                "2025-03-09.md:3 (2025-03-09)\n  Sold kelp.\n"
-            ),
+            "time: “in March” is 2025-03; oldest first\n"
+            "2025-03-02.md:3 (2025-03-02)\n  Tarred it.\n"
+            "2025-03-09.md:3 (2025-03-09)\n  Sold kelp.\n",
         )
         reply = self.json("search", "March 2025", "--sort", "-date", "-n", "1")
         self.assertEqual((pick(reply["results"], "path"), reply["omitted"]), (["2025-03-09.md"], 2))
