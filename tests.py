@@ -2916,7 +2916,7 @@ class SearchTest(VaultTest):
         reply = self.json("search", "Quokka lives")
         scores = [hit.pop("score") for hit in reply["results"]]
         self.assertGreater(*scores)
-        best = {"path": "a.md", "line": 7, "heading": "Harbour", "matched_lines": [9]}
+        best = {"path": "a.md", "line": 7, "heading": "Harbour", "matched_lines": [9, 3]}
         other = {"path": "b.md", "line": 1, "heading": "(intro)", "matched_lines": [1]}
         self.assertEqual(
             reply,
@@ -2933,7 +2933,7 @@ class SearchTest(VaultTest):
                         **best,
                         "date": "2026-03-04",
                         "date_from": "file",
-                        "matched": ["The quokka lives here.\nnext"],
+                        "matched": ["The quokka lives here.\nnext", "intro"],
                     },
                     {
                         **other,
@@ -3196,15 +3196,15 @@ class PassageTest(VaultTest):
         self.assertEqual((reply["sections"], reply["omitted"]), ([], 1))
 
     def test_a_list_item_comes_with_the_line_that_introduces_it(self):
-        items = "".join(f"- item {n}, which is of no interest\n" for n in range(15))
+        items = "".join(f"- item {n}, which is of no interest\n" for n in range(30))
         self.page(f"## Keys\n\nNever bring these:\n\n{items}- a quokka\n  on a lead")
         self.assertEqual(
             self.passage("quokka")[1:],
-            ["  43: Never bring these:", "  60-61: - a quokka on a lead"],
+            ["  43: Never bring these:", "  75-76: - a quokka on a lead"],
         )
         self.assertEqual(
             self.passage("quokka", "--compact"),
-            ["a.md:60-61 [Keys] Never bring these: … - a quokka on a lead"],
+            ["a.md:75-76 [Keys] Never bring these: … - a quokka on a lead"],
         )
 
     def test_a_table_row_comes_with_its_header(self):
@@ -3212,13 +3212,13 @@ class PassageTest(VaultTest):
             rows = [
                 ("Rider", "Fare"),
                 ("---", "---"),
-                *[("rider of some sort", "9")] * 30,
+                *[("rider of some sort", "9")] * 50,
                 ("quokka", 7),
             ]
             self.page("## Keys\n\n" + "\n".join(row.format(*cells) for cells in rows))
             self.assertEqual(
                 self.passage("quokka")[1:],
-                ["  43: " + row.format(*rows[0]), "  75: " + row.format(*rows[-1])],
+                ["  43: " + row.format(*rows[0]), "  95: " + row.format(*rows[-1])],
             )
 
     def test_a_sentence_that_announces_code_comes_with_it(self):
@@ -3262,7 +3262,7 @@ class PassageTest(VaultTest):
         others = [f"Refund rule {n}" for n in range(9) if f"{n}.md" not in self.hits(query)]
         self.assertEqual(reply["nearby"], others[:5])
         self.assertIn(others[0], "".join(lines[:4]))
-        self.assertLessEqual(len(self.text("search", query)), wikimap.DOUBTFUL_CHARS)
+        self.assertLessEqual(len(self.text("search", query)), 1300)
 
     def test_the_budget_sets_the_room_up_and_down(self):
         self.page("".join(f"The quokka has habit number {n}, a fine one.\n\n" for n in range(200)))
@@ -6793,7 +6793,7 @@ class DocumentsTest(VaultTest):
         ):
             self.use_golden_vault(str(number))
             self.git("init", "-q")
-            blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text))
+            blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("; ", "\n")
             lines = re.findall(
                 r"(?m)^ *(?:wikimap|python3 -m wikimap --root golden/vault) (.*)", blocks
             )

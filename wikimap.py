@@ -60,7 +60,17 @@ from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import date
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, takewhile
+from itertools import (
+    accumulate,
+    chain,
+    groupby,
+    islice,
+    product,
+    repeat,
+    starmap,
+    takewhile,
+    zip_longest,
+)
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.1.0"
@@ -869,17 +879,20 @@ class TextBuilder:
         self.lines: list[str] = []
         self.origins: list[int] = []
         self.sections: list[Section] = []
+        self.asides: list[tuple[int, int]] = []
+        self.is_aside = False  # what is added now says little, as a page's menu does
         self._size = 0
 
     def add(self, text: str, origin: int = 0) -> None:
-        self._size += len(text) + 1
+        for line in filter(None, map(str.rstrip, unix_lines(text).split("\n"))):
+            if self.is_aside:
+                self.asides.append((self._size, self._size + len(line)))
+            self._size += len(line) + 1
+            self.lines.append(line)
+            if origin:
+                self.origins.append(origin)
         if self._size > MAX_TEXT_BYTES:
             raise WikimapError(f"over the limit of {MAX_TEXT_BYTES // MIB} MiB of text")
-        for line in unix_lines(text).split("\n"):
-            if line.strip():
-                self.lines.append(line.rstrip())
-                if origin:
-                    self.origins.append(origin)
 
     def open_section(self, heading: str, level: int = 0, page: int = 0) -> None:
         line = len(self.lines) + 1
@@ -890,7 +903,7 @@ class TextBuilder:
     def document(self, title: str = "", links: Sequence[Link] = ()) -> Document:
         text = well_formed("\n".join(self.lines))
         sections = with_intro([s for s in self.sections if s.line <= len(self.lines)])
-        document = Document(text, sections, origins=self.origins)
+        document = Document(text, sections, origins=self.origins, asides=bounds_of(self.asides))
         mentions = [m._replace(line=document.source_line(m.line)) for m in find_mentions(text)]
         title = one_line(well_formed(title)) or first_title(sections)
         return document._replace(title=title, links=[*links, *mentions])
@@ -1068,6 +1081,8 @@ HTML_BLOCKS = frozenset(
     "footer form h1 h2 h3 h4 h5 h6 header hr li main nav ol option p pre section summary table "
     "text title tr ul".split()
 )
+FURNITURE_ROLE = r"""role=["']?(?:navigation|contentinfo)"""
+MYST_LABEL = r"(?m)^\(([^\s()]+)\)=[ \t]*$"  # `(name)=`, above what it names
 HTML_SPACERS = frozenset(("img", "button", "label", "tspan"))
 ROW_CHARS = 400  # a table's row stays on one line up to here; a longer one is a page's layout
 TABLE_COLUMNS = {str(count): count for count in range(1, 64)}  # that one cell may span
@@ -1108,6 +1123,8 @@ def html_ids(text: str) -> list[tuple[str, int]]:
     if "{" in text:  # {#top}, {: .wide #top } or {/* #top */}
         attributes = r"\{(?::|/\*)? ?(?:\.[\w-]+ )*#([^\s{}\\]+)(?:[\s\\][^{}\n]{0,200})?\}"
         matches += pattern(attributes).finditer(text)
+    if ")=" in text:
+        matches += pattern(MYST_LABEL).finditer(text)
     lines = LineFinder(text)
     return [(match[1], lines.line(match.start())) for match in matches]
 
@@ -1124,6 +1141,8 @@ class HtmlReader:
         self._lines = LineFinder(source)
         self._pieces: list[str] = []
         self._origin = 0
+        self._open: list[str] = []  # the tags that may be, or end, a menu or footer
+        self._furniture: int | None = None  # which of them is one
         self._is_preformatted = False
         self._bars: int | None = None  # in a table's row: how many go before its next cell
         self._caption = ""  # the open heading or title tag; its text stays on one line
@@ -1141,6 +1160,8 @@ class HtmlReader:
         self._end_line()
         links = in_order([*self.links, *template_links(self.source, self.source, self._lines)])
         tags = unique(map(caseless, split_commas([self._meta.get("keywords", "")])))
+        for key, day in pattern(r'"(date(?:Modified|Published))": *"([^"]+)').findall(self.source):
+            self._meta.setdefault(key.lower(), day)  # in JSON-LD
         stamped = next(filter(None, map(self._meta.get, META_DATES.split())), "")
         document = self.out.document(self.title, links)
         return document._replace(anchors=html_ids(self.source), tags=tags, stamped=stamped)
@@ -1181,6 +1202,7 @@ class HtmlReader:
             self._bars = TABLE_COLUMNS.get(html_attributes(tag).get("colspan", ("", 0))[0], 1)
         elif name in HTML_BLOCKS:
             self._block_edge(name, opens)
+            self._furniture_edge(name, tag)
         if opens and "=" in tag[3]:
             self.links += filter(None, html_links(tag, self._lines))
             if name == "meta":
@@ -1199,6 +1221,20 @@ class HtmlReader:
             self._bars = 0 if opens and name == "tr" else None
         is_caption = name in HTML_HEADINGS or name == "title"
         self._caption = name if opens and is_caption else ""
+
+    def _furniture_edge(self, name: str, tag: re.Match[str]) -> None:
+        """Marks the text of a page's menus and footer, but not that of a quotation's footer."""
+        if tag[1] and name in self._open:
+            del self._open[len(self._open) - 1 - self._open[::-1].index(name) :]
+        elif not tag[1] and name in ("nav", "footer", "main", "article", "blockquote", "div"):
+            is_menu = name == "nav" or pattern(FURNITURE_ROLE).search(tag[3])
+            is_own = not {"article", "blockquote"}.isdisjoint(self._open)
+            if not self.out.is_aside and (is_menu or (name == "footer" and not is_own)):
+                self._furniture = len(self._open)
+            self._open += [name] if len(self._open) < ROW_CHARS else []
+        if name in ("main", "article") or len(self._open) <= (self._furniture or 0):
+            self._furniture = None
+        self.out.is_aside = self._furniture is not None
 
     def _end_line(self) -> None:
         text = entities_decoded("".join(self._pieces))
@@ -1557,6 +1593,7 @@ ASIDES = {  # by a text without which there is none
     "%%": r"%%[^%]*(?:%[^%]+)*%%",  # Obsidian's comment
     "::": r"\n[ \t]*(?:id|collapsed|(?:created|updated)[-_]at):: [^\n]*",  # Logseq's own fields
     "{": TEMPLATE_TAG,
+    ")=": MYST_LABEL,
     "=": r"<[A-Za-z][\w-]*\s[^<>=]*=[^<>]*>",  # an HTML tag with attributes
 }
 VERBATIM_MARKS = (
@@ -5418,14 +5455,18 @@ SILENT_MARKUP = (
     Markup("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
     Markup("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]"),  # [[target|label]]
     Markup("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
+    Markup("[](", r"\[\]\(#?([^()\s]+)\)"),  # [](target), which has no label
     Markup("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
     Markup("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
     Markup("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
+    Markup("</t", r"</t[dh]>\s*(?=<t[dh]\b)", " | "),
+    Markup("<", r"</?t(?:able|head|body|foot|[rdh])\b(?!-)[^<>]*>", " "),
     Markup("<", rf"</?(?:{SILENT_TAGS})\b(?!-)[^<>]*>", ""),
     Markup("^", r"(?m)\s\^[A-Za-z0-9-]+$", ""),  # a block's id
-    Markup("[!", r"(?m)^\[!(\w+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
-    Markup("[!", r"\[!(\w+)\][-+]?", r"[\1]"),
+    Markup("[!", r"(?m)^\[!([\w-]+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
+    Markup("[!", r"\[!([\w-]+)\][-+]?", r"[\1]"),
     Markup("<!--", r"<!--(.{0,200}?)-->"),  # in a heading, where a site's generator may show it
+    Markup("%%", r"%%.*?%%", ""),
     Markup("{", r"\{(?::| ?#| \.| id=)[^{}]*\}", ""),  # {#id}, {: .note}
 )
 
@@ -5468,11 +5509,13 @@ DATE_FORMS = (  # where two overlap, the first counts
     rf"{_YEAR}(?:([-_/ ])|\. |\.(?=\d\d\.\d\d))(?P<month>\d\d?)(?:\2|\. ?)(?P<day>\d\d?)",
     rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?:\d{{4}}|\d{{6}})?",  # 20250320, perhaps with a time
     rf"(?P<one>\d\d?)(?P<sign>[-_/.])(?P<other>\d\d?)(?P=sign){_YEAR}",  # 03/04/2025
-    rf"(?:{_YEAR} ?[년年] ?)?(?P<month>\d\d?) ?[월月](?: ?(?P<day>\d\d?) ?[일日])?",
+    r"(?:(?P<year>(?:19|20)?\d\d) ?[년年][ /]?)?(?P<month>\d\d?) ?[월月]"
+    r"(?:[ /]?(?P<day>\d\d?) ?[일日])?",
     rf"{_YEAR}[-_/ ](?:\d\d[-_ ])?{_MONTH}(?:[-_/ ]{_DAY})?",  # 2025/03-March/20
     rf"{_DAY}(?: day)?(?: of)?[-_ ]?{_MONTH}(?:,?[-_ ]?{_YEAR})?",  # the 3rd day of March, 2022
-    rf"{_MONTH}(?:[-_ ](?:the )?{_DAY})?(?:,?[-_ ]{_YEAR})?",  # March 20, 2025; March
-    rf"{_YEAR}[-_ ]?(?:w(?P<week>\d\d?)|q(?P<quarter>[1-4]))",
+    # March 20, 2025; March; and the first day of March 3-5, 2025
+    rf"{_MONTH}(?:[-_ ](?:the )?{_DAY}(?:[-–]\d\d?(?=,? \d{{4}}))?)?(?:,?[-_ ]{_YEAR})?",
+    rf"{_YEAR}[-_/ ]?(?:w(?P<week>\d\d?)|q(?P<quarter>[1-4]))",
     rf"(?:q|(?=\d분기))(?P<quarter>[1-4])(?:분기)?(?:[-_ ]{_YEAR})?",
     rf"{_YEAR}[-_/](?P<month>\d\d)(?![-.]\d)",
 )
@@ -5543,6 +5586,7 @@ class WrittenDate(Record):
 def _written_date(match: re.Match[str]) -> WrittenDate:
     given = {name: text for name, text in match.groupdict().items() if text}
     year, month, day = (int(given.get(name, 0)) for name in ("year", "month", "day"))
+    year += 2000 if 0 < year < 100 else 0
     month, order = MONTHS.get(given.get("name", "").lower(), month), ""
     unit = "day" if "day" in given else "month"
     if "one" in given:
@@ -5601,17 +5645,20 @@ BESIDE_DATE = (  # a weekday, a time, a link's label, and signs
 )
 DATE_KEYS = (  # the likeliest to say when it was last true first
     "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
-    "date published created".split()
+    "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
+    "publishdate publish_date created date_created creation_date created_at 작성일".split()
 )
-MADE_KEYS = ("date", "published", "created")  # those of them that a later edit leaves alone
+MADE_KEYS = DATE_KEYS[DATE_KEYS.index("date") :]  # those that a later edit leaves alone
+STOCK_DATES = ("2013-12-23T23:15", "2013-01-27T09:1")  # of the templates of two Office libraries
 OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
 # What stands before a document's own date: `**Date:** `, `| Date | `, `held on this `.
 DATE_LEAD = (
     r"(?im)^[\W_]*(?:(?:start|meeting|publication|decision|last) )?(?:date(?: ?(?:&|and|/) ?time)?"
     r"|datum|when|created|published|updated|날짜|일자|작성일|(?:회의 ?)?일시)[ *_]*[:：|]+[ *_\[]*"
-    r"|\b(?:held|convened|adopted|posted|written)\b[^.\n]{0,40}?\bon (?:this |the )?"
+    r"|\b(?<!be )(?:held|convened|adopted|posted|written)\b[^.\n]{0,40}?\bon (?:this |the )?"
     r"|^[\W_]*(?:dated|published on) "
 )
+SPOKEN_OF = r"(?i)\b(?:before|after|by|until|since|due|deadline)\b[\s:]*(?:the )?\Z"
 DAY_PATTERNS = {  # for the codes of a daily note's format, in Obsidian's and Logseq's settings
     **dict.fromkeys(("YYYY", "yyyy"), r"(?P<year>\d{4})"),
     **dict.fromkeys(("YY", "yy"), r"(?P<year>\d\d)"),
@@ -5646,7 +5693,6 @@ def _name_date(path: str, daily_format: str) -> WrittenDate | None:
     daily = daily_format and _daily_pattern(daily_format).search(bare)
     if daily and "year" in daily.groupdict():
         written = _written_date(daily)
-        written = written._replace(year=written.year + (2000 if written.year < 100 else 0))
         if written.period():
             return written
     names = bare.split("/")
@@ -5679,18 +5725,21 @@ def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenD
         written = first_date(opening[lead.end() :].partition("\n")[0])
         yield written if written and written.start <= len("Wednesday, the ") else None, "text"
     yield named, "name"
-    yield first_date(document.title), "text"
+    titled = first_date(document.title)  # but not what it speaks of: "before the 1 May 2030 freeze"
+    if titled and not pattern(SPOKEN_OF).search(document.title, 0, titled.start):
+        yield titled, "text"
     yield from ((whole_date(line), "text") for line in lines[:3] if not line.startswith("##"))
-    yield first_date(document.stamped), "metadata"  # last, as it is often the day of an export
+    if not document.stamped.startswith(STOCK_DATES):
+        yield first_date(document.stamped), "metadata"  # last, as it is often the day of an export
 
 
-def _heading_datings(layout: Layout) -> Iterator[Dating]:
-    """A heading may take its year from one above it: `March 4` under `2024`."""
+def _heading_datings(layout: Layout, own_year: int) -> Iterator[Dating]:
+    """A heading may take its year from one above it, or from its file: `March 4` under `2024`."""
     sections, years = layout.document.sections, {}
     for position, section in enumerate(sections):
         year = section.level and pattern(r"(?<![\w.])(?:19|20)\d\d").search(section.heading)
         years[position] = int(year[0]) if year else 0
-        above = next(filter(None, map(years.get, layout.ancestors[position][::-1])), 0)
+        above = next(filter(None, map(years.get, layout.ancestors[position][::-1])), own_year)
         for written in dates_in(section.heading)[:1] if year or above else ():
             is_day = written.unit == "day" and written.start <= len("Wednesday, ")
             if written.year or (is_day and above):
@@ -5704,9 +5753,10 @@ def datings_of(path: str, layout: Layout, daily_format: str = "") -> list[Dating
     own = list(islice(found, 1))
     if own and own[0].written.order == EITHER:  # a plain date is worth more
         own = [next((x for x in found if x.written.order != EITHER), own[0])]
-    if own and own[0].source == "name" and own[0].written.unit == "day":
+    is_named = own and own[0].source == "name"
+    if is_named and own[0].written.unit == "day":
         return own  # the dates in one day's headings are what it speaks of
-    headed = list(_heading_datings(layout))
+    headed = list(_heading_datings(layout, own[0].written.year if is_named else 0))
     is_first_entry = own and headed[1:] and headed[0].written[2:] == own[0].written[2:]
     if is_first_entry and own[0].source == "text":
         return headed  # what was taken for its title is its first entry
@@ -5719,7 +5769,8 @@ STATUS_NAMES = ("status", "상태")
 STATUS_LINE = r"(?i)^[\W_]*(?:status|상태)[ *_]*[:：|]+[ *_]*(.*)"
 # A status, and not a sentence that starts with the same word, as "Draft the plan" does.
 RETIRING = (
-    rf"(?i)[\W_]*({'|'.join(RETIRED)}|superceded|replaced(?= by))"
+    r"(?i)[\W_]*(?:this (?:\w+ )?(?:is|was|has been)(?: now)? [*_]*)?"
+    rf"({'|'.join(RETIRED)}|superceded|replaced(?= by))"
     r"(?= (?:by|in|on|as|since|\d)|[ *_]*(?:[^\w ]|\Z))"
 )
 SUCCESSOR = r"(?i)\b(?:by|in favou?r of)[ *_:]+(.+)"
@@ -5756,7 +5807,8 @@ def _status_lines(layout: Layout) -> list[str]:
         blocks = [x for x in layout.blocks(first, last) if x.kind in (PROSE, ITEM)]
         return "\n".join(map(layout.text_of, blocks[:3])).split("\n")
     is_near = pattern("(?i)status|상태").search(layout.text, 0, 3 * OPENING_CHARS)
-    opening = takewhile(lambda line: not line.startswith("##"), _opening(layout) if is_near else ())
+    is_opening = pattern(STATUS_LINE + "|(?!##)").match
+    opening = takewhile(is_opening, _opening(layout) if is_near else ())
     stated = [x[1] for x in map(pattern(STATUS_LINE).match, opening) if x]
     return stated if len(stated) == 1 else []
 
@@ -5766,6 +5818,7 @@ def standing_of(layout: Layout) -> Standing:
     given = first_value(document, *STATUS_KEYS)
     retired, lines = status_of(document.properties), [given] if given else _status_lines(layout)
     successor = first_value(document, "superseded_by", "superseded-by", "replaced_by")
+    lines = [pattern(r"~~.*?~~|.*(?:→|->)").sub("", line).strip() for line in lines]  # what it was
     stated = lines[0] if lines else ""
     for line in lines:
         word, named = pattern(RETIRING).match(line), pattern(SUCCESSOR).search(line)
@@ -6060,6 +6113,30 @@ def _logseq_names(site: Site, path: str, document: Document) -> Names:
     yield from ((id_, "id") for id_ in document.values_of("id"))
 
 
+MYST_REFERENCE = (
+    r"\]\((?:#([\w:-]+)|((?!mailto:|tel:|sms:|doi:)[\w-]+(?::[\w-]+)+))\)"
+    r"|\{ref\}`(?:[^`<>\n]*<)?([\w:-]+)>?`"
+)
+
+
+def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
+    """`[](a:b)`, `[](#a)` and {ref}`a` lead to a label, which may be in any page."""
+    lines, own, starts = LineFinder(document.text), dict(document.anchors), set()
+    slugs = {slug_of(section.heading) for section in document.sections}
+    prose = MarkdownScan(document.text).unfenced
+    for match in pattern(MYST_REFERENCE).finditer(prose):
+        label, span = match[match.lastindex or 0], match.span(match.lastindex or 0)
+        if label not in own and label not in slugs:
+            starts.add(span[0] - 1)
+            yield Link("md", label, label, "", lines.line(span[0]), *span, "id", "")
+    yield from (link for link in document.links if link.start not in starts)
+
+
+def _myst_names(site: Site, path: str, document: Document) -> Names:
+    yield from _addresses(site, path, document)
+    yield from ((name, "id") for name, _ in document.anchors)
+
+
 ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, or zk's `w3xy`
 
 
@@ -6188,9 +6265,10 @@ DIALECTS = {  # of two in one folder, the first counts
         contents="public .vuepress/public",
     ),
     "mdbook": Dialect("book.toml", "book", contents="src"),
+    "sphinx": Dialect("conf.py myst.yml", "_build", _myst_names, _myst_links, contents="docs"),
     "site": Dialect(
         "_quarto.yml next.config.* nuxt.config.* svelte.config.* rspress.config.* mint.json "
-        "docs.json .gitbook.yaml _sidebar.md conf.py+index.rst conf.py+index.md retype.yml",
+        "docs.json .gitbook.yaml _sidebar.md retype.yml",
         "_site _book _build .quarto",
         contents="content content/docs pages src/pages src/routes app docs public static",
         served=(UNNUMBERED, (r"/\+?page\Z", "")),
@@ -7571,7 +7649,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 8  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 9  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -8501,7 +8579,9 @@ class Index:
     # Words
 
     def postings(self, word: str) -> Postings:
-        """Of one word, or, if it ends with `*`, of all that start that way."""
+        """Of one word; of a phrase; or, if it ends with `*`, of all that start that way."""
+        if " " in word:
+            return self._phrase_postings(word)
         source, values = "occurrence WHERE term = ?", [word]
         if word.endswith("*"):
             source = "(SELECT * FROM occurrence WHERE term >= ? AND term <= ? ORDER BY doc, offset)"
@@ -8520,6 +8600,20 @@ class Index:
         """The files that have all of some words in one field."""
         query = " AND ".join(_fts_term(word, as_prefix) for word in words)
         return {row // FIELDS for row in self._db.column("SELECT rowid FROM posting(?)", query)}
+
+    def phrase_rows(self, phrase: str) -> set[int]:
+        """Returns the rows in which some indexed words, with spaces between them, stand in turn."""
+        return set(self._db.column("SELECT rowid FROM posting(?)", _fts_term(phrase, False)))
+
+    def _phrase_postings(self, phrase: str) -> Postings:
+        """Its few longest words tell well enough where in a row it starts."""
+        rows, starts = self.phrase_rows(phrase), []
+        words = sorted(enumerate(phrase.split()), key=lambda each: -len(each[1]))
+        for place, word in words[:4] if rows else ():
+            places = zip(*self.postings(word))
+            starts.append({(row, at - place) for row, at in places if row in rows})
+        found = sorted(set.intersection(*starts)) if starts else []
+        return Postings([row for row, _ in found], [at for _, at in found])
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
         """How many files have each word; words that none has are left out."""
@@ -11531,14 +11625,14 @@ class Timeline:
     """Says when the documents of a vault, and the sections of its logs, are from."""
 
     def __init__(self, index: Index) -> None:
-        self._index = index
+        self.index = index
         self.of_file = lru_cache(maxsize=None)(lambda file: self._read(index.dated_rows(file)))
         self._is_copied = lru_cache(maxsize=None)(self._was_copied)
 
     @cached_property
     def order(self) -> str:
         """How the vault writes 03/04/2025, if its other dates say so."""
-        counts = self._index.date_orders()
+        counts = self.index.date_orders()
         days, months = counts.get(DAY_FIRST, 0), counts.get(MONTH_FIRST, 0)
         if min(days, months) * SETTLED_ORDER >= max(days, months):
             return ""
@@ -11556,10 +11650,10 @@ class Timeline:
 
     @cached_property
     def all(self) -> list[Dated]:
-        return self._read(self._index.dated_rows())
+        return self._read(self.index.dated_rows())
 
     def has_dates(self) -> bool:
-        return bool(self._index.date_orders())
+        return bool(self.index.date_orders())
 
     def at(self, file: File, line: int = 0) -> Dated | None:
         """Returns the date of a line of a file's text: its section's, or else the file's own."""
@@ -11569,7 +11663,7 @@ class Timeline:
     def _was_copied(self, second: int) -> bool:
         """Says whether a file's time is that of a clone or a copy, which tells nothing of it."""
         at_once, that_day = ((second - x, second + x) for x in (COPIED_SECONDS, 12 * 3600))
-        files, together, same_day = self._index.files_changed(at_once, that_day)
+        files, together, same_day = self.index.files_changed(at_once, that_day)
         return together >= COPIED_FILES or 2 * same_day > files
 
     def changed_on(self, second: int) -> Period | None:
@@ -11581,7 +11675,7 @@ class Timeline:
     def changed_in(self, periods: Sequence[Period]) -> Iterator[Dated]:
         """Yields the files that have no date of their own, but were changed in some periods."""
         dated, epoch = {each.file for each in self.all}, date(1970, 1, 1).toordinal()
-        for file, second in self._index.file_seconds().items():
+        for file, second in self.index.file_seconds().items():
             about = Period(epoch + second // 86400 - 1, epoch + second // 86400 + 1)
             is_near = file not in dated and any(map(about.overlaps, periods))
             day = is_near and self.changed_on(second)
@@ -11600,13 +11694,20 @@ def by_date(items: Iterable[T], date_of: Callable[[T], Dated | None], order: str
 # ---- Time in a question --------------------------------------------------------------------------
 
 ALWAYS = Period(date.min.toordinal(), date.max.toordinal())
-WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
+WEEKDAYS = (
+    "monday|월요일 tuesday|화요일 wednesday|수요일 thursday|목요일 friday|금요일 saturday|토요일 "
+    "sunday|일요일".split()
+)
 SEASONS = {  # each with its first month and day, and its length in days, north of the equator
     "spring|봄": (3, 1, 92),
     "summer|여름": (6, 1, 92),
     "autumn|fall|가을": (9, 1, 91),
     "winter|겨울": (12, 1, 90),
     "christmas|크리스마스": (12, 24, 3),
+    "(?:first|1st) quarter": (1, 1, 90),
+    "(?:second|2nd) quarter": (4, 1, 91),
+    "(?:third|3rd) quarter": (7, 1, 92),
+    "(?:fourth|4th) quarter": (10, 1, 92),
     "상반기": (1, 1, 181),
     "하반기": (7, 1, 184),
 }
@@ -11615,6 +11716,7 @@ NAMED_TIMES = {  # each as a unit, and how many of them from now
     "yesterday|last night|어제": ("day", -1),
     "today|this (?:morning|afternoon|evening)|오늘": ("day", 0),
     "tomorrow|내일": ("day", 1),
+    "the week before last|지지난 ?주": ("week", -2),
     "재작년": ("year", -2),
     "작년": ("year", -1),
     "올해|금년": ("year", 0),
@@ -11637,9 +11739,11 @@ LONE_YEAR = (
     r"(?:[년年]|(?![-.:]\w| (?:edition|version|release)))"
 )
 PARTS = {  # of a period, as the shares of it at which each starts and ends
-    r"early|(?:start|beginning|first week) of|초": (0, 1 / 3),
+    r"first week of|첫째 ?주": (0, 0.21),
+    r"last week of|마지막 ?주": (0.8, 1),
+    r"early|(?:start|beginning) of|초": (0, 1 / 3),
     r"mid|middle of|중순|중반": (1 / 3, 2 / 3),
-    r"late|(?:end|last week) of|말": (2 / 3, 1),
+    r"late|end of|말": (2 / 3, 1),
     r"first half of": (0, 1 / 2),
     r"second half of": (1 / 2, 1),
 }
@@ -11696,9 +11800,12 @@ def _relative_times(text: str, now: date) -> Iterator[Spoken]:
         first, last = Period.of(now, TIME_UNITS[x[2]])
         days = (last - first + 1) * (COUNTS.get(x[1] or "a") or int(x[1]))
         yield spoken(x, Period(now.toordinal() - days, now.toordinal()))
-    for x in matches(rf"(?:on|last|this|since) ({'|'.join(WEEKDAYS)})(?!,? \d|,? the)"):
-        back = (now.weekday() - WEEKDAYS.index(x[1])) % 7 or (7 if "last" in x[0] else 0)
-        yield spoken(x, Period.of(now, "day", -back))._replace(start=x.start(1))
+    for weekday, name in enumerate(WEEKDAYS):
+        for x in matches(rf"((?:last|this|지난) ?|(?<=on )|(?<=since ))(?:{name})(?!,? \d|,? the)"):
+            back = (now.weekday() - weekday) % 7 or (7 if x[1][:2] in ("la", "지난") else 0)
+            yield spoken(x, Period.of(now, "day", -back))
+        for x in matches(rf"(?:{name}) (?:of )?last week|지난 ?주 ?(?:{name})"):
+            yield spoken(x, Period.of(now, "day", weekday - now.weekday() - 7))
 
 
 def _named_times(text: str, years: range, order: str) -> list[Spoken]:
@@ -11710,7 +11817,7 @@ def _named_times(text: str, years: range, order: str) -> list[Spoken]:
         found.append(Spoken(*written[:2], periods, is_plain or bool(written.year)))
     for names, (month, day, days) in SEASONS.items():
         firsts = [date(year, month, day).toordinal() for year in years]
-        for name in pattern(rf"\b(?:{names})(?![a-z-])").finditer(text):
+        for name in pattern(rf"(?:\b|(?<=지난))(?:{names})(?![a-z-])").finditer(text):
             found.append(Spoken(*name.span(), [Period(x, x + days - 1) for x in firsts], False))
     for year in pattern(rf"\b{LONE_YEAR}(?![a-z\d])").finditer(text):
         found.append(Spoken(*year.span(), [Period.of(date(int(year[1]), 1, 1), "year")]))
@@ -11740,16 +11847,16 @@ def _widened(text: str, spoken: Spoken) -> Spoken:
     """Takes in the words that narrow or bound a time: `since early 2022`, `3월 말부터`."""
 
     def beside(names: str) -> Spoken | None:
-        before = pattern(rf"\b(?:{names})[- ](?:the )?\Z").search(text, 0, spoken.start)
+        before = pattern(rf"\b(?:{names})(?:[- ]|(?<=난))(?:the )?\Z").search(text, 0, spoken.start)
         korean = rf" ?(?=[가-힣])(?:{names})(?:(?=[에의부까쯤])|[은는]?\b)"
         after = pattern(korean).match(text, spoken.end)
         start = before.start() if before else spoken.start
         end = after.end() if after else spoken.end
         return spoken._replace(start=start, end=end, is_sure=True) if before or after else None
 
-    now, which = today().toordinal(), len(spoken.periods) > 1 and beside("last|this")
+    now, which = today().toordinal(), len(spoken.periods) > 1 and beside("last|this|지난|이번")
     if which:  # `last March` is over, and `this March` is the nearest
-        is_past = text.startswith("last", which.start)
+        is_past = text.startswith(("last", "지난"), which.start)
         periods = [x for x in spoken.periods if x.last < now or not is_past]
         spoken = which._replace(periods=sorted(periods, key=lambda x: abs(sum(x) - 2 * now))[:1])
     for names, (start, end) in PARTS.items():
@@ -11766,7 +11873,7 @@ def _widened(text: str, spoken: Spoken) -> Spoken:
 
 def time_in(question: str, timeline: Timeline) -> Spoken | None:
     """Returns the time that a question names, outside its quotes and filters."""
-    text = hidden_matches(r'"[^"]*"|\b[a-z]+:\S+', question[:LOOK_AROUND])
+    text = hidden_matches(r'"[^"]*"|\b[a-z]+:\S+|\bSpring [A-Z][a-z]', question[:LOOK_AROUND])
     text = "".join(char.lower()[0] for char in text)  # so that each offset stays
     names = {*MONTHS, *"|".join(SEASONS).split("|")}
     if not pattern(TIME_SIGN).search(text) and names.isdisjoint(words_of(text)):
@@ -11815,6 +11922,15 @@ ASKING_WORDS = frozenset(
     "with would you your".split()
 )
 
+QUESTION_WORDS = frozenset(
+    "after before many much long often on when where who whom whose why".split()
+)
+
+
+def is_small(word: str) -> bool:
+    """Says whether a word of a query is no sign of what it is about."""
+    return all(x in ASKING_WORDS or x in QUESTION_WORDS for x in words_of(word) or "=")
+
 
 class Keyword(Record):
     """What stands between spaces or quotes in a query."""
@@ -11829,6 +11945,7 @@ class Query(Record):
     filters: list[tuple[str, str]]
     where: set[int] | None = None  # the files that --where allows
     asides: Sequence[Keyword] = ()  # the words of its time, which count only a little
+    conditions: Sequence[str] = ()  # as --where gives them
 
 
 def parse_query(text: str) -> Query:
@@ -11869,6 +11986,11 @@ def _files_with_word(index: Index, text: str) -> set[int]:
     return {file for word in forms for file in index.holders([word])}
 
 
+def _date_condition(value: str) -> str:
+    operator = leading("[<>]=?", value)
+    return f'date{operator or ":"}"{value[len(operator) :]}"'
+
+
 def allowed_files(index: Index, query: Query) -> set[int] | None:
     """The files that pass every filter; None if there are no filters."""
     if not query.filters:
@@ -11880,7 +12002,7 @@ def allowed_files(index: Index, query: Query) -> set[int] | None:
         if name == "not":
             allowed -= _files_with_word(index, value)
         elif name == "date":
-            allowed &= files_where(index, [f'date:"{value}"']) or set()
+            allowed &= files_where(index, [_date_condition(value)]) or set()
         else:
             passing = index.filtered(name, fold(value.lstrip("#") if name == "tag" else value))
             if name == "path" and not passing:
@@ -11891,13 +12013,25 @@ def allowed_files(index: Index, query: Query) -> set[int] | None:
     return allowed
 
 
+def kept_lines(corpus: Corpus, file: File, query: Query) -> list[range]:
+    """Returns the parts of a file that a query's headings or dates allow; none if all of it is."""
+    wanted = [fold(value) for name, value in query.filters if name == "heading"]
+    if not wanted:
+        dates = [_date_condition(value) for name, value in query.filters if name == "date"]
+        return entries_where(corpus.timeline, file, [*query.conditions, *dates])
+    layout = corpus.index.layout(file)
+    sections = layout.document.sections
+    named = [at for at, x in enumerate(sections) if any(y in fold(x.heading) for y in wanted)]
+    return [range(first, last + 1) for first, last in merged(map(layout.nested_lines, named))]
+
+
 # ---- Filters on properties -----------------------------------------------------------------------
 
 # `status:draft`, `review date <= 2026-03-01`, `title:"a, b"` or a bare `due`: a key, and perhaps an
 # operator and a value. That runs to a comma, or to where another key and its operator start.
 CONDITION = (
     r"[\s,]*([^:=<>!,\s][^:=<>!,]*)(?:(?=,|\Z)|(>=|<=|!=|[:=<>])\s*(?![\s=<>])"
-    r'((?:"[^"]*"|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
+    r'((?:"[^"]*"|(?<=\d), ?\d{4}\b(?![:=<>])|(?!\s(?!\d+:)[\w.-]+(?:!=|[:=<>]))[^,])+))'
 )
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 AGO = r"-(\d{1,4})([hdwmy])"  # `-7d`: so many hours, days, weeks, months or years before now
@@ -12025,11 +12159,14 @@ class Catalogue:
         return values + self._aliases.get(file.id, []) if key == "title" else values
 
     def where(self, conditions: Sequence[Condition]) -> list[File]:
-        return [
-            file
-            for file in self.properties
-            if all(condition.holds(self._values(file, condition.key)) for condition in conditions)
-        ]
+        found = []
+        bounds = [x for x in conditions if x.key == "date" and x.operator != "!="]
+        for file, fields in self.properties.items():
+            # Of a log's many dates, one and the same must be within all the bounds.
+            is_timely = not bounds or any(all(x.matches(y) for x in bounds) for y in fields["date"])
+            if is_timely and all(x.holds(self._values(file, x.key)) for x in conditions):
+                found.append(file)
+        return found
 
     def unknown(self, conditions: Sequence[Condition], keys: Iterable[str] = ()) -> list[str]:
         """A line for each key or path that no document has, with the nearest that some do."""
@@ -12077,6 +12214,15 @@ def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
     return allowed
 
 
+def entries_where(timeline: Timeline, file: File, filters: Sequence[str]) -> list[range]:
+    """Returns the lines of each entry of a log whose date passes the conditions on `date`."""
+    entries = [each for each in timeline.of_file(file.id) if each.lines] if filters else []
+    conditions = parse_conditions(", ".join(filters), timeline) if entries else []
+    dates = [condition for condition in conditions if condition.key == "date"]
+    passing = (x for x in entries if all(y.holds(x.period.label().split(" to ")) for y in dates))
+    return [entry.lines for entry in passing] if dates else []
+
+
 # ---- Word families -------------------------------------------------------------------------------
 
 # How much an indexed word counts towards the query word that it resembles.
@@ -12087,8 +12233,13 @@ SAME_START = 0.15  # five letters agree: `contract` for `control`
 SPLIT_WORD = 0.7  # each of two words that were typed without their space
 LONE_CHARACTER = 0.4  # beside the pairs of a run: each Han character, a Hangul word's first one
 WORD_ENDING = 0.5  # the last pair of a Hangul word, which is mostly a particle
+HYPHEN_FILES = 5  # that are read to see whether two words are written with a hyphen
 MAX_RELATIVES = 24  # the closest and commonest; each costs a look-up
 SHORTEST_TYPO = 5  # letters; a shorter word is one slip away from too many others
+LONG_TYPO = 8  # and a word this long is one slip away from hardly any
+# The letters that are typed for one another: neighbours on the keyboard, or alike in sound.
+LIKE_LETTERS = "qwertyuiop asdfghjkl zxcvbnm aeiy ao ou ck cs sz"
+INFLECTION = r"(?:i?e[sd]|y?ings?|[ie]?ly|y?s|[ey])\Z"
 # Arabic and Hebrew join articles, prepositions and verb prefixes to the front of a word.
 PROCLITICS = {
     0x6: "ال و وال ب بال ل لل ف فال ك كال ي ت ا ن س سي ست",
@@ -12169,14 +12320,41 @@ def is_hangul(word: str) -> bool:
     return "\uac00" <= word < "\ud7a4"
 
 
+def _is_likely_slip(typed: str, meant: str) -> bool:
+    """Says whether one edit is likelier to be a slip than to make another word, as in `fastly`."""
+    at = shared_prefix(typed, meant)
+    if sorted(typed) == sorted(meant):  # two letters have changed places
+        return True
+    if not at or len(meant) >= LONG_TYPO or not typed.isascii():
+        return at > 0
+    if len(typed) < len(meant):
+        return True
+    pairs = [typed[at] + meant[at]] if len(typed) == len(meant) else [typed[at - 1 : at + 1]]
+    pairs += [typed[at : at + 2]] if typed[at + 1 :] == meant[at:] != "" else []
+    return any(x[0] == x[1] or x in LIKE_LETTERS or x[::-1] in LIKE_LETTERS for x in pairs)
+
+
 def _without_typo(index: Index, word: str) -> str:
-    """The commonest indexed word that is one slip away."""
+    """The commonest indexed word that is one likely slip away."""
     if len(word) < SHORTEST_TYPO or not word.isalpha():
         return ""
     halves = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
     near = index.words_containing(halves, len(word) - 1, len(word) + 1)
-    slips = [other for other in sorted(near) if one_edit_apart(word, other)]
+    slips = [x for x in sorted(near) if one_edit_apart(word, x) and _is_likely_slip(word, x)]
     return max(slips, key=near.__getitem__, default="")
+
+
+def _hyphenated(index: Index, word: str) -> dict[str, float]:
+    """Returns `co op` for `coop`, if the first documents with those two words hyphenate them."""
+    splits = [(word[:at], word[at:]) for at in range(1, len(word) - 1)] if word.isalpha() else []
+    counts = index.frequencies(chain.from_iterable(splits))
+    for split in splits:
+        rows = index.phrase_rows(" ".join(split)) if set(split) <= counts.keys() else ()
+        paths = sorted(index.paths({row // FIELDS for row in rows}).values())[:HYPHEN_FILES]
+        for file in index.files_at(paths).values():
+            if "-".join(split) in fold(file.path + index.document(file).text):
+                return {" ".join(split): SAME_STEM}
+    return {}
 
 
 def _two_words(index: Index, word: str) -> Sequence[str]:
@@ -12240,6 +12418,7 @@ def _read_unspaced(index: Index, run: str) -> Reading:
 
 def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
     family = relatives(index, word)
+    family.update(_hyphenated(index, word) if may_repair else {})
     if not may_repair or max(family.values(), default=0) >= SAME_STEM:
         return Reading([Sought(word, family)], word)
     meant = _without_typo(index, word)
@@ -12295,8 +12474,15 @@ def read_keyword(index: Index, keyword: Keyword, may_repair: bool) -> Reading:
             readings.append(_read_version_start(index, run))
         else:
             readings += _read_run(index, run, may_repair)
+    sought = [sought for reading in readings for sought in reading.sought]
+    is_compound = pattern(r"\w+-[^\W\d]+").fullmatch(typed)
+    closed = relatives(index, letters_of(typed)) if is_compound else {}
+    closed = {word: SAME_STEM for word in closed if closed[word] >= SAME_STEM}
+    if closed:  # `check-in` is also `checkin`, and then its parts count only together
+        phrase = " ".join(words_of(typed))
+        return Reading([Sought(letters_of(typed), {phrase: 1.0, **closed})], letters_of(typed))
     return Reading(
-        sought=[sought for reading in readings for sought in reading.sought],
+        sought=sought,
         text=" ".join(reading.text for reading in readings),
         is_repaired=bool(retyped) or any(reading.is_repaired for reading in readings),
     )
@@ -12334,6 +12520,8 @@ FEEDBACK_WEIGHT = 0.3  # of the best such word, against a word of the query
 # The file itself
 ALL_NAMED_BONUS = 0.5  # if its names have every one of two or three keywords
 WHOLE_NAME_BONUS = 1.2  # instead, if the query is its name: as much as any other file can have
+SPOT_WORDS = 40  # a term this far from a line is worth half as much to it as one right beside it
+QUOTED_WORDS, QUOTING_FILES = 7, 5  # so many words in turn, in no more files, have that bonus too
 RETIRED_FACTOR = 0.85  # if it is deprecated, a draft or the like, unless the query says so
 # Time
 PERIOD_FACTOR, PERIOD_BONUS = 1.0, 1.0  # what a file of the period gains: of its score, and besides
@@ -12459,6 +12647,16 @@ class Term:
         is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
         is_root = closeness >= SAME_ROOT and self.word.startswith(other)
         return is_form or is_root or self.word in other
+
+    @property
+    def stand_in(self) -> str:
+        """The relative that is found for it, if no document has it or a mere inflection of it."""
+
+        def base(word: str) -> str:
+            return pattern(r"(.)\1\Z").sub(r"\1", pattern(INFLECTION).sub("", letters_of(word)))
+
+        is_there = any(base(x) == base(self.word) or self.word in x for x in self.family)
+        return "" if is_there or not self.word.isascii() else next(iter(self.family), "")
 
     @cached_property
     def holders(self) -> Collection[int]:
@@ -12670,6 +12868,16 @@ LISTING_WORDS = (
 )
 
 
+def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
+    """Says whether a word of order is part of the vault's name for a thing: "current thread"."""
+    following = words_of(question[cue.end() :])[:1]
+    if not following or is_small(following[0]) or pattern(LISTING_WORDS).fullmatch(following[0]):
+        return False
+    is_asked = pattern(r"(?i)\A(?:who|when)\b|\b(?:i|we|my|our)\b|\b(?:is|was|s) the ").search
+    phrase = " ".join(words_of(cue[0]) + following)
+    return phrase.isascii() and not is_asked(question) and bool(index.phrase_rows(phrase))
+
+
 def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
     """Takes the words of time out of a query, where the vault's dates can answer for them."""
     text, when, asides = composed(query.text), When(), []
@@ -12684,7 +12892,7 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
             when = When()
     is_datable = timeline.has_dates() and (when.near or not when.words)
     order, cue = order_in(text) if is_datable else ("", None)
-    if cue:
+    if cue and not _is_a_term(text, cue, timeline.index):
         text, when = text[: cue.start()] + text[cue.end() :], when._replace(order=order)
     if not (when.near or when.order):
         return query, when
@@ -12703,6 +12911,8 @@ class Phrasing:
         self.terms, self.matches = match_keywords(corpus, query.keywords)
         for word in unique(words_of(" ".join(keyword.text for keyword in query.asides))):
             self.terms.append(corpus.term(Sought(word, {word: 1.0}, TIME_WORD_WEIGHT)))
+        whole = sum(term.weight for term in self.terms)
+        self.shares = {term: term.weight / whole for term in self.terms}
         self._searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
         self.allowed = self._allowed_files()
         # The parts of the score, by file.
@@ -12715,11 +12925,13 @@ class Phrasing:
         if is_alone and len(self.terms) > 1:  # rewrites are better than feedback
             self.feedback = self._feedback()
             self.scores = self._combined()
+        if query.conditions or any(name in ("heading", "date") for name, _ in query.filters):
+            self._keep_to_parts()
         self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
         if when.near:
             self._lift()
-        self.named = self._called_by_name()
-        self.is_weak = not self.named and self._is_weak()
+        self.named, self.quoted = self._called_by_name(), self._quoted()
+        self.is_weak = not (self.named or self.quoted) and self._is_weak()
         self._add_standing()
 
     def _allowed_files(self) -> set[int] | None:
@@ -12848,6 +13060,38 @@ class Phrasing:
             whole += term.weight if term.uses else 0
         return max(gains.values()) / whole if gains else 0.0
 
+    def fit_of(self, file: int) -> float:
+        """Returns how much of its telling words, also of those that none has, one passage has."""
+        terms = [term for term in self.terms if not is_small(term.word)] or self.terms
+        gains: dict[int, float] = defaultdict(float)
+        by_name = 0.0
+        for term in terms:
+            named, best = term.named.get(file, 0.0), {}
+            by_name += term.weight * named
+            for at, closeness in sorted(term.places(file), key=itemgetter(1)):
+                best[at // SPOT_WORDS] = best[at // SPOT_WORDS - 1] = closeness
+            for window, closeness in best.items():
+                gains[window] += term.weight * max(0, closeness - named)
+        whole = sum(term.weight for term in terms)
+        return (by_name + max(gains.values(), default=0)) / whole if whole else 1.0
+
+    @cached_property
+    def fit(self) -> float:
+        return max(map(self.fit_of, self.corpus.best(self.scores, 3)), default=0.0)
+
+    def _keep_to_parts(self) -> None:
+        """Scales each score by how much of the query stands in the parts that the filters allow."""
+        factors, index = {}, self.corpus.index
+        for file in index.files_by_id(self.windows).values():
+            starts = [0, *accumulate(index.load(file).line_words)]
+            parts = kept_lines(self.corpus, file, self.query)
+            shares = [self.share_in(file.id, range(starts[x[0] - 1], starts[x[-1]])) for x in parts]
+            whole = self.share_in(file.id, EVERYWHERE)
+            factors[file.id] = (max(shares, default=whole) + 0.1) / (whole + 0.1)
+        least = min(factors.values(), default=1)
+        for each in self.scores:
+            self.scores[each] *= factors.get(each, least)
+
     def _lift(self) -> None:
         """Lifts the files of the question's period. Of a log, only that time's entries count."""
         lifts: dict[int, float] = {}
@@ -12875,6 +13119,22 @@ class Phrasing:
         files = {row // FIELDS for row in self.corpus.index.rows_of(token)}
         return files if self.allowed is None else files & self.allowed
 
+    def _quoted(self) -> dict[int, range]:
+        """Returns where it stands word for word, or else half of it, if it is a sentence."""
+        keywords = pattern(QUERY_PART).findall(pattern(DESTINATION).sub(" ", self.query.text))
+        words = words_of(" ".join(x + y for name, x, y in keywords if not name))[:MAX_QUERY_TERMS]
+        half = (len(words) + 1) // 2
+        for part in words, words[:half], words[-half:]:
+            is_sentence = sum(0.5 if is_unspaced(x) else 1 for x in part) >= QUOTED_WORDS
+            found = {
+                row // FIELDS: range(at, at + len(part))
+                for row, at in (zip(*self.corpus.postings(" ".join(part))) if is_sentence else ())
+                if row % FIELDS == BODY and (self.allowed is None or row // FIELDS in self.allowed)
+            }
+            if 0 < len(found) <= QUOTING_FILES:
+                return found
+        return {}
+
     def _add_standing(self) -> None:
         """What a file is called, and whether it is current, rather than what it says."""
         main = [term for match in self.matches for term in match.terms]
@@ -12882,7 +13142,7 @@ class Phrasing:
             for file in self.windows.keys() - self.named:
                 if all(term.named.get(file, 0) >= SAME_STEM for term in main):
                     self.scores[file] += ALL_NAMED_BONUS
-        for file in self.named:
+        for file in [*self.named, *self.quoted]:
             self.scores[file] = self.scores.get(file, 0.0) + WHOLE_NAME_BONUS
         asked = {word for term in self.terms for word in term.family}
         for file, status in self.corpus.index.statuses().items():
@@ -12944,6 +13204,8 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
 # ---- Fusing --------------------------------------------------------------------------------------
 
 
+WEAK_FIT = 0.66  # if no phrasing fits better, the answer is probably not there
+FULL_VOTE = 0.8  # of the best phrasing's fit; one that fits worse has a smaller vote
 VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has 1
 
 
@@ -12953,6 +13215,7 @@ class Scope(Record):
     files: set[int] | None = None  # None: all
     admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
     order: str = ""  # `date` or `-date`, if --sort is given
+    conditions: Sequence[str] = ()  # of --where, which may also leave out entries of a log
 
 
 class Ranking(Record):
@@ -12967,8 +13230,16 @@ class Ranking(Record):
     ordered: Sequence[int] = ()  # the files that come first, in the order of their dates
 
     @property
-    def is_weak(self) -> bool:
+    def is_vague(self) -> bool:
+        """Whether the words of no phrasing single out a document."""
         return not self.when.is_listing and all(phrasing.is_weak for phrasing in self.phrasings)
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether one phrasing needs rewrites; or, of several, whether nothing fits any."""
+        if len(self.phrasings) == 1 or self.when.is_listing:
+            return self.is_vague
+        return all(x.fit < WEAK_FIT and not (x.named or x.quoted) for x in self.phrasings)
 
     @property
     def sort(self) -> str | None:
@@ -12979,13 +13250,28 @@ class Ranking(Record):
         return list(map(self.corpus.index.files_by_id(ids).__getitem__, ids))
 
 
-def _queries(texts: Sequence[str]) -> list[Query]:
+def _with_exclusions(index: Index, query: Query) -> Query:
+    """Reads `-word` as `not:word`, unless a document has it with its dash, as a program's flag."""
+    dashed = [x for x in query.keywords if pattern(r"-[^\W\d_]{2,}").fullmatch(x.text)]
+    dashed = [x for x in dashed if not x.is_phrase and len(dashed) < len(query.keywords)]
+    for keyword in dashed:
+        word, holders = keyword.text[1:], files_with_phrase(index, " " + keyword.text)
+        if holders or files_with_phrase(index, "`" + keyword.text):
+            index.vault.notify(f"“-{word}” was searched for; to leave it out, write not:{word}")
+        else:
+            index.vault.notify(f"“-{word}” was read as not:{word}")
+            others = [each for each in query.keywords if each != keyword]
+            query = query._replace(keywords=others, filters=[*query.filters, ("not", word)])
+    return query
+
+
+def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
     """The phrasings of a search. An argument that has only filters holds for all of them."""
     texts = list(map(well_formed, texts))
     queries, shared = [], []
     for query in map(parse_query, texts):
         if query.keywords:
-            queries.append(query)
+            queries.append(_with_exclusions(index, query))
         else:
             shared += query.filters
     if queries:
@@ -13082,23 +13368,27 @@ def rank(
 ) -> Ranking:
     """Fuse the phrasings by summing their scaled scores; and, if they are weak, the vectors'."""
     corpus, scope = Corpus(index), scope or Scope()
-    timed = [timed_query(x._replace(where=scope.files), corpus.timeline) for x in _queries(texts)]
+    queries = _queries(index, texts)
+    queries = [x._replace(where=scope.files, conditions=scope.conditions) for x in queries]
+    timed = [timed_query(query, corpus.timeline) for query in queries]
     queries, when = [query for query, _ in timed], timed[0][1]
     when = when._replace(order=scope.order or when.order)
     # The question's period holds for its rewrites. If it has none, each may have its own.
     whens = [when if when.words else own._replace(order=when.order) for _, own in timed]
     phrasings = [Phrasing(corpus, x, len(queries) == 1, own) for x, own in zip(queries, whens)]
-    parts = [phrasing.scores for phrasing in phrasings]
+    best = max(phrasing.fit for phrasing in phrasings) * FULL_VOTE
+    votes = [min(1.0, phrasing.fit / best) if best else 1.0 for phrasing in phrasings]
+    parts = [{k: v * vote for k, v in x.scores.items()} for x, vote in zip(phrasings, votes)]
     focus = {file: dated for each in reversed(phrasings) for file, dated in each.focus.items()}
     ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope, when, focus)
     if when.is_listing and phrasings[0].named <= {each.file for each in when.inside()}:
         return _listed(ranking)
     ranking = ranking._replace(when=when._replace(is_listing=False))  # it is a page's name
     if meaning:
-        meaning.consult(" ".join(keyword.text for keyword in queries[0].keywords), ranking.is_weak)
+        meaning.consult(" ".join(keyword.text for keyword in queries[0].keywords), ranking.is_vague)
     if meaning and meaning.cosines:
         near = _vector_scores(index, meaning, queries[0])
-        if ranking.is_weak:
+        if ranking.is_vague:
             weight = VECTOR_WEIGHT * meaning.trust()
         else:  # the words have found it, so the vector only adds to the end of the list
             weight = min(ranking.scores.values(), default=1) / 2
@@ -13121,6 +13411,9 @@ def rank(
 WHOLE_CHARS = 260  # a paragraph up to this long is never cut
 SHORTEST_SENTENCE = 50  # characters; a shorter one stays with its neighbour
 LONGEST_SENTENCE = 500  # a longer one is cut between words
+PARAGRAPH_CHARS, SHORT_LIST_CHARS = 500, 800  # up to these, a reply gives all of one or none
+SHORT_DOCUMENT_CHARS = 1500  # and all of a document that wins
+IDLE_MARKUP = r"\[![\w-]+\]|<[^<>]*>"
 CODE_LINES = 6  # in one unit
 # The end of a sentence with the space after it, but not of `e.g.`, `Dr.` or `1.`.
 SENTENCE_END = (
@@ -13146,6 +13439,10 @@ class Unit(Record):
     size: int  # of what a reader sees
 
 
+def size_of(units: Iterable[Unit]) -> int:
+    return sum(unit.size for unit in units)
+
+
 class UnitReader:
     """Divides the blocks in some lines of one section into units, each with its lead."""
 
@@ -13161,11 +13458,36 @@ class UnitReader:
                 self._header = None
             if block.kind == CODE:
                 self._add_code(block)
-            elif block.kind != MARKUP:
+            elif block.kind != MARKUP and not self._is_idle(block):
                 self._add(block._replace(kind=PROSE) if block.kind == HEADED else block)
 
     def said(self, start: int, end: int) -> str:
         return self._said[start - self._base : end - self._base]
+
+    def _is_idle(self, block: Block) -> bool:
+        """Says whether a block is only a callout's marker, empty cells or the document's title."""
+        text = self._lines.text_of(block)
+        is_marked = block.kind == PROSE and ("[!" in text or "<t" in text)
+        said = pattern(IDLE_MARKUP).sub("", text) if is_marked else text
+        is_title = block.kind == PROSE and said.strip("*_ ") == self._lines.document.title
+        return is_title or (is_marked and not pattern(r"[^\W\d_]|\d\d").search(said))
+
+    def passages(self) -> Iterator[list[Unit]]:
+        """Yields the units in groups that read as one: a paragraph, or a list with its lead."""
+        groups: list[list[Unit]] = []
+        for above, unit in zip([None, *self.units], self.units):
+            is_listed = above and unit.kind == above.kind and unit.kind in (ITEM, ROW, CODE)
+            is_led = above and (unit.lead or announces(self.said(above.start, above.end).rstrip()))
+            if above and (is_listed or is_led or above.block == unit.block):
+                groups[-1].append(unit)
+            else:
+                groups.append([unit])
+        for group in groups:
+            if size_of(group) <= SHORT_LIST_CHARS and group[-1].kind != PROSE:
+                yield group
+                continue
+            for block in (list(parts) for _, parts in groupby(group, attrgetter("block"))):
+                yield from [block] if size_of(block) <= PARAGRAPH_CHARS else ([x] for x in block)
 
     def _header_above(self, line: int) -> Unit | None:
         """Returns the header of a table that a line is in the middle of."""
@@ -13252,49 +13574,54 @@ def _is_fit_cut(text: str, start: int, cut: int) -> bool:
 # in the order of their chance for each character, for as long as that is worth the reading. So a
 # clear winner gets its passage, doubt spreads the room, and nothing is printed just to fill it.
 
-SPOT_WORDS = 40  # a term this far from a unit is worth half as much to it as one right beside it
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
-SECTIONS_READ = 8  # of the best result; fewer of one that scores less
+SECTIONS_READ = 12  # of the best result; fewer of one that scores less
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
 UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
-UNIT_OVERHEAD = 40  # characters that citing a unit costs, which keeps scraps from seeming cheap
+PASSAGE_OVERHEAD = 150  # characters added to a passage's length, so that no scrap seems cheap
+CITING_CHARS = 50  # about what it takes to name a file, or a section
+NAMED_SHARE = 0.3  # of the query in a document's name, for its opening to be read
+READ_RANK = 0.5  # of the best score; a result with less is only pointed at
 WHOLE_QUERY = 0.9  # this share counts as all of it, which allows for other forms of its words
 BRIDGE_CHARS = 160  # a unit this short between two that are shown is shown too
 SEQUEL_CHARS = 160  # of what follows a unit that ends with a colon
+ASKS_AMOUNT = (
+    r"(?i)\bhow (?:much|many|long|often|old|big|large|far)\b|\Awhen\b|\b(?:what|which) (?:date|day"
+    r"|year|time|price|percent)|얼마|몇|언제"
+)
+AMOUNT = r"(?i)(?<![\w.-])(?!\A\d+\. )\d|\b(?:two|three|four|five|six|seven|eight|nine|ten|half)\b"
 LONGEST_LINE = 3000  # -C gives no longer one whole
 
 
 class Cues(Record):
     """Signs that a unit holds the answer. A share is of the weight of the query's terms."""
 
-    own: float  # the share that it has
+    own: float  # the share that it has, of the phrasing that it fits best
     heaviest: float  # the share of its heaviest term; several terms say more than one as heavy
-    near: float  # the share that it lacks but that stands near it, less with the distance
-    above: float  # the share that it lacks but that its headings or its lead have
     named: float  # the share that it lacks but that the document's name has
-    telling: float  # `own`, with terms weighted by how rare they are in this document
-    telling_near: float  # `near` and `above`, weighted so
+    telling: float  # the share that it has, if terms weigh by their rarity in its document
+    near: float  # the same for those that it lacks, but that its headings, lead or neighbours have
+    section: float  # the share that its section has
     heading_fit: float  # how much of its own heading is words of the query
+    amount: float  # 1 if it has a number, and the question asks how much, how long or when
     is_code: float  # 1 for code and properties, which seldom answer a question by themselves
-    length: float  # the logarithm of its document's length: the more units, the less for each
     rank: float  # the logarithm of its document's score against the best one's
 
 
 # Fitted by maximum likelihood; golden/README.md says to what.
 CUE_WEIGHTS = Cues(
-    own=12.4,
-    heaviest=-6.5,
-    near=4.8,
-    above=2.0,
-    named=4.0,
-    telling=4.3,
-    telling_near=2.4,
+    own=3.8,
+    heaviest=-4.0,
+    named=3.4,
+    telling=7.6,
+    near=4.7,
+    section=3.4,
     heading_fit=2.0,
-    is_code=-2.6,
-    length=-0.5,
-    rank=6.0,
+    amount=1.0,
+    is_code=-1.7,
+    rank=9.0,
 )
 
 
@@ -13314,6 +13641,7 @@ class Excerpt(Record):
     text: str  # verbatim
     lines: Sequence[str]  # as a reader sees it
     section: int  # its position
+    first: int = 0  # its line in the document's text
 
 
 class Presence(Record):
@@ -13321,6 +13649,7 @@ class Presence(Record):
 
     share: float
     telling: float  # its share, if terms are weighted by how rare they are here too
+    parts: list[float]  # its share of each phrasing
     named: float
     offsets: list[int]
     closeness: list[float]  # at each
@@ -13346,43 +13675,36 @@ def term_shares(phrasings: Sequence[Phrasing]) -> dict[Term, float]:
     """Each phrasing has an equal part of the whole."""
     shares: dict[Term, float] = defaultdict(float)
     for phrasing in phrasings:
-        whole = sum(term.weight for term in phrasing.terms) * len(phrasings)
-        for term in phrasing.terms:
-            shares[term] += term.weight / whole
+        for term, share in phrasing.shares.items():
+            shares[term] += share / len(phrasings)
     return shares
-
-
-def _opening_first(candidates: list[Candidate]) -> list[Candidate]:
-    """Whoever asks for a page by name asks what it is about, so no unit is likelier than that."""
-    opening = next((each for each in candidates if each.unit.kind == PROSE), None)
-    if not opening:
-        return candidates
-    odds = max(each.odds for each in candidates)
-    others = [each for each in candidates if each is not opening]
-    return [opening._replace(odds=odds, share=1.0), *others]
 
 
 class Excerpter:
     """Finds the units of one result that may hold the answer, and quotes them."""
 
-    def __init__(
-        self, ranking: Ranking, file: File, shares: dict[Term, float], rank: float
-    ) -> None:
-        """`rank` is its score against the best result's."""
-        index, dated = ranking.corpus.index, ranking.focus.get(file.id)
-        # The lines that vectors have chosen, or else those of the time that is asked about.
-        self._near, self._near_odds = (
-            ranking.meaning.nearest_lines(file) if ranking.meaning else range(0),
-            NEAR_ODDS,
-        )
-        if dated and dated.lines:
-            self._near, self._near_odds = dated.lines, TIMELY_ODDS
-        self.file, self._rank, self._terms = file, max(rank, 0.01), shares
-        self.document, line_words = index.load(file)
+    def __init__(self, ranking: Ranking, file: File, shares: dict[Term, float], top: float) -> None:
+        self.file, self._terms, self._ranking = file, shares, ranking
+        self.rank = max(0.01, ranking.scores.get(file.id, 0) / top)  # against the best result
+        self.document, line_words = ranking.corpus.index.load(file)
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self._present = self._presences(shares)
+        self.kept = kept_lines(ranking.corpus, file, ranking.phrasings[0].query) or [EVERYWHERE]
+        self._near, self._near_odds = self._favoured()
+        self._asks_amount = pattern(ASKS_AMOUNT).search(ranking.phrasings[0].query.text)
         self._following: dict[Unit, Unit] = {}  # the next unit in its section
+        self._passages: dict[Unit, list[Unit]] = {}
+
+    def _favoured(self) -> tuple[range, float]:
+        """Returns the lines that the query quotes, that are of its time, or that vectors chose."""
+        for words in filter(None, (x.quoted.get(self.file.id) for x in self._ranking.phrasings)):
+            first, last = (bisect_right(self._starts, at) for at in (words[0], words[-1]))
+            return range(first, last + 1), TIMELY_ODDS
+        dated, meaning = self._ranking.focus.get(self.file.id), self._ranking.meaning
+        if dated and dated.lines:
+            return dated.lines, TIMELY_ODDS
+        return meaning.nearest_lines(self.file) if meaning else range(0), NEAR_ODDS
 
     def _presences(self, shares: dict[Term, float]) -> list[Presence]:
         found, units = [], self.file.words / UNIT_WORDS
@@ -13392,7 +13714,8 @@ class Excerpter:
                 offsets, closeness = map(list, zip(*places))
                 telling = share * math.log(1 + units / (len(places) + 0.5))
                 named = term.named.get(self.file.id, 0.0)
-                found.append(Presence(share, telling, named, offsets, closeness))
+                parts = [phrasing.shares.get(term, 0.0) for phrasing in self._ranking.phrasings]
+                found.append(Presence(share, telling, parts, named, offsets, closeness))
         whole = sum(each.telling for each in found)
         return [each._replace(telling=each.telling / whole) for each in found]
 
@@ -13415,7 +13738,9 @@ class Excerpter:
             for window, closeness in best.items():
                 scores[window] += (term.share + term.telling) * closeness
         windows = sorted(scores, key=lambda window: (-scores[window], window))
-        return [*(bisect_right(self._starts, centres[each]) for each in windows), self.lines.body]
+        spots = [bisect_right(self._starts, centres[each]) for each in windows]
+        spots = [line for line in spots if any(line in lines for lines in self.kept)]
+        return [*spots, *(max(lines.start, self.lines.body) for lines in self.kept)]
 
     def _text_lines(self, position: int) -> tuple[int, int]:
         """A section's lines without its heading."""
@@ -13446,6 +13771,7 @@ class Excerpter:
     def _reader(self, first: int, last: int, whole: int = WHOLE_CHARS) -> UnitReader:
         reader = UnitReader(self.lines, first, last, whole)
         self._following.update(zip(reader.units, reader.units[1:]))
+        self._passages.update((unit, passage) for passage in reader.passages() for unit in passage)
         return reader
 
     def _unsaid_unit(self) -> Unit | None:
@@ -13474,45 +13800,101 @@ class Excerpter:
         found = {}
         for first, last in stretches:
             reader = self._reader(first, last, whole)
-            for unit, cues in zip(reader.units, self._cues(reader)):
+            for unit, (cues, share) in zip(reader.units, self._cues(reader)):
                 odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
                 if unit.first < self._near.stop and self._near.start <= unit.last:
                     odds *= self._near_odds
-                found[unit.start] = Candidate(odds, unit, self, cues.own + cues.above)
+                found[unit.start] = Candidate(odds, unit, self, share)
         telling = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
         return telling or list(found.values())
 
+    def _opening_first(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Whoever asks for a page by name asks what it is about, or for its first amount."""
+        said = [each for each in candidates if each.unit.kind in (PROSE, ITEM)]
+        fitting = [each for each in said if self._has_amount(each.unit)]
+        opening = next(iter(fitting or [each for each in said if each.unit.kind == PROSE]), None)
+        if not opening:
+            return candidates
+        odds = max(each.odds for each in candidates)
+        others = [each for each in candidates if each is not opening]
+        return [opening._replace(odds=odds, share=1.0), *others]
+
+    def _in_name(self) -> float:
+        """Returns how much of a phrasing, without its small words, the document's name has."""
+        found = 0.0
+        for phrasing in self._ranking.phrasings:
+            terms = [term for term in phrasing.terms if not is_small(term.word)]
+            named = sum(term.weight * term.named.get(self.file.id, 0) for term in terms)
+            found = max(found, named and named / sum(term.weight for term in terms))
+        return found
+
     def candidates(self, breadth: float, whole: int) -> list[Candidate]:
         """In the likeliest sections; with more `breadth`, in more of them."""
-        terms = self._terms.items()
-        in_name = sum(share * term.named.get(self.file.id, 0) for term, share in terms)
+        in_name, spots = self._in_name(), self._spots()
         unsaid = None if self._present or in_name or self._near else self._unsaid_unit()
         if unsaid:
-            return [Candidate(self._rank**CUE_WEIGHTS.rank, unsaid, self)]
-        count = max(1, round(breadth * SECTIONS_READ * self._rank**SECTIONS_POWER))
-        if in_name < WHOLE_QUERY:
-            near = (
-                self._stretches([*(x for x in self._spots() if x in self._near), *self._near], 2)
-                if self._near
-                else []
-            )
-            return self._weighed(unique(self._stretches(self._spots(), count) + near), whole)
-        stretches = self._stretches([self.lines.body, *self._spots()], count + 1)
-        return _opening_first(self._weighed(stretches, whole))
+            return [Candidate(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
+        count = max(1, round(breadth * SECTIONS_READ * self.rank**SECTIONS_POWER))
+        near = [*(line for line in spots if line in self._near), *self._near]
+        stretches = self._stretches(spots, count) + self._stretches(near, 2)
+        if in_name < NAMED_SHARE or self.kept != [EVERYWHERE]:
+            return self._weighed(unique(stretches), whole)
+        # The first two stretches are its opening, as the first may be a mere lead.
+        opening = self._stretches(range(self.lines.body, len(self.lines) + 1), 2)
+        found = self._weighed(unique(opening + stretches), whole)
+        return self._opening_first(found) if in_name >= WHOLE_QUERY and not self._near else found
+
+    def likeliest_line(self) -> Unit | None:
+        """Returns a line to point at, without reading its section; None if that has no heading."""
+        line = min(self._spots()[0], len(self.lines))
+        if self._near or not self._present or not self.lines.headings_over(line):
+            return None
+        start = self.lines.offsets[line - 1]
+        return Unit(start, start, line, line, PROSE, start, None, 0)
+
+    def _sections(self, first: int, end: int) -> Iterator[tuple[Section, list[Unit]]]:
+        """Yields the sections from one position to before another, each with its text's units."""
+        for position in range(first, end):
+            start, last = self._text_lines(position)
+            start = max(start, self.lines.body)
+            if start <= last and any(start in lines for lines in self.kept):
+                yield self.document.sections[position], self._reader(start, last).units
+
+    def if_short(self) -> list[Unit]:
+        """Returns all of the document's text, if it is short and no one entry of it is meant."""
+        is_short = self.file.words < SHORT_DOCUMENT_CHARS / 3 and self._near_odds < TIMELY_ODDS
+        sections = self._sections(0, len(self.document.sections) if is_short else 0)
+        units = [unit for _, own in sections for unit in own]
+        return units if size_of(units) <= SHORT_DOCUMENT_CHARS else []
+
+    def passage_of(self, unit: Unit) -> list[Unit]:
+        return self._passages.get(unit, [unit])
+
+    def announced_by(self, unit: Unit) -> list[Unit]:
+        """Returns the start of what a unit announces, even if that stands under subheadings."""
+        if not announces(self.document.text[unit.start : unit.end]):
+            return []
+        found = list(self._sequel(unit, SHORT_LIST_CHARS))
+        position = self.document.section_at(unit.last)
+        for _, units in () if found else self._sections(position + 1, self.lines.ends[position]):
+            found += units
+            if size_of(found) > SHORT_LIST_CHARS:
+                break
+        sizes = accumulate(each.size for each in found)
+        return [each for each, size in zip(found, sizes) if size <= SHORT_LIST_CHARS]
 
     def own_units(self, lines: range, counts: Counter[str]) -> list[Unit]:
         """Returns the prose and items in some lines that few other notes have, likeliest first."""
         found: list[tuple[bool, bool, int, Unit]] = []
-        for position, section in enumerate(self.document.sections):
-            first, last = self._text_lines(position)
-            first, heading = max(first, self.lines.body), self._words_of(section.line, section.line)
+        first, last = (self.document.section_at(line) for line in (lines[0], lines[-1]))
+        for section, units in self._sections(first, last + 1):
+            heading = self._words_of(section.line, section.line)
             is_asked = section.level and any(term.between(*heading) for term in self._present)
-            for unit in self._reader(first, last).units if first <= last and first in lines else ():
+            for unit in units:
                 line = self.lines[unit.first]
+                is_plan = "[ ]" in line  # which is no deed
                 if unit.kind in (PROSE, ITEM) and unit.size > 5 and counts[_undated(line)] < 3:
-                    found.append(
-                        ("[ ]" in line, not is_asked, unit.start, unit)
-                    )  # a plan is no deed
+                    found.append((is_plan, not is_asked, unit.start, unit))
         return [unit for *_, unit in sorted(found)]
 
     # How likely each unit is
@@ -13530,7 +13912,8 @@ class Excerpter:
                 end = start + spaced_words(reader.said(unit.start, following.start)).count(" ")
             yield start, end
 
-    def _cues(self, reader: UnitReader) -> Iterator[Cues]:
+    def _cues(self, reader: UnitReader) -> Iterator[tuple[Cues, float]]:
+        """Yields each unit's cues, and the share that it has with its headings and its lead."""
         if not reader.units:
             return
         spans = list(self._word_spans(reader))
@@ -13540,44 +13923,44 @@ class Excerpter:
         in_headings = [max(starmap(term.between, headings)) for term in self._present]
         own_words = max(1, headings[-1][1] - headings[-1][0])
         fit = min(1.0, sum(term.between(*headings[-1]) for term in self._present) / own_words)
-        length, rank = math.log(self.file.words + UNIT_WORDS), math.log(self._rank)
+        section = sum(term.share * term.between(*bounds) for term in self._present)
         for unit, span in zip(reader.units, spans):
-            shares = self._shares_in(unit, span, bounds, in_headings)
-            yield Cues(*shares, fit, unit.kind in (CODE, PROPERTY), length, rank)
-
-    def _shares_in(
-        self, unit: Unit, span: tuple[int, int], bounds: tuple[int, int], in_headings: list[float]
-    ) -> tuple[float, float, float, float, float, float, float]:
-        """The first seven Cues."""
-        own = heaviest = near = above = named = telling = telling_near = 0.0
-        lead = self._words_of(unit.lead.first, unit.lead.last) if unit.lead else None
-        for term, over in zip(self._present, in_headings):
-            has = term.between(*span)
-            own += term.share * has
-            telling += term.telling * has
-            heaviest = max(heaviest, term.share * has)
-            if has < 1:
-                beside = max(has, term.near(*span, bounds))
-                over = max(has, over, term.between(*lead) if lead else 0)
-                near += term.share * (beside - has)
-                above += term.share * (over - has)
+            lead = self._words_of(unit.lead.first, unit.lead.last) if unit.lead else None
+            heaviest = named = telling = near = share = 0.0
+            by_phrasing = [0.0] * len(self._ranking.phrasings)
+            for term, above in zip(self._present, in_headings):
+                has = term.between(*span)
+                above = max(has, above, term.between(*lead) if lead else 0)
+                share += term.share * above
                 named += term.share * term.named * (1 - has)
-                telling_near += term.telling * (max(beside, over) - has)
-        return own, heaviest, near, above, named, telling, telling_near
+                near += term.telling * (max(above, term.near(*span, bounds)) - has)
+                if has:
+                    by_phrasing = [x + has * part for x, part in zip(by_phrasing, term.parts)]
+                    telling += term.telling * has
+                    heaviest = max(heaviest, term.share * has)
+            shares = max(by_phrasing), heaviest, named, telling, near, section, fit
+            is_code = unit.kind in (CODE, PROPERTY)
+            yield Cues(*shares, self._has_amount(unit), is_code, math.log(self.rank)), share
+
+    def _has_amount(self, unit: Unit) -> bool:
+        """Says whether a unit has a number, if the question asks for one."""
+        if not self._asks_amount:
+            return False
+        return bool(pattern(AMOUNT).search(plain_prose(self.document.text[unit.start : unit.end])))
 
     # Quoting
 
     def next_to(self, unit: Unit) -> Unit | None:
         return self._following.get(unit)
 
-    def _sequel(self, unit: Unit) -> Iterator[Unit]:
+    def _sequel(self, unit: Unit, most: int = SEQUEL_CHARS) -> Iterator[Unit]:
         """The start of the list or code that a unit announces."""
         if not announces(self.document.text[unit.start : unit.end]):
             return
         following, size = self._following.get(unit), 0
         while following and (not size or following.lead == unit):
             size += following.size
-            if size > SEQUEL_CHARS and size > following.size:
+            if size > most and size > following.size:
                 return
             yield following
             following = self._following.get(following)
@@ -13660,7 +14043,7 @@ class Excerpter:
             headings = [self.file.title]
         place = " › ".join(one_line(plain_prose(heading), 60) for heading in headings)
         line, end = document.source_line(first), document.source_line(last)
-        return Excerpt(line, end, place, text, lines, position)
+        return Excerpt(line, end, place, text, lines, position, first)
 
     def pointer(self, unit: Unit) -> Excerpt:
         """A unit's place, with the least text that stands for it: its heading, if it has one."""
@@ -13708,8 +14091,7 @@ class Spending(Record):
 
 CONFIDENT = Spending(1e-5, 2300)
 DOUBTFUL = Spending(3e-5, 900)  # a weak reply is mostly read to choose the next words
-DOUBTFUL_CHARS = 1700  # and it gets no further unit beyond this, as it is printed
-RETRIED = Spending(1e-5, 2700)  # with several phrasings there is no further step
+RETRIED = Spending(1e-6, 3300)  # with several phrasings there is no further step
 UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
 QUOTED_IN_ORDER = 3  # of the results that come by date, so many are always quoted
 TEMPLATE_NOTES = 6  # beside those that are listed, which show what their template says
@@ -13742,13 +14124,16 @@ class Gleaning:
         self._certain: list[Candidate] = []  # those that are shown whatever their chance
         shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
         for file in files:
-            rank = ranking.scores.get(file.id, 0) / top
-            self.excerpters[file] = Excerpter(ranking, file, shares, rank)
+            self.excerpters[file] = Excerpter(ranking, file, shares, top)
         if ranking.when.is_listing:
             self._certain = self._digest(ranking)
             self.best = {x.excerpter.file: x.unit for x in reversed(self._certain)}
         for file in () if ranking.when.is_listing else files:
-            found = self.excerpters[file].candidates(breadth, whole)
+            excerpter = self.excerpters[file]
+            is_unlikely = excerpter.rank < READ_RANK and limit is None and whole
+            line = excerpter.likeliest_line() if is_unlikely and self._candidates else None
+            self.best.update({file: line} if line else {})
+            found = [] if line else excerpter.candidates(breadth, whole)
             self._candidates += found
             if found:
                 best = max(found, key=attrgetter("odds"))
@@ -13759,11 +14144,9 @@ class Gleaning:
     def _digest(self, ranking: Ranking) -> list[Candidate]:
         """Returns what each note of a period says, by turns, without what templates repeat."""
         index, inside = ranking.corpus.index, ranking.when.inside() or list(ranking.focus.values())
-        others = [x.file for x in ranking.when.near if x.file not in ranking.scores][
-            :TEMPLATE_NOTES
-        ]
+        others = [x.file for x in ranking.when.near if x.file not in ranking.scores]
         documents = [x.document for x in self.excerpters.values()]
-        documents += map(index.document, index.files_by_id(others).values())
+        documents += map(index.document, index.files_by_id(others[:TEMPLATE_NOTES]).values())
         counts = Counter(line for x in documents for line in set(_undated(x.text).split("\n")))
         turns = []
         for file, excerpter in self.excerpters.items():
@@ -13771,9 +14154,7 @@ class Gleaning:
             for lines in spans:
                 units = excerpter.own_units(lines, counts)
                 turns.append([Candidate(1.0, unit, excerpter) for unit in units])
-        return [
-            x for _, x in sorted((x for each in turns for x in enumerate(each)), key=itemgetter(0))
-        ]
+        return list(filter(None, chain.from_iterable(zip_longest(*turns))))
 
     def _rivals_of(self, likeliest: Candidate) -> list[Candidate]:
         """Once a unit has the whole query, the only one needed that has none of it is the next."""
@@ -13782,28 +14163,51 @@ class Gleaning:
         following = likeliest.excerpter.next_to(likeliest.unit)
         return [each for each in self._candidates if each.share or each.unit is following]
 
-    def worthwhile(self) -> list[Candidate]:
-        """The likeliest and the first result's best, whatever their length. No text comes twice."""
+    def _by_worth(self, likeliest: Candidate) -> list[Candidate]:
+        """Returns the best unit of each passage that is worth its length, the worthiest first."""
+        passages: dict[tuple[Excerpter, Unit], list[Candidate]] = defaultdict(list)
+        for each in self._rivals_of(likeliest):
+            passages[each.excerpter, each.excerpter.passage_of(each.unit)[0]].append(each)
+        whole, found = sum(each.odds for each in self._candidates), []
+        for (excerpter, first), own in passages.items():
+            size = size_of(excerpter.passage_of(first)) + PASSAGE_OVERHEAD
+            worth = sum(each.odds for each in own) / whole / size
+            if worth >= self.spending.floor:
+                found.append((worth, max(own, key=attrgetter("odds"))))
+        return [best for _, best in sorted(found, key=itemgetter(0), reverse=True)]
+
+    def worthwhile(self, is_completed: bool = False) -> list[Candidate]:
+        """Returns the likeliest and the first result's best, and then what there is room for.
+
+        Each comes with the rest of its passage and with what that announces. If `is_completed`,
+        a short document that wins comes whole.
+        """
         if not self._candidates:
             return self._certain
-        whole = sum(each.odds for each in self._candidates)
-
-        def worth(candidate: Candidate) -> float:
-            return candidate.odds / whole / (candidate.unit.size + UNIT_OVERHEAD)
-
         likeliest = max(self._candidates, key=attrgetter("odds"))
         certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
-        chosen: dict[str, Candidate] = {}
-        spent = 0
-        for candidate in [*certain, *sorted(self._rivals_of(likeliest), key=worth, reverse=True)]:
-            is_spent = worth(candidate) < self.spending.floor or spent > self.spending.room
-            if is_spent and candidate not in certain:
-                break
-            text = candidate.excerpter.document.text[candidate.unit.start : candidate.unit.end]
-            text += candidate.excerpter.file.path if candidate in self._certain[1:] else ""
-            if text not in chosen:
-                chosen[text] = candidate
-                spent += candidate.unit.size + UNIT_OVERHEAD
+        rest, winner = self._by_worth(likeliest), self._certain[0].excerpter
+        if is_completed and likeliest.excerpter is winner:
+            rest[:0] = [Candidate(0.0, unit, winner, 0.0) for unit in winner.if_short()]
+        odds = {(each.excerpter, each.unit): each for each in self._candidates}
+        chosen: dict[tuple[Excerpter, Unit], Candidate] = {}
+        places: set[object] = set()  # the files and sections that are cited already
+        texts, spent = set(), 0
+        for each in certain + rest:
+            excerpter, passage = each.excerpter, each.excerpter.passage_of(each.unit)
+            units = unique([each.unit, *passage, *excerpter.announced_by(passage[-1])])
+            units = [unit for unit in units if (excerpter, unit) not in chosen]
+            text = excerpter.document.text[passage[0].start : passage[-1].end]
+            place = {excerpter, (excerpter, excerpter.document.section_at(each.unit.first))}
+            cost = size_of(units) + 5 * len(units) + CITING_CHARS * len(place - places)
+            is_repeated = text in texts and each not in self._certain[1:]
+            if not is_repeated and (each in certain or spent + cost <= self.spending.room):
+                for unit in units:
+                    idle = Candidate(0.0, unit, excerpter, 0.0)
+                    chosen[excerpter, unit] = odds.get((excerpter, unit), idle)
+                texts.add(text)
+                places |= place
+                spent += cost
         return list(chosen.values())
 
 
@@ -14463,6 +14867,7 @@ class KeywordCount(Record):
     term: str
     df: int
     repaired: str | None = None
+    relative: str | None = None  # that was found, since no document has the word itself
 
 
 class Asked(Record):
@@ -14545,15 +14950,25 @@ class Results:
         self._has_words = is_listing or any(each.query.keywords for each in ranking.phrasings)
         most = LISTED_RESULTS if is_listing else MOST_RESULTS
         files = ranking.best(most if display.results is None else display.results)
+        if display.results is None:
+            files = list(filter(self._is_to_the_point, files)) or files
         whole = 0 if display.is_even else WHOLE_CHARS
         self._gleaning = Gleaning(ranking, files, None if display.is_even else display.limit, whole)
         self.likeliest = self._gleaning.worthwhile() if self._has_words else []
-        self.chosen = [] if display.is_even else self.likeliest
-        self.spending = self._gleaning.spending
+        self.chosen = [] if display.is_even else self.likeliest and self._gleaning.worthwhile(True)
         self.files = files if display.results is not None else self._usual(files)
         self._hits = {file: self._hit(file) for file in self.files}
         # A list in order says how much of its far end it lacks.
         self.total = len(self.files) + max(0, len(ranking.ordered) - len(files))
+
+    def _is_to_the_point(self, file: File) -> bool:
+        """Says whether a file was found by more than the query's small words."""
+        ranking = self._ranking
+        if ranking.meaning or file.id in ranking.focus:
+            return True
+        terms = [term for term in term_shares(ranking.phrasings) if not is_small(term.word)]
+        is_quoted = any(file.id in phrasing.quoted for phrasing in ranking.phrasings)
+        return is_quoted or any(file.id in term.uses for term in terms)
 
     def _usual(self, files: Sequence[File]) -> list[File]:
         if self._display.is_even or not files:
@@ -14573,7 +14988,8 @@ class Results:
             labels = list(filter(None, self._ranking.corpus.index.labels(file.id)))[:1]
             return Excerpt(1, 1, "", "".join(labels), labels, 0)
         if not unit or not self._has_words:
-            return excerpter.excerpt(1, 1, "", ())
+            start = max(1, excerpter.kept[0].start)
+            return excerpter.excerpt(start, start, "", ())
         if self._display.context is not None and not self._display.compact:
             return excerpter.around(unit, self._display.context)
         if self._display.is_even:
@@ -14623,35 +15039,38 @@ class Results:
 
     def hits(self, results: int, units: int) -> list[Hit]:
         """So many of the first results, and of the chosen units."""
-        quoted, hits = excerpts_by_file(self.chosen[:units]), []
-        for file in self.files[:results]:
-            hit = self._hits[file]
-            if file in quoted:
-                hit = _with_excerpts(hit, self._gleaning.excerpters[file].document, quoted[file])
-                if self._ranking.corpus.timeline.of_file(file.id):
-                    currency = currency_of(self._ranking.corpus, file, quoted[file][0].line)
-                    hit = hit._replace(details=currency)
-            hits.append(hit)
-        return hits
+        quoted, hits = excerpts_by_file(self.chosen[:units]), self._hits
+        files = self.files[:results]
+        return [
+            self._with_excerpts(hits[x], x, quoted[x]) if x in quoted else hits[x] for x in files
+        ]
 
-
-def _with_excerpts(hit: Hit, document: Document, excerpts: Sequence[Excerpt]) -> Hit:
-    section = document.sections[excerpts[0].section]
-    return hit._replace(
-        line=document.source_line(section.line),
-        heading=section.heading,
-        page=hit.page and section.page,
-        matched=[excerpt.text for excerpt in excerpts],
-        matched_lines=[excerpt.line for excerpt in excerpts],
-        shown=Shown(excerpts[0], excerpts),
-    )
+    def _with_excerpts(self, hit: Hit, file: File, excerpts: Sequence[Excerpt]) -> Hit:
+        """JSON has the best excerpt first, with its date; text has them in the document's order."""
+        document, corpus = self._gleaning.excerpters[file].document, self._ranking.corpus
+        section = document.sections[excerpts[0].section]
+        ordered = sorted(excerpts, key=attrgetter("first"))
+        details = hit.details
+        if corpus.timeline.of_file(file.id):
+            shown = currency_of(corpus, file, ordered[0].line).shown
+            details = currency_of(corpus, file, excerpts[0].line)._replace(shown=shown)
+        return hit._replace(
+            line=document.source_line(section.line),
+            heading=section.heading,
+            page=hit.page and section.page,
+            matched=[excerpt.text for excerpt in excerpts],
+            matched_lines=[excerpt.line for excerpt in excerpts],
+            details=details,
+            shown=Shown(ordered[0], ordered),
+        )
 
 
 def _asked(phrasing: Phrasing) -> Asked:
-    terms = [
-        KeywordCount(one_line(caseless(match.keyword.text)), match.df, match.repaired or None)
-        for match in phrasing.matches
-    ]
+    terms = []
+    for match in phrasing.matches:
+        relative = match.terms[0].stand_in if match.df and len(match.terms) == 1 else ""
+        word = one_line(caseless(match.keyword.text))
+        terms.append(KeywordCount(word, match.df, match.repaired or None, relative or None))
     return Asked(phrasing.query.text, phrasing.is_partial, phrasing.is_weak, terms)
 
 
@@ -14745,11 +15164,6 @@ def search(
     if ranking.when.is_listing and display.limit is None:
         budget = budget._replace(limit=LISTED_CHARS + budget.size_of(found))
         return _with_units(found, results, len(results.files), budget)
-    if results.spending is DOUBTFUL and results.chosen:
-        # What the log adds takes no room from the passages.
-        limit = DOUBTFUL_CHARS + budget.size_of(found)
-        limit -= budget.size_of(found._replace(details=Recalled([], [])))
-        return _with_units(found, results, len(results.files), budget._replace(limit=limit))
     return _within(_leaving_room(found, budget), results, budget)
 
 
@@ -16883,6 +17297,7 @@ class Selection(Record):
     last: int
     skipped: int = 0  # characters of the first, which have been read already
     is_whole: bool = False  # no part of the file was named
+    repeats: Sequence[int] = ()  # the lines of later headings that its name fits as well
 
 
 class PageStart(Record):
@@ -16900,6 +17315,7 @@ class Passage(Record):
     next: str | None  # the address of the rest
     problem: str
     pages: list[PageStart] | None = None  # those that start in the text
+    repeats: list[int] | None = None  # the lines at which the same heading stands again
 
 
 class Passages(Record):
@@ -17002,7 +17418,13 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
     anchors = finder.index.anchors(file)
     if part.startswith("#^"):
         return Selection(file, document, *_block_lines(file, anchors.layout, part[2:]))
-    return Selection(file, document, *_heading_lines(file, anchors, part[1:]))
+    first, last = _heading_lines(file, anchors, part[1:])
+    own = document.sections[document.section_at(first)]
+    same = [x.line for x in document.sections if x.heading == own.heading and x.line > last]
+    is_plain = (
+        own.level and own.line == first and letters_of(own.heading).startswith(letters_of(part))
+    )
+    return Selection(file, document, first, last, repeats=same if is_plain else ())
 
 
 def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
@@ -17045,7 +17467,7 @@ def _address_from(selection: Selection, line: int, column: int) -> str:
 
 def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     """The selected text, cut at the last line end within some characters, if it has one."""
-    file, document, first, _, skipped, _ = selection
+    file, document, first, _, skipped, _, repeats = selection
     text, rest = whole, None
     if len(whole) > chars:
         line_end = whole.rfind("\n", 0, chars + 1)
@@ -17061,6 +17483,7 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     ]
     return Passage(
         pages=pages or None,
+        repeats=list(map(document.source_line, repeats)) or None,
         path=file.path,
         heading=document.sections[document.section_at(first)].heading,
         line=document.source_line(first),
@@ -17076,7 +17499,7 @@ def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> P
     """Short selections come whole, and the long ones share alike what is left of the budget."""
     selections = [select(finder, address) for address in addresses]
     texts = []
-    for _, document, first, last, skipped, _ in selections:
+    for _, document, first, last, skipped, *_ in selections:
         texts.append("\n".join(document.text.split("\n")[first - 1 : last])[skipped:])
 
     def cut_to(chars: int) -> Passages:
@@ -17124,7 +17547,11 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
     rows = [Row(f.path, f.title, catalogue.properties[f]) for f in catalogue.where(conditions)]
     ordered = [row for row in rows if row.properties.get(key)]
     by_value = partial(comparable, order=catalogue.timeline.order)
-    ordered.sort(key=lambda row: by_value(row.properties[key][0]), reverse=order.startswith("-"))
+    if key == "date":  # a log has many
+        pick = max if order.startswith("-") else min
+        ordered.sort(key=lambda row: pick(map(by_value, row.properties[key])), reverse=pick is max)
+    else:
+        ordered.sort(key=lambda row: by_value(row.properties[key][0]), reverse=order[:1] == "-")
     ordered += [row for row in rows if not row.properties.get(key)]
     if not shown:  # then what was asked about
         asked = unique([*(condition.key for condition in conditions), key])
@@ -17282,20 +17709,24 @@ def _grepped(
 
 
 def grep(
-    index: Index, expression: Regex, files: list[File], context: int | None, count: int, order: str
+    index: Index, expression: Regex, files: list[File], context: int | None, most: int, scope: Scope
 ) -> GrepHits:
     """Finds the matching lines with some lines of context or, if that is None, only their files."""
-    timeline, total = Timeline(index), 0
+    timeline, total, order = Timeline(index), 0, scope.order
     found: list[tuple[Dated | None, Any]] = []
     for file, document, columns in _grepped(index, files, expression):
+        entries = entries_where(timeline, file, scope.conditions) or [EVERYWHERE]
+        columns = {line: at for line, at in columns.items() if any(line in x for x in entries)}
+        if not columns:
+            continue
         total += len(columns)
         dates = [timeline.at(file, line) if order else None for line in columns]
         if context is None:
             dated = by_date(dates, lambda x: x, order)[0]
             found.append((dated, FileCount(file.path, len(columns))))
-        elif order or not count or len(found) < count:
+        elif order or not most or len(found) < most:
             found += zip(dates, _grep_hits(file, document, columns, context))
-    kept = by_date(found, itemgetter(0), order)[: count or None]
+    kept = by_date(found, itemgetter(0), order)[: most or None]
     shown = [each._replace(date=dated and dated.period.label()) for dated, each in kept]
     marks = Marks([each.path for each in shown], expression)
     if context is None:
@@ -17306,7 +17737,7 @@ def grep(
 # ---- Tasks ---------------------------------------------------------------------------------------
 
 # `- [ ] a`; Logseq's `- TODO a`; and Org's `** TODO a`, or its `- [ ] a`.
-TASK = rf"[ \t>]*(?:{LIST_MARKER}|\*+ )[ \t]*(?:\[([ xX/>-])\](?![(\[])|([A-Z]{{3,9}}) )(.*)"
+TASK = rf"[ \t>]*(?:{LIST_MARKER}|\*+ )[ \t#]*(?:\[([ xX/>-])\](?![(\[])|([A-Z]{{3,9}}) )(.*)"
 OPEN_STATES = (" ", "/", ">", "TODO", "DOING", "NOW", "LATER", "NEXT", "WAITING")
 CLOSED_STATES = ("x", "X", "-", "DONE", "CANCELED", "CANCELLED")
 DUE = r"(?:📅|🗓️?|📆|[\[(]?\bdue::|DEADLINE:) *"  # before the date, in Tasks, Dataview and Org
@@ -17315,7 +17746,11 @@ TASK_MARKS = (
     r"(?:📅|🗓️?|📆|✅|❌|➕|⏳|🛫) *[\d-]{10}|[\[(][\w ]+::[^\])]*[\])]+|\bdue:: *\S+"
     r"|\[#[A-C]\]|\s\^[\w-]+$"
 )
-TEMPLATE_FOLDER = r"(?i)(?:\A|/)[\W\d_]*(?:obsidian )?templates?/"
+NOTE_TEMPLATE = (
+    r"(?i)(?:\A|/)[\W\d_]*(?:obsidian )?(?:templates?|템플릿)/|\b(?:template|템플릿)\.md"
+)
+DATED_FOLDER = rf"(?i)\d|archive|\A(?:{'|'.join(MONTHS)})\Z"
+TEMPLATE_BLOCK = r"(?m)^([ \t]*)- .*\n(?:.*:: .*\n)*?.*\btemplate:: .*(?:\n\1[ \t].*)*"  # Logseq's
 
 
 class Task(Record):
@@ -17335,19 +17770,25 @@ class TaskList(Record):
     omitted: int = 0
 
 
-def _tasks_in(file: File, layout: Layout, order: str) -> Iterator[Task]:
+def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iterator[Task]:
+    """Only in an outliner's pages are `NOW` and the like states, and not just words."""
     parents: list[tuple[int, str]] = []  # the open items, each with its indent
-    has_any = pattern(rf"\[[ xX/>-]\]|[-*] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
-    for block in layout.blocks(layout.body, len(layout)) if has_any.search(layout.text) else ():
+    has_any = pattern(rf"\[[ xX/>-]\]|[-*#] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
+    live = (
+        hidden_matches(TEMPLATE_BLOCK, layout.text) if "template::" in layout.text else layout.text
+    )
+    for block in layout.blocks(layout.body, len(layout)) if has_any.search(live) else ():
         parents = [x for x in parents if x[0] < block.indent and block.kind != HEADED]
-        if block.kind not in (ITEM, HEADED) or not layout.is_live(block.first):
+        is_live = layout.is_live(block.first) and live[block.start] != HIDDEN
+        if block.kind not in (ITEM, HEADED) or not is_live:
             continue
         found = pattern(TASK).match(layout[block.first])
         state = found and (found[1] or found[2])
-        is_task = state in OPEN_STATES + CLOSED_STATES
+        state = "/" if state == "-" and file.path.endswith(".org") else state  # partly done
+        is_task = state in CLOSED_STATES + (OPEN_STATES if is_outliner else OPEN_STATES[:5])
         own = found[3] if found and is_task else layout[block.first].lstrip("-*+ \t>")
         text = plain_prose(pattern(TASK_MARKS).sub("", own))
-        if is_task and letters_of(pattern(rf"<%.*%>|{TEMPLATE_TAG}").sub("", text)):
+        if is_task and words_of(pattern(rf"<%.*%>|{TEMPLATE_TAG}").sub("", text)):
             following = layout.between(block.first, block.last + (block.kind == HEADED))
             mark = pattern(DUE).search(following)
             written = mark and first_date(following[mark.end() :][:40])
@@ -17359,28 +17800,42 @@ def _tasks_in(file: File, layout: Layout, order: str) -> Iterator[Task]:
             parents.append((block.indent, text))
 
 
-def _task_copies(index: Index, allowed: set[int] | None) -> Iterable[list[tuple[Any, Task]]]:
-    """Returns the copies of each task, oldest first. Only dated notes carry a task along."""
-    timeline, copies = Timeline(index), defaultdict(list)
-    own_templates = obsidian_setting(index.vault, "templates.json", "folder").strip("/")
+def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[Any, Task]]]:
+    """Yields the copies of each task, oldest first. Only a folder's dated notes carry it along."""
+    timeline, copies, sites = Timeline(index), defaultdict(list), index.resolver().sites
+    folder = obsidian_setting(index.vault, "templates.json", "folder").strip("/")
+    daily = obsidian_setting(index.vault, "daily-notes.json", "template")
     for file in index.files():
-        is_template = own_templates and is_under(file.path, own_templates)
-        is_template = is_template or bool(pattern(TEMPLATE_FOLDER).search(file.path))
-        if file.format.is_typed and not is_template:
-            for task in _tasks_in(file, index.layout(file), timeline.order):
-                dated = timeline.at(file, task.line)
-                is_carried = dated and (dated.source != "property" or first_date(file.path))
-                place = () if is_carried else (task.path, task.line)
-                key = letters_of(task.text), letters_of(task.under or ""), place
-                copies[key].append((dated, task, allowed is None or file.id in allowed))
-    chosen = (each for each in copies.values() if any(is_allowed for _, _, is_allowed in each))
-    return ([x[:2] for x in by_date(each, itemgetter(0), "date")] for each in chosen)
+        is_template = folder and is_under(file.path, folder) or file.path in (daily, daily + ".md")
+        if not file.format.is_typed or is_template or pattern(NOTE_TEMPLATE).search(file.path):
+            continue
+        seen: Counter[Any] = Counter()
+        is_outliner = site_of(sites, file.path).dialect.has_unwritten_pages or ".org" in file.path
+        series = [x for x in file.path.split("/")[:-1] if not pattern(DATED_FOLDER).search(x)]
+        for task in _tasks_in(file, index.layout(file), timeline.order, is_outliner):
+            dated = timeline.at(file, task.line)
+            is_carried = dated and (dated.source != "property" or first_date(file.path))
+            place = tuple(series) if is_carried else (task.path, task.line)
+            key = spaced_words(task.text).lower(), letters_of(task.under or ""), place
+            seen[key, dated] += 1  # the second of one day is another task
+            copies[key, seen[key, dated]].append(
+                (dated, task, allowed is None or file.id in allowed)
+            )
+    for each in copies.values():
+        ordered = [copy[:2] for copy in by_date(each, itemgetter(0), "date")]
+        if all(task.due for _, task in ordered):  # to do one round closes no later one
+            ordered.sort(key=lambda copy: copy[1].due or "")
+        if any(is_allowed for _, _, is_allowed in each):
+            yield ordered
 
 
-def list_tasks(index: Index, words: str, allowed: set[int] | None, done: bool) -> TaskList:
+def list_tasks(index: Index, words: str, filters: Sequence[str], done: bool) -> TaskList:
     """Lists the open tasks, or the closed ones: those that are due first, then the latest."""
     found, wanted = [], index.stems(words_of(words)) if words else []
-    for copies in _task_copies(index, allowed):
+    conditions = parse_conditions(", ".join(filters), Timeline(index))
+    others = [f'{x.key}{x.operator}"{x.value}"' if x.operator else x.key for x in conditions]
+    others = [text for text, x in zip(others, conditions) if x.key != "due"]  # that is the task's
+    for copies in _task_copies(index, files_where(index, others)):
         dated, task = copies[-1]
         said = words_of(f"{task.text} {task.under or ''} {task.path}")
         has_words = all(any(x.startswith(stem.rstrip("i")) for x in said) for stem in wanted)
@@ -17389,6 +17844,8 @@ def list_tasks(index: Index, words: str, allowed: set[int] | None, done: bool) -
         earlier = takewhile(lambda copy: not copy[1].done, reversed(copies[:-1]))
         days = [x.period.label() for x, _ in [copies[-1], *earlier] if x]
         due = next((x.due for _, x in reversed(copies) if x.due), None)
+        if not all(x.holds([due] if due else []) for x in conditions if x.key == "due"):
+            continue
         is_late = not done and due and due < today().isoformat()[: len(due)]
         first, last = (days[-1], days[0]) if days else (None, None)
         found.append(task._replace(due=due, overdue=bool(is_late) or None, first=first, last=last))
@@ -17500,7 +17957,7 @@ class ContextBuilder:
             paths.update(link.dest for link in links if cutting.line <= link.line <= cutting.end)
         paths -= {cutting.path for cutting in self._cuttings}
         files = [file for file in map(self._index.file, sorted(paths)) if file and file.words]
-        allowed = self._ranking.phrasings[0].query.where
+        allowed = allowed_files(self._index, self._ranking.phrasings[0].query)
         files = [file for file in files if allowed is None or file.id in allowed]
         return sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0))
 
@@ -20486,26 +20943,28 @@ as they are. All commands take `--json` and `--help`.
 
 ## Answer a question
 
-1. Search the user's own words. The reply is whole passages, then a line for each other result; if
-   a passage answers, stop. Prefer a live page to one marked `DEPRECATED` or `DRAFT`.
+1. Ask once, with the user's question and two rewrites in the documents' likely words. Give each
+   part of a compound question its own search, in the same command. Keep dates, "latest" and
+   "first" in the question: they are understood.
    ```sh
-   wikimap search "do I get my money back after a storm?"
+   wikimap search "do I get my money back after a storm?" "weather refund" "cancelled sailing fare"
+   wikimap search "when do seat holds end?" "hold expiry"; wikimap search "who is on call?" "rota"
    ```
+   The reply is whole passages: if they answer, stop. If it says `weak`, or that no document has a
+   telling word, the vault probably does not say. Prefer a live page to one marked `DEPRECATED`.
 2. A `NOTE` is a saved answer whose cited sections have not changed. Compare its question with
    yours, and use it only if they are the same. `RELATED` answers another question, and says what
    differs. Check each `DOUBT` before you answer, and tell the user. For a `STALE` note, run
    `note show KEY`, then `note repin KEY` or save a new note with `--supersedes KEY`.
-3. Only if the reply says `weak`, search again with two rewrites in the documents' likely words,
-   such as those that it lists:
+3. Everything about X, what happened in a period, and what is still open take one call each:
    ```sh
-   wikimap search "do I get my money back after a storm?" "weather refund" "cancelled sailing fare"
+   wikimap context "seat holds" --budget 4000; wikimap grep -i "seat hold" --sort date
+   wikimap search "what did we do in May 2025?"
+   wikimap tasks
    ```
-4. Read lines or a section, not a file. The beginning of a name or heading will do; a PDF takes
-   `#page=2-4`. For more text at once, raise `--budget`, or use `context`.
+4. For more, read lines or a section, not a file. A name's or heading's beginning will do.
    ```sh
    wikimap read refund-policy:10-20 "refund-policy#Weather"
-   wikimap outline refund-policy
-   wikimap context "refund after a weather cancellation" --budget 4000
    ```
 5. Cite `path:line`. If the answer took work, save it with every place that it rests on. Give lines
    or `DOC#Heading`: a note on a whole file goes stale with any edit.
@@ -20520,13 +20979,13 @@ as they are. All commands take `--json` and `--help`.
 ## Look around
 
 `query`'s filters also work as `--where` on `search`, `context`, `grep` and `lint`. A search may
-hold `title:` `path:` `heading:` `tag:` `type:` `not:`. `grep` takes `-l` `-c` `-w` `-C`.
+hold `title:` `path:` `heading:` `tag:` `type:` `date:` `not:`. `grep` takes `-l` `-c` `-w` `-C`.
 
 ```sh
 wikimap map --print --folder specs
+wikimap outline refund-policy
 wikimap links refund-policy
-wikimap related refund-policy
-wikimap query "modified>-7d" --sort -modified
+wikimap query "date>-7d" --sort -date
 wikimap query --count-by tags
 wikimap grep -il "REQ-[0-9]+" --where status:approved
 ```
@@ -20698,7 +21157,10 @@ AGENTS_RULES = """\
 
 Run it as `wikimap`, or as `python3 ~/.agents/skills/wikimap/run.py`. Start with `wikimap update`.
 
-- Ask in the user's words: `wikimap search "QUESTION"`. Only on `weak`, add two rewrites after it.
+- Ask once: `wikimap search "QUESTION" "REWRITE" "REWRITE"`, in the documents' likely words. Chain
+  one search for each part of a question in one command. `weak` means it is probably not here.
+- Periods and "latest" are understood, and `wikimap tasks` lists what is open.
+- For everything about X: `wikimap context "X" --budget 4000; wikimap grep -i "X" --sort date`.
 - If its passages are not enough, read a part, not a file: `wikimap read DOC:10-40 "DOC#Heading"`.
 - Save what took work: `wikimap note add --question Q --insight A --sources a.md:10-14,b.md:7`.
 - Use a saved `NOTE` only if its question is yours, and check each `DOUBT`.
@@ -21842,7 +22304,7 @@ def run_doctor(workspace: Workspace, request: Request) -> Checkup:
 # ---- Searching and reading -----------------------------------------------------------------------
 
 WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
-STILL_WEAK = "weak match, even so: the vault may not say"
+STILL_WEAK = "weak match in every phrasing: the vault probably does not say"
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
@@ -21899,10 +22361,9 @@ def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str
 
 
 def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
-    """Section by section, the best first; within one, in the document's order."""
-    sections = unique(excerpt.section for excerpt in excerpts)
-    section = sections[0]
-    for excerpt in sorted(excerpts, key=lambda each: (sections.index(each.section), each.line)):
+    """They are in the document's order, and the citation has named the first one's section."""
+    section = excerpts[0].section
+    for excerpt in excerpts:
         if excerpt.section != section:
             section = excerpt.section
             yield f"  [{excerpt.place or 'intro'}]"
@@ -21953,16 +22414,19 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
 def _keyword_lines(found: Found) -> Iterator[str]:
     terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
     yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
-    absent = unique(term.term for term in terms if not term.df and not term.repaired)
-    absent = [word for word in absent if word.strip("?.,!") not in ASKING_WORDS]
+    absent = {}
+    for term, df, repaired, relative in terms:
+        word = term.strip("?!.,;")
+        if (relative or not df) and not repaired and not is_small(word):
+            absent[word] = f"{word} (only {relative})" if relative else word
     if absent:
-        yield f"in no document: {one_line(', '.join(absent))}"
+        yield f"in no document: {one_line(', '.join(absent.values()))}"
 
 
 def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
     scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
-    return scope._replace(order=args.sort or "")
+    return scope._replace(order=args.sort or "", conditions=args.where or ())
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -21987,7 +22451,7 @@ English keyboard mode are handled, with no stop list. Of a long query, the 64 ra
   "a phrase"                        only documents with these words in this order, if there are any
   title:x path:x heading:x tag:x    only where that contains x; title: covers aliases
   type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
-  not:x                             only documents without the word
+  not:x or -x                       only documents without the word
   date:2025-03                      only documents of that day, month or year
 
 A period in a question lifts the documents of that time, and hides no others: a day, month, quarter,
@@ -21995,10 +22459,11 @@ season (northern) or year, "early 2022", "since May", "last week", in English or
 that is only a period lists its notes, without what their template repeats. For "current", "latest",
 "last decided" or "first", the good matches come by date; --sort gives only those.
 
-A reply quotes whole units: a paragraph or its best sentences, a list item with the line that
-introduces it, a table row with its header. It spends its room where the answer is likeliest, and
-gives the other results a line each. A weak reply is short, and lists names to rewrite with. Link
-destinations, comments and empty markup are left out, and count for little.
+A reply quotes whole passages, in each document's own order: a paragraph, a short list or table with
+the line that introduces it, or all of a short document. It spends its room where the answer is
+likeliest, and gives the other results a line each. Link destinations, comments, empty markup and a
+page's menus are left out, and count for little. It names the telling words that no document has.
+With several phrasings, `weak` means that the answer is probably not here; with one, add rewrites.
 
 A query that is a document's name puts it first. A page ranks above a raw source that it cites,
 while that is unchanged and the page has most of the source's matches. One that its status (a
@@ -22046,7 +22511,8 @@ section. `date_from` says where `date` is from, and `period` and `sort` how time
     reads_stdin=lambda args: args.hybrid == "-",
     show=show_search,
     is_tool=True,
-    advice="Use a NOTE only if its question is yours. Rewrite only if weak.",
+    advice="Give the question and two rewrites at once; one call for each part of a question. "
+    "If weak, it is probably not here. Use a NOTE only if its question is yours.",
     manual=SEARCH_MANUAL,
 )
 def run_search(view: View, request: Request) -> Found:
@@ -22122,6 +22588,9 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
             yield from "\n".join(lines).strip("\n").split("\n")
         if passage.problem:
             yield f"({passage.problem})"
+        if passage.repeats:
+            again = ", ".join(map(str, passage.repeats[:9])) + ("…" if passage.repeats[9:] else "")
+            yield f"(that heading is also at line {again}; pick one with DOC#Parent#Heading)"
         if passage.next:
             rest = f'{passage.omitted_chars:,} more characters; read "{passage.next}"'
             yield f"… {rest}, or {RAISE_BUDGET}"
@@ -22240,7 +22709,8 @@ def run_grep(view: View, request: Request) -> GrepHits:
         return GrepHits([], 0, 0, unknown=(unknown_folder(view.index, folder),))
     files = [file for file in files if allowed is None or file.id in allowed]
     context = None if args.files_with_matches or args.count else args.context or 0
-    return grep(view.index, regex, files, context, args.n, args.sort or "")
+    scope = Scope(order=args.sort or "", conditions=args.where or ())
+    return grep(view.index, regex, files, context, args.n, scope)
 
 
 def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
@@ -22273,8 +22743,7 @@ Dataview and Org write them. What is due comes first, and then what was last wri
 )
 def run_tasks(view: View, request: Request) -> TaskList:
     args = request.args
-    allowed = files_where(view.index, args.where)
-    return list_tasks(view.index, " ".join(args.words), allowed, args.done)
+    return list_tasks(view.index, " ".join(args.words), args.where or (), args.done)
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -23685,8 +24154,9 @@ MCP_META = "io.modelcontextprotocol/"
 MCP_SERVER = {"name": "wikimap", "version": __version__}
 MCP_ABOUT = {
     "capabilities": {"tools": {}},
-    "instructions": "Search this vault of documents before opening its files. Read sections, not "
-    "files, and save answers that took work with note_add.",
+    "instructions": "Search this vault of documents before opening its files. Periods and 'latest' "
+    "are understood. For everything about X, call context and grep (sort: date) together. Read "
+    "sections, not files, and save answers that took work with note_add.",
 }
 PARSE_ERROR = -32700
 BAD_REQUEST = -32600
