@@ -3341,6 +3341,193 @@ class PassageTest(VaultTest):
                 self.assertEqual(hit["date_from"], "file" if date == "2026-03-04" else "property")
 
 
+class OneCallTest(VaultTest):
+    """What a reply gives so that no second call is needed."""
+
+    FILLER = PassageTest.FILLER
+    page, passage = PassageTest.page, PassageTest.passage
+
+    def test_a_short_document_that_wins_is_whole_and_in_its_own_order(self):
+        self.write({"a.md": "Open daily.\n\n## Fare\n\nA quokka pays 5.\n\n## Dogs\n\nNone."})
+        self.assertEqual(
+            self.passage("quokka"),
+            [
+                "a.md:1",
+                "  1: Open daily.",
+                "  [Fare]",
+                "  5: A quokka pays 5.",
+                "  [Dogs]",
+                "  9: None.",
+            ],
+        )
+        self.assertEqual(self.json("search", "quokka")["results"][0]["matched_lines"][0], 5)
+
+    def test_a_short_list_is_never_cut(self):
+        items = [f"- item {n}, which is of no interest" for n in range(15)] + ["- a quokka"]
+        self.page("\n".join(["## Keys", "Never bring these:", *items]))
+        self.assertEqual(
+            self.passage("quokka")[1:], ["  " + x for x in ["Never bring these:", *items]]
+        )
+
+    def test_steps_come_with_what_announces_them_even_from_under_subheadings(self):
+        self.page("## Keys\nTo wash a quokka, follow these steps:\n### One\nSoap.\n### Two\nRinse.")
+        self.assertEqual(
+            [line.partition(": ")[2] for line in self.passage("quokka") if ": " in line],
+            ["To wash a quokka, follow these steps:", "Soap.", "Rinse."],
+        )
+
+    def test_no_passage_is_mere_markup_or_the_title(self):
+        self.write(
+            {"a.md": "---\ntitle: Quokka\n---\n**Quokka**\n\n> [!note]\n\n<td></td>\n\nSmall."}
+        )
+        self.assertEqual(self.passage("quokka")[1:], ["  title: Quokka", "  Small."])
+
+    def test_no_pointer_leads_to_a_page_with_only_small_words(self):
+        self.write({"a.md": "A quokka.", "b.md": "How many do we have?"})
+        self.assertEqual(self.hits("how many quokkas do we have"), ["a.md"])
+
+    def test_a_page_that_is_asked_for_by_name_gives_its_first_amount(self):
+        self.write({"Parental leave.md": f"Be kind.\n\nYou get 16 weeks.\n\n{self.FILLER * 2}"})
+        hit = self.json("search", "how long is parental leave")["results"][0]
+        self.assertIn("You get 16 weeks.", hit["matched"][0])
+
+    def test_a_link_without_a_label_shows_its_target_and_reaches_a_label(self):
+        self.write(
+            {"conf.py": "", "k.md": "(a:locker)=\n# Locker", "c.md": "Quokka: [](a:locker)."}
+        )
+        self.assertEqual(self.passage("quokka")[1], "  Quokka: a:locker.")
+        self.assertEqual(pick(self.json("links", "k")["backlinks"], "source"), ["c.md"])
+
+    def test_a_filter_on_headings_holds_for_passages(self):
+        self.write({"a.md": "## Orlo\n\nSlept.\n\n## Brisa\n\nGiven fennel."})
+        self.assertEqual(
+            self.json("search", "fennel heading:Orlo")["results"][0]["matched"], ["Slept."]
+        )
+        hit = self.json("search", "heading:Brisa", "--full")["results"][0]
+        self.assertEqual(hit["content"], "## Brisa\n\nGiven fennel.")
+
+    def test_context_adds_nothing_that_the_filters_leave_out(self):
+        self.write({"x/a.md": "A quokka. [[b]] [[c]]", "y/b.md": "Bee.", "x/c.md": "Sea."})
+        sections = self.json("context", "quokka path:x/")["sections"]
+        self.assertEqual(pick(sections, "path"), ["x/a.md", "x/c.md"])
+
+    def test_absent_words_are_named_with_any_number_of_phrasings(self):
+        self.write({"a.md": "A parenting course, and leave."})
+        for more in [], ["leave course"]:
+            reply = self.text("search", "how many zeppelins parental leave", *more)
+            self.assertIn("in no document: zeppelins, parental (only parenting)\n", reply)
+
+    def test_with_several_phrasings_weak_means_that_none_fits(self):
+        self.write({"a.md": "The ferry fare is refunded.", "b.md": "Money talks."})
+        question = "do I get my money back after a storm"
+        self.assertFalse(self.json("search", question, "ferry fare refunded")["weak"])
+        self.assertEqual(self.passage(question, "hotel costs refunded")[0], wikimap.STILL_WEAK)
+
+    def test_only_a_likely_slip_is_repaired(self):
+        self.write({"a.md": "lastly libre receive harbour"})
+        for typed, meant in {
+            "fastly": None,
+            "fibre": None,
+            "recieve": "receive",
+            "harbpur": "harbour",
+        }.items():
+            self.assertEqual(self.json("search", typed)["terms"][0].get("repaired"), meant)
+
+    def test_a_pasted_sentence_finds_its_source(self):
+        sentence = "it is not clear that we want to do this"
+        self.write({f"{n}.md": "this do to want we that clear not is it" for n in range(9)})
+        self.page(f"## Keys\n\nSo {sentence} now.", "z.md")
+        hit = self.json("search", sentence)["results"][0]
+        self.assertEqual((hit["path"], hit["matched"][0]), ("z.md", f"So {sentence} now."))
+
+    def test_a_compound_is_one_word_with_or_without_its_hyphen(self):
+        self.write({"a.md": "The co-op.", "b.md": "The coop.", "c.md": "Co and op."})
+        for query in "co-op", "coop":
+            self.assertEqual(sorted(self.hits(query)), ["a.md", "b.md"])
+
+    def test_a_menu_and_a_footer_count_for_little(self):
+        self.write({"a.html": "<nav>quokka quokka</nav><p>Hi</p><footer>quokka</footer>"})
+        self.write({"z.html": "<p>We saw a quokka there, and went home.</p>"})
+        self.assertEqual(self.hits("quokka"), ["z.html", "a.html"])
+
+    def test_a_phrasing_that_matches_only_small_words_has_a_small_vote(self):
+        self.write({"a.md": "How do we do it? What is the way?", "z.md": "A quokka, and a wombat."})
+        phrasings = "how do we do zeppelins", "what is the zeppelin", "quokka"
+        self.assertEqual(self.hits(*phrasings, "-n", "2")[0], "z.md")
+
+    def test_a_dash_leaves_a_word_out_unless_a_document_has_it_so(self):
+        self.write({"a.md": "quokka wombat", "b.md": "quokka, run with -force"})
+        self.assertEqual(self.hits("quokka -wombat"), ["b.md"])
+        self.assertEqual(self.hits("quokka -force"), ["b.md", "a.md"])
+
+    def test_read_says_that_a_heading_is_repeated(self):
+        self.write({"a.md": "## Notes\nOne.\n## Notes\nTwo."})
+        last = self.text("read", "a#Notes").splitlines()[-1]
+        self.assertEqual(last, "(that heading also has lines 3-4; read them as DOC:LINES)")
+
+
+class CueTest(VaultTest):
+    """Each cue alone prefers the second passage, as turning it off shows."""
+
+    FILLER = PassageTest.FILLER
+
+    def check(self, cue, query, first, second, name="a.md", **others):
+        self.write({name: f"{self.FILLER}{first}\n\n## Between\n\n{self.FILLER}{second}\n"})
+        self.write({f"{other}.md": text for other, text in others.items()})
+
+        def is_second():
+            line = self.json("search", query, "--compact")["results"][0]["matched_lines"][0]
+            return line > 84
+
+        self.assertTrue(is_second())
+        with mock.patch.object(wikimap, "CUE_WEIGHTS", wikimap.CUE_WEIGHTS._replace(**{cue: 0})):
+            self.assertFalse(is_second())
+
+    def test_own(self):
+        self.check("own", "quokka fare winter", "A quokka.", "A quokka.\n\nA fare.\n\nWinter.")
+
+    def test_heaviest(self):
+        others = {f"o{n}": self.FILLER * 3 + "ferry ticket" * (n < 3) for n in range(9)}
+        first, second = "A quokka sleeps here.", "A ferry ticket is sold here."
+        self.check("heaviest", "quokka ferry ticket", first, second, **others)
+
+    def test_named(self):
+        self.check("named", "quokka wombat", "A quokka.", "A wombat.", name="quokka x y.md")
+
+    def test_telling(self):
+        self.check(
+            "telling", "quokka fare winter", "A quokka fare.", "A quokka.\n\nThe winter fare."
+        )
+
+    def test_near(self):
+        first, second = "A quokka.\n\nThe winter fare.", "A quokka fare.\n\nWinter."
+        self.check("near", "quokka fare winter", first, second)
+
+    def test_section(self):
+        second = "## Two\n\nA quokka fare.\n\n" + "And so on. " * 90 + "\n\nWinter.\n\nTides."
+        self.check(
+            "section", "quokka fare winter tides", "## One\nA quokka fare.\n\nTides.", second
+        )
+
+    def test_heading_fit(self):
+        first = "## Quokka and many other things\n\nA fare."
+        self.check("heading_fit", "quokka fare", first, "## Quokka\n\nA fare.")
+
+    def test_amount(self):
+        self.check("amount", "how much is a quokka", "A quokka is dear.", "A quokka is 5 euros.")
+
+    def test_is_code(self):
+        self.check("is_code", "quokka", "```\nA quokka.\n```", "A quokka.")
+
+    def test_rank(self):
+        self.write(
+            {"a.md": self.FILLER + "A quokka or two. " * 9, "b.md": self.FILLER + "A quokka."}
+        )
+        self.assertNotIn("  A quokka.", self.text("search", "quokka"))
+        with mock.patch.object(wikimap, "CUE_WEIGHTS", wikimap.CUE_WEIGHTS._replace(rank=0)):
+            self.assertIn("  A quokka.", self.text("search", "quokka"))
+
+
 class FilterTest(VaultTest):
     def setUp(self):
         super().setUp()
@@ -3505,6 +3692,8 @@ class TimeTest(VaultTest):
             ("text", "일시: 2022. 3. 3."),
             (None, "Due date: 2022-03-03\n\nWe ship on 3 March 2022."),
             (None, "```\nDate: 2022-03-03\n```"),
+            (None, "The next meeting will be held on 3 March 2022."),
+            (None, "# Work before the 3 March 2022 freeze"),
         ):
             expected = {"a.md": ("2022-03-03", source)} if source else {}
             self.assertEqual(self.dates({"a.md": f"{text}\n\nquokka"}), expected, text)
@@ -3570,6 +3759,12 @@ class TimeTest(VaultTest):
             "작년 3월 말": "2024-03-21 to 2024-03-31",
             "5월부터": "from 2025-05-01 on",
             "2024년 봄": "2024-03-01 to 2024-05-31",
+            "since last Tuesday": "from 2025-06-10 on",
+            "Tuesday last week": "2025-06-03",
+            "the second quarter of 2024": "2024-04-01 to 2024-06-30",
+            "지지난주": "2025-05-26 to 2025-06-01",
+            "지난 금요일": "2025-06-06",
+            "with Spring Boot": None,
             "the 2024 edition": None,
             "version 2024": None,
             "v2024.3": None,
@@ -3667,6 +3862,24 @@ class TimeTest(VaultTest):
         hits = self.json("grep", "-i", "pump", "--sort", "-date")["hits"]
         self.assertEqual(pick(hits, "line"), [8, 5, 3])
 
+    def test_a_filter_on_date_leaves_only_those_entries_of_a_log(self):
+        self.write({"log.md": "## 2024-03-04\nPump leaks.\n## 2025-01-20\nPump sold."})
+        for args in ["pump date:2025"], ["pump date:>2024"], ["pump", "--where", "date:2025"]:
+            self.assertEqual(self.json("search", *args)["results"][0]["matched"], ["Pump sold."])
+        self.assertEqual(
+            pick(self.json("grep", "Pump", "--where", "date:2024")["hits"], "line"), [2]
+        )
+        self.assertEqual(self.json("query", "date>2024-05, date<2024-12")["results"], [])
+
+    def test_a_word_of_order_orders_nothing_if_it_is_part_of_a_term(self):
+        self.write({"2025-01-01.md": "The current thread parks.", "2025-02-01.md": "A thread."})
+        self.assertNotIn("sort", self.json("search", "park current thread"))
+
+    def test_tasks_that_only_look_alike_stay_apart(self):
+        self.write({"2025-06-01.md": "- [x] Call\n- [ ] Call\n- [ ] Learn C++\n- [x] Learn C#"})
+        self.write({"boat/a.md": "- [ ] Test", "shed/a.md": "- [x] Test\n- NOW is the time"})
+        self.assertEqual(pick(self.json("tasks")["tasks"], "text"), ["Call", "Learn C++", "Test"])
+
     def test_filters_compare_periods_and_name_what_they_cannot_compare(self):
         self.write(
             {"2025-03-20.md": "due:: March 4 2021", "2024-12-31.md": "due:: soon", "a.md": "x"}
@@ -3693,6 +3906,8 @@ class TimeTest(VaultTest):
             ("## Status\n\nAccepted\n\nSuperseded by [9. New](b.md)", "superseded", "b.md"),
             ("* **Status:** Replaced by ADR 9", "superseded", "ADR 9"),
             ("Status: Draft", "draft", None),
+            ("Status: ~~Draft~~ Accepted", None, None),
+            ("Status: accepted → deprecated", "deprecated", None),
             ("## Status\n\nAccepted\n\nSupersedes [1](b.md)", None, None),
             ("## Status\n\nDraft the plan by Friday.", None, None),
             ("## Boat\n\nStatus: obsolete", None, None),

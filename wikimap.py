@@ -5742,7 +5742,8 @@ def _heading_datings(layout: Layout, own_year: int) -> Iterator[Dating]:
         above = next(filter(None, map(years.get, layout.ancestors[position][::-1])), own_year)
         for written in dates_in(section.heading)[:1] if year or above else ():
             is_day = written.unit == "day" and written.start <= len("Wednesday, ")
-            if written.year or (is_day and above):
+            is_subject = pattern(SPOKEN_OF).search(section.heading, 0, written.start)
+            if not is_subject and (written.year or (is_day and above)):
                 dated = written._replace(year=written.year or above)
                 yield Dating(dated, "heading", layout.nested_lines(position))
 
@@ -17297,7 +17298,9 @@ class Selection(Record):
     last: int
     skipped: int = 0  # characters of the first, which have been read already
     is_whole: bool = False  # no part of the file was named
-    repeats: Sequence[int] = ()  # the lines of later headings that its name fits as well
+    repeats: Sequence[
+        tuple[int, int]
+    ] = ()  # the lines of later sections that its name fits as well
 
 
 class PageStart(Record):
@@ -17315,7 +17318,7 @@ class Passage(Record):
     next: str | None  # the address of the rest
     problem: str
     pages: list[PageStart] | None = None  # those that start in the text
-    repeats: list[int] | None = None  # the lines at which the same heading stands again
+    repeats: list[str] | None = None  # the lines of later sections with its heading: `9-12`
 
 
 class Passages(Record):
@@ -17420,11 +17423,12 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
         return Selection(file, document, *_block_lines(file, anchors.layout, part[2:]))
     first, last = _heading_lines(file, anchors, part[1:])
     own = document.sections[document.section_at(first)]
-    same = [x.line for x in document.sections if x.heading == own.heading and x.line > last]
-    is_plain = (
-        own.level and own.line == first and letters_of(own.heading).startswith(letters_of(part))
-    )
-    return Selection(file, document, first, last, repeats=same if is_plain else ())
+    later = (at for at, x in enumerate(document.sections) if x.line > last)
+    alike = (at for at in later if document.sections[at].heading == own.heading)
+    is_named = letters_of(own.heading).startswith(letters_of(part))
+    is_plain = own.level and own.line == first and is_named
+    same = list(map(anchors.layout.nested_lines, alike)) if is_plain else []
+    return Selection(file, document, first, last, repeats=same)
 
 
 def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
@@ -17483,7 +17487,7 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     ]
     return Passage(
         pages=pages or None,
-        repeats=list(map(document.source_line, repeats)) or None,
+        repeats=["{}-{}".format(*map(document.source_line, x)) for x in repeats] or None,
         path=file.path,
         heading=document.sections[document.section_at(first)].heading,
         line=document.source_line(first),
@@ -20950,8 +20954,8 @@ as they are. All commands take `--json` and `--help`.
    wikimap search "do I get my money back after a storm?" "weather refund" "cancelled sailing fare"
    wikimap search "when do seat holds end?" "hold expiry"; wikimap search "who is on call?" "rota"
    ```
-   The reply is whole passages: if they answer, stop. If it says `weak`, or that no document has a
-   telling word, the vault probably does not say. Prefer a live page to one marked `DEPRECATED`.
+   The reply is whole passages: if they answer, stop. If it says `weak`, or that a telling word
+   is `in no document`, the vault probably does not say. Prefer a live page to a `DEPRECATED` one.
 2. A `NOTE` is a saved answer whose cited sections have not changed. Compare its question with
    yours, and use it only if they are the same. `RELATED` answers another question, and says what
    differs. Check each `DOUBT` before you answer, and tell the user. For a `STALE` note, run
@@ -22589,8 +22593,8 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
         if passage.problem:
             yield f"({passage.problem})"
         if passage.repeats:
-            again = ", ".join(map(str, passage.repeats[:9])) + ("…" if passage.repeats[9:] else "")
-            yield f"(that heading is also at line {again}; pick one with DOC#Parent#Heading)"
+            again = ", ".join(passage.repeats[:9]) + ("…" if passage.repeats[9:] else "")
+            yield f"(that heading also has lines {again}; read them as DOC:LINES)"
         if passage.next:
             rest = f'{passage.omitted_chars:,} more characters; read "{passage.next}"'
             yield f"… {rest}, or {RAISE_BUDGET}"
