@@ -13413,7 +13413,7 @@ WHOLE_CHARS = 260  # a paragraph up to this long is never cut
 SHORTEST_SENTENCE = 50  # characters; a shorter one stays with its neighbour
 LONGEST_SENTENCE = 500  # a longer one is cut between words
 PARAGRAPH_CHARS, SHORT_LIST_CHARS = 500, 800  # up to these, a reply gives all of one or none
-SHORT_DOCUMENT_CHARS = 1500  # and all of a document that wins
+SHORT_DOCUMENT_CHARS = 2300  # and all of a document that wins
 IDLE_MARKUP = r"\[![\w-]+\]|<[^<>]*>"
 CODE_LINES = 6  # in one unit
 # The end of a sentence with the space after it, but not of `e.g.`, `Dr.` or `1.`.
@@ -13577,7 +13577,7 @@ def _is_fit_cut(text: str, start: int, cut: int) -> bool:
 
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
-SECTIONS_READ = 12  # of the best result; fewer of one that scores less
+SECTIONS_READ = 16  # of the best result; fewer of one that scores less
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
 UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
