@@ -989,7 +989,7 @@ class PdfTest(unittest.TestCase):
                 )
             document = wikimap.parse_document(bytes(data), ".pdf")
             self.assertTrue(document.text or document.problem)
-            self.assertNotRegex(document.problem, "Error", bytes(data))
+            self.assertNotIn("wikimap failed", document.problem, bytes(data))
 
     def test_a_space_drawn_inside_a_ligature_is_no_space(self):
         content = b"BT /F 10 Tf [(defi) 200 ( ) 300 (cit if)] TJ ( so) Tj ET"
@@ -1137,6 +1137,110 @@ class OfficeTest(unittest.TestCase):
             "<table><tr><th colspan=2>a<th>b<tr>\n<td><p>x</p></td>\n<td></td>\n<td>6</table>end"
         )
         self.assertEqual(wikimap.parse_html(table).text, "a | | b\nx | | 6\nend")
+
+
+class LooksTest(unittest.TestCase):
+    """What a document says by how it looks."""
+
+    def test_html(self):
+        for source, text in {
+            "<s>40</s> 55, <del>a <b>b</b></del>": "~~40~~ 55, ~~a b~~",
+            '<ul><li style="text-decoration: line-through">a<li>b</ul>': "~~a~~\nb",
+            '<style>p{}.c1{text-decoration:line-through}</style><i class="c0 c1">a</i>': "~~a~~",
+            "10<sup>3</sup>, fee<sup>1</sup>, 1<sup>st</sup>": "10^3, fee^1, 1st",
+            "H<sub>2</sub>O, 10<sub>2</sub>": "H2O, 10_2",
+            "<input type=checkbox checked>a<br><input type=checkbox>b": "[x] a\n[ ] b",
+            '<en-todo checked="false"/>a<br><en-todo checked="true"/>b': "[ ] a\n[x] b",
+            '<li><div class="checkbox checkbox-on"></div><span>a</span>': "[x] a",
+            '<li data-checked="true"><input type="checkbox"><div>a</div>': "[x] a",
+            '<i class="tag">a</i><i class="tag">b</i> <i class="c">c</i><i>d</i>': "a b cd",
+            "<a href=a>one</a><a href=b>two</a>": "one two",
+            "<ruby>東<rp>(<rt>とう<rp>)</ruby><ruby>京<rt>きょう</rt></ruby>": "東京",
+            "<table><tr><td rowspan=2>a<td>b<td rowspan=2>c<tr><td>d<tr><td>e</table>": (
+                "a | b | c\na | d | c\ne"
+            ),
+            "<table><tr><td rowspan=2 colspan=2>a<td>b<tr><td>c</table>": "a | | b\na | | c",
+        }.items():
+            self.assertEqual(wikimap.parse_html(source).text, text)
+
+    def test_a_merged_cell_labels_each_row_of_a_sheet(self):
+        def cell(name):
+            return f'<c r="{name}" t="inlineStr"><is><t>{name}</t></is></c>'
+
+        rows = {2: "AB", 4: "B", 5: "B"}
+        data = "".join(
+            f'<row r="{n}">{"".join(cell(f"{x}{n}") for x in row)}</row>' for n, row in rows.items()
+        )
+        (part,) = (name for name, text in XLSX.items() if "<row" in text)
+        sheet = f'<w>{data}<mergeCell ref="A2:A4"/><mergeCell ref="C1:C9"/></w>'
+        document = wikimap.parse_xlsx(office({**XLSX, part: sheet}))
+        self.assertEqual(document.text, "Stock\nA2 | B2\nA2 | B4\n | B5")
+
+    def test_words_numbers(self):
+        levels = "".join(
+            f'<lvl ilvl="{n}"><start val="1"/><numFmt val="{way}"/><lvlText val="{text}"/></lvl>'
+            for n, (way, text) in enumerate(
+                [
+                    ("decimal", "%1."),
+                    ("lowerLetter", "%1(%2)"),
+                    ("upperRoman", "%3"),
+                    ("bullet", "o"),
+                ]
+            )
+        )
+        levels = f'<abstractNum abstractNumId="0">{levels}</abstractNum>'
+        restart = '<lvlOverride ilvl="0"><startOverride val="7"/></lvlOverride>'
+        lists = "".join(
+            f'<num numId="{n}"><abstractNumId val="0"/>{more}</num>'
+            for n, more in ((1, ""), (2, restart))
+        )
+        style = '<style styleId="A"><numId val="1"/></style>'
+        style += '<style styleId="B"><basedOn val="A"/></style>'
+        given = ['<pStyle val="B"/>', '<pStyle val="B"/><numId val="0"/>']
+        given += [
+            f'<ilvl val="{x}"/><numId val="{y}"/>' for x, y in "11 11 21 01 11 31 02 02".split()
+        ]
+        parts = {
+            "word/document.xml": f"<d>{''.join(f'<p>{x}<t>x</t></p>' for x in given)}</d>",
+            "word/styles.xml": f"<s>{style}</s>",
+            "word/numbering.xml": f"<n>{levels}{lists}</n>",
+        }
+        self.assertEqual(
+            wikimap.parse_docx(office(parts)).text.split("\n"),
+            ["1. x", "x", "1(a) x", "1(b) x", "I x", "2. x", "2(a) x", "- x", "7. x", "8. x"],
+        )
+
+    def test_columns_of_text_are_read_in_turn_and_a_table_by_rows(self):
+        def read(left, right):
+            rows = [
+                (x, 700 - 12 * n, t)
+                for n, row in enumerate(zip(left, right))
+                for x, t in zip((60, 320), row)
+            ]
+            content = "".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET " for x, y, text in rows)
+            data = pdf_of_pages(f") Tj ET {content} BT (")
+            return wikimap.parse_pdf(data).text.split("\n")
+
+        left, right = ([f"and so the {x} side goes on, line {n}" for n in range(5)] for x in "LR")
+        self.assertEqual(read(left, right), left + right)
+        for cells in [x.capitalize() for x in right], ["short"] * 5:
+            self.assertEqual(read(left, cells), [f"{a} {b}" for a, b in zip(left, cells)])
+
+    def test_a_chapter_is_read_in_its_own_encoding(self):
+        for codec in "utf-16", "koi8-r":
+            parts = {
+                "META-INF/container.xml": '<rootfile full-path="p.opf"/>',
+                "p.opf": '<p><item id="c" href="c.xhtml"/><itemref idref="c"/></p>',
+                "c.xhtml": f'<?xml version="1.0" encoding="{codec}"?><p>щи</p>'.encode(codec),
+            }
+            self.assertEqual(wikimap.parse_epub(office(parts)).text, "щи")
+
+    def test_a_fault_of_ours_is_called_ours(self):
+        with mock.patch.object(wikimap, "_heading_styles", None):
+            problem = wikimap.parse_document(office(DOCX), ".docx").problem
+        self.assertEqual(
+            problem, "wikimap failed on it (TypeError in parse_docx); please report this"
+        )
 
 
 # ==================================================================================================
@@ -2511,6 +2615,123 @@ class SectionPinTest(HandbookTest):
             self.write({"h.md": HANDBOOK.replace(old, new)})
             self.assertEqual(self.state(), (["h.md"], guards), new)
 
+    def guards_after(self, name, text, source, old, new):
+        self.new_vault({name: text})
+        self.save(source)
+        self.edit(old, new, name)
+        return self.state()[1]
+
+    def test_a_note_is_withheld_when_what_is_around_its_section_changes_its_meaning(self):
+        page = "# P\n\n## Z\n\nz\n\n## A\n\nYes[^1], [so].\n\n## B\n\nb\n\n"
+        page += "[^1]: All\n    routes.\n\n[so]: x\n"
+        for old, new, guards in (
+            ("routes", "ferries", ["footnotes"]),
+            ("[so]: x", "[so]: y", ["footnotes"]),
+            ("## B", "### Since 2026\n\nNo.\n\n## B", ["subsections"]),
+            ("\nb\n", "\nb[^2]\n\n[^2]: More.\n", []),
+        ):
+            self.assertEqual(self.guards_after("a.md", page, "a#A", old, new), guards, new)
+        for opener, closer in (
+            ("%%", "%%"),
+            (":::danger", ":::"),
+            ("<del>", "</del>"),
+        ):
+            self.write(
+                {"a.md": page.replace("\nz\n", f"\n{opener}\n").replace("\nb\n", f"\n{closer}\n")}
+            )
+            self.assertEqual(self.state()[1], ["wrapping"], opener)
+        plans = "* TODO Move [0/2]\n** Date\nIn March.\n"
+        for old, new, guards in (
+            ("TODO", "CANCELLED", ["headings"]),
+            ("2]", "2] :ARCHIVE:", ["headings"]),
+            ("0/2", "1/2", []),
+        ):
+            self.assertEqual(self.guards_after("a.org", plans, "a#Date", old, new), guards, new)
+        record = "# A\n## Status\nAccepted\n## Choice\nRope.\n"
+        self.assertEqual(
+            self.guards_after("a.md", record, "a#Choice", "Accepted", "Superseded"), ["status"]
+        )
+
+    def test_a_pin_never_jumps_to_a_twin(self):
+        page = "# L\n## A\n## Status\nFine\n## B\n## Status\nFine\n## C\n"
+        for old, new, guards in (
+            ("Fine\n## C", "Lost\n## C", ["text"]),
+            ("## B\n## Status\nFine\n", "", ["twins"]),
+            ("Fine\n## B", "Lost\n## B", []),
+            ("## A", "## N\n## Status\nLost\n## A", []),
+        ):
+            self.assertEqual(self.guards_after("a.md", page, "a:7", old, new), guards, new)
+        page = "# L\n## Status\nFine\n## Status\nFine\n## C\n"
+        self.assertEqual(
+            self.guards_after("a.md", page, "a:5", "Fine\n## C", "Lost\n## C"), ["twins"]
+        )
+
+    def test_a_note_outlives_a_formatter_but_not_a_change_of_code_or_cells(self):
+        page = (
+            "# P\n\n## The *fee*\n\n|a|b|\n|-|-|\n|1|2|\n\n* __x__ 2*3\n\n5. y\n5. z\n\n"
+            "***\n\n>q\nr\n\n~~~sh\nrm '*'\n~~~\n\n```js\nf('a')\n```\n"
+        )
+        for old, new, guards in (
+            ("|a|b|\n|-|-|\n|1|2|", "| a   | b   |\n| --- | :-: |\n| 1   | 2   |", []),
+            ("*fee*", "_fee_", []),
+            ("* __x__ 2*3", "- **x** 2\\*3", []),
+            ("5. z", "6. z", []),
+            ("***", "---", []),
+            (">q\nr", "> q\n> r", []),
+            ("~~~", "```", []),
+            ("|1|2|", "|1 2||", ["text"]),
+            ("5. y", "7. y", ["text"]),
+            ("f('a')", 'f("a");', []),
+            ("'*'", "'_'", ["text"]),
+            ("'*'", '"*"', ["text"]),
+            ("__x__", "~~x~~", ["text"]),
+        ):
+            self.assertEqual(self.guards_after("a.md", page, "a:7", old, new), guards, new)
+
+    def test_in_plain_text_a_note_rests_on_its_paragraph_and_those_beside_it(self):
+        text = "".join(f"Part {n} begins.\nIt ends.\n\n" for n in range(30))
+        for before, guards in (6, []), (20, ["text"]), (21, ["text"]), (23, []), (1, ["headings"]):
+            old = f"Part {before} "
+            found = self.guards_after("a.txt", text, "a.txt:61", old, f"New.\n\n{old}")
+            self.assertEqual(found, guards, before)
+
+    def test_older_releases_cannot_read_a_guard_of_today(self):
+        self.save()
+        self.assertNotIn("of", json.loads(self.read(LOG))["sources"][0]["section"])
+
+    def test_a_guard_of_1_1_0_is_checked_against_the_text_that_it_read(self):
+        self.write({"a.html": "<h1>A</h1><h2>Fee</h2><p><s>40</s> 55</p><h2>B</h2><p>old</p>"})
+        self.save("a.html#Fee")
+        entry = json.loads(self.read(LOG))
+        source = entry["sources"][0]
+        source["section"] = {
+            **{
+                name: source["section"][name]
+                for name in ("heading", "above", "title", "blocks", "span")
+            },
+            "text": hashlib.sha256(b"Fee 40 55").hexdigest()[:16],
+            "of": source["sha"][:12],
+        }
+        self.write({LOG: json.dumps(entry) + "\n"})
+        for old, new, guards in ("old", "new", []), ("55", "60", ["text"]):
+            self.edit(old, new, "a.html")
+            self.assertEqual(self.state()[1], guards)
+
+    def test_removing_a_correction_in_the_middle_revives_nothing(self):
+        first = self.save(insight="Ten.")
+        second = self.save("h", "--supersedes", first, insight="Twelve.")
+        self.save("h", "--supersedes", second)
+        self.text("note", "rm", second)
+        lines = self.read(LOG).splitlines(keepends=True)
+        for log in lines, lines[:-1]:  # the second is as 1.1.0 leaves it
+            self.write({LOG: "".join(log)})
+            self.assertEqual(pick(self.json("notes")["notes"], "insight"), ["Sixteen weeks."])
+
+    def test_a_question_is_saved_once_whatever_its_punctuation(self):
+        for question in "Are hotels covered?", "are hotels covered":
+            self.text("question", "add", question)
+        self.assertEqual(len(self.json("questions")["questions"]), 1)
+
     def test_the_first_heading_is_guarded_when_it_is_no_ancestor(self):
         self.write({"h.md": "## About\n\nCurrent.\n\n## Fares\n\nTen.\n"})
         self.save("h#Fares")
@@ -2548,7 +2769,8 @@ class SectionPinTest(HandbookTest):
         line = self.read(LOG)
         self.edit("25 days", "26 days")
         for old, new in (
-            ('"of": "', '"of": "0'),
+            ('"on": "', '"on": "0'),
+            ('"rules": 2', '"rules": 3'),
             ('"lines": [', '"lines": ["x", '),
             ('"span"', '"sections": 0, "x"'),
         ):
@@ -2951,7 +3173,8 @@ class SearchTest(VaultTest):
         self.date("2026-03-04", "a.md")
         self.assertEqual(
             self.text("search", "qoukka zeppelin"),
-            f"{wikimap.WEAK_HINT}\n“qoukka” was searched as “quokka”\nin no document: zeppelin\n"
+            f"{wikimap.WEAK_HINT}\n“qoukka” was searched as “quokka”, since no document has it\n"
+            "in no document: zeppelin\n"
             "a.md:1 (1/2 words)\n  Zürich has a quokka\ufffd[2J\n",
         )
 
@@ -3101,7 +3324,7 @@ class SearchTest(VaultTest):
 
 class PassageTest(VaultTest):
     FILLER = "".join(
-        f"Paragraph {n} is about piers and tides, at some length.\n\n" for n in range(20)
+        f"Paragraph {n} is about piers and tides, at some length, as ever.\n\n" for n in range(20)
     )
 
     def page(self, body, name="a.md"):
@@ -3380,7 +3603,7 @@ class OneCallTest(VaultTest):
         self.write(
             {"a.md": "---\ntitle: Quokka\n---\n**Quokka**\n\n> [!note]\n\n<td></td>\n\nSmall."}
         )
-        self.assertEqual(self.passage("quokka")[1:], ["  title: Quokka", "  Small."])
+        self.assertEqual(self.passage("quokka")[1:], ["  Small."])
 
     def test_no_pointer_leads_to_a_page_with_only_small_words(self):
         self.write({"a.md": "A quokka.", "b.md": "How many do we have?"})
@@ -3424,10 +3647,12 @@ class OneCallTest(VaultTest):
         self.assertEqual(self.passage(question, "hotel costs refunded")[0], wikimap.STILL_WEAK)
 
     def test_only_a_likely_slip_is_repaired(self):
-        self.write({"a.md": "lastly libre receive harbour"})
+        self.write({"a.md": "lastly libre receive harbour launch contract fast"})
         for typed, meant in {
             "fastly": None,
             "fibre": None,
+            "lunch": None,
+            "contact": None,
             "recieve": "receive",
             "harbpur": "harbour",
         }.items():
@@ -3464,6 +3689,30 @@ class OneCallTest(VaultTest):
         self.write({"a.md": "## Notes\nOne.\n## Notes\nTwo."})
         last = self.text("read", "a#Notes").splitlines()[-1]
         self.assertEqual(last, "(that heading also has lines 3-4; read them as DOC:LINES)")
+
+    def test_a_label_names_the_heading_below_it(self):
+        self.write({"g.md": "(linux)=\n## On Linux\nApt.\n\n(mac)=\n## On Mac\nBrew."})
+        self.assertEqual(self.text("read", "g#mac"), "== g.md:6-7 [On Mac]\n## On Mac\nBrew.\n")
+
+    def test_a_footer_is_shown_if_only_it_has_a_word(self):
+        self.write({"a.html": "<main>A bakery.</main>\n<footer>Open at seven.</footer>"})
+        self.assertIn("Open at seven.", self.text("search", "when is the bakery open"))
+
+    def test_a_word_that_the_rewrites_keep_and_no_document_has_makes_a_reply_weak(self):
+        self.write({"a.md": "Sync has its own server."})
+        self.assertTrue(
+            self.json("search", "sync on zeppelins", "zeppelins", "sync server")["weak"]
+        )
+
+    def test_an_empty_page_or_section_is_called_so(self):
+        self.write({"Cake.md": "References:", "b.md": "## Actions\n## Topics\nActions, talk."})
+        self.assertEqual(self.passage("cake")[0], "Cake.md:1 (empty)")
+        self.assertEqual(self.passage("actions heading:Actions")[0], "b.md:1 [Actions] (empty)")
+        self.assertNotIn("talk", self.text("search", "actions heading:Actions", "-C", "3"))
+
+    def test_text_above_the_first_heading_is_not_cited_under_it(self):
+        self.write({"a.md": "A quokka.\n\n# Goals\n\nBuy."})
+        self.assertEqual(self.passage("quokka")[0], "a.md:1")
 
 
 class CueTest(VaultTest):

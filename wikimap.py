@@ -299,6 +299,13 @@ class Guard(Record):
     # What is cited of them: its lines, and the same in characters that are not white space.
     lines: tuple[int, ...] = (1, 1)
     span: tuple[int, ...] = (0, 0)
+    rules: int = 1  # by which all this was worked out; those of 1.1.0 have none of what follows
+    notes: str = ""  # the hash of the footnotes and link definitions that they use
+    below: int = 0  # how many more sections stand under their headings
+    within: str = ""  # the comments and tags that enclose them
+    after: str = ""  # the heading before them, which tells them from others of their name
+    twins: int = 0  # how many others have their name and stand under the same headings
+    copies: int = 0  # how many others are the same in every way
 
 
 class Pin(Record):
@@ -1081,7 +1088,6 @@ HTML_BLOCKS = frozenset(
     "footer form h1 h2 h3 h4 h5 h6 header hr li main nav ol option p pre section summary table "
     "text title tr ul".split()
 )
-FURNITURE_ROLE = r"""role=["']?(?:navigation|contentinfo)"""
 MYST_LABEL = r"(?m)^\(([^\s()]+)\)=[ \t]*$"  # `(name)=`, above what it names
 HTML_SPACERS = frozenset(("img", "button", "label", "tspan"))
 ROW_CHARS = 400  # a table's row stays on one line up to here; a longer one is a page's layout
@@ -1130,7 +1136,7 @@ def html_ids(text: str) -> list[tuple[str, int]]:
 
 
 class HtmlReader:
-    """Gathers what a reader sees, a line for each block and for each source line within it."""
+    """Gathers a page's text, a line for each block and for each source line within it."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -1141,8 +1147,6 @@ class HtmlReader:
         self._lines = LineFinder(source)
         self._pieces: list[str] = []
         self._origin = 0
-        self._open: list[str] = []  # the tags that may be, or end, a menu or footer
-        self._furniture: int | None = None  # which of them is one
         self._is_preformatted = False
         self._bars: int | None = None  # in a table's row: how many go before its next cell
         self._caption = ""  # the open heading or title tag; its text stays on one line
@@ -1202,7 +1206,6 @@ class HtmlReader:
             self._bars = TABLE_COLUMNS.get(html_attributes(tag).get("colspan", ("", 0))[0], 1)
         elif name in HTML_BLOCKS:
             self._block_edge(name, opens)
-            self._furniture_edge(name, tag)
         if opens and "=" in tag[3]:
             self.links += filter(None, html_links(tag, self._lines))
             if name == "meta":
@@ -1222,20 +1225,6 @@ class HtmlReader:
         is_caption = name in HTML_HEADINGS or name == "title"
         self._caption = name if opens and is_caption else ""
 
-    def _furniture_edge(self, name: str, tag: re.Match[str]) -> None:
-        """Marks the text of a page's menus and footer, but not that of a quotation's footer."""
-        if tag[1] and name in self._open:
-            del self._open[len(self._open) - 1 - self._open[::-1].index(name) :]
-        elif not tag[1] and name in ("nav", "footer", "main", "article", "blockquote", "div"):
-            is_menu = name == "nav" or pattern(FURNITURE_ROLE).search(tag[3])
-            is_own = not {"article", "blockquote"}.isdisjoint(self._open)
-            if not self.out.is_aside and (is_menu or (name == "footer" and not is_own)):
-                self._furniture = len(self._open)
-            self._open += [name] if len(self._open) < ROW_CHARS else []
-        if name in ("main", "article") or len(self._open) <= (self._furniture or 0):
-            self._furniture = None
-        self.out.is_aside = self._furniture is not None
-
     def _end_line(self) -> None:
         text = entities_decoded("".join(self._pieces))
         text = text if self._is_preformatted else " ".join(text.split())
@@ -1248,12 +1237,131 @@ class HtmlReader:
         self._pieces, self._origin = [], 0
 
 
+VOID_TAGS = "area base br col embed en-todo hr img input link meta source track wbr".split()
+SELF_ENDING_TAGS = "dd dt li option p rp rt td th tr".split()  # the next of its name ends one
+LOOKS = {  # how an element may look, by its name, or by a pattern for its attributes and styles
+    "struck": ("s del strike", r"line-through"),
+    "raised": ("sup", r"vertical-align: *super"),
+    "lowered": ("sub", r"vertical-align: *sub"),
+    "reading": ("rt rp", r"(?!)"),  # shown above a word, and no part of it
+    "menu": ("nav footer", r"""role=["']?(?:navigation|contentinfo)"""),
+    "ticked": ("", r"""(?:data|aria)-checked=["']?true|--en-checked: *true"""),
+    "apart": ("", r"""class=["']?[^"'=]*\b(?:selected-value|tag|badge|chip|pill|user)\b"""),
+}
+ANY_LOOK = "|".join(f"(?P<{look}>{source})" for look, (_, source) in LOOKS.items())
+TAG_LOOKS = {name: look for look, (names, _) in LOOKS.items() for name in names.split()}
+CHECKBOX = r"""(?i)\b(?:type|role)=["']?checkbox|\bcheckbox-o(?:n|ff)\b|--en-checked:|\A<en-todo"""
+TICKED = r"""(?i)(?<![\w-])checked\b(?!=["']?false)|checkbox-on\b"""
+MERGED_CHARS = 120  # of a cell that is merged over several rows, so much is repeated in each
+
+
+class MergedCell(Record):
+    text: str
+    columns: int
+    last_row: int
+
+
+class StyledHtmlReader(HtmlReader):
+    """Also keeps what looks say: `~~struck~~`, `10^3`, `[x]`, and a merged cell in each row."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        self._open: list[str] = []  # the elements that are open
+        self._looks: list[set[str]] = [set()]  # outside them, and within each
+        self._row = self._column = 0
+        self._merged: dict[int, MergedCell] = {}  # by its first column
+        self._merging: tuple[int, list[str], int] | None = None  # its column, line and first piece
+        self._styles: dict[str, str] = defaultdict(str)  # by class, as in `.c1 { color: red }`
+        for sheet in pattern(r"(?is)<style\b[^<]*").findall(source):
+            for name, style in pattern(r"(?:[>},]|\*/)\s*\.([\w-]+)\s*\{([^{}]*)").findall(sheet):
+                self._styles[name] += style
+
+    def _text(self, text: str, offset: int) -> None:
+        looks, before = self._looks[-1], "".join(self._pieces[-3:])[-1:]
+        if "raised" in looks and before.isalnum() and pattern(r"[-−+]?\d|&minus;").match(text):
+            text = "^" + text
+        elif "lowered" in looks and before.isdigit() and text[:1].isdigit():
+            text = "_" + text
+        if "struck" in looks:
+            text = pattern(r"\S(?:.*\S)?").sub(r"~~\g<0>~~", text)
+        if text and "reading" not in looks:
+            super()._text(text, offset)
+
+    def _tag(self, tag: re.Match[str]) -> None:
+        name, opens = tag[2].lower(), not tag[1]
+        if name in ("td", "th", "tr", "table"):
+            self._cell_edge(tag, name, opens)
+        else:
+            super()._tag(tag)
+        was_apart = "apart" in self._looks[-1]
+        is_next = opens and name in SELF_ENDING_TAGS and self._open[-1:] == [name]
+        if is_next or (not opens and name in self._open):
+            depth = len(self._open) - 1 - self._open[::-1].index(name)
+            del self._open[depth:], self._looks[depth + 1 :]
+        if opens and name not in VOID_TAGS and tag[0][-2] != "/" and len(self._open) < ROW_CHARS:
+            self._looks.append(self._looks_within(name, tag))
+            self._open.append(name)
+        is_next_link = name == "a" and opens and self.source.endswith("</a>", 0, tag.start())
+        if is_next_link or was_apart != ("apart" in self._looks[-1]):
+            self._pieces.append(" ")
+        if not "".join(self._pieces).strip():
+            self.out.is_aside = "menu" in self._looks[-1]
+        is_box = opens and pattern(CHECKBOX).search(tag[0]) and "toggle" not in tag[3]
+        if is_box and "".join(self._pieces).strip()[-3:] not in ("[x]", "[ ]"):
+            is_ticked = "ticked" in self._looks[-1] or pattern(TICKED).search(tag[3])
+            self._pieces.append(" [x] " if is_ticked else " [ ] ")
+
+    def _looks_within(self, name: str, tag: re.Match[str]) -> set[str]:
+        classes = html_attributes(tag).get("class", ("", 0))[0].split() if self._styles else ()
+        written = tag[3] + "".join(self._styles.get(each, "") for each in classes)
+        own = {match.lastgroup or "" for match in pattern(ANY_LOOK).finditer(written)}
+        if name != "footer" or {"article", "blockquote"}.isdisjoint(self._open):  # not a signature
+            own.add(TAG_LOOKS.get(name, ""))
+        ended = {"li": "ticked", "main": "menu", "article": "menu"}.get(name)
+        return (self._looks[-1] - {ended}) | own
+
+    def _end_line(self) -> None:
+        if "".join(self._pieces).strip() in ("[x]", "[ ]") and "li" in self._open:
+            return  # its item's text is yet to come
+        self._pieces = [pattern(r"(?<=[^\s~])~~( *)~~(?=[^\s~])").sub(r"\1", "".join(self._pieces))]
+        super()._end_line()
+
+    def _cell_edge(self, tag: re.Match[str], name: str, opens: bool) -> None:
+        """Takes a table's tag, and before it fills in the cells that reach down from above."""
+        if self._merging:
+            column, line, first = self._merging
+            text = one_line("".join(line[first:]), MERGED_CHARS)
+            self._merged[column] = self._merged[column]._replace(text=text)
+            self._merging = None
+        is_cell = name in ("td", "th")
+        while self._bars is not None and (opens or not is_cell):
+            cell = self._merged.get(self._column)
+            if not cell or cell.last_row < self._row:
+                break
+            self._pieces += " | " * self._bars or " ", cell.text
+            self._bars = cell.columns
+            self._column += cell.columns
+        super()._tag(tag)
+        if is_cell and opens:
+            rows = html_attributes(tag).get("rowspan", ("", 0))[0] if tag[3] else ""
+            if pattern(r"[1-9]\d{0,4}").fullmatch(rows):
+                self._merged[self._column] = MergedCell(
+                    "", self._bars or 1, self._row + int(rows) - 1
+                )
+                self._merging = self._column, self._pieces, len(self._pieces)
+            self._column += self._bars or 1
+        elif name == "tr" and opens:
+            self._row, self._column = self._row + 1, 0
+        elif name == "table":
+            self._merged = {}
+
+
 def parse_html(source: str) -> Document:
-    return HtmlReader(source).read()
+    return StyledHtmlReader(source).read()
 
 
 def parse_svg(source: str) -> Document:
-    return parse_html(source)._replace(sections=[Section(1, 0, "(image)")], anchors=())
+    return HtmlReader(source).read()._replace(sections=[Section(1, 0, "(image)")], anchors=())
 
 
 # ---- Frontmatter ---------------------------------------------------------------------------------
@@ -2100,11 +2208,11 @@ def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
 
 
-def _paragraph_blocks(text: str) -> list[Section]:
+def paragraph_blocks(text: str, size: int = PARAGRAPH_BLOCK_LINES) -> list[Section]:
     sections: list[Section] = []
     after_blank = True
     for number, line in enumerate(text.split("\n"), 1):
-        is_due = not sections or number - sections[-1].line >= PARAGRAPH_BLOCK_LINES
+        is_due = not sections or number - sections[-1].line >= size
         if after_blank and is_due and any(map(str.isalnum, line)):
             sections.append(Section(number, 0, one_line(line, 60)))
         after_blank = not any(map(str.isalnum, line))
@@ -2113,7 +2221,7 @@ def _paragraph_blocks(text: str) -> list[Section]:
 
 def _plain_document(scan: MarkdownScan, headings: list[Section], links: list[Link]) -> Document:
     """Without headings, it is divided by its paragraphs."""
-    sections = headings or _paragraph_blocks(scan.text)
+    sections = headings or paragraph_blocks(scan.text)
     title = sections[0].heading.lstrip("=*# ") if sections else ""
     asides = bounds_of(scan.asides())
     return Document(scan.text, with_intro(sections), title, links + scan.mentions(), asides=asides)
@@ -2548,10 +2656,91 @@ def table_row(cells: Iterable[str]) -> str:
     return " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells)
 
 
+NUMERALS = {  # of the ways of counting that take one letter after another
+    "lowerLetter": "abcdefghijklmnopqrstuvwxyz",
+    "upperLetter": "ABCDEFGHIJKLMNOPQRSTUVWXYZ",
+    "russianLower": "абвгдежзиклмнопрстуфхцчшщыэюя",
+    "ganada": "가나다라마바사아자차카타파하",
+    "chosung": "ㄱㄴㄷㄹㅁㅂㅅㅇㅈㅊㅋㅌㅍㅎ",
+    "decimalEnclosedCircle": "①②③④⑤⑥⑦⑧⑨⑩⑪⑫⑬⑭⑮⑯⑰⑱⑲⑳",
+}
+ROMAN_DIGITS = ("", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX")
+
+
+def _numeral(number: int, style: str) -> str:
+    """Returns a number as one of Word's formats shows it: 4 is `iv` in lowerRoman."""
+    if style.endswith("Roman"):
+        places = zip(f"{number % 1000:03}", ("CDM", "XLC", "IVX"))
+        digits = (ROMAN_DIGITS[int(x)].translate(str.maketrans("IVX", y)) for x, y in places)
+        roman = "M" * (number // 1000) + "".join(digits)
+        return roman.lower() if style == "lowerRoman" else roman
+    if style in NUMERALS and number:
+        rounds, place = divmod(number - 1, len(NUMERALS[style]))
+        return NUMERALS[style][place] * min(rounds + 1, 9)
+    return "" if style == "none" else f"{number:02}" if style == "decimalZero" else str(number)
+
+
+class Numbering:
+    """Counts Word's numbered paragraphs, whose numbers are stored nowhere in the text."""
+
+    def __init__(self, events: Iterable[XmlEvent]) -> None:
+        """The events are those of the styles and of the numbering definitions."""
+        # What each style, list and abstract list sets: {("num 3", "0"): {"startOverride": "5"}}
+        self._set: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        self._counts: dict[str, dict[int, int]] = defaultdict(dict)  # by abstract list and level
+        owner = level = ""
+        for name, attributes, _ in events:
+            if name in ("style", "num", "abstractNum"):
+                owner, level = f"{name} {attributes.get(name + 'Id')}", ""
+            elif name in ("lvl", "lvlOverride"):
+                level = attributes.get("ilvl", "0")
+            elif name:
+                self._set[owner, level][name] = attributes.get("val", "")
+
+    def _of_style(self, style: str, name: str) -> str:
+        for _ in range(MAX_XML_NESTING):  # a style may be based on itself
+            own = self._set.get((f"style {style}", ""), {})
+            if name in own or "basedOn" not in own:
+                break
+            style = own["basedOn"]
+        return own.get(name, "")
+
+    def _abstract(self, listed: str) -> str:
+        return "abstractNum " + self._set[f"num {listed}", ""].get("abstractNumId", "")
+
+    def next_label(self, style: str, given: dict[str, str]) -> str:
+        """Counts a paragraph, which may name its own list and level, and returns its number."""
+        listed = given.get("numId") or self._of_style(style, "numId")
+        abstract = self._abstract(listed)
+        shared = self._set[abstract, ""].get("numStyleLink")
+        abstract = self._abstract(self._of_style(shared, "numId")) if shared else abstract
+        if (abstract, "0") not in self._set:
+            return ""
+        levels = [{**self._set[abstract, x], **self._set[f"num {listed}", x]} for x in "012345678"]
+        styled = next((at for at, x in enumerate(levels) if x.get("pStyle") == style), 0)
+        level = int(leading("[0-8]?", given.get("ilvl") or self._of_style(style, "ilvl")) or styled)
+        counts, own = self._counts[abstract], levels[level]
+        starts = [int(leading("[0-9]{0,4}", x.get("start", "")) or 0) for x in levels]
+        restart = self._set[f"num {listed}", str(level)].pop("startOverride", "")  # once only
+        counts[level] = int(
+            leading("[0-9]{0,4}", restart) or counts.get(level, starts[level] - 1) + 1
+        )
+        self._counts[abstract] = {at: counts.get(at, starts[at]) for at in range(level + 1)}
+
+        def shown(mark: re.Match[str]) -> str:
+            at = int(mark[1]) - 1
+            way = "decimal" if "isLgl" in own else levels[at].get("numFmt", "")
+            return _numeral(counts.get(at, starts[at]), way)
+
+        label = pattern("%([1-9])").sub(shown, own.get("lvlText", "")[:80])
+        return "-" if own.get("numFmt") == "bullet" else label
+
+
 class OpenParagraph:
     def __init__(self, style: str = "") -> None:
         self.pieces: list[str] = []
         self.style, self.outline = style, ""
+        self.listed: dict[str, str] = {}  # the list and level that it names
         self.run = ""  # how the open run is set, if that changes what it says
 
     def add(self, text: str) -> None:
@@ -2564,7 +2753,10 @@ class OpenParagraph:
 class ParagraphReader:
     """The paragraphs of Word or drawing markup. A table row is one, with `|` between its cells."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbering: Numbering | None = None) -> None:
+        """Without `numbering`, there are no numbers, and a merged cell is in its first row only."""
+        self._numbering = numbering
+        self._row_above: list[str] = []
         self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
         self._open_rows: list[list[str]] = []  # and a cell may hold a table
         self._covered = 0  # how many more columns the last cell of a row spans
@@ -2575,9 +2767,13 @@ class ParagraphReader:
         for event in events:
             if event.name == "/p":
                 closed = self._open.pop()
-                self._finish(Paragraph("".join(closed.pieces), closed.style, closed.outline))
+                label = self._numbering and self._numbering.next_label(closed.style, closed.listed)
+                text = "".join(closed.pieces)
+                text = f"{label} {text.lstrip()}" if label and text.strip() else text
+                self._finish(Paragraph(text, closed.style, closed.outline))
             elif event.name == "/tr":
-                self._finish(Paragraph(table_row(self._open_rows.pop())))
+                self._row_above = self._open_rows.pop()
+                self._finish(Paragraph(table_row(self._row_above)))
                 self._covered = 0
             else:
                 self._take(event)
@@ -2606,6 +2802,13 @@ class ParagraphReader:
             paragraph.style = value
         elif name == "outlineLvl":
             paragraph.outline = value
+        elif name in ("numId", "ilvl"):
+            paragraph.listed[name] = value
+        elif name == "vMerge" and value != "restart" and self._numbering and self._open_rows:
+            cells = self._open_rows[-1]
+            cells[-1:] = [
+                one_line("".join(self._row_above[len(cells) - 1 : len(cells)]), MERGED_CHARS)
+            ]
         elif name == "p":
             self._open.append(OpenParagraph(self._placeholder))
             self._placeholder = ""
@@ -2695,11 +2898,13 @@ def _heading_styles(package: Package, main: str) -> dict[str, int]:
     return {**inherited, **levels}
 
 
-def parse_docx(data: bytes) -> Document:
+def parse_docx(data: bytes, as_released: bool = False) -> Document:
     package, out = Package(data), TextBuilder()
     main = package.main_part("word/document.xml")
     levels, relations = _heading_styles(package, main), package.relations(main)
-    for text, style, outline, figure in package.paragraphs(main):
+    parts = [package.part(main, kind, f"word/{kind}.xml") for kind in ("styles", "numbering")]
+    numbering = None if as_released else Numbering(chain(*map(package.events, parts)))
+    for text, style, outline, figure in ParagraphReader(numbering).read(package.events(main)):
         level = OUTLINE_LEVELS.get(outline) or levels.get(style)
         if level:
             out.open_section(text, min(level, 6))
@@ -2928,6 +3133,16 @@ def _column_of(cell: str) -> int:
     return column
 
 
+def _label_rows(merged_cells: str, rows: Sequence[dict[int, str]], numbers: Sequence[int]) -> None:
+    """Repeats the text of a range such as `A2:A4` in each of its rows that has any text."""
+    ends = pattern(r"[A-Z]+(\d{1,9}):[A-Z]+(\d{1,9})").fullmatch(merged_cells)
+    if ends:
+        first, column = bisect_left(numbers, int(ends[1])), _column_of(merged_cells)
+        label = rows[first].get(column) if numbers[first : first + 1] == [int(ends[1])] else None
+        for cells in rows[first + 1 : bisect_right(numbers, int(ends[2]))] if label else ():
+            cells[column] = one_line(label or "", MERGED_CHARS)
+
+
 KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left out
 
 
@@ -2948,11 +3163,13 @@ class Workbook(Record):
         # Excel writes a control character as _x000D_, and the `_` of such a text as _x005F_.
         return pattern(r"_x(00[01].|005F)_").sub(lambda m: "_" if m[1] == "005F" else " ", value)
 
-    def _cells(self, events: Iterable[XmlEvent]) -> Iterator[dict[int, str]]:
-        """Those of each row that are not blank, by column."""
+    def _cells(self, events: Iterable[XmlEvent]) -> list[dict[int, str]]:
+        """Returns the cells of each row that is not blank, by column."""
+        rows: list[dict[int, str]] = []
+        numbers: list[int] = []  # of those rows
         cells: dict[int, str] = {}
         cell: dict[str, str] = {}
-        column, value, formula = 0, "", ""
+        row, column, value, formula = 0, 0, "", ""
         for name, attributes, text in events:
             if name == "c":
                 cell, value, formula = attributes, "", ""
@@ -2965,12 +3182,18 @@ class Workbook(Record):
                 cells[column] = self.cell_text(cell, value)
             elif name == "/c" and formula and cell.get("t") != "str":  # it was never worked out
                 cells[column] = "=" + formula
+            elif name == "row":
+                row = int(leading("[0-9]{0,9}", attributes.get("r", "")) or row + 1)
             elif name == "/row":
-                yield cells
+                rows += [cells] if cells else []
+                numbers += [row] if cells else []
                 cells, column = {}, 0
+            elif name == "mergeCell":
+                _label_rows(attributes.get("ref", ""), rows, numbers)
+        return rows
 
     def rows(self, events: Iterable[XmlEvent]) -> Iterator[str]:
-        rows = list(filter(None, self._cells(events)))
+        rows = self._cells(events)
         used = set(chain.from_iterable(rows))
         columns = sorted(used.union(range(min(used, default=1), KEPT_COLUMNS + 1)))
         for cells in rows:
@@ -2978,7 +3201,7 @@ class Workbook(Record):
             yield table_row(cells.get(column, "") for column in shown)
 
 
-def parse_xlsx(data: bytes) -> Document:
+def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
     package, out = Package(data), TextBuilder()
     main = package.main_part("xl/workbook.xml")
     relations = package.relations(main)
@@ -2995,7 +3218,8 @@ def parse_xlsx(data: bytes) -> Document:
             part = relations[sheet[":id"]][1]
             out.open_section(sheet.get("name", ""), 2)
             out.add(sheet.get("name", ""))
-            for line in chain(workbook.rows(package.events(part)), package.attached_lines(part)):
+            events = (x for x in package.events(part) if x.name != "mergeCell" or not as_released)
+            for line in chain(workbook.rows(events), package.attached_lines(part)):
                 out.add(line)
     return package.finished(out)
 
@@ -3015,7 +3239,7 @@ def _chapters(package: Package, contents: str) -> list[str]:
     return unique(posixpath.normpath(parts[name]) for name in order if name in parts)
 
 
-def parse_epub(data: bytes) -> Document:
+def parse_epub(data: bytes, as_released: bool = False) -> Document:
     package, out = Package(data), TextBuilder()
     roots = [x for x in package.events("META-INF/container.xml") if x.name == "rootfile"]
     if not roots:
@@ -3025,9 +3249,13 @@ def parse_epub(data: bytes) -> Document:
     for part in _chapters(package, contents):
         if part in locked:
             raise WikimapError("locked by its publisher (DRM)")
-        source = unix_lines(package.read(part).decode("utf-8-sig", "replace"))
+        stored = package.read(part)
+        source = (Encoding("utf-8-sig") if as_released else encoding_of(stored, True)).decode(
+            stored
+        )
         head = pattern(r"(?i)</head\s*>").search(source)  # its title is the book's, as a rule
-        chapter = parse_html(source[head.end() :] if head else source)
+        reader = HtmlReader if as_released else StyledHtmlReader
+        chapter = reader(source[head.end() :] if head else source).read()
         starts = {section.line: section for section in chapter.sections if section.level}
         out.open_section(f"({stem_of(part)})")
         for number, line in enumerate(chapter.text.split("\n"), 1):
@@ -3047,6 +3275,7 @@ PDF_TOKEN = (  # a reference `12 0 R`, a `/Name`, a number, or else one delimite
 )
 PDF_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"f": b"\f"}
 PDF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, zlib.error)
+PDF_FAILURE = "damaged, or a fault of wikimap ({})"  # those errors cannot tell which
 
 
 class PdfReference(Record):
@@ -4565,6 +4794,54 @@ def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
         yield line
 
 
+COLUMN_LINES, COLUMN_CHARS = 4, 20  # the least that a column has, and that a full line of it has
+
+
+def _after_gaps(line: Sequence[Run]) -> list[int]:
+    """Returns the positions of the runs that follow a gap wider than any space."""
+    inked = [at for at, run in enumerate(line) if run.text.strip()]
+    return [b for a, b in zip(inked, inked[1:]) if line[b].start - line[a].end > line[b].size]
+
+
+def _is_running_text(lines: Sequence[list[Run]]) -> bool:
+    """Says whether most lines are full and go on in the next, as those of a table do not."""
+    firsts = [line[: next(iter(_after_gaps(line)), None)] for line in lines if line]
+    texts = ["".join(run.text for run in runs).strip() for runs in firsts]
+    widths = [runs[-1].end - runs[0].start for runs in firsts]
+    full, going_on = 0.75 * max(widths, default=0), 0
+    for text, width, following in zip(texts, widths, texts[1:]):
+        is_full = width >= full and len(text.encode()) >= COLUMN_CHARS
+        is_new = following[:1].isupper() or not following[:1].isalpha()
+        going_on += is_full and not is_new and text[-1] not in ".。"
+    return going_on >= max(COLUMN_LINES - 1, 0.4 * len(texts))
+
+
+def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
+    """Returns a line's runs before and after the edge of a column; None if it runs across."""
+    for at in [0, *_after_gaps(line), len(line)]:
+        is_clear = all(run.end < edge or run.text.isspace() for run in line[:at])
+        if is_clear and all(run.start >= edge for run in line[at:]) and not line[0].angle:
+            return line[:at], line[at:]
+    return None
+
+
+def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
+    """Returns lines in reading order, where columns of running text were drawn row by row."""
+    starts = Counter(round(line[at].start) for line in lines for at in (0, *_after_gaps(line)))
+    edges = sorted(start for start, count in starts.most_common(6) if count >= COLUMN_LINES)
+    for edge in edges[1:]:
+        sides = [_parted(line, edge - 2) for line in lines]
+        ordered: list[list[Run]] = []
+        for _, group in groupby(zip(lines, sides), lambda each: each[1] is None):
+            drawn, parted = zip(*group)
+            left, right = zip(*(each or ([], []) for each in parted))
+            turns = sum(bool(a and (b or c)) for a, b, c in zip(left, right, right[1:] + right[:1]))
+            is_text = turns >= COLUMN_LINES and _is_running_text(left) and _is_running_text(right)
+            ordered += filter(None, left + right) if is_text else drawn
+        lines = ordered
+    return lines
+
+
 def _word_gap(line: list[Run]) -> float:
     """The gap that parts two words: wider in a line whose letters are spaced out."""
     pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
@@ -4707,13 +4984,16 @@ def _annotation_lines(pdf: PdfFile, page: Json) -> Iterator[str]:
             yield one_line(pdf_text(pdf.entry(annotation, "Contents")), 10_000)
 
 
-def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None]) -> Page:
-    reader, typed = PageReader(pdf, fonts), []
-    with suppress(*PDF_DAMAGE):
+def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_drawn: bool) -> Page:
+    reader, typed, problem = PageReader(pdf, fonts), [], ""
+    try:
         content = b"\n".join(map(pdf.stream, pdf.array(page.get("Contents"))))
         reader.run(content, pdf.dictionary(page.get("Resources")))
         typed = unique(_annotation_lines(pdf, page))
+    except PDF_DAMAGE as error:
+        problem = f"read only in part: {PDF_FAILURE.format(type(error).__name__)}"
     grouped = list(group_lines(reader.runs))
+    grouped = grouped if as_drawn else by_columns(grouped)
     shown = list(map(line_text, grouped))
     # In a line that is largely unmapped, what seems to be mapped is chance.
     sound = [line for line in shown if line.count(UNMAPPED) <= 0.4 * len(line)]
@@ -4722,33 +5002,35 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None]) -> Pag
     if sum(map(len, sound)) < sum(map(len, shown)) / 2:
         return Page(lines, "its fonts do not say what their glyphs mean")
     heights = [runs[0].baseline for runs, line in zip(grouped, shown) if line]
-    return Page(lines, "no text layer (a scan?)" if reader.has_image and not lines else "", heights)
+    is_scan = reader.has_image and not lines
+    return Page(lines, "no text layer (a scan?)" if is_scan else problem, heights)
 
 
-def _read_pages(data: bytes, allowance: Allowance, scan: bool) -> tuple[PdfFile, list[Page]]:
-    pdf, pages = PdfFile(data, allowance, scan), []
+def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
+    pages = []
     fonts: dict[int, PdfFont | None] = {}
     for page in pdf.pages() or (pdf.stray_pages() if scan else []):
         if pdf.misplaced and not scan:
             break
         try:
-            pages.append(read_page(pdf, page, fonts))
+            pages.append(read_page(pdf, page, fonts, as_drawn))
         except WikimapError as error:  # a limit: keep the pages before it
             pages.append(Page([], f"{error}; read no further"))
             break
     return pdf, pages
 
 
-def _read_or_repair(data: bytes, allowance: Allowance) -> tuple[PdfFile, list[Page]]:
+def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
     """Go by the cross-references; if they fail or lie, look for the objects instead."""
+    allowance = Allowance(len(data))
     with suppress(*PDF_DAMAGE):
-        pdf, pages = _read_pages(data, allowance, scan=False)
+        pdf, pages = _read_pages(PdfFile(data, allowance, False), False, as_drawn)
         if pages and not pdf.misplaced:
             return pdf, pages
     try:
-        return _read_pages(data, allowance, scan=True)
-    except PDF_DAMAGE:
-        raise WikimapError("damaged beyond repair") from None
+        return _read_pages(PdfFile(data, allowance, True), True, as_drawn)
+    except PDF_DAMAGE as error:
+        raise WikimapError(PDF_FAILURE.format(type(error).__name__)) from None
 
 
 class Bookmark(Record):
@@ -4824,11 +5106,11 @@ def _bookmarked_sections(pdf: PdfFile, pages: list[Page], document: Document) ->
     return sorted(found, key=attrgetter("line"))
 
 
-def parse_pdf(data: bytes) -> Document:
+def parse_pdf(data: bytes, as_released: bool = False) -> Document:
     header = data.find(b"%PDF-", 0, 1024)
     if header < 0:
         raise WikimapError("not a PDF")
-    pdf, pages = _read_or_repair(data[header:], Allowance(len(data)))
+    pdf, pages = _read_or_repair(data[header:], as_released)
     # Words as they stand inside lines, where no line end has cut them.
     inner = (line.partition(" ")[2].rpartition(" ")[0] for page in pages for line in page.lines)
     vocabulary = set(pattern(r"\w+(?:-\w+)?").findall(" ".join(inner).lower()))
@@ -4900,6 +5182,15 @@ FORMATS = {
     ".xlsx": Format("xlsx", from_bytes=parse_xlsx),
     ".epub": Format("epub", from_bytes=parse_epub),
 }
+# The guards that 1.1.0 stored are of the text that it read, so these kinds can still be read so.
+AS_RELEASED = {
+    "html": HTML._replace(from_text=lambda source: HtmlReader(source).read()),
+    "pdf": FORMATS[".pdf"]._replace(from_bytes=partial(parse_pdf, as_released=True)),
+    "docx": Format("docx", from_bytes=partial(parse_docx, as_released=True)),
+    "xlsx": Format("xlsx", from_bytes=partial(parse_xlsx, as_released=True)),
+    "epub": Format("epub", from_bytes=partial(parse_epub, as_released=True)),
+}
+
 IMAGE_EXTENSIONS = frozenset(name for name, entry in FORMATS.items() if entry.is_image)
 USUAL_EXTENSIONS = {FORMATS[name].kind: name for name in reversed(FORMATS)}  # the first of a kind
 KINDS = sorted(USUAL_EXTENSIONS)
@@ -4923,9 +5214,22 @@ def name_only(problem: str) -> Document:
     return Document(sections=[Section(1, 0, INTRO)], problem=problem)
 
 
-def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Document:
+def _failure(error: Exception) -> str:
+    """Says whose fault an error is: the file's if a library refused it, and otherwise ours."""
+    import traceback
+
+    place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error)
+    is_refusal = kind.__module__ != "builtins" or "zipfile" in place.filename
+    if is_refusal or isinstance(error, UnicodeError):
+        return f"damaged ({kind.__name__})"
+    return f"wikimap failed on it ({kind.__name__} in {place.name}); please report this"
+
+
+def parse_document(
+    data: bytes, extension: str, saved_codec: str = "", entry: Format | None = None
+) -> Document:
     """Never fails: a file that cannot be read is known by its name, and says why."""
-    entry = FORMATS[extension]
+    entry = entry or FORMATS[extension]
     try:
         if entry.from_bytes:
             document = entry.from_bytes(data)
@@ -4941,8 +5245,8 @@ def parse_document(data: bytes, extension: str, saved_codec: str = "") -> Docume
         return document._replace(guess=encoding.codec) if encoding.is_guess else document
     except WikimapError as error:
         return name_only(str(error))
-    except Exception as error:  # whatever a damaged file sets off, it costs only that file
-        return name_only(f"damaged ({type(error).__name__})")
+    except Exception as error:  # whatever a file sets off, it costs only that file
+        return name_only(_failure(error))
 
 
 # ==================================================================================================
@@ -4967,6 +5271,7 @@ CONTAINER_MARKS = (
     r"\{%-?\s*(end|/)?(\w+)",
     r"\{\{[<%]\s*(/?)([\w/-]+)",
 )
+PLAIN_COMMENT = r"(?msi)^////+$.*?^////+$|^#\+begin_(\w+).*?^#\+end_\1"  # AsciiDoc's, and Org's
 NOT_PROSE = (
     r"\[\[[^\[\]\n]*\]\]|\A\{\n(?:.+\n)*?\}",  # a wikilink, and Hugo's frontmatter in JSON
     # `[a]`, `[a](b)` and `[a]: b`, whose label may be wrapped or hold an image
@@ -5227,6 +5532,17 @@ class Layout:
                     starts.append(mark.start())
 
     @cached_property
+    def _wrappers(self) -> list[tuple[int, int]]:
+        comments = pattern(PLAIN_COMMENT).finditer(self.text) if self.format.kind == "text" else ()
+        return sorted([*self._containers(), *(x.span() for x in comments)]) if self.is_typed else []
+
+    def enclosing(self, line: int) -> list[str]:
+        """Returns how each comment or tag begins that opens above a line and closes below it."""
+        starts = (start for start, end in self._wrappers if start < self.offsets[line - 1] < end)
+        opener = r"%%|<!--|[^\w\n]+\w*"
+        return ["".join(leading(opener, self.text[x : x + 40]).split()) for x in starts]
+
+    @cached_property
     def whole_blocks(self) -> list[Block]:
         """The blocks after the frontmatter that can each stand alone, and so may be moved.
 
@@ -5434,7 +5750,10 @@ class Anchors:
         if anchor in self._exact:
             return self._exact[anchor]
         if anchor in self.ids:
-            return self.document.section_at(self.ids[anchor])
+            line = self.ids[anchor]
+            is_above = pattern(MYST_LABEL).match(self.layout[line])  # what it names
+            below = (x for x in range(line + 1, len(self.layout)) if self.layout[x].strip())
+            return self.document.section_at(next(below, line) if is_above else line)
         found = self.nested(anchor)
         return self.nested(anchor, letters_of) if found is None else found
 
@@ -7650,7 +7969,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 9  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 10  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -9298,11 +9617,14 @@ class PinFields(Record):
 SHORT_HASH = 12  # characters; enough to tell the versions of a vault's files apart
 PIN = PinFields()
 ENDS = PinFields("src", "src_sha", "src_raw"), PinFields("dst", "dst_sha", "dst_raw")
+# The field that names a guard's file, by the guard's rules. A release that finds its own missing
+# goes by the whole file, and so serves no note that a guard which it does not know would withhold.
+GUARD_OWNERS = {1: "of", 2: "on"}
 
 
 def _read_guard(fields: object, sha: str) -> Guard | None:
     """None if it is unsound, or if a version that knows no guards has repinned its file."""
-    if not isinstance(fields, dict) or fields.get("of") != sha[:SHORT_HASH]:
+    if not isinstance(fields, dict):
         return None
     values: list[Any] = []
     for name, default in Guard()._asdict().items():
@@ -9314,6 +9636,8 @@ def _read_guard(fields: object, sha: str) -> Guard | None:
             return None
         values.append(well_formed(value) if isinstance(value, str) else value)
     guard = Guard(*values)
+    if guard.rules not in GUARD_OWNERS or fields.get(GUARD_OWNERS[guard.rules]) != sha[:SHORT_HASH]:
+        return None
     return guard if len(guard.lines) == len(guard.span) == 2 and guard.sections > 0 else None
 
 
@@ -9329,7 +9653,7 @@ def written_source(fields: Json, pin: Pin) -> Json:
     if pin.guard:
         named = zip(Guard._fields, pin.guard, Guard())
         section = {name: value for name, value, usual in named if value != usual}
-        fields["section"] = {**section, "of": pin.sha[:SHORT_HASH]}
+        fields["section"] = {**section, GUARD_OWNERS[pin.guard.rules]: pin.sha[:SHORT_HASH]}
     return {**fields, "quote": pin.quote} if pin.quote else fields
 
 
@@ -9365,6 +9689,17 @@ class Folding:
     def __init__(self) -> None:
         self.latest: dict[str, Entry] = {}  # by identity
         self.amendments: dict[str, Json] = defaultdict(dict)  # by key
+
+    def successors(self, key: str) -> list[str]:
+        """Returns the notes that replace one. Those of a removed successor take its place."""
+        seen, pending = {key}, [key]
+        found: list[str] = []
+        while pending:
+            later = texts_of(self.amendments[pending.pop()], "replaced_by")
+            for other in (x for x in later if x not in seen):
+                seen.add(other)
+                (pending if self.amendments[other].get("removed") else found).append(other)
+        return found
 
 
 class Carry(Record):
@@ -9579,9 +9914,7 @@ class NoteEntry(KeyedEntry, SourcedEntry):
 
     def amend(self, state: Folding) -> None:
         super().amend(state)
-        successors = texts_of(self.fields, "replaced_by")
-        standing = [key for key in successors if not state.amendments[key].get("removed")]
-        self.fields.update(superseded_by=standing)
+        self.fields.update(superseded_by=state.successors(self.key))
 
     def tie(self, state: Folding) -> None:
         for tie, mark in TIE_MARKS.items():
@@ -9942,9 +10275,9 @@ def rescue(vault: Vault, salvage: Salvage) -> None:
 # A note that cites a part of a file holds while that part is the same, and nothing has been put
 # where a page says that it no longer applies: in its headings, near its top, or in its properties.
 #
-# FROZEN: users' logs store what `_digest`, `_block_count` and `_status` gave when a note was saved.
-# Any change to them, or to what they ask of a Layout, would make sound notes stale. That is why
-# `_line_kind` is kept beside Layout.blocks. A new guard goes beside these.
+# FROZEN: users' logs store what the two classes here gave when a note was saved. Any change to
+# that, or to what they ask of a Layout or a parser, would make sound notes stale. That is why
+# `_line_kind` is kept beside Layout.blocks. Other guards need new rules, in a class beside these.
 
 QUOTE_CHARS = 1200
 CUT = "…"  # a line of a quote that stands for what is left out
@@ -9959,13 +10292,13 @@ SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to
 class Breach(Record):
     """A guard that has failed."""
 
-    guard: str  # file, text, headings, blocks or status
+    guard: str  # file, or one of those in the README's table
     detail: str
     section: int | None = None  # the position of the one to read
 
 
 class GuardedDocument:
-    """Makes the guards for parts of a document, and checks those that were made earlier."""
+    """Checks the guards that 1.1.0 made for parts of a document."""
 
     def __init__(self, layout: Layout) -> None:
         self.document, self.lines, self._above = layout.document, layout, layout.ancestors
@@ -10055,48 +10388,17 @@ class GuardedDocument:
         found += ["#" + tag for tag in tags if tag.rpartition("/")[2] in RETIRED]
         return "; ".join(sorted(found))
 
+    def _heading(self, position: int) -> str:
+        return self.document.sections[position].heading
+
     def _surroundings(self, position: int) -> Guard:
-        sections = self.document.sections
         return Guard(
             heading=self._name(position),
-            above=tuple(sections[at].heading for at in self._above[position]),
-            title=self.document.title if self._first is None else sections[self._first].heading,
+            above=tuple(map(self._heading, self._above[position])),
+            title=self.document.title if self._first is None else self._heading(self._first),
             blocks=tuple(map(self._block_count, self._watched(position))),
             status=self._status,
         )
-
-    # Making
-
-    def guard(self, first: int, last: int) -> Guard:
-        """For the sections that hold some lines of the text."""
-        position = self.document.section_at(first)
-        guard = self._surroundings(position)._replace(
-            sections=self.document.section_at(last) - position + 1,
-            with_properties=first < self.lines.body,
-        )
-        before = self._ends[self.bounds(position, guard)[0] - 1]
-        guard = guard._replace(
-            text=self._digest(position, guard),
-            span=(self._ends[first - 1] - before, self._ends[last] - before),
-        )
-        lines = tuple(map(self.document.source_line, self.cited(position, guard)))
-        return guard._replace(lines=lines)
-
-    def quote(self, position: int, guard: Guard) -> str:
-        """The guarded sections or, if they are long, the cited lines and what fits around them."""
-        top, bottom = self.bounds(position, guard)
-        first, last = self.cited(position, guard)
-        offsets = self.lines.offsets
-        spare = max(0, QUOTE_CHARS - (offsets[last] - offsets[first - 1]))
-        start = min(offsets[first - 1] - spare // 2, offsets[bottom] - QUOTE_CHARS)
-        first = min(first, max(top, bisect_left(offsets, start) + 1))
-        last = max(first, min(bottom, bisect_right(offsets, offsets[first - 1] + QUOTE_CHARS) - 1))
-        text = self.lines.between(first, last).strip("\n")
-        head = [CUT] if first > top else []
-        tail = [CUT] if last < bottom or len(text) > QUOTE_CHARS else []
-        return "\n".join([*head, text[:QUOTE_CHARS], *tail])
-
-    # Checking
 
     def cited(self, position: int, guard: Guard) -> tuple[int, int]:
         """The lines of the text that a guard cites, if its sections are there and the same."""
@@ -10105,6 +10407,10 @@ class GuardedDocument:
         first = max(1, min(bottom, bisect_right(self._ends, start)))
         return first, max(first, min(bottom, bisect_left(self._ends, end)))
 
+    def _distance(self, position: int, guard: Guard) -> int:
+        """Returns 0 if a section stands where the guarded one stood, and more if it does not."""
+        return self._surroundings(position).above != guard.above
+
     def find(self, guard: Guard, quote: str) -> int | None:
         """The position of the section that a guard was made for, even if it has changed."""
         named = self._named.get(guard.heading, [])
@@ -10112,10 +10418,9 @@ class GuardedDocument:
         if not (same or (named and guard.heading)):
             return self._most_like(quote)
 
-        def unlikeness(position: int) -> tuple[bool, bool, int]:
+        def unlikeness(position: int) -> tuple[int, bool, int]:
             line = self.document.source_line(self.document.sections[position].line)
-            is_elsewhere = self._surroundings(position).above != guard.above
-            return is_elsewhere, position not in same, abs(line - guard.lines[0])
+            return self._distance(position, guard), position not in same, abs(line - guard.lines[0])
 
         return min(named, key=unlikeness)
 
@@ -10148,6 +10453,187 @@ class GuardedDocument:
             old, new = (f"“{one_line(x.status)}”" if x.status else "none" for x in (guard, now))
             found.append(Breach("status", f"its status was {old}, and is {new}"))
         return unique(found)
+
+
+FOOTNOTE = (
+    r"(?m)^[ \t>]*(?:\.\. )?\[([^\[\]\n]+)\](?::|(?<=\d\]) ).*(?:\n+(?:    |\t).*|\n[^\s\[#].*)*"
+)
+STYLES = (  # what a formatter may change in a line, each with the one way in which it is hashed
+    (r"\A(?:> ?)+", ""),
+    (r"\A(?=.*-)(?=.*\|)[-|: ]+\Z", ""),  # the rule under a table's header
+    (r"\A([-*_])(?: ?\1){2,}\Z", "---"),
+    (r"\A(?:[-*+] |[-*+]\Z)+", "- "),
+    (r"\A\| ?| ?\|\Z", ""),
+    (r" ?\| ?", "|"),
+    (r"\]\(<([^<>]*)>", r"](\1"),
+    (r"`+", "`"),
+)
+
+
+def _unstyled(line: str) -> str:
+    """Returns a line with one style of table, bullet and emphasis: `* _a_` becomes `- *a*`."""
+    for source, replacement in STYLES:
+        line = pattern(source).sub(replacement, line)
+    pieces = line.split("`")  # every second one is code, in which nothing is markup
+    for at in range(0, len(pieces), 2):
+        unescaped = pattern(r"\\(?=[^\w\s]|_)").sub("", pieces[at])
+        pieces[at] = pattern(r"(?<![^\W_])_|_(?![^\W_])").sub("*", unescaped)
+    return "`".join(pieces).strip()
+
+
+def _unstyled_code(line: str, fence: str) -> str:
+    """Does the same for a line of code, as far as the line that opens its block allows."""
+    language = fence.lstrip("> \t-*+`~").lower()
+    if fence.lstrip().startswith(">"):
+        line = line.lstrip("> ")
+    line = pattern(r"\A(?:[-*+] |\d+[.)] )?(?:```+|~~~+) ?").sub("```", line)
+    if pattern(r"(?:[jt]sx?|(?:java|type)script|s?css|ya?ml)\b").match(language):
+        return line.replace("'", '"').rstrip(";")  # in these, neither changes what the code does
+    return _unstyled(line) if language in ("md", "markdown") else line
+
+
+class GuardedMeaning(GuardedDocument):
+    """Makes and checks the guards of today, which see more of meaning and less of style."""
+
+    def __init__(self, layout: Layout) -> None:
+        # The sections of plain text are counted off from its top, so an edit shifts all below it.
+        has_headings = any(section.level for section in layout.document.sections)
+        self._by_paragraph = layout.format.kind == "text" and not has_headings
+        if self._by_paragraph:
+            sections = with_intro(paragraph_blocks(layout.text, 1))
+            layout = Layout(layout.document._replace(sections=sections), layout.format)
+        super().__init__(layout)
+
+    def _name(self, position: int) -> str:
+        name = super()._name(position)
+        return _unstyled(name) if self.lines.is_typed else name
+
+    def _heading(self, position: int) -> str:
+        """Returns a heading as it is written, with its TODO and its tags, but no count of tasks."""
+        written = self._plain[self.document.sections[position].line - 1]
+        return pattern(r" ?\[\d*[/%]\d*\]").sub(
+            "", written if self.lines.is_typed else super()._heading(position)
+        )
+
+    @cached_property
+    def _plain(self) -> list[str]:
+        lines, is_counting = GuardedDocument(self.lines)._plain, False
+        for at, line in enumerate(lines if self.lines.is_typed else ()):
+            if self.lines.is_code(at + 1):
+                lines[at] = _unstyled_code(line, self.lines[self.lines.fence_lines(at + 1)[0]])
+                continue
+            lines[at] = line = _unstyled(line)
+            number = leading(r"\d{1,9}[.)] ", line)
+            if number and is_counting:  # only a list's first number is shown as it is typed
+                lines[at] = "1. " + line[len(number) :]
+            is_in_list = not line or self.lines[at + 1][0] in " \t>"
+            is_counting = bool(number) or (is_counting and is_in_list)
+        return lines
+
+    @cached_property
+    def _status(self) -> str:
+        stated = standing_of(self.lines).retired
+        return GuardedDocument(self.lines)._status or stated
+
+    @cached_property
+    def _footnotes(self) -> dict[str, str]:
+        """The text of each footnote and link definition, by its label."""
+        found = pattern(FOOTNOTE).finditer(self.lines.uncoded) if self.lines.is_typed else ()
+        spans = {
+            x[1].lower(): (self.lines.line_at(x.start()), self.lines.line_at(x.end()))
+            for x in found
+        }
+        return {x: " ".join(filter(None, self._plain[a - 1 : b])) for x, (a, b) in spans.items()}
+
+    def _after(self, position: int) -> str:
+        own = self._name(position)
+        return (
+            next((x for x in map(self._name, range(position)[::-1]) if x != own), "") if own else ""
+        )
+
+    def _distance(self, position: int, guard: Guard) -> int:
+        return 2 * super()._distance(position, guard) + (self._after(position) != guard.after)
+
+    def _surroundings(self, position: int) -> Guard:
+        guard = super()._surroundings(position)._replace(rules=2, after=self._after(position))
+        if not self._by_paragraph:
+            return guard
+        # A notice would be one of the first two paragraphs, so their openings stand for headings.
+        first, *second = (" ".join(x.heading.split()[:3]) for x in self.document.sections[:2])
+        return guard._replace(title=first, above=tuple(second))
+
+    def _completed(self, position: int, guard: Guard) -> Guard:
+        """Returns a guard with all that depends on how many sections it covers."""
+        first, last = self.bounds(position, guard)
+        labels = pattern(r"\[([^\[\]\n]+)\]").findall(self.lines.between(first, last).lower())
+        notes = "\n".join(filter(None, map(self._footnotes.get, unique(labels))))
+        end = min(position + guard.sections, len(self.document.sections))
+        guard = guard._replace(text=self._digest(position, guard))
+        twins = [
+            x for x in self._named[guard.heading] if x != position and self._is_beside(x, position)
+        ]
+        copies = [x for x in twins if self._digest(x, guard) == guard.text]
+        return guard._replace(
+            notes=notes and sha256(notes.encode())[:16],
+            below=max(self.lines.ends[position:end]) - end,
+            within=" ".join(self.lines.enclosing(first)),
+            twins=len(twins) if guard.heading else 0,
+            copies=sum(self._after(x) == guard.after for x in copies),
+        )
+
+    def _is_beside(self, one: int, other: int) -> bool:
+        return list(map(self._heading, self._above[one])) == list(
+            map(self._heading, self._above[other])
+        )
+
+    def position_of(self, line: int) -> int:
+        """Returns where a guard for a line starts. It covers a paragraph's two neighbours too."""
+        return max(0, self.document.section_at(line) - self._by_paragraph)
+
+    def guard(self, first: int, last: int) -> Guard:
+        """Returns the guard for the sections that hold some lines of the text."""
+        position = self.position_of(first)
+        guard = self._surroundings(position)._replace(
+            sections=self.document.section_at(last) - position + 1 + self._by_paragraph,
+            with_properties=first < self.lines.body,
+        )
+        before = self._ends[self.bounds(position, guard)[0] - 1]
+        span = self._ends[first - 1] - before, self._ends[last] - before
+        guard = self._completed(position, guard)._replace(span=span)
+        lines = tuple(map(self.document.source_line, self.cited(position, guard)))
+        return guard._replace(lines=lines)
+
+    def quote(self, position: int, guard: Guard) -> str:
+        """The guarded sections or, if they are long, the cited lines and what fits around them."""
+        top, bottom = self.bounds(position, guard)
+        first, last = self.cited(position, guard)
+        offsets = self.lines.offsets
+        spare = max(0, QUOTE_CHARS - (offsets[last] - offsets[first - 1]))
+        start = min(offsets[first - 1] - spare // 2, offsets[bottom] - QUOTE_CHARS)
+        first = min(first, max(top, bisect_left(offsets, start) + 1))
+        last = max(first, min(bottom, bisect_right(offsets, offsets[first - 1] + QUOTE_CHARS) - 1))
+        text = self.lines.between(first, last).strip("\n")
+        head = [CUT] if first > top else []
+        tail = [CUT] if last < bottom or len(text) > QUOTE_CHARS else []
+        return "\n".join([*head, text[:QUOTE_CHARS], *tail])
+
+    def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
+        found = super().breaches(position, guard)
+        if position is None or any(breach.guard == "text" for breach in found):
+            return found
+        now = self._completed(position, guard._replace(after=self._after(position)))
+        name = f"“{guard.heading}”" if guard.heading else "the cited text"
+        if now.notes != guard.notes:
+            found.append(Breach("footnotes", f"a footnote or link definition of {name} changed"))
+        if now.below > guard.below:
+            found.append(Breach("subsections", f"{name} gained a subsection"))
+        if now.within != guard.within:
+            old, new = (f"“{x.within}”" if x.within else "nothing" for x in (guard, now))
+            found.append(Breach("wrapping", f"{name} was within {old}, and is within {new}"))
+        is_moved = now.after != guard.after and (now.twins or guard.twins)
+        if is_moved or now.copies < guard.copies:
+            found.append(Breach("twins", f"{name} cannot be told from another like it"))
+        return found
 
 
 # ---- Freshness -----------------------------------------------------------------------------------
@@ -10341,7 +10827,8 @@ class Memory:
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
         self._located: dict[Pin, Located] = {}
-        self._guarded: dict[str, GuardedDocument] = {}  # by content key
+        self._guarded: dict[str, GuardedMeaning] = {}  # by content key
+        self._as_released = lru_cache(maxsize=None)(self._read_as_released)
         self._read: set[str] = set()  # the files that have been compared with the index
         self.misread: set[str] = set()  # those of them that differ
         self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
@@ -10377,10 +10864,22 @@ class Memory:
 
     # Pins
 
-    def guarded(self, file: File) -> GuardedDocument:
+    def guarded(self, file: File) -> GuardedMeaning:
         if file.content not in self._guarded:
-            self._guarded[file.content] = GuardedDocument(self.index.layout(file))
+            self._guarded[file.content] = GuardedMeaning(self.index.layout(file))
         return self._guarded[file.content]
+
+    def _read_as_released(self, file: File) -> GuardedDocument:
+        """Returns a file as 1.1.0 read it, which for some formats means reading it again."""
+        layout, entry = self.index.layout(file), AS_RELEASED.get(file.kind)
+        if entry:
+            data, codec = self.vault.read(file.path) or b"", self.vault.settings.encoding
+            layout = Layout(parse_document(data, "", codec, entry), entry)
+        return GuardedDocument(layout)
+
+    def judge_of(self, file: File, guard: Guard) -> GuardedDocument:
+        """Returns a file as the rules of a guard see it."""
+        return self.guarded(file) if guard.rules > 1 else self._as_released(file)
 
     def locate(self, pins: Sequence[Pin]) -> list[Located]:
         unknown = unique(pin for pin in pins if pin not in self._located)
@@ -10404,7 +10903,7 @@ class Memory:
             return Located(file.path, [CHANGED])
         breaches = [CHANGED]
         if pin.guard and not pin_holds(pin, file.pin()):
-            guarded = self.guarded(file)
+            guarded = self.judge_of(file, pin.guard)
             position = guarded.find(pin.guard, pin.quote)
             breaches = guarded.breaches(position, pin.guard)
             if position is not None and not breaches:
@@ -10769,22 +11268,28 @@ def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) 
     return [note, *(Amendment.new(key, replaced_by=note.key) for key in replaced)]
 
 
-def cited_pin(file: File, guarded: GuardedDocument, lines: Sequence[int] = ()) -> Pin:
+def cited_pin(file: File, guarded: GuardedMeaning, lines: Sequence[int] = ()) -> Pin:
     """For the sections that hold some lines of a file's text; without lines, for all of it."""
     text = guarded.document.text
     if not lines or not text.strip():
         return file.pin()._replace(quote=text.strip("\n") if len(text) <= QUOTE_CHARS else "")
     guard = guarded.guard(*lines)
-    quote = guarded.quote(guarded.document.section_at(lines[0]), guard)
+    quote = guarded.quote(guarded.position_of(lines[0]), guard)
     return file.pin()._replace(guard=guard, quote=quote)
 
 
-def _cited_now(guarded: GuardedDocument, position: int, guard: Guard) -> tuple[int, int]:
-    """The lines that were cited, if their sections are the same; else all of those sections."""
-    top, bottom = guarded.bounds(position, guard)
-    if any(breach.guard == "text" for breach in guarded.breaches(position, guard)):
-        return min(top, bottom), bottom
-    return guarded.cited(position, guard)
+def _cited_now(memory: Memory, file: File, guard: Guard, quote: str) -> list[int]:
+    """Returns the lines that were cited or, if their sections have changed, all of those."""
+    judge, document = memory.judge_of(file, guard), memory.guarded(file).document
+    position = judge.find(guard, quote)
+    if position is None:
+        return []
+    top, bottom = judge.bounds(position, guard)
+    is_changed = any(breach.guard == "text" for breach in judge.breaches(position, guard))
+    lines = [min(top, bottom), bottom] if is_changed else list(judge.cited(position, guard))
+    if judge.document.text != document.text:  # it is read otherwise today
+        lines = [document.text_line(judge.document.source_line(line)) for line in lines]
+    return [min(line, len(document.text.split("\n"))) for line in lines]
 
 
 def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
@@ -10795,10 +11300,10 @@ def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
     guarded = memory.guarded(file)
     if not pin.guard:
         return cited_pin(file, guarded)
-    position = guarded.find(pin.guard, pin.quote)
-    if position is None:
+    lines = _cited_now(memory, file, pin.guard, pin.quote)
+    if not lines:
         raise WikimapError(f"the section that {key} cites is no longer in {file.path}; {remedy}")
-    return cited_pin(file, guarded, _cited_now(guarded, position, pin.guard))
+    return cited_pin(file, guarded, lines)
 
 
 def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
@@ -10806,6 +11311,13 @@ def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> No
     return note.repinned(
         unique(sources or [_pinned_again(memory, x, note.key) for x in note.pins()])
     )
+
+
+def retracted_note(note: NoteEntry) -> list[Entry]:
+    """Returns its removal, and hands what it replaced to its successor, as 1.1.0 needs."""
+    replaced = note.ties().get("supersedes", []) if note.superseded_by else []
+    handed = [Amendment.new(key, replaced_by=note.superseded_by[0]) for key in replaced]
+    return [Amendment.new(note.key, removed=True), *handed]
 
 
 def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[str]) -> list[str]:
@@ -10839,11 +11351,11 @@ def _source_changes(memory: Memory, pin: Pin) -> Iterator[SourceChange]:
     path, breaches, _ = memory.locate([pin])[0]
     file = memory.index.files_at([path]).get(path)
     for breach in breaches:
-        if breach.guard in ("headings", "status"):  # its reason says all
+        if breach.guard not in ("file", "text", "blocks"):  # its reason says all
             continue
         source, text = path, ""
         if file and breach.section is not None and pin.guard:
-            guarded = memory.guarded(file)
+            guarded = memory.judge_of(file, pin.guard)
             lines = guarded.bounds(breach.section, pin.guard if breach.guard == "text" else Guard())
             source = Located(path, (), list(map(guarded.document.source_line, lines))).citation()
             text = guarded.lines.between(*lines).strip("\n")
@@ -10917,7 +11429,7 @@ def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
 
 def open_question(memory: Memory, text: str) -> Question | None:
     for question in memory.questions():
-        if question.status == "open" and fold(question.question) == fold(text):
+        if question.status == "open" and question_key(question.question) == question_key(text):
             return question
     return None
 
@@ -11031,31 +11543,29 @@ class Repin(Record):
 
     before: Pin
     after: Pin
-    document: Callable[[], GuardedDocument]  # as it will be
+    document: Callable[[], GuardedMeaning]  # as it will be
     line: Callable[[int], int] | None = None  # where each will be, if text is added or moved
 
 
 def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
     """A pin that holds, for the same lines of the same sections once their links are edited."""
     file, after = memory.index.files_at([repin.before.path])[repin.before.path], repin.document()
-    before = memory.guarded(file)
-    position = before.find(guard, pin.quote)
-    if position is None or not (repin.line or position < len(after.document.sections)):
+    before, lines = memory.guarded(file).document, _cited_now(memory, file, guard, pin.quote)
+    position = before.section_at(lines[0]) if lines else 0
+    if not lines or not (repin.line or position < len(after.document.sections)):
         return pin
-    first, last = _cited_now(before, position, guard)
     if repin.line:
-        moved = list(map(repin.line, range(first, last + 1)))
+        moved = list(map(repin.line, range(lines[0], lines[1] + 1)))
         lines = [min(moved), max(moved)]
     else:
-        shift = after.document.sections[position].line - before.document.sections[position].line
-        lines = [first + shift, last + shift]
-    new, position = cited_pin(file, after, lines), after.document.section_at(lines[0])
+        shift = after.document.sections[position].line - before.sections[position].line
+        lines = [line + shift for line in lines]
+    new = cited_pin(file, after, lines)
     if pin_holds(pin, repin.before):
         return repin.after._replace(guard=new.guard, quote=new.quote)
     # Its file's hash is an old one, and stays so: an older program must still find it stale.
-    return (
-        pin._replace(guard=new.guard, quote=new.quote) if after.breaches(position, guard) else pin
-    )
+    is_needed = guard.rules == 1 or after.breaches(after.position_of(lines[0]), guard)
+    return pin._replace(guard=new.guard, quote=new.quote) if is_needed else pin
 
 
 def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Repin]) -> list[Entry]:
@@ -11982,9 +12492,11 @@ def _files_with_word(index: Index, text: str) -> set[int]:
     """Those with a word in any of its forms; if the text is no single word, with just that."""
     words = words_of(text)
     if not text.isalnum() or len(words) != 1:
-        return files_with_phrase(index, text)
+        closed = index.holders([letters_of(text)]) if pattern(r"\w+-\w+").fullmatch(text) else ()
+        return files_with_phrase(index, text).union(closed)
     forms = [word for word, weight in relatives(index, words[0]).items() if weight >= SAME_STEM]
-    return {file for word in forms for file in index.holders([word])}
+    forms += _hyphenated(index, words[0])
+    return {row // FIELDS for word in forms for row in index.phrase_rows(word)}
 
 
 def _date_condition(value: str) -> str:
@@ -12240,7 +12752,7 @@ SHORTEST_TYPO = 5  # letters; a shorter word is one slip away from too many othe
 LONG_TYPO = 8  # and a word this long is one slip away from hardly any
 # The letters that are typed for one another: neighbours on the keyboard, or alike in sound.
 LIKE_LETTERS = "qwertyuiop asdfghjkl zxcvbnm aeiy ao ou ck cs sz"
-INFLECTION = r"(?:i?e[sd]|y?ings?|[ie]?ly|y?s|[ey])\Z"
+INFLECTION = r"(?:i?e[sd]|y?ings?|y?s|[ey])\Z"
 # Arabic and Hebrew join articles, prepositions and verb prefixes to the front of a word.
 PROCLITICS = {
     0x6: "ال و وال ب بال ل لل ف فال ك كال ي ت ا ن س سي ست",
@@ -12326,10 +12838,11 @@ def _is_likely_slip(typed: str, meant: str) -> bool:
     at = shared_prefix(typed, meant)
     if sorted(typed) == sorted(meant):  # two letters have changed places
         return True
-    if not at or len(meant) >= LONG_TYPO or not typed.isascii():
+    if not at or len(typed) >= LONG_TYPO or not typed.isascii():
         return at > 0
-    if len(typed) < len(meant):
-        return True
+    if len(typed) < len(meant):  # a doubled letter is missing, or a vowel between consonants
+        around = meant[at - 1 : at + 2]
+        return bool(pattern(r"(.)\1|[^aeiou][aeiou][^aeiou]").search(around))
     pairs = [typed[at] + meant[at]] if len(typed) == len(meant) else [typed[at - 1 : at + 1]]
     pairs += [typed[at : at + 2]] if typed[at + 1 :] == meant[at:] != "" else []
     return any(x[0] == x[1] or x in LIKE_LETTERS or x[::-1] in LIKE_LETTERS for x in pairs)
@@ -12359,10 +12872,10 @@ def _hyphenated(index: Index, word: str) -> dict[str, float]:
 
 
 def _two_words(index: Index, word: str) -> Sequence[str]:
-    """The two indexed words that lack their space, if there are such."""
+    """Returns the two words that lack their space, if a document has them side by side."""
     splits = [(word[:at], word[at:]) for at in range(3, len(word) - 2)]
     counts = index.frequencies(chain.from_iterable(splits))
-    sound = [split for split in splits if split[0] in counts and split[1] in counts]
+    sound = [x for x in splits if set(x) <= counts.keys() and index.phrase_rows(" ".join(x))]
     return max(sound, key=lambda split: min(map(counts.__getitem__, split)), default=())
 
 
@@ -13173,7 +13686,7 @@ class Phrasing:
         ranked = self._best(LEAD_PLACE)
         if sum(len(match.terms) for match in self.matches) <= SHORT_QUERY_TERMS:
             found, keywords = self.coverage(ranked[0])
-            return found < keywords
+            return found < keywords or any(term.stand_in for term in self.terms)
         share = self.windows[ranked[0]].score / sum(term.weight for term in self.terms)
         lead = UNRIVALLED_LEAD
         if len(ranked) == LEAD_PLACE:
@@ -13240,6 +13753,10 @@ class Ranking(Record):
         """Whether one phrasing needs rewrites; or, of several, whether nothing fits any."""
         if len(self.phrasings) == 1 or self.when.is_listing:
             return self.is_vague
+        # A word that the rewrites keep is the subject.
+        absent = Counter(x.word for each in self.phrasings for x in each.terms if not x.uses)
+        if any(count > 1 and not is_small(word) for word, count in absent.items()):
+            return True
         return all(x.fit < WEAK_FIT and not (x.named or x.quoted) for x in self.phrasings)
 
     @property
@@ -13254,10 +13771,10 @@ class Ranking(Record):
 def _with_exclusions(index: Index, query: Query) -> Query:
     """Reads `-word` as `not:word`, unless a document has it with its dash, as a program's flag."""
     dashed = [x for x in query.keywords if pattern(r"-[^\W\d_]{2,}").fullmatch(x.text)]
-    dashed = [x for x in dashed if not x.is_phrase and len(dashed) < len(query.keywords)]
-    for keyword in dashed:
-        word, holders = keyword.text[1:], files_with_phrase(index, " " + keyword.text)
-        if holders or files_with_phrase(index, "`" + keyword.text):
+    is_all = len(dashed) == len(query.keywords)  # then it is a phrasing, as it has always been
+    for keyword in (x for x in dashed if not x.is_phrase):
+        word = keyword.text[1:]
+        if is_all or any(files_with_phrase(index, before + keyword.text) for before in " `-"):
             index.vault.notify(f"“-{word}” was searched for; to leave it out, write not:{word}")
         else:
             index.vault.notify(f"“-{word}” was read as not:{word}")
@@ -13270,9 +13787,10 @@ def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
     """The phrasings of a search. An argument that has only filters holds for all of them."""
     texts = list(map(well_formed, texts))
     queries, shared = [], []
-    for query in map(parse_query, texts):
+    for text in texts:
+        query = _with_exclusions(index, parse_query(text))
         if query.keywords:
-            queries.append(_with_exclusions(index, query))
+            queries.append(query)
         else:
             shared += query.filters
     if queries:
@@ -13458,7 +13976,8 @@ class UnitReader:
             if not (lines.is_row(block.first) and lines.is_row(max(1, block.first - 1))):
                 self._header = None
             if block.kind == CODE:
-                self._add_code(block)
+                if self.said(block.start, block.end).strip():  # it may be in a comment
+                    self._add_code(block)
             elif block.kind != MARKUP and not self._is_idle(block):
                 self._add(block._replace(kind=PROSE) if block.kind == HEADED else block)
 
@@ -13643,6 +14162,7 @@ class Excerpt(Record):
     lines: Sequence[str]  # as a reader sees it
     section: int  # its position
     first: int = 0  # its line in the document's text
+    start: int = 0  # its offset there, if it is of units
 
 
 class Presence(Record):
@@ -13691,7 +14211,8 @@ class Excerpter:
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
         self._present = self._presences(shares)
-        self.kept = kept_lines(ranking.corpus, file, ranking.phrasings[0].query) or [EVERYWHERE]
+        kept = (kept_lines(ranking.corpus, file, each.query) for each in ranking.phrasings)
+        self.kept = unique(chain.from_iterable(kept)) or [EVERYWHERE]
         self._near, self._near_odds = self._favoured()
         self._asks_amount = pattern(ASKS_AMOUNT).search(ranking.phrasings[0].query.text)
         self._following: dict[Unit, Unit] = {}  # the next unit in its section
@@ -13726,6 +14247,9 @@ class Excerpter:
 
     # Where to look
 
+    def _is_kept(self, line: int) -> bool:
+        return any(line in lines for lines in self.kept)
+
     def _spots(self) -> list[int]:
         """The lines around which most of the query is found, best first; then the body's start."""
         scores: dict[int, float] = defaultdict(float)
@@ -13740,8 +14264,10 @@ class Excerpter:
                 scores[window] += (term.share + term.telling) * closeness
         windows = sorted(scores, key=lambda window: (-scores[window], window))
         spots = [bisect_right(self._starts, centres[each]) for each in windows]
-        spots = [line for line in spots if any(line in lines for lines in self.kept)]
-        return [*spots, *(max(lines.start, self.lines.body) for lines in self.kept)]
+        return [
+            *filter(self._is_kept, spots),
+            *(max(lines.start, self.lines.body) for lines in self.kept),
+        ]
 
     def _text_lines(self, position: int) -> tuple[int, int]:
         """A section's lines without its heading."""
@@ -13752,6 +14278,8 @@ class Excerpter:
         """The lines to read for a spot: those under its heading or, if there are none, the next."""
         for position in range(self.document.section_at(line), len(self.document.sections)):
             first, last = self._text_lines(position)
+            if not self._is_kept(self.document.sections[position].line):
+                return line, line
             start = first if line < self.lines.body else max(first, self.lines.body)
             if start <= last and self._starts[last] > self._starts[start - 1]:
                 break
@@ -13776,8 +14304,9 @@ class Excerpter:
         return reader
 
     def _unsaid_unit(self) -> Unit | None:
-        """The first line that has a term in a link's destination or a comment, to show as it is."""
-        words = [re.escape(word) for term in self._terms for word in term.family]
+        """Returns the first line that has a term which is only in asides, such as a footer."""
+        own = [x for x in self._terms if not (x.places(self.file.id) or is_small(x.word))]
+        words = [re.escape(word) for x in own if self.file.id not in x.named for word in x.family]
         match = words and re.search(rf"(?i)(?<![^\W_])(?:{'|'.join(words)})", self.document.text)
         if not match or bisect_right(self.document.asides, match.start()) % 2 == 0:
             return None
@@ -13797,7 +14326,7 @@ class Excerpter:
         return list(stretches)
 
     def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[Candidate]:
-        """Their units, but for properties that have none of the query, if there is more."""
+        """Returns their units, without the properties that add nothing, if there is more."""
         found = {}
         for first, last in stretches:
             reader = self._reader(first, last, whole)
@@ -13806,8 +14335,13 @@ class Excerpter:
                 if unit.first < self._near.stop and self._near.start <= unit.last:
                     odds *= self._near_odds
                 found[unit.start] = Candidate(odds, unit, self, share)
-        telling = [each for each in found.values() if each.share or each.unit.kind != PROPERTY]
+        telling = [x for x in found.values() if x.unit.kind != PROPERTY or self._adds(x.unit)]
         return telling or list(found.values())
+
+    def _adds(self, unit: Unit) -> bool:
+        """Says whether a unit has a term that the document's name lacks."""
+        words = self._words_of(unit.first, unit.last)
+        return any(term.between(*words) and not term.named for term in self._present)
 
     def _opening_first(self, candidates: list[Candidate]) -> list[Candidate]:
         """Whoever asks for a page by name asks what it is about, or for its first amount."""
@@ -13832,18 +14366,21 @@ class Excerpter:
     def candidates(self, breadth: float, whole: int) -> list[Candidate]:
         """In the likeliest sections; with more `breadth`, in more of them."""
         in_name, spots = self._in_name(), self._spots()
-        unsaid = None if self._present or in_name or self._near else self._unsaid_unit()
-        if unsaid:
+        is_found = bool(self._present or in_name or self._near)
+        unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
+        if unsaid and not is_found:
             return [Candidate(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
         count = max(1, round(breadth * SECTIONS_READ * self.rank**SECTIONS_POWER))
         near = [*(line for line in spots if line in self._near), *self._near]
         stretches = self._stretches(spots, count) + self._stretches(near, 2)
-        if in_name < NAMED_SHARE or self.kept != [EVERYWHERE]:
-            return self._weighed(unique(stretches), whole)
+        is_named = in_name >= NAMED_SHARE and self.kept == [EVERYWHERE]
         # The first two stretches are its opening, as the first may be a mere lead.
-        opening = self._stretches(range(self.lines.body, len(self.lines) + 1), 2)
+        opening = self._stretches(range(self.lines.body, len(self.lines) + 1), 2 * is_named)
         found = self._weighed(unique(opening + stretches), whole)
-        return self._opening_first(found) if in_name >= WHOLE_QUERY and not self._near else found
+        if unsaid and found and self._is_kept(unsaid.first):
+            found.append(Candidate(max(each.odds for each in found), unsaid, self))
+        is_subject = is_named and in_name >= WHOLE_QUERY and not self._near
+        return self._opening_first(found) if is_subject else found
 
     def likeliest_line(self) -> Unit | None:
         """Returns a line to point at, without reading its section; None if that has no heading."""
@@ -13858,15 +14395,25 @@ class Excerpter:
         for position in range(first, end):
             start, last = self._text_lines(position)
             start = max(start, self.lines.body)
-            if start <= last and any(start in lines for lines in self.kept):
+            if start <= last and self._is_kept(start):
                 yield self.document.sections[position], self._reader(start, last).units
 
     def if_short(self) -> list[Unit]:
         """Returns all of the document's text, if it is short and no one entry of it is meant."""
         is_short = self.file.words < SHORT_DOCUMENT_CHARS / 3 and self._near_odds < TIMELY_ODDS
+        is_short = is_short and bool(self._present or self._in_name() or self._near)
         sections = self._sections(0, len(self.document.sections) if is_short else 0)
         units = [unit for _, own in sections for unit in own]
         return units if size_of(units) <= SHORT_DOCUMENT_CHARS else []
+
+    def is_empty(self) -> bool:
+        """Says whether the parts that the filters allow have next to nothing but headings."""
+        if self.file.format.is_image or self.file.problem:
+            return False
+        if self.kept == [EVERYWHERE] and self.file.words > UNIT_WORDS:
+            return False
+        units = [x for _, own in self._sections(0, len(self.document.sections)) for x in own]
+        return all(announces(self.document.text[unit.start : unit.end]) for unit in units)
 
     def passage_of(self, unit: Unit) -> list[Unit]:
         return self._passages.get(unit, [unit])
@@ -14002,7 +14549,7 @@ class Excerpter:
         if is_listed and goes_on:
             lines.append("…")  # lest a part of a list or table be taken for all of it
         text = self.document.text[run[0].start : run[-1].end]
-        return self.excerpt(run[0].first, run[-1].last, text, lines)
+        return self.excerpt(run[0].first, run[-1].last, text, lines)._replace(start=run[0].start)
 
     def alone(self, unit: Unit) -> Excerpt:
         """One unit, shown after its lead: "Never do this" changes what an item says."""
@@ -14041,7 +14588,8 @@ class Excerpter:
         if not headings and document.sections[position].heading != INTRO:
             headings = [document.sections[position].heading]  # a page, or a paragraph's first words
         elif not headings and letters_of(self.file.title) != letters_of(stem_of(self.file.path)):
-            headings = [self.file.title]
+            is_below = any(section.heading == self.file.title for section in document.sections)
+            headings = [] if is_below else [self.file.title]
         place = " › ".join(one_line(plain_prose(heading), 60) for heading in headings)
         line, end = document.source_line(first), document.source_line(last)
         return Excerpt(line, end, place, text, lines, position, first)
@@ -14061,7 +14609,8 @@ class Excerpter:
             return sum(term.share * term.between(*words) for term in self._present)
 
         def is_short(line: int) -> bool:
-            return 1 <= line <= len(self.lines) and len(self.lines[line]) <= LONGEST_LINE
+            is_there = 1 <= line <= len(self.lines) and self._is_kept(line)
+            return is_there and len(self.lines[line]) <= LONGEST_LINE
 
         first = last = focus = max(range(unit.first, unit.last + 1), key=share_in)
         if not is_short(focus):
@@ -14188,7 +14737,7 @@ class Gleaning:
         likeliest = max(self._candidates, key=attrgetter("odds"))
         certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
         rest, winner = self._by_worth(likeliest), self._certain[0].excerpter
-        if is_completed and likeliest.excerpter is winner:
+        if is_completed:
             rest[:0] = [Candidate(0.0, unit, winner, 0.0) for unit in winner.if_short()]
         odds = {(each.excerpter, each.unit): each for each in self._candidates}
         chosen: dict[tuple[Excerpter, Unit], Candidate] = {}
@@ -14862,6 +15411,7 @@ class Shown(Record):
 
     best: Excerpt  # which its first line points at
     excerpts: Sequence[Excerpt]  # none, if that line is all that it gets
+    extent: str = ""  # `empty`, if there is no text that reading it would add
 
 
 class KeywordCount(Record):
@@ -15004,6 +15554,7 @@ class Results:
         section = document.sections[best.section]
         first, last = document.section_lines(best.section)
         line = document.source_line(first)
+        quoted = [best] if self._display.is_even or file.format.is_image else []
         hit = Hit(
             path=file.path,
             line=line,
@@ -15012,7 +15563,7 @@ class Results:
             matched=[best.text] if best.text else [],
             matched_lines=[best.line if best.lines else line] if best.text else [],
             details=currency_of(ranking.corpus, file, best.line),
-            shown=Shown(best, [best] if self._display.is_even or file.format.is_image else ()),
+            shown=Shown(best, quoted, "empty" if excerpter.is_empty() else ""),
             page=section.page if file.format.has_pages and section.page else None,
             doubts=file_doubts(self._memory, file.path),
         )
@@ -15050,7 +15601,7 @@ class Results:
         """JSON has the best excerpt first, with its date; text has them in the document's order."""
         document, corpus = self._gleaning.excerpters[file].document, self._ranking.corpus
         section = document.sections[excerpts[0].section]
-        ordered = sorted(excerpts, key=attrgetter("first"))
+        ordered = sorted(excerpts, key=attrgetter("start"))
         details = hit.details
         if corpus.timeline.of_file(file.id):
             shown = currency_of(corpus, file, ordered[0].line).shown
@@ -15062,7 +15613,7 @@ class Results:
             matched=[excerpt.text for excerpt in excerpts],
             matched_lines=[excerpt.line for excerpt in excerpts],
             details=details,
-            shown=Shown(ordered[0], ordered),
+            shown=Shown(ordered[0], ordered, hit.shown.extent),
         )
 
 
@@ -17424,8 +17975,10 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
     first, last = _heading_lines(file, anchors, part[1:])
     own = document.sections[document.section_at(first)]
     later = (at for at, x in enumerate(document.sections) if x.line > last)
-    alike = (at for at in later if document.sections[at].heading == own.heading)
-    is_named = letters_of(own.heading).startswith(letters_of(part))
+    alike = (
+        x for x in later if letters_of(document.sections[x].heading) == letters_of(own.heading)
+    )
+    is_named = letters_of(own.heading).startswith(letters_of(part.rpartition("#")[2]))
     is_plain = own.level and own.line == first and is_named
     same = list(map(anchors.layout.nested_lines, alike)) if is_plain else []
     return Selection(file, document, first, last, repeats=same)
@@ -17589,7 +18142,7 @@ def count_values(index: Index, text: str, key: str) -> Tally:
 # ---- Grep ----------------------------------------------------------------------------------------
 
 GREP_BATCH = 500  # documents; the time limit is for each batch
-GREP_LINE_CHARS = 240
+GREP_LINE_CHARS = 400
 
 
 class NearLine(Record):
@@ -18508,10 +19061,10 @@ class Journal(Record):
 
 def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     @lru_cache(maxsize=None)
-    def document() -> GuardedDocument:
+    def document() -> GuardedMeaning:
         extension = settings.read_as(path)
         parsed = parse_document(after, extension, settings.encoding)
-        return GuardedDocument(Layout(parsed, FORMATS[extension]))
+        return GuardedMeaning(Layout(parsed, FORMATS[extension]))
 
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
@@ -20954,8 +21507,9 @@ as they are. All commands take `--json` and `--help`.
    wikimap search "do I get my money back after a storm?" "weather refund" "cancelled sailing fare"
    wikimap search "when do seat holds end?" "hold expiry"; wikimap search "who is on call?" "rota"
    ```
-   The reply is whole passages: if they answer, stop. If it says `weak`, or that a telling word
-   is `in no document`, the vault probably does not say. Prefer a live page to a `DEPRECATED` one.
+   The reply is whole passages: if they answer, stop, with no call to confirm. If not, and it says
+   `weak` or that the subject is `in no document`, the vault probably does not say. For a name or
+   rare word, chain a `grep` too. Prefer a live page to a `DEPRECATED` one.
 2. A `NOTE` is a saved answer whose cited sections have not changed. Compare its question with
    yours, and use it only if they are the same. `RELATED` answers another question, and says what
    differs. Check each `DOUBT` before you answer, and tell the user. For a `STALE` note, run
@@ -20991,7 +21545,7 @@ wikimap outline refund-policy
 wikimap links refund-policy
 wikimap query "date>-7d" --sort -date
 wikimap query --count-by tags
-wikimap grep -il "REQ-[0-9]+" --where status:approved
+wikimap grep -il "REQ-[0-9]+" --where "status:approved, path!=archive"
 ```
 
 ## After editing documents
@@ -22308,7 +22862,7 @@ def run_doctor(workspace: Workspace, request: Request) -> Checkup:
 # ---- Searching and reading -----------------------------------------------------------------------
 
 WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
-STILL_WEAK = "weak match in every phrasing: the vault probably does not say"
+STILL_WEAK = "weak match: unless a passage below answers, the vault probably does not say"
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
@@ -22398,8 +22952,8 @@ def _explanation_line(why: Explanation) -> str:
 
 
 def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
-    best, excerpts = hit.shown
-    head = _citation(hit.path, best, _hit_remarks(hit, found, args))
+    best, excerpts, extent = hit.shown
+    head = _citation(hit.path, best, [*_hit_remarks(hit, found, args), extent])
     if args.compact:
         head = " ".join([head, *map(str.strip, best.lines if excerpts else ())])
     yield head
@@ -22417,7 +22971,8 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
 
 def _keyword_lines(found: Found) -> Iterator[str]:
     terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
-    yield from unique(f"“{x.term}” was searched as “{x.repaired}”" for x in terms if x.repaired)
+    for typed, meant in unique((x.term, x.repaired) for x in terms if x.repaired):
+        yield f"“{typed}” was searched as “{meant}”, since no document has it"
     absent = {}
     for term, df, repaired, relative in terms:
         word = term.strip("?!.,;")
@@ -22455,7 +23010,7 @@ English keyboard mode are handled, with no stop list. Of a long query, the 64 ra
   "a phrase"                        only documents with these words in this order, if there are any
   title:x path:x heading:x tag:x    only where that contains x; title: covers aliases
   type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
-  not:x or -x                       only documents without the word
+  not:x, or -x among words          only documents without the word
   date:2025-03                      only documents of that day, month or year
 
 A period in a question lifts the documents of that time, and hides no others: a day, month, quarter,
@@ -23003,7 +23558,8 @@ def run_note_repin(view: View, request: Request) -> Saved:
 @log_command("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True, is_tool=True)
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
-    return _saved(view, Amendment.new(note.key, removed=True), "removed")
+    view.save(retracted_note(note))
+    return Saved(note.key, f"{note.key} removed")
 
 
 @log_command(
