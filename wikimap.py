@@ -2649,6 +2649,7 @@ OFFICE_CHARACTERS = {
 SYMBOL_LETTERS = "ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_ αβχδεφγηιϕκλμνοπθρστυϖωξψζ"
 SYMBOL_FONT = dict([*enumerate(SYMBOL_LETTERS, 0x41), *zip(b"\xa3\xb3\xb1\xb4\xb0\xb9", "≤≥±×°≠")])
 OUTLINE_LEVELS = {str(level): level + 1 for level in range(9)}  # Word counts from 0; 9 is body text
+RAISED = r"vertAlign superscript|position (?:[4-9]|\d\d)"  # the second is in half points
 
 
 def table_row(cells: Iterable[str]) -> str:
@@ -2745,7 +2746,10 @@ class OpenParagraph:
 
     def add(self, text: str) -> None:
         """Without a mark, 10³ would be 103, and a price that is struck out would join the next."""
-        if self.run == "superscript" and self.pieces and self.pieces[-1][-1:].isdigit():
+        last = "".join(self.pieces[-1:])[-1:]
+        if (self.run == "superscript" and last.isdigit()) or (
+            self.run == "raised" and last.isalnum()
+        ):
             text = "^" + text if pattern(r"[-−]?\d").match(text) else text
         self.pieces.append(f"~~{text}~~" if self.run == "strike" and text.strip() else text)
 
@@ -2754,7 +2758,7 @@ class ParagraphReader:
     """The paragraphs of Word or drawing markup. A table row is one, with `|` between its cells."""
 
     def __init__(self, numbering: Numbering | None = None) -> None:
-        """Without `numbering`, there are no numbers, and a merged cell is in its first row only."""
+        """Without `numbering` it reads as 1.1.0 did, with a merged cell in its first row only."""
         self._numbering = numbering
         self._row_above: list[str] = []
         self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
@@ -2786,6 +2790,8 @@ class ParagraphReader:
         value = attributes.get("val", "")
         if attributes.get("in") == "t":
             paragraph.add(text)
+        elif self._numbering and pattern(RAISED).fullmatch(f"{name} {value}"):
+            paragraph.run = "raised"
         elif name in ("r", "vertAlign"):
             paragraph.run = value
         elif name in ("strike", "dstrike") and value not in ("0", "false"):
@@ -10529,6 +10535,9 @@ class GuardedMeaning(GuardedDocument):
             is_in_list = not line or self.lines[at + 1][0] in " \t>"
             is_counting = bool(number) or (is_counting and is_in_list)
         return lines
+
+    def _line_kind(self, line: int) -> str:
+        return "" if self._plain[line - 1] == "---" else super()._line_kind(line)
 
     @cached_property
     def _status(self) -> str:
