@@ -87,7 +87,7 @@ class VaultTest(unittest.TestCase):
         home = str(self.base / "home")
         settings = {"HOME": home, "USERPROFILE": home, "WIKIMAP_ROOT": "", "WIKIMAP_DEBUG": "1"}
         settings.update({name: "" for name in os.environ if name.startswith("WIKIMAP_EMBED")})
-        git = {"GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": home}
+        git = {"CLAUDE_CONFIG_DIR": "", "GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": home}
         self.patch(mock.patch.dict(os.environ, {**settings, **git}))
         self.fsync = self.patch(mock.patch("os.fsync"))  # the disk's speed is not under test
 
@@ -3027,6 +3027,7 @@ class EmbeddingTest(VaultTest):
         os.environ["WIKIMAP_EMBED_TIMEOUT"] = "0.5"
         released = threading.Event()
         self.addCleanup(released.set)
+        started = self.patch(mock.patch("subprocess.Popen"))
         for fault, line in (
             (lambda *_: (401, {"error": "sk-se***et"}, {}), "refused the key (401); check"),
             (lambda *_: (500, {"error": {"message": "a\nsk-secret"}}, {}), "answered (500): a …"),
@@ -3046,6 +3047,10 @@ class EmbeddingTest(VaultTest):
             self.assertEqual((status, err.count("\n"), len(self.requests)), (0, 1, 1), line)
             self.assertIn(line, err)
             self.assertEqual(pick(json.loads(out)["results"], "path"), ["b.md"])
+        self.assertEqual(
+            [x[0][0][-3:] for x in started.call_args_list], [["embed", "sync", "--wake"]]
+        )
+        self.assertEqual(self.json("embed", "sync", "--wake")["dims"], 4)
         with socket.socket() as unused:
             unused.bind(("127.0.0.1", 0))
             os.environ.update(WIKIMAP_EMBED_URL=f"http://127.0.0.1:{unused.getsockname()[1]}")
@@ -3072,6 +3077,39 @@ class EmbeddingTest(VaultTest):
         )
         self.assertIn("too long for the model", err)
         self.assertEqual(self.json("embed", "status")["synced"], 4)
+
+    def test_a_refused_passage_is_named_and_skipped(self):
+        self.faults = [lambda _, body: "refund" in str(body) and (500, {"error": "NaN"}, {})] * 40
+        synced = self.json("embed", "sync")
+        self.assertEqual((synced["embedded"], synced["refused"]), (2, ["b.md"]))
+
+    def test_a_wait_may_come_in_the_body(self):
+        said = [{"error": {"message": "quota", "details": [{"retryDelay": "55s"}]}}]
+        self.faults = [lambda *_: (429, said, {})]
+        self.text("embed", "sync")
+        self.assertEqual(self.sleep.call_args_list, [mock.call(55)])
+
+    def test_a_slow_batch_is_halved_and_a_long_document_is_saved_by_chunks(self):
+        self.write({"a.md": " ".join(f"w{n}" for n in range(4000))})
+        self.faults = [lambda *_: (408, {}, {}), None, None, None]
+        self.faults += [lambda *_: (429, {}, {"Retry-After": "3600"})]
+        self.refused("limits the rate", "embed", "sync")
+        self.assertEqual([len(body["input"]) for *_, body in self.requests], [32, 1, 16, 16, 8])
+        self.sent()
+        self.text("embed", "sync")
+        self.assertEqual(len(self.sent()), 8 + 2)
+
+    def test_a_model_gets_the_prefixes_that_it_needs(self):
+        os.environ["WIKIMAP_EMBED_MODEL"] = "nomic-embed-text:v1.5"
+        with mock.patch.object(wikimap, "TASK_PREFIXES", {}):
+            self.text("embed", "sync")
+        self.assertIn("sends every document again", self.call("embed", "status")[2])
+        self.sent()
+        self.text("embed", "sync")
+        self.assertEqual(self.sent()[-1], "search_document: Fleet. Fleet One vessel.")
+        self.assertEqual((self.hits("doctor")[0], self.sent()), ("a.md", ["search_query: doctor"]))
+        os.environ["WIKIMAP_EMBED_URL"] = ""
+        self.assertIn("WIKIMAP_EMBED_URL is not set", self.call("search", "doctor")[2])
 
     def test_purposes_use_the_vectors(self):
         self.write({f"plain{n}.md": f"word{n}" for n in range(9)})
@@ -4374,10 +4412,12 @@ class RecallTest(HandbookTest):
             ("What does book -d do for trains?", "What does book -D do for trains?"),
             ("Are trains paid in $?", "Are trains paid in €?"),
             ("Can I swap trains for hotels?", "Can I swap hotels for trains?"),
+            ("How do I go from trains to hotels?", "What goes from hotels to trains?"),
+            ("Which trains do I book?", "Which trains do I not book?"),
             ("Can the manager book my trains?", "Can my trains book the manager?"),
             ("Are trains refunded if weather cancels?", "Are trains refunded if I cancel?"),
         ):
-            key = self.save("h#Travel", question=saved, insight="Yes.")
+            key = self.save("h#Travel", question=saved, insight="Yes, not many.")
             self.assertEqual((self.offered(saved)[0], self.offered(asked)[0]), ([key], []), asked)
             self.text("note", "rm", key)
 
@@ -6392,7 +6432,8 @@ class InstallTest(VaultTest):
 
     def test_agents_md(self):
         os.chdir(self.root)
-        block = f"<!-- wikimap:start -->\n{wikimap.AGENTS_RULES}<!-- wikimap:end -->"
+        rules = wikimap.AGENTS_RULES.format(launcher="")
+        block = f"<!-- wikimap:start -->\n{rules}<!-- wikimap:end -->"
         self.write(
             {"AGENTS.md": "top\r\n<!-- wikimap:start -->\r\nold\r\n<!-- wikimap:end -->\r\nend"}
         )
@@ -6403,6 +6444,36 @@ class InstallTest(VaultTest):
         self.assertEqual(self.read("AGENTS.md"), f"mine\n\n{block}\n")
         self.text("install", "--agents-md", "--uninstall")
         self.assertEqual(self.read("AGENTS.md"), "mine\n")
+
+    def test_the_rules_reach_each_client_and_name_a_launcher_that_is_there(self):
+        os.chdir(self.root)
+        self.write({"CLAUDE.md": "Be brief.\n", "GEMINI.md": "@./AGENTS.md\n"})
+        self.text("install", "--project")
+        before = self.snapshot()
+        self.text("install", "--agents-md")
+        self.assertIn("`python3 .agents/skills/wikimap/run.py`", self.read("CLAUDE.md"))
+        self.assertEqual(self.read("GEMINI.md"), "@./AGENTS.md\n")
+        self.text("install", "--agents-md", "--uninstall")
+        self.assertEqual(self.snapshot(), before)
+        self.write({"GEMINI.md": ""})
+        self.text("install", "--agents-md")
+        self.assertEqual(self.read("GEMINI.md"), self.read("AGENTS.md"))
+
+    def test_a_project_gets_one_copy_of_the_module(self):
+        os.chdir(self.root)
+        self.text("install", "--project")
+        folder = self.root / ".claude/skills/wikimap"
+        self.assertEqual((folder / "wikimap.py").read_text(), wikimap.SHIM)
+        for name in "run.py", "wikimap.py":
+            done = subprocess.run([sys.executable, folder / name, "--version"], capture_output=True)
+            self.assertEqual(done.stdout.split(), [b"wikimap", wikimap.__version__.encode()])
+        self.text("install", "--project", "--target", "agents", "--uninstall")
+        self.assertEqual((folder / "wikimap.py").read_bytes(), (HERE / "wikimap.py").read_bytes())
+
+    def test_claudes_folder_may_be_elsewhere(self):
+        os.environ["CLAUDE_CONFIG_DIR"] = str(self.base / "work")
+        self.text("install", "--target", "claude")
+        self.assertTrue((self.base / "work/skills/wikimap/SKILL.md").exists())
 
 
 @posix_only
@@ -6430,19 +6501,21 @@ class HookTest(VaultTest):
             installed = self.hook.read_text()
             self.text("install", "--hook")
             self.assertEqual((self.hook.read_text(), self.commit(self.top)), (installed, b""))
-            for made in self.top / "ran", self.root / "MAP.md":
+            for made in self.top / "ran", self.root / ".wikimap/index.db":
                 made.unlink()
             self.text("install", "--hook", "--uninstall")
             self.assertEqual(self.hook.read_text(), text)
 
     def test_hooks_path_and_worktrees(self):
+        self.text("update")
         self.commit(self.top)
+        (self.root / ".wikimap/index.db").unlink()
         self.git("config", "core.hooksPath", str(self.top / "hooks"))
         self.git("worktree", "add", "-q", str(self.base / "tree"))
         self.text("install", "--hook")
         self.commit(self.base / "tree")
         self.assertEqual(
-            [(top / self.root.name / "MAP.md").exists() for top in (self.base / "tree", self.top)],
+            [(top / self.root.name / INDEX).exists() for top in (self.base / "tree", self.top)],
             [True, False],
         )
 
@@ -6461,6 +6534,129 @@ class HookTest(VaultTest):
         self.text("install", "--hook")
         self.commit(self.top)
         self.assertEqual(Path((self.top / "ran").read_text()).name, "post-commit")
+
+    def is_indexed(self, name):
+        return self.call("--no-refresh", "outline", name)[0] == 0
+
+    def test_git_works_as_without_it_even_as_1_1_0_installed_it(self):
+        def git(*args):
+            self.git(*args, cwd=self.top)
+            self.assertEqual(self.git("status", "--porcelain", cwd=self.top), b"", args)
+
+        def add(name):
+            self.write({name: DOC})
+            self.git("add", "-A", cwd=self.top)
+            git("commit", "-qm", name)
+            self.assertTrue(self.is_indexed(name))
+
+        self.text("update")
+        self.commit(self.top)
+        old = shlex.join(self.command("update")) + " </dev/null >/dev/null 2>&1 || true"
+        self.set_hook(f"#!/bin/sh\n{old}\n")
+        add("old.md")
+        self.hook.unlink()
+        self.text("install", "--hook")
+        git("branch", "side")
+        add("main.md")
+        git("tag", "top")
+        git("checkout", "-q", "side")
+        add("one.md")
+        add("two.md")
+        git("tag", "picked")
+        git("rebase", "-q", "top")
+        git("checkout", "-q", "top")
+        git("cherry-pick", "picked")
+        git("merge", "-q", "--no-edit", "side")
+        git("bisect", "start", "HEAD", "top~1")
+        git("bisect", "reset")
+
+    def test_it_outlasts_husky_and_pre_commit_and_commits_no_path(self):
+        self.text("install", "--hook")
+        generated = "#!/bin/sh\n# File generated by pre-commit\n"
+        self.set_hook(generated)
+        self.text("install", "--hook")
+        legacy = self.hook.with_suffix(".legacy")
+        self.assertEqual((self.hook.read_text(), legacy.exists()), (generated, True))
+        self.git("config", "core.hooksPath", ".husky/_")
+        self.hook, own = self.top / ".husky/_/post-commit", self.top / ".husky/post-commit"
+        own.parent.mkdir()
+        own.write_text("true\n")
+        self.set_hook("#!/bin/sh\nsh -e .husky/post-commit\n")
+        self.text("install", "--hook")
+        self.commit(self.top)
+        self.assertEqual((self.is_indexed("a.md"), legacy.exists()), (True, False))
+        self.assertNotRegex(own.read_text(), f"python|{re.escape(str(self.base))}")
+        self.text("install", "--hook", "--uninstall")
+        self.assertEqual((own.read_text(), list(self.top.glob(".git/wikimap*"))), ("true\n", []))
+
+
+class GuestTest(VaultTest):
+    """In a folder that a sync client or a site generator also works on."""
+
+    def test_a_conflicted_copy_of_the_log_is_folded_in(self):
+        self.write({"a.md": DOC})
+        for name in "semantics 2", "semantics-PC", "semantics.sync-conflict-1", "semantics (Kim's)":
+            self.note(name)
+            (self.root / LOG).rename(self.root / f".wikimap/{name}.jsonl")
+            self.assertIn(f".wikimap/{name}.jsonl", self.call("doctor")[1])
+            self.assertEqual(self.fresh_notes()[0], name)
+        self.assertEqual(len(self.read(LOG).splitlines()), 4)
+        self.assertEqual(len(list(self.root.glob(".wikimap/local/folded-*"))), 4)
+
+    def test_each_machine_has_its_own_index(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        theirs, self.root = (self.root / INDEX).read_bytes(), self.base / "copy"
+        shutil.copytree(self.base / "vault1", self.root)
+        with mock.patch.dict(os.environ, HOME="/other", USERPROFILE="/other"):
+            self.assertEqual([self.json("update")["changed"] for _ in "12"], [1, 0])
+        self.assertEqual((self.root / INDEX).read_bytes(), theirs)
+
+    def test_old_and_deleted_copies_are_not_indexed(self):
+        folders = ".ipynb_checkpoints", ".stversions", ".Trash-1000", "x/$RECYCLE.BIN", "x"
+        self.write({f"{folder}/a.md": DOC for folder in folders})
+        self.assertEqual(self.indexed(), ["x/a.md"])
+
+    def test_a_file_in_the_cloud_is_named_and_keeps_its_notes(self):
+        self.write({"a.md": DOC, ".b.md.icloud": "x"})
+        self.note()
+        (self.root / INDEX).unlink()
+        with mock.patch.object(wikimap, "is_in_the_cloud", lambda path: path.endswith("a.md")):
+            problems = self.json("update")["problems"]
+            self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
+        self.assertEqual(pick(problems, "path"), ["a.md", "b.md"])
+        self.assertEqual(len(self.fresh_notes()), 1)
+
+    def test_update_warns_if_a_site_would_publish_the_map(self):
+        for marker, root, is_published in (
+            ("_config.yml", "", True),
+            ("mkdocs.yml", "", False),
+            ("mkdocs.yml", "docs", True),
+            ("mkdocs.yml", "notes", False),
+        ):
+            self.new_vault({marker: "", "docs/a.md": DOC, "notes/a.md": DOC})
+            self.root /= root
+            self.assertEqual("may publish MAP.md" in self.call("update")[2], is_published, root)
+            self.assertEqual(self.call("update", "--map-path", ".wikimap/MAP.md")[2], "")
+
+    def test_a_source_may_be_begun_and_one_that_is_not_indexed_says_how_to_index_it(self):
+        self.write({"alpha.md": DOC, "a.tf": "x", "old.md": "x", ".wikimapignore": "old.md"})
+        self.note(sources="alp")
+        options = "note", "add", "--question", "q", "--insight", "i", "--sources"
+        self.refused("`wikimap update --as .tf=text` indexes it", *options, "a.tf:1")
+        self.refused("because of .wikimapignore", *options, "old.md")
+
+    def test_what_models_send_for_options_that_they_do_not_want(self):
+        self.write({"a.md": "# A\n" + "A quokka is here.\n" * 5000})
+        home = str(self.base)
+        with mock.patch.dict(os.environ, HOME=home, USERPROFILE=home):
+            toolbox = wikimap.Toolbox([wikimap.Workspace("~/vault1", "/")], "/", False)
+        plain = toolbox.call("search", {"query": ["quokka"]})
+        empty = {"where": [""], "sort": "", "purpose": "", "vault": ""}
+        self.assertEqual(toolbox.call("search", {"query": '["quokka"]', **empty}), plain)
+        self.assertLess(len(toolbox.call("read", {"doc": ["a"], "budget": 0})), 13_000)
+        with self.assertRaisesRegex(wikimap.WikimapError, "send an array"):
+            toolbox.call("search", {"query": '["a" "b"]'})
 
 
 # ==================================================================================================
