@@ -416,9 +416,8 @@ class Budget(Record):
         return best
 
 
-compact_json = json.JSONEncoder(
-    ensure_ascii=False, check_circular=False, separators=(",", ":")
-).encode
+_COMPACT_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
+compact_json = _COMPACT_ENCODER.encode
 
 
 def well_formed(text: str) -> str:
@@ -494,8 +493,6 @@ CODEC_SUPERSETS = {
     "big5": "cp950",
 }
 ENCODING_SAMPLE = 8192
-
-
 DECLARED_CHARSET = (  # <meta charset="koi8-r">, or <?xml version="1.0" encoding="koi8-r"?>
     rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w-]+)"""
 )
@@ -608,6 +605,8 @@ UNSPACED_BOUNDS = (
     "\u0e00\u0f00\u1000\u10a0\u1780\u1800\u3005\u3006\u3041\u3100\u3400\ua000\uac00\ud7a4"
     "\U00020000\U00031350"
 )
+UNSPACED_BLOCKS = tuple(zip(UNSPACED_BOUNDS[::2], UNSPACED_BOUNDS[1::2]))
+UNSPACED_RANGES = "".join(f"{first}-{chr(ord(end) - 1)}" for first, end in UNSPACED_BLOCKS)
 # `HTTP`, `Server2` and `IDs` in `HTTPServer2IDs`.
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+"
 SYMBOL_NAME = r"(?<![^ +#])(?:[A-Za-z]+\+\+|[A-Za-z]#)(?![A-Za-z+#])|[^ +#]+"  # C++, C#, or a word
@@ -632,8 +631,7 @@ def fold(text: str) -> str:
     """Text as it is searched: without case, accents, ligatures or width."""
     if text.isascii():
         return text.lower()
-    plain = unicodedata.normalize("NFKD", text).casefold().translate(_fold_table())
-    return composed(plain)
+    return composed(unicodedata.normalize("NFKD", text).casefold().translate(_fold_table()))
 
 
 def composed(text: str) -> str:
@@ -689,13 +687,7 @@ def _by_script(text: str) -> Iterable[str]:
     low, high = (bisect_right(UNSPACED_BOUNDS, char) for char in (min(text), max(text)))
     if low == high or not any(map(is_unspaced, text)):
         return [text]
-    return _unspaced_pattern().split(text)
-
-
-@lru_cache(maxsize=None)
-def _unspaced_pattern() -> re.Pattern[str]:
-    blocks = zip(UNSPACED_BOUNDS[::2], UNSPACED_BOUNDS[1::2])
-    return re.compile(f"([{''.join(f'{first}-{chr(ord(end) - 1)}' for first, end in blocks)}]+)")
+    return pattern(f"([{UNSPACED_RANGES}]+)").split(text)
 
 
 def runs_of(text: str) -> list[str]:
@@ -912,16 +904,13 @@ class TextBuilder:
         sections = with_intro([s for s in self.sections if s.line <= len(self.lines)])
         document = Document(text, sections, origins=self.origins, asides=bounds_of(self.asides))
         mentions = [m._replace(line=document.source_line(m.line)) for m in find_mentions(text)]
-        title = one_line(well_formed(title)) or first_title(sections)
+        top_headings = (section.heading for section in sections if section.level == 1)
+        title = one_line(well_formed(title)) or next(top_headings, "")
         return document._replace(title=title, links=[*links, *mentions])
 
 
 def with_intro(sections: list[Section]) -> list[Section]:
     return sections if sections and sections[0].line == 1 else [Section(1, 0, INTRO), *sections]
-
-
-def first_title(sections: Sequence[Section]) -> str:
-    return next((section.heading for section in sections if section.level == 1), "")
 
 
 def find_mentions(text: str) -> list[Link]:
@@ -996,12 +985,12 @@ BASE_VARIABLE = rf"(?i:[^{{}}]{{0,40}}(?:{BASE_NAMES})[^{{}}]{{0,40}})"
 TAG_ANCHOR = r"[^{}\n]{0,200}[%}]\}#"  # from a path in a tag to an anchor after the tag
 TEMPLATE_PATH = r"""([^\s"'`()<>{}\[\]]{1,500})"""
 TEMPLATE_STRING = r"""["'`]([^"'`{}\n]{1,500})["'`]"""
+HUGO_REF = r"\{\{[<%]\s*(?:rel)?ref\s+"
+URL_FILTER = r"(?i:(?:relative_|absolute_|rel|abs)?url|prepend:)"
 TEMPLATE_LINKS = (
     # Hugo: {{< relref "a.md" >}}, {{% ref a %}}, {{< figure src="a.png" >}}
-    TemplateLink(
-        rf"\{{\{{[<%]\s*(?:rel)?ref\s+(?:(?:lang=\S+\s+)?path=)?{TEMPLATE_STRING}", "bare"
-    ),
-    TemplateLink(r"""\{\{[<%]\s*(?:rel)?ref\s+([^\s"'`=<>%{}]{1,500})\s*[>%]""", "bare"),
+    TemplateLink(rf"{HUGO_REF}(?:(?:lang=\S+\s+)?path=)?{TEMPLATE_STRING}", "bare"),
+    TemplateLink(HUGO_REF + r"""([^\s"'`=<>%{}]{1,500})\s*[>%]""", "bare"),
     TemplateLink(rf"\{{\{{[<%][^{{}}]{{0,300}}?\s(?:src|href|link)={TEMPLATE_STRING}", "html"),
     # Jekyll and Hexo: {% link _docs/a.md %}, {% post_url 2026-03-04-a %}
     TemplateLink(r"""\{%-?\s*link\s+["']?([^\s{}%"']+(?: [^\s{}%"'-]+){0,9})""", "bare", True),
@@ -1011,11 +1000,7 @@ TEMPLATE_LINKS = (
     TemplateLink(r"\{(?<!\\\{)\{#(?:rustdoc_)?include ([^\s:{}]{1,500})", "bare", is_in_code=True),
     TemplateLink(r"(?:<!--\s*@include:|\n<<<) *([.@][^\s{}]{1,500}\.\w+)", "bare", is_in_code=True),
     # {{ "/a/" | relative_url }}, {{ "a" | relURL }}
-    TemplateLink(
-        rf"\{{\{{-?\s*{TEMPLATE_STRING}\s*\|\s*(?i:(?:relative_|absolute_|rel|abs)?url|prepend:)",
-        "url",
-        True,
-    ),
+    TemplateLink(rf"\{{\{{-?\s*{TEMPLATE_STRING}\s*\|\s*{URL_FILTER}", "url", True),
     # {{ site.baseurl }}/a/, {{< baseurl >}}a/, ${BASE_URL}/a/
     TemplateLink(rf"\{{{BASE_VARIABLE}\}}\}}?{TEMPLATE_PATH}", "url", True),
     # {useBaseUrl("/a.png")}, {{ get_url(path="@/a.md") }}, {require("./a.png").default}
@@ -1924,11 +1909,10 @@ class MarkdownScan:
         links = in_order(chain(self._wikilinks(), plain, wrapped))
         if "%%" not in self.prose:
             return links
-        comments = bounds_of(
-            x.span() for x in pattern(ASIDES["%%"]).finditer(self.prose, self.body)
-        )
+        comments = pattern(ASIDES["%%"]).finditer(self.prose, self.body)
+        bounds = bounds_of(comment.span() for comment in comments)
         return [
-            link._replace(is_commented=True) if bisect_right(comments, link.start) % 2 else link
+            link._replace(is_commented=True) if bisect_right(bounds, link.start) % 2 else link
             for link in links
         ]
 
@@ -1993,7 +1977,9 @@ class MarkdownScan:
             if opener < 0 or "\n\n" in self.prose[opener:at]:
                 return -1
             between = self.prose[opener:at].replace("\\\\", "")
-            depth += between.count("]") - between.count("\\]") - (not self._is_escaped(opener))
+            depth += between.count("]") - between.count("\\]")
+            if not self._is_escaped(opener):
+                depth -= 1
             at = opener
         return at
 
@@ -2060,9 +2046,8 @@ class MarkdownScan:
     def muted(self) -> list[tuple[int, int]]:
         """Scripts, styles, a drawing's scene, and all of a component's tag but its strings."""
         spans = [(self.body + start, self.body + end) for start, end in self._scripts]
-        scene = (
-            "json\n" in self.text and "excalidraw" in self.text and re.search(DRAWING, self.text)
-        )
+        may_be_drawing = "json\n" in self.text and "excalidraw" in self.text
+        scene = may_be_drawing and re.search(DRAWING, self.text)
         if scene:
             spans.append(scene.span())
         for tag in self._components():
@@ -2212,10 +2197,11 @@ def paragraph_blocks(text: str, size: int = PARAGRAPH_BLOCK_LINES) -> list[Secti
     sections: list[Section] = []
     after_blank = True
     for number, line in enumerate(text.split("\n"), 1):
+        is_blank = not any(map(str.isalnum, line))
         is_due = not sections or number - sections[-1].line >= size
-        if after_blank and is_due and any(map(str.isalnum, line)):
+        if after_blank and is_due and not is_blank:
             sections.append(Section(number, 0, one_line(line, 60)))
-        after_blank = not any(map(str.isalnum, line))
+        after_blank = is_blank
     return sections
 
 
@@ -2365,12 +2351,12 @@ def parse_org(text: str) -> Document:
 # ---- Canvases and notebooks ----------------------------------------------------------------------
 # Strings are found in the source, not in parsed JSON, so that links keep their offsets.
 
+JSON_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 # `"text": "A \"card\""`, as its key and the inside of its string.
-CANVAS_STRING = r'"(file|text|label|url|background)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)"'
+CANVAS_STRING = rf'"(file|text|label|url|background)"\s*:\s*{JSON_STRING}'
 CANVAS_SUBPATH = r'"\s*,\s*"subpath"\s*:\s*"#'  # after a file's name
 # What spells one character in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or itself.
 JSON_CHARACTER = r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|[^\\]"
-JSON_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 CELL_SOURCE = rf'"source"\s*:\s*({JSON_STRING}|\[\s*(?:{JSON_STRING}\s*(?:,\s*)?)*\])'
 OUTPUT_LINES = 20  # of what a notebook's cell printed, the first are read
 
@@ -2476,9 +2462,8 @@ class Allowance:
         if size > MAX_INFLATED_BYTES:
             raise WikimapError(f"a part inflates past the limit of {MAX_INFLATED_BYTES // MIB} MiB")
         if self._bytes < 0:
-            raise WikimapError(
-                f"its content inflates past the limit of {MAX_WORK_BYTES // MIB} MiB"
-            )
+            limit = MAX_WORK_BYTES // MIB
+            raise WikimapError(f"its content inflates past the limit of {limit} MiB")
 
     def step(self, count: int = 1) -> None:
         self._steps -= count
@@ -2508,9 +2493,8 @@ class XmlEvent(Record):
     text: str
 
 
-ATTACHED_KINDS = (
-    "drawing chart chartEx chartUserShapes diagramData comments threadedComment".split()
-)
+CHART_KINDS = ("chart", "chartEx", "chartUserShapes")
+ATTACHED_KINDS = ("drawing", *CHART_KINDS, "diagramData", "comments", "threadedComment")
 
 
 class Package:
@@ -2843,16 +2827,17 @@ class ParagraphReader:
 def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
     """A row for each series, under one for its categories."""
     series: dict[str, dict[str, str]] = defaultdict(dict)  # by the role of the points, and index
+    roles = ("tx", "cat", "xVal", "val", "yVal", "strDim", "numDim")
     role = index = code = ""
     header: list[str] = []
     for name, attributes, text in events:
-        if name in ("tx", "cat", "xVal", "val", "yVal", "strDim", "numDim"):
+        if name in roles:
             role, code = name, ""
         elif attributes.get("in") == "formatCode":
             code = text
         elif name in ("numRef", "numLit"):
             code = "General"
-        elif name in ("/tx", "/cat", "/xVal", "/val", "/yVal", "/strDim", "/numDim"):
+        elif name.startswith("/") and name[1:] in roles:
             role = ""
         elif name == "pt":
             index = attributes.get("idx", "")
@@ -3023,13 +3008,14 @@ def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
     """A date is given as 2026-03-01, since 3/1/26 is another day in another country."""
     has_clock = any(map(pattern(CLOCK_CODE).fullmatch, tokens))
     if has_clock and not any(map(pattern("(?i)y+|d+").fullmatch, tokens)):
-        return "-" * (days < 0 and "-" not in tokens[:1]) + _shown_clock(abs(days), tokens)
+        sign = "-" if days < 0 and tokens[0] != "-" else ""
+        return sign + _shown_clock(abs(days), tokens)
     day = date.fromordinal(epoch + int(days + 0.5 / 86400))
     name = NAME_CODES.get("".join(token for token in tokens if token[0] != "[").lower())
     if name or not has_clock:
         return day.strftime(name) if name else day.isoformat()
     has_seconds = any(token[0] in "sS" for token in tokens)
-    clock = ["hh", ":", "mm", ":", "ss"][: 5 if has_seconds else 3]
+    clock = ["hh", ":", "mm", ":", "ss"] if has_seconds else ["hh", ":", "mm"]
     return f"{day.isoformat()} {_shown_clock(days, clock)}"
 
 
@@ -3080,8 +3066,9 @@ def _section_for(number: float, code: str) -> tuple[list[str], bool]:
         else:
             sections[-1].append(token)
     if not pattern(FORMAT_CONDITION).search(code):  # then above, below and at zero
-        is_loss = number < 0 and len(sections) > 1 and "@" not in sections[1]
-        return sections[2 if number == 0 and len(sections) > 2 else is_loss], is_loss
+        if number < 0 and len(sections) > 1 and "@" not in sections[1]:
+            return sections[1], True
+        return sections[2 if number == 0 and len(sections) > 2 else 0], False
     for tokens in sections:
         test = pattern(FORMAT_CONDITION).search("".join(tokens))
         if not test or COMPARISONS.get(test[1], ne)(number, float(test[2])):
@@ -3097,7 +3084,8 @@ def _shown_number(number: float, code: str, epoch: int) -> str:
     if "@" in tokens or not places:  # a format that hides the number must not lose it
         return f"{number:.15g}"
     first, last = places[0], places[-1] + 1
-    first -= tokens[first - 1 : first] == ["."]
+    if tokens[first - 1 : first] == ["."]:
+        first -= 1
     last += len(leading(r"(?:/\d+|[,.\d])*", "".join(tokens[last:])))
     before, after = ("".join(map(_literal, part)) for part in (tokens[:first], tokens[last:]))
     size = abs(number) * 100 ** tokens.count("%")
@@ -3145,8 +3133,9 @@ def _label_rows(merged_cells: str, rows: Sequence[dict[int, str]], numbers: Sequ
     if ends:
         first, column = bisect_left(numbers, int(ends[1])), _column_of(merged_cells)
         label = rows[first].get(column) if numbers[first : first + 1] == [int(ends[1])] else None
-        for cells in rows[first + 1 : bisect_right(numbers, int(ends[2]))] if label else ():
-            cells[column] = one_line(label or "", MERGED_CHARS)
+        if label:
+            for cells in rows[first + 1 : bisect_right(numbers, int(ends[2]))]:
+                cells[column] = one_line(label, MERGED_CHARS)
 
 
 KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left out
@@ -3191,8 +3180,9 @@ class Workbook(Record):
             elif name == "row":
                 row = int(leading("[0-9]{0,9}", attributes.get("r", "")) or row + 1)
             elif name == "/row":
-                rows += [cells] if cells else []
-                numbers += [row] if cells else []
+                if cells:
+                    rows.append(cells)
+                    numbers.append(row)
                 cells, column = {}, 0
             elif name == "mergeCell":
                 _label_rows(attributes.get("ref", ""), rows, numbers)
@@ -3256,9 +3246,8 @@ def parse_epub(data: bytes, as_released: bool = False) -> Document:
         if part in locked:
             raise WikimapError("locked by its publisher (DRM)")
         stored = package.read(part)
-        source = (Encoding("utf-8-sig") if as_released else encoding_of(stored, True)).decode(
-            stored
-        )
+        encoding = Encoding("utf-8-sig") if as_released else encoding_of(stored, markup=True)
+        source = encoding.decode(stored)
         head = pattern(r"(?i)</head\s*>").search(source)  # its title is the book's, as a rule
         reader = HtmlReader if as_released else StyledHtmlReader
         chapter = reader(source[head.end() :] if head else source).read()
@@ -3297,6 +3286,11 @@ class PdfStream(Record):
     start: int  # of its data in the file
     number: int
     generation: int
+
+
+def pairs_of(items: Sequence[T]) -> Iterator[tuple[T, T]]:
+    """Returns the items two by two: `abcde` gives `ab` and `cd`."""
+    return zip(items[::2], items[1::2])
 
 
 def pdf_number(token: bytes) -> float:
@@ -3349,9 +3343,8 @@ def pdf_text(value: object) -> str:
         return ""
     if value.startswith((b"\xfe\xff", b"\xff\xfe", b"\xef\xbb\xbf")):
         return decode(value)
-    return value.decode("latin-1").translate(
-        dict(enumerate("•†‡…—–ƒ⁄‹›−‰„“”‘’‚™ﬁﬂŁŒŠŸŽıłœšž €", 128))
-    )
+    unlike_latin_1 = dict(enumerate("•†‡…—–ƒ⁄‹›−‰„“”‘’‚™ﬁﬂŁŒŠŸŽıłœšž €", 128))
+    return value.decode("latin-1").translate(unlike_latin_1)
 
 
 class PdfParser:
@@ -3359,16 +3352,12 @@ class PdfParser:
         self.data, self.at, self._allowance = data, at, allowance
         self._token = byte_pattern(PDF_TOKEN).match
 
-    def _next_token(self) -> re.Match[bytes] | None:
-        match = self._token(self.data, self.at)
-        while match and (match[4] or b"").startswith(b"%"):  # a comment
-            match = self._token(self.data, match.end())
-        return match
-
     def value(self, depth: int = 0) -> Any:
         """The next object. Anything else is a PdfKeyword, which is empty at the end."""
         self._allowance.step()
-        match = self._next_token()
+        match = self._token(self.data, self.at)
+        while match and (match[4] or b"").startswith(b"%"):  # a comment
+            match = self._token(self.data, match.end())
         if not match:
             return PdfKeyword(b"")
         self.at = match.end()
@@ -3382,17 +3371,14 @@ class PdfParser:
         if token == b"[":
             return self._items(depth)
         if token == b"<<":
-            return self._entries(depth)
+            items = self._items(depth)
+            return {key: item for key, item in pairs_of(items) if isinstance(key, str)}
         if token == b"(":
             text, self.at = pdf_literal(self.data, self.at)
             return text
         if token.startswith(b"<"):
             return pdf_hex(token[1:-1])
         return {b"true": True, b"false": False, b"null": None}.get(token, PdfKeyword(token))
-
-    def _entries(self, depth: int) -> Json:
-        items = self._items(depth)
-        return {key: value for key, value in zip(items[::2], items[1::2]) if isinstance(key, str)}
 
     def _items(self, depth: int) -> list[Any]:
         if depth >= MAX_NESTING:
@@ -3548,27 +3534,16 @@ def _doubled(byte: int) -> int:
     return byte << 1 ^ 0x11B if byte & 0x80 else byte << 1
 
 
-def _field_tables() -> tuple[list[int], dict[int, int]]:
-    """The powers of 3, which generates the field, and their logarithms."""
-    powers = [1]
+@lru_cache(maxsize=None)
+def aes_tables(decrypt: bool) -> AesTables:
+    powers = [1]  # of 3, which generates the field
     for _ in range(254):
         powers.append(powers[-1] ^ _doubled(powers[-1]))
-    return powers, {power: exponent for exponent, power in enumerate(powers)}
-
-
-def _substitution_box() -> list[int]:
-    """Each byte's inverse, mixed with four of its rotations (FIPS 197, 5.1.1)."""
-    powers, logs = _field_tables()
-    box = [0x63]
+    logs = {power: exponent for exponent, power in enumerate(powers)}
+    box = [0x63]  # each byte's inverse, mixed with four of its rotations (FIPS 197, 5.1.1)
     for byte in range(1, 256):
         twice = powers[-logs[byte] % 255] * 0x101  # side by side, so that a shift rotates
         box.append((twice ^ twice >> 4 ^ twice >> 5 ^ twice >> 6 ^ twice >> 7 ^ 0x63) & 255)
-    return box
-
-
-@lru_cache(maxsize=None)
-def aes_tables(decrypt: bool) -> AesTables:
-    (powers, logs), box = _field_tables(), _substitution_box()
     mix, direction = (2, 1, 1, 3), -1  # the factors of a column, and the way that rows shift
     if decrypt:
         box, mix, direction = list(map(box.index, range(256))), (14, 9, 13, 11), 1
@@ -3642,9 +3617,8 @@ def _salted_hash(salt: bytes, revision: int) -> bytes:
     digest, rounds = hashlib.sha256(salt).digest(), 0
     while revision >= 6:
         scrambled = aes_cbc(digest[:16], digest[16:32], digest * 64, decrypt=False)
-        digest = hashlib.new(
-            ("sha256", "sha384", "sha512")[sum(scrambled[:16]) % 3], scrambled
-        ).digest()
+        algorithm = ("sha256", "sha384", "sha512")[sum(scrambled[:16]) % 3]
+        digest = hashlib.new(algorithm, scrambled).digest()
         rounds += 1
         if rounds >= 64 and scrambled[-1] <= rounds - 32:
             break
@@ -3664,12 +3638,11 @@ class PdfCipher:
         self.methods = methods  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
         revision = entries.get("R", 0) if entries.get("Filter") == "Standard" else 0
         if revision >= 5:
-            key = self._modern_key(entries, revision)
+            self.key = self._modern_key(entries, revision)
         else:
-            key = self._legacy_key(entries, revision, file_id) if revision else b""
-        if not key:
+            self.key = self._legacy_key(entries, revision, file_id) if revision else b""
+        if not self.key:
             raise WikimapError("needs a password")
-        self.key = key
 
     @staticmethod
     def _modern_key(entries: Json, revision: int) -> bytes:
@@ -3718,9 +3691,7 @@ class PdfCipher:
         if isinstance(value, list):
             return [self.decrypt_strings(item, number, generation) for item in value]
         if isinstance(value, dict):
-            return {
-                key: self.decrypt_strings(item, number, generation) for key, item in value.items()
-            }
+            return {key: self.decrypt_strings(value[key], number, generation) for key in value}
         return value
 
 
@@ -3784,14 +3755,13 @@ class PdfFile:
         stream = self._object_at(offset, None)
         data, (kind, place, rest) = self.stream(stream), stream.entries["W"]
         bounds = stream.entries.get("Index") or [0, stream.entries["Size"]]
-        numbers = chain.from_iterable(range(a, a + n) for a, n in zip(bounds[::2], bounds[1::2]))
+        numbers = chain.from_iterable(range(a, a + n) for a, n in pairs_of(bounds))
         for at, number in zip(range(0, len(data), kind + place + rest), numbers):
             self.allowance.step()
             entry = int.from_bytes(data[at : at + kind], "big") if kind else 1
             value = int.from_bytes(data[at + kind : at + kind + place], "big")
-            self._places.setdefault(
-                number, {1: PdfPlace(value, 0), 2: PdfPlace(0, value)}.get(entry)
-            )
+            by_kind = {1: PdfPlace(value, 0), 2: PdfPlace(0, value)}
+            self._places.setdefault(number, by_kind.get(entry))
         return dict(stream.entries)
 
     def _scan(self) -> list[tuple[int, int]]:
@@ -3845,9 +3815,7 @@ class PdfFile:
             data, first = self.stream(stream), self.entry(stream, "First", 0)
             self.allowance.step(min(first, len(data)) // 2)
             numbers = list(map(int, data[:first].split()[: 2 * self.entry(stream, "N", 0)]))
-            self._containers[container] = {
-                n: (data, first + at) for n, at in zip(numbers[::2], numbers[1::2])
-            }
+            self._containers[container] = {n: (data, first + at) for n, at in pairs_of(numbers)}
         return self._containers[container]
 
     def _load(self, number: int) -> Any:
@@ -3931,11 +3899,8 @@ class PdfFile:
     def stray_pages(self) -> list[Json]:
         """The pages of a file whose page tree is lost."""
         nodes = (self.dictionary(PdfReference(number)) for number in sorted(self._places))
-        return [
-            {"Resources": self.entry(n.get("Parent"), "Resources"), **n}
-            for n in nodes
-            if n.get("Type") == "Page"
-        ]
+        pages = (node for node in nodes if node.get("Type") == "Page")
+        return [{"Resources": self.entry(p.get("Parent"), "Resources"), **p} for p in pages]
 
 
 # ---- PDF: from character codes to Unicode --------------------------------------------------------
@@ -4032,18 +3997,16 @@ def glyph_text(name: str) -> str:
         case = "CAPITAL" if name[:1].isupper() else "SMALL"
         with suppress(KeyError):
             return unicodedata.lookup(f"GREEK {case} LETTER {name}")
-        return unicodedata.lookup(
-            f"LATIN {case} LETTER {name[:1]} WITH {GLYPH_ACCENTS.get(name[1:], name[1:])}"
-        )
+        accent = GLYPH_ACCENTS.get(name[1:], name[1:])
+        return unicodedata.lookup(f"LATIN {case} LETTER {name[:1]} WITH {accent}")
     return UNMAPPED
 
 
 def base_encoding(name: str) -> dict[int, str]:
     codec = {"WinAnsiEncoding": "cp1252", "MacRomanEncoding": "mac_roman"}.get(name)
     if codec:
-        return dict(
-            enumerate(bytes(range(32, 256)).decode(codec, "replace").replace("\xad", "-"), 32)
-        )
+        characters = bytes(range(32, 256)).decode(codec, "replace")
+        return dict(enumerate(characters.replace("\xad", "-"), 32))
     table = {code: chr(code) for code in range(32, 127)}
     if name == "Symbol":
         return {**table, **dict(enumerate(SYMBOL_LETTERS, 0x41)), 0xB7: "•"}
@@ -4090,11 +4053,9 @@ class CMap:
         if operator == b"usecmap":
             self.parent = str(operands[-1])
         elif operator == b"endcodespacerange":
-            self.spaces += [
-                (low, high) for low, high in zip(operands[::2], operands[1::2]) if low + high
-            ]
+            self.spaces += [(low, high) for low, high in pairs_of(operands) if low + high]
         elif operator in (b"endbfchar", b"endcidchar"):
-            for code, meaning in zip(operands[::2], operands[1::2]):
+            for code, meaning in pairs_of(operands):
                 self._add(code, code, meaning)
         elif operator in (b"endbfrange", b"endcidrange"):
             for low, high, meaning in zip(operands[::3], operands[1::3], operands[2::3]):
@@ -4112,9 +4073,8 @@ class CMap:
             self.text.update(dict.fromkeys(codes, self._text_of(meaning)))
         else:
             first = self._text_of(meaning)
-            self.text.update(
-                (code, first[:-1] + chr(ord(first[-1]) + at)) for at, code in enumerate(codes)
-            )
+            for at, code in enumerate(codes):  # the last character counts up
+                self.text[code] = first[:-1] + chr(ord(first[-1]) + at)
 
     @staticmethod
     def _text_of(meaning: Any) -> str:
@@ -4181,11 +4141,9 @@ def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, st
     for (platform, encoding), glyphs in tables.items():
         if platform == 0 or (platform, encoding) in ((3, 1), (3, 10)):
             codes = sorted(glyphs, key=lambda code: (0x2E80 <= code < 0x2FE0, code), reverse=True)
-            found.update(
-                (glyphs[code], chr(code))
-                for code in codes
-                if glyphs[code] and 32 <= code < 0x110000
-            )
+            for code in codes:
+                if glyphs[code] and 32 <= code < 0x110000:
+                    found[glyphs[code]] = chr(code)
     return found
 
 
@@ -4235,7 +4193,7 @@ def cff_encoding(font: bytes) -> dict[int, str]:
     if encoding < 2:
         raise LookupError("a predefined encoding")
     listed = font[encoding + 2 :][: font[encoding + 1] * (1 + font[encoding] % 2)]
-    ranges = (range(first, first + more + 1) for first, more in zip(listed[::2], listed[1::2]))
+    ranges = (range(first, first + more + 1) for first, more in pairs_of(listed))
     codes = list(chain.from_iterable(ranges) if font[encoding] % 2 else listed)[:256]
     names, at = ([] if charset > 2 else list(range(1, 257))), charset + 1
     while len(names) < len(codes):
@@ -4243,9 +4201,8 @@ def cff_encoding(font: bytes) -> dict[int, str]:
         names += range(first, first + 1 + int.from_bytes(font[at + 2 : end][:2], "big"))
         at = end
     known = {**dict(enumerate(CFF_STANDARD)), **CFF_LIGATURES}
-    known.update(
-        enumerate((glyph_text(s.decode("latin-1")) for s in strings[:512]), CFF_STANDARD_COUNT)
-    )
+    for number, string in enumerate(strings[:512], CFF_STANDARD_COUNT):
+        known[number] = glyph_text(string.decode("latin-1"))
     return {code: known.get(name, UNMAPPED) for code, name in zip(codes, names)}
 
 
@@ -4306,14 +4263,13 @@ class PdfFont:
         text = self.to_unicode.text.get(number)
         if text is None or pattern("[\0-\x08\x0e-\x1f\ue000-\uf8ff\ufffd-\uffff]").search(text):
             text = self.own_text(code)
-        text = pattern("[\0-\x1f\x7f-\x9f\ud800-\uf8ff\ufffe\uffff]").sub(
-            UNMAPPED, pattern(r"\s").sub(" ", text)
-        )
+        text = pattern(r"\s").sub(" ", text)
+        text = pattern("[\0-\x1f\x7f-\x9f\ud800-\uf8ff\ufffe\uffff]").sub(UNMAPPED, text)
         self._glyphs[code] = Glyph(visual_order(text), self.width(code, text), code in (32, b" "))
         return self._glyphs[code]
 
     def codes(self, string: bytes) -> Iterable[Any]:
-        raise NotImplementedError
+        return string  # a byte each, unless the font says otherwise
 
     def own_text(self, code: Any) -> str:
         """A code's text by the font's encoding, for want of a ToUnicode entry."""
@@ -4330,18 +4286,14 @@ class SimpleFont(PdfFont):
         super().__init__(pdf, entries)
         self.name = str(pdf.entry(entries, "BaseFont", ""))
         self.descriptor = pdf.dictionary(entries.get("FontDescriptor"))
-        self.widths = dict(
-            enumerate(pdf.array(entries.get("Widths")), int(pdf.entry(entries, "FirstChar", 0)))
-        )
+        widths = pdf.array(entries.get("Widths"))
+        self.widths = dict(enumerate(widths, int(pdf.entry(entries, "FirstChar", 0))))
         self.unit = 0.001
         if entries.get("Subtype") == "Type3":
             self.unit = abs(pdf.array(entries.get("FontMatrix", [0.001]))[0])
             drawn = sorted(filter(None, self.widths.values()))
             usual = self.unit * drawn[len(drawn) // 2] if drawn else 0.5
             self.scale = 1.0 if 0.2 < usual < 1.2 else 2 * usual
-
-    def codes(self, string: bytes) -> Iterable[Any]:
-        return string
 
     def own_text(self, code: Any) -> str:
         return self._encoding.get(code, UNMAPPED)
@@ -4418,9 +4370,8 @@ class CompositeFont(PdfFont):
         self.is_vertical = name.endswith("V") or pdf.entry(encoding, "WMode") == 1
         self.codec = next((codec for part, codec in CMAP_CODECS if part in name), "")
         self.is_jis = name in ("H", "V")
-        self.descendant = pdf.dictionary(
-            next(iter(pdf.array(entries.get("DescendantFonts"))), None)
-        )
+        descendants = pdf.array(entries.get("DescendantFonts"))
+        self.descendant = pdf.dictionary(descendants[0]) if descendants else {}
         self.widths = self._read_widths(deque(pdf.array(self.descendant.get("W"))))
         self._split = byte_pattern(self._code_pattern()).findall
 
@@ -4477,7 +4428,7 @@ class CompositeFont(PdfFont):
         table = self.pdf.stream(self.descendant.get("CIDToGIDMap"))[: 1 << 17]
         if not table:  # each CID is its own glyph
             return text
-        glyphs = (high << 8 | low for high, low in zip(table[::2], table[1::2]))
+        glyphs = (high << 8 | low for high, low in pairs_of(table))
         return {cid: text[glyph] for cid, glyph in enumerate(glyphs) if glyph in text}
 
     def width(self, code: Any, text: str) -> float:
@@ -4717,14 +4668,12 @@ class PageReader:
             content = self.pdf.stream(form)
             if b"BT" in content or b"Do" in content:
                 outer = self.state, self.page_matrix, self._saved
-                self.page_matrix = multiply(
-                    self.pdf.array(form.entries.get("Matrix")) or IDENTITY, self.page_matrix
-                )
+                matrix = self.pdf.array(form.entries.get("Matrix")) or IDENTITY
+                self.page_matrix = multiply(matrix, self.page_matrix)
                 self._saved = []
                 self._forms.append(form.number)
-                self.run(
-                    content, self.pdf.dictionary(form.entries.get("Resources")) or self.resources
-                )
+                resources = self.pdf.dictionary(form.entries.get("Resources"))
+                self.run(content, resources or self.resources)
                 self._forms.pop()
                 self.state, self.page_matrix, self._saved = outer
 
@@ -4756,12 +4705,8 @@ PDF_OPERATORS: dict[bytes, Callable[[PageReader, list[Any]], None]] = {
 
 # ---- PDF: from runs to lines of text -------------------------------------------------------------
 
-SPACING_ACCENTS = dict(
-    zip(
-        "`´ˆ˜¯˘˙¨˚˝ˇ¸˛",
-        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328",
-    )
-)
+COMBINING_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328"
+SPACING_ACCENTS = dict(zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛", COMBINING_ACCENTS))
 HAN_AND_KANA = "\u2e80-\u2fdf\u3001-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff01-\uff60"
 COMPATIBILITY_FORMS = "[\u2e80-\u2fdf\ufb00-\ufdff\ufe10-\ufe4f\ufe70-\ufefc]+"
 
@@ -4851,9 +4796,8 @@ def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
 def _word_gap(line: list[Run]) -> float:
     """The gap that parts two words: wider in a line whose letters are spaced out."""
     pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
-    gaps = sorted(
-        (b.start - a.end) / (b.size or 1) for a, b in pairs if (a.text + b.text).isalpha()
-    )
+    letters = ((a, b) for a, b in pairs if (a.text + b.text).isalpha())
+    gaps = sorted((b.start - a.end) / (b.size or 1) for a, b in letters)
     if len(gaps) < max(3, sum(len(run.text) for run in line) / 2):
         return WORD_GAP
     usual = gaps[len(gaps) // 2]
@@ -5054,7 +4998,7 @@ def _named_places(pdf: PdfFile, catalog: Json) -> dict[Any, Any]:
         if node and id(node) not in seen:
             seen.add(id(node))
             names = pdf.array(node.get("Names"))
-            places.update(zip(names[::2], names[1::2]))
+            places.update(pairs_of(names))
             pending += pdf.array(node.get("Kids"))
     return places
 
@@ -5138,9 +5082,8 @@ def _page_problems(pages: list[Page], has_text: bool) -> str:
     counts = Counter(page.problem for page in pages if page.problem)
     if not has_text:
         return "; ".join(counts) or ("no text" if pages else "damaged (no pages)")
-    return "; ".join(
-        f"{count} of {plural(len(pages), 'page')}: {problem}" for problem, count in counts.items()
-    )
+    total = plural(len(pages), "page")
+    return "; ".join(f"{count} of {total}: {problem}" for problem, count in counts.items())
 
 
 # ---- The table of formats ------------------------------------------------------------------------
