@@ -89,7 +89,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     Json = Dict[str, Any]
-    Names = Iterator[Tuple[str, str]]  # those by which links find a file, each with how
+    Names = Iterator[Tuple[str, str]]  # the names that links find a file by, each with how
     FileNames = Sequence[Tuple[str, str, str]]  # the same, each after its key
     HeadingPath = Tuple[Tuple[str, str, int], ...]  # each heading with its id and its occurrence
     LineNow = Callable[[str, int], int]  # where a line of some page will stand after an edit
@@ -158,17 +158,17 @@ USAGE = 2  # the exit status of a command line that makes no sense
 
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
-        name = error.filename2 or error.filename  # of a rename, the one that the user knows
+        name = error.filename2 or error.filename  # a rename has two; the user knows the second
         return f"{error.strerror}: {name}" if name else error.strerror
     return str(error) or type(error).__name__
 
 
 MIB = 1 << 20
 MAX_FILE_BYTES = 256 * MIB  # a larger file is indexed by name
-MAX_TEXT_BYTES = 32 * MIB  # the same, for text files and for the text taken out of any file
+MAX_TEXT_BYTES = 32 * MIB  # the same for a text file, and for the text taken from any file
 MAX_INFLATED_BYTES = 64 * MIB  # one PDF stream or Office part, once decompressed
 MAX_WORK_BYTES = 256 * MIB  # all that is decompressed for one file
-MAX_STEPS, MAX_STEPS_PER_BYTE = 1_000_000, 12  # tokens parsed: so many, and more as the file is big
+MAX_STEPS, MAX_STEPS_PER_BYTE = 1_000_000, 12  # tokens parsed per file, plus per byte of it
 MAX_NESTING = 64  # PDF objects, page trees and forms inside one another
 MAX_XML_NESTING = 256  # elements of an Office part inside one another
 MAX_WORD_CHARS = 64  # a longer word is indexed by its beginning
@@ -218,7 +218,7 @@ class Document(Record):
     bookmarks: Sequence[Section] = ()  # of a PDF, whose sections are its pages
 
     def unmuted(self) -> str:
-        """The text with spaces for what is muted; offsets and lines stay as they are."""
+        """Returns the text with spaces for what is muted; offsets and lines stay as they are."""
         if not self.muted:
             return self.text
         bounds = [0, *self.muted, len(self.text)]
@@ -228,14 +228,14 @@ class Document(Record):
         return "".join(pieces)
 
     def by_bookmarks(self) -> Document:
-        """The document as its outline divides it."""
+        """Returns the document with its bookmarks as its sections, if it has any."""
         if not self.bookmarks:
             return self
         before = [self.sections[0]] if self.bookmarks[0].line > 1 else []
         return self._replace(sections=[*before, *self.bookmarks], bookmarks=())
 
     def said_and_unsaid(self) -> tuple[str, str]:
-        """The text without its asides, on the same lines; and those."""
+        """Returns the text without its asides, on the same lines, and then the asides' text."""
         text, bounds = self.unmuted(), [0, *self.asides, len(self.text)]
         pieces = [text[start:end] for start, end in zip(bounds, bounds[1:])]
         unsaid = pieces[1::2]
@@ -243,14 +243,14 @@ class Document(Record):
         return "".join(pieces), " ".join(unsaid)
 
     def values_of(self, key: str) -> Sequence[str]:
-        """Of a property, by its exact name."""
+        """Returns the values of the property that has exactly this name."""
         return dict(self.properties).get(key, ())
 
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
 
     def text_line(self, source_line: int) -> int:
-        """The first line of the text that comes from a line of the source, or from a later one."""
+        """Returns the first line of the text that comes from this source line or a later one."""
         return bisect_left(self.origins, source_line) + 1 if self.origins else source_line
 
     def line_count(self) -> int:
@@ -258,7 +258,7 @@ class Document(Record):
         return ends if self.text.endswith("\n") else ends + 1
 
     def section_at(self, line: int) -> int:
-        """The position in `sections` of the one that holds a line of the text."""
+        """Returns the position in `sections` of the section that holds a line of the text."""
         return max(0, bisect_left(self.sections, (line + 1,)) - 1)
 
     def section_lines(self, position: int) -> tuple[int, int]:
@@ -270,7 +270,7 @@ class Document(Record):
 
 
 class Stamp(Record):
-    """What stat says of a file: if it is as it was, the file need not be read."""
+    """What `stat` says of a file. While that stays as it was, the file need not be read."""
 
     size: int
     mtime: int
@@ -279,7 +279,7 @@ class Stamp(Record):
 
 
 class Problem(Record):
-    """Why a file or folder is not fully indexed."""
+    """The reason why a file or folder is not fully indexed."""
 
     path: str
     reason: str
@@ -296,10 +296,10 @@ class Guard(Record):
     blocks: tuple[int, ...] = ()  # how many the intro, the first section and each of `above` have
     status: str = ""  # the properties that say whether the file is in force
     with_properties: bool = False  # the frontmatter is cited, and so is a part of the text
-    # What is cited of them: its lines, and the same in characters that are not white space.
+    # The cited part of the sections: in lines, and in characters that are not white space.
     lines: tuple[int, ...] = (1, 1)
     span: tuple[int, ...] = (0, 0)
-    rules: int = 1  # by which all this was worked out; those of 1.1.0 have none of what follows
+    rules: int = 1  # the version of the rules that made it; 1.1.0's lack the fields below
     notes: str = ""  # the hash of the footnotes and link definitions that they use
     below: int = 0  # how many more sections stand under their headings
     within: str = ""  # the comments and tags that enclose them
@@ -334,7 +334,7 @@ def byte_pattern(source: str) -> re.Pattern[bytes]:
 
 
 def leading(source: str, text: str) -> str:
-    """What a pattern matches at the start of a text, if anything."""
+    """Returns what a pattern matches at the start of a text, or "" if it does not match."""
     match = pattern(source).match(text)
     return match[0] if match else ""
 
@@ -350,7 +350,7 @@ def unix_lines(text: str) -> str:
 
 
 def text_hash(data: bytes) -> str:
-    """The 1.x hash of a text file, which ignores line ends and the value of non-UTF-8 bytes."""
+    """Returns a text file's 1.x hash, which ignores line ends and the value of non-UTF-8 bytes."""
     return sha256(unix_lines(data.decode("utf-8", "replace")).encode())
 
 
@@ -360,7 +360,7 @@ def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
 
 
 def inline(text: str) -> str:
-    """Text that can neither start another line of a reply nor steer a terminal."""
+    """Returns the text made unable to start another line of a reply, or to steer a terminal."""
     return pattern(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]").sub("\ufffd", text)
 
 
@@ -381,7 +381,7 @@ def split_commas(values: Iterable[str]) -> list[str]:
 
 
 def fitting(lines: Iterable[str], budget: float) -> list[str]:
-    """As many of the first lines as fit a budget, their line ends included."""
+    """Returns as many of the first lines as fit a budget, their line ends included."""
     kept = []
     for line in lines:
         budget -= len(line) + 1
@@ -392,7 +392,7 @@ def fitting(lines: Iterable[str], budget: float) -> list[str]:
 
 
 class Budget(Record):
-    """How long a reply may be. Whoever prints it supplies the measure, so nothing is guessed."""
+    """A limit on a reply's length. Whoever prints it supplies the measure, so none is guessed."""
 
     limit: int  # characters; 0 for no cap
     size_of: Callable[[Any], int]
@@ -401,7 +401,7 @@ class Budget(Record):
         return not self.limit or self.size_of(reply) <= self.limit
 
     def fullest(self, make: Callable[[int], T], least: int, most: int) -> T:
-        """The reply that fits for the largest amount of something; for the least, if none does."""
+        """Returns `make(n)` for the largest n that fits, or `make(least)` if none does."""
         reply = make(most)
         if self.fits(reply):
             return reply
@@ -421,7 +421,7 @@ compact_json = _COMPACT_ENCODER.encode
 
 
 def well_formed(text: str) -> str:
-    """Text without lone surrogates, which JSON escapes can spell but UTF-8 cannot."""
+    """Returns the text without lone surrogates, which JSON escapes can spell but UTF-8 cannot."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -436,12 +436,12 @@ class Encoding(Record):
     is_guess: bool = False
 
     def decode(self, data: bytes) -> str:
-        """The text of a file, with LF line ends."""
+        """Returns the text of a file, with LF line ends."""
         return unix_lines(data[len(self.bom) :].decode(self.codec, "replace"))
 
 
 class Legacy(Record):
-    """How to tell that some bytes were meant in a legacy codec."""
+    """A legacy codec, and the signs that some bytes were meant in it."""
 
     codec: str
     everyday: bytes  # a pattern for the bytes of a character in everyday use
@@ -499,7 +499,7 @@ DECLARED_CHARSET = (  # <meta charset="koi8-r">, or <?xml version="1.0" encoding
 
 
 def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
-    """By a BOM, as UTF-8, by the charset that `markup` declares, as saved, or else by a guess."""
+    """Finds the encoding by the first that applies: BOM, UTF-8, declared charset, saved, guess."""
     for encoding in BOMS:
         if data.startswith(encoding.bom):
             return encoding
@@ -514,7 +514,7 @@ def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
 
 
 def decode(data: bytes) -> str:
-    """Text that is no document, as 1.0.0 read it. A new kind of input is UTF-8 and needs none."""
+    """Decodes text that is no document as 1.0.0 did. New kinds of input should just be UTF-8."""
     return encoding_of(data).decode(data)
 
 
@@ -527,7 +527,7 @@ def is_utf8(data: bytes) -> bool:
 
 
 def text_codec(name: str) -> str:
-    """Python's name for an encoding of text files; empty if there is none of that name."""
+    """Returns Python's name for an encoding of text files, or "" if none has that name."""
     import codecs
 
     with suppress(LookupError, ValueError):
@@ -547,13 +547,13 @@ def _declared_codec(head: bytes) -> str:
 
 
 def guess_codec(data: bytes) -> str:
-    """The guess that 1.0.0 made. It is frozen: what it reads must stay as it was read.
+    """Guesses a codec as 1.0.0 did. It is frozen: what it reads must stay as it was read.
 
     It can be wrong, so `update` reports it, and no edit writes anything but ASCII through it.
     """
 
     def fit(legacy: Legacy) -> float:
-        """How much like real writing the sample is in a codec: 2 at best."""
+        """Scores how much like real writing the sample is in a codec: 2 at best."""
         runs = re.findall(r"[^\x00-\x7f]+", sample.decode(legacy.codec, "replace"))
         # Western text has its accents between plain letters; other scripts come in runs.
         if legacy.codec == "cp1252":
@@ -600,7 +600,7 @@ OPTIONAL_MARKS = (
 )
 LETTER_VARIANTS = "łl øo đd ıi æae œoe ’' ىي یي کك ةه ךכ םמ ןנ ףפ ץצ ँं"
 # Scripts written without spaces, and Hangul, whose words carry their particles.
-# In turn, the first character of a block and the first after it.
+# Each block is two characters here: its first, and the first one after it.
 UNSPACED_BOUNDS = (
     "\u0e00\u0f00\u1000\u10a0\u1780\u1800\u3005\u3006\u3041\u3100\u3400\ua000\uac00\ud7a4"
     "\U00020000\U00031350"
@@ -628,7 +628,7 @@ def _fold_table() -> dict[int, str]:
 
 
 def fold(text: str) -> str:
-    """Text as it is searched: without case, accents, ligatures or width."""
+    """Returns a text as it is searched: without case, accents, ligatures or width."""
     if text.isascii():
         return text.lower()
     return composed(unicodedata.normalize("NFKD", text).casefold().translate(_fold_table()))
@@ -639,12 +639,12 @@ def composed(text: str) -> str:
 
 
 def caseless(name: str) -> str:
-    """A name as links compare it: accents count, case and normal form do not."""
+    """Returns a name as links compare it: accents count, case and normal form do not."""
     return name.lower() if name.isascii() else composed(name).casefold()
 
 
 def letters_of(text: str) -> str:
-    """What a heading has in common with its anchors, and a question with its retyping."""
+    """Returns only the folded letters and digits, by which headings and questions are matched."""
     return "".join(filter(str.isalnum, fold(text)))
 
 
@@ -683,7 +683,7 @@ _WORD_CHARACTERS = _WordCharacters()
 
 
 def _by_script(text: str) -> Iterable[str]:
-    """The stretches of unspaced script in a text, and those between them."""
+    """Splits a text into its stretches of unspaced script and the stretches between them."""
     low, high = (bisect_right(UNSPACED_BOUNDS, char) for char in (min(text), max(text)))
     if low == high or not any(map(is_unspaced, text)):
         return [text]
@@ -691,7 +691,7 @@ def _by_script(text: str) -> Iterable[str]:
 
 
 def runs_of(text: str) -> list[str]:
-    """The words of a text, and its runs of unspaced script: folded, but for ASCII capitals."""
+    """Returns a text's words and runs of unspaced script, folded except for ASCII capitals."""
     text = composed(text).translate(_WORD_CHARACTERS)
     if not text.isascii() and max(text) >= "\u0e00":
         text = " ".join(_by_script(composed(text)))
@@ -699,7 +699,7 @@ def runs_of(text: str) -> list[str]:
 
 
 def words_of_run(run: str) -> list[str]:
-    """The indexed words for one run: itself and its camelCase parts, or its character pairs.
+    """Returns a run's indexed words: itself and its camelCase parts, or its character pairs.
 
     The last character of an unspaced run is a word too, so that every character begins one.
     """
@@ -717,7 +717,7 @@ def words_of_run(run: str) -> list[str]:
 
 
 class _SpacedWords(dict):  # type: ignore[type-arg]
-    """Remembers the words of each chunk of UTF-8, each followed by a space."""
+    """A cache of the words in each chunk of UTF-8, each word followed by a space."""
 
     def __missing__(self, chunk: bytes) -> str:
         text = chunk.decode()
@@ -740,7 +740,7 @@ _SPACED_WORDS = _SpacedWords()
 
 
 def spaced_words(text: str) -> str:
-    """The indexed words of a text, each followed by a space, on the lines that they came from."""
+    """Returns a text's indexed words, each followed by a space, on the lines they came from."""
     if "\x1b[" in text:  # the colour codes of a pasted terminal log
         text = pattern(COLOUR_CODE).sub(" ", text)
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
@@ -753,7 +753,7 @@ def words_of(text: str) -> list[str]:
 
 
 def is_telling(word: str) -> bool:
-    """Whether a word can stand as a reason. In any language the shortest ones say the least."""
+    """Says whether a word can stand as a reason. In any language, short words say the least."""
     if word.isdigit():
         return False
     if is_unspaced(word):
@@ -762,7 +762,7 @@ def is_telling(word: str) -> bool:
 
 
 def shared_prefix(first: Sequence[str], second: Sequence[str]) -> int:
-    """How many characters, or items, two sequences begin with in common."""
+    """Counts the characters, or items, that two sequences have in common at their start."""
     length = 0
     for one, other in zip(first, second):
         if one != other:
@@ -772,7 +772,7 @@ def shared_prefix(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 def one_edit_apart(first: str, second: str) -> bool:
-    """Whether one letter was added, dropped or replaced, or two neighbours swapped."""
+    """Says whether one letter was added, dropped or replaced, or two neighbours were swapped."""
     at = shared_prefix(first, second)
     one, other = first[at:], second[at:]
     if one == other:
@@ -782,7 +782,7 @@ def one_edit_apart(first: str, second: str) -> bool:
 
 
 def closest(name: str, options: Iterable[str], count: int = 3) -> list[str]:
-    """The options most like a name, best first."""
+    """Returns the options that are most like a name, best first."""
     from difflib import get_close_matches
 
     by_folded = {fold(option): option for option in sorted(options, reverse=True)}
@@ -801,7 +801,7 @@ FIRST_SYLLABLE, FIRST_LETTER = 0xAC00, 0x3131
 
 
 def other_keyboard(typed: str) -> str:
-    """What the same keys give in the other input mode: dkssud is 안녕. Empty if nothing."""
+    """Returns what the same keys give in the other input mode (dkssud is 안녕), or else ""."""
     return _hangul_of(typed) if typed.isascii() else _keys_of(typed)
 
 
@@ -857,7 +857,7 @@ REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
 
 class LineFinder:
-    """Turns offsets into line numbers; fast when they are asked for roughly in order."""
+    """A finder of offsets' line numbers, which is fast when they come roughly in order."""
 
     def __init__(self, text: str) -> None:
         self._text, self._offset, self._line = text, 0, 1
@@ -872,7 +872,7 @@ class LineFinder:
 
 
 class TextBuilder:
-    """Collects the text and sections of a document that is not stored as lines of text."""
+    """A collector of the text and sections of a document that is not stored as lines of text."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -914,7 +914,7 @@ def with_intro(sections: list[Section]) -> list[Section]:
 
 
 def find_mentions(text: str) -> list[Link]:
-    """The first mention of each requirement ID and of each source file name."""
+    """Returns the first mention of each requirement ID and of each source file name."""
     found: dict[tuple[str, str], int] = {}
     for match in pattern(REQUIREMENT_ID).finditer(text):
         found.setdefault(("req", match[0]), match.start())
@@ -937,7 +937,7 @@ def percent_decoded(text: str) -> str:
 
 
 def percent_encoded(text: str, unsafe: str) -> str:
-    """`unsafe` is the inside of a character class."""
+    """Escapes control characters, and those of `unsafe`, the inside of a character class."""
 
     def escaped(char: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in char[0].encode())
@@ -959,7 +959,7 @@ COMPUTED_URL = r"\{[{%]|\$\{|\A\{(?!\w+\}/)"  # {{ a }}, ${a} or {a}; but not {f
 
 
 def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str) -> Link | None:
-    """The link for a URL written at `start`, unless it leads out of the vault."""
+    """Returns the link for a URL at offset `start`, or None if it is external or computed."""
     if not url or pattern(URL_SCHEME).match(url):
         return None
     if "{" in url and pattern(COMPUTED_URL).search(url):
@@ -974,7 +974,7 @@ def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str
 
 
 class TemplateLink(Record):
-    source: str  # with the path as its group
+    source: str  # a pattern whose one group is the path
     syntax: str
     is_rooted: bool = False  # it starts at the site's root, even without a slash
     is_in_code: bool = False  # it counts in a code block or a comment too
@@ -1017,7 +1017,7 @@ TEMPLATE_LINKS = (
 
 
 def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link | None:
-    """The link for a path and its anchor, which are written without escapes."""
+    """Returns the link for a path and its anchor, which are written without escapes."""
     target, _, anchor = text[start:end].partition("#")
     if pattern(URL_SCHEME).match(target) or not (target or anchor):
         return None
@@ -1025,7 +1025,7 @@ def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link |
 
 
 def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
-    """`prose` is the text with its code hidden."""
+    """Yields the links in template tags. `prose` is the text with its code hidden."""
     has_tags = "{" in prose or "{{#" in text or "@include" in text or "<<<" in text
     for source, syntax, is_rooted, is_in_code in TEMPLATE_LINKS if has_tags else ():
         for match in pattern(source).finditer(text if is_in_code else prose):
@@ -1050,7 +1050,7 @@ def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
 
 
 def in_order(links: Iterable[Link | None]) -> list[Link]:
-    """As they stand in the text. Where two ways of reading find one link, the first counts."""
+    """Sorts links by their place in the text. Of two that start together, it keeps the first."""
     by_start: dict[int, Link] = {}
     for link in filter(None, links):
         by_start.setdefault(link.start, link)
@@ -1368,10 +1368,10 @@ TOML_LINE = r"""[ \t]*(?:\[\[?([^\[\]\n]+)\]\]?|([\w."'-][\w."' -]*)=[ \t]*|[^\n
 
 
 class FlowSyntax(Record):
-    """How a value such as `[a, {b: c}]` is written."""
+    """The patterns for the parts of a value such as `[a, {b: c}]`."""
 
     scalar: str
-    key: str  # with what follows it
+    key: str  # with the `:` or `=` after it
 
 
 YAML_FLOW = FlowSyntax(
@@ -1382,7 +1382,7 @@ TOML_FLOW = FlowSyntax(rf"{TOML_STRING}|[^,\[\]{{}}#\n]+", r"""([\w."' -]+)=""")
 
 
 def frontmatter_end(text: str) -> int:
-    """The offset at which the body starts."""
+    """Returns the offset at which the body starts, which is 0 if there is no frontmatter."""
     opener = pattern(r"(?:---|\+\+\+)[ \t]*\n").match(text)
     if not opener:
         return 0
@@ -1410,7 +1410,7 @@ def _subkey(parent: str, key: str) -> str:
 def _flow_entries(
     key: str, text: str, at: int, syntax: FlowSyntax
 ) -> tuple[list[tuple[str, str]], int]:
-    """The keys and values of one value that starts at an offset, and where it ends."""
+    """Returns the keys and values within the value that starts at an offset, and its end."""
     found = []
     opened: list[tuple[str, str]] = []  # each open bracket, with the key that owns it
     gap, wants_key = pattern(r"(?:\s+|#[^\n]*)*"), False
@@ -1450,12 +1450,12 @@ def _toml_entries(text: str) -> Iterator[tuple[str, str]]:
 
 
 class YamlReader:
-    """Reads the YAML that notes use, line by line, so that one bad line costs only itself."""
+    """A reader of the YAML in notes. It goes line by line, so a bad line costs only itself."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = deque(map(str.rstrip, lines))
         self._parents: list[tuple[int, str]] = []  # the open keys, each with its indent
-        self._named: dict[str, list[str]] = {}  # by `&name`
+        self._named: dict[str, list[str]] = {}  # the values that `&name` has named
 
     def entries(self) -> Iterator[tuple[str, str]]:
         while self._lines:
@@ -1484,7 +1484,7 @@ class YamlReader:
         return self._parents[-1] if self._parents else (0, "")
 
     def _unindented_rest(self, start: str) -> list[str]:
-        """The next few lines, if they close a list or string that is still open."""
+        """Takes and returns the next few lines, if they close a list or string left open."""
         closer = {"[": "]", '"': '"', "'": "'"}.get(start[0])
         for count, line in enumerate(islice(self._lines, 20), 1):
             if not closer or closer in start[1:] or pattern(YAML_KEY).match(line):
@@ -1494,7 +1494,7 @@ class YamlReader:
         return []
 
     def _values(self, key: str, first: str, indent: int, is_item: bool) -> list[tuple[str, str]]:
-        """Those that start with `first`. It takes the lines that are indented more."""
+        """Returns the entries of the value that `first` starts, taking the deeper lines too."""
         prefix = first.startswith(("!", "&")) and pattern(YAML_PREFIX).match(first)
         name, first = (prefix[1], first[prefix.end() :]) if prefix else ("", first)
         if not first or first.startswith("#"):
@@ -1525,7 +1525,7 @@ class YamlReader:
 
 
 def _scalar(value: str) -> str:
-    """What one value of YAML or TOML means, on one line."""
+    """Returns what one value of YAML or TOML means, on one line."""
     value = value.strip()
     if "\n" in value:
         joined = pattern(r"\\\n\s*(?:\\(?= ))?").sub("", value)  # a line end may be escaped
@@ -1539,9 +1539,9 @@ def _scalar(value: str) -> str:
 
 
 def unquoted(text: str, quote: str) -> str:
-    """What the inside of a YAML or JSON string means."""
+    """Returns what the inside of a YAML or JSON string means."""
 
-    def as_json(escape: re.Match[str]) -> str:  # which lacks \xE9 and \U0001F680
+    def as_json(escape: re.Match[str]) -> str:  # JSON lacks \xE9 and \U0001F680
         return json.dumps(chr(int(escape[0][2:], 16)))[1:-1] if escape[0][2:] else escape[0]
 
     if quote == '"' and "\\" in text:
@@ -1552,14 +1552,14 @@ def unquoted(text: str, quote: str) -> str:
 
 
 def quoted(text: str, quote: str) -> str:
-    """A text as it must be written inside a YAML or JSON string."""
+    """Returns a text as it must be written inside a YAML or JSON string."""
     if quote == '"':
         return compact_json(text)[1:-1]
     return text.replace("'", "''") if quote else text
 
 
 def field_items(key: str, value: str) -> list[str]:
-    """Of a `key:: value` line. Only names, and a row of links or tags, are a list."""
+    """Splits the value of `key:: value`, if it is aliases, tags, or a row of links or tags."""
     item = r"#?\[\[[^\[\]]*\]\]|#[^\s,\[]+"
     if key.lower() in LIST_KEYS:
         items = pattern(rf"\s*({item}|[^,]+)").findall(value)
@@ -1569,7 +1569,7 @@ def field_items(key: str, value: str) -> list[str]:
 
 
 def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
-    """The values of a list property, which may also be written `a, b`."""
+    """Returns the values of some list properties, which may also be written `a, b`."""
     found = []
     for key, values in properties.items():
         if key.lower() in keys:
@@ -1636,7 +1636,7 @@ LIST_KEYS = ("alias", "aliases", "tags", "tag")
 # The scene of an Excalidraw drawing.
 DRAWING = r"\n#+ Drawing\n+```(?:compressed-)?json\n[^`]*(?:`(?<!\n`)[^`]*)*"
 MDX_STATEMENTS = r"\n\n(?:import|export)[ {][^\n]*(?:\n(?:\n(?=[ \t}\]]))?[^\n]+)*"
-# Of those, one that takes in a page or a picture.
+# The path in such a statement, if it is that of a page or a picture.
 MDX_IMPORT = r"""["']((?:\.|[@~]\w*/)[^"'\n]*\.(?:mdx?|png|jpe?g|gif|webp|svg|pdf))[?"']"""
 JSX_ATTRIBUTES = r"""(?:"[^"]*"|'[^'\n]*'|\{(?:[^{}]|\{[^{}]*\})*\}|[^<>"'{}]){0,2000}"""
 JSX_TAG = rf"</?[A-Z][\w.]*(?:\s{JSX_ATTRIBUTES}|/)?>"
@@ -1648,12 +1648,12 @@ LINK_GAP = r"[ \t]*(?:\n[ \t>]*)?"  # between the parts of a link, which may be 
 
 
 def _wrapped_text(barred: str) -> str:
-    """A pattern for text in which some characters stand only escaped, and no line is blank."""
+    """Returns a pattern for text with no blank line, and with `barred` characters only escaped."""
     return rf"(?:[^{barred}\\\n]|\\[^\n]|\\?\n(?![ \t>]*\n)){{0,1000}}"
 
 
 def _bare_url(depth: int) -> str:
-    """A pattern for one piece of a URL: a character, an escape, or all within parentheses."""
+    """Returns a pattern for a piece of a URL: a character, an escape, or a part in parentheses."""
     return r"[^\0 \t\n()\\]|\\[^ \t\n]" + (rf"|\((?:{_bare_url(depth - 1)})*\)" if depth else "")
 
 
@@ -1678,7 +1678,7 @@ DESTINATION = (  # `](a.md)`, `](a(1).md)`, `]({% link a.md %})`, also when wrap
 )
 DEFINITION_LINE = r"\n[ \t>]*\[[^\[\]^\n]+\]:[ \t]*[^\s]+(?:[ \t]+[\"'(][^\n]*)?(?=[ \t]*(?:\n|\Z))"
 TEMPLATE_TAG = r"\{\{[^{}]{0,500}\}\}|\{%(?:[^%{]|%(?!\})|\{(?!%)){0,500}%\}"  # {{ a }}, {% b %}
-ASIDES = {  # by a text without which there is none
+ASIDES = {  # each under a string that its matches must hold, which is looked for first
     "](": DESTINATION,
     "]:": DEFINITION_LINE,  # `[name]: a.md "title"`
     "|": r"\[\[[^\[\]|\n]+\|",  # the target in `[[target|label]]`
@@ -1698,7 +1698,7 @@ LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so 
 
 
 def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """The text with the given spans hidden; offsets stay as they are."""
+    """Returns the text with the given spans hidden; offsets stay as they are."""
     pieces: list[str] = []
     at = 0
     for start, end in spans:
@@ -1708,7 +1708,7 @@ def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where the fenced code blocks are. An unclosed one ends with its quote, item or text."""
+    """Yields the spans of fenced code. An unclosed block ends with its quote, item or text."""
     if "```" not in text and "~~~" not in text:
         return
     padded, at = "\n" + text, 0
@@ -1732,7 +1732,7 @@ def _indent_of(line: str) -> int:
 
 
 def _indented_spans(text: str) -> Iterator[tuple[int, int]]:
-    """The lines of indented code: four columns deeper than the list item that they are in."""
+    """Yields the span of each line of indented code: four columns deeper than its list item."""
     if not pattern(INDENTED_CODE_START).search("\n\n" + text):
         return
     offset = 0
@@ -1762,7 +1762,7 @@ def hidden_matches(source: str, text: str) -> str:
 
 
 def enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
-    """One that opens within a line is closed in its paragraph, or is only text."""
+    """Yields each span from opener to closer. One opened mid-line must close in its paragraph."""
     start, end, blank = text.find(opener), -1, -1
     while start >= 0:
         if end < start + len(opener):
@@ -1780,13 +1780,13 @@ def enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, i
 
 
 def _hidden_maths(maths: re.Match[str]) -> str:
-    """To CommonMark, `$5 [a](b.md) 6$` is a link between two dollar signs."""
+    """Hides maths unless it holds a link, as `$5 [a](b.md) 6$` does to CommonMark."""
     holds_link = pattern(r"\]\([^()\s]*\.[a-z]{2,4}[)#]").search(maths[0])
     return maths[0] if holds_link else HIDDEN * len(maths[0])
 
 
 def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """In order, with those that touch or overlap made one."""
+    """Returns spans in order, with those that touch or overlap made one."""
     found: list[tuple[int, int]] = []
     for start, end in sorted(spans):
         if found and start <= found[-1][1]:
@@ -1797,12 +1797,12 @@ def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def bounds_of(spans: Iterable[tuple[int, int]]) -> list[int]:
-    """As for Document.asides."""
+    """Merges spans and returns their starts and ends in turn, as Document.asides has them."""
     return list(chain.from_iterable(merged(spans)))
 
 
 def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
-    """Scripts and styles, and MDX's imports and exports. A script's `src` stays a link."""
+    """Returns the spans of scripts, styles and MDX statements. A script's `src` stays a link."""
     spans = []
     for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
         if closer in body:
@@ -1819,7 +1819,7 @@ class MarkdownScan:
     """One reading of a markdown text, shared by indexing and rewriting."""
 
     def __init__(self, text: str, plain: bool = False, is_mdx: bool = False) -> None:
-        """In `plain` text there is no frontmatter. There, and in MDX, indents do not make code."""
+        """Scans a text. `plain` text has no frontmatter; in it and MDX, indents make no code."""
         self.text, self._is_mdx = text, is_mdx
         self.body = 0 if plain else frontmatter_end(text)
         self._lines = LineFinder(text)
@@ -1881,7 +1881,7 @@ class MarkdownScan:
         return found
 
     def _continues_text(self, start: int, prefix: str) -> bool:
-        """Whether a line that is indented by four goes on with the one above, whatever it holds."""
+        """Says whether a line is indented by four, and so only continues the text above it."""
         indent = prefix.rpartition("> ")[2]
         if self._is_mdx or indent.strip() or len(indent.expandtabs(4)) < 4:
             return False
@@ -1889,7 +1889,7 @@ class MarkdownScan:
         return not pattern(BLOCK_START).match(self.prose, above)
 
     def fields(self) -> Iterator[tuple[str, str]]:
-        """The properties that Logseq and Dataview keep in the body."""
+        """Yields the properties that Logseq and Dataview keep in the body."""
         if "::" not in self.prose:
             return
         opening_end = self.body + len(leading(PAGE_FIELDS, self.prose[self.body :]))
@@ -1917,7 +1917,7 @@ class MarkdownScan:
         ]
 
     def _is_paragraph(self, start: int) -> bool:
-        """Whether the line at an offset is plain text, and so can be underlined."""
+        """Says whether the line at an offset is plain text, and so can be underlined."""
         other_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}")
         return start >= self.body and not other_block.match(self.unfenced, start)
 
@@ -1943,7 +1943,7 @@ class MarkdownScan:
             yield Link("wiki", target, anchor.strip(), label, line, start, end, "wiki", quote)
 
     def _quote_at(self, offset: int) -> str:
-        """The quote of the frontmatter string that holds an offset."""
+        """Returns the quotation mark of the frontmatter string that holds an offset, or ""."""
         start = max(self.text.rfind("\n", 0, offset) + 1, offset - 2 * LOOK_AROUND)
         strings = pattern(rf"(?<!\w)(?:{YAML_STRING})")
         for string in strings.finditer(self.text, start, offset + 2 * LOOK_AROUND):
@@ -1968,7 +1968,7 @@ class MarkdownScan:
         return (len(before) - len(before.rstrip("\\"))) % 2 == 1
 
     def _opening_bracket(self, closer: int) -> int:
-        """The offset of the `[` that a `]` closes, or -1."""
+        """Returns the offset of the `[` that a `]` closes, or -1."""
         floor, at, depth = max(0, closer - LOOK_AROUND), closer, 1
         if self._is_escaped(closer):
             return -1
@@ -1984,7 +1984,7 @@ class MarkdownScan:
         return at
 
     def _alt_texts(self) -> dict[str, str]:
-        """The labels of images such as `![alt][name]` and `![name]`, by the name."""
+        """Returns the labels of images such as `![alt][name]` and `![name]`, by the name."""
         found: dict[str, str] = {}
         for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
             name = caseless(image[2] or image[1])
@@ -2006,7 +2006,7 @@ class MarkdownScan:
     def _url(
         self, kind: str, match: re.Match[str], group: int, label: str, shift: int
     ) -> Link | None:
-        """The link for a match that has a <url> in `group` or a bare one in the next."""
+        """Returns the link for a match that has a <url> in `group` or a bare one in the next."""
         syntax, group = ("url", group + 1) if match[group] is None else ("angle", group)
         start = match.start(group) + shift
         if HIDDEN in (match[group][:1], match[group][-1:]) or match[group].startswith("[["):
@@ -2021,7 +2021,7 @@ class MarkdownScan:
                     yield from html_links(tag, self._lines)
 
     def mentions(self) -> list[Link]:
-        """Those outside code blocks. A code span is where a file's name usually stands."""
+        """Returns the mentions outside code blocks. Code spans count, as they often name files."""
         if HIDDEN not in self.unfenced:
             return find_mentions(self.unfenced)
         return find_mentions(pattern(f"{HIDDEN}{HIDDEN}*").sub(self._newlines_of, self.unfenced))
@@ -2032,7 +2032,7 @@ class MarkdownScan:
                 yield path_link(self.text, *path.span(1), self._lines.line(path.start()), "bare")
 
     def asides(self) -> list[tuple[int, int]]:
-        """Link destinations, comments, and the tags of templates and components."""
+        """Returns the spans of link destinations, comments, and template and component tags."""
         spans = [(self.body + start, self.body + end) for start, end in self._comments]
         for sign, source in ASIDES.items():
             if sign in self.prose:
@@ -2044,7 +2044,7 @@ class MarkdownScan:
         return pattern(JSX_TAG).finditer(self.prose, self.body) if self._is_mdx else ()
 
     def muted(self) -> list[tuple[int, int]]:
-        """Scripts, styles, a drawing's scene, and all of a component's tag but its strings."""
+        """Returns the spans of scripts, styles, a drawing, and components less their strings."""
         spans = [(self.body + start, self.body + end) for start, end in self._scripts]
         may_be_drawing = "json\n" in self.text and "excalidraw" in self.text
         scene = may_be_drawing and re.search(DRAWING, self.text)
@@ -2065,7 +2065,7 @@ BANNER_WORDS = 12  # may stand above a title however short the page is
 
 
 def _heading_title(document: Document, body: int) -> str:
-    """The first first-level heading, if it stands over the page and is no template's variable."""
+    """Returns the first level-1 heading, if it stands over the page and is no template's tag."""
     first = next((section for section in document.sections if section.level == 1), None)
     if not first or pattern(TEMPLATE_TAG).fullmatch(first.heading):
         return ""
@@ -2084,7 +2084,7 @@ def _heading_title(document: Document, body: int) -> str:
 
 
 def with_properties(document: Document, properties: dict[str, list[str]]) -> Document:
-    """With the title, tags and aliases that they give."""
+    """Returns the document with properties, and the title, tags and aliases that they give."""
     tags = []
     for item in listed_values(properties, "tags", "tag", "taxonomies.tags"):
         tags += [tag.lstrip("#") for tag in item.split(" #")]
@@ -2098,7 +2098,7 @@ def with_properties(document: Document, properties: dict[str, list[str]]) -> Doc
 
 
 def first_value(document: Document, *keys: str) -> str:
-    """Of the first of some properties that a document has."""
+    """Returns the first value of the first of some properties that a document has, or ""."""
     properties = {key.lower(): values for key, values in document.properties}
     return next(chain.from_iterable(properties.get(key, ()) for key in keys), "")
 
@@ -2126,7 +2126,7 @@ def parse_mdx(text: str) -> Document:
 
 
 # ---- Links in other programs' markdown -----------------------------------------------------------
-# Each reads a Document a second time, for a dialect that names it.
+# Each function here reads a Document's links again, for the dialect that names the function.
 
 DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
 DAY_CODE = r"yyyy|M+|do|d+|E+"
@@ -2134,7 +2134,7 @@ BLOCK_REFERENCE = r"\(\(([0-9a-f]{8}-[0-9a-f-]{27})\)\)"
 
 
 def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
-    """A tag is a link too, and so is `((id))`. A tag or a day is a page even without a file."""
+    """Yields links as Logseq reads them: tags and `((id))` too. A tag or a day needs no file."""
     text, lines = document.text, LineFinder(document.text)
     form = re.escape(day_format or DAY_FORMAT).replace("yyyy", "[0-9]{4}")
     is_day = pattern(pattern(DAY_CODE).sub("[0-9A-Za-z]{1,9}", form)).fullmatch
@@ -2165,7 +2165,7 @@ LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\
 
 
 def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
-    """The label comes first, and an anchor may be a range: `[[label|note#a,1:#*]]`."""
+    """Yields links as Dendron reads them: tags too, and `[[label|note#a,1:#*]]`, label first."""
     for link in document.links:
         parts = link.kind == "wiki" and pattern(LABEL_FIRST).match(document.text, link.start)
         if not parts:
@@ -2181,7 +2181,7 @@ def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
 
 
 def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
-    """It runs its tags in code too."""
+    """Yields links as Hugo reads them: it runs its tags within code too."""
     starts = {link.start for link in document.links}
     tags = template_links(document.text, document.text, LineFinder(document.text))
     yield from document.links
@@ -2206,7 +2206,7 @@ def paragraph_blocks(text: str, size: int = PARAGRAPH_BLOCK_LINES) -> list[Secti
 
 
 def _plain_document(scan: MarkdownScan, headings: list[Section], links: list[Link]) -> Document:
-    """Without headings, it is divided by its paragraphs."""
+    """Returns a plain text's Document, divided by its paragraphs if it has no headings."""
     sections = headings or paragraph_blocks(scan.text)
     title = sections[0].heading.lstrip("=*# ") if sections else ""
     asides = bounds_of(scan.asides())
@@ -2222,7 +2222,7 @@ RST_RULE = r"([!-/:-@\[-`{-~])\1+"
 
 
 def parse_rst(text: str) -> Document:
-    """Each new way to underline is the next level. A heading that is overlined too is another."""
+    """Parses reStructuredText, where each new style of underline or overline is the next level."""
     lines, is_rule = ["", *map(str.rstrip, text.split("\n"))], pattern(RST_RULE).fullmatch
     headings: list[Section] = []
     levels: dict[tuple[str, bool], int] = {}
@@ -2279,7 +2279,7 @@ ORG_VERBATIM = r"(?m)(?<![^\s(])([=~])(?!\s)[^\n]{1,200}?(?<!\s)\1(?!\w)|^[ \t]*
 
 
 def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link | None:
-    """`[[file:a.org::*Heading][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Heading]]` or a name."""
+    """Reads `[[file:a.org::*Heading][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Top]]` or a name."""
     scheme = leading("(?:file|id|roam):", match[1])
     target, _, anchor = match[1][len(scheme) :].partition("::")
     start, syntax = match.start(1) + len(scheme), "wiki"
@@ -2301,7 +2301,7 @@ def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link 
 
 
 def _org_properties(text: str, first_heading: int) -> dict[str, list[str]]:
-    """Those of the file, and the ids of its headings."""
+    """Returns the properties of an Org file, with the ids of its headings."""
     properties: dict[str, list[str]] = defaultdict(list)
     for field in pattern(ORG_FIELD).finditer(text):
         key, value = (field[1] or field[2]).lower(), field[3].strip()
@@ -2410,7 +2410,7 @@ def parse_canvas(source: str) -> Document:
 
 
 def _cell_output(cell: Json) -> list[str]:
-    """Its text alone: pictures and widgets are data."""
+    """Returns the first lines of text that a cell printed, without its pictures and widgets."""
     text = ""
     for output in cell.get("outputs") or ():
         data = output.get("data", {})
@@ -2450,14 +2450,14 @@ def parse_notebook(source: str) -> Document:
 
 
 class Allowance:
-    """How much more work one file may cause, so that a small hostile one fails fast."""
+    """The work that one file may still cause, which makes a small hostile file fail fast."""
 
     def __init__(self, size: int) -> None:
         self._bytes = MAX_WORK_BYTES
         self._steps = MAX_STEPS + MAX_STEPS_PER_BYTE * size
 
     def spend(self, size: int) -> None:
-        """Account for a decompressed stream or part."""
+        """Accounts for a decompressed stream or part."""
         self._bytes -= size
         if size > MAX_INFLATED_BYTES:
             raise WikimapError(f"a part inflates past the limit of {MAX_INFLATED_BYTES // MIB} MiB")
@@ -2519,7 +2519,7 @@ class Package:
             yield from iter(lambda: file.read(1 << 16), b"")
 
     def events(self, part: str) -> Iterator[XmlEvent]:
-        """A part as a stream, without the copies that it keeps for older readers."""
+        """Yields a part's elements and text, except those that no reader sees."""
         from xml.parsers import expat
 
         if part.lower() not in self._parts:
@@ -2562,7 +2562,7 @@ class Package:
         yield from events
 
     def relations(self, part: str) -> dict[str, tuple[str, str]]:
-        """The type and the part of each relation of a part, by id."""
+        """Returns the type and the target part of each relation of a part, by the relation's id."""
         folder, name = posixpath.split(part)
         found = {}
         for event in self.events(posixpath.join(folder, "_rels", name + ".rels")):
@@ -2576,7 +2576,7 @@ class Package:
         return unique(target for kind, target in self.relations(part).values() if kind in kinds)
 
     def part(self, owner: str, kind: str, usual: str) -> str:
-        """The part that another names as being of some kind; failing that, the usual one."""
+        """Returns the part of some kind that `owner` names; failing that, the usual one."""
         return next(iter(self.related(owner, kind)), usual)
 
     def main_part(self, usual: str) -> str:
@@ -2599,13 +2599,13 @@ class Package:
         return out.document(real_title(given.get("title", "")))._replace(stamped=one_line(stamped))
 
     def figure_lines(self, part: str) -> Iterator[str]:
-        """Of a drawing, diagram, chart or list of comments: its text, and a chart's series."""
+        """Yields the text of a drawing, diagram, chart or list of comments, and chart series."""
         yield from (paragraph.text for paragraph in self.paragraphs(part))
         yield from _chart_rows(self.events(part))
         yield from _comment_lines(self.events(part))
 
     def attached_lines(self, owner: str) -> Iterator[str]:
-        """Of all that lies on a slide or sheet, and on its drawings."""
+        """Yields the text of the figures and comments on a slide or sheet, and of theirs too."""
         parts = self.related(owner, *ATTACHED_KINDS)
         for part in list(parts):
             parts += self.related(part, *ATTACHED_KINDS)
@@ -2637,7 +2637,7 @@ RAISED = r"vertAlign superscript|position (?:[4-9]|\d\d)"  # the second is in ha
 
 
 def table_row(cells: Iterable[str]) -> str:
-    """Blank cells keep their place, and a bar within a cell is escaped, so that columns line up."""
+    """Joins cells into a row. Blank cells stay and bars are escaped, so that columns line up."""
     return " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells)
 
 
@@ -2825,7 +2825,7 @@ class ParagraphReader:
 
 
 def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
-    """A row for each series, under one for its categories."""
+    """Yields a row for each series of a chart, under a row for its categories."""
     series: dict[str, dict[str, str]] = defaultdict(dict)  # by the role of the points, and index
     roles = ("tx", "cat", "xVal", "val", "yVal", "strDim", "numDim")
     role = index = code = ""
@@ -2857,7 +2857,7 @@ def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
 
 
 def _comment_lines(events: Iterable[XmlEvent]) -> Iterator[str]:
-    """Those of cells, each after its cell's name, and those of slides in the older form."""
+    """Yields the comments on cells, each with its cell's name, and old-style ones on slides."""
     cell = text = ""
     for name, attributes, piece in events:
         if name in ("comment", "threadedComment", "cm"):
@@ -2871,7 +2871,7 @@ def _comment_lines(events: Iterable[XmlEvent]) -> Iterator[str]:
 
 
 def _heading_styles(package: Package, main: str) -> dict[str, int]:
-    """The level of each style that makes a heading. Ids vary by language; names do not."""
+    """Returns the level of each heading style, by its id. Ids vary by language; names do not."""
     levels = {f"Heading{level}": level for level in range(1, 10)}
     named_levels = {"title": 1, **{f"heading {level}": level for level in range(1, 10)}}
     parents, style = {}, ""
@@ -2911,7 +2911,7 @@ def parse_docx(data: bytes, as_released: bool = False) -> Document:
 
 
 def _slides(package: Package) -> list[str]:
-    """Their parts, in the order in which they are shown."""
+    """Returns the parts of the slides, in the order in which they are shown."""
     main = package.main_part("ppt/presentation.xml")
     relations = package.relations(main)
     ids = [event.attributes.get(":id") for event in package.events(main) if event.name == "sldId"]
@@ -2974,7 +2974,7 @@ CLOCK_CODE = r"(?i:\[(?:h+|m+|s+)\]|h+|s+(?:\.0+)?|am/pm|a/p)"  # `m` alone may 
 
 
 def _literal(token: str) -> str:
-    """What a part of a number format shows, if it stands for no number."""
+    """Returns what a token of a number format shows, if it stands for no number."""
     if token.startswith("["):
         return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
     if token[0] in '"\\':
@@ -2983,7 +2983,7 @@ def _literal(token: str) -> str:
 
 
 def _shown_clock(days: float, tokens: Sequence[str]) -> str:
-    """A time of day or, if its first unit is in brackets, a duration."""
+    """Formats a time of day or, if its first unit is in brackets, a duration."""
     decimals = max(token.count("0") if token[0] in "sS" else 0 for token in tokens)
     whole, fraction = divmod(round(days * 86400 * 10**decimals), 10**decimals)
     is_twelve_hour = not {"am/pm", "a/p"}.isdisjoint(map(str.lower, tokens))
@@ -3005,7 +3005,7 @@ def _shown_clock(days: float, tokens: Sequence[str]) -> str:
 
 
 def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
-    """A date is given as 2026-03-01, since 3/1/26 is another day in another country."""
+    """Formats a date or time. A date is given as 2026-03-01, since 3/1/26 varies by country."""
     has_clock = any(map(pattern(CLOCK_CODE).fullmatch, tokens))
     if has_clock and not any(map(pattern("(?i)y+|d+").fullmatch, tokens)):
         sign = "-" if days < 0 and tokens[0] != "-" else ""
@@ -3020,7 +3020,7 @@ def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
 
 
 def _shown_fraction(number: float, digits: str) -> str:
-    """By `# ??/??`, or in parts of one size by `# ?/8`."""
+    """Formats a number as a fraction: the nearest for `# ??/??`, or in eighths for `# ?/8`."""
     from fractions import Fraction
 
     whole, below = int(number) if " " in digits else 0, digits.partition("/")[2]
@@ -3032,7 +3032,7 @@ def _shown_fraction(number: float, digits: str) -> str:
 
 
 def _shown_digits(number: float, tokens: Sequence[str]) -> str:
-    """A number that is not negative, by a format such as `#,##0.0#`, `0.0E+00` or `000-0000`."""
+    """Formats a number that is not negative by a code like `#,##0.0#`, `0.0E+00` or `000-0000`."""
     from decimal import ROUND_HALF_UP, Decimal
 
     digits = "".join(token for token in tokens if len(token) == 1)
@@ -3058,14 +3058,14 @@ def _shown_digits(number: float, tokens: Sequence[str]) -> str:
 
 
 def _section_for(number: float, code: str) -> tuple[list[str], bool]:
-    """The tokens of the part of a format that applies, and whether that is for losses alone."""
+    """Returns the tokens of the part of a format that applies, and if it is for losses alone."""
     sections: list[list[str]] = [[]]
     for token in pattern(FORMAT_TOKEN).findall(code):
         if token == ";":
             sections.append([])
         else:
             sections[-1].append(token)
-    if not pattern(FORMAT_CONDITION).search(code):  # then above, below and at zero
+    if not pattern(FORMAT_CONDITION).search(code):  # the parts are for above, below and at zero
         if number < 0 and len(sections) > 1 and "@" not in sections[1]:
             return sections[1], True
         return sections[2 if number == 0 and len(sections) > 2 else 0], False
@@ -3097,14 +3097,14 @@ def _shown_number(number: float, code: str, epoch: int) -> str:
 
 
 def shown_value(value: str, code: str, epoch: int = EXCEL_EPOCH) -> str:
-    """A cell's number as its format shows it; failing that, as it is."""
+    """Returns a cell's number as its format shows it; failing that, as it is."""
     with suppress(ValueError, ArithmeticError):
         return _shown_number(float(value), code[:255], epoch).strip()
     return value
 
 
 def _cell_formats(events: Iterable[XmlEvent]) -> dict[str, str]:
-    """The number format of each cell style."""
+    """Returns the number format of each cell style."""
     codes = dict(BUILT_IN_FORMATS)
     styles: list[str] = []
     for name, attributes, _ in events:
@@ -3120,7 +3120,7 @@ def _cell_formats(events: Iterable[XmlEvent]) -> dict[str, str]:
 
 
 def _column_of(cell: str) -> int:
-    """1 for A7, 27 for AA7, and 0 for a cell that has no name."""
+    """Returns a cell's column: 1 for A7, 27 for AA7, and 0 for a cell that has no name."""
     column = 0
     for letter in leading("[A-Z]{0,3}", cell):
         column = 26 * column + ord(letter) - ord("A") + 1
@@ -3224,7 +3224,7 @@ def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
 
 
 def _chapters(package: Package, contents: str) -> list[str]:
-    """Their parts, in the order in which they are read."""
+    """Returns the parts of the chapters, in the order in which they are read."""
     parts, order = {}, []
     for name, attributes, _ in package.events(contents):
         if name == "item":
@@ -3328,7 +3328,7 @@ def pdf_unescaped(text: bytes) -> bytes:
 
 
 def pdf_literal(data: bytes, start: int) -> tuple[bytes, int]:
-    """The string that starts just inside its parenthesis, and where it ends."""
+    """Returns the string that starts at an offset just inside its parenthesis, and its end."""
     depth = 1
     for mark in byte_pattern(r"\\.|[()]").finditer(data, start):
         depth += (mark[0] == b"(") - (mark[0] == b")")
@@ -3338,7 +3338,7 @@ def pdf_literal(data: bytes, start: int) -> tuple[bytes, int]:
 
 
 def pdf_text(value: object) -> str:
-    """A string that is meant for people: a title, a comment, a form's value."""
+    """Decodes a string that is meant for people: a title, a comment or a form's value."""
     if not isinstance(value, bytes):
         return ""
     if value.startswith((b"\xfe\xff", b"\xff\xfe", b"\xef\xbb\xbf")):
@@ -3353,7 +3353,7 @@ class PdfParser:
         self._token = byte_pattern(PDF_TOKEN).match
 
     def value(self, depth: int = 0) -> Any:
-        """The next object. Anything else is a PdfKeyword, which is empty at the end."""
+        """Reads the next object. Anything else is a PdfKeyword, which is empty at the end."""
         self._allowance.step()
         match = self._token(self.data, self.at)
         while match and (match[4] or b"").startswith(b"%"):  # a comment
@@ -3396,7 +3396,7 @@ class PdfParser:
 
 
 def inflate(data: bytes) -> bytes:
-    """As much of a zlib stream as is sound, up to just past the limit."""
+    """Inflates as much of a zlib stream as is sound, up to just past the limit."""
     inflater, pieces, size = zlib.decompressobj(-15), [], 0
     body = data.lstrip(b"\r\n")[2:]  # without header or checksum, which writers get wrong
     with suppress(zlib.error):
@@ -3448,7 +3448,7 @@ def run_length_decode(data: bytes) -> bytes:
 
 
 def _predicted(method: int, left: int, up: int, corner: int) -> int:
-    """A byte as one of PNG's four methods predicts it from its neighbours."""
+    """Returns a byte as one of PNG's four methods predicts it from its neighbours."""
     if method == 1:
         return left
     if method == 2:
@@ -3459,7 +3459,7 @@ def _predicted(method: int, left: int, up: int, corner: int) -> int:
 
 
 def undo_predictor(data: bytes, predictor: int, pixel: int, width: int) -> bytes:
-    """Undo a PNG predictor (10 and up) or TIFF's (2); `pixel` and `width` are in bytes."""
+    """Undoes a PNG predictor (10 and up) or TIFF's (2); `pixel` and `width` are in bytes."""
     out, above = bytearray(), bytearray(min(width, len(data)))
     tag = 1 if predictor >= 10 else 0  # PNG starts each row with its method
     for start in range(0, len(data), tag + width):
@@ -3491,7 +3491,7 @@ def apply_filter(name: str, data: bytes, options: Json, allowance: Allowance) ->
         allowance.step(len(data) // 4)
         data = run_length_decode(data)
     elif name != "Crypt":
-        return b""  # an image's
+        return b""  # the filter is for images, which hold no text
     allowance.spend(len(data))
     if options.get("Predictor", 1) > 1:
         allowance.step(len(data))
@@ -3522,7 +3522,7 @@ def rc4(key: bytes, data: bytes) -> bytes:
 
 
 class AesTables(Record):
-    """AES in one direction. A round is the XOR of a 128-bit entry for each byte of the block."""
+    """The tables for one direction of AES. A round XORs a 128-bit entry for each byte."""
 
     box: list[int]
     rounds: list[list[int]]  # by position, then byte
@@ -3530,7 +3530,7 @@ class AesTables(Record):
 
 
 def _doubled(byte: int) -> int:
-    """Twice a byte, in the field of AES."""
+    """Returns twice a byte, in the field of AES."""
     return byte << 1 ^ 0x11B if byte & 0x80 else byte << 1
 
 
@@ -3569,7 +3569,7 @@ def _aes_round(tables: list[list[int]], block: bytes, key: int) -> int:
 
 
 def _expanded_key(key: bytes) -> bytes:
-    """The round keys, one after another (FIPS 197, 5.2)."""
+    """Returns the round keys, one after another (FIPS 197, 5.2)."""
     box = aes_tables(False).box
     expanded, constant = key, 1
     while len(expanded) < 16 * (len(key) // 4 + 7):
@@ -3611,7 +3611,7 @@ def aes_cbc(key: bytes, vector: bytes, data: bytes, decrypt: bool) -> bytes:
 
 
 def _salted_hash(salt: bytes, revision: int) -> bytes:
-    """The hash of the empty password for AES-256 (ISO 32000-2, algorithm 2.B)."""
+    """Returns the hash of the empty password for AES-256 (ISO 32000-2, algorithm 2.B)."""
     import hashlib
 
     digest, rounds = hashlib.sha256(salt).digest(), 0
@@ -3632,7 +3632,7 @@ def _md5(data: bytes) -> bytes:
 
 
 class PdfCipher:
-    """The standard security handler."""
+    """PDF's standard security handler, opened with the empty password."""
 
     def __init__(self, entries: Json, methods: dict[str, str], file_id: bytes) -> None:
         self.methods = methods  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
@@ -3653,7 +3653,7 @@ class PdfCipher:
 
     @staticmethod
     def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
-        """ISO 32000-2, algorithm 2; empty if algorithms 4 and 5 show that a password is needed."""
+        """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithms 2, 4, 5)."""
         size = 16 if entries.get("V") == 4 else max(5, entries.get("Length", 40) // 8)
         permissions = (entries["P"] % 2**32).to_bytes(4, "little")
         seed = PASSWORD_PADDING + entries["O"][:32] + permissions + file_id
@@ -3703,8 +3703,8 @@ PDF_TABLE_LINE = r"(?<!\d)(\d{1,10}) +(\d{1,10})(?: +([nf]))?"
 
 
 class PdfPlace(Record):
-    offset: int  # in the file; or
-    container: int = 0  # the object stream that holds it
+    offset: int  # in the file
+    container: int = 0  # the number of the object stream that holds it, if one does
 
 
 class PdfFile:
@@ -3765,7 +3765,7 @@ class PdfFile:
         return dict(stream.entries)
 
     def _scan(self) -> list[tuple[int, int]]:
-        """Find every object and trailer; later ones win. Returns where object streams are."""
+        """Finds every object and trailer; later ones win. Returns where object streams are."""
         containers, last = [], None
         marks = rf"{PDF_OBJECT_HEADER}|trailer|/Type\s*/(ObjStm|XRef|Catalog)"
         for mark in byte_pattern(marks).finditer(self.data):
@@ -3808,7 +3808,7 @@ class PdfFile:
         return self._cipher.decrypt_strings(value, number, generation) if self._cipher else value
 
     def _contained(self, container: int) -> dict[int, tuple[bytes, int]]:
-        """Where each object of an object stream is."""
+        """Returns the data and the offset of each object in an object stream, by its number."""
         if container not in self._containers:
             self._containers[container] = {}
             stream = self.resolve(PdfReference(container))
@@ -3826,7 +3826,7 @@ class PdfFile:
         return PdfParser(data, offset, self.allowance).value()
 
     def resolve(self, value: Any) -> Any:
-        """The object that a value refers to; None if it is missing, broken or its own cause."""
+        """Returns the object that a value refers to; None if it is missing, broken or circular."""
         if not isinstance(value, PdfReference):
             return value
         if value.number not in self._objects and self._depth < MAX_NESTING:
@@ -3847,7 +3847,7 @@ class PdfFile:
         return default if value is None else value
 
     def array(self, value: Any) -> list[Any]:
-        """The resolved items of an array; a lone object counts as an array of one."""
+        """Returns the resolved items of an array; a lone object counts as an array of one."""
         value = self.resolve(value)
         if value is None:
             return []
@@ -3856,7 +3856,7 @@ class PdfFile:
         return [self.resolve(item) for item in items]
 
     def _stored_bytes(self, stream: PdfStream) -> bytes:
-        """Writers get the length wrong, so it counts only if the end mark is there."""
+        """Returns a stream's raw bytes. Writers get Length wrong, so an end mark must follow."""
         length = self.entry(stream, "Length")
         if isinstance(length, int) and length >= 0:
             end = stream.start + length
@@ -3881,7 +3881,7 @@ class PdfFile:
         return data
 
     def pages(self) -> list[Json]:
-        """Each page, with the resources that it inherits."""
+        """Returns each page, with the resources that it inherits."""
         pages, seen = [], set()
         pending = [(self.entry(self.trailer.get("Root"), "Pages"), None)]
         while pending:
@@ -3897,7 +3897,7 @@ class PdfFile:
         return pages
 
     def stray_pages(self) -> list[Json]:
-        """The pages of a file whose page tree is lost."""
+        """Returns the pages of a file whose page tree is lost."""
         nodes = (self.dictionary(PdfReference(number)) for number in sorted(self._places))
         pages = (node for node in nodes if node.get("Type") == "Page")
         return [{"Resources": self.entry(p.get("Parent"), "Resources"), **p} for p in pages]
@@ -3954,7 +3954,7 @@ CMAP_CODECS = (
 
 
 class CidCollection(Record):
-    """Where one of Adobe's character collections follows ASCII and a national standard."""
+    """The parts of an Adobe character collection that follow ASCII and a national standard."""
 
     half_width: int  # the CID of its half-width space
     codec: str
@@ -3983,7 +3983,7 @@ def _glyph_table() -> dict[str, str]:
 
 
 def glyph_text(name: str) -> str:
-    """The text of a glyph name, by the rules of the Adobe Glyph List."""
+    """Returns the text of a glyph name, by the rules of the Adobe Glyph List."""
     name = name.partition(".")[0]
     if "_" in name:
         return "".join(map(glyph_text, name.split("_")))
@@ -4015,7 +4015,7 @@ def base_encoding(name: str) -> dict[int, str]:
 
 @lru_cache(maxsize=None)
 def collection_text(ordering: bytes) -> dict[int, str]:
-    """The text of the everyday CIDs of an Adobe character collection."""
+    """Returns the text of the everyday CIDs of an Adobe character collection."""
     if ordering not in COLLECTIONS:
         return {}
     half_width, codec, stretches = COLLECTIONS[ordering]
@@ -4085,7 +4085,7 @@ class CMap:
 
 
 def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], dict[int, int]]:
-    """The glyph of each code in a TrueType font's cmap tables, by platform and encoding."""
+    """Returns the glyph of each code in a TrueType font's cmaps, by platform and encoding."""
     import struct
 
     tables = {}
@@ -4100,7 +4100,7 @@ def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], d
 
 
 def _truetype_segments(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
-    """Layout 4: four arrays that give the last code, first code, delta and offset of each run."""
+    """Reads layout 4: four arrays give the last code, first code, delta and offset of each run."""
     from struct import unpack_from
 
     def number(at: int) -> int:
@@ -4118,7 +4118,7 @@ def _truetype_segments(font: bytes, start: int, allowance: Allowance) -> Iterato
 
 
 def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
-    """Each code of one cmap table, with its glyph."""
+    """Yields each code of one cmap table, with its glyph."""
     from struct import unpack_from
 
     layout, _, _, first, count = unpack_from(">5H", font, start)
@@ -4136,7 +4136,7 @@ def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[
 
 
 def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, str]:
-    """The text of each glyph that the font's Unicode tables name; the lowest code wins."""
+    """Returns the text of each glyph that the font's Unicode tables name; the lowest code wins."""
     found: dict[int, str] = {}
     for (platform, encoding), glyphs in tables.items():
         if platform == 0 or (platform, encoding) in ((3, 1), (3, 10)):
@@ -4161,7 +4161,7 @@ CFF_DICT_TOKEN = (  # an integer of 2 or 4 bytes, a real number up to its end ma
 
 
 def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
-    """The beginning of each item of an INDEX, and where it ends."""
+    """Returns the first bytes of each item of an INDEX, and where the INDEX ends."""
     count, size = int.from_bytes(font[at : at + 2], "big"), font[at + 2]
     if not count:
         return [], at + 2
@@ -4173,7 +4173,7 @@ def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
 
 
 def _cff_offsets(top: bytes) -> dict[int, int]:
-    """The last operand of each operator of the top DICT, as far as it is a positive integer."""
+    """Returns each operator's last operand in the top DICT. Only positive integers are right."""
     found, value = {}, 0
     for token in byte_pattern(CFF_DICT_TOKEN).findall(top):
         if token[0] <= 21:
@@ -4186,7 +4186,7 @@ def _cff_offsets(top: bytes) -> dict[int, int]:
 
 
 def cff_encoding(font: bytes) -> dict[int, str]:
-    """The text of each code by a CFF font's own encoding. LookupError if it has none."""
+    """Returns each code's text by a CFF font's own encoding. Raises LookupError if it has none."""
     tops, at = _cff_index(font, _cff_index(font, font[2])[1])
     strings, offsets = _cff_index(font, at)[0], _cff_offsets(tops[0])
     charset, encoding = offsets.get(15, 0), offsets[16]
@@ -4239,12 +4239,12 @@ class Glyph(Record):
 
 
 def visual_order(text: str) -> str:
-    """A glyph's text as it stands on the page; whole lines are put back in reading order later."""
+    """Returns a glyph's text as it stands on the page. Lines are put in reading order later."""
     return text[::-1] if len(text) > 1 and pattern(f"[{RIGHT_TO_LEFT}]").match(text) else text
 
 
 class PdfFont:
-    """Turns the strings shown in a font into glyphs. Subclasses know the two kinds of font."""
+    """A font, which turns the strings shown in it into glyphs. It has two kinds, as subclasses."""
 
     is_vertical = False
     scale = 1.0  # of the font size; Type 3 fonts choose their own
@@ -4272,7 +4272,7 @@ class PdfFont:
         return string  # a byte each, unless the font says otherwise
 
     def own_text(self, code: Any) -> str:
-        """A code's text by the font's encoding, for want of a ToUnicode entry."""
+        """Returns a code's text by the font's encoding, for want of a ToUnicode entry."""
         raise NotImplementedError
 
     def width(self, code: Any, text: str) -> float:
@@ -4319,7 +4319,7 @@ class SimpleFont(PdfFont):
         return table
 
     def _built_in_encoding(self) -> dict[int, str]:
-        """The encoding in the font's own program: Type 1, CFF or TrueType."""
+        """Returns the encoding in the font's own program: Type 1, CFF or TrueType."""
         program = self.pdf.stream(self.descriptor.get("FontFile")).partition(b"eexec")[0]
         listed = byte_pattern(rf"dup\s+(\d{{1,3}})\s*(/{PDF_REGULAR}+)\s+put").findall(program)
         if listed:  # lines such as `dup 65 /A put`
@@ -4388,7 +4388,7 @@ class CompositeFont(PdfFont):
         return widths
 
     def _code_pattern(self) -> str:
-        """A pattern for the bytes of one code."""
+        """Returns a pattern for the bytes of one code."""
         if self.cmap.spaces:
             choices = []
             for low, high in self.cmap.spaces[:MAX_NESTING]:
@@ -4456,7 +4456,7 @@ INLINE_IMAGE_END = r"[\s\0>]EI(?=\s[\t\n\r -~]{8}|\s[\t\n\r -~]*\Z|\Z)"
 IDENTITY = (1.0, 0.0, 0.0, 1.0, 0.0, 0.0)
 # Gaps between runs, as shares of the font size.
 WORD_GAP = 0.13  # above any kerning, below any space
-WIDE_GAP = 0.7  # parts words in any script
+WIDE_GAP = 0.7  # a gap so wide parts words in any script
 LEAP_BACK = -1.2  # further back than an accent goes: the pen has left for another column
 
 
@@ -4494,7 +4494,7 @@ class TextState(Record):
 
 
 class PageReader:
-    """Runs a page's content, and keeps the runs of text that it shows."""
+    """An interpreter of a page's content, which keeps the runs of text that it shows."""
 
     def __init__(self, pdf: PdfFile, fonts: dict[int, PdfFont | None]) -> None:
         self.pdf, self.fonts = pdf, fonts
@@ -4518,7 +4518,7 @@ class PageReader:
         self.resources = outer
 
     def _run_from(self, content: bytes, at: int, operands: list[Any]) -> int | None:
-        """Run some tokens, up to one that needs its own parser. Says where to resume."""
+        """Runs some tokens, up to one that needs its own parser, and returns where to resume."""
         count, resume, skip_nonsense = 0, None, suppress(*PDF_DAMAGE)  # as viewers do
         for match in byte_pattern(CONTENT_TOKEN).finditer(content, at):
             token, count = match[0], count + 1
@@ -4627,7 +4627,7 @@ class PageReader:
                 self.advance += (width + gap) * stretch / 100
 
     def _spans(self, font: PdfFont, string: bytes) -> Iterator[tuple[str, float, float]]:
-        """The text, width and following gap of a string, or of each glyph if they stand apart."""
+        """Yields the text, width and following gap of a string, or of each glyph if spaced out."""
         _, size, char_space, word_space, _, _ = self.state
         glyphs, least = font.glyphs(string), WORD_GAP * abs(size)
         char_space = -char_space if font.is_vertical else char_space
@@ -4712,7 +4712,7 @@ COMPATIBILITY_FORMS = "[\u2e80-\u2fdf\ufb00-\ufdff\ufe10-\ufe4f\ufe70-\ufefc]+"
 
 
 def _is_overprint(run: Run, line: Sequence[Run]) -> bool:
-    """Whether a run is drawn again just beside itself, which is a way of making it bold."""
+    """Says whether a run is drawn again just beside itself, which is a way of making it bold."""
     near = 0.3 * min(run.size / 2, run.end - run.start)
     if not line or run.start >= line[-1].end - near:
         return False
@@ -4725,13 +4725,13 @@ def _is_on_line(run: Run, last: Run) -> bool:
 
 
 def _is_within_ligature(run: Run, last: Run) -> bool:
-    """Some writers draw a space back inside a ligature, to stand for its second letter."""
+    """Says whether a run is drawn back inside a ligature, as a space for its second letter is."""
     is_drawn_back = last.start < run.start < last.end - 0.1 * run.size
     return is_drawn_back and bool(pattern("(?:f[filt]|t[it]|Th|[ﬀ-ﬆ])$").search(last.text[-2:]))
 
 
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
-    """Runs in the order that they were drawn, which is how writers give the reading order."""
+    """Groups runs into lines in the order of drawing, which is how writers give reading order."""
     line: list[Run] = []
     for run in runs:
         if line and not _is_on_line(run, line[-1]):
@@ -4794,7 +4794,7 @@ def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
 
 
 def _word_gap(line: list[Run]) -> float:
-    """The gap that parts two words: wider in a line whose letters are spaced out."""
+    """Returns the gap that parts two words, which is wider if a line's letters are spaced out."""
     pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
     letters = ((a, b) for a, b in pairs if (a.text + b.text).isalpha())
     gaps = sorted((b.start - a.end) / (b.size or 1) for a, b in letters)
@@ -4816,7 +4816,7 @@ def _is_word_break(left: Run, right: Run, gap: float, word_gap: float) -> bool:
 
 
 def _accented(before: str, after: str) -> tuple[str, str] | None:
-    """Two texts that overlap, if one ends or begins with an accent that TeX set over a letter."""
+    """Returns two overlapping texts with TeX's accent joined to its letter; None without one."""
     if before[-1:] in SPACING_ACCENTS and after[0].isalpha():
         letter = after[0].replace("ı", "i")
         return before[:-1], letter + SPACING_ACCENTS[before[-1]] + after[1:]
@@ -4855,7 +4855,7 @@ def line_text(line: list[Run]) -> str:
 
 
 def reading_order(shown: str) -> str:
-    """A line with right-to-left script, given from left to right, in the order that it is read."""
+    """Returns a line with right-to-left script, given from left to right, in reading order."""
     rtl, ltr = f"[{RIGHT_TO_LEFT}]", f"[^\\W{RIGHT_TO_LEFT}]"
 
     def read_backwards(text: str) -> str:
@@ -4869,7 +4869,7 @@ def reading_order(shown: str) -> str:
 
 
 def _is_compound(first: str, second: str, vocabulary: Collection[str]) -> bool:
-    """Whether a hyphen at a line end belongs to the word, going by the document's other words."""
+    """Says whether a hyphen at a line end belongs to the word, by the document's other words."""
     if first + second in vocabulary:
         return False
     are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
@@ -4877,7 +4877,7 @@ def _is_compound(first: str, second: str, vocabulary: Collection[str]) -> bool:
 
 
 def _cut_word(before: str, line: str) -> str:
-    """The start of a word that a hyphen at the end of `before` cuts, if `line` has the rest."""
+    """Returns the start of the word that a hyphen cuts at the end of `before`, if it goes on."""
     cut = pattern(r"([^\W\d_]{2,40}).\Z").search(before[-42:])
     if not cut:
         return ""
@@ -4886,7 +4886,7 @@ def _cut_word(before: str, line: str) -> str:
 
 
 def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
-    """Mend the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
+    """Mends the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
     joined: list[str] = []
     previous = ""
     for line in lines:
@@ -4908,7 +4908,7 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
 
 
 def _flows_on(previous: str, line: str) -> bool:
-    """Whether unspaced text goes on: after a full line, or down a column of single glyphs."""
+    """Says whether unspaced text goes on: after a full line, or down a column of single glyphs."""
     if not previous or line.isascii() or previous.endswith("。"):
         return False
     if not pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0]):
@@ -4924,7 +4924,7 @@ class Page(Record):
 
 
 def _annotation_lines(pdf: PdfFile, page: Json) -> Iterator[str]:
-    """What people typed onto a page: form values and comments."""
+    """Yields what people typed onto a page: form values and comments."""
     for annotation in pdf.array(page.get("Annots")):
         kind = pdf.entry(annotation, "Subtype")
         if kind == "Widget":
@@ -4971,7 +4971,7 @@ def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list
 
 
 def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
-    """Go by the cross-references; if they fail or lie, look for the objects instead."""
+    """Reads the pages by the cross-references or, if they fail or lie, by scanning for objects."""
     allowance = Allowance(len(data))
     with suppress(*PDF_DAMAGE):
         pdf, pages = _read_pages(PdfFile(data, allowance, False), False, as_drawn)
@@ -5032,7 +5032,7 @@ def _bookmarks(pdf: PdfFile) -> Iterator[Bookmark]:
 
 
 def _bookmarked_line(bookmark: Bookmark, lines: Sequence[str], heights: Sequence[float]) -> int:
-    """The position of the line that has its title; failing that, of the first below its height."""
+    """Returns the position of the line with a bookmark's title, or else of the first below it."""
     below = next((at for at, y in enumerate(heights) if y <= bookmark.top + 2), len(lines))
     title = letters_of(bookmark.title).lstrip("0123456789")
     titled = [at for at, line in enumerate(lines) if letters_of(line).lstrip("0123456789") == title]
@@ -5090,7 +5090,7 @@ def _page_problems(pages: list[Page], has_text: bool) -> str:
 
 
 class Format(Record):
-    """How a kind of file is read, and what the rest of the program may assume of it."""
+    """A kind of file: how it is read, and what the rest of the program may assume of it."""
 
     kind: str  # as `type:` knows it
     from_text: Callable[[str], Document] | None = None
@@ -5131,7 +5131,7 @@ FORMATS = {
     ".xlsx": Format("xlsx", from_bytes=parse_xlsx),
     ".epub": Format("epub", from_bytes=parse_epub),
 }
-# The guards that 1.1.0 stored are of the text that it read, so these kinds can still be read so.
+# These readers give the text that 1.1.0 did, which is what the guards that it stored describe.
 AS_RELEASED = {
     "html": HTML._replace(from_text=lambda source: HtmlReader(source).read()),
     "pdf": FORMATS[".pdf"]._replace(from_bytes=partial(parse_pdf, as_released=True)),
@@ -5177,7 +5177,7 @@ def _failure(error: Exception) -> str:
 def parse_document(
     data: bytes, extension: str, saved_codec: str = "", entry: Format | None = None
 ) -> Document:
-    """Never fails: a file that cannot be read is known by its name, and says why."""
+    """Parses a file, and never fails: one that cannot be read is known by name, and says why."""
     entry = entry or FORMATS[extension]
     try:
         if entry.from_bytes:
