@@ -5506,9 +5506,8 @@ class Layout:
             if block.kind == HEADED and (is_item or line.lstrip().startswith(">")):
                 block = block._replace(kind=ITEM if is_item else PROSE)
             is_apart = is_item or (block.kind == HEADED and line[0] == "#")
-            is_under_it = line[0] in " \t" or (
-                above and above.last + 1 == block.first and not is_apart
-            )
+            is_next = above and above.last + 1 == block.first
+            is_under_it = line[0] in " \t" or (is_next and not is_apart)
             is_within = bisect_left(inside, block.start) % 2
             if above and (is_within or (above.kind != HEADED and is_under_it)):
                 kind = block.kind if above.kind == MARKUP and block.kind != HEADED else above.kind
@@ -5648,11 +5647,11 @@ class Anchors:
         found: dict[str, int] = {}
         repeats: Counter[str] = Counter()
         for position, section in enumerate(self.document.sections):
-            slug = first = own.get(section.line) or self.rule.slug(section.heading)
-            while section.level and (slug in found or not slug):
-                repeats[first] += 1
-                slug = f"{first}{self.rule.repeat}{repeats[first]}"
             if section.level:
+                slug = first = own.get(section.line) or self.rule.slug(section.heading)
+                while slug in found or not slug:
+                    repeats[first] += 1
+                    slug = f"{first}{self.rule.repeat}{repeats[first]}"
                 found[slug] = position
         return found
 
@@ -5709,36 +5708,27 @@ class Anchors:
 
 # ---- What a reader sees --------------------------------------------------------------------------
 
-
-class Markup(Record):
-    sign: str  # without which it is not looked for
-    source: str
-    shown: str = r"\1"
-
-
 SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|strong|sub|sup"
-# Markup that says nothing. The order matters: an image may stand in a link.
+# Markup that says nothing: a sign without which it is not looked for, its pattern, and what is
+# shown in its place. The order matters: an image may stand in a link.
 SILENT_MARKUP = (
-    # ![[icon.svg]]
-    Markup("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
-    Markup("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]"),  # [[target|label]]
-    Markup("![", rf"!\[([^\[\]]*){DESTINATION}"),  # ![alt](a.png)
-    Markup("[](", r"\[\]\(#?([^()\s]+)\)"),  # [](target), which has no label
-    Markup("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}"),  # [label](a.md)
-    Markup("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]"),  # [label][name]
-    Markup("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*"),  # **bold**
-    Markup("</t", r"</t[dh]>\s*(?=<t[dh]\b)", " | "),
-    Markup("<", r"</?t(?:able|head|body|foot|[rdh])\b(?!-)[^<>]*>", " "),
-    Markup("<", rf"</?(?:{SILENT_TAGS})\b(?!-)[^<>]*>", ""),
-    Markup("^", r"(?m)\s\^[A-Za-z0-9-]+$", ""),  # a block's id
-    Markup("[!", r"(?m)^\[!([\w-]+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
-    Markup("[!", r"\[!([\w-]+)\][-+]?", r"[\1]"),
-    Markup("<!--", r"<!--(.{0,200}?)-->"),  # in a heading, where a site's generator may show it
-    Markup("%%", r"%%.*?%%", ""),
-    Markup("{", r"\{(?::| ?#| \.| id=)[^{}]*\}", ""),  # {#id}, {: .note}
+    ("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
+    ("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]", r"\1"),  # [[target|label]]
+    ("![", rf"!\[([^\[\]]*){DESTINATION}", r"\1"),  # ![alt](a.png)
+    ("[](", r"\[\]\(#?([^()\s]+)\)", r"\1"),  # [](target), which has no label
+    ("](", rf"\[((?:[^\[\]]|\[[^\[\]]*\]){{0,500}}){DESTINATION}", r"\1"),  # [label](a.md)
+    ("][", r"(?<![\w\]])!?\[([^\[\]]+)\]\[[^\[\]]*\]", r"\1"),  # [label][name]
+    ("**", r"(?<![\w*])\*\*(?=[^\s*])([^*]{1,500})(?<=\S)\*\*", r"\1"),  # **bold**
+    ("</t", r"</t[dh]>\s*(?=<t[dh]\b)", " | "),
+    ("<", r"</?t(?:able|head|body|foot|[rdh])\b(?!-)[^<>]*>", " "),
+    ("<", rf"</?(?:{SILENT_TAGS})\b(?!-)[^<>]*>", ""),
+    ("^", r"(?m)\s\^[A-Za-z0-9-]+$", ""),  # a block's id
+    ("[!", r"(?m)^\[!([\w-]+)\][-+]? +(\S.*)", r"[\1: \2]"),  # > [!note] Its title
+    ("[!", r"\[!([\w-]+)\][-+]?", r"[\1]"),
+    ("<!--", r"<!--(.{0,200}?)-->", r"\1"),  # in a heading, where a site's generator may show it
+    ("%%", r"%%.*?%%", ""),
+    ("{", r"\{(?::| ?#| \.| id=)[^{}]*\}", ""),  # {#id}, {: .note}
 )
-
-
 CODE_STAND_IN = 0xF0000  # a private-use character for each code span, while markup is taken out
 
 
@@ -5752,9 +5742,9 @@ def plain_prose(markdown: str) -> str:
 
     text = "\n".join(line.lstrip("> \t") for line in markdown.split("\n"))
     text = pattern("`[^`]{1,500}`").sub(set_aside, text)
-    for markup in SILENT_MARKUP:
-        if markup.sign in text:
-            text = pattern(markup.source).sub(markup.shown, text)
+    for sign, source, shown in SILENT_MARKUP:
+        if sign in text:
+            text = pattern(source).sub(shown, text)
     return " ".join(text.translate(spans).split())
 
 
@@ -5859,10 +5849,9 @@ def _written_date(match: re.Match[str]) -> WrittenDate:
     unit = "day" if "day" in given else "month"
     if "one" in given:
         month, day, unit = int(given["one"]), int(given["other"]), "day"
-        if month > 12 or (
-            given["sign"] == "." and day <= 12
-        ):  # with dots, the day is first everywhere
-            month, day, order = day, month, "" if given["sign"] == "." else DAY_FIRST
+        has_dots = given["sign"] == "."  # with dots, the day is first everywhere
+        if month > 12 or (has_dots and day <= 12):
+            month, day, order = day, month, "" if has_dots else DAY_FIRST
         elif month != day:
             order = MONTH_FIRST if day > 12 else EITHER
     elif "quarter" in given:
@@ -6248,14 +6237,11 @@ SECTION_PERMALINKS = (  # a folder's name and the form of its URLs, in Hugo and 
     r"""(?m)^  (\w+):\n(?:    .*\n){0,9}?    permalink: *["']?([^\s"']+)""",
 )
 SITE_PATH = r"""(/[^\s"',:#]*|(?<![\w./-])[\w./-]+\.md)"""
-REDIRECTS = (  # each has the old address and the new, or the same backwards
-    (rf"""(?m)^[ \t"']*{SITE_PATH}["']?[ \t:=]+["']?{SITE_PATH}""", False),
-    (
-        rf"""\b(?:from|source)[ "':=]+{SITE_PATH}[\s"',]+(?:to|destination)[ "':=]+{SITE_PATH}""",
-        False,
-    ),
-    (rf"""\bto[ "':=]+{SITE_PATH}[\s"',]+from[ "':=\[]+{SITE_PATH}""", True),
+REDIRECTS = (  # each has the old address and then the new
+    rf"""(?m)^[ \t"']*{SITE_PATH}["']?[ \t:=]+["']?{SITE_PATH}""",
+    rf"""\b(?:from|source)[ "':=]+{SITE_PATH}[\s"',]+(?:to|destination)[ "':=]+{SITE_PATH}""",
 )
+BACKWARD_REDIRECT = rf"""\bto[ "':=]+{SITE_PATH}[\s"',]+from[ "':=\[]+{SITE_PATH}"""
 REDIRECT_FILES = ("_redirects", "public/_redirects", "static/_redirects", "netlify.toml")
 POST_NAME = r"(?:(\d{4})-(\d\d)-(\d\d)-)?(.*)"
 LANGUAGE = r"[a-z]{2}(?:-[a-z]{2,4})?"
@@ -6273,8 +6259,8 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
     section, _, below = ("posts" if is_post else folder.lstrip("_")).partition("/")
     form = first_value(document, *(("permalink", "url", "path") if site.name else ("permalink",)))
     if not form or pattern(URL_SCHEME).match(form):
-        is_listing = stem_of(path).startswith("_index")
-        form = "" if is_listing else site.setting(section + "/") or POST_PERMALINK * bool(is_post)
+        usual = site.setting(section + "/") or (POST_PERMALINK if is_post else "")
+        form = "" if stem_of(path).startswith("_index") else usual  # a list of pages has none
     post = pattern(POST_NAME).match(name)
     if not (form and post):
         return ""
@@ -6293,7 +6279,7 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
         "slug": slug or title,
         "title": title if site.dialect.slugs_titles else slug or title,
         "path": f"{below}/{name}",
-        "categories": "/".join([above * bool(is_post), *" ".join(categories).split()]),
+        "categories": "/".join([above if is_post else "", *" ".join(categories).split()]),
         "output_ext": ".html",
     }
     form = pattern(r"\{\{ ?page\.fileSlug ?\}\}").sub(":name", form)
@@ -6330,17 +6316,14 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
         addresses.append(own)
     yield from ((address, "url") for address in addresses)
     if site.name and (permalink or slug):
-        is_folder = (
-            permalink.endswith(("/", "/index.html")) if permalink else site.dialect.is_pretty
-        )
+        ends_as_folder = permalink.endswith(("/", "/index.html"))
+        is_folder = ends_as_folder if permalink else site.dialect.is_pretty
         yield (addresses[0] if is_folder else posixpath.dirname(addresses[0])) + "/", "start"
     olds = list(document.values_of("redirect_from"))
-    for alias in document.aliases:
-        if alias.startswith("/") or (site.name and "/" in alias):
-            olds.append(alias)
-    for address in addresses if site.redirects else ():
-        for start in unique([root, site.folder]):
-            olds += (site.redirects or {}).get(caseless(address[len(start) :].strip("/")), ())
+    olds += [x for x in document.aliases if x.startswith("/") or (site.name and "/" in x)]
+    if site.redirects:
+        for address, start in product(addresses, unique([root, site.folder])):
+            olds += site.redirects.get(caseless(address[len(start) :].strip("/")), ())
     for old in olds:
         yield from ((from_root(old), "redirect"), (site.folder + bare_address(old), "redirect"))
 
@@ -6448,11 +6431,12 @@ class Dialect(Record):
 
 SLUGGED = ((".+", lambda path: path[0].lower()), (" ", "-"))
 DATED = (r"(?<![^/])(\d{4})-(\d\d)-(\d\d)-", r"\1/\2/\3/")
-TYPOGRAPHIC_STEPS = (
-    (r"---?(?=[^`]*(?:`[^`]*`[^`]*)*\Z)", ""),
-    *GITHUB_SLUGS.steps,
-)  # `--` is a dash
 UNNUMBERED = (r"(?<![^/])\d+[-_. ]+(?=[^\d/])", "")
+VERSIONED = (r"\Aversioned_docs/version-", "docs/")
+NAMED_AS_FOLDER = (r"(/[^/]+)\1\Z", r"\1")  # `a/b/b` is served as `a/b`
+# These generators make a dash of `--` outside code, and so leave it out of an anchor.
+TYPOGRAPHIC_STEPS = ((r"---?(?=[^`]*(?:`[^`]*`[^`]*)*\Z)", ""), *GITHUB_SLUGS.steps)
+VITEPRESS_STEPS = ((r"[\u0300-\u036f]|^[\W_]+|[\W_]+$", ""), (r"[\W_]+", "-"), (r"^(?=\d)", "_"))
 DIALECTS = {  # of two in one folder, the first counts
     "": Dialect(),
     "dendron": Dialect("dendron.yml", ".backup", links=_dendron_links, wikilink="label-first"),
@@ -6510,12 +6494,7 @@ DIALECTS = {  # of two in one folder, the first counts
         "docusaurus.config.*",
         "build .docusaurus",
         contents="docs blog src/pages static",
-        served=(
-            (r"\Aversioned_docs/version-", "docs/"),
-            DATED,
-            UNNUMBERED,
-            (r"(/[^/]+)\1\Z", r"\1"),
-        ),
+        served=(VERSIONED, DATED, UNNUMBERED, NAMED_AS_FOLDER),
         slug_keys=("slug", "id"),
     ),
     "jekyll": Dialect(
@@ -6536,9 +6515,7 @@ DIALECTS = {  # of two in one folder, the first counts
     "vitepress": Dialect(
         ".vitepress/config.* .vitepress .vuepress/config.* .vuepress",
         ".vitepress/dist .vitepress/cache .vuepress/dist .vuepress/.temp",
-        slugs=SlugRule(
-            ((r"[\u0300-\u036f]|^[\W_]+|[\W_]+$", ""), (r"[\W_]+", "-"), (r"^(?=\d)", "_")), True
-        ),
+        slugs=SlugRule(VITEPRESS_STEPS, drops_accents=True),
         contents="public .vuepress/public",
     ),
     "mdbook": Dialect("book.toml", "book", contents="src", serves_root=False),
@@ -6569,11 +6546,11 @@ def _redirects(text: str, base: str) -> dict[str, list[str]]:
         url = url[len(base) :] if url.startswith(base + "/") else url
         return bare_address(url[:-3] if url.endswith(".md") else url)
 
+    pairs = [pair for source in REDIRECTS for pair in pattern(source).findall(text)]
+    pairs += [(old, new) for new, old in pattern(BACKWARD_REDIRECT).findall(text)]
     found = defaultdict(list)
-    for source, is_backwards in REDIRECTS:
-        for pair in pattern(source).findall(text):
-            old, new = reversed(pair) if is_backwards else pair
-            found[caseless(address(new))].append(address(old))
+    for old, new in pairs:
+        found[caseless(address(new))].append(address(old))
     return found
 
 
@@ -7702,11 +7679,8 @@ class Resolver:
     @classmethod
     def over(cls, files: dict[str, Sequence[str]]) -> Resolver:
         """A resolver for the given paths, each with its aliases."""
-        names = defaultdict(list)
-        for path, aliases in files.items():
-            for key, name, how in names_of(path, Document(aliases=aliases), NO_SITE):
-                names[key].append((path, name, how))
-        return cls(names.__getitem__, {})
+        documents = {path: Document(aliases=aliases) for path, aliases in files.items()}
+        return cls(lambda key: (), {}).changed((), documents, {})
 
     def changed(
         self, gone: Collection[str], added: dict[str, Document], sites: dict[str, Site]
@@ -7716,10 +7690,8 @@ class Resolver:
         for path, document in added.items():
             for key, name, how in names_of(path, document, site_of(sites, path)):
                 names[key].append((path, name, how))
-        lookup = self._lookup
-        return Resolver(
-            lambda key: [x for x in lookup(key) if x[0] not in gone] + names[key], sites
-        )
+        old = self._lookup
+        return Resolver(lambda key: [x for x in old(key) if x[0] not in gone] + names[key], sites)
 
     def _load(self, key: str) -> None:
         if key in self._loaded:
@@ -7794,14 +7766,9 @@ class Resolver:
         endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
         starts = list(self._starts(site, source, target, syntax))
         language = syntax == "bare" and extension_of(stem_of(source))
-        if (
-            language and site.dialect.has_languages
-        ):  # from `a.fr.md`, `b.md` is `b.fr.md` if there is one
-            own = [
-                (base, pattern(r"(\.md)?\Z").sub(language + ".md", rest, 1), how)
-                for base, rest, how in starts
-            ]
-            starts = own + starts
+        if language and site.dialect.has_languages:  # from `a.fr.md`, `b.md` is first `b.fr.md`
+            translated = partial(pattern(r"(\.md)?\Z").sub, language + ".md", count=1)
+            starts = [(base, translated(rest), how) for base, rest, how in starts] + starts
         is_address = is_url and syntax != "bare" and (site.dialect.is_served or target[0] == "/")
         for base, rest, how in starts:
             path = self._at(_joined(base, rest), endings)
@@ -7854,12 +7821,8 @@ class Resolver:
             yield "", target, "root"
             return
         starts = [(folder, target, "relative")]
-        if (
-            is_url
-            and syntax != "bare"
-            and site.dialect.is_served
-            and not format_of(target).is_typed
-        ):
+        is_served = is_url and syntax != "bare" and site.dialect.is_served
+        if is_served and not format_of(target).is_typed:
             start = self.served_start(source)
             is_as_written = syntax == "html" or extension_of(target) in ("", ".html")
             is_as_written = is_as_written or site.dialect.keeps_urls
@@ -8231,7 +8194,8 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
     headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
     layout, aliases = Layout(document, file.format), "\n".join(document.aliases)
     retired, successor, stated = standing_of(layout)
-    properties = compact_json(dict(document.properties, **{"status": [stated]} if stated else {}))
+    stated_status = {"status": [stated]} if stated else {}
+    properties = compact_json(dict(document.properties, **stated_status))
     datings = datings_of(file.path, layout, site.setting("daily") or daily_format)
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     fields = postable(fields)
@@ -8308,7 +8272,9 @@ def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
 def _weight(job: Job) -> int:
     """About how much work a file is, in bytes of text."""
     extension = job.settings.read_as(job.path)
-    return job.size // (50 if extension in IMAGE_EXTENSIONS else 1) if extension in FORMATS else 0
+    if extension in IMAGE_EXTENSIONS:
+        return job.size // 50
+    return job.size if extension in FORMATS else 0
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
@@ -8711,9 +8677,8 @@ class Index:
                 refresh = Refresh(self, self._db, walk, is_anew)
                 changes = refresh.run(hidden, progress)
                 self._set_state("lengths", refresh.lengths.tobytes())
-                self._set_state(
-                    "files", self._db.value("SELECT count(*) FROM file WHERE content > ''")
-                )
+                count = self._db.value("SELECT count(*) FROM file WHERE content > ''")
+                self._set_state("files", count)
                 self._set_state("patterns", json.dumps(patterns))
                 self._set_state("ignored", json.dumps(sorted(walk.ignored)))
                 self._set_state("unreadable", json.dumps(sorted(walk.unreadable)))
@@ -8865,10 +8830,8 @@ class Index:
     def names_in(self, ids: Iterable[int]) -> dict[int, list[str]]:
         """The title, aliases and headings of each of some files."""
         names = "title || x'0a' || aliases || x'0a' || headings"
-        rows = self._db.among(
-            f"SELECT id, {names} FROM file JOIN detail USING (id) WHERE id IN ()", ids
-        )
-        return {file: text.split("\n") for file, text in rows}
+        query = f"SELECT id, {names} FROM file JOIN detail USING (id) WHERE id IN ()"
+        return {file: text.split("\n") for file, text in self._db.among(query, ids)}
 
     def properties(self, having: str = "") -> dict[int, dict[str, list[str]]]:
         """The properties of each file that may have a key, or of all files; keys caseless."""
@@ -8887,13 +8850,8 @@ class Index:
 
     def filtered(self, name: str, value: str) -> set[int]:
         """The files whose title (or an alias), path, heading, tag or type has a folded value."""
-        columns = {
-            "title": "title || x'0a' || aliases",
-            "path": "path",
-            "heading": "headings",
-            "tag": "tags",
-            "type": "kind",
-        }
+        columns = {"path": "path", "heading": "headings", "tag": "tags", "type": "kind"}
+        columns["title"] = "title || x'0a' || aliases"
         query = f"SELECT id, {columns[name]} FROM file JOIN detail USING (id) WHERE kind != ''"
         return {file for file, text in self._db.run(query) if value in fold(text)}
 
@@ -9139,16 +9097,11 @@ class Index:
     def store_verdicts(self, verdicts: dict[int, tuple[bool, Collection[str]]]) -> None:
         """By entry: whether it holds, and the paths on which that rests."""
         self._db.run_for("DELETE FROM citation WHERE entry = ?", zip(verdicts))
-        listing = self._state("listing")
-        self._db.run_for(
-            """INSERT INTO citation
-            VALUES (?1, ?2, ifnull((SELECT content FROM file WHERE path = ?2), ?3), ?4)""",
-            (
-                (entry, path, listing, holds)
-                for entry, (holds, paths) in verdicts.items()
-                for path in paths
-            ),
-        )
+        listing, rows = self._state("listing"), []
+        for entry, (holds, paths) in verdicts.items():
+            rows += [(entry, path, listing, holds) for path in paths]
+        content = "ifnull((SELECT content FROM file WHERE path = ?2), ?3)"
+        self._db.run_for(f"INSERT INTO citation VALUES (?1, ?2, {content}, ?4)", rows)
 
     def verdict_counts(self) -> dict[int, int]:
         query = "SELECT holds, count(*) FROM (SELECT holds FROM citation GROUP BY entry) GROUP BY 1"
@@ -9178,11 +9131,8 @@ def _fts_term(word: str, as_prefix: bool) -> str:
 def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
     """Run a test in a child process, if we can. The function that is returned waits for it."""
     threading = sys.modules.get("threading")  # a process with threads must not fork
-    if (
-        sys.platform == "win32"
-        or worker_count() < 2
-        or (threading and threading.active_count() > 1)
-    ):
+    has_threads = threading and threading.active_count() > 1
+    if sys.platform == "win32" or worker_count() < 2 or has_threads:
         return None
     try:
         child = os.fork()
@@ -9225,29 +9175,23 @@ class WordWriter:
                 counts.subtract(set(words.split()))
             elif not self.is_first_build:
                 counts.update(set(words.split()))
-        self.db.run_for(
-            "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)", values
-        )
+        insert = "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)"
+        self.db.run_for(insert, values)
 
     def finish(self) -> None:
         if self.is_first_build:
-            self.db.run(
-                """REPLACE INTO word
-                SELECT term, sum(doc * (col = 'text')), sum(doc * (col = 'name'))
-                FROM vocabulary GROUP BY term"""
-            )
+            counts = "sum(doc * (col = 'text')), sum(doc * (col = 'name'))"
+            self.db.run(f"REPLACE INTO word SELECT term, {counts} FROM vocabulary GROUP BY term")
             return
         words = sorted({*self._in_texts, *self._in_names})
         changes = [(word, self._in_texts[word], self._in_names[word]) for word in words]
-        self.db.run_for(
-            """INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
-            DO UPDATE SET files = files + excluded.files, names = names + excluded.names""",
-            ((word, files, names) for word, files, names in changes if files or names),
-        )
-        self.db.run_for(
-            "DELETE FROM word WHERE word = ? AND files <= 0 AND names <= 0",
-            ((word,) for word, files, names in changes if min(files, names) < 0),
-        )
+        upsert = """
+            INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
+            DO UPDATE SET files = files + excluded.files, names = names + excluded.names"""
+        changed = ((word, files, names) for word, files, names in changes if files or names)
+        self.db.run_for(upsert, changed)
+        rarer = ((word,) for word, files, names in changes if min(files, names) < 0)
+        self.db.run_for("DELETE FROM word WHERE word = ? AND files <= 0 AND names <= 0", rarer)
 
 
 class LinkWriter:
@@ -9347,7 +9291,9 @@ class Refresh:
             self._prepare_for_bulk()
         for file in gone:
             self._remove(file)
-            self._forget(file)
+            self._set_labels(file.id, "")
+            self.db.run("DELETE FROM seen WHERE path = ?", file.path)
+            self.lengths[file.id] = 0
         changed = done = 0
         for batch in prepare_all(self.index.vault.root, jobs):
             changed += self._store(batch)
@@ -9385,7 +9331,8 @@ class Refresh:
             is_same = old and old.content == file.content
             if is_same and not self.is_anew:
                 continue
-            count += bool(file.kind and not is_same)
+            if file.kind and not is_same:
+                count += 1
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
                 site = site_of(self.walk.sites, file.path)
                 prepared = prepare(file, self.index.document(file), site, self.walk.daily_format)
@@ -9427,11 +9374,6 @@ class Refresh:
         for table in "file", "detail":
             self.db.run(f"DELETE FROM {table} WHERE id = ?", file.id)
 
-    def _forget(self, file: File) -> None:
-        self._set_labels(file.id, "")
-        self.db.run("DELETE FROM seen WHERE path = ?", file.path)
-        self.lengths[file.id] = 0
-
     def _set_labels(self, file_id: int, labels: str) -> None:
         old, row = "\n".join(self.index.labels(file_id)), file_id * FIELDS + LABELS
         if labels != old:
@@ -9446,11 +9388,9 @@ class Refresh:
         for (image,) in sorted(self.db.among(images, self.links.relabelled)):
             self._set_labels(image, "\n".join(self.db.column(labels, image)))
         self.words.finish()
-        self.db.run_for(
-            """DELETE FROM content WHERE key = ?
-            AND NOT EXISTS (SELECT 1 FROM file WHERE content = key)""",
-            zip(sorted(self.released)),
-        )
+        is_unused = "NOT EXISTS (SELECT 1 FROM file WHERE content = key)"
+        released = zip(sorted(self.released))
+        self.db.run_for(f"DELETE FROM content WHERE key = ? AND {is_unused}", released)
 
 
 # ---- What a user means by a name -----------------------------------------------------------------
@@ -11038,13 +10978,17 @@ class Memory:
         found = self._named(key, kinds) or self._named(key, kinds, len(key) >= SHORTEST_KEY)
         if len(found) != 1:
             names = [kind.type_name for kind in kinds]
-            raise WikimapError(
-                f"no {' or '.join(names)} has the key {key}; see `wikimap {names[0]}s --all`"
-            )
+            hint = f"see `wikimap {names[0]}s --all`"
+            raise WikimapError(f"no {' or '.join(names)} has the key {key}; {hint}")
         return found[0]
 
-    def note_from(self, entry: NoteEntry, number: int = 0) -> Note:
-        places = self.locate(entry.pins())
+    def served(self, entry: NoteEntry, number: int = 0) -> Note:
+        """Returns a note as it stands. Its sources are read, as a stamp may not show an edit."""
+        pins = entry.pins()
+        for pin, place in zip(pins, self.locate(pins)):
+            if place.holds and self._is_misread(place.path):
+                self._located[pin] = Located(place.path, [CHANGED])
+        places = self.locate(pins)
         reasons = [Reason(x.path, why.guard, why.detail) for x in places for why in x.breaches]
         retired = {x.path: self._retired(x.path) for x in places if self._retired(x.path)}
         return Note(
@@ -11073,14 +11017,6 @@ class Memory:
     def is_dead(self, entry: Entry) -> bool:
         """Stale, and not merely because a source is out of reach."""
         return any(place.has_changed for place in self.locate(entry.pins()))
-
-    def served(self, entry: NoteEntry, number: int = 0) -> Note:
-        """Its sources are read, since on some systems an edit can leave a stamp as it was."""
-        pins = entry.pins()
-        for pin, place in zip(pins, self.locate(pins)):
-            if place.holds and self._is_misread(place.path):
-                self._located[pin] = Located(place.path, [CHANGED])
-        return self.note_from(entry, number)
 
     def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
         """Those of them that have not been removed."""
@@ -11146,9 +11082,8 @@ class Memory:
         found = []
         for entry in reversed(self._located_entries(EdgeEntry, having)):
             src, dst, fresh = self._ends(entry)
-            found.append(
-                (Edge(src, dst, entry.relation, entry.rationale, entry.origin, fresh), entry)
-            )
+            edge = Edge(src, dst, entry.relation, entry.rationale, entry.origin, fresh)
+            found.append((edge, entry))
         return found
 
     def edges(self, having: str = "") -> list[Edge]:
@@ -11343,9 +11278,8 @@ def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
 
 def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
     """A copy pinned to the given sources, or to its own as they are now."""
-    return note.repinned(
-        unique(sources or [_pinned_again(memory, x, note.key) for x in note.pins()])
-    )
+    pins = sources or [_pinned_again(memory, pin, note.key) for pin in note.pins()]
+    return note.repinned(unique(pins))
 
 
 def retracted_note(note: NoteEntry) -> list[Entry]:
@@ -11365,20 +11299,21 @@ def _quote_diff(quote: str, now: str) -> list[str]:
 
     old, new = ([line for line in text.split("\n") if line.strip()] for text in (quote, now))
     is_headless, is_tailless = old[:1] == [CUT], old[-1:] == [CUT]
-    old = old[is_headless : len(old) - is_tailless]
+    old = old[1:] if is_headless else old
+    old = old[:-1] if is_tailless else old
     before, after = ([" ".join(line.split()) for line in each] for each in (old, new))
     lines = []
     for kind, start, end, first, last in SequenceMatcher(None, before, after).get_opcodes():
-        if kind != "equal" and is_headless and start == 0:
-            first = max(first, last - end)
-        elif kind != "equal" and is_tailless and end == len(old):
-            last = min(last, first + end - start)
         if kind == "equal":
             same = ["  " + one_line(line, DIFF_CONTEXT_CHARS) for line in new[first:last]]
             lines += same if len(same) <= 3 else [same[0], "  " + CUT, same[-1]]
-        else:
-            lines += ["- " + line for line in old[start:end]]
-            lines += ["+ " + line for line in new[first:last]]
+            continue
+        if is_headless and start == 0:
+            first = max(first, last - end)
+        elif is_tailless and end == len(old):
+            last = min(last, first + end - start)
+        lines += ["- " + line for line in old[start:end]]
+        lines += ["+ " + line for line in new[first:last]]
     return lines if any(line[0] != " " for line in lines) else []
 
 
@@ -11480,25 +11415,16 @@ class EdgeList(Record):
 
 
 def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -> EdgeEntry:
-    return EdgeEntry.between(
-        src.pin(),
-        dst.pin(),
-        relation=relation or DEFAULT_RELATION,
-        rationale=required_text(rationale, "rationale"),
-        origin=origin,
-    )
+    ends = src.pin(), dst.pin()
+    relation, rationale = relation or DEFAULT_RELATION, required_text(rationale, "rationale")
+    return EdgeEntry.between(*ends, relation=relation, rationale=rationale, origin=origin)
 
 
-def _edge_entries(
-    memory: Memory, src: str, dst: str, relation: str | None
-) -> list[tuple[Edge, EdgeEntry]]:
+def _edge_entries(memory: Memory, src: str, dst: str, relation: str | None) -> list[EdgeEntry]:
     """Between two paths, newest first: of one relation, or of all."""
     ends = sorted((src, dst))
-    found = [
-        (edge, entry)
-        for edge, entry in memory.edge_entries()
-        if [edge.src, edge.dst] == ends and relation in (None, edge.relation)
-    ]
+    joining = [entry for edge, entry in memory.edge_entries() if [edge.src, edge.dst] == ends]
+    found = [entry for entry in joining if relation in (None, entry.relation)]
     if not found:
         raise WikimapError(f"no edge joins {ends[0]} and {ends[1]}; see `wikimap edges --all`")
     return found
@@ -11509,7 +11435,7 @@ def repinned_edges(
 ) -> list[EdgeEntry]:
     """A new rationale replaces the old."""
     found = _edge_entries(memory, src.path, dst.path, relation)
-    newest = {edge.relation: entry for edge, entry in reversed(found)}
+    newest = {entry.relation: entry for entry in reversed(found)}
     return [entry.repinned([src.pin(), dst.pin()], rationale) for entry in newest.values()]
 
 
@@ -11519,7 +11445,7 @@ def retracted_edges(
     """An end that is gone can still be named by its path."""
     known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
     src, dst = (name if name in known else finder.file(name).path for name in names)
-    return [entry.retracted() for _, entry in _edge_entries(memory, src, dst, relation)]
+    return [entry.retracted() for entry in _edge_entries(memory, src, dst, relation)]
 
 
 def edge_list(memory: Memory, stale: bool) -> EdgeList:
@@ -11545,9 +11471,8 @@ def mention_mixed_dimensions(memory: Memory, new: Iterable[VectorEntry]) -> None
     by_path.update((entry.pins()[0].path, len(entry.vector)) for entry in new)
     sizes = sorted(set(by_path.values()))
     if len(sizes) > 1:
-        memory.vault.notify(
-            f"the stored vectors differ in dimensions {sizes}; use one model for all"
-        )
+        remedy = "use one model for all"
+        memory.vault.notify(f"the stored vectors differ in dimensions {sizes}; {remedy}")
 
 
 # ---- Pruning and carrying ------------------------------------------------------------------------
@@ -11564,9 +11489,8 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
     doomed = {entry.identity() for entry in stale if memory.is_dead(entry)}
     if len(doomed) < len(stale):
         kept = plural(len(stale) - len(doomed), kind.type_name)
-        vault.notify(
-            f"kept {kept} with a source that is out of reach; `{kind.type_name} rm` drops one"
-        )
+        remedy = f"`{kind.type_name} rm` drops one"
+        vault.notify(f"kept {kept} with a source that is out of reach; {remedy}")
     if doomed:
         drop_from_log(vault, doomed)
         memory.sync()
