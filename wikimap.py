@@ -5287,7 +5287,7 @@ class Layout:
 
     @cached_property
     def body(self) -> int:
-        """The first line after the frontmatter."""
+        """Returns the first line after the frontmatter."""
         return self.line_at(frontmatter_end(self.text)) if self.is_typed else 1
 
     def __len__(self) -> int:
@@ -5307,7 +5307,7 @@ class Layout:
         return self.document.unmuted()
 
     def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
-        """A stretch of the text with spaces for its comments, and HIDDEN for its other asides."""
+        """Returns some of the text with spaces for its comments and HIDDEN for other asides."""
         asides, at = self.document.asides, start
         text = self._unmuted
         pieces: list[str] = []
@@ -5325,7 +5325,7 @@ class Layout:
 
     @cached_property
     def ancestors(self) -> list[tuple[int, ...]]:
-        """For each section, the sections that it is within, outermost first."""
+        """Lists for each section the sections that it is within, outermost first."""
         sections, found = self.document.sections, []
         above: tuple[int, ...] = ()
         for position, section in enumerate(sections):
@@ -5337,7 +5337,7 @@ class Layout:
 
     @cached_property
     def ends(self) -> list[int]:
-        """For each section, the first later one that is not within it."""
+        """Lists for each section the first later one that is not within it."""
         ends = list(range(1, len(self.ancestors) + 1))
         for position, above in enumerate(self.ancestors):
             for ancestor in above:
@@ -5381,7 +5381,7 @@ class Layout:
 
     @cached_property
     def _bare_rows(self) -> set[int]:
-        """The lines of the tables whose rows do not start with a bar."""
+        """Returns the lines of the tables whose rows do not start with a bar."""
         rows = set()
         for rule in pattern(BARE_TABLE_RULE).finditer(self.text):
             line = self.line_at(rule.start())
@@ -5456,13 +5456,13 @@ class Layout:
 
     @cached_property
     def uncoded(self) -> str:
-        """The text with HIDDEN for its frontmatter and its code."""
+        """Returns the text with HIDDEN for its frontmatter and its code."""
         scan = self._scan
         return self._hidden_head + hidden_matches(CODE_SPAN, scan.unfenced[scan.body :])
 
     @cached_property
     def properties_end(self) -> int:
-        """The offset after the frontmatter, and after any `key:: value` lines that follow it."""
+        """Returns the offset after the frontmatter and any `key:: value` lines that follow it."""
         return self._scan.body + len(leading(PAGE_FIELDS, self.text[self._scan.body :]).rstrip())
 
     def _containers(self) -> Iterator[tuple[int, int]]:
@@ -5493,7 +5493,7 @@ class Layout:
 
     @cached_property
     def whole_blocks(self) -> list[Block]:
-        """The blocks after the frontmatter that can each stand alone, and so may be moved.
+        """Returns the blocks after the frontmatter that can stand alone, and so may be moved.
 
         An item comes with all that is under it. A table, a quote and a container such as `<Tabs>`
         are one block each, with any heading that they hold.
@@ -5521,12 +5521,12 @@ class Layout:
 
     @cached_property
     def block_ids(self) -> dict[str, int]:
-        """The line of each `^id`, by the id in lower case."""
+        """Maps each `^id`, in lower case, to its line."""
         marks = reversed(list(pattern(BLOCK_ID).finditer(self.text)))
         return {mark[1].lower(): self.line_at(mark.start()) for mark in marks}
 
     def named_lines(self, name: str) -> tuple[int, int]:
-        """Returns the lines that a `^id` names: its own block or, if it is alone, the last."""
+        """Returns the lines that a `^id` names: its block or, if it is alone, the one above."""
         line = self.block_ids[name.lower()]
         if self[line].strip().lower() != "^" + name.lower():
             return self.blocks(1, line)[-1].first, line
@@ -5539,7 +5539,7 @@ class Layout:
 
     @cached_property
     def prose(self) -> str:
-        """The text with HIDDEN for all but running prose, where a link may be put around words."""
+        """Returns the text with HIDDEN for all but running prose, where a link may be put."""
         text = self._hidden_head + self._scan.prose[self._scan.body :]
         for source in NOT_PROSE + ((JSX_TAG, r"\{[^{}]*\}") if self.format.is_mdx else ()):
             text = hidden_matches(source, text)
@@ -5642,7 +5642,7 @@ class Anchors:
 
     @cached_property
     def slugs(self) -> dict[str, int]:
-        """The section of each anchor that a site would have: its heading's id, or its slug."""
+        """Maps each anchor that a site would have, a heading's id or its slug, to its section."""
         own = {line: name for name, line in self.ids.items() if "{" in self.layout[line]}
         found: dict[str, int] = {}
         repeats: Counter[str] = Counter()
@@ -5661,7 +5661,7 @@ class Anchors:
 
     @cached_property
     def _by_name(self) -> dict[tuple[Callable[[str], str], str], list[int]]:
-        """The sections that a name fits in each way, as their heading is written or is shown."""
+        """Maps a way to compare and a name to the sections so headed, as written or as shown."""
         found: dict[tuple[Callable[[str], str], str], list[int]] = defaultdict(list)
         for position, section in enumerate(self.document.sections):
             shown = pattern(HEADING_MARKUP).sub("", section.heading)
@@ -5672,7 +5672,7 @@ class Anchors:
 
     @cached_property
     def has_generated_headings(self) -> bool:
-        """Whether a site's generator writes some, so that it has anchors that we cannot know."""
+        """Says whether a generator writes some headings, whose anchors we then cannot know."""
         generated = pattern(rf"<!--.*-->|{TEMPLATE_TAG}").fullmatch
         return any(generated(section.heading) for section in self.document.sections[1:])
 
@@ -5733,7 +5733,7 @@ CODE_STAND_IN = 0xF0000  # a private-use character for each code span, while mar
 
 
 def plain_prose(markdown: str) -> str:
-    """Some lines of one block as a reader sees them, on one line."""
+    """Returns some lines of one block as a reader sees them, on one line."""
     spans: dict[int, str] = {}
 
     def set_aside(span: re.Match[str]) -> str:
@@ -5829,7 +5829,7 @@ class WrittenDate(Record):
     month: int
     day: int
     unit: str
-    order: str = ""  # for 03/04/2025: which comes first, or EITHER, when it is held as month first
+    order: str = ""  # for 03/04/2025: which comes first; if EITHER, it is stored as month first
 
     def period(self, year: int = 0, order: str = "") -> Period | None:
         """Returns its days, given any year that it lacks and the vault's order of day and month."""
@@ -5876,7 +5876,7 @@ def dates_in(text: str) -> list[WrittenDate]:
 
 
 def without_milliseconds(value: str) -> str:
-    """As a time, if it is one in milliseconds, as Dendron has it."""
+    """Returns a count of milliseconds, as Dendron writes dates, as a time; other text as it is."""
     is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
 
@@ -5900,7 +5900,7 @@ BESIDE_DATE = (  # a weekday, a time, a link's label, and signs
     r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|.요일"
     r"|\b(?:at|the|[ap]m|utc)\b|t?\d\d?[:_h]\d\S*|[-+]\d{4}|\|.*\]\]|[\W_]"
 )
-DATE_KEYS = (  # the likeliest to say when it was last true first
+DATE_KEYS = (  # in order of how well each says when a document was last true
     "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
     "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
     "publishdate publish_date created date_created creation_date created_at 작성일".split()
@@ -5991,7 +5991,7 @@ def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenD
 
 
 def _heading_datings(layout: Layout, own_year: int) -> Iterator[Dating]:
-    """A heading may take its year from one above it, or from its file: `March 4` under `2024`."""
+    """Yields the dates of headings. `March 4` takes the year of a heading above, or `own_year`."""
     sections, years = layout.document.sections, {}
     for position, section in enumerate(sections):
         year = section.level and pattern(r"(?<![\w.])(?:19|20)\d\d").search(section.heading)
@@ -6043,7 +6043,7 @@ class Standing(Record):
 
 
 def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
-    """Which of RETIRED it is, if any: `status: Draft`, `draft: true`, `superseded_by: a`."""
+    """Returns which of RETIRED is stated: `status: Draft`, `draft: true`, `superseded_by: a`."""
     found = []
     for key, values in properties:
         key, first = key.lower(), "".join(values[:1]).lower()
@@ -6141,7 +6141,7 @@ LINK_STYLES = {
     "angle": LinkStyle(True, URL_UNSAFE[3:], ANCHOR_UNSAFE, has_slugs=True),  # [a](<b (1).md>)
     "html": LinkStyle(True, URL_UNSAFE[3:] + " &'", ANCHOR_UNSAFE + " ", has_slugs=True),
     "bare": LinkStyle(True, has_slugs=True),  # a path without escapes, as in a template tag
-    "path": LinkStyle(),  # the same from the vault's root, in a canvas
+    "path": LinkStyle(),  # like `bare`, but from the vault's root, as in a canvas
     "id": LinkStyle(),
 }
 
@@ -6171,7 +6171,7 @@ class Site(Record):
         return self.settings.get(name, "") if self.settings else ""
 
     def roots(self) -> list[str]:
-        """The folders whose files may be served from its root, the likeliest first."""
+        """Returns the folders whose files may be served from the site's root, likeliest first."""
         names = [self.setting("content"), *self.dialect.contents.split()]
         return unique([*(self.folder + name for name in names if name), self.folder[:-1]])
 
@@ -6189,7 +6189,7 @@ class Site(Record):
         return moved if is_by_folder else f"{posixpath.dirname(page)}/_{suffix}.md"
 
     def served(self, path: str) -> str:
-        """A path without an extension, with its names as they stand in a URL."""
+        """Returns a path, given without its extension, with its names as they stand in a URL."""
         folder, rest = path[: len(self.folder)], path[len(self.folder) :]
         for source, replacement in self.dialect.served:
             rest = pattern(source).sub(replacement, rest)
@@ -6206,7 +6206,7 @@ class Site(Record):
         return GITHUB_SLUGS if self.setting("slugify") else self.dialect.slugs
 
     def lead_of(self, url: str) -> str:
-        """The start of a URL that stands for the root: its base path, or an alias such as `@`."""
+        """Returns the start of a URL that stands for the root: a base path, or an alias (`@`)."""
         base, route = self.setting("base"), self.setting("route")
         for lead in base + route, base:
             if lead and (url + "/").startswith(lead + "/"):
@@ -6253,7 +6253,7 @@ def bare_address(url: str) -> str:
 
 
 def _permalink(site: Site, path: str, document: Document, root: str) -> str:
-    """The URL that a page's properties or its site's settings give it; empty if neither does."""
+    """Returns the URL that a page's properties or its site's settings give it, if either does."""
     folder, _, name = site.page_folder(path)[len(root) :].strip("/").rpartition("/")
     above, is_post, _ = f"/{folder}/".partition("/_posts/")
     section, _, below = ("posts" if is_post else folder.lstrip("_")).partition("/")
@@ -6288,9 +6288,9 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
 
 
 def _addresses(site: Site, path: str, document: Document) -> Names:
-    """Where a page is served and where it was, each after the folder that is `/`.
+    """Yields the addresses at which a page is and was served, each after the folder that is `/`.
 
-    If that is not where its file is, also the folder that its own relative URLs start from.
+    If it is not served where its file is, also yields the folder that its relative URLs start from.
     """
     content = site.root_of(path)
     root, place = site.served(content), site.page_folder(path)
@@ -6344,7 +6344,7 @@ DAY_CODES = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "E
 
 
 def _day_title(stem: str, form: str) -> str:
-    """That of the journal `2026_03_04`; empty for another page."""
+    """Returns the title of a journal such as `2026_03_04`; nothing for another page."""
     try:
         day = date.fromisoformat(stem.replace("_", "-") if len(stem) == 10 else "")
     except ValueError:
@@ -6376,7 +6376,7 @@ MYST_REFERENCE = (
 
 
 def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
-    """`[](a:b)`, `[](#a)` and {ref}`a` lead to a label, which may be in any page."""
+    """Yields a page's links, with those to a label in any page: `[](a:b)`, `[](#a)`, {ref}`a`."""
     lines, own, starts = LineFinder(document.text), dict(document.anchors), set()
     slugs = {slug_of(section.heading) for section in document.sections}
     prose = MarkdownScan(document.text).unfenced
@@ -6397,7 +6397,7 @@ ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, o
 
 
 def _title_names(site: Site, path: str, document: Document) -> Names:
-    """The id that starts a file's name, its title, and that as a slug."""
+    """Yields the id that starts a file's name, its title, that title's slug, and its aliases."""
     for name in leading(ZETTEL_ID, stem_of(path)), document.title, slug_of(document.title):
         yield name, "title"
     yield from ((alias, "title") for alias in document.aliases)
@@ -6416,7 +6416,7 @@ class Dialect(Record):
     served: Sequence[tuple[str, Any]] = ()  # replacements that turn a path into a URL
     is_pretty: bool = False  # `a/b.md` is `/a/b/`, and relative URLs start there
     keeps_urls: bool = False  # it does not rewrite a markdown link to a file, such as an image
-    page_ending: str = ""  # that the URL of a page has, unless it is pretty or a folder's
+    page_ending: str = ""  # what ends the URL of a page, unless that is pretty or a folder's
     index_stems: Sequence[str] = INDEX_STEMS
     slug_keys: Sequence[str] = ("slug",)  # the properties that give a page's last name in its URL
     slugs_titles: bool = False  # `:title` in a permalink is the title's slug, not the file's name
@@ -6532,7 +6532,7 @@ DIALECTS = {  # of two in one folder, the first counts
 
 @lru_cache(maxsize=None)
 def _markers() -> dict[str, list[tuple[int, str, list[str]]]]:
-    """By the first name in each: its rank, its dialect, and the paths that must be there."""
+    """Maps the first name in each marker to its rank, its dialect and the paths that must exist."""
     found = defaultdict(list)
     for rank, (name, dialect) in enumerate(DIALECTS.items()):
         for marker, script in product(dialect.markers.split(), ("js", "mjs", "cjs", "ts", "mts")):
@@ -6555,7 +6555,7 @@ def _redirects(text: str, base: str) -> dict[str, list[str]]:
 
 
 def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
-    """If a folder, in which there are some names, has a marker."""
+    """Returns the site whose marker is in a folder, if any. Only `names` are looked for there."""
     markers = [marker for name in _markers() if name in names for marker in _markers()[name]]
     for _, name, paths in sorted(markers, key=itemgetter(0)):
         if all(vault.exists(place + path) for path in paths):
@@ -6574,7 +6574,7 @@ def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
 
 
 def site_of(sites: dict[str, Site], path: str) -> Site:
-    """The innermost one that holds a file. `sites` are by their folders."""
+    """Returns the innermost site that holds a file. `sites` are keyed by their folders."""
     while sites and path:
         path = path[: path.rfind("/", 0, -1) + 1]
         if path in sites:
@@ -6599,7 +6599,7 @@ def obsidian_setting(vault: Vault, path: str, name: str) -> str:
 
 
 def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
-    """Its "excluded files": beginnings of paths, and /patterns/ too plain to take for ever."""
+    """Returns Obsidian's "excluded files": starts of paths, and /patterns/ that cannot be slow."""
     found = []
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         for rule in json.loads(vault.settings_text(".obsidian/app.json"))["userIgnoreFilters"]:
@@ -7609,11 +7609,11 @@ class Resolution(Record):
 
 SITE_ENDINGS = ("/index.md", ".html", "/index.html", ".mdx", "/index.mdx", "/_index.md")
 FEED = r"(?<![^/])(?:index|feed|atom|rss|sitemap)\.xml\Z"
-ANY_KEY = "/"  # of a link that names a folder's page, which a file of any name may be
+ANY_KEY = "/"  # the key of a link to a folder's page, which may be a file of any name
 
 
 def name_key(name: str) -> str:
-    """What a link and every file that it could mean have in common."""
+    """Returns the key that a link shares with every file that it could mean: `b` for `a/B.md`."""
     return caseless(name.rstrip("/").rpartition("/")[2].partition(".")[0])
 
 
@@ -7624,7 +7624,7 @@ def link_key(target: str) -> str:
 
 
 def _gives_address(path: str, document: Document) -> bool:
-    """Whether a page outside any site may have a URL of its own. Few have, and it is slow."""
+    """Says whether a page outside any site may have its own URL, which is slow to work out."""
     keys = {key.lower() for key, _ in document.properties}
     has_key = not keys.isdisjoint(("permalink", "slug", "redirect_from"))
     is_named_so = "_posts/" in path or stem_of(path) == "_index"
@@ -7632,7 +7632,7 @@ def _gives_address(path: str, document: Document) -> bool:
 
 
 def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, str]]:
-    """The keys under which links find a file, each with its name and how; both empty for a path."""
+    """Returns the key, name and how of each way to find a file; a path has no name or how."""
     folder, _, name = path.rpartition("/")
     names = [(name_key(name), "", "")]
     if stem_of(name) in ("index", "_index"):  # a site serves it under the name of its folder
@@ -7645,7 +7645,7 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
         ids = *document.values_of("id"), document.title, *document.aliases
         others += [(id_, "id") for id_ in ids]
     for other, how in others:
-        if other or how == "url":  # where its links start is looked up by the file's own name
+        if other or how == "url":  # a "start" is looked up by the file's own name
             names.append((name_key(name if how == "start" else other), other, how))
     return unique(names)
 
@@ -7673,19 +7673,19 @@ class Resolver:
         # By each caseless tail of the path; the whole of it also with a leading slash.
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._others: dict[tuple[str, str], list[str]] = defaultdict(list)  # by how, and name
-        self._own_starts: dict[str, str] = {}  # of the pages that are served elsewhere
+        self._own_starts: dict[str, str] = {}  # by path, for the pages that are served elsewhere
         self._by_name: dict[tuple[str, str], Resolution | None] = {}
 
     @classmethod
     def over(cls, files: dict[str, Sequence[str]]) -> Resolver:
-        """A resolver for the given paths, each with its aliases."""
+        """Returns a resolver for the given paths, each with its aliases."""
         documents = {path: Document(aliases=aliases) for path, aliases in files.items()}
         return cls(lambda key: (), {}).changed((), documents, {})
 
     def changed(
         self, gone: Collection[str], added: dict[str, Document], sites: dict[str, Site]
     ) -> Resolver:
-        """A resolver for the vault as it will be."""
+        """Returns a resolver for the vault as it will be once some files go and others come."""
         names = defaultdict(list)
         for path, document in added.items():
             for key, name, how in names_of(path, document, site_of(sites, path)):
@@ -7710,7 +7710,7 @@ class Resolver:
                     tail = tail.partition("/")[2]
 
     def resolve(self, source: str, target: str, syntax: str, key: str = "") -> Resolution | None:
-        """By its path from the root or the source's folder; else by name. `key` saves time."""
+        """Finds a link's file by path, or else by name. Giving its `link_key` saves time."""
         if not target:
             return Resolution(source, "relative", "", "")
         key = key or link_key(target)
@@ -7737,7 +7737,7 @@ class Resolver:
         return found
 
     def _called(self, source: str, name: str, how: str) -> Resolution | None:
-        """The nearest file of the same site to which its dialect gives a name."""
+        """Returns the nearest file that its dialect gives a name. Only an id crosses sites."""
         paths = self._others.get((how, caseless(name)), ())
         site = site_of(self.sites, source)
         paths = [path for path in paths if how == "id" or site_of(self.sites, path) == site]
@@ -7753,7 +7753,7 @@ class Resolver:
         return Resolution(paths[0], "name" if len(paths) == 1 else "ambiguous") if paths else None
 
     def _by_bare_name(self, folder: str, name: str) -> Resolution | None:
-        """The same order for the commonest link, [[Name]]. It takes a tenth off a large build."""
+        """Resolves [[Name]] in the usual order, but faster: it takes a tenth off a large build."""
         for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
             rivals = self._paths.get("/" + caseless(place))
             if rivals:
@@ -7761,7 +7761,7 @@ class Resolver:
         return self._anywhere(name, "wiki")
 
     def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
-        """From each folder that it may start in: as a file's path, and as a page's address."""
+        """Tries a target from each folder that it may start in, as a path and as an address."""
         is_url = style_of(syntax).is_url
         endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
         starts = list(self._starts(site, source, target, syntax))
@@ -7799,14 +7799,14 @@ class Resolver:
         return False
 
     def served_start(self, page: str) -> str:
-        """The folder that a page's relative URLs start from, once it is served."""
+        """Returns the folder that a page's relative URLs start from, once it is served."""
         self._load(name_key(page))
         return self._own_starts.get(page, site_of(self.sites, page).page_folder(page))
 
     def _starts(
         self, site: Site, source: str, target: str, syntax: str
     ) -> Iterator[tuple[str, str, str]]:
-        """In order: a folder that a link may start in, the way from there, and how that is."""
+        """Yields in turn each folder that a link may start in, the way from there, and how."""
         folder, is_url = source.rpartition("/")[0], style_of(syntax).is_url
         lead, roots = site.lead_of(target) if is_url else "", site.roots()
         if syntax == "bare":  # Hugo looks in the page's own language first
@@ -7839,7 +7839,7 @@ class Resolver:
         return ("", ".md") if extension_of(target) else (".md", "")
 
     def _at(self, place: str, endings: Iterable[str]) -> str:
-        """The file at a place, given one of some endings; of rivals, the one in the same case."""
+        """Returns the file at a place with one of some endings, preferring the same case."""
         self._load(name_key(place))
         place = place and "/" + place
         wanted = caseless(place)
@@ -7851,7 +7851,7 @@ class Resolver:
         return ""
 
     def _named(self, name: str, endings: Iterable[str]) -> list[str]:
-        """The files whose path ends with a name. Those in dot-folders yield to the others."""
+        """Returns the files whose path ends with a name; those in dot-folders only if no other."""
         found = (self._paths.get(caseless(name) + ending) for ending in endings)
         paths = _shortest_first(next(filter(None, found), ()))
         return [path for path in paths if "/." not in "/" + posixpath.dirname(path)] or paths
@@ -7876,7 +7876,7 @@ class Resolver:
         return Resolution(_shortest_first(aliased)[0], "alias") if aliased else None
 
     def candidates(self, name: str) -> list[str]:
-        """Every file that a user could mean by a name."""
+        """Returns every file that a user could mean by a name."""
         self._load(name_key(name))
         whole = self._at(_joined("", name), ("", ".md"))
         if whole:
@@ -7886,12 +7886,12 @@ class Resolver:
 
 
 def reaches(found: Resolution | None, path: str) -> bool:
-    """Whether a link gets to a file in a way that its program follows and no twin can upset."""
+    """Says whether a link gets to a file in a way that its program follows and no twin upsets."""
     return bool(found and found.path == path and found.how not in ("ambiguous", "stem", "alias"))
 
 
 def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
-    """What a wikilink to a file should say. Empty if the file's name cannot stand in one."""
+    """Returns what a wikilink to a file should say; nothing if its name cannot stand in one."""
     bare = dest[:-3] if dest.endswith(".md") else dest
     site = site_of(resolver.sites, dest)
     pages = [name for _, name, how in names_of(dest, Document(), site) if how == "page"]
@@ -8060,7 +8060,7 @@ class Folded(Record):
     id: int  # where its line starts
     type: str
     identity: str
-    rank: str  # by which those of its type are in order
+    rank: str  # orders the records of its type
     fields: Json
     unit: bytes  # a vector's numbers, scaled to length 1
     texts: Sequence[str]  # up to two, to search
@@ -8107,7 +8107,7 @@ class Prepared(Record):
     names: Sequence[tuple[str, str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
-    links: bytes = marshal.dumps([])  # rows from _link_row; so packed, they reach us sooner
+    links: bytes = marshal.dumps([])  # rows from _link_row, packed so as to leave a worker sooner
     detail: Sequence[object] = (0, "", "", "", "", "", "")
     dated: Sequence[Sequence[object]] = ()
 
@@ -8129,13 +8129,13 @@ def unpack(packed: bytes) -> Stored:
 
 
 def name_token(name: str) -> str:
-    """A word that stands for a whole name, however that is spaced. No text has such a word."""
+    """Returns a word that stands for a whole name, however that is spaced. No text has one."""
     letters = letters_of(name)
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
 
 def whole_names(path: str, document: Document) -> list[str]:
-    """What one would type to mean just this document: `1859-try-trait.md` is `try trait` too."""
+    """Returns the names that mean just this file: `1859-try-trait.md` is `try trait` too."""
     folder, stem = posixpath.basename(posixpath.dirname(path)), stem_of(path)
     if stem.lower() in INDEX_STEMS and folder:
         stem = folder
@@ -8144,7 +8144,7 @@ def whole_names(path: str, document: Document) -> list[str]:
 
 
 def fields_of(path: str, document: Document) -> list[str]:
-    """The words of a file's BODY, NAMES, HEADINGS and UNSAID, which `postable` then shortens."""
+    """Returns the words of a file's BODY, NAMES, HEADINGS and UNSAID, before `postable`."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     tokens = unique(map(name_token, unique(whole_names(path, document))))
@@ -8159,7 +8159,7 @@ def fields_of(path: str, document: Document) -> list[str]:
 
 
 def postable(fields: Sequence[str]) -> list[str]:
-    """With each UNSAID word once. A template's comments can be most of a vault's words."""
+    """Returns the fields with each UNSAID word once: templates' comments can be most of a vault."""
     return [*fields[:UNSAID], " ".join(unique(fields[UNSAID].split()))]
 
 
@@ -8168,7 +8168,7 @@ def checksum_of(fields: Sequence[str]) -> int:
 
 
 def _link_row(place: int, link: Link) -> tuple[object, ...]:
-    """Only an image is found by the labels of links to it: for text they proved to be no help."""
+    """Returns a link's row. Only an image keeps its label: labels proved no help to find text."""
     kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
     if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
         label = ""
@@ -8211,7 +8211,7 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
 
 
 def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
-    """The pin for a file's bytes, whose hash is `raw` if that is known."""
+    """Returns the pin for a file's bytes, whose hash is `raw` if that is known."""
     raw = raw or sha256(data)
     entry = FORMATS.get(extension_of(path))
     if not entry or entry.from_bytes:
@@ -8270,7 +8270,7 @@ def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
 
 
 def _weight(job: Job) -> int:
-    """About how much work a file is, in bytes of text."""
+    """Returns about how much work a file is, in bytes of text."""
     extension = job.settings.read_as(job.path)
     if extension in IMAGE_EXTENSIONS:
         return job.size // 50
@@ -8290,7 +8290,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 
 def _start_worker() -> None:
-    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+    """Makes a worker leave Ctrl-C to its parent, and end when that does."""
     import multiprocessing
     import signal
     import threading
@@ -8313,7 +8313,7 @@ def worker_count() -> int:
 
 @contextmanager
 def _without_main_script() -> Iterator[None]:
-    """A worker that is spawned runs the main script again, which may not expect that."""
+    """Hides the main script, which a spawned worker would run again though it may not expect to."""
     script = sys.modules["__main__"]
     if __name__ != "__main__":
         sys.modules["__main__"] = type(script)("__main__")
@@ -8324,7 +8324,7 @@ def _without_main_script() -> Iterator[None]:
 
 
 def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
-    """Prepared batches, in order: from all cores if that pays and works, else from this one."""
+    """Yields prepared batches in order, from all cores if that pays and works, else from one."""
     batches, workers = deque(_batches(jobs)), worker_count()
     if workers > 1 and len(batches) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
         from concurrent.futures import ProcessPoolExecutor
@@ -8389,7 +8389,7 @@ class Database:
         self._db.close()
 
     def run(self, query: str, *values: object) -> list[Any]:
-        """The rows of a query, if it has any."""
+        """Runs a query and returns its rows, if it has any."""
         try:  # as _our_errors does, but this runs thousands of times
             return self._db.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
@@ -8403,19 +8403,19 @@ class Database:
         return [row[0] for row in self.run(query, *values)]
 
     def value(self, query: str, *values: object) -> Any:
-        """The first value of the first row; None if there is no row."""
+        """Returns the first value of the first row; None if there is no row."""
         rows = self.run(query, *values)
         return rows[0][0] if rows else None
 
     def among(self, query: str, values: Iterable[object]) -> list[Any]:
-        """The rows of a query whose `IN ()` is filled with the values, however many."""
+        """Returns the rows of a query whose `IN ()` is filled with the values, however many."""
         remaining, rows = iter(values), []
         for some in iter(lambda: list(islice(remaining, 500)), []):  # old SQLite takes 999 at most
             rows += self.run(query.replace("()", f"({','.join('?' * len(some))})"), *some)
         return rows
 
     def foreign_rows(self, table: str) -> list[Json] | None:
-        """Rows by their columns' names; None if there is no such plain table that can be read."""
+        """Returns a table's rows as dicts; None unless it is a plain table that can be read."""
         is_plain = "SELECT 1 FROM sqlite_master WHERE name = ? AND type = 'table' AND rootpage > 0"
         with suppress(sqlite3.DatabaseError):  # a view could be made never to end
             if self._db.execute(is_plain, (table,)).fetchall():
@@ -8546,7 +8546,7 @@ class Index:
         self.vault = vault
         self.is_copy = is_copy
         self.is_checked = False  # against the files, since it was opened
-        self.side_files: Sequence[str] = ()  # that the check met
+        self.side_files: Sequence[str] = ()  # those that the check came across
         self._db = db
         self._cache = cache  # by content key, so it cannot go stale
         self._stemmer: Database | None = None
@@ -8564,7 +8564,7 @@ class Index:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """One transaction under the vault's lock. Within another, it is a part of that."""
+        """Opens a transaction under the vault's lock, or joins the one that is open."""
         if self._is_writing:
             yield
             return
@@ -8600,11 +8600,11 @@ class Index:
         return int(self._state("files") or 0)
 
     def word_counts(self) -> array[int]:
-        """The length of every file's text in words, by id."""
+        """Returns the length of every file's text in words, by id."""
         return array("I", self._state("lengths") or b"")
 
     def _patterns(self) -> list[str]:
-        """Those of the last `update --ignore`."""
+        """Returns the patterns of the last `update --ignore`."""
         return list(json.loads(self._state("patterns") or "[]"))
 
     def ignore_rules(self) -> IgnoreRules:
@@ -8614,7 +8614,7 @@ class Index:
         return list(json.loads(self._state("ignored") or "[]"))
 
     def map_version(self) -> str | None:
-        """Of the map as it was last written; None once anything that it shows has changed."""
+        """Returns the version of the map last written; None once what it shows has changed."""
         return self._state("map") or None
 
     def set_map_version(self, version: str | None) -> None:
@@ -8624,7 +8624,7 @@ class Index:
     # no file has a change that its stamp cannot show.
 
     def _checked_at(self) -> int:
-        """When the files were last compared with the index.
+        """Returns when the files were last compared with the index.
 
         It is kept as the index file's mtime, so that two builds can have the same bytes.
         """
@@ -8637,7 +8637,7 @@ class Index:
                 os.utime(self.vault.on_disk(self.vault.index_file), ns=(when, when))
 
     def _unproven(self) -> list[tuple[str, int, str]]:
-        """The path, size and content key of each file that was young, or unreadable, when seen."""
+        """Returns the path, size and content key of each file seen while young or unreadable."""
         query = """
             SELECT path, size, content FROM seen CROSS JOIN file USING (path)
             WHERE max(mtime, ctime) >= ? AND kind != ''
@@ -8660,7 +8660,7 @@ class Index:
         progress: Progress | None = None,
         misread: Iterable[str] = (),
     ) -> Changes:
-        """Bring the index in line with the files.
+        """Brings the index in line with the files.
 
         `patterns` are ignored besides the vault's own; they hold until others are given. The
         `misread` files are known to have changed, whatever their stamps say.
@@ -8690,7 +8690,7 @@ class Index:
         return changes
 
     def check_in_background(self) -> Callable[[], bool] | None:
-        """Start the walk on another core, where that is possible and pays.
+        """Starts the walk on another core, where that is possible and pays.
 
         The function that is returned waits, and says whether the index is current.
         """
@@ -8733,7 +8733,7 @@ class Index:
         return dict(self._db.among("SELECT id, path FROM file WHERE id IN ()", ids))
 
     def paths_starting(self, start: str) -> list[str]:
-        """Some of the files with a name or alias whose key begins in some way."""
+        """Returns some of the paths that have a name or alias whose key begins with `start`."""
         start = well_formed(start)
         query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
         return unique(self._db.column(query, start, start + LAST_CHARACTER))
@@ -8743,7 +8743,7 @@ class Index:
         return {file.path: file for file in starmap(File, rows)}
 
     def files_hashed(self, start: str) -> list[File]:
-        """Those whose 1.x hash begins in some way."""
+        """Returns the files whose 1.x hash begins with `start`."""
         query = "SELECT * FROM file WHERE sha BETWEEN ? AND ?"
         return list(starmap(File, self._db.run(query, start, start + LAST_CHARACTER)))
 
@@ -8756,12 +8756,12 @@ class Index:
         return sorted(starmap(Guess, self._db.run(query)))
 
     def unread_extensions(self, count: int) -> dict[str, int]:
-        """The commonest among the files that are not indexed."""
+        """Counts the commonest extensions among the files that are not indexed."""
         paths = self._db.column("SELECT path FROM file WHERE content = ''")
         return dict(Counter(sorted(filter(None, map(extension_of, paths)))).most_common(count))
 
     def statuses(self) -> dict[int, str]:
-        """Of the files that say that they are not current."""
+        """Returns the status of each file that says that it is not current, by id."""
         return dict(self._db.run("SELECT id, status FROM detail WHERE status != ''"))
 
     def retirement(self, file: File) -> tuple[str | None, str | None]:
@@ -8799,7 +8799,7 @@ class Index:
         return dict(self._db.run("SELECT path, mtime FROM seen"))
 
     def listing(self) -> list[tuple[str, str, str]]:
-        """The path, title and tags of every indexed file, as plain rows for speed."""
+        """Returns the path, title and tags of every indexed file, as plain rows for speed."""
         return sorted(self._db.run("SELECT path, title, tags FROM file WHERE kind != ''"))
 
     def load(self, file: File, keep: bool = True) -> Stored:
@@ -8814,7 +8814,7 @@ class Index:
         return stored
 
     def document(self, file: File) -> Document:
-        """For a pass over many files, which would fill the memory if they were kept."""
+        """Returns a file's document without caching it, since many would fill the memory."""
         return self.load(file, keep=False).document
 
     def layout(self, file: File) -> Layout:
@@ -8828,13 +8828,13 @@ class Index:
         return {file: aliases.split("\n") for file, aliases in rows}
 
     def names_in(self, ids: Iterable[int]) -> dict[int, list[str]]:
-        """The title, aliases and headings of each of some files."""
+        """Returns the title, aliases and headings of each of some files."""
         names = "title || x'0a' || aliases || x'0a' || headings"
         query = f"SELECT id, {names} FROM file JOIN detail USING (id) WHERE id IN ()"
         return {file: text.split("\n") for file, text in self._db.among(query, ids)}
 
     def properties(self, having: str = "") -> dict[int, dict[str, list[str]]]:
-        """The properties of each file that may have a key, or of all files; keys caseless."""
+        """Returns properties by file, keys caseless; given a key, of files that may have it."""
         wanted = f'%"{having}":%' if having else "{%"
         rows = self._db.run("SELECT id, properties FROM detail WHERE properties LIKE ?", wanted)
         return _caseless_properties(rows)
@@ -8844,12 +8844,12 @@ class Index:
         return _caseless_properties(rows)
 
     def labels(self, image: int) -> list[str]:
-        """The alt texts of the links to an image."""
+        """Returns the alt texts of the links to an image."""
         labels = self._db.value("SELECT labels FROM alt_text WHERE id = ?", image)
         return labels.split("\n") if labels else []
 
     def filtered(self, name: str, value: str) -> set[int]:
-        """The files whose title (or an alias), path, heading, tag or type has a folded value."""
+        """Returns the files with a folded value in their title, path, heading, tag or type."""
         columns = {"path": "path", "heading": "headings", "tag": "tags", "type": "kind"}
         columns["title"] = "title || x'0a' || aliases"
         query = f"SELECT id, {columns[name]} FROM file JOIN detail USING (id) WHERE kind != ''"
@@ -8858,7 +8858,7 @@ class Index:
     # Words
 
     def postings(self, word: str) -> Postings:
-        """Of one word; of a phrase; or, if it ends with `*`, of all that start that way."""
+        """Returns the postings of a word, of a phrase, or for `ab*` of all that start with `ab`."""
         if " " in word:
             return self._phrase_postings(word)
         source, values = "occurrence WHERE term = ?", [word]
@@ -8871,12 +8871,12 @@ class Index:
         return Postings(*json.loads(f"[[{rows or ''}],[{offsets or ''}]]"))
 
     def rows_of(self, word: str) -> list[int]:
-        """Those of one word's postings. Without the offsets, they take half as long."""
+        """Returns the rows of a word's postings, which take half as long without the offsets."""
         rows = self._db.value("SELECT group_concat(doc) FROM occurrence WHERE term = ?", word)
         return list(json.loads(f"[{rows or ''}]"))
 
     def holders(self, words: Iterable[str], as_prefix: bool = False) -> set[int]:
-        """The files that have all of some words in one field."""
+        """Returns the files that have all of some words in one field."""
         query = " AND ".join(_fts_term(word, as_prefix) for word in words)
         return {row // FIELDS for row in self._db.column("SELECT rowid FROM posting(?)", query)}
 
@@ -8885,7 +8885,7 @@ class Index:
         return set(self._db.column("SELECT rowid FROM posting(?)", _fts_term(phrase, False)))
 
     def _phrase_postings(self, phrase: str) -> Postings:
-        """Its few longest words tell well enough where in a row it starts."""
+        """Returns where a phrase starts in each row. Its longest words tell that well enough."""
         rows, starts = self.phrase_rows(phrase), []
         words = sorted(enumerate(phrase.split()), key=lambda each: -len(each[1]))
         for place, word in words[:4] if rows else ():
@@ -8895,7 +8895,7 @@ class Index:
         return Postings([row for row, _ in found], [at for _, at in found])
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
-        """How many files have each word; words that none has are left out."""
+        """Counts the files that have each word; words that none has are left out."""
         return dict(self._db.among("SELECT word, max(files, 1) FROM word WHERE word IN ()", words))
 
     def words_starting(self, prefix: str) -> dict[str, int]:
@@ -8905,7 +8905,7 @@ class Index:
     def words_containing(
         self, parts: Sequence[str], shortest: int = 0, longest: int = MAX_WORD_CHARS
     ) -> dict[str, int]:
-        """The words of about the same script as the parts that contain one of them."""
+        """Returns the frequency of each word, in about the parts' script, that contains one."""
         block = ord(parts[0][0]) & ~0xFF
         query = f"""
             SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?
@@ -8914,7 +8914,7 @@ class Index:
         return dict(self._db.run(query, *values))
 
     def stems(self, words: Sequence[str]) -> list[str]:
-        """The English stem of each word, by SQLite's own Porter stemmer."""
+        """Returns the English stem of each word, by SQLite's own Porter stemmer."""
         if not self._stemmer:
             self._stemmer = Database()
             tokenizer = "porter ascii tokenchars '+#'"
@@ -8960,7 +8960,7 @@ class Index:
         return [link for link in links if not pattern(NO_TARGET).search(link.target)]
 
     def doubtful_links(self, commented: bool = False) -> list[Reference]:
-        """The links that resolve, but that have an anchor, rivals or only an alias."""
+        """Returns the links that resolve, but that have an anchor, rivals or only an alias."""
         is_doubtful = "anchor != '' OR how IN ('ambiguous', 'alias')"
         return self._references(f"dest > 0 AND is_commented <= ? AND ({is_doubtful})", commented)
 
@@ -8972,7 +8972,7 @@ class Index:
         return self._references(f"{is_written} AND file.kind = 'md' AND dest != source")
 
     def link_pairs(self) -> list[tuple[int, int]]:
-        """The ids of source and destination, once for each pair of different files."""
+        """Returns the ids of source and destination, once for each pair of different files."""
         query = "SELECT DISTINCT dest, source FROM link WHERE dest > 0 AND dest != source"
         return [(source, dest) for dest, source in self._db.run(query)]
 
@@ -8985,7 +8985,7 @@ class Index:
         return list(starmap(Hub, self._db.run(query, count)))
 
     def pages_without_links(self, inbound: bool, outbound: bool) -> list[str]:
-        """The documents, images aside, that no other file links to, or that link to no other."""
+        """Returns the pages that have no inbound links, no outbound ones, or neither, as asked."""
         # A `+` keeps SQLite from choosing the index on that column, which is the slower one here.
         query = """
             SELECT path FROM file WHERE kind NOT IN ('', 'image')
@@ -8995,11 +8995,11 @@ class Index:
         return sorted(self._db.column(query, inbound, outbound))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
-        """The files that have a link with one of some name keys."""
+        """Returns the files that have a link with one of some name keys."""
         return {row[0] for row in self._db.among("SELECT source FROM link WHERE key IN ()", keys)}
 
     def requirements(self) -> dict[str, list[str]]:
-        """The files that mention each requirement ID."""
+        """Returns the files that mention each requirement ID."""
         found = defaultdict(list)
         for mention in self._references("dest = ?", MENTIONS["req"]):
             found[mention.target].append(mention.source)
@@ -9022,7 +9022,7 @@ class Index:
             self._db.run(f"DELETE FROM {table}")
 
     def add_lines(self, lines: Iterable[tuple[str, int, str]]) -> None:
-        """Each is a subject, where a line about it starts, and that line's version."""
+        """Records lines of the log, each as a subject, where the line starts, and its version."""
         self._db.run_for("INSERT OR IGNORE INTO line VALUES (?, ?, ?)", lines)
 
     def lines_about(self, subjects: Iterable[str]) -> set[int]:
@@ -9030,7 +9030,7 @@ class Index:
         return {start for (start,) in rows}
 
     def versions(self, subjects: Iterable[str]) -> dict[str, str]:
-        """The latest of the lines about each."""
+        """Returns the latest version among the lines about each subject."""
         query = "SELECT subject, max(version) FROM line WHERE subject IN () GROUP BY subject"
         return dict(self._db.among(query, subjects))
 
@@ -9049,7 +9049,7 @@ class Index:
         db.run_for("INSERT INTO citation (entry, path) VALUES (?, ?)", cited)
 
     def entries(self, kind: str, having: str = "") -> list[Json]:
-        """Of one type, oldest first; if some ASCII is given, only those that may have it."""
+        """Returns one type's entries, oldest first; given some ASCII, those that may have it."""
         query = "SELECT body FROM entry WHERE type = ? AND body LIKE ? ORDER BY rank, id"
         return list(json.loads("[" + ",".join(self._db.column(query, kind, f"%{having}%")) + "]"))
 
@@ -9058,44 +9058,44 @@ class Index:
         return {row: json.loads(body) for row, body in rows}
 
     def entries_named(self, kind: str, identity: str, as_prefix: bool = False) -> list[Json]:
-        """Two at most, which shows that a beginning is not unique."""
+        """Returns the entries with an identity: two at most, enough to show a prefix ambiguous."""
         query = "SELECT body FROM entry WHERE identity BETWEEN ? AND ? AND +type = ? LIMIT 2"
         last = identity + LAST_CHARACTER if as_prefix else identity
         return list(map(json.loads, self._db.column(query, identity, last, kind)))
 
     def entry_number(self, identity: str) -> int:
-        """Its place among those of its type, from 1."""
+        """Returns an entry's place among those of its type, from 1."""
         query = """
             SELECT count(*) FROM entry AS own JOIN entry USING (type)
             WHERE own.identity = ? AND (entry.rank, entry.id) <= (own.rank, own.id)"""
         return int(self._db.value(query, identity))
 
     def entries_with(self, word: str, as_prefix: bool = False) -> tuple[set[int], set[int]]:
-        """The entries that have a form of a word in their first text, and in their second."""
+        """Returns the entries with a form of a word in their first text, and in their second."""
         rows = self._db.column("SELECT rowid FROM note_posting(?)", _fts_term(word, as_prefix))
         return {row // 2 for row in rows if not row % 2}, {row // 2 for row in rows if row % 2}
 
     def vectors(self) -> list[tuple[Json, bytes]]:
-        """Their other fields and their numbers, oldest first."""
+        """Returns the other fields and the numbers of each vector, oldest first."""
         query = "SELECT body, unit FROM entry WHERE type = 'embed' ORDER BY rank, id"
         return [(json.loads(body), unit) for body, unit in self._db.run(query)]
 
     # What notes cite. The verdicts serve only to count notes; one that is served is checked anew.
 
     def entries_citing(self, path: str, count: int) -> list[int]:
-        """The latest in the log."""
+        """Returns the ids of the latest entries that cite a file."""
         query = "SELECT entry FROM citation WHERE path = ? ORDER BY entry DESC LIMIT ?"
         return self._db.column(query, path, count)
 
     def entries_to_check(self) -> list[int]:
-        """Those whose files have changed since their verdict; for a lost file, any file has."""
+        """Returns the entries whose verdict is old. For a lost file, any change makes it so."""
         query = """
             SELECT DISTINCT entry FROM citation LEFT JOIN file USING (path)
             WHERE citation.content IS NOT ifnull(file.content, ?)"""
         return self._db.column(query, self._state("listing"))
 
     def store_verdicts(self, verdicts: dict[int, tuple[bool, Collection[str]]]) -> None:
-        """By entry: whether it holds, and the paths on which that rests."""
+        """Stores for each entry whether it holds, and the paths on which that rests."""
         self._db.run_for("DELETE FROM citation WHERE entry = ?", zip(verdicts))
         listing, rows = self._state("listing"), []
         for entry, (holds, paths) in verdicts.items():
@@ -9129,7 +9129,7 @@ def _fts_term(word: str, as_prefix: bool) -> str:
 
 
 def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
-    """Run a test in a child process, if we can. The function that is returned waits for it."""
+    """Runs a test in a child process, if we can. The function that is returned waits for it."""
     threading = sys.modules.get("threading")  # a process with threads must not fork
     has_threads = threading and threading.active_count() > 1
     if sys.platform == "win32" or worker_count() < 2 or has_threads:
@@ -9160,7 +9160,7 @@ class WordWriter:
         self._in_names: Counter[str] = Counter()
 
     def write(self, rows: Iterable[tuple[int, str]], delete: bool = False) -> None:
-        """Add or delete rows of words. FTS5 is fastest when their numbers only ever rise."""
+        """Adds or deletes rows of words. FTS5 is fastest when their numbers only ever rise."""
         command, values = "delete" if delete else None, []
         for row, words in rows:
             if not words:
@@ -9219,7 +9219,7 @@ class LinkWriter:
         self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
     def finish(self) -> None:
-        """Insert the new links, and resolve again the old ones whose name came or went."""
+        """Inserts the new links, and resolves again the old ones whose name came or went."""
         query = """
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax,
                 is_commented, key
@@ -9231,7 +9231,7 @@ class LinkWriter:
         self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", self._resolved())
 
     def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str, str]]]:
-        """As a Resolver looks them up."""
+        """Returns the names that meet a condition, by key, as a Resolver looks them up."""
         names = defaultdict(list)
         query = f"SELECT key, path, name, how, id FROM name JOIN file ON id = file {condition}"
         for key, path, name, how, file_id in self.db.run(query, *values):
@@ -9258,7 +9258,7 @@ class LinkWriter:
 
 
 def _storable(stamps: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """SQLite's integers end in the years 1677 and 2262, and some systems' inodes go beyond them."""
+    """Fits stamps into SQLite's integers, which some inodes, and times after 2262, go beyond."""
     most = 2**63 - 1
     if max(map(abs, chain.from_iterable(stamps.values())), default=0) <= most:
         return stamps
@@ -9281,7 +9281,7 @@ class Refresh:
         self.seen = {row[0]: row[1:] for row in db.run("SELECT * FROM seen")}
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
-        """`hidden` are the files to read although their stamps are as they were."""
+        """Applies the differences. The `hidden` files are read though their stamps are the same."""
         found = _storable(self.walk.files)
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path in found if self.seen.get(path) != found[path]}
@@ -9323,7 +9323,7 @@ class Refresh:
             self.db.run("INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", 16 * MIB)
 
     def _store(self, batch: Sequence[Prepared]) -> int:
-        """Replace the files of a batch whose content changed. Returns how many are indexed."""
+        """Replaces the files of a batch whose content changed, and counts those it indexes."""
         changed, count = [], 0
         for prepared in batch:
             file = prepared.file
@@ -9360,7 +9360,7 @@ class Refresh:
             self.lengths[id_] = new.file.words
 
     def _remove(self, file: File) -> None:
-        """Take out all that came from a file's content. Its id and labels stay."""
+        """Takes out all that came from a file's content. Its id and labels stay."""
         if file.kind:
             fields = postable(fields_of(file.path, self.index.document(file)))
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
@@ -9401,7 +9401,7 @@ LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
 
 
 class Finder:
-    """Finds the files and folders that a user names, who stands in some folder of the disk."""
+    """Finds the files and folders that a user names, from the folder that the user is in."""
 
     def __init__(self, index: Index, cwd: str) -> None:
         self.index, self.vault, self.cwd = index, index.vault, cwd
@@ -9410,11 +9410,11 @@ class Finder:
         return os.path.join(self.cwd, given)
 
     def from_here(self, given: str) -> str | None:
-        """The vault path of a path from the user's folder, if that is inside the vault."""
+        """Returns the vault path of a path from the user's folder, if it is inside the vault."""
         return self.vault.relative(self.on_disk(given))
 
     def candidates(self, name: str, unindexed: bool = False) -> list[File]:
-        """By vault path, or path from here; failing those, all of that name or alias."""
+        """Returns the file at a vault path or a path from here; else all of that name or alias."""
 
         def files_at(paths: Iterable[str]) -> list[File]:
             files = filter(None, map(self.index.file, paths))
@@ -9425,7 +9425,7 @@ class Finder:
         return exact[:1] or files_at(self.index.resolver().candidates(slashed))
 
     def _begun(self, name: str) -> list[File]:
-        """The documents whose name or path begins in some way."""
+        """Returns the documents whose name or path begins with `name`."""
         start = "/" + caseless(name.replace("\\", "/"))
         files = filter(None, map(self.index.file, self.index.paths_starting(name_key(start))))
         return [file for file in files if file.kind and start in "/" + caseless(file.path)]
@@ -9455,7 +9455,7 @@ class Finder:
         raise WikimapError(f"{name} is not an indexed document; {hint}")
 
     def address(self, address: str, may_be_begun: bool = False) -> tuple[File, str]:
-        """A document, and the `#part` or `:lines` after it. Its own name may hold `#` or `:`."""
+        """Splits an address into its file, whose name may hold `#` or `:`, and `#part` or `:9`."""
         cuts = [match.start() for match in pattern(f"#|{LINE_RANGE}").finditer(address)]
         shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
         for cut in reversed(longer):
@@ -9465,7 +9465,7 @@ class Finder:
         return self.file(address[:shortest], may_be_begun=may_be_begun), address[shortest:]
 
     def path(self, given: str, from_here: bool = False) -> str:
-        """A path that need not exist yet. One that starts with ./ or ../ is from here."""
+        """Returns a vault path that need not exist yet. `./a` and `../a` start from here."""
         slashed = given.replace("\\", "/")
         here = self.from_here(slashed)
         if here and (from_here or os.path.isabs(given) or slashed.startswith(("./", "../"))):
@@ -9476,7 +9476,7 @@ class Finder:
         return path
 
     def folder(self, name: str | None) -> str:
-        """Empty for the whole vault."""
+        """Returns the vault path of a folder, which is empty for the whole vault."""
         path = self.path(name) if name else "."
         return "" if path == "." else path
 
@@ -9496,7 +9496,7 @@ class Finder:
 
 
 def utc_time(nanoseconds: int) -> str:
-    """As the log has times, which are compared as text."""
+    """Returns a time as the log writes it, so that times can be compared as text."""
     seconds, rest = divmod(nanoseconds, 10**9)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{rest // 1000:06}+00:00"
 
@@ -9506,7 +9506,7 @@ def now() -> str:
 
 
 def next_version(version: str) -> str:
-    """One just after another, whatever the clock says, and before any that is of a later time."""
+    """Returns a version just after another, whatever the clock says, and before any later time."""
     usual = f"{version.partition(' ')[0]} {now()}"
     return usual if usual > version else f"{version} {now()}"
 
@@ -9517,7 +9517,7 @@ def text_of(fields: Json, name: str, default: str = "") -> str:
 
 
 def texts_of(fields: Json, name: str) -> list[str]:
-    """A field that should be a list of strings, however it was edited."""
+    """Returns a field that should be a list of strings as one, however it was edited."""
     value = fields.get(name)
     items = value if isinstance(value, list) else [value]
     return [well_formed(item) for item in items if isinstance(item, str)]
@@ -9537,7 +9537,7 @@ class Text:
 
 
 class Texts:
-    """Declares one that holds a list of texts."""
+    """Declares a field of an entry that holds a list of texts."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -9572,7 +9572,7 @@ GUARD_OWNERS = {1: "of", 2: "on"}
 
 
 def _read_guard(fields: object, sha: str) -> Guard | None:
-    """None if it is unsound, or if a version that knows no guards has repinned its file."""
+    """Returns a stored guard, unless it is unsound or a release without guards has repinned it."""
     if not isinstance(fields, dict):
         return None
     values: list[Any] = []
@@ -9607,7 +9607,7 @@ def written_source(fields: Json, pin: Pin) -> Json:
 
 
 def vector_fault(vector: object) -> str:
-    """What is wrong with a vector, if anything."""
+    """Returns what is wrong with a vector, if anything."""
     if not isinstance(vector, list) or not vector:
         return "must be a non-empty JSON list of numbers, such as [0.1, 0.2]"
     if not set(map(type, vector)) <= {int, float}:
@@ -9684,14 +9684,14 @@ class Entry:
         return all(isinstance(self.fields.get(name), str) for name in self.required)
 
     def about(self) -> Sequence[str]:
-        """What it is about, if a later record of its type about the same takes its place."""
+        """Returns what it is about, if a later record of its type about the same replaces it."""
         return ()
 
     def identity(self) -> str:
         return json.dumps([self.type_name, *self.about()]) if self.about() else ""
 
     def lineage(self) -> str:
-        """What all the versions of one record share. Empty if it has no other versions."""
+        """Returns what all the versions of one record share; nothing if it can have no others."""
         given = text_of(self.fields, "lineage")
         if given or not self.about():
             return given
@@ -9700,37 +9700,37 @@ class Entry:
 
     @cached_property
     def version(self) -> str:
-        """Its time. `order` stands in where that alone would not put it after what it follows."""
+        """Returns its time, or its `order` where the time would put it before what it follows."""
         return max(text_of(self.fields, name) for name in ("created", "repinned", "order"))
 
     def rank(self) -> str:
-        """Its place among the records of its type."""
+        """Returns what orders it among the records of its type."""
         return self.version
 
     def subjects(self) -> list[str]:
-        """Lines that share none of these, even through others, can be folded apart."""
+        """Returns what it bears on. Lines that share none of it, even indirectly, fold apart."""
         return unique(filter(None, [self.identity(), self.lineage()]))
 
     def pins(self) -> list[Pin]:
-        """It is fresh while all of these hold."""
+        """Returns the pins that must all hold for it to be fresh."""
         return []
 
     def with_pins(self, pins: Sequence[Pin]) -> Self:
         return self
 
     def carried(self, carry: Carry) -> Self:
-        """As it must be once files have moved, or had only their links edited."""
+        """Returns it as it must be once files have moved, or had only their links edited."""
         pins = list(map(carry.pin, self.pins()))
         return self if pins == self.pins() else self.with_pins(pins)
 
     def successor(self, changed: Self) -> Self:
-        """A changed copy as its next version, which keeps its lineage if it has moved."""
+        """Returns a changed copy as its next version, which keeps its lineage if it has moved."""
         if changed.lineage() == self.lineage():
             return changed
         return changed.changed(lineage=self.lineage())
 
     def searched(self) -> Sequence[str]:
-        """Up to two texts by whose words a search finds it."""
+        """Returns up to two texts by whose words a search finds it."""
         return ()
 
     # Folding takes three passes over the records, oldest first.
@@ -9740,16 +9740,16 @@ class Entry:
             state.latest[self.identity()] = self
 
     def amend(self, state: Folding) -> None:
-        """Take in what other lines have changed."""
+        """Takes in what other lines have changed."""
         if self.fields.get("removed"):
             del state.latest[self.identity()]
 
     def tie(self, state: Folding) -> None:
-        """Mark the records that it names."""
+        """Marks the records that it names."""
 
 
 class KeyedEntry(Entry):
-    """One that users name by a key, and can amend."""
+    """A record that users name by a key, and can amend."""
 
     question = Text()
     purpose = Text()  # if one was given
@@ -9757,7 +9757,7 @@ class KeyedEntry(Entry):
 
     @cached_property
     def key(self) -> str:
-        """1.x notes have none, so it follows from what never changes."""
+        """Returns its key. A note of 1.x has none, so it is derived from what never changes."""
         key = text_of(self.fields, "key")
         if key:
             return key
@@ -9779,7 +9779,7 @@ class KeyedEntry(Entry):
 
 
 class SourcedEntry(Entry):
-    """One that has `sources`: a list of pins."""
+    """A record that has `sources`: a list of pins."""
 
     def is_sound(self) -> bool:
         sources = self.fields.get("sources")
@@ -9799,7 +9799,7 @@ class SourcedEntry(Entry):
 
 
 class PairEntry(Entry):
-    """One about two documents, which are kept in the order of their paths."""
+    """A record about two documents, which are kept in the order of their paths."""
 
     required = ("src", "dst", "src_sha", "dst_sha")
 
@@ -9935,12 +9935,12 @@ class EdgeEntry(PairEntry):
         return self.successor(edge.with_pins(pins).changed(repinned=now()))
 
     def carried(self, carry: Carry) -> EdgeEntry:
-        """Once its two pages are merged, it has nothing left to say."""
+        """Returns the edge as carried, or retracted if its two pages have been merged."""
         src, dst = (carry.pin(pin).path for pin in self.pins())
         return self.retracted() if src == dst else super().carried(carry)
 
     def retracted(self) -> EdgeEntry:
-        """Without its hashes, so that 1.x, which knows no retraction, finds it stale."""
+        """Returns its retraction without hashes, so that 1.x, which knows none, finds it stale."""
         blank = [Pin(pin.path, "") for pin in self.pins()]
         return self.repinned(blank, "").changed(removed=True)
 
@@ -10047,12 +10047,12 @@ class Pruning(Entry):
 
     @classmethod
     def new(cls, entry: Entry) -> Pruning:
-        """It outranks the record's carried copies, but not a repin made on another branch."""
+        """Returns a mark that outranks a record's carried copies, but not a repin on a branch."""
         return cls.of(lineage=entry.lineage(), order=entry.version.partition(" ")[0] + " ~")
 
 
 def entry_of(fields: object) -> Entry | None:
-    """None unless it has a type, and all that its type needs."""
+    """Returns the record that some fields make; None if they lack a type or what that needs."""
     if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
         return None
     entry = RECORD_TYPES.get(fields["type"], Entry)(fields)
@@ -10060,7 +10060,7 @@ def entry_of(fields: object) -> Entry | None:
 
 
 def latest_versions(entries: Iterable[Entry]) -> list[Entry]:
-    """Of each record, oldest first. The entries are given in the order of their lines."""
+    """Returns each record's latest version, oldest first, given entries in the order of lines."""
     versions: dict[str, str] = defaultdict(str)
     ordered = list(entries)
     for entry in ordered:
@@ -10077,7 +10077,7 @@ def latest_versions(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def fold_log(entries: Iterable[Entry]) -> list[Entry]:
-    """The state that a log amounts to. Amendments and ties are written into the entries."""
+    """Returns the records that a log amounts to, with amendments and ties written into them."""
     state = Folding()
     for entry in latest_versions(entries):
         entry.enter(state)
@@ -10634,7 +10634,7 @@ class Located(Record):
 
     @property
     def has_changed(self) -> bool:
-        """It does not hold, and not merely because the file is out of reach."""
+        """Says whether it fails, and not merely because the file is out of reach."""
         return any(breach != OUT_OF_REACH for breach in self.breaches)
 
     def citation(self) -> str:
@@ -10736,7 +10736,7 @@ class LogCache:
         return str(tuple(stamp))
 
     def _kept_state(self, data: bytes) -> LogState:
-        """What has been folded, if the log has only grown since; else that is thrown away."""
+        """Returns how much is folded if the log has only grown since; else discards all that."""
         state = self.index.log_state()
         is_at_line_end = b"\n" in data[max(0, state.size - 1) : state.size + 1]
         if is_at_line_end and zlib.crc32(memoryview(data)[: state.size]) == state.checksum:
@@ -10760,7 +10760,7 @@ class LogCache:
         return entry
 
     def _with_earlier(self, data: bytes, entries: list[Entry]) -> list[Entry]:
-        """Some new entries, after all the earlier ones that share a subject with them."""
+        """Returns some new entries, after all the earlier ones that share a subject with them."""
         seen: set[str] = set()
         found = {entry.start: entry for entry in entries}
         while entries:
@@ -10805,7 +10805,7 @@ class Memory:
         self._guarded: dict[str, GuardedMeaning] = {}  # by content key
         self._as_released = lru_cache(maxsize=None)(self._read_as_released)
         self._read: set[str] = set()  # the files that have been compared with the index
-        self.misread: set[str] = set()  # those of them that differ
+        self.misread: set[str] = set()  # the files in `_read` that differ from it
         self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
         self._retired = lru_cache(maxsize=None)(self._retirement)
         self._new_keys: set[str] = set()
@@ -10815,7 +10815,7 @@ class Memory:
         LogCache(self.index).sync()
 
     def in_order(self, entries: Sequence[Entry]) -> list[Entry]:
-        """New entries, each after the lines that it follows, even if a faster clock timed those."""
+        """Returns new entries, each ordered after those it follows, even if a clock was fast."""
         versions, ordered = self.index.versions({entry.identity() for entry in entries}), []
         for entry in entries:
             previous = versions.get(entry.identity(), "")
@@ -10826,7 +10826,7 @@ class Memory:
         return ordered
 
     def with_free_key(self, entry: K) -> K:
-        """Of 20,000 keys two are likely to be the same, and one record would replace the other."""
+        """Returns an entry with a key that no other has. Of 20,000 keys, two are likely alike."""
         while entry.key in self._new_keys or self.index.versions([entry.key]):
             entry = entry.changed(key=entry.key[0] + sha256(entry.key.encode())[:7])
         self._new_keys.add(entry.key)
@@ -10868,7 +10868,7 @@ class Memory:
         return self.locate([pin])[0].path
 
     def _missing(self, pin: Pin) -> Located:
-        """A file that has twins by now has merely been renamed, we cannot tell to which."""
+        """Says why a file is missing. If it has twins it was renamed, we cannot tell to which."""
         is_plain = {"", ".", ".."}.isdisjoint(pin.path.split("/"))
         is_gone = not is_plain or self._is_gone(pin.path)
         return Located(pin.path, [GONE if is_gone and not self._twins(pin) else OUT_OF_REACH])
@@ -10897,7 +10897,7 @@ class Memory:
         return found
 
     def equivalents(self, sha: str) -> set[str]:
-        """The short hashes of a content, and of what edits of its links have made of it."""
+        """Returns the short hashes of a content, and of what edits of its links have made of it."""
         found: set[str] = set()
         new = {sha[:SHORT_HASH]}
         while new:
@@ -10911,7 +10911,7 @@ class Memory:
         return not file.raw and file.sha[:SHORT_HASH] in self.equivalents(pin.sha)
 
     def _is_stand_in(self, file: File) -> bool:
-        """It cannot be read, or holds what a cloud drive or Git LFS leaves until it is fetched."""
+        """Says whether a file is unreadable, or what a cloud drive or Git LFS has yet to fetch."""
         stamp = self.index.stamp(file.path)
         if not (file.sha and stamp and stamp.size):
             return True
@@ -10923,12 +10923,12 @@ class Memory:
         return [file for file in files if self._is_same(pin, file)]
 
     def _renamed(self, pin: Pin) -> File | None:
-        """A file that was renamed outside the tool, if exactly one has the pinned content."""
+        """Returns the only file with the pinned content, as after a rename outside the tool."""
         twins = self._twins(pin)
         return twins[0] if len(twins) == 1 else None
 
     def _only_passing(self, pin: Pin) -> File | None:
-        """Of a file that is gone, the only other that passes its guard. Rare words lead to it."""
+        """Returns the only file that passes a lost file's guard, sought by its rarest words."""
         if not pin.guard:
             return None
         words = words_of(pin.quote)[:-1]  # the last may be cut
@@ -10952,7 +10952,7 @@ class Memory:
         return path in self.misread
 
     def _is_as_indexed(self, file: File) -> bool:
-        """Even when the index was taken on trust, nothing stale is served."""
+        """Says whether a file is as indexed, so that an unchecked index serves nothing stale."""
         if self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path):
             return True
         return not self._is_misread(file.path)
@@ -10960,7 +10960,7 @@ class Memory:
     # Records
 
     def entries(self, kind: type[E], having: str = "") -> list[E]:
-        """Those of one type that count, oldest first; perhaps only those that may have a word."""
+        """Returns one type's records, oldest first; given a word, only those that may have it."""
         return list(map(kind, self.index.entries(kind.type_name, having)))
 
     def _located_entries(self, kind: type[E], having: str = "") -> list[E]:
@@ -10973,7 +10973,7 @@ class Memory:
         return [kind(x) for kind in kinds for x in named(kind.type_name, key, as_prefix)]
 
     def keyed(self, key: str, *kinds: type[K]) -> K:
-        """The note or question with a key, or with a unique beginning of one."""
+        """Returns the note or question with a key, or with a unique beginning of one."""
         key = well_formed(key)
         found = self._named(key, kinds) or self._named(key, kinds, len(key) >= SHORTEST_KEY)
         if len(found) != 1:
@@ -11015,15 +11015,15 @@ class Memory:
         return " by ".join(filter(None, self.index.retirement(file))) if file else ""
 
     def is_dead(self, entry: Entry) -> bool:
-        """Stale, and not merely because a source is out of reach."""
+        """Says whether a record is stale, and not merely because a source is out of reach."""
         return any(place.has_changed for place in self.locate(entry.pins()))
 
     def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
-        """Those of them that have not been removed."""
+        """Returns the notes with some keys, except those that have been removed."""
         return [self.served(entry) for key in keys for entry in self._named(key, [NoteEntry])]
 
     def notes(self) -> list[Note]:
-        """Newest first."""
+        """Returns all the notes, newest first."""
         numbered = enumerate(self._located_entries(NoteEntry), 1)
         return [self.served(entry, number) for number, entry in numbered][::-1]
 
@@ -11031,7 +11031,7 @@ class Memory:
         return [note for note in self.notes() if not note.superseded_by]
 
     def note_freshness(self) -> Freshness:
-        """Of the current notes. Only those whose files have changed are looked at again."""
+        """Counts the current notes, fresh and stale. It checks only those whose files changed."""
         if self.index.entries_to_check():
             with self.index.writing():
                 rows = self.index.entries_by_id(self.index.entries_to_check())
@@ -11047,7 +11047,7 @@ class Memory:
         return all(place.holds for place in places), unique(paths) or [""]
 
     def _is_answered(self, keys: Iterable[str]) -> bool:
-        """Whether one of some notes is fresh, or has been superseded by one that is."""
+        """Says whether one of some notes is fresh, or has been superseded by one that is."""
         seen, notes = set(keys), self.notes_keyed(keys)
         while notes and not any(note.fresh and not note.superseded_by for note in notes):
             successors = {key for note in notes for key in note.superseded_by} - seen
@@ -11069,16 +11069,16 @@ class Memory:
         )
 
     def questions(self) -> list[Question]:
-        """Newest first."""
+        """Returns all the questions, newest first."""
         return list(map(self.question_from, reversed(self.entries(QuestionEntry))))
 
     def _ends(self, entry: PairEntry) -> tuple[str, str, bool]:
-        """Its documents as they are named now, in order, and whether it is fresh."""
+        """Returns the paths that a pair's documents have now, in order, and whether it is fresh."""
         src, dst = sorted(self.locate(entry.pins()), key=attrgetter("path"))
         return src.path, dst.path, src.holds and dst.holds and src.path != dst.path
 
     def edge_entries(self, having: str = "") -> list[tuple[Edge, EdgeEntry]]:
-        """Newest first. Renames can make several entries one edge."""
+        """Returns each edge with its entry, newest first. Renames can give an edge several."""
         found = []
         for entry in reversed(self._located_entries(EdgeEntry, having)):
             src, dst, fresh = self._ends(entry)
@@ -11087,7 +11087,7 @@ class Memory:
         return found
 
     def edges(self, having: str = "") -> list[Edge]:
-        """Of the entries for one edge, the newest counts."""
+        """Returns the edges, newest first. Of the entries for one edge, the newest counts."""
         found: dict[tuple[str, ...], Edge] = {}
         for edge, _ in self.edge_entries(having):
             found.setdefault((edge.src, edge.dst, edge.relation), edge)
@@ -11102,7 +11102,7 @@ class Memory:
 
     @cached_property
     def contradictions(self) -> list[Edge]:
-        """The stale ones too."""
+        """Returns the edges that mark a contradiction, the stale ones too."""
         return [edge for edge in self.edges(CONTRADICTS) if edge.relation.lower() == CONTRADICTS]
 
     def rejected_pairs(self) -> set[tuple[str, str]]:
@@ -11114,7 +11114,7 @@ class Memory:
 
     @cached_property
     def pages(self) -> dict[str, list[Pin]]:
-        """The sources that each pinned page was written from."""
+        """Maps each pinned page to the sources that it was written from."""
         entries = self.entries(PageEntry)
         places = self.locate([entry.page for entry in entries])
         return {place.path: entry.pins() for place, entry in zip(places, entries)}
@@ -11143,7 +11143,7 @@ def is_raw(path: str) -> bool:
 
 
 def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited]:
-    """What the values of a page's `sources` property name, web addresses aside."""
+    """Returns what the values of a page's `sources` property name, web addresses aside."""
     names = []
     for value in values:
         links = MarkdownScan(value).links()
@@ -11154,7 +11154,7 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
 
 
 def _source_path(resolver: Resolver, page: str, name: str) -> str:
-    """A page about a source often has the source's name, so a raw file comes first."""
+    """Returns the file that a source's name means: a raw one first, as its page may share it."""
     raw = [path for path in resolver.candidates(name) if is_raw(path)]
     if len(raw) == 1:
         return raw[0]
@@ -11239,7 +11239,7 @@ def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) 
 
 
 def cited_pin(file: File, guarded: GuardedMeaning, lines: Sequence[int] = ()) -> Pin:
-    """For the sections that hold some lines of a file's text; without lines, for all of it."""
+    """Returns a pin for the sections that hold some lines of a file's text, or else for it all."""
     text = guarded.document.text
     if not lines or not text.strip():
         return file.pin()._replace(quote=text.strip("\n") if len(text) <= QUOTE_CHARS else "")
@@ -11277,7 +11277,7 @@ def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
 
 
 def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
-    """A copy pinned to the given sources, or to its own as they are now."""
+    """Returns a copy of a note pinned to the given sources, or to its own as they are now."""
     pins = sources or [_pinned_again(memory, pin, note.key) for pin in note.pins()]
     return note.repinned(unique(pins))
 
@@ -11294,7 +11294,7 @@ def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[st
 
 
 def _quote_diff(quote: str, now: str) -> list[str]:
-    """What has changed of a quote. Where it was cut, the lines beyond it are no change."""
+    """Returns what has changed of a quote. Where it was cut, the lines beyond it are no change."""
     from difflib import SequenceMatcher
 
     old, new = ([line for line in text.split("\n") if line.strip()] for text in (quote, now))
@@ -11354,7 +11354,7 @@ def tied_note(memory: Memory, key: str) -> TiedNote:
 
 
 def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]:
-    """A source that is gone can still be named by its path."""
+    """Returns the notes that cite a source. One that is gone can still be named by its path."""
     citing = [note for note in notes if name in note.sources]
     if citing:
         return citing
@@ -11377,13 +11377,13 @@ def question_list(questions: Sequence[Question], closed: bool) -> QuestionList:
 
 
 def question_key(question: str) -> str:
-    """What a question has in common with its retyping. To a program, `-d` is not `-D`."""
+    """Returns what a question has in common with its retyping, in which `-d` is still not `-D`."""
     signs = pattern(r"(?<![\w-])-[A-Z]\b|[$€£¥₩]").findall(question)
     return " ".join([*map(str.lower, runs_of(question)), *signs])
 
 
 def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
-    """The groups of fresh notes that have one question and different answers, as after a merge."""
+    """Returns the groups of fresh notes that answer one question differently, as after a merge."""
     by_question = defaultdict(list)
     for note in notes:
         if note.fresh and not note.superseded_by:
@@ -11421,7 +11421,7 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
 
 
 def _edge_entries(memory: Memory, src: str, dst: str, relation: str | None) -> list[EdgeEntry]:
-    """Between two paths, newest first: of one relation, or of all."""
+    """Returns the entries of the edges between two paths, newest first: of one relation, or all."""
     ends = sorted((src, dst))
     joining = [entry for edge, entry in memory.edge_entries() if [edge.src, edge.dst] == ends]
     found = [entry for entry in joining if relation in (None, entry.relation)]
@@ -11433,7 +11433,7 @@ def _edge_entries(memory: Memory, src: str, dst: str, relation: str | None) -> l
 def repinned_edges(
     memory: Memory, src: File, dst: File, relation: str | None, rationale: str
 ) -> list[EdgeEntry]:
-    """A new rationale replaces the old."""
+    """Returns the edges between two files, pinned anew. A rationale, if given, replaces the old."""
     found = _edge_entries(memory, src.path, dst.path, relation)
     newest = {entry.relation: entry for entry in reversed(found)}
     return [entry.repinned([src.pin(), dst.pin()], rationale) for entry in newest.values()]
@@ -11442,7 +11442,7 @@ def repinned_edges(
 def retracted_edges(
     finder: Finder, memory: Memory, names: Sequence[str], relation: str | None
 ) -> list[EdgeEntry]:
-    """An end that is gone can still be named by its path."""
+    """Returns retractions of the edges between two files. One that is gone is named by its path."""
     known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
     src, dst = (name if name in known else finder.file(name).path for name in names)
     return [entry.retracted() for entry in _edge_entries(memory, src, dst, relation)]
@@ -11479,7 +11479,7 @@ def mention_mixed_dimensions(memory: Memory, new: Iterable[VectorEntry]) -> None
 
 
 def prune(memory: Memory, kind: type[Entry]) -> int:
-    """Delete the records of one type that are certainly stale. Returns how many there were."""
+    """Deletes the records of one type that are certainly stale, and returns how many there were."""
     vault = memory.vault
     if vault.exists(JOURNAL_FILE):  # its files are half way, and their pins are yet to follow
         vault.notify(f"nothing is pruned while an edit is unfinished; see {JOURNAL_FILE}")
@@ -11503,11 +11503,11 @@ class Repin(Record):
     before: Pin
     after: Pin
     document: Callable[[], GuardedMeaning]  # as it will be
-    line: Callable[[int], int] | None = None  # where each will be, if text is added or moved
+    line: Callable[[int], int] | None = None  # maps old lines to new, if text is added or moved
 
 
 def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
-    """A pin that holds, for the same lines of the same sections once their links are edited."""
+    """Returns a pin that holds, for the same lines of its sections once their links are edited."""
     file, after = memory.index.files_at([repin.before.path])[repin.before.path], repin.document()
     before, lines = memory.guarded(file).document, _cited_now(memory, file, guard, pin.quote)
     position = before.section_at(lines[0]) if lines else 0
@@ -11528,7 +11528,7 @@ def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
 
 
 def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Repin]) -> list[Entry]:
-    """The entries that make fresh pins follow an edit. Stale ones follow its move, and stay so."""
+    """Returns the entries that make pins follow an edit. Stale ones only follow a move."""
     edited = {repin.before.path: repin for repin in repins}
 
     @lru_cache(maxsize=None)
