@@ -17830,9 +17830,7 @@ class Selection(Record):
     last: int
     skipped: int = 0  # characters of the first, which have been read already
     is_whole: bool = False  # no part of the file was named
-    repeats: Sequence[
-        tuple[int, int]
-    ] = ()  # the lines of later sections that its name fits as well
+    repeats: Sequence[tuple[int, int]] = ()  # the lines of later sections with the same heading
 
 
 class PageStart(Record):
@@ -17955,14 +17953,12 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
         return Selection(file, document, *_block_lines(file, anchors.layout, part[2:]))
     first, last = _heading_lines(file, anchors, part[1:])
     own = document.sections[document.section_at(first)]
-    later = (at for at, x in enumerate(document.sections) if x.line > last)
-    alike = (
-        x for x in later if letters_of(document.sections[x].heading) == letters_of(own.heading)
-    )
-    is_named = letters_of(own.heading).startswith(letters_of(part.rpartition("#")[2]))
-    is_plain = own.level and own.line == first and is_named
-    same = list(map(anchors.layout.nested_lines, alike)) if is_plain else []
-    return Selection(file, document, first, last, repeats=same)
+    name, repeats = letters_of(own.heading), []
+    if own.level and own.line == first and name.startswith(letters_of(part.rpartition("#")[2])):
+        for position, section in enumerate(document.sections):
+            if section.line > last and letters_of(section.heading) == name:
+                repeats.append(anchors.layout.nested_lines(position))
+    return Selection(file, document, first, last, repeats=repeats)
 
 
 def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
@@ -18015,22 +18011,14 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
         else:
             text = whole[:chars]
             rest = _address_from(selection, first, skipped + chars)
-    last = first + text.count("\n")
-    pages = [
-        PageStart(x.page, x.line) for x in document.sections if x.page and first <= x.line <= last
-    ]
-    return Passage(
-        pages=pages or None,
-        repeats=["{}-{}".format(*map(document.source_line, x)) for x in repeats] or None,
-        path=file.path,
-        heading=document.sections[document.section_at(first)].heading,
-        line=document.source_line(first),
-        end=document.source_line(last),
-        text=text,
-        omitted_chars=len(whole) - len(text),
-        next=rest,
-        problem=file.problem,
-    )
+    last, omitted = first + text.count("\n"), len(whole) - len(text)
+    heading = document.sections[document.section_at(first)].heading
+    line, end = document.source_line(first), document.source_line(last)
+    passage = Passage(file.path, heading, line, end, text, omitted, rest, file.problem)
+    opened = [section for section in document.sections if first <= section.line <= last]
+    pages = [PageStart(section.page, section.line) for section in opened if section.page]
+    ranges = ["{}-{}".format(*map(document.source_line, lines)) for lines in repeats]
+    return passage._replace(pages=pages or None, repeats=ranges or None)
 
 
 def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> Passages:
@@ -18094,13 +18082,10 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
     if not shown:  # then what was asked about
         asked = unique([*(condition.key for condition in conditions), key])
         shown = [name for name in asked if name not in ("", "path", "title")]
-    results = [_with_only(row, shown) for row in ordered]
+    results = []
+    for path, title, values in ordered:
+        results.append(Row(path, title, {name: values[name] for name in shown if values.get(name)}))
     return Table(len(rows), results, unknown=tuple(unknown) or None)
-
-
-def _with_only(row: Row, keys: Iterable[str]) -> Row:
-    values = row.properties
-    return row._replace(properties={key: values[key] for key in keys if values.get(key)})
 
 
 def count_values(index: Index, text: str, key: str) -> Tally:
@@ -18115,9 +18100,8 @@ def count_values(index: Index, text: str, key: str) -> Tally:
             spellings[folded].append(value)
     counts = [ValueCount(values[0], len(values)) for _, values in sorted(spellings.items())]
     counts.sort(key=lambda count: -count.documents)
-    return Tally(
-        key, len(files), counts, unknown=tuple(catalogue.unknown(conditions, [key])) or None
-    )
+    unknown = tuple(catalogue.unknown(conditions, [key]))
+    return Tally(key, len(files), counts, unknown=unknown or None)
 
 
 # ---- Grep ----------------------------------------------------------------------------------------
@@ -18176,9 +18160,8 @@ def _matching_lines(
     import threading
 
     def give_up(*_: object) -> Any:
-        raise WikimapError(
-            f"the pattern ran past the limit of {MAX_GREP_SECONDS:g} s; simplify it, or use -F"
-        )
+        cause = f"the pattern ran past the limit of {MAX_GREP_SECONDS:g} s"
+        raise WikimapError(f"{cause}; simplify it, or use -F")
 
     if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
         previous = signal.signal(signal.SIGALRM, give_up)
@@ -18312,9 +18295,9 @@ def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iter
     """Only in an outliner's pages are `NOW` and the like states, and not just words."""
     parents: list[tuple[int, str]] = []  # the open items, each with its indent
     has_any = pattern(rf"\[[ xX/>-]\]|[-*#] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
-    live = (
-        hidden_matches(TEMPLATE_BLOCK, layout.text) if "template::" in layout.text else layout.text
-    )
+    live = layout.text
+    if "template::" in live:
+        live = hidden_matches(TEMPLATE_BLOCK, live)
     for block in layout.blocks(layout.body, len(layout)) if has_any.search(live) else ():
         parents = [x for x in parents if x[0] < block.indent and block.kind != HEADED]
         is_live = layout.is_live(block.first) and live[block.start] != HIDDEN
@@ -18327,7 +18310,8 @@ def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iter
         own = found[3] if found and is_task else layout[block.first].lstrip("-*+ \t>")
         text = plain_prose(pattern(TASK_MARKS).sub("", own))
         if is_task and words_of(pattern(rf"<%.*%>|{TEMPLATE_TAG}").sub("", text)):
-            following = layout.between(block.first, block.last + (block.kind == HEADED))
+            last = block.last + 1 if block.kind == HEADED else block.last  # Org's DEADLINE is below
+            following = layout.between(block.first, last)
             mark = pattern(DUE).search(following)
             written = mark and first_date(following[mark.end() :][:40])
             due = written and written.period(order=order)
@@ -18356,9 +18340,8 @@ def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[
             place = tuple(series) if is_carried else (task.path, task.line)
             key = spaced_words(task.text).lower(), letters_of(task.under or ""), place
             seen[key, dated] += 1  # the second of one day is another task
-            copies[key, seen[key, dated]].append(
-                (dated, task, allowed is None or file.id in allowed)
-            )
+            is_allowed = allowed is None or file.id in allowed
+            copies[key, seen[key, dated]].append((dated, task, is_allowed))
     for each in copies.values():
         ordered = [copy[:2] for copy in by_date(each, itemgetter(0), "date")]
         if all(task.due for _, task in ordered):  # to do one round closes no later one
@@ -18457,8 +18440,7 @@ class ContextBuilder:
         cuttings = [self._cutting(file, excerpts) for (file, _), excerpts in sections.items()]
         if self._ranking.ordered:
             ordered = self._index.paths(self._ranking.ordered).values()
-            dated = [cutting for cutting in cuttings if cutting.path in ordered]
-            dated = [x for x in dated if x.details.date_from != "file"]
+            dated = [x for x in cuttings if x.path in ordered and x.details.date_from != "file"]
             dated.sort(key=lambda x: x.details.date, reverse=self._ranking.sort == "-date")
             return dated + [x for x in cuttings if x not in dated]
         return cuttings
@@ -18487,18 +18469,6 @@ class ContextBuilder:
         if chosen and not self._cuttings:  # there is an answer, but no room for it
             self._context = self._context._replace(omitted=self._context.omitted + 1)
 
-    def _linked(self) -> list[File]:
-        """The other documents that the cuttings link to, best for the question first."""
-        paths: set[str] = set()
-        for cutting in self._cuttings:
-            links = self._index.links_from(self._excerpters[cutting.path].file)
-            paths.update(link.dest for link in links if cutting.line <= link.line <= cutting.end)
-        paths -= {cutting.path for cutting in self._cuttings}
-        files = [file for file in map(self._index.file, sorted(paths)) if file and file.words]
-        allowed = allowed_files(self._index, self._ranking.phrasings[0].query)
-        files = [file for file in files if allowed is None or file.id in allowed]
-        return sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0))
-
     def _add_one_of_each(self, files: Sequence[File]) -> None:
         gleaning = Gleaning(self._ranking, files[:LINKED_DOCUMENTS], None)
         for file, unit in gleaning.best.items():
@@ -18515,7 +18485,16 @@ class ContextBuilder:
         self._add_one_of_each([file for file in map(self._index.file, others) if file])
 
     def add_linked(self) -> None:
-        self._add_one_of_each(self._linked())
+        """The other documents that the cuttings link to, best for the question first."""
+        paths: set[str] = set()
+        for cutting in self._cuttings:
+            links = self._index.links_from(self._excerpters[cutting.path].file)
+            paths.update(link.dest for link in links if cutting.line <= link.line <= cutting.end)
+        paths -= {cutting.path for cutting in self._cuttings}
+        files = [file for file in map(self._index.file, sorted(paths)) if file and file.words]
+        allowed = allowed_files(self._index, self._ranking.phrasings[0].query)
+        files = [file for file in files if allowed is None or file.id in allowed]
+        self._add_one_of_each(sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0)))
 
     def make_whole(self) -> None:
         """Grow each cutting to its section, best first, if there is room."""
@@ -18657,9 +18636,8 @@ class MapWriter:
             f"{as_code(entry.name)}: {as_text(entry.description, 2 * MAP_LABEL_CHARS)}"
             for entry in self.memory.purposes()
         ]
-        return _map_section(
-            "Purposes (`search --purpose`)", rows[:MAP_FOLDERS], len(rows), "purposes"
-        )
+        heading = "Purposes (`search --purpose`)"
+        return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
 
     def _tags(self) -> list[str]:
         counts = Counter(filter(None, "\n".join(row[2] for row in self.listing).split("\n")))
@@ -18667,9 +18645,8 @@ class MapWriter:
         return _map_section("Tags", rows, len(counts), "query --count-by tags -n 0")
 
     def _requirements(self) -> list[str]:
-        shared = sorted(
-            (-len(docs), id_) for id_, docs in self.index.requirements().items() if len(docs) > 1
-        )
+        holders = self.index.requirements()
+        shared = sorted((-len(docs), id_) for id_, docs in holders.items() if len(docs) > 1)
         rows = [f"{id_} ({-count} docs): `wikimap links {id_}`" for count, id_ in shared[:MAP_ROWS]]
         return _map_section("Cross-document requirement IDs", rows, len(shared), "grep REQ- -n 0")
 
@@ -18729,11 +18706,6 @@ def _note_line(file: File, folder: str) -> str:
     return f"{name} — {one_line(file.title, MAP_LABEL_CHARS)}"
 
 
-def _detail_row(name: str, items: Sequence[str]) -> str:
-    row = f"  {name}: {' · '.join(items[:MAP_DETAILS])}"
-    return f"{row} (+{len(items) - MAP_DETAILS})" if len(items) > MAP_DETAILS else row
-
-
 def _detailed_lines(index: Index, file: File, folder: str) -> str:
     document = index.document(file)
     properties = [
@@ -18743,13 +18715,12 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
     ]
     sections = [one_line(each.heading, 40) for each in document.sections if each.level == 2]
     linked = [link.dest for link in index.links_from(file) if link.dest not in ("", file.path)]
-    details = {
-        "properties": properties,
-        "sections": sections,
-        "links": unique(map(stem_of, linked)),
-    }
-    rows = [_detail_row(name, items) for name, items in details.items() if items]
-    return "\n".join([_note_line(file, folder), *map(inline, rows)])
+    lines, links = [_note_line(file, folder)], unique(map(stem_of, linked))
+    for name, items in ("properties", properties), ("sections", sections), ("links", links):
+        if items:
+            rest = f" (+{len(items) - MAP_DETAILS})" if len(items) > MAP_DETAILS else ""
+            lines.append(inline(f"  {name}: {' · '.join(items[:MAP_DETAILS])}{rest}"))
+    return "\n".join(lines)
 
 
 class FolderMap:
@@ -18767,9 +18738,8 @@ class FolderMap:
         if len(self.files) < len(everything):
             self._head += f", and {plural(len(everything) - len(self.files), 'image')} (not listed)"
         if memory.purposes() and not folder:
-            self._head += "; purposes: " + inline(
-                one_line(", ".join(x.name for x in memory.purposes()))
-            )
+            names = ", ".join(purpose.name for purpose in memory.purposes())
+            self._head += f"; purposes: {inline(one_line(names))}"
 
     def _overview(self, view: str, lines: Iterable[str], left_out: int = 0) -> Overview:
         text = "\n".join([self._head, *lines])
@@ -18799,9 +18769,8 @@ class FolderMap:
         depth = self.folder.count("/") + 1 if self.folder else 0
         groups = folder_groups([file.path for file in self.files], room // CHARS_PER_FOLDER, depth)
         largest = sorted(groups, key=lambda name: -len(groups[name]))
-        rows = fitting(
-            (f"  {inline(name) or './'} ({len(groups[name])})" for name in largest), room / 2
-        )
+        counted = (f"  {inline(name) or './'} ({len(groups[name])})" for name in largest)
+        rows = fitting(counted, room / 2)
         lines = ["Folders:", *sorted(rows)]
         if len(rows) < len(groups):
             lines.append(f"  … {len(groups) - len(rows)} smaller folders")
