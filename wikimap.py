@@ -18808,9 +18808,6 @@ class Move(Record):
             return self.new + path[len(self.old) :]
         return path
 
-    def backwards(self) -> Move:
-        return Move(self.new, self.old)
-
 
 class Plan(Record):
     """One change to the vault. The move is made first, and then the other parts in this order."""
@@ -18859,7 +18856,9 @@ def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int,
 
 
 def _hunk_range(start: int, end: int) -> str:
-    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+    if start == end:
+        return f"{start},0"
+    return str(end) if end - start == 1 else f"{start + 1},{end - start}"
 
 
 def _hunks(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
@@ -18935,9 +18934,8 @@ def _check_place(vault: Vault, path: str) -> None:
     while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-        raise WikimapError(
-            f"cannot write {path}: {folder} is not a writable folder; nothing was written"
-        )
+        cause = f"{folder} is not a writable folder"
+        raise WikimapError(f"cannot write {path}: {cause}; nothing was written")
     if any(len(os.fsencode(part)) > 255 for part in path.split("/")):
         raise WikimapError(f"{one_line(path)} is too long a name; nothing was written")
 
@@ -18946,9 +18944,8 @@ def _check_ready(vault: Vault, plan: Plan) -> None:
     """Refuse now whatever could be known to stop the edit half way."""
     for path, before, _ in plan.rewrites:
         if vault.read(path) != before:
-            raise WikimapError(
-                f"{path} changed while the edit was planned; nothing was written; run it again"
-            )
+            cause = f"{path} changed while the edit was planned"
+            raise WikimapError(f"{cause}; nothing was written; run it again")
         if before is not None and not os.access(editable(vault, path), os.W_OK):
             raise WikimapError(f"{path} is read-only; nothing was written")
         _check_place(vault, path)
@@ -18996,12 +18993,9 @@ class Journal(Record):
     @staticmethod
     def decoded(data: bytes) -> Journal:
         fields = json.loads(data)
-        plan = Plan(
-            title=str(fields["title"]),
-            move=Move(*fields["move"]) if fields["move"] else None,
-            entries=list(map(Entry, fields["records"])),
-            removals=fields["removals"],
-        )
+        move = Move(*fields["move"]) if fields["move"] else None
+        entries = list(map(Entry, fields["records"]))
+        plan = Plan(str(fields["title"]), move=move, entries=entries, removals=fields["removals"])
         rewrites = [
             PendingRewrite(path, old, new.encode("latin-1"))
             for path, old, new in fields["rewrites"]
@@ -19043,9 +19037,8 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
                 _move(vault, *plan.move)
         except OSError as error:
             os.unlink(vault.on_disk(JOURNAL_FILE))
-            raise WikimapError(
-                f"`{plan.title}` failed ({error.strerror}); nothing was changed"
-            ) from None
+            cause = f"`{plan.title}` failed ({error.strerror})"
+            raise WikimapError(f"{cause}; nothing was changed") from None
         finish_edit(vault, journal)
 
 
@@ -19060,9 +19053,8 @@ def unfinished_edit(vault: Vault) -> Journal | None:
     try:
         return Journal.decoded(data)
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise WikimapError(
-            f"{JOURNAL_FILE} is damaged; check the documents with `fix-links`, then delete it"
-        ) from None
+        advice = "check the documents with `fix-links`, then delete it"
+        raise WikimapError(f"{JOURNAL_FILE} is damaged; {advice}") from None
 
 
 def finish_edit(vault: Vault, journal: Journal) -> None:
@@ -19167,9 +19159,8 @@ class SourceText:
         try:
             self._raw = self._decoded(data)
         except UnicodeError:
-            raise WikimapError(
-                f"{path} is not sound {self.codec}, so it cannot be edited safely"
-            ) from None
+            cause = f"{path} is not sound {self.codec}"
+            raise WikimapError(f"{cause}, so it cannot be edited safely") from None
         self.text = unix_lines(self._raw)
         ending = pattern(r"\r\n?|\n").search(self._raw)
         self.newline = ending[0] if ending else "\n"
@@ -19205,15 +19196,11 @@ class SourceText:
         new = new[head : len(new) - tail]
         if self.can_hold(new):
             return Splice(splice.start + head, splice.end - tail, new)
+        refusal = f"cannot hold “{one_line(splice.text, 60)}”; save it as UTF-8"
         if self.is_guess:
-            raise WikimapError(
-                f"{self.path} is only guessed to be in {self.codec}, so it cannot hold "
-                f"“{one_line(splice.text, 60)}”; save it as UTF-8, or run `update --encoding CODEC`"
-            )
-        raise WikimapError(
-            f"{self.path} is in {self.codec}, which cannot hold “{one_line(splice.text, 60)}”; "
-            "save it as UTF-8 first"
-        )
+            cause = f"{self.path} is only guessed to be in {self.codec}"
+            raise WikimapError(f"{cause}, so it {refusal}, or run `update --encoding CODEC`")
+        raise WikimapError(f"{self.path} is in {self.codec}, which {refusal} first")
 
     def edited(self, splices: Iterable[Splice]) -> SourceText:
         return SourceText(self.path, self.spliced(splices), self._settings)
@@ -19238,9 +19225,8 @@ class SourceText:
         with suppress(UnicodeError):
             if self._decoded(data) == "".join(expected) + self._raw[chars:]:
                 return data
-        raise WikimapError(
-            f"{self.path} cannot be edited safely in {self.codec}; save it as UTF-8 first"
-        )
+        cause = f"{self.path} cannot be edited safely in {self.codec}"
+        raise WikimapError(f"{cause}; save it as UTF-8 first")
 
 
 def source_of(vault: Vault, path: str) -> SourceText:
@@ -19598,14 +19584,10 @@ MAX_WARNINGS = 10
 
 def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
     """As for the shell's mv, a folder means into it. A note's extension may be left out."""
-    is_file = not os.path.isdir(vault.on_disk(old))
+    is_file, read_as = not os.path.isdir(vault.on_disk(old)), vault.settings.read_as
     if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(given)))):
         return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
-    if (
-        is_file
-        and vault.settings.read_as(old) in FORMATS
-        and vault.settings.read_as(given) not in FORMATS
-    ):
+    if is_file and read_as(old) in FORMATS and read_as(given) not in FORMATS:
         return given + old[-len(extension_of(old)) :]
     return given
 
@@ -19631,9 +19613,8 @@ def _check_move(index: Index, move: Move) -> None:
         if caseless(os.path.realpath(folder)) != caseless(os.path.normpath(folder)):
             raise WikimapError(f"{path} is reached through a symlink; give its real path")
     if pattern("[\0-\x1f\ud800-\udfff]").search(new) or os.path.islink(vault.on_disk(old)):
-        raise WikimapError(
-            f"cannot move {old} to {new}: a symlink, or a name with control characters"
-        )
+        cause = "a symlink, or a name with control characters"
+        raise WikimapError(f"cannot move {old} to {new}: {cause}")
     if new == old or _is_taken(vault, old, new):
         raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
@@ -19663,13 +19644,11 @@ def _mere_resources(sites: dict[str, Site], paths: Collection[str]) -> Iterator[
 class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
-    def __init__(
-        self, index: Index, move: Move, changed: dict[str, Document] | None = None
-    ) -> None:
+    def __init__(self, index: Index, move: Move, changed: dict[str, Document]) -> None:
         """`changed` are the pages that get another title or other aliases, as they will be."""
         self.index, self.move = index, move
         self.files, self.cited = index.files(unindexed=True), cited_sources(index)
-        self.before, changed = index.resolver(), changed or {}
+        self.before = index.resolver()
         renamed = [x for x in self.files if self._is_moved(x.path) or x.path in changed]
         self._olds = {file.path: self._document(file) for file in renamed}
         self._news = {**{move.of(path): old for path, old in self._olds.items()}, **changed}
@@ -19700,9 +19679,8 @@ class Relinker:
         drafts.edit(path, splices)
         # Read the result as the index will: a name can hold something that breaks its link.
         if splices and not self._keeps_aims(path, links, drafts[path].links(self.before)):
-            raise WikimapError(
-                f"a link in {path} cannot name {self.move.new}; choose a plainer name"
-            )
+            cause = f"a link in {path} cannot name {self.move.new}"
+            raise WikimapError(f"{cause}; choose a plainer name")
 
     def drafts(self) -> Drafts:
         drafts = Drafts(self.index.vault)
@@ -19710,17 +19688,13 @@ class Relinker:
             self.relink(drafts, file.path)
         return drafts
 
-    def _linking_by_name(self) -> set[int]:
-        """The files with a link that could mean a name that comes or goes."""
-        keys = {ANY_KEY}
+    def affected(self) -> Iterator[File]:
+        """Yields the files that move, cite what moves, or have a link that the move may upset."""
+        keys = {ANY_KEY}  # of the names that come or go, since a link could mean any of them
         for path, document in self._olds.items():
             names = names_of(path, document, site_of(self.before.sites, path))
             keys.update(key for key, _, _ in names + self._new_names(path))
-        return self.index.sources_using(keys)
-
-    def affected(self) -> Iterator[File]:
-        """Yields the files that move, cite what moves, or have a link that the move may upset."""
-        ids = self._linking_by_name()
+        ids = self.index.sources_using(keys)
         paths = {link.source for link in self.index.dangling_links() if names_a_path(link)}
         for page, cited in self.cited.items():
             if any(self._is_moved(source.path) for source in cited):
@@ -19802,27 +19776,23 @@ class Relinker:
             target = relative_path(self.move.of(path), target)
         elif link.target.startswith("/"):
             target = "/" + target
-        return _with_ends_of(link.target, target)
-
-
-def _with_ends_of(old: str, target: str) -> str:
-    """A new target that begins and ends as the old one did: `./`, no `.md`, a slash."""
-    if target.endswith(".md") and not old.endswith(".md"):
-        target = target[:-3]
-    if old.startswith("./") and not target.startswith("."):
-        target = "./" + target
-    return target + "/" if old.endswith("/") else target
+        # It begins and ends as the old one did: with `./`, without `.md`, with a slash.
+        if target.endswith(".md") and not link.target.endswith(".md"):
+            target = target[:-3]
+        if link.target.startswith("./") and not target.startswith("."):
+            target = "./" + target
+        return target + "/" if link.target.endswith("/") else target
 
 
 def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
     """What a move would take out of the index, or let into it."""
-    rules = index.ignore_rules()
+    rules, backwards = index.ignore_rules(), Move(move.new, move.old)
     for old in [file.path for file in index.files()] + index.ignored_paths():
         new = move.of(old)
         if new == old:
             continue
         is_folder = os.path.isdir(index.vault.on_disk(old))
-        before, after = rules.why(old, is_folder), rules.why(new, is_folder, move.backwards().of)
+        before, after = rules.why(old, is_folder), rules.why(new, is_folder, backwards.of)
         if after and not before:
             yield f"warning: {new} will be ignored by {after}"
         elif before and not after:
@@ -19957,12 +19927,10 @@ def _unchecked(index: Index) -> list[Problem]:
     return [x for x in index.problems() if format_of(x.path).from_text or not extension_of(x.path)]
 
 
-def _unchecked_warnings(unchecked: Iterable[Problem]) -> list[str]:
-    return [f"warning: the links in {path} were not checked: {why}" for path, why in unchecked]
-
-
-def _leftover_warnings(leftovers: Iterable[Leftover], what: str = "path") -> list[str]:
-    return [f"warning: the old {what} is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+def _unmended_warnings(unchecked: list[Problem], leftovers: list[Leftover], what: str) -> list[str]:
+    unread = [f"the links in {path} were not checked: {why}" for path, why in unchecked]
+    left = [f"the old {what} is still in {x.path}:{x.line}: {x.text}" for x in leftovers]
+    return [f"warning: {warning}" for warning in unread + left]
 
 
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
@@ -19975,15 +19943,15 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
             return propose_heading(finder, file, part[1:], new_name, finished)
     index, move = finder.index, _asked_move(finder, old_name, new_name)
     _check_move(index, move)
-    relinker = Relinker(index, move)
+    relinker = Relinker(index, move, {})
     rewrites = relinker.drafts().rewrites()
     remarks: list[str] = []
     if not is_under(move.old, "raw"):  # whoever moves a source wants the sources' links to hold
         rewrites, remarks = without_sources(rewrites)
     plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
     unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker, rewrites).found())
-    remarks += list(islice(_ignore_warnings(index, move), MAX_WARNINGS))
-    remarks += _unchecked_warnings(unchecked) + _leftover_warnings(leftovers)
+    remarks += islice(_ignore_warnings(index, move), MAX_WARNINGS)
+    remarks += _unmended_warnings(unchecked, leftovers, "path")
     return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
 
 
@@ -20079,9 +20047,8 @@ def propose_heading(
     if is_raw(path):
         raise WikimapError(f"{path} is a source, and its text is never changed")
     if other != file or not heading or not file.format.is_typed:
-        raise WikimapError(
-            'a heading is renamed within one text file, as in mv "DOC#Old" "DOC#New"'
-        )
+        example = 'mv "DOC#Old" "DOC#New"'
+        raise WikimapError(f"a heading is renamed within one text file, as in {example}")
     before, source = index.anchors(file), source_of(index.vault, path)
     position, sections = before.heading(old), list(before.document.sections)
     if position is None or not sections[position].level:
@@ -20098,7 +20065,7 @@ def propose_heading(
     drafts.edit(path, _heading_splices(drafts[path].layout, position, heading))
     unchecked, leftovers = _unchecked(index), list(_unread_references(index, drafts, file, was))
     rewrites, remarks = without_sources(drafts.rewrites())
-    remarks += _unchecked_warnings(unchecked) + _leftover_warnings(leftovers, "heading")
+    remarks += _unmended_warnings(unchecked, leftovers, "heading")
     details = Moved(f"{path}#{old}", f"{path}#{heading}", unchecked, leftovers)
     return Proposal(Plan(title, rewrites, links_only=True), details, remarks)
 
@@ -20122,9 +20089,8 @@ class Retargeting:
         self._dest, self._part = None, new  # without a document, each link keeps its own
         if not new.startswith("#"):
             is_whole = "#" not in new or finder.candidates(new, unindexed=True)
-            self._dest, self._part = (
-                (finder.file(new, True), "") if is_whole else finder.address(new)
-            )
+            address = (finder.file(new, unindexed=True), "") if is_whole else finder.address(new)
+            self._dest, self._part = address
         self._anchors = lru_cache(maxsize=None)(self._index.anchors)
         self._names = lru_cache(maxsize=None)(self._index.names_of)
         self._speller = Speller(self._index, self._resolver)
@@ -20251,9 +20217,8 @@ def _with_links(
         edited = source.edited([_list_splice(source.layout, links, heading)])
     wanted = _linked_paths(speller.resolver, source).union(target.path for target in targets)
     if _linked_paths(speller.resolver, edited) != wanted:
-        raise WikimapError(
-            f"a link added to {source.path} would land in code; close its open code fence first"
-        )
+        cause = f"a link added to {source.path} would land in code"
+        raise WikimapError(f"{cause}; close its open code fence first")
     return edited
 
 
@@ -20265,12 +20230,9 @@ def propose_links(
         raise WikimapError(f"{page.path} must be a markdown note outside raw/, and not a target")
     source = source_of(index.vault, page.path)
     linked = _linked_paths(index.resolver(), source)
-    new, remarks, rewrites = [], [], []
-    for target in unique(targets):
-        if target.path in linked:
-            remarks.append(f"{page.path} already links to {target.path}")
-        else:
-            new.append(target)
+    new = unique(target for target in targets if target.path not in linked)
+    known = unique(target for target in targets if target.path in linked)
+    remarks, rewrites = [f"{page.path} already links to {target.path}" for target in known], []
     if new:
         edited = _with_links(index, source, new, heading, inline)
         rewrites.append(Rewrite(page.path, source.data, edited.data))
@@ -20401,10 +20363,8 @@ class Bookkeeper:
         return path if is_there and not _place_fault(self._index, path, ()) else ""
 
     def _listing(self, source: str) -> str:
-        files = [
-            x for x in self._index.files() if is_wiki_page(x.path) and x.path not in self._gone
-        ]
-        pages = {file.path: self._index.document(file) for file in files}
+        files = [file for file in self._index.files() if is_wiki_page(file.path)]
+        pages = {x.path: self._index.document(x) for x in files if x.path not in self._gone}
         pages.update((path, page) for path, page in self._written.items() if is_wiki_page(path))
         rows = defaultdict(list)
         for path in sorted(pages, key=lambda path: (caseless(stem_of(path)), path)):
@@ -20469,11 +20429,8 @@ def log_additions(old: str, new: str) -> str:
     head, *entries = pattern(r"(?m)^(?=## )").split(new[frontmatter_end(new) :])
     known = {" ".join(part.split()) for part in [*old.split("\n"), *re.split("(?m)^(?=## )", old)]}
     lines = [line for line in head.split("\n") if " ".join(line.split()) not in known]
-    parts = [
-        "\n".join(lines),
-        *(entry for entry in entries if " ".join(entry.split()) not in known),
-    ]
-    added = "\n\n".join(part.strip("\n") for part in parts if part.strip())
+    entries = [entry for entry in entries if " ".join(entry.split()) not in known]
+    added = "\n\n".join(part.strip("\n") for part in ["\n".join(lines), *entries] if part.strip())
     return added and f"{blank_line_after(old)}{added}\n"
 
 
@@ -20743,9 +20700,8 @@ def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
     bound = {name.split()[-1]: x[3] for x, names in imports(into) for name in names}
     for statement, names in imports(old):
         module = statement[3]
-        if module.startswith(".") and not pattern(MDX_IMPORT).search(
-            statement[0]
-        ):  # else it is a link
+        is_link = pattern(MDX_IMPORT).search(statement[0])  # then it is rewritten as links are
+        if module.startswith(".") and not is_link:
             place = posixpath.normpath(posixpath.join(posixpath.dirname(old.path), module))
             module = _dotted(relative_path(into.path, place))
         for name in (name.split()[-1] for name in names):
@@ -20760,12 +20716,13 @@ def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
 
 
 def _trash_path(vault: Vault, path: str) -> str:
-    bare, number = f"{TRASH_FOLDER}/{path[: -len(extension_of(path)) or None]}", 1
-    while True:
-        place = vault.spelling(bare + f" {number}" * (number > 1) + extension_of(path))
-        if not vault.exists(place):
-            return place
+    extension = extension_of(path)
+    bare = f"{TRASH_FOLDER}/{path[: len(path) - len(extension)]}"
+    place, number = vault.spelling(bare + extension), 1
+    while vault.exists(place):
         number += 1
+        place = vault.spelling(f"{bare} {number}{extension}")
+    return place
 
 
 class Merged(Record):
@@ -20777,13 +20734,9 @@ class Merged(Record):
 
 def _id_counts(page: SourceText) -> Counter[str]:
     """Counts the ids of a page's blocks and headings."""
-    layout = page.layout
-    ids = [name for name, line in page.document.anchors if not layout.is_code(line)]
-    ids = [
-        name
-        for name in ids
-        if re.search(rf"""(?:#|\bid=|<a name=)["']?{re.escape(name)}""", page.text)
-    ]
+    ids = [name for name, line in page.document.anchors if not page.layout.is_code(line)]
+    sign = r"""(?:#|\bid=|<a name=)["']?"""
+    ids = [name for name in ids if re.search(sign + re.escape(name), page.text)]
     return Counter(ids + ["^" + name for name in pattern(BLOCK_ID).findall(page.text)])
 
 
@@ -20808,9 +20761,8 @@ class Merger:
         style = site_of(self._index.sites(), into).dialect.property_style
         for key in MERGED_KEYS:
             values = _lacking_values(key, drafts[old].document, drafts[into].document, old)
-            values = [
-                x for x in values if key == "tags" or caseless(x).strip("[]") not in own_names
-            ]
+            if key != "tags":
+                values = [value for value in values if caseless(value).strip("[]") not in own_names]
             if values:
                 drafts.edit(into, [values_splice(drafts[into].layout, key, values, style)])
 
@@ -20875,9 +20827,8 @@ class Merger:
         seen = set()
         for edge in self._memory.edges():
             ends = frozenset(map(self._relinker.move.of, (edge.src, edge.dst)))
-            if {edge.src, edge.dst} == {old, into} or (
-                into in ends and (ends, edge.relation) in seen
-            ):
+            is_repeat = into in ends and (ends, edge.relation) in seen
+            if {edge.src, edge.dst} == {old, into} or is_repeat:
                 name = f"{edge.src} {edge.relation} {edge.dst}"
                 yield f"warning: the edge “{name}” goes: {one_line(edge.rationale)}"
             seen.add((ends, edge.relation))
@@ -20894,7 +20845,7 @@ class Merger:
         plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
         found = OldSpellings(self._relinker, drafts.rewrites()).found()
         leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
-        remarks += _unchecked_warnings(_unchecked(self._index)) + _leftover_warnings(leftovers)
+        remarks += _unmended_warnings(_unchecked(self._index), leftovers, "path")
         books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
         remarks += [f"warning: {warning}" for warning in erasures(self._memory, drafts, books)]
         remarks += self._remarks(move.new)
@@ -21014,13 +20965,11 @@ def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
     return "it is the generated map" if vault.is_generated_map(path) else ""
 
 
-def _protected_paths(
-    memory: Memory, pages: Iterable[StreamBlock], sources: Iterable[File]
-) -> set[str]:
+def _protected_paths(memory: Memory, stream: Stream, sources: Iterable[File]) -> set[str]:
     """Every source: the given ones, those of the vault's pages, and those of the incoming ones."""
     paths = {file.path for file in sources}.union(*page_sources(memory).values())
     resolver = memory.index.resolver()
-    for _, path, lines in pages:
+    for _, path, lines in stream.blocks["FILE"]:
         values = parse_markdown("\n".join(lines)).values_of("sources")
         paths.update(source.path for source in cited_by(resolver, path, values))
     return set(map(caseless, paths))
@@ -21039,7 +20988,7 @@ def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
 def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
     """Those that a model may make. The stream gets a warning for each of the others."""
     index, rules = memory.index, memory.index.ignore_rules()
-    protected = _protected_paths(memory, stream.blocks["FILE"], sources)
+    protected = _protected_paths(memory, stream, sources)
     pages: dict[str, str] = {}
     for _, name, lines in stream.blocks["FILE"]:
         name, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
@@ -21158,11 +21107,8 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
         keeper.add_entry("ingest" if any(cited) else "write", changed, unique(filter(None, cited)))
     stream.warnings += erasures(memory, drafts, [rewrite.path for rewrite in drafts.rewrites()])
     reviews = list(_review_questions(memory, stream.blocks["REVIEW"]))
-    plan = Plan(
-        title="write " + one_line(", ".join(texts)),
-        rewrites=drafts.rewrites(),
-        entries=[*reviews, *_page_entries(memory, map(drafts.__getitem__, pages), sources)],
-    )
+    entries = [*reviews, *_page_entries(memory, [drafts[path] for path in pages], sources)]
+    plan = Plan("write " + one_line(", ".join(texts)), drafts.rewrites(), entries=entries)
     questions = [review.question for review in reviews]
     remarks = [f"warning: {warning}" for warning in stream.warnings]
     remarks += [f"open question: {question}" for question in questions]
@@ -21216,10 +21162,8 @@ class SourceFiles:
         return [path[:cut] for cut in cuts if is_absolute and self._at(path[cut:])]
 
     def _at(self, path: str) -> File | None:
-        files = (
-            self.index.file(posixpath.join(folder, path)) for folder in (self.base, "", "wiki")
-        )
-        return next((file for file in files if file and file.kind), None)
+        paths = (posixpath.join(folder, path) for folder in (self.base, "", "wiki"))
+        return next((file for file in map(self.index.file, paths) if file and file.kind), None)
 
     def _find(self, path: str) -> File | None:
         roots = [self.root] if path.startswith(self.root) else self._possible_roots(path)
@@ -21237,9 +21181,7 @@ class SourceFiles:
         return self._at(below[0]) if len(below) == 1 else None
 
 
-def _inferred_links(
-    nodes: dict[str, Json], links: Iterable[Json]
-) -> Iterator[tuple[Json, Json, str]]:
+def _inferred_links(nodes: dict[str, Json], links: list[Json]) -> Iterator[tuple[Json, Json, str]]:
     """The ends and relation of each inferred link that is not known to stay within one file."""
     for link in links:
         ids = str(link.get("_src", link.get("source"))), str(link.get("_tgt", link.get("target")))
@@ -21249,27 +21191,20 @@ def _inferred_links(
             yield one, other, text_of(link, "relation") or DEFAULT_RELATION
 
 
-def _reasons_by_pair(
-    inferred: Iterable[tuple[Json, Json, str]], files: dict[str, File | None]
-) -> dict[tuple[File, File], list[tuple[str, str]]]:
-    """The relation and the wording of each link, by the two documents that it joins."""
-    pairs = defaultdict(list)
-    for one, other, relation in inferred:
-        first, second = files.get(one["source_file"]), files.get(other["source_file"])
-        if first and second and first != second:
-            labels = [text_of(node, "label", str(node["id"])) for node in (one, other)]
-            pair = (first, second) if first.path < second.path else (second, first)
-            pairs[pair].append((relation, f" --{relation}→ ".join(labels)))
-    return pairs
-
-
 def import_graph(memory: Memory, location: str) -> GraphImport:
     """One edge for each pair of documents that graphify inferred a link between."""
     nodes, links = _read_graph(location)
     inferred = list(_inferred_links(nodes, links))
     base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
     names = [text_of(node, "source_file") for node in nodes.values()]
-    pairs = _reasons_by_pair(inferred, SourceFiles(memory.index, base, names).found)
+    files = SourceFiles(memory.index, base, names).found
+    pairs = defaultdict(list)  # the relation and wording of each link, by the documents at its ends
+    for one, other, relation in inferred:
+        first, second = files.get(one["source_file"]), files.get(other["source_file"])
+        if first and second and first != second:
+            labels = [text_of(node, "label", str(node["id"])) for node in (one, other)]
+            pair = (first, second) if first.path < second.path else (second, first)
+            pairs[pair].append((relation, f" --{relation}→ ".join(labels)))
     known = {(edge.src, edge.dst, edge.relation) for edge in memory.edges()}
     edges = []
     for (first, second), found in pairs.items():
@@ -21302,9 +21237,8 @@ def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
             if found.inferred and not found.mapped:
                 raise WikimapError(f"no inferred link in {location} joins two indexed documents")
         except WikimapError as error:
-            raise WikimapError(
-                f"{error}; nothing was deleted; to give up that graph, add --no-import"
-            ) from None
+            advice = "to give up that graph, add --no-import"
+            raise WikimapError(f"{error}; nothing was deleted; {advice}") from None
         for edge in found.edges:
             edges[edge.identity()] = edge
         if found.mapped < found.inferred:
@@ -21313,23 +21247,17 @@ def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
     return list(edges.values())
 
 
-def _artifact_parts(vault: Vault, path: str) -> tuple[list[str], list[str]]:
-    """What to delete of an artifact, and the names of that inside it. Saved answers stay."""
-    names = sorted(os.listdir(vault.on_disk(path))) if path.endswith(GRAPHIFY_FOLDER) else []
-    if GRAPHIFY_ANSWERS not in names:
-        return [path], names
-    names.remove(GRAPHIFY_ANSWERS)
-    return [f"{path}/{name}" for name in names], names
-
-
 def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> Proposal:
     vault, removals, kept = memory.vault, [], []
     graphs = [graph] if graph else []
     for path in _graphify_artifacts(vault):
-        doomed, names = _artifact_parts(vault, path)
-        removals += doomed
-        if doomed != [path]:
+        names = sorted(os.listdir(vault.on_disk(path))) if path.endswith(GRAPHIFY_FOLDER) else []
+        if GRAPHIFY_ANSWERS in names:  # saved answers stay, and so does the folder around them
+            names.remove(GRAPHIFY_ANSWERS)
+            removals += [f"{path}/{name}" for name in names]
             kept.append(f"{path}/{GRAPHIFY_ANSWERS}")
+        else:
+            removals.append(path)
         # Output without its graph stops the migration, unless the graph was given.
         if "graph.json" in names or (names and not graph):
             if not (skip_import or vault.may_read(f"{path}/graph.json")):
