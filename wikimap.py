@@ -17802,7 +17802,7 @@ RAISE_BUDGET = "raise --budget (0: no cap)"
 
 # ---- Outline and read ----------------------------------------------------------------------------
 
-LEAST_READ_CHARS = 20  # of each selection, whatever the budget, so that reading on always advances
+LEAST_READ_CHARS = 20  # each selection gets these whatever the budget, so reading on advances
 
 
 class Heading(Record):
@@ -17856,7 +17856,7 @@ class Passages(Record):
 
 
 def outline(index: Index, file: File, count: int) -> Outline:
-    """The sections of a document. If there are too many, the deepest are left out first."""
+    """Returns a document's sections. If there are too many, the deepest are left out first."""
     document = index.document(file)
     has_bookmarks, document = bool(document.bookmarks), document.by_bookmarks()
     layout = Layout(document, file.format)
@@ -17874,7 +17874,7 @@ def outline(index: Index, file: File, count: int) -> Outline:
 
 
 def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Selection:
-    """The text that comes from a LINE_RANGE of the source."""
+    """Returns the selection whose text comes from a LINE_RANGE of the source."""
     start, dash, end, skip = numbers.groups("")
     origins = document.origins or range(1, document.line_count() + 1)
     first = bisect_left(origins, int(start)) + 1
@@ -17898,7 +17898,7 @@ def _block_lines(file: File, layout: Layout, block: str) -> tuple[int, int]:
 
 
 def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
-    """Without `last`, to the end."""
+    """Returns the first and last line of some pages. Without `last`, they run to the end."""
     final = max(section.page for section in document.sections)
     if last is None:
         last = max(first, final)
@@ -17913,7 +17913,7 @@ def _page_lines(file: File, document: Document, first: int, last: int | None) ->
 
 
 def _heading_begun(file: File, document: Document, anchor: str) -> int:
-    """The position of the one section whose heading begins in some way."""
+    """Returns the position of the only section whose heading begins with an anchor."""
     headings = [section.heading for section in document.sections]
     start = "" if "=" in anchor else letters_of(anchor)  # `page=x` is no heading's beginning
     begun = [at for at, each in enumerate(headings) if start and letters_of(each).startswith(start)]
@@ -17940,7 +17940,7 @@ def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]
 
 
 def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection:
-    """The lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
+    """Returns the lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
     file, part = finder.address(address, may_be_begun)
     document = finder.index.load(file).document
     numbers = pattern(LINE_RANGE).match(part)
@@ -17962,7 +17962,7 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
 
 
 def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
-    """The addresses in some comma-separated lists. A path or heading may itself hold commas."""
+    """Selects each address in comma-separated lists. A path or heading may itself hold commas."""
     found = []
     for listed in lists:
         parts = listed.split(",")
@@ -17991,7 +17991,10 @@ def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin
 
 
 def _address_from(selection: Selection, line: int, column: int) -> str:
-    """Of the rest of a selection. That may start within a line, which in HTML may be a page."""
+    """Returns the address of the rest of a selection, from a line and column of its text.
+
+    That may be within a line of the source, which in HTML may be a whole page: `a.html:1-1+600`.
+    """
     file, document = selection.file, selection.document
     start, end = document.source_line(line), document.source_line(selection.last)
     before = document.text.split("\n", line)[document.text_line(start) - 1 : line - 1]
@@ -18000,7 +18003,7 @@ def _address_from(selection: Selection, line: int, column: int) -> str:
 
 
 def _passage(selection: Selection, whole: str, chars: int) -> Passage:
-    """The selected text, cut at the last line end within some characters, if it has one."""
+    """Returns the selected text, cut at the last line end within `chars`, or else at `chars`."""
     file, document, first, _, skipped, _, repeats = selection
     text, rest = whole, None
     if len(whole) > chars:
@@ -18022,7 +18025,7 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
 
 
 def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> Passages:
-    """Short selections come whole, and the long ones share alike what is left of the budget."""
+    """Returns short selections whole. The long ones share alike what is left of the budget."""
     selections = [select(finder, address) for address in addresses]
     texts = []
     for _, document, first, last, skipped, *_ in selections:
@@ -18064,7 +18067,7 @@ class Tally(Record):
 
 
 def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> Table:
-    """The documents whose properties meet every condition. `-key` sorts downwards."""
+    """Returns the documents whose properties meet every condition. `-key` sorts downwards."""
     catalogue = Catalogue(index)
     conditions = parse_conditions(text, catalogue.timeline)
     key, shown = caseless(order.lstrip("-")), unique(map(caseless, fields))
@@ -18073,13 +18076,13 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
     rows = [Row(f.path, f.title, catalogue.properties[f]) for f in catalogue.where(conditions)]
     ordered = [row for row in rows if row.properties.get(key)]
     by_value = partial(comparable, order=catalogue.timeline.order)
-    if key == "date":  # a log has many
+    if key == "date":  # a log has many dates, and sorts by its earliest or its latest
         pick = max if order.startswith("-") else min
         ordered.sort(key=lambda row: pick(map(by_value, row.properties[key])), reverse=pick is max)
     else:
         ordered.sort(key=lambda row: by_value(row.properties[key][0]), reverse=order[:1] == "-")
     ordered += [row for row in rows if not row.properties.get(key)]
-    if not shown:  # then what was asked about
+    if not shown:  # then show the properties that were asked about
         asked = unique([*(condition.key for condition in conditions), key])
         shown = [name for name in asked if name not in ("", "path", "title")]
     results = []
@@ -18089,7 +18092,7 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
 
 
 def count_values(index: Index, text: str, key: str) -> Tally:
-    """A property's values, commonest first. Those that a filter cannot tell apart are one."""
+    """Counts a property's values, commonest first. Those that a filter takes as equal are one."""
     catalogue, key = Catalogue(index), caseless(key)
     conditions = parse_conditions(text, catalogue.timeline)
     files = catalogue.where(conditions)
@@ -18152,7 +18155,7 @@ pickle.dump(columns, sys.stdout.buffer)
 def _matching_lines(
     expression: re.Pattern[str], texts: Sequence[Sequence[str]]
 ) -> list[dict[int, int]]:
-    """For the lines of each text, the column of the match in each that has one.
+    """Returns, for each text, the column of the first match by the number of its line.
 
     A pattern may never end, so it runs under an alarm or, where there is none, in a process.
     """
@@ -18192,7 +18195,7 @@ def _grep_lines(document: Document) -> list[str]:
 def _grep_hits(
     file: File, document: Document, columns: dict[int, int], context: int
 ) -> Iterator[GrepHit]:
-    """A line near two hits is given once, with the first."""
+    """Yields the hits in one document. A line near two hits is given once, with the first."""
     lines, given = _grep_lines(document), set(columns)
     for number, column in columns.items():
         around = range(max(1, number - context), min(len(lines), number + context) + 1)
@@ -18292,7 +18295,7 @@ class TaskList(Record):
 
 
 def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iterator[Task]:
-    """Only in an outliner's pages are `NOW` and the like states, and not just words."""
+    """Yields a page's tasks. `NOW` and the like are states only in an outliner's pages."""
     parents: list[tuple[int, str]] = []  # the open items, each with its indent
     has_any = pattern(rf"\[[ xX/>-]\]|[-*#] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
     live = layout.text
@@ -18339,12 +18342,12 @@ def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[
             is_carried = dated and (dated.source != "property" or first_date(file.path))
             place = tuple(series) if is_carried else (task.path, task.line)
             key = spaced_words(task.text).lower(), letters_of(task.under or ""), place
-            seen[key, dated] += 1  # the second of one day is another task
+            seen[key, dated] += 1  # a second copy on the same day is another task
             is_allowed = allowed is None or file.id in allowed
             copies[key, seen[key, dated]].append((dated, task, is_allowed))
     for each in copies.values():
         ordered = [copy[:2] for copy in by_date(each, itemgetter(0), "date")]
-        if all(task.due for _, task in ordered):  # to do one round closes no later one
+        if all(task.due for _, task in ordered):  # doing one round closes no later one
             ordered.sort(key=lambda copy: copy[1].due or "")
         if any(is_allowed for _, _, is_allowed in each):
             yield ordered
@@ -18355,7 +18358,7 @@ def list_tasks(index: Index, words: str, filters: Sequence[str], done: bool) -> 
     found, wanted = [], index.stems(words_of(words)) if words else []
     conditions = parse_conditions(", ".join(filters), Timeline(index))
     others = [f'{x.key}{x.operator}"{x.value}"' if x.operator else x.key for x in conditions]
-    others = [text for text, x in zip(others, conditions) if x.key != "due"]  # that is the task's
+    others = [text for text, x in zip(others, conditions) if x.key != "due"]  # a task has its own
     for copies in _task_copies(index, files_where(index, others)):
         dated, task = copies[-1]
         said = words_of(f"{task.text} {task.under or ''} {task.path}")
@@ -18376,12 +18379,12 @@ def list_tasks(index: Index, words: str, filters: Sequence[str], done: bool) -> 
 
 # ---- Context -------------------------------------------------------------------------------------
 
-EXCERPT_SHARE = 0.75  # of the budget goes to the best units, before any section is made whole
+EXCERPT_SHARE = 0.75  # the budget's share for the best units, before any section is made whole
 LINKED_DOCUMENTS = 3
 
 
 class Cutting(Record):
-    """A section, or the best parts of it."""
+    """A cutting is a section, or the best parts of it."""
 
     path: str
     heading: str
@@ -18477,7 +18480,7 @@ class ContextBuilder:
             self._try([*self._cuttings, cutting._replace(linked=True)])
 
     def add_opposed(self) -> None:
-        """The other side of each contradiction, whatever the filters say."""
+        """Adds the other side of each contradiction, whatever the filters say."""
         paths = unique(cutting.path for cutting in self._cuttings)
         cited = [path for note in self._context.details.notes for path in note.sources]
         doubts = [doubt for path in paths + cited for doubt in edge_doubts(self._memory, [path])]
@@ -18485,7 +18488,7 @@ class ContextBuilder:
         self._add_one_of_each([file for file in map(self._index.file, others) if file])
 
     def add_linked(self) -> None:
-        """The other documents that the cuttings link to, best for the question first."""
+        """Adds a unit from other documents that the cuttings link to, the best-scored first."""
         paths: set[str] = set()
         for cutting in self._cuttings:
             links = self._index.links_from(self._excerpters[cutting.path].file)
@@ -18497,7 +18500,7 @@ class ContextBuilder:
         self._add_one_of_each(sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0)))
 
     def make_whole(self) -> None:
-        """Grow each cutting to its section, best first, if there is room."""
+        """Grows each cutting to its section, best first, if there is room."""
         for place, cutting in enumerate(self._cuttings):
             excerpter, position = self._excerpters[cutting.path], cutting.shown[0].section
             first, last = excerpter.document.section_lines(position)
@@ -18514,7 +18517,7 @@ class ContextBuilder:
 def build_context(
     memory: Memory, questions: Sequence[str], scope: Scope, meaning: Meaning, budget: Budget
 ) -> Context:
-    """Notes first. Then the units that a search would give, and then their whole sections."""
+    """Fills a budget with notes, then the units that a search gives, then their sections."""
     ranking = with_pages_first(memory, rank(memory.index, questions, scope, meaning))
     files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
     gleaning = Gleaning(ranking, files, budget.limit)
@@ -18546,7 +18549,7 @@ MAP_LABEL_CHARS = 70
 
 
 def as_text(text: str, limit: int = MAP_LABEL_CHARS) -> str:
-    """Someone's words, made safe to put into markdown."""
+    """Returns someone's words on one line, made safe to put into markdown."""
     shown = "".join(filter(str.isprintable, one_line(text, limit)))
     # Also the first of `%%`, which opens a comment, and a `_` that could open emphasis.
     return pattern(r"[\\`*\[\]<>#|$&]|%(?=%)|(?<![^\W_])_").sub(r"\\\g<0>", shown)
@@ -18558,7 +18561,7 @@ def as_code(text: str) -> str:
 
 
 def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str = "") -> list[str]:
-    """Some rows out of a total, and the command that lists the others."""
+    """Returns a section with some rows out of a total, and the command that lists the others."""
     lines = [f"- {row}" for row in rows]
     if total > len(rows):
         lines.append(f"- … {total - len(rows):,} more: `wikimap {command}`")
@@ -18566,7 +18569,10 @@ def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str
 
 
 def folder_groups(paths: Sequence[str], most: int, base: int = 0) -> dict[str, list[int]]:
-    """The positions of paths by folder, with folders cut to the greatest depth that has few."""
+    """Groups the positions of paths by folder, cutting deep folders to leave at most `most`.
+
+    It stops at `base` + 1 levels, even if there are then more.
+    """
     by_folder = defaultdict(list)
     for position, path in enumerate(paths):
         by_folder[path[: path.rfind("/") + 1]].append(position)
@@ -18579,7 +18585,7 @@ def folder_groups(paths: Sequence[str], most: int, base: int = 0) -> dict[str, l
 
 
 class MapWriter:
-    """The text of MAP.md. Every list is capped, so that a huge vault has a small map too.
+    """Writes the text of MAP.md. Every list is capped, so that a huge vault has a small map too.
 
     It is committed, so it shows nothing that differs between clones, such as a file's time, or that
     every edit changes, such as a count of words.
@@ -18688,7 +18694,7 @@ class MapWriter:
 
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
 MAP_DETAILS = 6  # properties, sections and links for each note
-CHARS_PER_FOLDER = 130  # of the room: about two lines, as folders get half of it
+CHARS_PER_FOLDER = 130  # about two lines, since folders get only half of the room
 
 
 class Overview(Record):
@@ -18724,7 +18730,7 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
 
 
 class FolderMap:
-    """The views of a folder, from the fullest to the briefest."""
+    """Describes a folder in the fullest view that fits: details, notes or folders."""
 
     def __init__(self, memory: Memory, folder: str) -> None:
         index = self.index = memory.index
@@ -18765,7 +18771,7 @@ class FolderMap:
         return [f"  {_note_line(file, '')} ← {inbound[file.id]}" for file in ranked]
 
     def _summary(self, room: int) -> Overview:
-        """Folders in half of the room, then the most linked notes."""
+        """Returns a view with folders in half of the room, and then the most linked notes."""
         depth = self.folder.count("/") + 1 if self.folder else 0
         groups = folder_groups([file.path for file in self.files], room // CHARS_PER_FOLDER, depth)
         largest = sorted(groups, key=lambda name: -len(groups[name]))
@@ -18797,20 +18803,20 @@ class Rewrite(Record):
 
 
 class Move(Record):
-    """Of a file or a folder."""
+    """A move gives a file or a folder another path."""
 
     old: str
     new: str
 
     def of(self, path: str) -> str:
-        """Where a path is afterwards."""
+        """Returns where a path is after the move."""
         if (path + "/").startswith(self.old + "/"):
             return self.new + path[len(self.old) :]
         return path
 
 
 class Plan(Record):
-    """One change to the vault. The move is made first, and then the other parts in this order."""
+    """A plan is one change to the vault. Its move is made first, then the rest in this order."""
 
     title: str
     rewrites: Sequence[Rewrite] = ()
@@ -18827,7 +18833,7 @@ class Plan(Record):
 
 
 class Proposal(Record):
-    """A plan, and what the user is told of it."""
+    """A proposal is a plan, with what the user is told of it."""
 
     plan: Plan
     details: object  # a record of the command's own
@@ -18838,7 +18844,7 @@ COMPARED_LINES = 1000  # difflib's time grows with the square of their number
 
 
 def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
-    """The start and end, in the old lines and in the new, of each stretch that differs."""
+    """Yields the start and end, in the old lines and in the new, of each stretch that differs."""
     from difflib import SequenceMatcher
 
     head = shared_prefix(old, new)
@@ -18862,7 +18868,7 @@ def _hunk_range(start: int, end: int) -> str:
 
 
 def _hunks(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
-    """As in a unified diff, with one line around each change."""
+    """Yields the lines of a unified diff, with one line of context around each change."""
     groups: list[list[tuple[int, int, int, int]]] = []
     for run in _changed_runs(old, new):
         if groups and run[0] - groups[-1][-1][1] <= 2:
@@ -18918,7 +18924,7 @@ def is_portable(path: str) -> bool:
 
 
 def editable(vault: Vault, path: str, may_trash: bool = False) -> str:
-    """Where a document is on disk, if it is one that we may change."""
+    """Returns where a document is on disk. Refuses a place that we may not change."""
     names, barred = path.lower().split("/"), ALWAYS_IGNORED - {TRASH_FOLDER if may_trash else ""}
     if {"", ".", ".."}.isdisjoint(names) and barred.isdisjoint(names):
         real = vault.writable(path)
@@ -18941,7 +18947,7 @@ def _check_place(vault: Vault, path: str) -> None:
 
 
 def _check_ready(vault: Vault, plan: Plan) -> None:
-    """Refuse now whatever could be known to stop the edit half way."""
+    """Refuses now whatever could be known to stop the edit half way."""
     for path, before, _ in plan.rewrites:
         if vault.read(path) != before:
             cause = f"{path} changed while the edit was planned"
@@ -18960,7 +18966,7 @@ class PendingRewrite(Record):
 
 
 class Journal(Record):
-    """A plan, as it waits on disk until all of it is done."""
+    """A journal is a plan as it waits on disk, until all of it is done."""
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
     rewrites: Sequence[PendingRewrite]
@@ -19014,7 +19020,7 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
 
 
 def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
-    """They are worked out now, while it can still be seen which pins hold."""
+    """Adds the entries that make pins follow a plan, while it can still be seen which hold."""
     repins = []
     for path, before, after in plan.rewrites if plan.links_only else ():
         repins.append(_repin(path, before or b"", after, memory.vault.settings))
@@ -19028,7 +19034,7 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
     with vault.lock():
         journal = Journal.of(_with_carried_pins(memory, plan), vault)
         _check_ready(vault, plan)
-        if vault.exists(JOURNAL_FILE):  # ours would have been finished by now
+        if vault.exists(JOURNAL_FILE):  # it is another copy's, as ours was finished first
             os.replace(vault.on_disk(JOURNAL_FILE), vault.writable(SET_ASIDE_JOURNAL))
         vault.write(JOURNAL_FILE, journal.encoded(vault.consent.seal()))
         sync_folder(vault.on_disk(STATE_FOLDER))
@@ -19043,7 +19049,7 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
 
 
 def unfinished_edit(vault: Vault) -> Journal | None:
-    """Only one that this copy began. Another's journal could tell us to write anything."""
+    """Returns the journal that this copy left, if any. Another's could make us write anything."""
     if not vault.exists(JOURNAL_FILE):
         return None
     data, seal = vault.read(JOURNAL_FILE) or b"", vault.consent.seal()
@@ -19058,7 +19064,7 @@ def unfinished_edit(vault: Vault) -> Journal | None:
 
 
 def finish_edit(vault: Vault, journal: Journal) -> None:
-    """Carry out what is left of a journal's plan."""
+    """Carries out what is left of a journal's plan."""
     plan = journal.plan
     try:
         if plan.move and journal.is_move_due(vault):
@@ -19092,12 +19098,12 @@ def _rewrite(vault: Vault, path: str, expected: str | None, after: bytes) -> Non
 
 
 def _is_listed(vault: Vault, path: str) -> bool:
-    """Whether a path exists in this very letter case, even where the file system ignores case."""
+    """Says whether a path exists in this very letter case, even where case is ignored."""
     return vault.exists(path) and vault.spelling(path) == path
 
 
 def _is_taken(vault: Vault, old: str, new: str) -> bool:
-    """By another file or folder, in any letter case or Unicode form."""
+    """Says whether anything but `old` is at `new`, in any letter case or Unicode form."""
     there = vault.spelling(new)
     return vault.exists(there) and there != old
 
@@ -19117,12 +19123,12 @@ def _move(vault: Vault, old: str, new: str) -> None:
 
 
 def _update_log(vault: Vault, entries: Sequence[Entry]) -> None:
-    saved = set(log_lines(vault)) if entries else set()  # by an earlier try
+    saved = set(log_lines(vault)) if entries else set()  # an earlier try may have saved some
     append_entries(vault, [entry for entry in entries if line_of(entry) not in saved])
 
 
 def _remove_artifact(vault: Vault, path: str) -> None:
-    """The only deletion of anything that is not ours, so it checks again what it is given."""
+    """Deletes an artifact of graphify. It is not ours, so the path is checked once more."""
     import shutil
 
     folder, name = posixpath.split(path)
@@ -19146,7 +19152,7 @@ class Splice(Record):
 
 
 class SourceText:
-    """A file's text with LF line ends, decoded so that every place maps back to its bytes."""
+    """Holds a file's text with LF line ends, decoded so that every place maps to its bytes."""
 
     def __init__(self, path: str, data: bytes, settings: Settings) -> None:
         self.path, self.data, self._settings = path, data, settings
@@ -19189,7 +19195,7 @@ class SourceText:
         return text.encode(self.codec, "ignore").decode(self.codec) == text
 
     def _narrowed(self, splice: Splice) -> Splice:
-        """A splice without the ends that it leaves as they are, whose bytes can then stay."""
+        """Returns a splice without the ends that it leaves alone, so that their bytes can stay."""
         old, new = self.text[splice.start : splice.end], splice.text
         head = shared_prefix(old, new)
         tail = shared_prefix(old[head:][::-1], new[head:][::-1])
@@ -19206,7 +19212,7 @@ class SourceText:
         return SourceText(self.path, self.spliced(splices), self._settings)
 
     def spliced(self, splices: Iterable[Splice]) -> bytes:
-        """The file's bytes, with some stretches of its text replaced and all else copied."""
+        """Returns the file's bytes, with some stretches of text replaced and all else copied."""
         # Where `text` has one character for the two of a CRLF.
         pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(self._raw))]
         pieces = [self.bom]
@@ -19237,7 +19243,7 @@ def source_of(vault: Vault, path: str) -> SourceText:
 
 
 class Drafts:
-    """The new texts of some files, while an edit is planned."""
+    """Holds the new texts of some files while an edit is planned."""
 
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
@@ -19245,7 +19251,7 @@ class Drafts:
         self._drafts: dict[str, SourceText] = {}
 
     def __getitem__(self, path: str) -> SourceText:
-        """Empty for a file that is yet to be."""
+        """Returns a file's draft, which starts empty if the file does not exist yet."""
         if path not in self._drafts:
             self._before[path] = self._vault.read(path)
             self._drafts[path] = SourceText(path, self._before[path] or b"", self._vault.settings)
@@ -19259,7 +19265,7 @@ class Drafts:
         self._drafts[draft.path] = draft
 
     def replace(self, path: str, text: str) -> None:
-        """A file that is there keeps its encoding and line ends."""
+        """Replaces a whole text. A file that is there keeps its encoding and line ends."""
         self.edit(path, [Splice(0, len(self[path].text), text)])
 
     def rewrites(self) -> list[Rewrite]:
@@ -19268,7 +19274,7 @@ class Drafts:
 
 
 def blank_line_after(text: str) -> str:
-    """What to add to a text so that a new block can follow."""
+    """Returns the line ends to add to a text so that a new block can follow."""
     if not text or text.endswith("\n\n"):
         return ""
     return "\n" if text.endswith("\n") else "\n\n"
@@ -19285,7 +19291,7 @@ SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is anot
 
 
 def _spelled_value(value: str, style: str, quote: str = "") -> str:
-    """Returns an item as a style of property has it: quoted as given, or if it must be."""
+    """Spells a value for a style of property, in quotes if `quote` is given or it needs them."""
     if style == "field":
         return f"[[{value}]]" if "," in value else value
     is_plain = style == "yaml" and pattern(r"[^\W\d][\w ./-]*(?<! )").fullmatch(value)
@@ -19327,7 +19333,7 @@ def values_splice(layout: Layout, key: str, added: Sequence[str], style: str = "
 
 
 def relative_path(source: str, dest: str) -> str:
-    """The way from a file's folder to a path. posixpath.relpath would ask the current folder."""
+    """Returns the path from a file's folder to `dest`. relpath would ask the current folder."""
     here, there = source.split("/")[:-1], dest.split("/")
     shared = shared_prefix(here, there)
     return "/".join([".."] * (len(here) - shared) + there[shared:]) or "."
@@ -19352,7 +19358,7 @@ def _unwritten_ending(link: Link, path: str) -> str:
 
 
 class Way(Record):
-    """How a link names its file, so that a link to any other can be written in the same way."""
+    """A way is how a link names its file, so that a link to another can be written alike."""
 
     target: str  # as the link has it
     syntax: str
@@ -19382,7 +19388,7 @@ class Way(Record):
         return Way(target, link.syntax, how, site.root_of(dest), is_address, unwritten)
 
     def _from_root(self, site: Site, name: str) -> str:
-        """Returns a name from a site's root, after what stood for that, if it is inside."""
+        """Returns a name as a path from a site's root, led by `/` or an alias; empty if none."""
         lead = site.lead_of(self.target)
         for root in [self.base, *site.roots(), ""]:
             root = site.served(root) if self.is_address else root
@@ -19419,7 +19425,7 @@ class Way(Record):
         is_by_name = self.syntax == "wiki" or (is_url and how != "root")
         if target.startswith("dendron://") or (is_by_name and "/" not in target):
             return leading(NAMED_VAULT, target) + posixpath.basename(name)
-        if is_url and site.dialect.is_served and how != "root":  # it knows no path from the vault
+        if is_url and site.dialect.is_served and how != "root":  # a site knows no vault paths
             return self._from_root(site, name)
         return name[len(self.base) :].lstrip("/") if is_under(name, self.base) else name
 
@@ -19461,7 +19467,10 @@ class Way(Record):
 
 
 def _as_tag(old: str, target: str) -> str:
-    """Dendron's tag holds its sign, and Logseq's stands after it. Either may become a wikilink."""
+    """Returns a tag's new text, or a wikilink if no tag can spell the target.
+
+    Dendron's tag holds its own sign, and Logseq's stands after it.
+    """
     if old[0] not in DENDRON_SIGNS:
         return target if pattern(INLINE_TAG).fullmatch("#" + target) else f"[[{target}]]"
     tag = old[0] + target[len(DENDRON_SIGNS[old[0]]) :]
@@ -19566,7 +19575,7 @@ class Speller:
     ) -> str:
         """Returns the anchor that tells a section from all others; nothing if there is none."""
         over = anchors.layout.headings_over(anchors.document.sections[position].line)
-        if extension_of(source) == ".org":  # which compares the very words
+        if extension_of(source) == ".org":  # Org compares the very words
             return over[-1].heading if anchors.heading(over[-1].heading) == position else ""
         # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
         names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", x.heading).split()) for x in over]
@@ -19583,7 +19592,7 @@ MAX_WARNINGS = 10
 
 
 def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
-    """As for the shell's mv, a folder means into it. A note's extension may be left out."""
+    """Returns the new path: in a folder, as for the shell's mv, or with any omitted extension."""
     is_file, read_as = not os.path.isdir(vault.on_disk(old)), vault.settings.read_as
     if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(given)))):
         return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
@@ -19593,7 +19602,7 @@ def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
 
 
 def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
-    """Both names are vault paths, unless the first is there only as a path from here."""
+    """Reads both names as vault paths, unless the first exists only from the current folder."""
     vault = finder.vault
     is_here = bool(finder.from_here(old_name)) and os.path.lexists(finder.on_disk(old_name))
     from_here = is_here and not vault.exists(finder.path(old_name))
@@ -19645,7 +19654,7 @@ class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
     def __init__(self, index: Index, move: Move, changed: dict[str, Document]) -> None:
-        """`changed` are the pages that get another title or other aliases, as they will be."""
+        """`changed` holds the pages that get another title or other aliases, as they will be."""
         self.index, self.move = index, move
         self.files, self.cited = index.files(unindexed=True), cited_sources(index)
         self.before = index.resolver()
@@ -19660,7 +19669,7 @@ class Relinker:
         return self.move.of(path) != path
 
     def _document(self, file: File | None) -> Document:
-        """Only what its names come from, since a whole folder may move."""
+        """Returns only what a file's names come from, since a whole folder may move."""
         whole = self.index.document(file) if file and file.kind else Document()
         return Document(title=whole.title, properties=whole.properties, aliases=whole.aliases)
 
@@ -19713,7 +19722,7 @@ class Relinker:
         return len(olds) == len(news)
 
     def _source_splices(self, page: SourceText) -> Iterator[Splice]:
-        """A plain name in the `sources` property is no link, but it follows a move all the same."""
+        """Yields splices for the plain names in `sources`, which follow a move as links do."""
         cited = self.cited.get(page.path, ())
         moved = {name: self.move.of(path) for name, path in cited if self._is_moved(path)}
         for entry in page.layout.properties if moved else ():
@@ -19739,7 +19748,7 @@ class Relinker:
         return way.to(self.after, source, dest, self._new_names(old.path)) or dest
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
-        """Whether a link still gets there as it is, and by no more luck than before."""
+        """Says whether a link still reaches its file as it is, by no more luck than before."""
         dest = self.move.of(old.path)
         new = self.after.resolve(self.move.of(path), link.target, link.syntax)
         if not new or new.path != dest:
@@ -19761,7 +19770,7 @@ class Relinker:
         return dest == old.path and (old.how not in ("relative", "served") or new.how == old.how)
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
-        """A link to a folder, an ignored file or a file outside the vault keeps its aim too."""
+        """Returns the new target of a link to a folder, an ignored file or one outside."""
         site = site_of(self.before.sites, path)
         for root in site.roots() if site.name and link.target.startswith("/") else ():
             folder = self.move.of(root + link.target)  # such as a section that has no page
@@ -19785,7 +19794,7 @@ class Relinker:
 
 
 def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
-    """What a move would take out of the index, or let into it."""
+    """Yields a warning for each path that a move would take out of the index, or let into it."""
     rules, backwards = index.ignore_rules(), Move(move.new, move.old)
     for old in [file.path for file in index.files()] + index.ignored_paths():
         new = move.of(old)
@@ -19800,7 +19809,7 @@ def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
 
 
 def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
-    """Whether the arguments of `mv` meant a move before it was made, and mean no other file now."""
+    """Says whether the arguments of `mv` meant a finished move, and mean no other file now."""
     now = {file.path for file in finder.candidates(old_name, unindexed=True)}
     if now:  # only its alias, or a name that it has kept, can still mean the moved file
         is_old = now == {move.new}
@@ -19814,7 +19823,7 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
 
 
 class Leftover(Record):
-    """A place where the old path is still spelled, in something that is no link to us."""
+    """A leftover is a place that still spells the old name, in what we do not read as a link."""
 
     path: str
     line: int
@@ -19825,7 +19834,7 @@ SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write pat
 
 
 class OldSpellings:
-    """The last net of a move: the old path in settings, code, prose and links of unknown kinds."""
+    """Finds the old path that a move leaves in settings, code, prose and unknown kinds of link."""
 
     def __init__(self, relinker: Relinker, rewrites: Iterable[Rewrite]) -> None:
         self._relinker, self._move = relinker, relinker.move
@@ -19867,7 +19876,7 @@ class OldSpellings:
                 last = line
 
     def _kept_links(self, path: str, data: bytes) -> list[int]:
-        """The bounds of those that lead somewhere afterwards."""
+        """Returns the bounds of a file's links that lead somewhere after the move."""
         after, settings = self._relinker.after, self._vault.settings
         if not self._relinker.index.files_at([path]):
             return []
@@ -19878,7 +19887,7 @@ class OldSpellings:
         )
 
     def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
-        """Whether the old name stands as a path, and as none that is there afterwards."""
+        """Says whether the old name stands as a path, and as none that is there afterwards."""
         text, start, end = name.string, name.start(), name.end()
         before = leading(r"[\w./@~-]*", text[max(0, start - MAX_LABEL_CHARS) : start][::-1])[::-1]
         after = leading(r"(?:\.\w+)*/?[\w-]?", text[end : end + 40])
@@ -19899,7 +19908,7 @@ class OldSpellings:
         return format_of(path).kind != "md" and bool(is_quoted or is_item)
 
     def _fits(self, written: str) -> bool:
-        """Whether a path ends as the old one does. A URL may have anything before two names."""
+        """Says whether a path ends as the old one does. Of a URL, the last two names suffice."""
         way = "/" + caseless(written.lstrip("./@~"))
         tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
         if way.count("/") > 1 and is_under(way[1:], self._new):
@@ -19923,7 +19932,7 @@ class Moved(Record):
 
 
 def _unchecked(index: Index) -> list[Problem]:
-    """All that may hold links, as PDFs and Office files do not, and has not been read."""
+    """Returns the unread files and folders that may hold links. PDFs and Office files hold none."""
     return [x for x in index.problems() if format_of(x.path).from_text or not extension_of(x.path)]
 
 
@@ -19934,7 +19943,7 @@ def _unmended_warnings(unchecked: list[Problem], leftovers: list[Leftover], what
 
 
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
-    """`finished` is an interrupted edit that has just been finished, and may be this very one."""
+    """Plans a move. `finished` is an interrupted edit, just completed, that may be this one."""
     if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
         return Proposal(Plan(finished.title), Moved(*finished.move, [], []))
     if "#" in old_name and "#" in new_name and not finder.vault.exists(finder.path(old_name)):
@@ -19968,7 +19977,7 @@ class Mended(Record):
 
 
 def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
-    """To give a link another anchor, or none."""
+    """Returns the splice that gives a link another anchor, or none."""
     mark = link.anchor and pattern(ANCHOR_MARK).match(source.text, link.end)
     unsafe = style_of(link.syntax).unsafe_in_anchor
     anchor = quoted(percent_encoded(anchor, unsafe) if unsafe else anchor, link.quote)
@@ -20025,7 +20034,7 @@ def _heading_splices(layout: Layout, position: int, heading: str) -> list[Splice
 
 
 def _unread_references(index: Index, drafts: Drafts, page: File, name: str) -> Iterator[Leftover]:
-    """Yields where Org, reStructuredText or AsciiDoc has a link to a heading, unread by us."""
+    """Yields the links to a heading that we cannot read, in Org, reStructuredText or AsciiDoc."""
     words = r"[\W_]+".join(map(re.escape, pattern(r"[^\W_]+").findall(name)))
     reference = re.compile(rf"(?i)(?:\[\[|<<?|`|::?|#)[_*]?{words}(?=[\]>`,\[])|\b{words}_\b")
     for file in index.files() if page.kind != "md" else ():
@@ -20225,7 +20234,7 @@ def _with_links(
 def propose_links(
     index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
 ) -> Proposal:
-    """Link a note to those of the targets that it does not link to yet."""
+    """Links a note to those of the targets that it does not link to yet."""
     if page.kind != "md" or page.problem or page in targets or is_raw(page.path):
         raise WikimapError(f"{page.path} must be a markdown note outside raw/, and not a target")
     source = source_of(index.vault, page.path)
@@ -20241,7 +20250,7 @@ def propose_links(
 
 
 def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
-    """Those that may, and that are written by hand: not sources, nor the wiki's index and log."""
+    """Returns the pages that may mention a name, but not sources or the wiki's index and log."""
     phrases = filter(None, (name_words(spaced_words(name)) for name in names))
     ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
     pages = [file for file in index.files_by_id(ids).values() if file.kind == "md"]
@@ -20258,7 +20267,7 @@ def _is_linked_before(resolver: Resolver, page: SourceText, mention: Mention, de
 
 
 def propose_mentions(index: Index, target: File) -> Proposal:
-    """Link the first mention of a document on every other page."""
+    """Links the first mention of a document on every other page."""
     aliases, speller, drafts = index.aliases(), Speller(index), Drafts(index.vault)
     names, remarks = mention_names(target, aliases.get(target.id, ())), []
     holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
@@ -20357,7 +20366,7 @@ class Bookkeeper:
         self._link = Speller(index, self.resolver).listed
 
     def _book(self, name: str) -> str:
-        """Its path; empty if it is not there, or is not ours to write."""
+        """Returns the path of the index or log; empty if it is missing or not ours to write."""
         path = self._index.vault.spelling(name)
         is_there = path in self._written or self._index.files_at([path])
         return path if is_there and not _place_fault(self._index, path, ()) else ""
@@ -20423,7 +20432,7 @@ def erasures(memory: Memory, drafts: Drafts, paths: Iterable[str]) -> Iterator[s
 
 
 def log_additions(old: str, new: str) -> str:
-    """The entries of a new text of the log that the old one lacks. The log only grows."""
+    """Returns what a new text of the log has and the old one lacks. The log only grows."""
     if new.startswith(old.rstrip("\n") + "\n"):
         return new[len(old) :] if old.endswith("\n") else new[len(old.rstrip("\n")) :]
     head, *entries = pattern(r"(?m)^(?=## )").split(new[frontmatter_end(new) :])
@@ -20446,7 +20455,7 @@ IMPORT = r"""(?m)^import\s+([\w$]+)?[\s,]*(?:\{([^{}]*)\})?\s*from\s+["']([^"'\n
 
 
 class MergingPage:
-    """A page as `merge` sees it: whole blocks, each in a section that is known by its headings."""
+    """Holds a page for `merge`: whole blocks, each in a section that is known by its headings."""
 
     def __init__(self, source: SourceText) -> None:
         self.layout, self.blocks = source.layout, source.layout.whole_blocks
@@ -20490,7 +20499,7 @@ class MergingPage:
 
     @cached_property
     def runs(self) -> list[list[Block]]:
-        """The blocks in runs that make no sense apart, and so are kept or dropped whole.
+        """Groups the blocks in runs that make no sense apart, and so are kept or dropped whole.
 
         Those are a numbered list, a sentence with all the list or the block that it announces, and
         a block or list with the id that stands under it.
@@ -20512,7 +20521,7 @@ class MergingPage:
 
 
 class Arrival(Record):
-    """A block of the merged page."""
+    """An arrival is a block of the merged page."""
 
     text: str
     gap: str  # the line ends before it
@@ -20531,9 +20540,10 @@ class Joining:
         self.old, self.into, self._source = MergingPage(old), MergingPage(into), into
         self._twins = {path: position for position, path in enumerate(self.into.paths)}
         self._levels = self._fitted_levels()
-        # By how many of INTO's blocks they follow; then that block itself, and the deepest first.
+        # The key is how many of INTO's blocks they follow, and their rank there: -8 for that block
+        # itself, -7 for more of its section, and minus their parent's depth for new sections.
         self._arrivals: dict[tuple[int, int], list[Arrival]] = defaultdict(list)
-        self._dropped: dict[Block, Block] = {}  # each with its twin
+        self._dropped: dict[Block, Block] = {}  # FROM's blocks, each with its twin in INTO
         self._lines: dict[tuple[MergingPage, Block], int] = {}
 
     def _fitted_levels(self) -> dict[int, int]:
@@ -20798,7 +20808,7 @@ class Merger:
                     raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
 
     def _entries(self, rewrites: Iterable[Rewrite], line_now: LineNow) -> list[Entry]:
-        """Notes and edges follow the text. The page now rests on the sources of both."""
+        """Returns the entries by which notes, edges and both pages' sources follow the text."""
         memory, into = self._memory, self._into.path
         settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
         for path, before, after in rewrites:
@@ -20810,14 +20820,14 @@ class Merger:
             repins.append(repin._replace(before=pin, line=partial(line_now, path)))
         entries = carry_pins(memory, self._relinker.move.of, repins)
         pins = [pin for path in self._before for pin in memory.pages.get(path, ())]
-        pins.sort(key=lambda pin: not memory.locate([pin])[0].holds)  # a change must still show
+        pins.sort(key=lambda pin: not memory.locate([pin])[0].holds)  # so that a stale pin wins
         sources = {memory.path_now(pin): pin for pin in pins}
         if sources:
             entries.append(PageEntry.new(pin_of(into, merged), list(sources.values())))
         return entries
 
     def _remarks(self, trash: str) -> Iterator[str]:
-        """What is not carried over."""
+        """Yields a remark on the properties, and on each edge, that the merge leaves behind."""
         old, into = self._old.path, self._into.path
         was, page = (dict(x.properties) for x in (self._before[old], self._drafts[into].document))
         untaken = {key for key in was if not set(was[key]) <= set(page.get(key, ()))}
@@ -20893,7 +20903,7 @@ class WrittenPages(Record):
 
 
 class Stream:
-    """The whole blocks of a model's output, and a warning for all else that it holds."""
+    """Parses a model's output into its whole blocks, with a warning for all else that it holds."""
 
     def __init__(self, text: str) -> None:
         self.blocks: dict[str, list[StreamBlock]] = {"FILE": [], "REVIEW": []}
@@ -20934,7 +20944,7 @@ class Stream:
 
 
 def _fence_after(line: str, fence: str) -> str:
-    """The code fence that is open after a line, given the one that was open before it."""
+    """Returns the code fence that is open after a line, given the one that was open before it."""
     if fence:
         closes = line.strip().startswith(fence) and not line.strip().strip(fence[0])
         return "" if closes else fence
@@ -20966,7 +20976,7 @@ def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
 
 
 def _protected_paths(memory: Memory, stream: Stream, sources: Iterable[File]) -> set[str]:
-    """Every source: the given ones, those of the vault's pages, and those of the incoming ones."""
+    """Returns every source: those given, and those of the vault's pages and of incoming ones."""
     paths = {file.path for file in sources}.union(*page_sources(memory).values())
     resolver = memory.index.resolver()
     for _, path, lines in stream.blocks["FILE"]:
@@ -20976,7 +20986,7 @@ def _protected_paths(memory: Memory, stream: Stream, sources: Iterable[File]) ->
 
 
 def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
-    """As it is spelled already, on disk or by an earlier page, in any case or Unicode form."""
+    """Returns a path in the case and Unicode form that the disk, or an earlier page, has."""
     names = vault.spelling(name).split("/")
     for page in earlier:
         others = page.split("/")
@@ -20986,7 +20996,7 @@ def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
 
 
 def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
-    """Those that a model may make. The stream gets a warning for each of the others."""
+    """Returns the pages that a model may write. The stream gets a warning for each other one."""
     index, rules = memory.index, memory.index.ignore_rules()
     protected = _protected_paths(memory, stream, sources)
     pages: dict[str, str] = {}
@@ -21019,7 +21029,7 @@ def _is_log(path: str) -> bool:
 def _draft_page(
     drafts: Drafts, resolver: Resolver, path: str, text: str, given: Sequence[str]
 ) -> None:
-    """The log keeps its entries. A page that names sources keeps those that exist."""
+    """Drafts a page's new text. The log keeps its entries, and a page keeps its sources."""
     old = drafts[path]
     if _is_log(path) and old.text.strip():
         drafts.edit(path, [Splice(len(old.text), len(old.text), log_additions(old.text, text))])
@@ -21051,7 +21061,7 @@ def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
 
 
 def _shadowed_links(index: Index, page: str, written: Collection[str]) -> Iterator[str]:
-    """Those in other pages that name a new page, but reach a raw file of its name."""
+    """Yields a warning for each link that names a new page, but reaches a raw file instead."""
     raws = [x for x in index.resolver().candidates(stem_of(page)) if is_raw(x)]
     for raw in [] if index.file(page) else index.files_at(raws).values():
         for link in index.links_to(raw):
@@ -21062,7 +21072,7 @@ def _shadowed_links(index: Index, page: str, written: Collection[str]) -> Iterat
 def _page_entries(
     memory: Memory, pages: Iterable[SourceText], sources: Sequence[File]
 ) -> Iterator[PageEntry]:
-    """A page keeps the sources that it had, each as it was when it was read."""
+    """Yields entries that pin pages to the given sources, and to their old ones as they were."""
     for page in pages:
         pins = {memory.path_now(pin): pin for pin in memory.pages.get(page.path, ())}
         pins.update((file.path, file.pin()) for file in sources)
@@ -21082,7 +21092,7 @@ def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator
 
 
 def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposal:
-    """Save the FILE blocks of a stream as pages, and its REVIEW blocks as open questions."""
+    """Saves the FILE blocks of a stream as pages, and its REVIEW blocks as open questions."""
     stream, drafts, resolver = Stream(text), Drafts(memory.vault), memory.index.resolver()
     texts = _page_texts(memory, stream, sources)
     if not texts and not stream.blocks["REVIEW"]:
@@ -21131,7 +21141,7 @@ class Migration(Record):
 
 
 def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
-    """Its nodes by id, and its links, which some versions of graphify call edges."""
+    """Returns a graph's nodes by id, and its links, which some versions of graphify call edges."""
     try:
         with open(location, "rb") as file:
             graph = json.loads(decode(file.read()))
@@ -21182,7 +21192,7 @@ class SourceFiles:
 
 
 def _inferred_links(nodes: dict[str, Json], links: list[Json]) -> Iterator[tuple[Json, Json, str]]:
-    """The ends and relation of each inferred link that is not known to stay within one file."""
+    """Yields the ends and relation of each inferred link between two different source files."""
     for link in links:
         ids = str(link.get("_src", link.get("source"))), str(link.get("_tgt", link.get("target")))
         one, other = (nodes.get(id_, {"source_file": f"unknown node {id_}"}) for id_ in ids)
@@ -21192,7 +21202,7 @@ def _inferred_links(nodes: dict[str, Json], links: list[Json]) -> Iterator[tuple
 
 
 def import_graph(memory: Memory, location: str) -> GraphImport:
-    """One edge for each pair of documents that graphify inferred a link between."""
+    """Returns a new edge for each pair of documents that graphify inferred a link between."""
     nodes, links = _read_graph(location)
     inferred = list(_inferred_links(nodes, links))
     base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
@@ -21229,7 +21239,7 @@ def _graphify_artifacts(vault: Vault) -> Iterator[str]:
 
 
 def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
-    """It refuses if any graph would be lost: the next step is to delete them."""
+    """Returns the graphs' edges. Refuses if a graph would be lost, as they are deleted next."""
     edges = {}
     for location in unique(map(os.path.realpath, graphs)):
         try:
