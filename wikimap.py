@@ -22382,15 +22382,8 @@ class Workspace:
 # ---- Declaring a command -------------------------------------------------------------------------
 
 TEXT_ROWS = 40  # how much of a list the text shows, unless -n says otherwise
-GROUPS = ESSENTIAL, SURVEYING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = (
-    "Start with",
-    "Overview",
-    "Find and read",
-    "Remember",
-    "Links",
-    "Edit",
-    "Agents",
-)
+GROUPS = "Start with", "Overview", "Find and read", "Remember", "Links", "Edit", "Agents"
+ESSENTIAL, SURVEYING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = GROUPS
 # What a command reads, and so what its handler is given.
 FILES = "a View of the files as they are, unless --no-refresh"
 FILES_QUICKLY = "the same, but the files may be checked while it runs, and it may be run again"
@@ -22434,27 +22427,25 @@ def flag(names: str, help: str, remote: str = LOCAL) -> Option:
     return Option(names, "flag", help, remote)
 
 
-def obvious_flag(names: str, help: str) -> Option:
-    """One that remote callers are offered, and whose name says what it does."""
-    return Option(names, "flag", help, OFFERED, is_obvious=True)
+def obvious_option(names: str, form: str, help: str, default: object = None) -> Option:
+    """Returns an option that remote callers are offered, and whose name says what it does."""
+    return Option(names, form, help, OFFERED, default, is_obvious=True)
 
 
 def count_option(default: int | None, what: str = "entries") -> Option:
-    help = f"at most this many {what}; 0: all"
-    return Option("-n", "number", help, OFFERED, default, is_obvious=True)
+    return obvious_option("-n", "number", f"at most this many {what}; 0: all", default)
 
 
 def budget_option(default: int | None) -> Option:
-    help = "at most this many characters; 0: no cap"
-    return Option("--budget", "number", help, OFFERED, default, is_obvious=True)
+    return obvious_option("--budget", "number", "at most this many characters; 0: no cap", default)
 
 
 DOC = needed("doc", "a path, unique name or alias").obvious()
 KEY = needed("key", "as `notes` or `questions` shows it").obvious()
 ROWS = count_option(None)
-FOLDER = Option("--folder", "text", "only this folder", OFFERED, is_obvious=True)
-WHERE = Option("--where", "texts", "a filter, as for query", OFFERED).obvious()
-PURPOSE = Option("--purpose", "text", "only what falls under this purpose", OFFERED).obvious()
+FOLDER = obvious_option("--folder", "text", "only this folder")
+WHERE = obvious_option("--where", "texts", "a filter, as for query")
+PURPOSE = obvious_option("--purpose", "text", "only what falls under this purpose")
 SORT = Option("--sort", "text", "by date; -date: newest first", OFFERED, choices=("date", "-date"))
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
@@ -22592,20 +22583,18 @@ def capped(result: Any, limit: int | None) -> Any:
 
 def _result_of(workspace: Workspace, request: Request) -> Any:
     command, args = request.command, request.args
+    if command.reads == NOTHING:
+        return command.run(workspace, request)
 
     def work(view: View) -> Any:
         return command.run(view, request)
 
-    if command.reads == NOTHING:
-        return command.run(workspace, request)
     if command.reads == PLANS:
         return workspace.edit(work, request.cwd, apply=bool(command.writes(args)))
     if command.writes(args):
         return workspace.write(work, request.cwd)
-    if args.no_refresh:
-        return workspace.read(work, request.cwd, NO_CHECK)
     check = CHECK_MEANWHILE if command.reads == FILES_QUICKLY else CHECK_FIRST
-    return workspace.read(work, request.cwd, check)
+    return workspace.read(work, request.cwd, NO_CHECK if args.no_refresh else check)
 
 
 def execute(workspace: Workspace, request: Request) -> Reply:
@@ -22625,9 +22614,8 @@ def failure_of(error: Exception) -> WikimapError:
     if isinstance(error, WikimapError):
         return error
     if isinstance(error, OSError):
-        return WikimapError(
-            f"{describe(error)}; check the path, its permissions and the free disk space"
-        )
+        advice = "check the path, its permissions and the free disk space"
+        return WikimapError(f"{describe(error)}; {advice}")
     if isinstance(error, IndexDamaged):
         return WikimapError("the index is damaged; run the command again, and it is rebuilt")
     return WikimapError(f"unexpected {error!r}; delete {INDEX_FILE}*, and report it if it recurs")
@@ -22644,11 +22632,15 @@ def show_text(result: Any, args: Arguments) -> list[str]:
     return [result.text]
 
 
-# The same declaration, with what the commands of one kind share.
+# Each of these is `command` with what one kind shares. A tool is offered to remote callers too.
+essential_tool = partial(command, group=ESSENTIAL, is_tool=True)
 finding_tool = partial(command, group=FINDING, is_tool=True)
 link_command = partial(command, group=LINKING)
+link_tool = partial(link_command, is_tool=True)
 memory_command = partial(command, group=REMEMBERING)
+memory_tool = partial(memory_command, is_tool=True)
 log_command = partial(memory_command, writes=always, show=show_text)
+log_tool = partial(log_command, is_tool=True)
 server_command = partial(command, group=AGENTS, reads=NOTHING, show=lambda result, args: ())
 
 
@@ -22742,10 +22734,8 @@ def show_update(update: Update, args: Arguments) -> Iterator[str]:
 def _changed_settings(vault: Vault, args: Arguments) -> Json:
     """Where an option is given both ways, turning it off wins."""
     changes: Json = {}
-    if args.map_path:
-        changes["map_path"] = checked_map_path(vault, args.map_path)
-    if args.no_map:
-        changes["map_path"] = ""
+    if args.map_path or args.no_map:
+        changes["map_path"] = "" if args.no_map else checked_map_path(vault, args.map_path)
     if args.gitignore or args.no_gitignore:
         changes["gitignore"] = not args.no_gitignore
     if args.follow_symlinks or args.no_follow_symlinks:
@@ -22825,28 +22815,24 @@ def run_update(workspace: Workspace, request: Request) -> Update:
     return workspace.update(_changed_settings(workspace.vault, args), args.ignore, after_commit)
 
 
-def _prints_map(args: Arguments) -> bool:
-    return bool(args.print or args.folder is not None or args.budget is not None)
+def _saves_map(args: Arguments) -> bool:
+    return not args.print and args.folder is None and args.budget is None
 
 
 @command(
     "map",
     "An overview, or a folder's.",
-    flag(
-        "--print",
-        f"print it, within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md",
-        IMPLIED,
-    ),
+    flag("--print", f"print it within {DEFAULT_BUDGET:,} characters; else rewrite MAP.md", IMPLIED),
     FOLDER,
     budget_option(None),
     example="--print --folder specs",
     group=SURVEYING,
-    writes=lambda args: not _prints_map(args),
+    writes=_saves_map,
     show=lambda result, args: result.text.split("\n"),
     is_tool=True,
 )
 def run_map(view: View, request: Request) -> Overview | Done:
-    if not _prints_map(request.args):
+    if _saves_map(request.args):
         return Done(inline(save_map(view.memory, force=True)))
     folder = view.finder.folder(request.args.folder)
     return FolderMap(view.memory, folder).fullest(request.budget(DEFAULT_BUDGET))
@@ -22855,14 +22841,10 @@ def run_map(view: View, request: Request) -> Overview | Done:
 def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     index, log, links, stale, is_healthy, problems = checkup
     yield f"index: {index.files:,} files, {index.pending:,} pending, {index.deleted:,} deleted"
-    yield (
-        f"log:   {log.lines:,} lines, {log.malformed} unreadable, "
-        f"{log.unknown_types} of unknown types"
-    )
-    yield (
-        f"links: {links.broken:,} broken, {links.unindexed:,} to unindexed files, "
-        f"{links.orphans:,} orphans"
-    )
+    unread = f"{log.malformed} unreadable, {log.unknown_types} of unknown types"
+    yield f"log:   {log.lines:,} lines, {unread}"
+    faults = f"{links.broken:,} broken, {links.unindexed:,} to unindexed files"
+    yield f"links: {faults}, {links.orphans:,} orphans"
     yield f"stale: {stale.notes} notes, {stale.edges} edges, {stale.embeds} vectors"
     yield "verdict: " + ("healthy" if is_healthy else plural(len(problems), "problem"))
     yield from (f"  - {problem}; next: {step}" for problem, step in problems)
@@ -22887,6 +22869,7 @@ def run_doctor(workspace: Workspace, request: Request) -> Checkup:
 
 WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
 STILL_WEAK = "weak match: unless a passage below answers, the vault probably does not say"
+PHRASINGS_HELP = 'phrasings; may hold "a phrase", title: path: heading: tag: type: not:'
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
@@ -22905,12 +22888,6 @@ def _doubt_lines(doubts: Iterable[Doubt] | None) -> list[str]:
     return [f"DOUBT: {doubt.text}" for doubt in doubts or ()]
 
 
-def _difference_line(differs: Difference) -> str:
-    sides = ("you ask", differs.asked), ("it asks", differs.saved)
-    named = [f"{who} about {', '.join(words)}" for who, words in sides if words]
-    return "  another question: " + ("; ".join(named) or "its words are in another order")
-
-
 def _reason_lines(reasons: Iterable[Reason]) -> list[str]:
     return [f"  {reason.source}: {reason.detail}" for reason in reasons]
 
@@ -22920,7 +22897,9 @@ def _found_notes(recalled: Recalled) -> Iterator[str]:
         label = "RELATED" if note.differs else "NOTE"
         yield f"{label} {note.key} ({note.created[:10]}) {note.question}"
         if note.differs:
-            yield _difference_line(note.differs)
+            sides = ("you ask", note.differs.asked), ("it asks", note.differs.saved)
+            named = [f"{who} about {', '.join(words)}" for who, words in sides if words]
+            yield "  another question: " + ("; ".join(named) or "its words are in another order")
         yield from quoted_lines(note.insight)
         yield "  sources: " + ", ".join(note.citations)
         yield from _doubt_lines(note.doubts)
@@ -22969,12 +22948,6 @@ def _hit_remarks(hit: Hit, found: Found, args: Arguments) -> Iterator[str | None
         yield f"score {hit.score}"
 
 
-def _explanation_line(why: Explanation) -> str:
-    terms = ", ".join(f"{word} {weight}×{uses}" for word, (weight, uses) in why.terms.items())
-    parts = f"document {why.document}, passage {why.passage}, feedback {why.feedback}"
-    return f"  why: {parts}; weight×uses: {terms}"
-
-
 def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
     best, excerpts, extent = hit.shown
     head = _citation(hit.path, best, [*_hit_remarks(hit, found, args), extent])
@@ -22990,7 +22963,10 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
         yield from _excerpt_lines(excerpts)
     if hit.omitted_chars:
         yield f"  … {hit.omitted_chars:,} more characters; {RAISE_BUDGET}"
-    yield from map(_explanation_line, hit.explain or ())
+    for why in hit.explain or ():
+        terms = ", ".join(f"{word} {weight}×{uses}" for word, (weight, uses) in why.terms.items())
+        parts = f"document {why.document}, passage {why.passage}, feedback {why.feedback}"
+        yield f"  why: {parts}; weight×uses: {terms}"
 
 
 def _keyword_lines(found: Found) -> Iterator[str]:
@@ -23070,30 +23046,24 @@ section. `date_from` says where `date` is from, and `period` and `sort` how time
 `related_notes`, `stale_notes`, `open_questions` and `doubts`."""
 
 
-@command(
+@essential_tool(
     "search",
     "Find the passages that answer a question.",
-    needed(
-        "query",
-        'phrasings; may hold "a phrase", title: path: heading: tag: type: not:',
-        "texts",
-    )._replace(takes_dashes=True),
+    needed("query", PHRASINGS_HELP, "texts")._replace(takes_dashes=True),
     count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
     WHERE._replace(is_obvious=False),
     SORT,
     PURPOSE,
     Option("-C --context", "number", "each result's best line, with lines around it"),
-    obvious_flag("--full", "each result's whole section"),
-    obvious_flag("--compact", "each result's best sentence"),
+    obvious_option("--full", "flag", "each result's whole section"),
+    obvious_option("--compact", "flag", "each result's best sentence"),
     Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
     budget_option(None),
     flag("--explain", "show the parts of each score"),
     example='"refund after a storm"',
-    group=ESSENTIAL,
     reads=FILES_QUICKLY,
     reads_stdin=lambda args: args.hybrid == "-",
     show=show_search,
-    is_tool=True,
     advice="Give the question and two rewrites at once; one call for each part of a question. "
     "If weak, it is probably not here. Use a NOTE only if its question is yours.",
     manual=SEARCH_MANUAL,
@@ -23132,10 +23102,8 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     show=show_context,
 )
 def run_context(view: View, request: Request) -> Context:
-    args = request.args
-    return build_context(
-        view.memory, args.question, _scope(view, args), view.meaning(), request.budget()
-    )
+    question, scope = request.args.question, _scope(view, request.args)
+    return build_context(view.memory, question, scope, view.meaning(), request.budget())
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -23185,15 +23153,13 @@ a unique beginning of a name or heading will do. A section comes with those unde
 leaves out the first 500 characters, and DOC#page=2- runs to the last page or slide."""
 
 
-@command(
+@essential_tool(
     "read",
     "The text of part of a document, in any format.",
     needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
     budget_option(2 * DEFAULT_BUDGET),
     example='"refund-policy#Weather cancellations"',
-    group=ESSENTIAL,
     show=show_read,
-    is_tool=True,
     manual=READ_MANUAL,
 )
 def run_read(view: View, request: Request) -> Passages:
@@ -23212,6 +23178,7 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
     yield from more(result.omitted)
 
 
+FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
 QUERY_MANUAL = """\
 A filter, here or as --where, is conditions joined by commas: a key with : = != < <= > >= and a
 value, or a bare key. Numbers and dates compare as such, and lists by member. Besides the properties
@@ -23224,14 +23191,9 @@ refuses, and `query` lists it in `unknown`. A value that cannot be compared is n
 @finding_tool(
     "query",
     "List or count documents by their properties.",
-    Option(
-        "filter",
-        "texts",
-        "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x",
-        OFFERED,
-    ),
+    Option("filter", "texts", FILTER_HELP, OFFERED),
     Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
-    Option("--fields", "texts", "the properties to show", OFFERED).obvious(),
+    obvious_option("--fields", "texts", "the properties to show"),
     Option("--count-by", "text", "a property, or tags", OFFERED),
     count_option(50, "notes or values"),
     example='"status:approved" --fields tags',
@@ -23248,18 +23210,14 @@ def run_query(view: View, request: Request) -> Table | Tally:
     return query_notes(view.index, text, args.sort or "", split_commas(args.fields))
 
 
-def _grep_hit_lines(hit: GrepHit) -> Iterator[str]:
-    near = hit.context or ()
-    yield from (f"  {line}: {text}".rstrip() for line, text in near if line < hit.line)
-    yield f"{hit.path}:{hit.line} [{hit.heading}]{bracketed(hit.date)} {hit.text}"
-    yield from (f"  {line}: {text}".rstrip() for line, text in near if line >= hit.line)
-
-
 def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     for position, hit in enumerate(found.hits):
         if position and args.context:
             yield "--"  # as grep does, or the lines after one hit run into those before the next
-        yield from _grep_hit_lines(hit)
+        near = hit.context or ()
+        yield from (f"  {line}: {text}".rstrip() for line, text in near if line < hit.line)
+        yield f"{hit.path}:{hit.line} [{hit.heading}]{bracketed(hit.date)} {hit.text}"
+        yield from (f"  {line}: {text}".rstrip() for line, text in near if line >= hit.line)
     for path, lines, day in found.files or ():
         yield (f"{path}:{lines}" if args.count else path) + bracketed(day)
     yield from more(found.omitted) if found.total else found.unknown or ["no matches"]
@@ -23269,12 +23227,12 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     "grep",
     "Match a Python regex, in PDF and Office too.",
     needed("pattern", "a Python regular expression").obvious(),
-    obvious_flag("-i --ignore-case", "ignore case"),
-    obvious_flag("-F --fixed-strings", "the pattern is plain text"),
-    obvious_flag("-w --word-regexp", "match only whole words"),
-    obvious_flag("-l --files-with-matches", "list the files, not their lines"),
-    obvious_flag("-c --count", "the same, with how many lines match in each"),
-    Option("-C --context", "number", "lines around each match", OFFERED, is_obvious=True),
+    obvious_option("-i --ignore-case", "flag", "ignore case"),
+    obvious_option("-F --fixed-strings", "flag", "the pattern is plain text"),
+    obvious_option("-w --word-regexp", "flag", "match only whole words"),
+    obvious_option("-l --files-with-matches", "flag", "list the files, not their lines"),
+    obvious_option("-c --count", "flag", "the same, with how many lines match in each"),
+    obvious_option("-C --context", "number", "lines around each match"),
     FOLDER,
     WHERE,
     SORT,
@@ -23315,9 +23273,9 @@ Dataview and Org write them. What is due comes first, and then what was last wri
 @finding_tool(
     "tasks",
     "Open tasks, each once, overdue first.",
-    Option("words", "texts", "only tasks with these words", OFFERED).obvious(),
+    obvious_option("words", "texts", "only tasks with these words"),
     WHERE,
-    obvious_flag("--done", "closed ones instead"),
+    obvious_option("--done", "flag", "closed ones instead"),
     ROWS,
     example="--done",
     rows=TEXT_ROWS,
@@ -23336,7 +23294,7 @@ SOURCES = Option("--sources", "texts", "DOC:10-14, DOC#Heading, or all of a DOC"
 BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
 GIVEN_PURPOSE = PURPOSE._replace(help="file it under this purpose")
 STALE = (
-    obvious_flag("--all", "stale ones too"),
+    obvious_option("--all", "flag", "stale ones too"),
     flag("--prune", "delete the stale ones from the log"),
 )
 
@@ -23351,10 +23309,6 @@ class Saved(Record):
 def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str) -> Saved:
     view.save([entry])
     return Saved(entry.key, f"{entry.key} {outcome}")
-
-
-def _purpose_named(view: View, name: str | None) -> str:
-    return view.purposes().named(name) if name else ""
 
 
 def _weighed(view: View, entries: Sequence[E]) -> list[E]:
@@ -23381,14 +23335,14 @@ A batch has fields named as the options are. The notes of a batch of over 50 tel
 by file times, which a clone resets; others keep the hashes of their rivals."""
 
 
-@command(
+@log_tool(
     "note add",
     "Save an answer that took work.",
     Option("--question", "text", "what was asked", REQUIRED).obvious(),
     Option("--insight", "text", "the answer", REQUIRED).obvious(),
     SOURCES._replace(remote=REQUIRED),
     Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
-    Option("--tag", "texts", "a tag", OFFERED, is_obvious=True),
+    obvious_option("--tag", "texts", "a tag"),
     Option("--supersedes", "texts", "a note's key", OFFERED),
     Option("--supports", "texts", "the key of what it supports"),
     Option("--contradicts", "texts", "the key of what it contradicts"),
@@ -23397,17 +23351,15 @@ by file times, which a clone resets; others keep the hashes of their rivals."""
     BATCH,
     example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
     group=ESSENTIAL,
-    writes=always,
     reads_stdin=attrgetter("batch"),
-    show=show_text,
-    is_tool=True,
     advice="It is served until a cited section changes.",
     manual=NOTE_MANUAL,
 )
 def run_note_add(view: View, request: Request) -> Saved:
     def build(fields: Json) -> list[Entry]:
         pins = cited_pins(view.finder, view.memory, texts_of(fields, "sources"))
-        return new_note(view.memory, fields, pins, _purpose_named(view, text_of(fields, "purpose")))
+        name = text_of(fields, "purpose")
+        return new_note(view.memory, fields, pins, view.purposes().named(name) if name else "")
 
     args = request.args
     if args.batch:
@@ -23468,7 +23420,7 @@ PRUNE_MANUAL = """\
 by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
-@memory_command(
+@memory_tool(
     "notes",
     "List the saved notes.",
     *STALE,
@@ -23482,7 +23434,6 @@ by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
     writes=attrgetter("prune"),
     rows=TEXT_ROWS // 2,
     show=show_notes,
-    is_tool=True,
     manual=PRUNE_MANUAL,
 )
 def run_notes(view: View, request: Request) -> NoteList:
@@ -23521,13 +23472,8 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
         yield "if it still holds, `note repin`; else `note add --supersedes`, or `note rm`"
 
 
-@memory_command(
-    "note show",
-    "A note, and what changed in its sources.",
-    KEY,
-    example="KEY",
-    show=show_note,
-    is_tool=True,
+@memory_tool(
+    "note show", "A note, and what changed in its sources.", KEY, example="KEY", show=show_note
 )
 def run_note_show(view: View, request: Request) -> TiedNote:
     return tied_note(view.memory, request.args.key)
@@ -23554,13 +23500,12 @@ def run_note_tag(view: View, request: Request) -> Saved:
     return saved._replace(tags=tags)
 
 
-@log_command(
+@log_tool(
     "note repin",
     "Confirm or narrow notes after review.",
     KEY._replace(form="texts"),
     SOURCES.obvious(),
     example="KEY --sources refund-policy#Weather",
-    is_tool=True,
 )
 def run_note_repin(view: View, request: Request) -> Saved:
     memory, args = view.memory, request.args
@@ -23579,22 +23524,21 @@ def run_note_repin(view: View, request: Request) -> Saved:
     return Saved(next(iter(notes)), "; ".join(lines), list(notes))
 
 
-@log_command("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True, is_tool=True)
+@log_tool("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True)
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
     view.save(retracted_note(note))
     return Saved(note.key, f"{note.key} removed")
 
 
-@log_command(
+@log_tool(
     "question add",
     "Record what the vault could not answer.",
     Option("text", "texts", "the question"),
     Option("--question", "text", "the question", REQUIRED).obvious(),
-    Option("--sources", "texts", "the documents that it is about", OFFERED).obvious(),
+    obvious_option("--sources", "texts", "the documents that it is about"),
     GIVEN_PURPOSE,
     example='"Are hotel costs covered?"',
-    is_tool=True,
 )
 def run_question_add(view: View, request: Request) -> Saved:
     args = request.args
@@ -23605,7 +23549,7 @@ def run_question_add(view: View, request: Request) -> Saved:
     sources = unique(file.path for file in cited_files(view.finder, args.sources))
     entry = view.memory.with_free_key(QuestionEntry.new(text, sources))
     if args.purpose:
-        entry = entry.changed(purpose=_purpose_named(view, args.purpose))
+        entry = entry.changed(purpose=view.purposes().named(args.purpose))
     return _saved(view, entry, "saved")
 
 
@@ -23623,7 +23567,7 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     yield from _listing_end(listing, "questions", "answered or buried")
 
 
-@memory_command(
+@memory_tool(
     "questions",
     "List the open questions.",
     flag("--all", "answered and buried ones too"),
@@ -23633,14 +23577,13 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     example="--by-topic",
     rows=TEXT_ROWS,
     show=show_questions,
-    is_tool=True,
 )
 def run_questions(view: View, request: Request) -> QuestionList:
-    questions = view.memory.questions()
-    if request.args.purpose:
-        questions = view.purposes().filed(questions, QuestionEntry, request.args.purpose)
-    listing = question_list(questions, closed=request.args.all)
-    if request.args.by_topic:
+    args, questions = request.args, view.memory.questions()
+    if args.purpose:
+        questions = view.purposes().filed(questions, QuestionEntry, args.purpose)
+    listing = question_list(questions, closed=args.all)
+    if args.by_topic:
         return listing._replace(questions=WikiGraph(view.memory).by_topic(listing.questions))
     return listing
 
@@ -23692,14 +23635,13 @@ def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
         yield "no purposes; `purpose add NAME --description TEXT` makes one"
 
 
-@memory_command(
+@memory_tool(
     "purposes",
     "The user's topics, or the pages of one.",
-    Option("name", "text", "list this one's pages", OFFERED).obvious(),
+    obvious_option("name", "text", "list this one's pages"),
     ROWS._replace(remote=LOCAL),
     example="fares",
     show=show_purposes,
-    is_tool=True,
 )
 def run_purposes(view: View, request: Request) -> PurposeList:
     return view.purposes().report(request.args.name)
@@ -23723,8 +23665,8 @@ def run_purpose_rm(view: View, request: Request) -> Done:
 # ---- Edges and vectors ---------------------------------------------------------------------------
 
 EDGE = (
-    Option("--src", "text", "one document", REQUIRED, is_obvious=True),
-    Option("--dst", "text", "the other document", REQUIRED, is_obvious=True),
+    Option("--src", "text", "one document", REQUIRED).obvious(),
+    Option("--dst", "text", "the other document", REQUIRED).obvious(),
     Option("--relation", "text", "such as depends_on or contradicts", OFFERED),
     Option("--rationale", "text", "why they are related", REQUIRED).obvious(),
     BATCH,
@@ -23753,13 +23695,12 @@ def _save_edges(
     return SavedCount(len(edges), f"{plural(len(edges), 'edge')} {verb}")
 
 
-@log_command(
+@log_tool(
     "edge add",
     "Save a connection that no link states.",
     *EDGE,
     example='--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
     reads_stdin=attrgetter("batch"),
-    is_tool=True,
 )
 def run_edge_add(view: View, request: Request) -> SavedCount:
     def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
@@ -23971,7 +23912,7 @@ The program's own folders and the built site are not indexed. Settings are read 
 run, so pages and anchors that a plugin makes are unknown."""
 
 
-@link_command(
+@link_tool(
     "links",
     "Links, backlinks and edges, or mentions of an ID.",
     needed("target", "a document, or an ID such as REQ-12").obvious(),
@@ -23980,7 +23921,6 @@ run, so pages and anchors that a plugin makes are unknown."""
     example="refund-policy",
     rows=TEXT_ROWS,
     show=show_links,
-    is_tool=True,
     manual=LINKS_MANUAL,
 )
 def run_links(view: View, request: Request) -> Links | Requirement:
@@ -24025,7 +23965,7 @@ The score, which is also the graph's weight, gives 3 for each direction of a lin
 source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."""
 
 
-@link_command(
+@link_tool(
     "related",
     "The pages closest to one, by links and sources.",
     DOC,
@@ -24033,7 +23973,6 @@ source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."
     example="refund-policy",
     rows=0,
     show=show_related,
-    is_tool=True,
     manual=RELATED_MANUAL,
 )
 def run_related(view: View, request: Request) -> RelatedPages:
@@ -24057,10 +23996,10 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
     yield from more(result.omitted) if result.candidates else ["no suggestions"]
 
 
-@link_command(
+@link_tool(
     "suggest",
     "Documents that should probably be linked.",
-    Option("--doc", "text", "only pairs with this document", OFFERED).obvious(),
+    obvious_option("--doc", "text", "only pairs with this document"),
     count_option(10, "pairs"),
     Option("--max-df", "number", "use only terms that at most this many documents have"),
     flag("--wikilink", "show them as [[links]]"),
@@ -24068,7 +24007,6 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
     example="--doc storm-day",
     writes=attrgetter("reject"),
     show=show_suggest,
-    is_tool=True,
 )
 def run_suggest(view: View, request: Request) -> Suggestions | Rejected:
     args = request.args
@@ -24094,10 +24032,8 @@ def _fault_lines(title: str, faults: Sequence[LinkFault], args: Arguments) -> It
     for group in shown:
         places = [f"{fault.in_}:{line}" for fault in group for line in fault.lines]
         hint = f" → {' or '.join(group[0].candidates)}?" if group[0].candidates else ""
-        rows += (
-            f"{group[0].link} ({len(places):,}){hint}",
-            "  in " + _places(places, PLACES if args.n is None else None),
-        )
+        rows.append(f"{group[0].link} ({len(places):,}){hint}")
+        rows.append("  in " + _places(places, PLACES if args.n is None else None))
     yield from titled(title, rows)
     yield from more(len(groups) - len(shown))
 
@@ -24168,11 +24104,11 @@ A link within %% gives no finding, and one in raw/ no warning. A baseline's find
 wherever their lines go."""
 
 
-@link_command(
+@link_tool(
     "lint",
     "Find broken links, contradictions and duplicates.",
-    Option("path", "texts", "only findings in these files or folders", OFFERED).obvious(),
-    Option("--rule", "texts", "only these: " + ", ".join(CHECKS), OFFERED).obvious(),
+    obvious_option("path", "texts", "only findings in these files or folders"),
+    obvious_option("--rule", "texts", "only these: " + ", ".join(CHECKS)),
     Option("--rules", "texts", "the same"),
     Option("--skip", "texts", "all rules but these"),
     Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
@@ -24182,20 +24118,18 @@ wherever their lines go."""
     rows=0,
     fails=lambda report, args: report.warnings,
     show=show_lint,
-    is_tool=True,
     manual=LINT_MANUAL,
 )
 def run_lint(view: View, request: Request) -> LintReport:
     args = request.args
     rules = chosen_rules(split_commas(args.rule + args.rules), split_commas(args.skip))
     findings = findings_in(view.finder, lint(view.memory, rules), args.path, args.where)
-    if not args.baseline:
-        return lint_report(findings)
-    location = view.finder.on_disk(args.baseline)
-    if os.path.lexists(location):
-        return lint_report(findings, known_findings(location))
-    save_baseline(location, findings)
-    view.vault.notify(f"{args.baseline} is new, and holds these findings; the next run passes")
+    if args.baseline:
+        location = view.finder.on_disk(args.baseline)
+        if os.path.lexists(location):
+            return lint_report(findings, known_findings(location))
+        save_baseline(location, findings)
+        view.vault.notify(f"{args.baseline} is new, and holds these findings; the next run passes")
     return lint_report(findings)
 
 
@@ -24236,19 +24170,17 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
         found: list[Insight] = getattr(report, kind)
         rows = [f"{x.path or x.label or f'{x.a} ↔ {x.b}'}: {x.reason}" for x in found]
         if found:
-            yield from titled(
-                f"{title} ({report.counts[kind]:,})", [*rows, f"next: {found[0].next}"]
-            )
+            rows.append(f"next: {found[0].next}")
+            yield from titled(f"{title} ({report.counts[kind]:,})", rows)
     yield from more(report.omitted) if any(report.counts.values()) else ["nothing stands out"]
 
 
-@link_command(
+@link_tool(
     "insights",
     "Surprising links, bridges and gaps.",
     count_option(5, "of each"),
     rows=0,
     show=show_insights,
-    is_tool=True,
     manual="Index pages are left out.",
 )
 def run_insights(view: View, request: Request) -> InsightReport:
@@ -24273,17 +24205,16 @@ def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
     yield f"{plural(queue.unchanged, 'source')} unchanged"
 
 
-@link_command(
+@link_tool(
     "sources",
     "Uncited raw files, and pages whose sources changed.",
-    Option("folder", "text", "where the raw files are (default: raw)", OFFERED, is_obvious=True),
+    obvious_option("folder", "text", "where the raw files are (default: raw)"),
     Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
     ROWS,
     example="specs",
     writes=attrgetter("pin"),
     rows=TEXT_ROWS,
     show=show_sources,
-    is_tool=True,
 )
 def run_sources(view: View, request: Request) -> IngestQueue | Pinned:
     finder, args = view.finder, request.args
@@ -24483,10 +24414,8 @@ def run_import_graphify(view: View, request: Request) -> Imported:
     places = view.finder.on_disk(request.args.file), view.vault.on_disk(request.args.file)
     found = import_graph(view.memory, next(filter(os.path.exists, places), places[0]))
     view.save(found.edges)
-    text = (
-        f"{plural(len(found.edges), 'new edge')} saved; {found.mapped} of "
-        f"{plural(found.inferred, 'inferred link')} between files join indexed documents"
-    )
+    edges, links = plural(len(found.edges), "new edge"), plural(found.inferred, "inferred link")
+    text = f"{edges} saved; {found.mapped} of {links} between files join indexed documents"
     return Imported(len(found.edges), found.inferred, found.mapped, text)
 
 
@@ -24564,11 +24493,10 @@ def to_json(value: Any) -> Any:
     if hasattr(value, "_fields"):
         fields = {}
         for name, item in zip(value._fields, value):
+            is_unset = item is None and name in value._defaults
             if name == "details":
                 fields.update(to_json(item))
-            elif name not in ("shown", "marks") and (
-                item is not None or name not in value._defaults
-            ):
+            elif name not in ("shown", "marks") and not is_unset:
                 fields[name.rstrip("_")] = to_json(item)
         return fields
     if isinstance(value, (list, tuple)):
@@ -24795,7 +24723,8 @@ def _check_headers(headers: Json, method: str, params: Json, revision: object) -
             raise RpcError(BAD_REVISION, "unsupported protocol version", data=data)
         return
     repeated = {"mcp-protocol-version": revision, "mcp-method": method}
-    repeated.update({"mcp-name": params.get("name")} if method == "tools/call" else {})
+    if method == "tools/call":
+        repeated["mcp-name"] = params.get("name")
     for name, value in repeated.items():
         if headers.get(name) != value:
             raise RpcError(HEADER_MISMATCH, f"the {name} header must be as in the body")
@@ -24848,9 +24777,6 @@ class McpServer:
             _check_headers(headers, method, params, meta.get(MCP_META + "protocolVersion"))
         if MCP_META + "protocolVersion" in meta:
             return self._stateless_result(method, params, meta)
-        return self._handshake_result(method, params)
-
-    def _handshake_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
             revision = params.get("protocolVersion")
             if revision not in HANDSHAKE_REVISIONS:
@@ -24894,12 +24820,14 @@ class McpServer:
         return {"content": [{"type": "text", "text": well_formed(text)}], "isError": has_failed}
 
 
-def served_workspaces(own: Workspace, others: Iterable[str], cwd: str) -> list[Workspace]:
+def served_toolbox(own: Workspace, request: Request) -> Toolbox:
+    """Returns the tools that a server offers, on its own vault and on those of --vault."""
     roots = [own.root.folder] if own.root.is_vault else []
-    roots += [find_root(other, cwd).folder for other in others]
+    roots += [find_root(other, request.cwd).folder for other in request.args.vault]
     if not roots:
         raise WikimapError("no vault here or above; start the server with --root FOLDER")
-    return [Workspace(root, cwd) for root in unique(roots)]
+    workspaces = [Workspace(root, request.cwd) for root in unique(roots)]
+    return Toolbox(workspaces, request.cwd, request.args.read_only)
 
 
 SERVER_OPTIONS = (
@@ -24912,8 +24840,7 @@ SERVER_OPTIONS = (
     "mcp", "Serve the vault to an MCP client over stdio.", *SERVER_OPTIONS, example="--read-only"
 )
 def run_mcp(workspace: Workspace, request: Request) -> None:
-    workspaces = served_workspaces(workspace, request.args.vault, request.cwd)
-    server = McpServer(Toolbox(workspaces, request.cwd, request.args.read_only))
+    server = McpServer(served_toolbox(workspace, request))
     for line in sys.stdin.buffer:
         reply = server.answer(line) if line.strip() else None
         if reply:
@@ -24956,9 +24883,8 @@ class HttpRoutes:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         is_known = compare_digest(token.strip().encode("latin-1"), os.fsencode(self._token))
         if not (is_known and scheme.lower() == "bearer"):
-            return http_error(
-                401, "send Authorization: Bearer TOKEN", ("WWW-Authenticate", "Bearer")
-            )
+            challenge = "WWW-Authenticate", "Bearer"
+            return http_error(401, "send Authorization: Bearer TOKEN", challenge)
         if method != "POST":
             return http_error(405, "POST to /v1/TOOL or /mcp", ("Allow", "POST"))
         size = headers.get("content-length", "0")
@@ -24972,10 +24898,9 @@ class HttpRoutes:
         path = url.partition("?")[0].rstrip("/")
         if path == "/mcp":
             return self._mcp_reply(headers, body)
-        if not (path.startswith("/v1/") and path[len("/v1/") :] in self._toolbox.tools):
-            return http_error(
-                404, f"POST to /mcp, or to /v1/ and one of: {', '.join(self._toolbox.tools)}"
-            )
+        name, tools = path[len("/v1/") :], self._toolbox.tools
+        if not (path.startswith("/v1/") and name in tools):
+            return http_error(404, f"POST to /mcp, or to /v1/ and one of: {', '.join(tools)}")
         try:
             arguments = json.loads(body.strip() or b"{}")
         except (ValueError, RecursionError):
@@ -24983,7 +24908,7 @@ class HttpRoutes:
         if not isinstance(arguments, dict):
             return http_error(400, "the body must be a JSON object of the tool's arguments")
         try:
-            text, notices = self._toolbox.run(path[len("/v1/") :], arguments, in_json=True)
+            text, notices = self._toolbox.run(name, arguments, in_json=True)
         except WikimapError as error:
             return http_error(400 if error.status == USAGE else 422, str(error))
         except Exception as error:  # one bad call must not end the server
@@ -25110,14 +25035,14 @@ def run_serve(workspace: Workspace, request: Request) -> None:
     import signal
 
     args, given = request.args, os.environ.get("WIKIMAP_TOKEN", "").strip()
-    workspaces = served_workspaces(workspace, args.vault, request.cwd)
-    toolbox, token = Toolbox(workspaces, request.cwd, args.read_only), given or os.urandom(24).hex()
+    toolbox, token = served_toolbox(workspace, request), given or os.urandom(24).hex()
     with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
         with suppress(ValueError):  # only the main thread may
             for stop in signal.SIGINT, signal.SIGTERM:
                 signal.signal(stop, signal.default_int_handler)
         told = {"url": f"http://127.0.0.1:{server.server_address[1]}"}
-        told.update({} if given else {"token": token})
+        if not given:
+            told["token"] = token
         emit(sys.stdout, as_json(told) if args.json else "\n".join(map(": ".join, told.items())))
         server.serve_forever()
     toolbox.finish()
@@ -25195,9 +25120,7 @@ class CommandLine:
         """Whether a word is several of the command's short flags, as -iF is."""
         if not self.command or len(word) < 3 or not word.startswith("-"):
             return False
-        flags = [
-            option.names.split()[0] for option in self.command.options if option.form == "flag"
-        ]
+        flags = [each.names.split()[0] for each in self.command.options if each.form == "flag"]
         return all("-" + letter in flags for letter in word[1:])
 
     def _take_option(self, option: Option, attached: str | None) -> None:
@@ -25237,17 +25160,15 @@ class CommandLine:
             return COMMANDS[first]
         family = [name.partition(" ")[2] for name in COMMANDS if name.startswith(first + " ")]
         if not family:
-            raise self._misuse(
-                f"no command {first} (did you mean {closest(first, COMMANDS, 1)[0]}?)"
-            )
+            meant = closest(first, COMMANDS, 1)[0]
+            raise self._misuse(f"no command {first} (did you mean {meant}?)")
         for word in self._words:
             if word in family:
                 self._words.remove(word)
                 return COMMANDS[f"{first} {word}"]
         status = 0 if "-h" in self._words or "--help" in self._words else USAGE
-        raise WikimapError(
-            f"usage: wikimap {first} {{{','.join(family)}}}; each has --help", status
-        )
+        choices = "{" + ",".join(family) + "}"
+        raise WikimapError(f"usage: wikimap {first} {choices}; each has --help", status)
 
     def arguments(self, command: Command) -> Arguments:
         given, words = dict(self.given), list(self._positional)
@@ -25280,16 +25201,14 @@ def _option_line(option: Option) -> str:
     return f"  {label:24} {help}"
 
 
-def _usage_word(option: Option) -> str:
-    word = _label_of(option) + ("..." if option.form == "texts" else "")
-    return word if option.required else f"[{word}]"
-
-
 def help_text(command: Command | None) -> str:
     if command:
-        words = [_usage_word(option) for option in command.options if option.is_positional]
-        lines = [" ".join(["usage: wikimap", command.name, *words, "[options]"]), ""]
-        lines += [f"{command.summary} {command.advice}".strip(), ""]
+        usage = f"usage: wikimap {command.name}"
+        for option in command.options:
+            if option.is_positional:
+                word = _label_of(option) + ("..." if option.form == "texts" else "")
+                usage += f" {word}" if option.required else f" [{word}]"
+        lines = [f"{usage} [options]", "", f"{command.summary} {command.advice}".strip(), ""]
         lines += map(_option_line, command.options)
         lines += ["", command.manual] if command.manual else []
         example = f"wikimap {command.name} {command.example}".strip()
