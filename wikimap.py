@@ -22376,8 +22376,8 @@ class Workspace:
 # Commands
 # ==================================================================================================
 # To add a command, add its handler here under `@command`, with its renderer above it. The handler
-# turns a Request into a record, which is what --json prints; the renderer turns that into lines.
-# Each of those is printed as one line, whatever it holds.
+# turns a Request into a record, which is what --json prints; the renderer turns that into strings.
+# Each string is printed as one line, even if it holds a line break.
 
 # ---- Declaring a command -------------------------------------------------------------------------
 
@@ -22386,7 +22386,7 @@ GROUPS = "Start with", "Overview", "Find and read", "Remember", "Links", "Edit",
 ESSENTIAL, SURVEYING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = GROUPS
 # What a command reads, and so what its handler is given.
 FILES = "a View of the files as they are, unless --no-refresh"
-FILES_QUICKLY = "the same, but the files may be checked while it runs, and it may be run again"
+FILES_QUICKLY = "a View whose files may be checked while the handler runs, which may then run again"
 PLANS = "a View of the files as they are, for an edit of documents"
 NOTHING = "the Workspace"
 # What a remote caller, such as an MCP client, may do with an option.
@@ -22401,7 +22401,7 @@ class Option(Record):
     default: object = None
     choices: Sequence[str] = ()
     required: bool = False
-    is_obvious: bool = False  # a tool list, which an agent reads whole, leaves out its help
+    is_obvious: bool = False  # its help is left out of the tool list, which an agent reads whole
     takes_dashes: bool = False  # a lone `--word` is a value for it, not a mistyped option
 
     @property
@@ -22457,7 +22457,7 @@ GLOBAL_OPTIONS = (
 
 
 class Arguments:
-    """The checked values of a command's options, as attributes."""
+    """Holds the checked values of a command's options, as attributes."""
 
     def __init__(self, values: Json) -> None:
         vars(self).update(values)
@@ -22481,13 +22481,13 @@ class Command(Record):
     run: Callable[[Any, Request], Any]
     group: str
     show: Callable[[Any, Arguments], Iterable[str]]
-    example: str = ""  # its arguments
+    example: str = ""  # the arguments of the example in its help
     options: Sequence[Option] = ()
     reads: str = FILES
     writes: Callable[[Arguments], object] = never
     reads_stdin: Callable[[Arguments], object] = never
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
-    rows: int | None = None  # if -n cuts the lists of its result: what text shows without it
+    rows: int | None = None  # if set, -n cuts its lists; without -n, text shows so many (0: all)
     is_tool: bool = False  # remote callers are offered it
     is_destructive: bool = False  # as a tool, it takes away rather than adds
     advice: str = ""  # for its help, and for an agent that reads the tool list
@@ -22511,7 +22511,7 @@ def command(name: str, summary: str, *options: Option, **declared: Any) -> Calla
 
 
 class Request(Record):
-    """All that a command may know of its caller."""
+    """A request is all that a command may know of its caller."""
 
     command: Command
     args: Arguments
@@ -22532,7 +22532,7 @@ class Reply(Record):
 
 
 def whole_number(value: Any) -> Any:
-    """To JSON Schema, 3.0 is an integer."""
+    """Turns a float such as 3.0 into an int, since JSON Schema counts it as an integer."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -22557,7 +22557,7 @@ def _checked_value(option: Option, value: Any, name: str) -> Any:
 def checked_arguments(
     command: Command, options: Iterable[Option], given: Json, name_of: Callable[[Option], str]
 ) -> Arguments:
-    """The one validator. A front end says which options it offers, and what it calls them."""
+    """Validates any front end's arguments, given the options that it offers and their names."""
     values = {option.key: option.initial() for option in (*GLOBAL_OPTIONS, *command.options)}
     offered = {option.key: option for option in options}
     unknown = sorted(given.keys() - offered.keys())
@@ -22573,7 +22573,7 @@ def checked_arguments(
 
 
 def capped(result: Any, limit: int | None) -> Any:
-    """A record with each of its lists cut to a length, and a count of what that left out."""
+    """Returns a record with each list cut to `limit`, and the rest counted in `omitted`."""
     if not limit or not hasattr(result, "omitted"):
         return result
     lists = {name: value for name, value in result._asdict().items() if type(value) is list}
@@ -22610,7 +22610,7 @@ def execute(workspace: Workspace, request: Request) -> Reply:
 
 
 def failure_of(error: Exception) -> WikimapError:
-    """Any failure, as one line for the user."""
+    """Returns any failure as an error that is worded in one line for the user."""
     if isinstance(error, WikimapError):
         return error
     if isinstance(error, OSError):
@@ -22660,7 +22660,7 @@ def titled(title: str, rows: Iterable[str]) -> list[str]:
 
 
 def quoted_lines(text: str) -> list[str]:
-    """Someone's own lines, none of which can then be taken for one of ours."""
+    """Returns someone's text as a quotation, so that no line of it passes for one of ours."""
     return [f"  > {line}".rstrip() for line in unix_lines(text).split("\n")]
 
 
@@ -22676,14 +22676,14 @@ def parsed_json(text: str, what: str) -> Any:
 
 
 def require(request: Request, *keys: str) -> None:
-    """For options that only a batch can do without."""
+    """Refuses a request that lacks these options, which only a batch can do without."""
     missing = [f"--{key}" for key in keys if not getattr(request.args, key)]
     if missing:
         raise WikimapError(f"{request.command.name} needs {' and '.join(missing)}", USAGE)
 
 
 def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
-    """The entries for each JSON line, whose fields are named as the command's options are."""
+    """Returns the entries built from JSON lines, whose fields are named as the options are."""
     entries: list[E] = []
     for number, line in enumerate(stdin.split("\n"), 1):
         if not line.strip():
@@ -22732,7 +22732,7 @@ def show_update(update: Update, args: Arguments) -> Iterator[str]:
 
 
 def _changed_settings(vault: Vault, args: Arguments) -> Json:
-    """Where an option is given both ways, turning it off wins."""
+    """Returns the settings that the options change. If one is turned both on and off, off wins."""
     changes: Json = {}
     if args.map_path or args.no_map:
         changes["map_path"] = "" if args.no_map else checked_map_path(vault, args.map_path)
@@ -22754,7 +22754,7 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
 
 
 UPDATE_MANUAL = """\
-What is indexed, and how it is divided:
+`update` indexes these formats, and divides them as follows:
   .md (.markdown, .qmd, …) .mdx .org .rst .adoc .html .docx .epub .ipynb   by heading
   .txt                                  by blocks of paragraphs
   .pdf .pptx .xlsx .canvas              by page, slide (with notes), sheet, card
@@ -22762,28 +22762,29 @@ What is indexed, and how it is divided:
 
 Properties are YAML or TOML frontmatter, `key:: value` lines and Org's keywords; nested keys become
 a.b. Office files include comments, text boxes, charts and diagrams, with tracked changes taken as
-accepted. A cell reads as the sheet shows it, but a date is always 2026-03-01. A PDF's bookmarks are
-its outline. Of what a notebook's cell printed, 20 lines are read. In PDF and Office files, line
-numbers count the extracted text. There is no OCR: a scan, a PDF that needs a password and a damaged
-file are indexed by name, and `update` says why.
+accepted. A cell reads as the sheet shows it, but a date always has the form 2026-03-01. A PDF's
+bookmarks are its outline. Only 20 lines of a notebook cell's output are read. In PDF and Office
+files, line numbers count the extracted text. There is no OCR: a scan, a PDF that needs a password
+and a damaged file are indexed by name, and `update` says why.
 
-Text is read by its BOM, as UTF-8, in the charset that a page declares, or by --encoding, which then
-holds for every file that is not valid UTF-8. Failing those, it is guessed among UTF-16, cp1252,
-cp1251, cp949, Shift-JIS, EUC-JP, GBK and Big5. A guess can be wrong, so `update` lists each one,
-and edits write only ASCII into such a file.
+Text is decoded by its BOM, as UTF-8, by the charset that a page declares, or by --encoding, which
+then holds for every file that is not valid UTF-8. Failing those, the encoding is guessed among
+UTF-16, cp1252, cp1251, cp949, Shift-JIS, EUC-JP, GBK and Big5. A guess can be wrong, so `update`
+lists each one, and edits write only ASCII into such a file.
 
-.git, .obsidian, .trash, node_modules and the like are skipped; so are build, dist, target and
-vendor beside a manifest such as package.json, and side files such as ._a.md and ~$a.docx. In
+`update` skips .git, .obsidian, .trash, node_modules and the like; build, dist, target and vendor
+beside a manifest such as package.json; and side files such as ._a.md and ~$a.docx. In
 .wikimapignore, a plain name matches at any depth, a pattern with /*?[ matches the whole path (*
 crosses /), a leading / anchors as in git, and ! takes a file back. --gitignore leaves out what
-`git check-ignore` does, unless git ignores the whole vault. --follow-symlinks is also your consent,
-in this copy, to links that lead out of the vault. If MAP.md is your own, ours goes in .wikimap/.
+`git check-ignore` does, unless git ignores the whole vault. --follow-symlinks also gives your
+consent, for this copy of the vault, to symlinks that lead out of it. If MAP.md is a file of your
+own, the map goes in .wikimap/ instead.
 
-Limits:
-  a file; its text                      256 MiB; 32 MiB
-  decompressed: a stream; a file        64 MiB; 256 MiB
+Indexing has these limits, and refuses XML entities:
+  size of a file                        256 MiB, and 32 MiB for its text
+  decompressed data                     64 MiB for a stream, and 256 MiB for a file
   parsing steps for PDF and Office      1,000,000, plus 12 for each byte
-  nesting: PDF; XML                     64; 256. XML entities are refused."""
+  depth of nesting                      64 in PDF, and 256 in XML"""
 
 
 @command(
@@ -22793,11 +22794,11 @@ Limits:
     Option("--map-path", "text", "write the map here (saved)"),
     flag("--no-map", "write no map (saved)"),
     flag("--gitignore", "honour .gitignore files (saved)"),
-    flag("--no-gitignore", "stop honouring them (saved)"),
+    flag("--no-gitignore", "stop honouring .gitignore files (saved)"),
     flag("--follow-symlinks", "index what symlinks lead to (saved)"),
-    flag("--no-follow-symlinks", "stop following them (saved)"),
-    Option("--encoding", "text", "of text that is not UTF-8, such as cp1250 (saved)"),
-    flag("--no-encoding", "guess it again (saved)"),
+    flag("--no-follow-symlinks", "stop following symlinks (saved)"),
+    Option("--encoding", "text", "the encoding of non-UTF-8 text, such as cp1250 (saved)"),
+    flag("--no-encoding", "go back to guessing the encoding (saved)"),
     Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
     flag("--after-commit", "for git's hook: change nothing that git would notice"),
     example="--ignore drafts",
@@ -22859,7 +22860,7 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
     show=show_doctor,
-    manual="It has every warning of `lint`. As in 1.x, its orphans have no link in or out.",
+    manual="`doctor` has every warning of `lint`. As in 1.x, its orphans have no link in or out.",
 )
 def run_doctor(workspace: Workspace, request: Request) -> Checkup:
     return workspace.examine()
@@ -22913,23 +22914,23 @@ def _found_notes(recalled: Recalled) -> Iterator[str]:
 
 
 def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str:
-    """It begins with an address that `read` and `note add` take."""
+    """Returns a result's first line, which begins with an address for `read` and `note add`."""
     place = f" [{excerpt.place}]" if excerpt.place else ""
     lines = line_range(excerpt.line, excerpt.end)
-    if pattern(r"\s|NOTE|RELATED|STALE|OPEN|DOUBT|weak match").match(path):  # as our own lines do
-        path = "./" + path
+    if pattern(r"\s|NOTE|RELATED|STALE|OPEN|DOUBT|weak match").match(path):
+        path = "./" + path  # or it would pass for one of our own lines
     return f"{path}:{lines}{place}{bracketed(*remarks)}"
 
 
 def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
-    """They are in the document's order, and the citation has named the first one's section."""
+    """Yields the lines of excerpts in order, naming each section but the first, which is cited."""
     section = excerpts[0].section
     for excerpt in excerpts:
         if excerpt.section != section:
             section = excerpt.section
             yield f"  [{excerpt.place or 'intro'}]"
         lines = list(excerpt.lines)
-        if lines and len(excerpts) > 1:  # else the citation has said which
+        if lines and len(excerpts) > 1:  # the citation has the numbers of a lone excerpt
             numbers = line_range(excerpt.line, excerpt.end) + ":"
             if lines[0].startswith(" "):  # its indent means something
                 lines.insert(0, numbers)
@@ -22941,7 +22942,7 @@ def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
 def _hit_remarks(hit: Hit, found: Found, args: Arguments) -> Iterator[str | None]:
     yield from hit.details.remarks()
     if hit.partial and len(found.terms) <= SHORT_QUERY_TERMS:
-        yield f"{hit.partial} words"  # of a question, no result has every word
+        yield f"{hit.partial} words"  # not for a question, of which no result has every word
     if hit.cosine is not None:
         yield f"cosine {hit.cosine}"
     if args.explain:
@@ -23004,46 +23005,50 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
 
 
 SEARCH_MANUAL = """\
-Each argument is a phrasing of one question, and their scores are summed; one that has only filters
-holds for all. Word forms, typos, camelCase, accents, unspaced scripts and the wrong Korean or
-English keyboard mode are handled, with no stop list. Of a long query, the 64 rarest words count.
+Each argument is a phrasing of one question, and their scores are summed; an argument with only
+filters applies to them all. `search` handles word forms, typos, camelCase, accents, unspaced
+scripts and the wrong Korean or English keyboard mode, and has no stop list. In a long query, only
+the 64 rarest words count. A query may also hold these forms:
   "a phrase"                        only documents with these words in this order, if there are any
-  title:x path:x heading:x tag:x    only where that contains x; title: covers aliases
+  title:x path:x heading:x tag:x    only where that field contains x; title: covers aliases
   type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
   not:x, or -x among words          only documents without the word
   date:2025-03                      only documents of that day, month or year
 
-A period in a question lifts the documents of that time, and hides no others: a day, month, quarter,
-season (northern) or year, "early 2022", "since May", "last week", in English or Korean. A question
-that is only a period lists its notes, without what their template repeats. For "current", "latest",
-"last decided" or "first", the good matches come by date; --sort gives only those.
+A period in a question lifts the documents of that time, and hides no others. It may be a day,
+month, quarter, season (northern) or year, "early 2022", "since May" or "last week", in English or
+Korean. A question that is only a period lists that period's notes, without what their template
+repeats. For "current", "latest", "last decided" or "first", the good matches come by date; --sort
+gives only the good matches.
 
 A reply quotes whole passages, in each document's own order: a paragraph, a short list or table with
 the line that introduces it, or all of a short document. It spends its room where the answer is
 likeliest, and gives the other results a line each. Link destinations, comments, empty markup and a
-page's menus are left out, and count for little. It names the telling words that no document has.
-With several phrasings, `weak` means that the answer is probably not here; with one, add rewrites.
+page's menus are left out, and count for little. The reply names the telling words that no document
+has. With several phrasings, `weak` means that the answer is probably not in the vault; with one
+phrasing, it means that you should add rewrites.
 
-A query that is a document's name puts it first. A page ranks above a raw source that it cites,
-while that is unchanged and the page has most of the source's matches. One that its status (a
-property, section or opening line), tags or flags call deprecated, superseded, outdated, obsolete,
-archived, withdrawn or a draft is marked so, and loses 15% of its score. What Obsidian's settings
-exclude ranks last.
+A query that is a document's name puts that document first. A page ranks above a raw source that it
+cites, while the source is unchanged and the page has most of its matches. A document is marked, and
+loses 15% of its score, if its status (a property, section or opening line), tags or flags call it
+deprecated, superseded, outdated, obsolete, archived, withdrawn or a draft. Files that Obsidian's
+settings exclude rank last.
 
-A result's date is from a property (updated, modified, date, created…), its name or folders, its
-opening lines or title, or its metadata; in a log, from its heading. A note named for a day keeps
-that day. 03/04/2025 is read as the vault's other dates are written, or not at all. A file's own
-time is shown as `modified`, unless many files share it, as after a clone.
+A result's date comes from a property (updated, modified, date, created…), its name or folders, its
+opening lines or title, or its metadata; in a log, it comes from the entry's heading. A note named
+for a day keeps that day. 03/04/2025 is read as the vault's other dates are written, or not at all.
+A file's own time is shown as `modified`, unless many files share it, as after a clone.
 
-A NOTE has this question, or all of these keywords. If it answers in your words and without a doubt,
-results are only pointed at, unless you give --budget. Only English has a list of words that do not
-count in telling it from a RELATED note. Notes are checked even with --no-refresh.
+A NOTE is a saved note that has this question, or all of these keywords. If it answers in your words
+and has no DOUBT, the results are only pointed at, unless you give --budget. In telling a NOTE from
+a RELATED note, some words do not count, but only English has a list of them. Notes are checked for
+freshness even with --no-refresh.
 
-In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` where each starts; a
+In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` says where each starts; a
 result that is only pointed at has its heading there. `line` and `heading` name the best block's
-section. `date_from` says where `date` is from, and `period` and `sort` how time was read.
-`partial` marks one that lacks some words, and PDFs have `page`. The log adds `notes`, `answered`,
-`related_notes`, `stale_notes`, `open_questions` and `doubts`."""
+section. `date_from` says where `date` is from, and `period` and `sort` say how time was read.
+`partial` marks a result that lacks some words, and PDFs have `page`. Saved notes and questions add
+`notes`, `answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`."""
 
 
 @essential_tool(
@@ -23133,7 +23138,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
         yield f"== {passage.path}:{passage.line}-{passage.end} [{passage.heading}]"
         lines = passage.text.split("\n")
         for page, line in reversed(passage.pages or ()):
-            if line > passage.line:  # the citation names the first
+            if line > passage.line:  # the citation names the first page
                 lines.insert(line - passage.line, f"[page {page}]")
         if "".join(lines):
             yield from "\n".join(lines).strip("\n").split("\n")
@@ -23147,12 +23152,6 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
             yield f"… {rest}, or {RAISE_BUDGET}"
 
 
-READ_MANUAL = """\
-A document is looked up by vault path, path from the current folder, unique name, then alias; here
-a unique beginning of a name or heading will do. A section comes with those under it. DOC:10-40+500
-leaves out the first 500 characters, and DOC#page=2- runs to the last page or slide."""
-
-
 @essential_tool(
     "read",
     "The text of part of a document, in any format.",
@@ -23160,7 +23159,10 @@ leaves out the first 500 characters, and DOC#page=2- runs to the last page or sl
     budget_option(2 * DEFAULT_BUDGET),
     example='"refund-policy#Weather cancellations"',
     show=show_read,
-    manual=READ_MANUAL,
+    manual="""\
+A document is looked up by vault path, path from the current folder, unique name, then alias. For
+`read`, a unique beginning of a name or heading will do. A section comes with its subsections.
+DOC:10-40+500 skips the first 500 characters, and DOC#page=2- runs to the last page or slide.""",
 )
 def run_read(view: View, request: Request) -> Passages:
     return read_passages(view.finder, request.args.doc, request.budget())
@@ -23180,12 +23182,13 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
 
 FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
 QUERY_MANUAL = """\
-A filter, here or as --where, is conditions joined by commas: a key with : = != < <= > >= and a
-value, or a bare key. Numbers and dates compare as such, and lists by member. Besides the properties
-there are path, title, tag, date (a document's own, or its entries') and modified (its file's time),
-unless a property has that name. A date may be a month, a year, `last week`, or -7d for seven days
-ago; so with h, w, m and y. An unknown key or folder is named, with the nearest ones: --where then
-refuses, and `query` lists it in `unknown`. A value that cannot be compared is named too."""
+A filter, here or as --where, is a list of conditions joined by commas. A condition is a bare key,
+or a key with : = != < <= > >= and a value. Numbers and dates compare as such, and lists by member.
+The keys are the properties, and also path, title, tag, date (a document's own, or its entries') and
+modified (its file's time), unless a property has that name. A date may be a month, a year,
+`last week`, or -7d for seven days ago; h, w, m and y work as d does. An unknown key or folder is
+reported with the nearest known ones: --where then refuses, and `query` lists it in `unknown`. A
+value that cannot be compared is reported too."""
 
 
 @finding_tool(
@@ -23231,7 +23234,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     obvious_option("-F --fixed-strings", "flag", "the pattern is plain text"),
     obvious_option("-w --word-regexp", "flag", "match only whole words"),
     obvious_option("-l --files-with-matches", "flag", "list the files, not their lines"),
-    obvious_option("-c --count", "flag", "the same, with how many lines match in each"),
+    obvious_option("-c --count", "flag", "list the files, with how many lines match in each"),
     obvious_option("-C --context", "number", "lines around each match"),
     FOLDER,
     WHERE,
@@ -23239,7 +23242,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     count_option(TEXT_ROWS, "lines or files"),
     example='-i "req-[0-9]+"',
     show=show_grep,
-    manual="A pattern may take 5 s for each 500 documents.",
+    manual="A pattern may run for at most 5 s on each 500 documents.",
 )
 def run_grep(view: View, request: Request) -> GrepHits:
     args = request.args
@@ -23263,13 +23266,6 @@ def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
     yield from more(listing.omitted) if listing.tasks else ["no such tasks"]
 
 
-TASKS_MANUAL = """\
-A task is a checkbox, or TODO and the like in Logseq and Org; but not in code, comments or a folder
-of templates. One that is carried from one dated note or entry to the next is listed once, with its
-first and last date, and is closed if its latest copy is. Due dates are read as the Tasks plugin,
-Dataview and Org write them. What is due comes first, and then what was last written down."""
-
-
 @finding_tool(
     "tasks",
     "Open tasks, each once, overdue first.",
@@ -23280,7 +23276,11 @@ Dataview and Org write them. What is due comes first, and then what was last wri
     example="--done",
     rows=TEXT_ROWS,
     show=show_tasks,
-    manual=TASKS_MANUAL,
+    manual="""\
+A task is a checkbox, or TODO and the like in Logseq and Org, unless it is in code, a comment or a
+folder of templates. A task that is carried from one dated note or entry to the next is listed once,
+with its first and last date, and is closed if its latest copy is. Due dates are read as the Tasks
+plugin, Dataview and Org write them. Due tasks come first, then those last written down.""",
 )
 def run_tasks(view: View, request: Request) -> TaskList:
     args = request.args
@@ -23327,12 +23327,13 @@ def _pinned_to(note: NoteEntry) -> str:
 
 NOTE_MANUAL = """\
 DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
-every byte. A citation follows its section as lines shift. If the file is gone, it follows the only
-file that has the same content, or that passes the guards. The log keeps a quote of up to 1,200
-characters for `note show`; of a longer file that is cited whole there is none.
+every byte. A citation follows its section as lines shift. If the file is gone, the citation follows
+the only file that has the same content, or whose sections pass its guards. The log keeps a quote of
+up to 1,200 characters for `note show`, but keeps none for a longer file that is cited whole.
 
-A batch has fields named as the options are. The notes of a batch of over 50 tell a newer document
-by file times, which a clone resets; others keep the hashes of their rivals."""
+The fields of a batch are named as the options are. A note keeps the hashes of the best results for
+its question, so that it can tell when a newer document outranks its sources. The notes of a batch
+of over 50 go by file times instead, which a clone resets."""
 
 
 @log_tool(
@@ -23416,8 +23417,8 @@ def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
 
 
 PRUNE_MANUAL = """\
---prune deletes nothing during an interrupted edit, nor for a source that is out of reach: evicted
-by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
+--prune deletes nothing during an interrupted edit. It also keeps whatever cites a source that is
+out of reach: evicted by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
 @memory_tool(
@@ -23484,10 +23485,10 @@ def run_note_show(view: View, request: Request) -> TiedNote:
     "Change a note's tags.",
     KEY,
     Option("tags", "texts", "its tags from now on"),
-    Option("--tag", "texts", "the same"),
+    Option("--tag", "texts", "the same as TAGS"),
     Option("--add", "texts", "add a tag"),
     Option("--remove", "texts", "remove a tag"),
-    flag("--clear", "remove all"),
+    flag("--clear", "remove all its tags"),
     example="KEY fares weather",
 )
 def run_note_tag(view: View, request: Request) -> Saved:
@@ -23869,8 +23870,8 @@ def run_semsearch(view: View, request: Request) -> Neighbours:
 
 # ---- Links and topics ----------------------------------------------------------------------------
 
-LINT_CHARS = 7600  # of text, unless -n says otherwise
-PLACES = 3  # that are named for one target, unless -n says otherwise
+LINT_CHARS = 7600  # how long the text of `lint` may be, unless -n says otherwise
+PLACES = 3  # how many are named for one target, unless -n says otherwise
 
 
 def _outlink_line(link: Outlink) -> str:
@@ -23895,12 +23896,13 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
 
 
 LINKS_MANUAL = """\
-Wikilinks resolve as in Obsidian: the exact vault path, then the note's folder, then the shortest
+Wikilinks resolve as in Obsidian: by the exact vault path, then the note's folder, then the shortest
 path, ignoring case. Markdown and HTML links try the path from their own file first, and /a/b/
-reaches a/b.md, index.md or .html, or the page whose permalink, slug or redirect that is. Another
-format's stem and an alias are last resorts. Code, scripts, maths and HTML comments hold no links.
-A path in a template tag is a link: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/,
-and any tag with one quoted path as a link's destination. So are Org's file: and id: links.
+reaches a/b.md, index.md or .html, or the page that has it as its permalink, slug or redirect. As a
+last resort, a link finds a file of another format by its stem, or an alias. Code, scripts, maths
+and HTML comments hold no links. Org's file: and id: links count, and so does a path in a template
+tag: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/, or any tag that has one quoted
+path and stands as a link's destination.
 
 A marker file gives its folder, and all below, another program's rules:
   dendron.yml             [[label|note]], dendron://vault/note, ranges, #tag and @user
@@ -23960,11 +23962,6 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     yield from more(pages.omitted)
 
 
-RELATED_MANUAL = """\
-The score, which is also the graph's weight, gives 3 for each direction of a link, 4 for each shared
-source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."""
-
-
 @link_tool(
     "related",
     "The pages closest to one, by links and sources.",
@@ -23973,7 +23970,9 @@ source, 1.5 times the Adamic-Adar index, and up to 1.2 for the `type` property."
     example="refund-policy",
     rows=0,
     show=show_related,
-    manual=RELATED_MANUAL,
+    manual="""\
+A page scores 3 for each direction of a link, 4 for each shared source, 1.5 times the Adamic-Adar
+index, and up to 1.2 for the `type` property. That score is also the weight in the graph.""",
 )
 def run_related(view: View, request: Request) -> RelatedPages:
     page = view.finder.file(request.args.doc)
@@ -24025,7 +24024,7 @@ def _places(places: Sequence[str], most: int | None) -> str:
 
 
 def _fault_lines(title: str, faults: Sequence[LinkFault], args: Arguments) -> Iterator[str]:
-    """By their targets, commonest first."""
+    """Yields the lines that list faulty links by their targets, commonest first."""
     groups = [list(group) for _, group in groupby(faults, lambda fault: caseless(fault.link))]
     shown = groups[: TEXT_ROWS if args.n is None else None]
     rows: list[str] = []
@@ -24063,7 +24062,7 @@ def _finding_line(group: Sequence[Finding], most: int | None) -> str:
 
 
 def show_lint(report: LintReport, args: Arguments) -> list[str]:
-    """A line for each rule and target, the commonest first."""
+    """Returns a line for each rule and target, commonest first, and then a summary."""
     summary = plural(report.warnings, "warning")
     if report.counts:
         summary += f" (all findings: {', '.join(f'{x} {n:,}' for x, n in report.counts.items())})"
@@ -24074,7 +24073,7 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     for finding in report.findings:
         if is_whole or finding.rule in asked or CHECKS[finding.rule].is_listed:
             by_rule[finding.rule][caseless(finding.target) or finding.path].append(finding)
-    each = None if is_whole else TEXT_ROWS // max(2, len(by_rule))  # so that none hides another
+    each = None if is_whole else TEXT_ROWS // max(2, len(by_rule))  # so no rule hides another
     ranked = (sorted(targets.values(), key=len, reverse=True) for targets in by_rule.values())
     groups = [group for targets in ranked for group in targets[:each]]
 
@@ -24088,20 +24087,20 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
 
 
 LINT_MANUAL = """\
-Warnings, which make it exit 1:
+These rules give warnings, which make `lint` exit 1:
   broken-link, dead-anchor      a target, heading or block that is not there
   ambiguous-name, alias-only    a link that several files fit, or that Obsidian would not follow
   contradiction                 a fresh `contradicts` edge
-Others:
-  stale-contradiction           one whose page has changed since, for review
-  duplicate-name                the same title or alias
+These rules only inform, and the last three are only counted unless you ask for them:
+  stale-contradiction           a `contradicts` edge whose page has changed since, for review
+  duplicate-name                pages with the same title or alias
   duplicate-page, -paragraph    nearly the same text, templates aside
   not-in-index                  a page of wiki/ that wiki/index.md does not link to
-  orphan, no-outlinks           no link in; none out. Only counted, unless asked for.
-  unwritten-page                a Logseq page with no file. The same.
+  orphan, no-outlinks           a page with no link in; a page with no link out
+  unwritten-page                a Logseq page with no file
 
-A link within %% gives no finding, and one in raw/ no warning. A baseline's findings are known
-wherever their lines go."""
+A link within %% gives no finding, and a link in raw/ gives no warning. A finding in the baseline
+stays known when its line moves."""
 
 
 @link_tool(
@@ -24109,7 +24108,7 @@ wherever their lines go."""
     "Find broken links, contradictions and duplicates.",
     obvious_option("path", "texts", "only findings in these files or folders"),
     obvious_option("--rule", "texts", "only these: " + ", ".join(CHECKS)),
-    Option("--rules", "texts", "the same"),
+    Option("--rules", "texts", "the same as --rule"),
     Option("--skip", "texts", "all rules but these"),
     Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
     WHERE,
@@ -24154,7 +24153,7 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     ROWS,
     rows=TEXT_ROWS // 2,
     show=show_clusters,
-    manual="They are Louvain communities, sparse below a cohesion of 0.15 and 2.5 links a page.",
+    manual="Clusters are Louvain communities, sparse below 0.15 cohesion and 2.5 links a page.",
 )
 def run_clusters(view: View, request: Request) -> Clusters:
     return WikiGraph(view.memory).cluster_report()
@@ -24181,7 +24180,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     count_option(5, "of each"),
     rows=0,
     show=show_insights,
-    manual="Index pages are left out.",
+    manual="`insights` leaves out index pages.",
 )
 def run_insights(view: View, request: Request) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
@@ -24237,7 +24236,7 @@ def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
     "The graph of pages, as JSON or as an offline page to look at.",
     Option("--html", "text", "write the page to this file"),
     Option("--doc", "text", "only this page's neighbourhood"),
-    Option("--depth", "number", "its size in hops", default=1),
+    Option("--depth", "number", "the neighbourhood's size in hops", default=1),
     example="--html graph.html",
     show=show_graph,
 )
@@ -24277,23 +24276,15 @@ def edit_command(name: str, summary: str, *options: Option, **declared: Any) -> 
     return command(name, summary, *options, **{**usual, **declared})
 
 
-LINK_ADD_MANUAL = """\
---mentions and --inline touch only running prose, and write the kind of link that the vault uses
-most. --mentions passes over raw/, and over a page that links to DOC sooner."""
-MERGE_MANUAL = """\
-A block of FROM is dropped only if INTO has it under the same headings. The others go to the end of
-the section that has their headings or, if there is none, arrive as a whole section. The two titles
-count as one heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block would
-read otherwise afterwards, or if a link could no longer name its heading."""
 MV_MANUAL = """\
-Every link keeps its target and style, or `mv` refuses. It also rewrites `sources` properties; but
-not links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is in there. It
-lists each place where the old path is still spelled, in settings and code too, names each file that
-it could not check, and warns if the new place is ignored. It keeps pages out of Hugo's bundles.
-Names that differ only in case or Unicode form are one.
+Every link keeps its target and style, or `mv` refuses. `mv` also rewrites `sources` properties. It
+does not rewrite links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is
+in there. It lists each place where the old path is still spelled, in settings and code too, names
+each file that it could not check, and warns if the new place is ignored. It refuses to move a page
+into another page's Hugo bundle. Names that differ only in case or Unicode form count as one name.
 
-A link to a renamed heading gets the anchor that its own program makes. Links to it that we cannot
-read, in Org, reStructuredText and AsciiDoc, are named."""
+A link to a renamed heading gets the anchor that its own program would make. `mv` cannot read links
+to a heading in Org, reStructuredText and AsciiDoc, so it only names them."""
 
 
 @edit_command(
@@ -24318,7 +24309,9 @@ def run_mv(view: View, request: Request) -> Edit:
     Option("--section", "text", "under this heading (default: Related)"),
     flag("--inline", "turn the first mention into the link"),
     example="storm-day refund-policy --inline",
-    manual=LINK_ADD_MANUAL,
+    manual="""\
+--mentions and --inline touch only running prose, and write the kind of link that the vault uses
+most. --mentions skips raw/, and any page that links to DOC before its first mention.""",
 )
 def run_link_add(view: View, request: Request) -> Edit:
     args, page = request.args, view.finder.file(request.args.doc)
@@ -24349,7 +24342,11 @@ def run_link_retarget(view: View, request: Request) -> Edit:
     needed("from", "the page that goes to .trash/"),
     needed("into", "the page that stays"),
     example="2023-cancellation-rules refund-policy",
-    manual=MERGE_MANUAL,
+    manual="""\
+A block of FROM is dropped only if INTO has it under the same headings. Any other block goes to the
+end of the section with its headings or, if there is none, arrives in a whole new section. The two
+titles count as one heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block
+would read differently afterwards, or if a link could no longer name its heading.""",
 )
 def run_merge(view: View, request: Request) -> Edit:
     args = request.args
@@ -24373,7 +24370,7 @@ def run_init(workspace: Workspace, request: Request) -> Edit:
     Option("--sources", "texts", "pin the pages to these documents"),
     example="--sources refund-policy < pages.txt",
     reads_stdin=always,
-    manual="It never touches raw/, a dot-folder or a page's source. It warns of erased text.",
+    manual="`write` never touches raw/, a dot-folder or a page's source. It warns of erased text.",
 )
 def run_write(view: View, request: Request) -> Edit:
     sources = cited_files(view.finder, request.args.sources)
@@ -24386,7 +24383,7 @@ def run_write(view: View, request: Request) -> Edit:
     Option("--graph", "text", "its graph.json, if that is elsewhere"),
     flag("--no-import", "delete without importing"),
     example="--apply",
-    manual="graphify-out/memory/ is kept.",
+    manual="`migrate` keeps graphify-out/memory/.",
 )
 def run_migrate(view: View, request: Request) -> Edit:
     args = request.args
@@ -24478,13 +24475,13 @@ def run_install(workspace: Workspace, request: Request) -> Installed:
 # ==================================================================================================
 # Front ends
 # ==================================================================================================
-# Each makes a Request and shows a Reply. Only here is it known whether that is as text or as JSON.
+# Each front end makes a Request and shows a Reply. Only they know whether it is as text or as JSON.
 
 # ---- The two forms of a result -------------------------------------------------------------------
 
 
 def to_json(value: Any) -> Any:
-    """Records become objects.
+    """Returns a value as plain lists and dicts, in which each record is a dict of its fields.
 
     A field whose default is None is left out while it is None; the fields of the record in
     `details` stand among its owner's; `shown` and `marks` are for text alone; and `in_` is `in`,
@@ -24507,13 +24504,13 @@ def to_json(value: Any) -> Any:
 
 
 def as_json(result: Any) -> str:
-    """JSON escapes the low control characters by itself."""
+    """Returns a result as JSON, escaping DEL and the C1 controls as well as the low ones."""
     text = compact_json(to_json(result))
     return pattern(r"[\x7f-\x9f]").sub(lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
 def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
-    """Without -n, JSON lists are whole, as in 1.x, but text shows only some rows."""
+    """Returns what renders a result as text. Without -n it cuts lists, which JSON gives whole."""
     rows = command.rows if command.rows and args.n is None else None
     return lambda result: "\n".join(map(inline, command.show(capped(result, rows), args)))
 
@@ -24522,7 +24519,7 @@ PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as
 
 
 def coloured(text: str, marks: Marks) -> str:
-    """Printable text, with colours for the paths that begin its lines and for what matched."""
+    """Returns printable text with colours on the paths that begin its lines and on what matched."""
 
     def painted(match: re.Match[str]) -> str:
         words = marks.matches
@@ -24543,7 +24540,7 @@ def coloured(text: str, marks: Marks) -> str:
 
 
 def emit(stream: Any, text: str) -> None:
-    """Write a line in UTF-8, whatever the locale."""
+    """Writes a line in UTF-8, whatever the locale."""
     if not stream:  # as under pythonw, or when it was closed
         return
     if hasattr(stream, "buffer"):
@@ -24715,7 +24712,7 @@ class RpcError(Exception):
 
 
 def _check_headers(headers: Json, method: str, params: Json, revision: object) -> None:
-    """A stateless request repeats some of its body in them. Another only says its revision."""
+    """Checks that a stateless request's headers match its body, or another's revision is known."""
     named = headers.get("mcp-protocol-version", HANDSHAKE_REVISIONS[0])
     if revision is None and named != STATELESS_REVISION:
         if named not in HANDSHAKE_REVISIONS:
@@ -24731,13 +24728,13 @@ def _check_headers(headers: Json, method: str, params: Json, revision: object) -
 
 
 class McpServer:
-    """JSON-RPC, a message or a batch of them at a time."""
+    """An MCP server that answers one JSON-RPC message, or one batch of them, at a time."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
 
     def answer(self, line: bytes, headers: Json | None = None) -> Json | list[Json] | None:
-        """`headers` are given if it came over HTTP."""
+        """Returns the reply to a message, if any. `headers` are given if it came over HTTP."""
         try:
             message = json.loads(line.decode("utf-8-sig"))
         except (ValueError, RecursionError):
@@ -24867,15 +24864,16 @@ def http_error(status: int, message: str, *headers: tuple[str, str]) -> HttpRepl
 
 
 class HttpRoutes:
-    """What a request is answered with. `headers` are by their names in lower case."""
+    """Decides how each HTTP request is answered. The keys of `headers` are in lower case."""
 
     def __init__(self, toolbox: Toolbox, token: str) -> None:
         self._toolbox, self._token, self._mcp = toolbox, token, McpServer(toolbox)
 
     def refusal(self, method: str, headers: dict[str, str]) -> HttpReply | None:
-        """What can be told before the body is read. A web page must not reach us by any name."""
+        """Returns the refusal, if any, that a request earns before its body is read."""
         from hmac import compare_digest
 
+        # A web page must not reach us, even by a name of its own that resolves to loopback.
         is_own_host = pattern(LOOPBACK_HOST).fullmatch(headers.get("host", ""))
         origin = headers.get("origin", "http://localhost")
         if not (is_own_host and pattern(f"https?://{LOOPBACK_HOST}").fullmatch(origin)):
@@ -24916,7 +24914,7 @@ class HttpRoutes:
         return HttpReply(200, text, [("Wikimap-Notice", json.dumps(notice)) for notice in notices])
 
     def _mcp_reply(self, headers: dict[str, str], body: bytes) -> HttpReply:
-        """Every reply is one JSON object, and there are no sessions."""
+        """Answers an MCP message with one JSON body. There are no streams and no sessions."""
         reply = self._mcp.answer(body, headers)
         if not reply:
             return HttpReply(202)
@@ -24928,7 +24926,7 @@ class HttpRoutes:
 
 
 class Connections:
-    """The clients that we are waiting for, so that none can make us wait for long."""
+    """Tracks the clients that we are waiting for, so that none can make us wait for long."""
 
     def __init__(self) -> None:
         self._since: dict[Any, float] = {}  # by socket
@@ -24952,7 +24950,7 @@ class Connections:
 
 
 def http_server(routes: HttpRoutes, port: int) -> Any:
-    """A thread for each connection. The classes are made here, as their bases import slowly."""
+    """Returns a threaded server. Its classes are made here, as their bases import slowly."""
     from http.server import BaseHTTPRequestHandler
     from socketserver import ThreadingTCPServer
 
@@ -24979,7 +24977,7 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
                     self._send(reply)
 
         def _refuse(self, reply: HttpReply) -> None:
-            """Closing on a body that is unread would reset the connection, and lose the reply."""
+            """Sends a refusal and reads the body, as closing on it unread would lose the reply."""
             self._send(reply._replace(headers=[*reply.headers, ("Connection", "close")]))
             self.connection.shutdown(1)
             while self.rfile.read1(1 << 16):
@@ -24996,11 +24994,11 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
             self.wfile.write(b"" if self.command == "HEAD" else data)
 
         def log_message(self, *_: object) -> None:
-            """A request is the user's business."""
+            """Logs nothing, since a request is the user's own business."""
 
     class Server(ThreadingTCPServer):
         daemon_threads, request_queue_size = True, 128
-        allow_reuse_address = sys.platform != "win32"  # there, it lets another take the port
+        allow_reuse_address = sys.platform != "win32"  # there, it lets others take our port
 
         def service_actions(self) -> None:
             connections.drop_stalled()
@@ -25015,21 +25013,18 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
         raise WikimapError(f"cannot use port {port} ({describe(error)}); try --port 0") from None
 
 
-SERVE_MANUAL = """\
-POST /v1/TOOL takes a tool's arguments as JSON, and gives its --json reply, with notices in
-Wikimap-Notice headers. /mcp is MCP's Streamable HTTP, without sessions. A wrong token gets 401, a
-Host or Origin that is not loopback 403, a wrong argument 400, and another refusal 422. A body may
-have 4 MiB, and a client has 10 s to send it."""
-
-
 @server_command(
     "serve",
     "Serve the tools over HTTP on loopback, at /v1/TOOL and /mcp.",
-    Option("--port", "number", "0: any that is free", default=DEFAULT_PORT),
+    Option("--port", "number", "the port to listen on; 0: any that is free", default=DEFAULT_PORT),
     *SERVER_OPTIONS,
     example="--port 0",
     advice="Clients send WIKIMAP_TOKEN, or the token that it prints, as a Bearer token.",
-    manual=SERVE_MANUAL,
+    manual="""\
+POST /v1/TOOL takes a tool's arguments as JSON, and gives its --json reply, with notices in
+Wikimap-Notice headers. /mcp is MCP's Streamable HTTP, without sessions. The status is 401 for a
+wrong token, 403 for a Host or Origin that is not loopback, 400 for a wrong argument, and 422 for
+any other refusal. A body may have at most 4 MiB, and a client has 10 s to send it.""",
 )
 def run_serve(workspace: Workspace, request: Request) -> None:
     import signal
@@ -25037,7 +25032,7 @@ def run_serve(workspace: Workspace, request: Request) -> None:
     args, given = request.args, os.environ.get("WIKIMAP_TOKEN", "").strip()
     toolbox, token = served_toolbox(workspace, request), given or os.urandom(24).hex()
     with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
-        with suppress(ValueError):  # only the main thread may
+        with suppress(ValueError):  # only the main thread may set a signal's handler
             for stop in signal.SIGINT, signal.SIGTERM:
                 signal.signal(stop, signal.default_int_handler)
         told = {"url": f"http://127.0.0.1:{server.server_address[1]}"}
@@ -25062,7 +25057,7 @@ class CommandLine:
         self.given: Json = {}
         self._words = deque(argv)
         self._positional: list[str] = []
-        self._dashed: list[str] = []  # those of them that look like a mistyped option
+        self._dashed: list[str] = []  # the positional words that look like a mistyped option
         while self._words:
             self._take(self._words.popleft())
         if self._dashed and not self._is_dashed_text():
@@ -25077,7 +25072,7 @@ class CommandLine:
         return WikimapError(f"{problem}; see `wikimap {name}--help`", USAGE)
 
     def _is_dashed_text(self) -> bool:
-        """`search --quokka` is a query, but `search --limit 5 refund` is a mistake."""
+        """Says whether a `--word` is a query, as in `search --quokka` but not `search --x 5`."""
         takes_dashes = any(option.takes_dashes for option in self._options())
         return takes_dashes and len(self._positional) == 1
 
@@ -25101,7 +25096,7 @@ class CommandLine:
             self.command = self._take_command(word)
 
     def _named_option(self, word: str) -> tuple[Option | None, str | None]:
-        """The option that a word names or begins, and its value if attached: --x=5, -n5."""
+        """Returns the option that a word names or begins, and any attached value: --x=5, -n5."""
         if not word.startswith("-"):
             return None, None
         options = {name: option for option in self._options() for name in option.names.split()}
@@ -25117,7 +25112,7 @@ class CommandLine:
         return (short, word[2:]) if is_number else (None, None)
 
     def _are_flags(self, word: str) -> bool:
-        """Whether a word is several of the command's short flags, as -iF is."""
+        """Says whether a word is several of the command's short flags, as -iF is."""
         if not self.command or len(word) < 3 or not word.startswith("-"):
             return False
         flags = [each.names.split()[0] for each in self.command.options if each.form == "flag"]
@@ -25149,7 +25144,7 @@ class CommandLine:
         return self._words.popleft()
 
     def _take_json(self) -> str:
-        """The next word if it is JSON or `-`; else `-`, which means stdin."""
+        """Takes the next word if it is JSON or `-`; else returns `-`, which means stdin."""
         following = self._words[0] if self._words else ""
         if following == "-" or following.lstrip().startswith(("[", "{")):
             return self._words.popleft()
@@ -25239,7 +25234,7 @@ def _read_stdin(command: Command) -> str:
 
 
 def _current_folder() -> str:
-    """It may have been deleted. A path from there must then lead nowhere, and no other fail."""
+    """Returns the current folder or, if it is deleted, one from which no path leads anywhere."""
     try:
         return os.getcwd()
     except OSError:
@@ -25291,7 +25286,7 @@ def _report(error: Exception) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line (by default the process's own) and return its exit status."""
+    """Runs a command line (by default the process's own) and returns its exit status."""
     thresholds = gc.get_threshold()
     gc.set_threshold(GC_THRESHOLD)
     try:
