@@ -82,7 +82,7 @@ __all__ = ["__version__", "main"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
     from typing import Any, BinaryIO, Dict, Tuple, TypeVar
     from typing import NamedTuple as Record
 
@@ -12210,9 +12210,6 @@ class Timeline:
     def all(self) -> list[Dated]:
         return self._read(self.index.dated_rows())
 
-    def has_dates(self) -> bool:
-        return bool(self.index.date_orders())
-
     def at(self, file: File, line: int = 0) -> Dated | None:
         """Returns the date of a line of a file's text: its section's, or else the file's own."""
         found = [x for x in self.of_file(file.id) if not x.lines or line in x.lines]
@@ -12235,10 +12232,10 @@ class Timeline:
         dated, epoch = {each.file for each in self.all}, date(1970, 1, 1).toordinal()
         for file, second in self.index.file_seconds().items():
             about = Period(epoch + second // 86400 - 1, epoch + second // 86400 + 1)
-            is_near = file not in dated and any(map(about.overlaps, periods))
-            day = is_near and self.changed_on(second)
-            if day and any(map(day.overlaps, periods)):
-                yield Dated(day, "file", file)
+            if file not in dated and any(map(about.overlaps, periods)):
+                day = self.changed_on(second)
+                if day and any(map(day.overlaps, periods)):
+                    yield Dated(day, "file", file)
 
 
 def by_date(items: Iterable[T], date_of: Callable[[T], Dated | None], order: str) -> list[T]:
@@ -12468,7 +12465,6 @@ def order_in(question: str) -> tuple[str, re.Match[str] | None]:
 
 # `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
 QUERY_PART = r'(?:(title|path|heading|tag|type|date|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
-
 
 # Words that put a question without being a part of what it asks. They are searched for all the
 # same. In a language that is not listed, every word tells.
@@ -12807,6 +12803,11 @@ PROCLITICS = {
 }
 
 
+def ranked_keys(scores: Mapping[T, float], count: int | None = None) -> list[T]:
+    """Returns the keys with the highest scores, best first; of two that tie, the lesser first."""
+    return sorted(scores, key=lambda key: (-scores[key], key))[:count]
+
+
 def _likeness(word: str, other: str) -> float:
     """By how they begin, which in most languages is how a word's forms and compounds agree."""
     shared, (shorter, longer) = shared_prefix(word, other), sorted((len(word), len(other)))
@@ -12851,18 +12852,12 @@ def _suffixed_relatives(index: Index, word: str) -> dict[str, float]:
     return found
 
 
-def _unspaced_relatives(word: str) -> dict[str, float]:
-    if len(word) > 1:
-        return {word: 1.0}
-    if is_hangul(word):  # a syllable is likelier to be meant as a word than as the start of one
-        return {word: 1 - CONTAINS, word + "*": CONTAINS}
-    return {word + "*": 1.0}
-
-
 def relatives(index: Index, word: str) -> dict[str, float]:
     """The indexed words that count towards a query word. `x*` is every word that starts with x."""
+    if is_hangul(word) and len(word) == 1:  # likelier to be meant as a word than to start one
+        return {word: 1 - CONTAINS, word + "*": CONTAINS}
     if is_unspaced(word):
-        return _unspaced_relatives(word)
+        return {word if len(word) > 1 else word + "*": 1.0}
     if len(word) < 3 or word.isdigit():
         return dict.fromkeys(index.frequencies([word]), 1.0)
     if "\u05d0" <= word < "\u0700":
@@ -12926,20 +12921,16 @@ def _two_words(index: Index, word: str) -> Sequence[str]:
     return max(sound, key=lambda split: min(map(counts.__getitem__, split)), default=())
 
 
-def _retyped_as_hangul(index: Index, typed: str) -> str:
-    if len(typed) < 4 or index.frequencies([typed.lower()]):
-        return ""
-    hangul = other_keyboard(typed)
-    is_present = len(hangul) > 1 and index.frequencies([hangul[:2]])
-    return hangul if is_present and not index.words_starting(typed.lower()) else ""
-
-
 def _retyped(index: Index, typed: str) -> str:
     """A word typed in the wrong keyboard mode, if it is absent and what it would be is not."""
     if not typed.isalpha():
         return ""
     if typed.isascii():
-        return _retyped_as_hangul(index, typed)
+        if len(typed) < 4 or index.frequencies([typed.lower()]):
+            return ""
+        hangul = other_keyboard(typed)
+        is_present = len(hangul) > 1 and index.frequencies([hangul[:2]])
+        return hangul if is_present and not index.words_starting(typed.lower()) else ""
     keys = other_keyboard(typed).lower()
     if len(typed) < 2 or len(keys) < 3 or not index.frequencies([keys]):
         return ""
@@ -12992,22 +12983,15 @@ def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
     if len(word) >= 2 and not any(other.startswith(word) for other in family):
         # Last, it may be a part of longer words, as 1.x takes every query word to be.
         inside = index.words_containing([word]) if len(word) > 2 else index.words_starting(word)
-        family.update(dict.fromkeys(_commonest(inside), SAME_ROOT))
+        family.update(dict.fromkeys(ranked_keys(inside, MAX_RELATIVES), SAME_ROOT))
     return Reading([Sought(word, family)], word)
-
-
-def _commonest(counts: dict[str, int]) -> list[str]:
-    return sorted(counts, key=lambda word: (-counts[word], word))[:MAX_RELATIVES]
 
 
 def _read_version_start(index: Index, number: str) -> Reading:
     """The first number of a version, which may be joined to a name: v1.2, python3.11."""
-    named = {
-        word: count
-        for word, count in index.words_containing([number]).items()
-        if word.endswith(number) and word[: -len(number)].isalpha()
-    }
-    family = {**relatives(index, number), **dict.fromkeys(_commonest(named), SAME_STEM)}
+    counts, family = index.words_containing([number]), relatives(index, number)
+    named = {x: counts[x] for x in counts if x.endswith(number) and x[: -len(number)].isalpha()}
+    family.update(dict.fromkeys(ranked_keys(named, MAX_RELATIVES), SAME_STEM))
     return Reading([Sought(number, family)], number)
 
 
@@ -13035,18 +13019,14 @@ def read_keyword(index: Index, keyword: Keyword, may_repair: bool) -> Reading:
             readings.append(_read_version_start(index, run))
         else:
             readings += _read_run(index, run, may_repair)
+    if pattern(r"\w+-[^\W\d]+").fullmatch(typed):
+        word = letters_of(typed)
+        closed = {x: SAME_STEM for x, near in relatives(index, word).items() if near >= SAME_STEM}
+        if closed:  # `check-in` is also `checkin`, and then its parts count only together
+            return Reading([Sought(word, {" ".join(words_of(typed)): 1.0, **closed})], word)
     sought = [sought for reading in readings for sought in reading.sought]
-    is_compound = pattern(r"\w+-[^\W\d]+").fullmatch(typed)
-    closed = relatives(index, letters_of(typed)) if is_compound else {}
-    closed = {word: SAME_STEM for word in closed if closed[word] >= SAME_STEM}
-    if closed:  # `check-in` is also `checkin`, and then its parts count only together
-        phrase = " ".join(words_of(typed))
-        return Reading([Sought(letters_of(typed), {phrase: 1.0, **closed})], letters_of(typed))
-    return Reading(
-        sought=sought,
-        text=" ".join(reading.text for reading in readings),
-        is_repaired=bool(retyped) or any(reading.is_repaired for reading in readings),
-    )
+    is_repaired = bool(retyped) or any(reading.is_repaired for reading in readings)
+    return Reading(sought, " ".join(reading.text for reading in readings), is_repaired)
 
 
 # ---- Scoring -------------------------------------------------------------------------------------
@@ -13222,11 +13202,8 @@ class Term:
     @cached_property
     def holders(self) -> Collection[int]:
         """The files that have the word itself."""
-        rows = [
-            postings.rows
-            for other, (postings, closeness) in zip(self.family, self.postings)
-            if self._is_itself(other, closeness)
-        ]
+        kin = zip(self.family, self.postings)
+        rows = [own.rows for word, (own, closeness) in kin if self._is_itself(word, closeness)]
         if len(rows) == len(self.postings):
             return self.uses
         return {row // FIELDS for row in set(chain.from_iterable(rows))}
@@ -13259,11 +13236,8 @@ def _rarest_keywords(index: Index, keywords: Sequence[Keyword]) -> Sequence[Keyw
         return keywords
     words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
     counts = index.frequencies(set(chain.from_iterable(words.values())))
-
-    def rarity(keyword: Keyword) -> float:
-        return min(counts.get(word, math.inf) for word in words[keyword])
-
-    return sorted(keywords, key=rarity)[:MAX_QUERY_TERMS]
+    rarity = {x: min(counts.get(word, math.inf) for word in words[x]) for x in keywords}
+    return sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
 
 
 def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Sought]:
@@ -13292,22 +13266,6 @@ def _having(terms: Sequence[Term]) -> Collection[int]:
     return {file for file, count in counts.items() if count >= enough}
 
 
-def _match(index: Index, keyword: Keyword, reading: Reading, terms: list[Term]) -> Match | None:
-    """None for a keyword with nothing in it to search for."""
-    repaired = reading.text if reading.is_repaired else ""
-    if keyword.is_phrase:
-        files: Collection[int] = files_with_phrase(index, keyword.text)
-    elif terms:
-        files = _having(terms)
-    elif any(entry.weight for entry in reading.sought):
-        words = [entry.word for entry in reading.sought]
-        df = min(map(index.frequencies(words).get, words, repeat(0)))
-        return Match(keyword, [], (), df, repaired)
-    else:
-        return None
-    return Match(keyword, terms, files, 0 if repaired else len(files), repaired)
-
-
 def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
     """All the terms to score by, and what each keyword matches."""
     index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2  # not in a pasted text
@@ -13320,8 +13278,15 @@ def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Te
     for keyword, reading in readings.items():
         kept = [chosen[entry.word] for entry in reading.sought if entry.word in chosen]
         terms = [corpus.term(entry) for entry in kept if entry.is_main]
-        matches.append(_match(index, keyword, reading, terms))
-    return list(map(corpus.term, chosen.values())), list(filter(None, matches))
+        repaired = reading.text if reading.is_repaired else ""
+        if keyword.is_phrase or terms:
+            files = files_with_phrase(index, keyword.text) if keyword.is_phrase else _having(terms)
+            matches.append(Match(keyword, terms, files, 0 if repaired else len(files), repaired))
+        elif any(entry.weight for entry in reading.sought):  # it is too common to search for
+            counts = index.frequencies(entry.word for entry in reading.sought)
+            df = min(counts.get(entry.word, 0) for entry in reading.sought)
+            matches.append(Match(keyword, [], (), df, repaired))
+    return list(map(corpus.term, chosen.values())), matches
 
 
 class Pair(Record):
@@ -13451,7 +13416,7 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
             text = text[: spoken.start] + rest[len(leading(r"[가-힣]+|'s", rest)) :]
         elif not timeline.all or when.words.isdigit():
             when = When()
-    is_datable = timeline.has_dates() and (when.near or not when.words)
+    is_datable = timeline.index.date_orders() and (when.near or not when.words)
     order, cue = order_in(text) if is_datable else ("", None)
     if cue and not _is_a_term(text, cue, timeline.index):
         text, when = text[: cue.start()] + text[cue.end() :], when._replace(order=order)
@@ -13462,6 +13427,14 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
     is_bare = all(map(pattern(LISTING_WORDS).fullmatch, set(said.split()) - ASKING_WORDS))
     is_listing = is_bare and bool(when.inside() or when.order)
     return query._replace(keywords=keywords, asides=asides), when._replace(is_listing=is_listing)
+
+
+def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[int, float]:
+    """Returns a term's greatest closeness in each window. Those are two steps long, and overlap."""
+    best = {}
+    for at, closeness in sorted(places, key=itemgetter(1)):
+        best[at // step] = best[at // step - 1] = closeness
+    return best
 
 
 class Phrasing:
@@ -13580,14 +13553,9 @@ class Phrasing:
             say = self.scores[file.id] ** FEEDBACK_POWER
             for word, count in Counter(words).items():
                 support[word].append(say * passage_saturated(count))
-        for term in self.terms:
-            for word in term.family:
-                support.pop(word, None)
-        return {
-            word: math.fsum(says)
-            for word, says in support.items()
-            if len(says) > 1 and len(word) > 1
-        }
+        asked = {word for term in self.terms for word in term.family}
+        shared = [word for word in support if len(support[word]) > 1 and len(word) > 1]
+        return {word: math.fsum(support[word]) for word in shared if word not in asked}
 
     def _feedback(self) -> dict[int, float]:
         """What each file gains for having the rare words that the best passages share."""
@@ -13595,7 +13563,7 @@ class Phrasing:
         counts = corpus.index.frequencies(support)
         rare = [word for word in counts if counts[word] < FEEDBACK_SHARE * corpus.size]
         worth = {word: support[word] * math.log(corpus.size / counts[word]) for word in rare}
-        best = sorted(worth, key=lambda word: (-worth[word], word))[:FEEDBACK_WORDS]
+        best = ranked_keys(worth, FEEDBACK_WORDS)
         gains: dict[int, float] = defaultdict(float)
         for word in best:
             rows = corpus.index.rows_of(word)
@@ -13608,15 +13576,12 @@ class Phrasing:
 
     def share_in(self, file: int, words: range) -> float:
         """Returns the most of the question's weight that one passage has, among some words."""
-        step, whole = NEAR_PASSAGE_WORDS, 0.0
+        whole = 0.0
         gains: dict[int, float] = defaultdict(float)
         terms = unique(term for match in self.matches for term in match.terms)
         for term in [x for x in terms if x.word not in ASKING_WORDS] or terms:
-            best: dict[int, float] = {}
-            for at, closeness in term.places(file):
-                for window in (at // step, at // step - 1) if at in words else ():
-                    best[window] = max(closeness, best.get(window, 0.0))
-            for window, closeness in best.items():
+            places = [(at, closeness) for at, closeness in term.places(file) if at in words]
+            for window, closeness in _closest_by_window(places, NEAR_PASSAGE_WORDS).items():
                 gains[window] += term.weight * closeness
             whole += term.weight if term.uses else 0
         return max(gains.values()) / whole if gains else 0.0
@@ -13627,11 +13592,9 @@ class Phrasing:
         gains: dict[int, float] = defaultdict(float)
         by_name = 0.0
         for term in terms:
-            named, best = term.named.get(file, 0.0), {}
+            named = term.named.get(file, 0.0)
             by_name += term.weight * named
-            for at, closeness in sorted(term.places(file), key=itemgetter(1)):
-                best[at // SPOT_WORDS] = best[at // SPOT_WORDS - 1] = closeness
-            for window, closeness in best.items():
+            for window, closeness in _closest_by_window(term.places(file), SPOT_WORDS).items():
                 gains[window] += term.weight * max(0, closeness - named)
         whole = sum(term.weight for term in terms)
         return (by_name + max(gains.values(), default=0)) / whole if whole else 1.0
@@ -13672,9 +13635,8 @@ class Phrasing:
 
     def _called_by_name(self) -> set[int]:
         """The files whose whole name the query is."""
-        token = name_token(
-            " ".join(keyword.text for keyword in parse_query(self.query.text).keywords)
-        )
+        keywords = parse_query(self.query.text).keywords
+        token = name_token(" ".join(keyword.text for keyword in keywords))
         if not token:
             return set()
         files = {row // FIELDS for row in self.corpus.index.rows_of(token)}
@@ -13686,12 +13648,13 @@ class Phrasing:
         words = words_of(" ".join(x + y for name, x, y in keywords if not name))[:MAX_QUERY_TERMS]
         half = (len(words) + 1) // 2
         for part in words, words[:half], words[-half:]:
-            is_sentence = sum(0.5 if is_unspaced(x) else 1 for x in part) >= QUOTED_WORDS
-            found = {
-                row // FIELDS: range(at, at + len(part))
-                for row, at in (zip(*self.corpus.postings(" ".join(part))) if is_sentence else ())
-                if row % FIELDS == BODY and (self.allowed is None or row // FIELDS in self.allowed)
-            }
+            if sum(0.5 if is_unspaced(x) else 1 for x in part) < QUOTED_WORDS:
+                continue
+            found = {}
+            for row, at in zip(*self.corpus.postings(" ".join(part))):
+                file, field = divmod(row, FIELDS)
+                if field == BODY and (self.allowed is None or file in self.allowed):
+                    found[file] = range(at, at + len(part))
             if 0 < len(found) <= QUOTING_FILES:
                 return found
         return {}
@@ -13741,15 +13704,12 @@ class Phrasing:
         return share * lead < WEAK_CONFIDENCE
 
     def explanation(self, file: int) -> Explanation:
+        used = [term for term in self.terms if file in term.uses]
         return Explanation(
             document=round(self.documents.get(file, 0.0), 2),
             passage=round(self.windows.get(file, Window(0.0, 0)).score, 2),
             feedback=round(self.feedback.get(file, 0.0), 2),
-            terms={
-                term.word: TermUse(round(term.weight, 2), round(term.uses[file], 2))
-                for term in self.terms
-                if file in term.uses
-            },
+            terms={x.word: TermUse(round(x.weight, 2), round(x.uses[file], 2)) for x in used},
         )
 
 
@@ -13763,7 +13723,6 @@ def words_between(stored: Stored, start: int, end: int) -> list[str]:
 
 
 # ---- Fusing --------------------------------------------------------------------------------------
-
 
 WEAK_FIT = 0.66  # if no phrasing fits better, the answer is probably not there
 FULL_VOTE = 0.8  # of the best phrasing's fit; one that fits worse has a smaller vote
@@ -13808,7 +13767,7 @@ class Ranking(Record):
 
     @property
     def sort(self) -> str | None:
-        return self.when.order or "date" if self.ordered else None
+        return (self.when.order or "date") if self.ordered else None
 
     def best(self, count: int) -> list[File]:
         ids = unique([*self.ordered, *self.corpus.best(self.scores, count)])[: count or None]
@@ -13851,7 +13810,7 @@ def _vector_scores(index: Index, meaning: Meaning, query: Query) -> dict[int, fl
     """The nearest files, scaled from the nearest down to those that are no nearer than most."""
     allowed, cosines = allowed_files(index, query), meaning.cosines
     paths = cosines.keys() if allowed is None else cosines.keys() & index.paths(allowed).values()
-    nearest = sorted(paths, key=lambda path: (-cosines[path], path))[:RERANKED]
+    nearest = ranked_keys({path: cosines[path] for path in paths}, RERANKED)
     near = {file.id: meaning.likeness(file) for file in index.files_at(nearest).values()}
     if not near:
         return {}
@@ -13872,12 +13831,9 @@ def _summed(parts: Iterable[dict[int, float]]) -> dict[int, float]:
 def _listed(ranking: Ranking) -> Ranking:
     """Returns all the notes of a period, or of all time, in order and with nothing else."""
     when, allowed = ranking.when, ranking.phrasings[0].allowed
-    dated = when.inside() if when.words else ranking.corpus.timeline.all
-    if (
-        len(when.periods) > 1 and when.words[:1] and not when.order
-    ):  # "in March" is the last that has notes
+    if len(when.periods) > 1 and not when.order:  # "in March" is the last March that has notes
         when = when._replace(periods=when.periods[-1:])
-        dated = when.inside()
+    dated = when.inside() if when.words else ranking.corpus.timeline.all
     files = ranking.corpus.index.files_by_id({each.file for each in dated})
     dated = [x for x in dated if allowed is None or x.file in allowed]
     dated = [x for x in dated if not files[x.file].format.is_image]
@@ -13895,19 +13851,16 @@ def _good_matches(ranking: Ranking, is_outright: bool) -> dict[int, Dated | None
     comes with its date or, if it is a log, with that of its latest or first such entry.
     """
     phrasings, top = ranking.phrasings, max(ranking.scores.values())
-    if not any(phrasing.terms for phrasing in phrasings):
-        files = ranking.corpus.best(ranking.scores, 0)
-    else:
-        floor = 0 if is_outright else GOOD_SCORE * top
-        best_files = ranking.corpus.best(ranking.scores, ORDERED)
-        files = [file for file in best_files if ranking.scores[file] >= floor]
+    has_terms = any(phrasing.terms for phrasing in phrasings)
+    files = ranking.corpus.best(ranking.scores, ORDERED if has_terms else 0)
+    if has_terms and not is_outright:
+        files = [file for file in files if ranking.scores[file] >= GOOD_SCORE * top]
     shares: list[tuple[int, Dated | None, float]] = []
     for file in files:
         own: Sequence[Dated | None] = ranking.corpus.timeline.of_file(file)
         for dated in [x for x in own if x and x.lines] or own or [None]:
-            each = [x.share_in(file, dated.words if dated else EVERYWHERE) for x in phrasings]
-            is_timely = not ranking.when.near or (dated and ranking.when.near.get(dated, 0) > 0.5)
-            if is_timely:
+            if not ranking.when.near or (dated and ranking.when.near.get(dated, 0) > 0.5):
+                each = [x.share_in(file, dated.words if dated else EVERYWHERE) for x in phrasings]
                 shares.append((file, dated, (each[0] + sum(each) / len(each)) / 2))
     best = max((share for _, _, share in shares), default=0)
     good = [(file, dated) for file, dated, share in shares if share >= GOOD_SHARE * best]
@@ -14041,11 +13994,11 @@ class UnitReader:
 
     def passages(self) -> Iterator[list[Unit]]:
         """Yields the units in groups that read as one: a paragraph, or a list with its lead."""
-        groups: list[list[Unit]] = []
-        for above, unit in zip([None, *self.units], self.units):
-            is_listed = above and unit.kind == above.kind and unit.kind in (ITEM, ROW, CODE)
-            is_led = above and (unit.lead or announces(self.said(above.start, above.end).rstrip()))
-            if above and (is_listed or is_led or above.block == unit.block):
+        groups = [self.units[:1]] if self.units else []
+        for above, unit in zip(self.units, self.units[1:]):
+            is_listed = unit.kind == above.kind and unit.kind in (ITEM, ROW, CODE)
+            is_led = unit.lead or announces(self.said(above.start, above.end).rstrip())
+            if is_listed or is_led or above.block == unit.block:
                 groups[-1].append(unit)
             else:
                 groups.append([unit])
@@ -14070,7 +14023,7 @@ class UnitReader:
         """Adds code a few lines at a time, without its fences and blank lines."""
         lines, fences = self._lines, self._lines.fence_lines(block.first)
         numbers = range(block.first, block.last + 1)
-        runs = groupby(numbers, lambda x: x not in fences and lines[x].strip("> \t") > "")
+        runs = groupby(numbers, lambda x: x not in fences and lines[x].strip("> \t") != "")
         for is_shown, run in runs:
             shown = list(run) if is_shown else []
             for first in shown[::CODE_LINES]:
@@ -14208,8 +14161,7 @@ class Excerpt(Record):
     text: str  # verbatim
     lines: Sequence[str]  # as a reader sees it
     section: int  # its position
-    first: int = 0  # its line in the document's text
-    start: int = 0  # its offset there, if it is of units
+    start: int = 0  # its offset in the document's text, if it is made of units
 
 
 class Presence(Record):
@@ -14257,12 +14209,13 @@ class Excerpter:
         self.document, line_words = ranking.corpus.index.load(file)
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
-        self._present = self._presences(shares)
+        self._present = self._presences()
+        self.has_terms = bool(self._present)
         kept = (kept_lines(ranking.corpus, file, each.query) for each in ranking.phrasings)
         self.kept = unique(chain.from_iterable(kept)) or [EVERYWHERE]
         self._near, self._near_odds = self._favoured()
         self._asks_amount = pattern(ASKS_AMOUNT).search(ranking.phrasings[0].query.text)
-        self._following: dict[Unit, Unit] = {}  # the next unit in its section
+        self.following: dict[Unit, Unit] = {}  # the next unit in its section
         self._passages: dict[Unit, list[Unit]] = {}
 
     def _favoured(self) -> tuple[range, float]:
@@ -14275,9 +14228,9 @@ class Excerpter:
             return dated.lines, TIMELY_ODDS
         return meaning.nearest_lines(self.file) if meaning else range(0), NEAR_ODDS
 
-    def _presences(self, shares: dict[Term, float]) -> list[Presence]:
+    def _presences(self) -> list[Presence]:
         found, units = [], self.file.words / UNIT_WORDS
-        for term, share in shares.items():
+        for term, share in self._terms.items():
             places = term.places(self.file.id)
             if places:
                 offsets, closeness = map(list, zip(*places))
@@ -14287,10 +14240,6 @@ class Excerpter:
                 found.append(Presence(share, telling, parts, named, offsets, closeness))
         whole = sum(each.telling for each in found)
         return [each._replace(telling=each.telling / whole) for each in found]
-
-    @property
-    def has_terms(self) -> bool:
-        return bool(self._present)
 
     # Where to look
 
@@ -14302,24 +14251,20 @@ class Excerpter:
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
         for term in sorted(self._present, key=lambda term: -term.telling):
-            best: dict[int, float] = {}
-            for at, closeness in zip(term.offsets, term.closeness):
-                for window in at // SPOT_WORDS, at // SPOT_WORDS - 1:
-                    centres.setdefault(window, at)
-                    best[window] = max(closeness, best.get(window, 0.0))
-            for window, closeness in best.items():
+            for at in term.offsets:
+                centres.setdefault(at // SPOT_WORDS, at)
+                centres.setdefault(at // SPOT_WORDS - 1, at)
+            places = zip(term.offsets, term.closeness)
+            for window, closeness in _closest_by_window(places, SPOT_WORDS).items():
                 scores[window] += (term.share + term.telling) * closeness
-        windows = sorted(scores, key=lambda window: (-scores[window], window))
-        spots = [bisect_right(self._starts, centres[each]) for each in windows]
-        return [
-            *filter(self._is_kept, spots),
-            *(max(lines.start, self.lines.body) for lines in self.kept),
-        ]
+        spots = [bisect_right(self._starts, centres[window]) for window in ranked_keys(scores)]
+        starts = [max(lines.start, self.lines.body) for lines in self.kept]
+        return [*filter(self._is_kept, spots), *starts]
 
     def _text_lines(self, position: int) -> tuple[int, int]:
         """A section's lines without its heading."""
         first, last = self.document.section_lines(position)
-        return first + bool(self.document.sections[position].level), last
+        return (first + 1 if self.document.sections[position].level else first), last
 
     def _stretch_at(self, line: int) -> tuple[int, int]:
         """The lines to read for a spot: those under its heading or, if there are none, the next."""
@@ -14346,7 +14291,7 @@ class Excerpter:
 
     def _reader(self, first: int, last: int, whole: int = WHOLE_CHARS) -> UnitReader:
         reader = UnitReader(self.lines, first, last, whole)
-        self._following.update(zip(reader.units, reader.units[1:]))
+        self.following.update(zip(reader.units, reader.units[1:]))
         self._passages.update((unit, passage) for passage in reader.passages() for unit in passage)
         return reader
 
@@ -14407,7 +14352,8 @@ class Excerpter:
         for phrasing in self._ranking.phrasings:
             terms = [term for term in phrasing.terms if not is_small(term.word)]
             named = sum(term.weight * term.named.get(self.file.id, 0) for term in terms)
-            found = max(found, named and named / sum(term.weight for term in terms))
+            if named:
+                found = max(found, named / sum(term.weight for term in terms))
         return found
 
     def candidates(self, breadth: float, whole: int) -> list[Candidate]:
@@ -14421,9 +14367,9 @@ class Excerpter:
         near = [*(line for line in spots if line in self._near), *self._near]
         stretches = self._stretches(spots, count) + self._stretches(near, 2)
         is_named = in_name >= NAMED_SHARE and self.kept == [EVERYWHERE]
-        # The first two stretches are its opening, as the first may be a mere lead.
-        opening = self._stretches(range(self.lines.body, len(self.lines) + 1), 2 * is_named)
-        found = self._weighed(unique(opening + stretches), whole)
+        if is_named:  # its opening is read too: two stretches, as the first may be a mere lead
+            stretches = self._stretches(range(self.lines.body, len(self.lines) + 1), 2) + stretches
+        found = self._weighed(unique(stretches), whole)
         if unsaid and found and self._is_kept(unsaid.first):
             found.append(Candidate(max(each.odds for each in found), unsaid, self))
         is_subject = is_named and in_name >= WHOLE_QUERY and not self._near
@@ -14448,9 +14394,9 @@ class Excerpter:
     def if_short(self) -> list[Unit]:
         """Returns all of the document's text, if it is short and no one entry of it is meant."""
         is_short = self.file.words < SHORT_DOCUMENT_CHARS / 3 and self._near_odds < TIMELY_ODDS
-        is_short = is_short and bool(self._present or self._in_name() or self._near)
-        sections = self._sections(0, len(self.document.sections) if is_short else 0)
-        units = [unit for _, own in sections for unit in own]
+        if not (is_short and (self._present or self._in_name() or self._near)):
+            return []
+        units = [x for _, own in self._sections(0, len(self.document.sections)) for x in own]
         return units if size_of(units) <= SHORT_DOCUMENT_CHARS else []
 
     def is_empty(self) -> bool:
@@ -14545,20 +14491,17 @@ class Excerpter:
 
     # Quoting
 
-    def next_to(self, unit: Unit) -> Unit | None:
-        return self._following.get(unit)
-
     def _sequel(self, unit: Unit, most: int = SEQUEL_CHARS) -> Iterator[Unit]:
         """The start of the list or code that a unit announces."""
         if not announces(self.document.text[unit.start : unit.end]):
             return
-        following, size = self._following.get(unit), 0
+        following, size = self.following.get(unit), 0
         while following and (not size or following.lead == unit):
             size += following.size
             if size > most and size > following.size:
                 return
             yield following
-            following = self._following.get(following)
+            following = self.following.get(following)
 
     def _completed(self, units: Sequence[Unit]) -> list[Unit]:
         """With what they need to be understood, and without small holes. Best first."""
@@ -14567,10 +14510,10 @@ class Excerpter:
             needed += [unit, *filter(None, [unit.lead]), *self._sequel(unit)]
         chosen = dict.fromkeys(needed)
         for unit in needed:
-            between = self._following.get(unit)
+            between = self.following.get(unit)
             if not between or between.kind == PROPERTY:  # those do not read on from one another
                 continue
-            if between.size <= BRIDGE_CHARS and self._following.get(between) in chosen:
+            if between.size <= BRIDGE_CHARS and self.following.get(between) in chosen:
                 chosen[between] = None
         return list(chosen)
 
@@ -14579,7 +14522,7 @@ class Excerpter:
         order = {unit: place for place, unit in enumerate(self._completed(units))}
         runs: list[list[Unit]] = []
         for unit in sorted(order, key=attrgetter("start")):
-            if runs and self._following.get(runs[-1][-1]) == unit:
+            if runs and self.following.get(runs[-1][-1]) == unit:
                 runs[-1].append(unit)
             else:
                 runs.append([unit])
@@ -14590,7 +14533,7 @@ class Excerpter:
         lines = []
         for _, parts in groupby(run, attrgetter("block")):
             lines += self._shown(list(parts))
-        following = self._following.get(run[-1])
+        following = self.following.get(run[-1])
         is_listed = run[-1].kind == ITEM or (run[-1].kind == ROW and run[-1].lead)
         goes_on = following and following.kind == run[-1].kind and following.block != run[-1].block
         if is_listed and goes_on:
@@ -14619,7 +14562,7 @@ class Excerpter:
             text = plain_prose(self.lines.without_asides(first.start, last.end, keep_inline=True))
         else:
             text = " ".join(text.split())
-        following = self._following.get(last)
+        following = self.following.get(last)
         if following and following.block == last.block:
             text += " …"
         if first.start != first.block:
@@ -14639,7 +14582,7 @@ class Excerpter:
             headings = [] if is_below else [self.file.title]
         place = " › ".join(one_line(plain_prose(heading), 60) for heading in headings)
         line, end = document.source_line(first), document.source_line(last)
-        return Excerpt(line, end, place, text, lines, position, first)
+        return Excerpt(line, end, place, text, lines, position)
 
     def pointer(self, unit: Unit) -> Excerpt:
         """A unit's place, with the least text that stands for it: its heading, if it has one."""
@@ -14715,22 +14658,22 @@ class Gleaning:
             self.spending = RETRIED
         elif ranking.is_weak:
             self.spending = DOUBTFUL
-        self.excerpters: dict[File, Excerpter] = {}
         self.best: dict[File, Unit] = {}
         self._candidates: list[Candidate] = []
         self._certain: list[Candidate] = []  # those that are shown whatever their chance
         shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
-        for file in files:
-            self.excerpters[file] = Excerpter(ranking, file, shares, top)
+        self.excerpters = {file: Excerpter(ranking, file, shares, top) for file in files}
         if ranking.when.is_listing:
             self._certain = self._digest(ranking)
             self.best = {x.excerpter.file: x.unit for x in reversed(self._certain)}
-        for file in () if ranking.when.is_listing else files:
-            excerpter = self.excerpters[file]
+            return
+        for file, excerpter in self.excerpters.items():
             is_unlikely = excerpter.rank < READ_RANK and limit is None and whole
             line = excerpter.likeliest_line() if is_unlikely and self._candidates else None
-            self.best.update({file: line} if line else {})
-            found = [] if line else excerpter.candidates(breadth, whole)
+            if line:
+                self.best[file] = line
+                continue
+            found = excerpter.candidates(breadth, whole)
             self._candidates += found
             if found:
                 best = max(found, key=attrgetter("odds"))
@@ -14757,7 +14700,7 @@ class Gleaning:
         """Once a unit has the whole query, the only one needed that has none of it is the next."""
         if likeliest.share < WHOLE_QUERY or self.spending is UNSTINTED:
             return self._candidates
-        following = likeliest.excerpter.next_to(likeliest.unit)
+        following = likeliest.excerpter.following.get(likeliest.unit)
         return [each for each in self._candidates if each.share or each.unit is following]
 
     def _by_worth(self, likeliest: Candidate) -> list[Candidate]:
@@ -15260,11 +15203,6 @@ def with_weighed(index: Index, note: K) -> K:
     return note.changed(weighed=unique(hashes))
 
 
-def _outranking(ranking: Ranking, paths: Collection[str]) -> list[File]:
-    files = ranking.best(TOP_RESULTS)
-    return files[: next((at for at, file in enumerate(files) if file.path in paths), len(files))]
-
-
 def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
     """By the file's time, for a note that has no hashes to go by."""
     stamp, clone = memory.index.stamp(file.path), memory.vault.stamp(ATTRIBUTES_FILE)
@@ -15277,7 +15215,8 @@ def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
 
 def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[Doubt]:
     """Those that came or changed after a note was pinned, and now outrank its sources."""
-    entry, rivals = memory.keyed(note.key, NoteEntry), _outranking(ranking, note.sources)
+    entry = memory.keyed(note.key, NoteEntry)
+    rivals = list(takewhile(lambda file: file.path not in note.sources, ranking.best(TOP_RESULTS)))
     if entry.weighed:
         known = set().union(*map(memory.equivalents, entry.weighed))
         rivals = [file for file in rivals if file.sha[:SHORT_HASH] not in known]
@@ -15304,15 +15243,16 @@ def _query_share(shares: dict[Term, float], file: File) -> float:
 
 def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
     """A page ranks above a source that it was compiled from, until one of its sources changes."""
-    files, scores = [] if ranking.ordered else ranking.best(COMPILED_RESULTS), dict(ranking.scores)
+    if ranking.ordered:
+        return ranking
+    files, scores = ranking.best(COMPILED_RESULTS), dict(ranking.scores)
     shares, resolver = term_shares(ranking.phrasings), memory.index.resolver()
     named = memory.index.properties_of(file.id for file in files)
     for page in reversed(files):  # so that pages of one source keep their order
         cited = cited_by(resolver, page.path, named[page.id].get("sources", ()))
         paths = {source.path for source in cited}
         paths.update(place.path for place in memory.locate(memory.pages.get(page.path, ())))
-        sources = [file for file in files if file.path in paths and not file.format.is_note]
-        sources += [file for file in files if file.path in paths and is_raw(file.path)]
+        sources = [x for x in files if x.path in paths and (is_raw(x.path) or not x.format.is_note)]
         for source in sources if not memory.changed_sources(page.path) else ():
             if _query_share(shares, page) >= COMPILED_SHARE * _query_share(shares, source):
                 lead = COMPILED_LEAD + ranking.scores[page.id] / 1000
@@ -15321,7 +15261,6 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
 
 
 # ---- The reply -----------------------------------------------------------------------------------
-
 
 # How many results there are without -n. Any of the most that is quoted is given too.
 FEWEST_RESULTS = 3  # of a weak reply
@@ -15363,9 +15302,8 @@ class Currency(Record):
     successor: str | None = None
 
     def remarks(self) -> list[str | None]:
-        retired = self.status and self.status.upper()
         successor = f" by {self.successor}" if self.successor else ""
-        return [retired and retired + successor, self.shown]
+        return [self.status and self.status.upper() + successor, self.shown]
 
 
 class Hit(Record):
@@ -15467,9 +15405,8 @@ def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
         for word in filter(is_telling, words[:MAX_QUERY_TERMS]):
             stems = map(stem_of, index.paths_starting(caseless(word)[:3]))
             scores.update(dict.fromkeys(closest(word, stems, 2), 0.0))
-    new = [name for name in scores if not any(name in text for text in shown)]
-    best = sorted(new, key=lambda name: (-scores[name], name))
-    return unique(map(plain_prose, best[:NEARBY_NAMES]))
+    new = [name for name in ranked_keys(scores) if not any(name in text for text in shown)]
+    return unique(map(plain_prose, new[:NEARBY_NAMES]))
 
 
 class Results:
@@ -15477,7 +15414,6 @@ class Results:
 
     def __init__(self, memory: Memory, ranking: Ranking, display: Display) -> None:
         self._memory, self._ranking, self._display = memory, ranking, display
-        self._cosines = ranking.meaning.cosines if ranking.meaning else {}
         is_listing = ranking.when.is_listing
         self._has_words = is_listing or any(each.query.keywords for each in ranking.phrasings)
         most = LISTED_RESULTS if is_listing else MOST_RESULTS
@@ -15553,11 +15489,11 @@ class Results:
         return self._with_reasons(hit, file)
 
     def _with_reasons(self, hit: Hit, file: File) -> Hit:
-        phrasings = self._ranking.phrasings
+        phrasings, meaning = self._ranking.phrasings, self._ranking.meaning
         if self._display.explain:
             hit = hit._replace(explain=[each.explanation(file.id) for each in phrasings])
-        if file.path in self._cosines:
-            hit = hit._replace(cosine=rounded_cosine(self._cosines[file.path]))
+        if meaning and file.path in meaning.cosines:
+            hit = hit._replace(cosine=rounded_cosine(meaning.cosines[file.path]))
         if self._ranking.when.is_listing:
             return hit
         if len(phrasings) > 1:
@@ -15572,14 +15508,14 @@ class Results:
 
     def hits(self, results: int, units: int) -> list[Hit]:
         """So many of the first results, and of the chosen units."""
-        quoted, hits = excerpts_by_file(self.chosen[:units]), self._hits
-        files = self.files[:results]
-        return [
-            self._with_excerpts(hits[x], x, quoted[x]) if x in quoted else hits[x] for x in files
-        ]
+        quoted = excerpts_by_file(self.chosen[:units])
+        return [self._with_excerpts(file, quoted.get(file)) for file in self.files[:results]]
 
-    def _with_excerpts(self, hit: Hit, file: File, excerpts: Sequence[Excerpt]) -> Hit:
+    def _with_excerpts(self, file: File, excerpts: Sequence[Excerpt] | None) -> Hit:
         """JSON has the best excerpt first, with its date; text has them in the document's order."""
+        hit = self._hits[file]
+        if not excerpts:
+            return hit
         document, corpus = self._gleaning.excerpters[file].document, self._ranking.corpus
         section = document.sections[excerpts[0].section]
         ordered = sorted(excerpts, key=attrgetter("start"))
@@ -15618,12 +15554,8 @@ def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks) -> Foun
     found = found._replace(period=ranking.when.reading(), sort=ranking.sort, weak=ranking.is_weak)
     if len(asked) == 1:
         return found
-    return found._replace(
-        query=[each.query for each in asked],
-        partial=all(each.partial for each in asked),
-        fused=True,
-        queries=asked,
-    )
+    queries, is_partial = [each.query for each in asked], all(each.partial for each in asked)
+    return found._replace(query=queries, partial=is_partial, fused=True, queries=asked)
 
 
 def _cut_content(hit: Hit, chars: int) -> Hit:
@@ -15811,21 +15743,14 @@ class LinkGraph:
         self.memory = memory
         files = [file for file in memory.index.files() if images or not file.format.is_image]
         self.files = {file.path: file for file in files}
-        self.links = self._links()
-        self.edges = {
-            (edge.src, edge.dst): edge
-            for edge in memory.fresh_edges()
-            if edge.src in self.files and edge.dst in self.files
-        }
+        paths, pairs = {file.id: file.path for file in files}, memory.index.link_pairs()
+        self.links = {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
+        edges = [x for x in memory.fresh_edges() if x.src in self.files and x.dst in self.files]
+        self.edges = {(edge.src, edge.dst): edge for edge in edges}
         self.neighbours: dict[str, set[str]] = {path: set() for path in self.files}
         for first, second in chain(self.links, self.edges):
             self.neighbours[first].add(second)
             self.neighbours[second].add(first)
-
-    def _links(self) -> set[tuple[str, str]]:
-        paths = {file.id: path for path, file in self.files.items()}
-        pairs = self.memory.index.link_pairs()
-        return {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
 
     def degree(self, path: str) -> int:
         return len(self.neighbours[path])
@@ -15911,17 +15836,16 @@ def place_on_disk(vault: Vault, source: str, target: str) -> str:
 
 def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
     """The regular files that some paths are or hold, within reason."""
-    for path in paths:
-        if vault.may_read(path) and os.path.isfile(vault.on_disk(path)):
+    for path in filter(vault.may_read, paths):
+        location = vault.on_disk(path)
+        if os.path.isfile(location):
             yield path
-        elif vault.may_read(path):
-            for folder, folders, names in islice(
-                os.walk(vault.on_disk(path)), IGNORED_FOLDERS_SEEN
-            ):
-                folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
-                way = path + folder[len(vault.on_disk(path)) :].replace(os.sep, "/")
-                files = (name for name in names if os.path.isfile(os.path.join(folder, name)))
-                yield from (f"{way}/{well_formed(name)}" for name in sorted(files))
+            continue
+        for folder, folders, names in islice(os.walk(location), IGNORED_FOLDERS_SEEN):
+            folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
+            way = path + folder[len(location) :].replace(os.sep, "/")
+            files = (name for name in names if os.path.isfile(os.path.join(folder, name)))
+            yield from (f"{way}/{well_formed(name)}" for name in sorted(files))
 
 
 def _ignored_names(index: Index) -> set[str]:
@@ -15966,7 +15890,7 @@ class AlikeNames:
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._names: dict[str, list[str]] = defaultdict(list)
-        self._known: dict[str, list[str]] = {}
+        self._alike = lru_cache(maxsize=None)(self._names_like)
         for path in paths:
             self._paths[fold(stem_of(path))].append(path)
         for name in self._paths:
@@ -15977,7 +15901,7 @@ class AlikeNames:
     def _triples(name: str) -> list[str]:
         return unique(f" {name} "[at : at + 3] for at in range(len(name)))
 
-    def _alike(self, name: str) -> list[str]:
+    def _names_like(self, name: str) -> list[str]:
         from difflib import SequenceMatcher
 
         # Comparing is slow, so only the few names that share most of its rarest triples are.
@@ -15990,14 +15914,11 @@ class AlikeNames:
             short, long = sorted((name, other), key=len)
             if len(short) >= max(4, len(long) / 3) and re.search(rf"\b{re.escape(short)}", long):
                 likeness[other] = max(likeness[other], CONTAINED_LIKENESS)
-        likely = [other for other in sorted(others) if likeness[other] >= LIKELY_REPAIR]
-        return sorted(likely, key=lambda other: -likeness[other])
+        return [other for other in ranked_keys(likeness) if likeness[other] >= LIKELY_REPAIR]
 
     def paths(self, name: str, source: str) -> list[str]:
-        if name not in self._known:
-            self._known[name] = self._alike(name)
         found: list[str] = []
-        for other in self._known[name]:
+        for other in self._alike(name):
             at = bisect_left(self._paths[other], source)  # the nearest are beside it in order
             paths = self._paths[other][max(0, at - MAX_REPAIRS) : at + MAX_REPAIRS + 1]
             paths = [path for path in paths if path != source]
@@ -16017,29 +15938,21 @@ class RepairHints:
     """Finds the files that a broken link may have meant."""
 
     def __init__(self, files: Iterable[File]) -> None:
-        self._files: dict[str, list[str]] = defaultdict(list)
-        self._sorts: dict[str, AlikeNames] = {}
+        paths = defaultdict(list)
         for file in files:
-            self._files[_sort_of(file.path)].append(file.path)
-
-    def _names_of(self, link: Reference) -> Iterator[tuple[str, str]]:
-        """What a link's last part may be: a file's stem and extension, or a page's whole name."""
-        last = fold(link.target.rstrip("/").rpartition("/")[2])
-        extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
-        yield stem_of(last) if extension else last, extension
-        if extension and extension not in FORMATS and link.syntax == "wiki":
-            yield last, ""
+            paths[_sort_of(file.path)].append(file.path)
+        self._names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths[sort]))
 
     def candidates(self, link: Reference) -> list[str]:
         """The likeliest names first; of the files with one name, the nearest to the link."""
-        found: list[str] = []
-        for name, extension in self._names_of(link):
-            sort = "image" if link.kind == "img" else "page"
-            if extension:
-                sort = _sort_of("a" + extension)
-            if sort not in self._sorts:
-                self._sorts[sort] = AlikeNames(self._files[sort])
-            found += self._sorts[sort].paths(name, link.source)
+        last = fold(link.target.rstrip("/").rpartition("/")[2])
+        extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
+        found = []
+        if extension:
+            found += self._names(_sort_of("a" + extension)).paths(stem_of(last), link.source)
+        # In a wikilink, what looks like an unknown extension may be a part of the name.
+        if not extension or (extension not in FORMATS and link.syntax == "wiki"):
+            found += self._names("image" if link.kind == "img" else "page").paths(last, link.source)
         return found[:MAX_REPAIRS]
 
 
@@ -16108,16 +16021,13 @@ def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) 
     return [path for path in pages if path not in joined and not is_raw(path)]
 
 
-def _log_health(index: Index) -> LogHealth:
-    by_type = index.line_counts()
-    lines, malformed = sum(by_type.values()), by_type.pop("", 0)
-    unknown = sum(count for kind, count in by_type.items() if kind not in RECORD_TYPES)
-    return LogHealth(lines, malformed, by_type, unknown)
-
-
 def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Checkup:
     """All that `doctor` reports. `known` are the problems that the caller has found."""
-    log, (broken, unindexed) = _log_health(memory.index), unresolved_links(memory.index)
+    by_type = memory.index.line_counts()
+    lines, malformed = sum(by_type.values()), by_type.pop("", 0)
+    unknown = sum(count for kind, count in by_type.items() if kind not in RECORD_TYPES)
+    log = LogHealth(lines, malformed, by_type, unknown)
+    broken, unindexed = unresolved_links(memory.index)
     links = LinkHealth(len(broken), len(unindexed), len(unlinked_pages(memory)))
     notes = memory.current_notes()
     stale = Staleness(
@@ -16294,9 +16204,8 @@ def anchor_fault(file: File, anchors: Anchors, anchor: str) -> str:
         is_there = anchor[1:].lower() in anchors.layout.block_ids
         return "" if is_there else f"{file.path} has no block #{anchor}"
     # Browsers know #top, sites name their footnotes, and a PDF has places that we do not read.
-    if pattern(r"top\Z|fn(?:ref)?[:-]").match(anchor):
-        return ""
-    if file.format.has_pages and "page=" not in anchor:
+    is_unread = file.format.has_pages and "page=" not in anchor
+    if is_unread or pattern(r"top\Z|fn(?:ref)?[:-]").match(anchor):
         return ""
     is_live = anchors.heading(anchor) is not None or anchors.has_generated_headings
     return "" if is_live else f"{file.path} has no heading #{anchor}"
@@ -16482,9 +16391,8 @@ def known_findings(location: str) -> Counter[tuple[str, ...]]:
         rows = json.loads(text_of_file(location))["findings"]
         return Counter(tuple(text_of(row, name) for name in FINDING_IDENTITY) for row in rows)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise WikimapError(
-            f"{location} is no baseline; give --baseline a new file's name"
-        ) from None
+        problem = f"{location} is no baseline; give --baseline a new file's name"
+        raise WikimapError(problem) from None
 
 
 def lint_report(
@@ -16503,9 +16411,7 @@ def lint_report(
 # Topics
 # ==================================================================================================
 
-
 # ---- Suggested links -----------------------------------------------------------------------------
-
 # Two documents score the cosine of their most telling words, plus something for each that names
 # the other, for requirement IDs that they share, and for being near in the folders.
 
@@ -16656,9 +16562,8 @@ class Profiler:
             rarity = max(idfs) / 2 + sum(idfs) / 2 + (len(words) - 1) / 4
             strength = min(1.0, NAME_SURENESS * rarity / self.top_idf) / len(owned)
             rarest = words[counts.index(min(counts))]
-            names[rarest] += [
-                KnownName(words, name, path, strength) for path, name in owned.items()
-            ]
+            for path, name in owned.items():
+                names[rarest].append(KnownName(words, name, path, strength))
         return names
 
     def _mentions(self, path: str, prose: str, used: Counter[str]) -> dict[str, Naming]:
@@ -16714,11 +16619,9 @@ class Suggester:
         shared = words.keys() & other_words.keys()
         evidence = math.fsum([words[word] * other_words[word] for word in shared])
         if second in mentions or first in other_mentions:
-            unnamed = Naming(0.0, "")
-            weaker, stronger = sorted(
-                (mentions.get(second, unnamed), other_mentions.get(first, unnamed))
-            )
-            evidence += MENTION_WEIGHT * (stronger.strength + weaker.strength / 2)
+            namings = mentions.get(second), other_mentions.get(first)
+            weaker, stronger = sorted(naming.strength if naming else 0.0 for naming in namings)
+            evidence += MENTION_WEIGHT * (stronger + weaker / 2)
         if requirements:
             evidence += REQUIREMENT_WEIGHT * min(2, len(requirements & other_requirements))
         return evidence + FOLDER_WEIGHT[folder_relation(first, second)] if evidence else 0.0
@@ -16754,10 +16657,9 @@ class Suggester:
         for clue, weight in self._clues(file.path) + names:
             phrase = " ".join(name_words(spaced_words(clue)))
             holders = [files[id_] for id_ in self.index.holders([phrase]) & files.keys()]
+            worth = weight / math.log(2 + len(holders))
             for other in holders:  # roughly what its profile would say: rare words, in a short text
-                shares[other.path] += (
-                    weight / math.log(2 + len(holders)) / math.log(20 + other.words)
-                )
+                shares[other.path] += worth / math.log(20 + other.words)
         count = 3 * KEPT_CANDIDATES // 2  # more than usual, as those shares are rough
         others = self._open_partners(file.path, dict(sorted(shares.items())), count)
         return {(file.path, other) for other in others}
@@ -16765,14 +16667,12 @@ class Suggester:
     def suggestion(self, first: str, second: str, score: float) -> Suggestion:
         one, other = self.profile(first), self.profile(second)
         relation = folder_relation(first, second)
-        shared = sorted(
-            one.weights.keys() & other.weights.keys(),
-            key=lambda word: (-one.weights[word] * other.weights[word], word),
-        )
+        words = one.weights.keys() & other.weights.keys()
+        shared = {word: one.weights[word] * other.weights[word] for word in words}
         mentions = [*self._mention(first, second), *self._mention(second, first)]
         signals = [f'mention:"{place.text}" in {place.in_}:{place.line}' for place in mentions]
         signals += [f"req:{id_}" for id_ in sorted(one.requirements & other.requirements)[:3]]
-        signals += [f"term:{word}" for word in shared[:4]]
+        signals += [f"term:{word}" for word in ranked_keys(shared, 4)]
         if relation != "far":
             signals.append(f"dir:{relation}")
         return Suggestion(first, second, round(score, 3), relation, signals, mentions)
@@ -16797,15 +16697,11 @@ def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -
 
 
 def with_wikilinks(index: Index, suggestions: Suggestions) -> Suggestions:
-    resolver = index.resolver()
-
-    def link(source: str, dest: str) -> str:
-        return f"[[{shortest_link(resolver, source, dest) or dest}]]"
-
-    candidates = [
-        pair._replace(wikilinks=[link(pair.b, pair.a), link(pair.a, pair.b)])
-        for pair in suggestions.candidates
-    ]
+    resolver, candidates = index.resolver(), []
+    for pair in suggestions.candidates:
+        ways = (pair.b, pair.a), (pair.a, pair.b)
+        links = [f"[[{shortest_link(resolver, source, dest) or dest}]]" for source, dest in ways]
+        candidates.append(pair._replace(wikilinks=links))
     return suggestions._replace(candidates=candidates)
 
 
@@ -16815,9 +16711,8 @@ def with_wikilinks(index: Index, suggestions: Suggestions) -> Suggestions:
 def cited_sources(index: Index) -> dict[str, list[Cited]]:
     properties, resolver = index.properties("sources"), index.resolver()
     pages = sorted(index.paths(properties).items(), key=itemgetter(1))
-    found = {
-        page: cited_by(resolver, page, properties[id_].get("sources", ())) for id_, page in pages
-    }
+    named = {page: properties[id_].get("sources", ()) for id_, page in pages}
+    found = {page: cited_by(resolver, page, values) for page, values in named.items()}
     return {page: cited for page, cited in found.items() if cited}
 
 
@@ -16851,70 +16746,45 @@ class IngestQueue(Record):
     omitted: int = 0
 
 
-class Ingest:
-    """Works out which raw files need reading, and which pages need another look."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.files = {file.path: file for file in memory.index.files(unindexed=True)}
-        self.named = cited_sources(memory.index)
-        self.pinned = {  # by page and source: whether the source may be as it was read
-            page: {x.path: x.path not in memory.changed_sources(page) for x in memory.locate(pins)}
-            for page, pins in sorted(memory.pages.items())
-            if page in self.files
-        }
-
-    def _raw_files(self, folder: str | None) -> list[str]:
-        if folder is not None:
-            paths = [path for path in self.files if is_under(path, folder)]
-            return [path for path in paths if not stem_of(path).startswith(".")]
-        # A plain vault: its sources are the documents that are not notes.
-        files = [file for file in self.files.values() if file.kind]
-        return [file.path for file in files if not (file.format.is_note or file.format.is_image)]
-
-    def _changed(self) -> dict[str, list[str]]:
-        pages = defaultdict(list)
-        for page, sources in self.pinned.items():
-            for path, holds in sources.items():
-                if path in self.files and not holds:
-                    pages[path].append(page)
-        return pages
-
-    def _lost(self) -> list[LostSource]:
-        lost = []
-        for page, sources in self.pinned.items():
-            gone = [path for path, holds in sources.items() if not holds and path not in self.files]
-            lost += [LostSource(page, path) for path in gone]
-        for page, cited in self.named.items():
-            listed = set(map(name_key, self.pinned.get(page, ())))
-            for name, path in cited:
-                if not path and name_key(name) not in listed:
-                    lost.append(LostSource(page, name))
-        return lost
-
-    def _is_pinned(self, page: str) -> bool:
-        """Whether a page is pinned to every file that its property names."""
-        paths = {source.path for source in self.named[page]} - {""}
-        return page in self.pinned and paths <= self.pinned[page].keys()
-
-    def queue(self, folder: str | None) -> IngestQueue:
-        if folder is None and any(map(is_raw, self.files)):
-            folder = "raw"
-        pinned, changed = set(chain.from_iterable(self.pinned.values())), self._changed()
-        cited = pinned | {source.path for source in chain.from_iterable(self.named.values())}
-        return IngestQueue(
-            folder,
-            uncited=[path for path in self._raw_files(folder) if path not in cited],
-            changed=list(starmap(ChangedSource, sorted(changed.items()))),
-            lost=self._lost(),
-            unpinned=[page for page in self.named if not self._is_pinned(page)],
-            unchanged=len(pinned.intersection(self.files).difference(changed)),
-        )
+def _raw_files(files: Iterable[File], folder: str) -> list[str]:
+    """Returns the paths in a folder; without one, those of the documents that are not notes."""
+    if folder:
+        paths = [file.path for file in files if is_under(file.path, folder)]
+        return [path for path in paths if not stem_of(path).startswith(".")]
+    return [x.path for x in files if x.kind and not (x.format.is_note or x.format.is_image)]
 
 
 def ingest_queue(memory: Memory, folder: str) -> IngestQueue:
+    """Works out which raw files need reading, and which pages need another look."""
     if folder and not os.path.isdir(memory.vault.on_disk(folder)):
         raise WikimapError(unknown_folder(memory.index, folder))
-    return Ingest(memory).queue(folder or None)
+    files = {file.path: file for file in memory.index.files(unindexed=True)}
+    if not folder and any(map(is_raw, files)):
+        folder = "raw"
+    pinned: dict[str, list[str]] = {}  # the sources of each page that has pins
+    changed, lost = defaultdict(list), []
+    for page in sorted(memory.pages.keys() & files):
+        pinned[page] = unique(place.path for place in memory.locate(memory.pages[page]))
+        stale = memory.changed_sources(page)
+        for path in pinned[page]:
+            if path in stale and path in files:
+                changed[path].append(page)
+            elif path in stale:
+                lost.append(LostSource(page, path))
+    read = set(chain.from_iterable(pinned.values()))
+    cited, unpinned = set(read), []
+    for page, sources in cited_sources(memory.index).items():
+        listed = set(map(name_key, pinned.get(page, ())))
+        missing = [name for name, path in sources if not path and name_key(name) not in listed]
+        lost += [LostSource(page, name) for name in missing]
+        paths = {source.path for source in sources if source.path}
+        cited |= paths
+        if page not in pinned or not paths.issubset(pinned[page]):
+            unpinned.append(page)
+    uncited = [path for path in _raw_files(files.values(), folder) if path not in cited]
+    changes = list(starmap(ChangedSource, sorted(changed.items())))
+    unchanged = len(read.intersection(files).difference(changed))
+    return IngestQueue(folder or None, uncited, changes, lost, unpinned, unchanged)
 
 
 def pinned_from_property(finder: Finder, page: File) -> PageEntry:
@@ -16930,20 +16800,12 @@ def pinned_from_property(finder: Finder, page: File) -> PageEntry:
 LINK_WEIGHT = 3.0  # for each direction in which they link
 SOURCE_WEIGHT = 4.0  # for each source that they share
 NEIGHBOUR_WEIGHT = 1.5  # times the Adamic-Adar index: shared neighbours, the less linked the better
-AFFINITY = {  # by their `type` properties
-    ("concept", "concept"): 0.8,
-    ("concept", "entity"): 1.2,
-    ("concept", "query"): 1.0,
-    ("concept", "source"): 1.0,
-    ("concept", "synthesis"): 1.2,
-    ("entity", "entity"): 0.8,
-    ("entity", "query"): 0.8,
-    ("entity", "source"): 1.0,
-    ("entity", "synthesis"): 1.0,
-    ("query", "source"): 0.8,
-    ("query", "synthesis"): 1.0,
-    ("source", "synthesis"): 1.0,
-    ("synthesis", "synthesis"): 0.8,
+AFFINITY = {  # by their `type` properties, in alphabetical order
+    "concept": {"concept": 0.8, "entity": 1.2, "query": 1.0, "source": 1.0, "synthesis": 1.2},
+    "entity": {"entity": 0.8, "query": 0.8, "source": 1.0, "synthesis": 1.0},
+    "query": {"source": 0.8, "synthesis": 1.0},
+    "source": {"synthesis": 1.0},
+    "synthesis": {"synthesis": 0.8},
 }
 OTHER_AFFINITY = 0.5
 NO_TOPIC = "general"
@@ -17055,9 +16917,7 @@ def _local_moves(graph: list[dict[int, float]]) -> list[int]:
         totals[best] += strengths[node]
         if best != community[node]:
             community[node] = best
-            woken = [
-                other for other in graph[node] if other not in queued and community[other] != best
-            ]
+            woken = [x for x in graph[node] if x not in queued and community[x] != best]
             pending.extend(woken)
             queued.update(woken)
     return community
@@ -17086,12 +16946,9 @@ def modularity(membership: Sequence[int], edges: Sequence[tuple[int, int, float]
     for first, second, weight in edges:
         strengths[membership[first]] += weight
         strengths[membership[second]] += weight
-    inside = math.fsum(
-        weight for first, second, weight in edges if membership[first] == membership[second]
-    )
-    return inside / total - math.fsum(
-        (strength / 2 / total) ** 2 for strength in strengths.values()
-    )
+    inside = math.fsum(weight for a, b, weight in edges if membership[a] == membership[b])
+    by_chance = math.fsum((strength / 2 / total) ** 2 for strength in strengths.values())
+    return inside / total - by_chance
 
 
 class WikiGraph(LinkGraph):
@@ -17101,27 +16958,25 @@ class WikiGraph(LinkGraph):
         super().__init__(memory)
         self.sources = page_sources(memory)
         typed = memory.index.properties("type")
-        self.types = {
-            path: "".join(typed[file.id].get("type", ())[:1]).lower()
-            for path, file in self.files.items()
-            if file.id in typed
-        }
+        types = {path: typed.get(file.id, {}).get("type") for path, file in self.files.items()}
+        self.types = {path: values[0].lower() for path, values in types.items() if values}
 
     def types_of(self, first: str, second: str) -> tuple[str, str]:
         one, other = sorted((self.types.get(first, ""), self.types.get(second, "")))
         return one, other
 
     def signals(self, first: str, second: str) -> Signals:
-        directions = ((first, second) in self.links) + ((second, first) in self.links)
+        directions = len(self.links & {(first, second), (second, first)})
         if second in self.neighbours[first]:  # a saved edge counts as one direction
             directions = max(1, directions)
         sources = self.sources.get(first, set()) & self.sources.get(second, set())
         common = self.neighbours[first] & self.neighbours[second]
+        one, other = self.types_of(first, second)
         return Signals(
             LINK_WEIGHT * directions,
             SOURCE_WEIGHT * len(sources),
             NEIGHBOUR_WEIGHT * math.fsum([1 / math.log(self.degree(path)) for path in common]),
-            AFFINITY.get(self.types_of(first, second), OTHER_AFFINITY),
+            AFFINITY.get(one, {}).get(other, OTHER_AFFINITY),
         )
 
     def related(self, path: str) -> RelatedPages:
@@ -17139,12 +16994,7 @@ class WikiGraph(LinkGraph):
 
     @cached_property
     def weights(self) -> dict[tuple[str, str], float]:
-        pairs = sorted(
-            (path, other)
-            for path, others in self.neighbours.items()
-            for other in others
-            if path < other
-        )
+        pairs = sorted((a, b) for a, others in self.neighbours.items() for b in others if a < b)
         return {pair: round(sum(self.signals(*pair)), 3) for pair in pairs}
 
     @cached_property
@@ -17172,11 +17022,8 @@ class WikiGraph(LinkGraph):
             ranked = sorted(docs, key=lambda path: -inner[path])
             is_thin = cohesion < SPARSE_COHESION and cohesion * (len(docs) - 1) < SPARSE_DEGREE
             is_sparse = len(docs) >= 3 and is_thin
-            clusters.append(
-                Cluster(
-                    self._label(ranked), round(cohesion, 4), is_sparse, ranked[:CENTRAL_PAGES], docs
-                )
-            )
+            label, central = self._label(ranked), ranked[:CENTRAL_PAGES]
+            clusters.append(Cluster(label, round(cohesion, 4), is_sparse, central, docs))
         return clusters
 
     def cluster_report(self) -> Clusters:
@@ -17188,9 +17035,7 @@ class WikiGraph(LinkGraph):
         """Those that list pages, or that many pages name, so that their links say little."""
         degrees = sorted(filter(None, map(self.degree, self.files))) or [0]
         most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
-        return {
-            path for path in self.files if self.degree(path) >= most or not is_content_page(path)
-        }
+        return {x for x in self.files if self.degree(x) >= most or not is_content_page(x)}
 
     def _word_shares(self, pages: Sequence[str]) -> dict[str, float]:
         """About what share of some pages has each word. Names and tags count for more."""
@@ -17204,7 +17049,8 @@ class WikiGraph(LinkGraph):
             folder = posixpath.basename(posixpath.dirname(file.path))
             named = set(words_of(f"{stem_of(file.path)} {file.title} {file.tags} {folder}"))
             for word in said | named:
-                shares[word] += (LABEL_TEXT_WORTH * (word in said) + (word in named)) / len(sample)
+                worth = (LABEL_TEXT_WORTH if word in said else 0) + (1 if word in named else 0)
+                shares[word] += worth / len(sample)
                 havers[word] += 1
         least = max(2, SHARED_BY * len(sample))
         return {word: share for word, share in shares.items() if havers[word] >= least}
@@ -17238,9 +17084,7 @@ class WikiGraph(LinkGraph):
     def topic_of(self, sources: Iterable[str]) -> str:
         """The label of the cluster that holds most of some sources."""
         numbers = Counter(self.cluster_of[path] for path in sources if self.neighbours.get(path))
-        if not numbers:
-            return NO_TOPIC
-        return self.clusters[min(numbers, key=lambda number: (-numbers[number], number))].label
+        return self.clusters[ranked_keys(numbers)[0]].label if numbers else NO_TOPIC
 
     def by_topic(self, entries: Iterable[Topical]) -> list[Topical]:
         filed = [entry._replace(topic=self.topic_of(entry.sources)) for entry in entries]
@@ -17251,9 +17095,7 @@ class WikiGraph(LinkGraph):
         if centre and centre.path not in self.files:
             raise WikimapError(f"{centre.path} is an image, and the graph holds only pages")
         paths = set(self.reach(centre.path, depth) if centre else self.files)
-        nodes = [
-            Node(path, self.files[path].title, self.cluster_of[path]) for path in sorted(paths)
-        ]
+        nodes = [Node(x, self.files[x].title, self.cluster_of[x]) for x in sorted(paths)]
         edges = [Stroke(*ends, weight) for ends, weight in self.weights.items() if paths >= {*ends}]
         return Drawing(nodes, edges)
 
@@ -17303,11 +17145,8 @@ class Insights:
         lists, neighbours = self.graph.index_pages, self.graph.neighbours
         pages = [path for path in self.pages if path not in lists]
         spans = {path: len(self._clusters_of(neighbours[path] - lists)) for path in pages}
-        return [
-            Insight(f"its links reach {spans[path]} clusters", step, path=path)
-            for path in sorted(spans, key=lambda path: -spans[path])
-            if spans[path] >= BRIDGE_CLUSTERS
-        ]
+        wide = [path for path in ranked_keys(spans) if spans[path] >= BRIDGE_CLUSTERS]
+        return [Insight(f"its links reach {spans[x]} clusters", step, path=x) for x in wide]
 
     def isolated(self) -> list[Insight]:
         step, degree = "find it neighbours with `suggest --doc`", self.graph.degree
@@ -17344,7 +17183,7 @@ USUAL_RARITY, LEAST_RARITY = 0.55, 2.0  # of a text's words: a share of the grea
 
 def unit_weights(weights: dict[str, float], most: int | None = None) -> dict[str, float]:
     """The largest, scaled to length 1."""
-    kept = sorted(weights, key=lambda word: (-weights[word], word))[:most]
+    kept = ranked_keys(weights, most)
     length = math.hypot(*map(weights.__getitem__, kept)) or 1
     return {word: weights[word] / length for word in kept}
 
@@ -17468,9 +17307,8 @@ class Purposes:
         values = [each.get("purpose", ()) for each in self.index.properties("purpose").values()]
         unknown = sorted({each[0] for each in values if each and not self._given(each)})
         if unknown and self.entries:
-            self.memory.vault.notify(
-                f"pages name no purpose of yours: {one_line(', '.join(unknown))}"
-            )
+            names = one_line(", ".join(unknown))
+            self.memory.vault.notify(f"pages name no purpose of yours: {names}")
         rows = []
         for each in [self.named(name)] if name else [*descriptions, NO_TOPIC]:
             paths = [file.path for file, purpose in self.pages.items() if purpose == each]
@@ -17530,10 +17368,8 @@ class Purposes:
 
     def _examples(self, given: dict[int, str], name: str) -> list[dict[str, float]]:
         pages = [page for page, purpose in given.items() if purpose == name][:EXAMPLE_PAGES]
-        entries = [
-            *self.memory.entries(NoteEntry, '"purpose"'),
-            *self.memory.entries(QuestionEntry),
-        ]
+        notes = self.memory.entries(NoteEntry, '"purpose"')
+        entries = [*notes, *self.memory.entries(QuestionEntry)]
         entries = [entry for entry in entries if self._given([entry.purpose]) == name]
         texts = [" ".join(entry.searched()) for entry in entries[-EXAMPLE_PAGES:]]
         return [*map(self._page_words, pages), *map(self._words_of_text, texts)]
@@ -17554,9 +17390,8 @@ class Purposes:
                 self._profiles[name] = self._learned(words, examples[name], pages)
             likenesses = {name: self._likenesses(self._profiles[name], near[name]) for name in near}
             for page in (file.id for file in files if not given[file.id]):
-                found[page] = nearest_purpose(
-                    {name: x.get(page, 0) for name, x in likenesses.items()}
-                )
+                own = {name: by_page.get(page, 0) for name, by_page in likenesses.items()}
+                found[page] = nearest_purpose(own)
             clearest = sorted(found, key=lambda page: -round(found[page][1], 6))
             seeds = {name: [x for x in clearest if found[x][0] == name] for name in described}
         return {file: given[file.id] or found[file.id][0] for file in files}
@@ -17576,11 +17411,10 @@ class Purposes:
         paths += [place.path for place in self.memory.locate(entry.pins())]
         cited = Counter(map(self._by_path.get, paths))
         words = self._words_of_text(f"{entry.question} {text_of(entry.fields, 'insight')}")
-        likenesses = {
-            name: math.fsum(weight * profile.get(word, 0) for word, weight in words.items())
-            + 2 * NEAR_PURPOSE * cited[name] / max(1, len(paths))
-            for name, profile in self._profiles.items()
-        }
+        likenesses = {}
+        for name, profile in self._profiles.items():
+            by_words = math.fsum(weight * profile.get(word, 0) for word, weight in words.items())
+            likenesses[name] = by_words + 2 * NEAR_PURPOSE * cited[name] / max(1, len(paths))
         return nearest_purpose(likenesses)[0]
 
 
