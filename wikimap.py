@@ -12162,7 +12162,7 @@ class Meaning:
 
 EVERYWHERE = range(sys.maxsize)  # all the lines or words of a file
 COPIED_FILES, COPIED_SECONDS = 5, 10  # so many files changed so close together were copied at once
-SETTLED_ORDER = 4  # times as many dates must have the day first as the month, or the reverse
+SETTLED_ORDER = 4  # an order of day and month holds if it is over so many times commoner
 
 
 def today() -> date:
@@ -12189,7 +12189,7 @@ class Timeline:
 
     @cached_property
     def order(self) -> str:
-        """How the vault writes 03/04/2025, if its other dates say so."""
+        """Says how the vault writes 03/04/2025, if its other dates settle that; else empty."""
         counts = self.index.date_orders()
         days, months = counts.get(DAY_FIRST, 0), counts.get(MONTH_FIRST, 0)
         if min(days, months) * SETTLED_ORDER >= max(days, months):
@@ -12239,7 +12239,7 @@ class Timeline:
 
 
 def by_date(items: Iterable[T], date_of: Callable[[T], Dated | None], order: str) -> list[T]:
-    """Sorts by `date` or `-date`, with what has none last."""
+    """Sorts items by `date` or `-date`, with those that have no date last."""
     sign = -1 if order.startswith("-") else 1
     keyed = ((date_of(item), item) for item in items)
     found = sorted(keyed, key=lambda x: sign * x[0].period.first if x[0] else math.inf)
@@ -12399,7 +12399,7 @@ def _joined_times(text: str, one: Spoken, other: Spoken) -> Spoken | None:
 
 
 def _widened(text: str, spoken: Spoken) -> Spoken:
-    """Takes in the words that narrow or bound a time: `since early 2022`, `3월 말부터`."""
+    """Adds to a time the words that narrow or bound it: `since early 2022`, `3월 말부터`."""
 
     def beside(names: str) -> Spoken | None:
         before = pattern(rf"\b(?:{names})(?:[- ]|(?<=난))(?:the )?\Z").search(text, 0, spoken.start)
@@ -12421,7 +12421,7 @@ def _widened(text: str, spoken: Spoken) -> Spoken:
             spoken = part._replace(periods=periods)
     for names, bound in BOUNDS.items():
         bounded = beside(names)
-        if bounded and "부터" not in text[spoken.start : spoken.end]:  # whose 까지 ends a range
+        if bounded and "부터" not in text[spoken.start : spoken.end]:  # a range's 까지 is no bound
             spoken = bounded._replace(periods=list(map(bound, spoken.periods)))
     return spoken
 
@@ -12452,7 +12452,7 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
 
 
 def order_in(question: str) -> tuple[str, re.Match[str] | None]:
-    """Returns `-date` if a question asks for the latest, or `date` for the first; and its words."""
+    """Returns `-date` if a question asks for the latest or `date` for the first, and the cue."""
     for order, (always, of_the_past) in ORDER_WORDS.items():
         words = f"{always}|{of_the_past}" if pattern(ABOUT_THE_PAST).search(question) else always
         cue = pattern(rf"(?i)(?<![\w\"-])(?:{words})(?![\w-])").search(question)
@@ -12487,7 +12487,7 @@ def is_small(word: str) -> bool:
 
 
 class Keyword(Record):
-    """What stands between spaces or quotes in a query."""
+    """A word or a quoted phrase of a query."""
 
     text: str
     is_phrase: bool
@@ -12516,7 +12516,7 @@ def parse_query(text: str) -> Query:
 
 
 def files_with_phrase(index: Index, phrase: str) -> set[int]:
-    """The files whose name or text has a phrase, whatever its case and spacing."""
+    """Returns the files whose name or text has a phrase, whatever its case and spacing."""
     wanted, words = fold(phrase), [words_of_run(run)[0] for run in runs_of(phrase)]
 
     def has_phrase(file: File) -> bool:
@@ -12532,7 +12532,7 @@ def files_with_phrase(index: Index, phrase: str) -> set[int]:
 
 
 def _files_with_word(index: Index, text: str) -> set[int]:
-    """Those with a word in any of its forms; if the text is no single word, with just that."""
+    """Returns the files that have a word in any of its forms, or any other text as it is."""
     words = words_of(text)
     if not text.isalnum() or len(words) != 1:
         closed = index.holders([letters_of(text)]) if pattern(r"\w+-\w+").fullmatch(text) else ()
@@ -12548,7 +12548,7 @@ def _date_condition(value: str) -> str:
 
 
 def allowed_files(index: Index, query: Query) -> set[int] | None:
-    """The files that pass every filter; None if there are no filters."""
+    """Returns the files that pass every filter of a query; None if it has no filters."""
     if not query.filters:
         return query.where
     allowed = index.filtered("path", "") if query.where is None else set(query.where)
@@ -12645,14 +12645,14 @@ class Condition(Record):
 
 
 def local_time(nanoseconds: float) -> str:
-    """Empty for a time that this system cannot name."""
+    """Returns a time as ISO text in the local zone; empty if this system cannot name it."""
     with suppress(OverflowError, OSError, ValueError):
         return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(nanoseconds / 10**9))
     return ""
 
 
 def _absolute(value: str) -> str:
-    """A time ago as a time: to the day, or to the second if it is given in hours."""
+    """Turns `-7d` into a date, and `-7h` into a time to the second. Other values stay."""
     ago = pattern(AGO).fullmatch(value)
     if not ago:
         return value
@@ -12661,7 +12661,7 @@ def _absolute(value: str) -> str:
 
 
 def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
-    """Conditions are parted by commas, or by a space where the next one plainly starts."""
+    """Reads conditions, parted by commas or by a space where the next one plainly starts."""
     conditions, at = [], 0
     while text[at:].strip(", \t\n"):
         match = pattern(CONDITION).match(text, at)
@@ -12682,7 +12682,7 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
 
 
 def unknown_folder(index: Index, name: str) -> str:
-    """Say that no document is in a folder, and name the nearest that have some."""
+    """Returns the message that no document is in a folder, with the nearest that have some."""
     folders: set[str] = set()
     for folder in {posixpath.dirname(path) for path, _, _ in index.listing()} - {""}:
         folders.update(accumulate(folder.split("/"), posixpath.join))
@@ -12725,7 +12725,7 @@ class Catalogue:
         return found
 
     def unknown(self, conditions: Sequence[Condition], keys: Iterable[str] = ()) -> list[str]:
-        """A line for each key or path that no document has, with the nearest that some do."""
+        """Returns a line for each key or path that no document has, naming the nearest."""
         known = set(chain.from_iterable(self.properties.values()))
         asked = unique([*(condition.key for condition in conditions), *keys])
         found = [
@@ -12754,7 +12754,7 @@ class Catalogue:
 
 
 def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
-    """The files that `--where` allows; None if it is not given."""
+    """Returns the files that `--where` allows; None if it is not given."""
     if not filters:
         return None
     catalogue = Catalogue(index)
@@ -12789,7 +12789,7 @@ SAME_START = 0.15  # five letters agree: `contract` for `control`
 SPLIT_WORD = 0.7  # each of two words that were typed without their space
 LONE_CHARACTER = 0.4  # beside the pairs of a run: each Han character, a Hangul word's first one
 WORD_ENDING = 0.5  # the last pair of a Hangul word, which is mostly a particle
-HYPHEN_FILES = 5  # that are read to see whether two words are written with a hyphen
+HYPHEN_FILES = 5  # so many files are read to see whether two words are written with a hyphen
 MAX_RELATIVES = 24  # the closest and commonest; each costs a look-up
 SHORTEST_TYPO = 5  # letters; a shorter word is one slip away from too many others
 LONG_TYPO = 8  # and a word this long is one slip away from hardly any
@@ -12809,7 +12809,7 @@ def ranked_keys(scores: Mapping[T, float], count: int | None = None) -> list[T]:
 
 
 def _likeness(word: str, other: str) -> float:
-    """By how they begin, which in most languages is how a word's forms and compounds agree."""
+    """Returns how alike two words begin, which in most languages is how forms of one agree."""
     shared, (shorter, longer) = shared_prefix(word, other), sorted((len(word), len(other)))
     if any(map(str.isdigit, word)):  # a code is no form of another code
         return CONTAINS if shared == len(word) else 0.0
@@ -12823,7 +12823,7 @@ def _likeness(word: str, other: str) -> float:
 
 
 def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict[str, float]:
-    """The words that have the same core behind any clitic, give or take an ending."""
+    """Returns the words that have the same core behind any clitic, give or take an ending."""
     found: dict[str, float] = {}
     cores = [word[len(clitic) :] for clitic in clitics if word.startswith(clitic)]
     for core, clitic in product(cores, clitics):
@@ -12853,7 +12853,7 @@ def _suffixed_relatives(index: Index, word: str) -> dict[str, float]:
 
 
 def relatives(index: Index, word: str) -> dict[str, float]:
-    """The indexed words that count towards a query word. `x*` is every word that starts with x."""
+    """Returns the indexed words that count towards a word. `x*` is all that start with x."""
     if is_hangul(word) and len(word) == 1:  # likelier to be meant as a word than to start one
         return {word: 1 - CONTAINS, word + "*": CONTAINS}
     if is_unspaced(word):
@@ -12891,7 +12891,7 @@ def _is_likely_slip(typed: str, meant: str) -> bool:
 
 
 def _without_typo(index: Index, word: str) -> str:
-    """The commonest indexed word that is one likely slip away."""
+    """Returns the commonest indexed word that is one likely slip away; empty if there is none."""
     if len(word) < SHORTEST_TYPO or not word.isalpha():
         return ""
     halves = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
@@ -12922,7 +12922,7 @@ def _two_words(index: Index, word: str) -> Sequence[str]:
 
 
 def _retyped(index: Index, typed: str) -> str:
-    """A word typed in the wrong keyboard mode, if it is absent and what it would be is not."""
+    """Returns a word as the other keyboard mode gives it, if the vault has only that form."""
     if not typed.isalpha():
         return ""
     if typed.isascii():
@@ -12988,7 +12988,7 @@ def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
 
 
 def _read_version_start(index: Index, number: str) -> Reading:
-    """The first number of a version, which may be joined to a name: v1.2, python3.11."""
+    """Reads the first number of a version, which may be joined to a name: v1.2, python3.11."""
     counts, family = index.words_containing([number]), relatives(index, number)
     named = {x: counts[x] for x in counts if x.endswith(number) and x[: -len(number)].isalpha()}
     family.update(dict.fromkeys(ranked_keys(named, MAX_RELATIVES), SAME_STEM))
@@ -13053,7 +13053,7 @@ PASSAGE_WEIGHT = 1.0  # against the document
 PASSAGE_LUCK = 0.12  # the longer a document, the likelier that some passage matches by chance
 PASSAGE_BASE = 200  # words; under about this length, luck makes little difference
 # Feedback: the words that the best passages share are often what the question meant
-FEEDBACK_FILES = 4  # whose passages are compared
+FEEDBACK_FILES = 4  # the passages of so many of the best files are compared
 FEEDBACK_POWER = 4  # a file's say falls steeply with its score
 FEEDBACK_SHARE = 0.15  # of the files: a word in more is no feedback
 FEEDBACK_WORDS = 12
@@ -13062,11 +13062,11 @@ FEEDBACK_WEIGHT = 0.3  # of the best such word, against a word of the query
 ALL_NAMED_BONUS = 0.5  # if its names have every one of two or three keywords
 WHOLE_NAME_BONUS = 1.2  # instead, if the query is its name: as much as any other file can have
 SPOT_WORDS = 40  # a term this far from a line is worth half as much to it as one right beside it
-QUOTED_WORDS, QUOTING_FILES = 7, 5  # so many words in turn, in no more files, have that bonus too
+QUOTED_WORDS, QUOTING_FILES = 7, 5  # a run this long, in so few files, earns WHOLE_NAME_BONUS
 RETIRED_FACTOR = 0.85  # if it is deprecated, a draft or the like, unless the query says so
 # Time
 PERIOD_FACTOR, PERIOD_BONUS = 1.0, 1.0  # what a file of the period gains: of its score, and besides
-WORDLESS_LIFT = 0.3  # of that bonus, which a file needs to be found with none of the words
+WORDLESS_LIFT = 0.3  # a file with none of the words needs this share of that bonus to be found
 FADING_DAYS = 3.5, 7  # before and after a period, to halve its lift: people write things down later
 OUTSIDE_LIFT = 0.8  # for a file that is only just outside it
 FILE_TIME_LIFT = 0.5  # for a file that has no date but its time
@@ -13086,7 +13086,7 @@ UNRIVALLED_LEAD = 0.6  # where there is no fifth
 
 
 def term_weight(word: str, files: float, uses: float, total: int) -> float:
-    """Inverse document frequency, and two more signs that a word is not a mere function word."""
+    """Returns inverse document frequency, scaled by two signs that a word is a subject."""
     weight: float = math.log(1 + (total - files + 0.5) / (files + 0.5)) ** RARITY_POWER
     if files:
         by_chance = total * (1 - math.exp(-uses / total))  # the files that so many uses would reach
@@ -13097,12 +13097,12 @@ def term_weight(word: str, files: float, uses: float, total: int) -> float:
 
 
 def saturated(uses: float) -> float:
-    """BM25's curve: one use gives 1, and each further one adds less."""
+    """Applies BM25's curve: one use gives 1, and each further one adds less."""
     return (SATURATION + 1) * uses / (uses + SATURATION)
 
 
 def passage_saturated(uses: float) -> float:
-    """A flatter one, since within a passage more terms matter more than more uses of one."""
+    """Applies a flatter curve: in a passage, more terms matter more than more uses of one."""
     return 2 * uses / (uses + 1)
 
 
@@ -13126,13 +13126,13 @@ class Corpus:
         return self._terms[key]
 
     def best(self, scores: dict[int, float], count: int) -> list[int]:
-        """The files with the highest scores. Ties go by path, since ids depend on history."""
+        """Returns the files that score highest. Ties go by path, since ids depend on history."""
         floor = sorted(scores.values())[-count] if 0 < count < len(scores) else -math.inf
         paths = self.index.paths([file for file, score in scores.items() if score >= floor])
         return sorted(paths, key=lambda file: (-scores[file], paths[file]))[: count or None]
 
     def put_excluded_last(self, scores: dict[int, float]) -> None:
-        """Scale down those that the user has told Obsidian to leave out of its own search."""
+        """Scales down the files that the user has told Obsidian to leave out of its own search."""
         rules = obsidian_exclusions(self.index.vault)
         paths = self.index.paths(scores) if rules else {}
         excluded = {file for file, path in paths.items() if any(x.search(path) for x in rules)}
@@ -13165,7 +13165,7 @@ class Term:
         self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.size)
 
     def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
-        """Returns how many of them are not in asides."""
+        """Adds one relative's uses, and returns how many of them are not in asides."""
         uses, said = self.uses, len(postings.rows)
         for row, count in Counter(postings.rows).items():
             file, field = divmod(row, FIELDS)
@@ -13184,14 +13184,14 @@ class Term:
         return said
 
     def _is_itself(self, other: str, closeness: float) -> bool:
-        """Whether a relative is a form of the word or holds it, and not just begins like it."""
+        """Says whether a relative is a form of the word or holds it, rather than begins like it."""
         is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
         is_root = closeness >= SAME_ROOT and self.word.startswith(other)
         return is_form or is_root or self.word in other
 
     @property
     def stand_in(self) -> str:
-        """The relative that is found for it, if no document has it or a mere inflection of it."""
+        """Returns the relative that is found instead, if no document has the word or a form."""
 
         def base(word: str) -> str:
             return pattern(r"(.)\1\Z").sub(r"\1", pattern(INFLECTION).sub("", letters_of(word)))
@@ -13201,7 +13201,7 @@ class Term:
 
     @cached_property
     def holders(self) -> Collection[int]:
-        """The files that have the word itself."""
+        """Returns the files that have the word itself."""
         kin = zip(self.family, self.postings)
         rows = [own.rows for word, (own, closeness) in kin if self._is_itself(word, closeness)]
         if len(rows) == len(self.postings):
@@ -13209,7 +13209,7 @@ class Term:
         return {row // FIELDS for row in set(chain.from_iterable(rows))}
 
     def places(self, file: int) -> Places:
-        """Each offset in a file's text at which the family occurs, with its closeness."""
+        """Returns each offset in a file's text at which the family occurs, with its closeness."""
         if file not in self.uses:
             return ()
         if file not in self._places:
@@ -13241,7 +13241,7 @@ def _rarest_keywords(index: Index, keywords: Sequence[Keyword]) -> Sequence[Keyw
 
 
 def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Sought]:
-    """The words of a query without those that most files have, unless there are no others."""
+    """Returns a query's words without those that most files have, unless there are no others."""
     wanted = [entry for entry in sought if entry.weight]
     if len(sought) > SHORT_QUERY_TERMS:
         counts = corpus.index.frequencies(entry.word for entry in wanted)
@@ -13256,7 +13256,7 @@ def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Soug
 
 
 def _having(terms: Sequence[Term]) -> Collection[int]:
-    """The files that have a keyword: all of its words, or a good share of its character pairs."""
+    """Returns the files with all of a keyword's words, or a good share of its character pairs."""
     if len(terms) == 1:
         return terms[0].holders
     enough: float = len(terms)
@@ -13267,7 +13267,7 @@ def _having(terms: Sequence[Term]) -> Collection[int]:
 
 
 def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
-    """All the terms to score by, and what each keyword matches."""
+    """Returns all the terms to score by, and what each keyword with a word to seek matches."""
     index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2  # not in a pasted text
     readings = {
         keyword: read_keyword(index, keyword, may_repair and not keyword.is_phrase)
@@ -13298,7 +13298,7 @@ class Pair(Record):
     worth: float
 
     def places(self, file: int) -> list[int]:
-        """Where the first has the second near it."""
+        """Returns the offsets in a file at which the first term has the second near it."""
         firsts = self.first.places(file)
         if not firsts:
             return []
@@ -13369,7 +13369,10 @@ def _closeness(dated: Period, period: Period) -> float:
 
 
 def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
-    """Of a time without a year, the years that have documents count; of an open one, the last."""
+    """Returns what is dated in or near a time, having chosen its years if it names none.
+
+    “March” is each March that has documents, but “since March” is only since the last one.
+    """
     now, dated = today().toordinal(), [*timeline.all, *timeline.changed_in(periods)]
     held = [x for x in periods if any(x.overlaps(each.period) for each in dated)]
     if len(periods) > 1 and (periods[0].first == ALWAYS.first or periods[0].last == ALWAYS.last):
@@ -13469,7 +13472,7 @@ class Phrasing:
         self._add_standing()
 
     def _allowed_files(self) -> set[int] | None:
-        """By the filters; and by the phrases, as far as any file has them."""
+        """Returns the files that pass the filters and have the phrases, if any file has those."""
         allowed = allowed_files(self.corpus.index, self.query)
         phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
         if not phrases:
@@ -13491,7 +13494,7 @@ class Phrasing:
         return dict.fromkeys(self.allowed, 1.0) if is_found else {}
 
     def _rerank(self) -> None:
-        """Look at where the words stand in the best files."""
+        """Scores the best files by where the words stand in them."""
         pairs = _pairs(self.matches)
         near = {each.file: closeness for each, closeness in self.when.near.items()}
         timely = {x: self.documents[x] * near[x] for x in near if x in self.documents}
@@ -13503,7 +13506,7 @@ class Phrasing:
             self.windows[file] = self._best_window(file, together)
 
     def _best_window(self, file: int, together: Iterable[tuple[float, list[int]]]) -> Window:
-        """Windows overlap by half, so each word is in two."""
+        """Returns a file's best window. Windows overlap by half, so each word is in two."""
         step = PASSAGE_WORDS // 2
         gains: dict[int, float] = defaultdict(float)
         by_name = 0.0  # what every window has, from the file's name
@@ -13524,7 +13527,7 @@ class Phrasing:
         return Window(by_name + gains[best], max(0, best * step))
 
     def _combined(self) -> dict[int, float]:
-        """Each file's score, from 0 to 1."""
+        """Returns each file's score, from 0 to 1."""
         documents = dict(self.documents)
         for file, gain in self.feedback.items():
             documents[file] += gain
@@ -13544,7 +13547,7 @@ class Phrasing:
         return self.corpus.best({file: self.scores[file] for file in self.windows}, count)
 
     def _shared_words(self) -> dict[str, float]:
-        """The words, besides the query's, that the best passages share, with their support."""
+        """Returns the words, besides the query's, that the best passages share, with support."""
         index = self.corpus.index
         support: dict[str, list[float]] = defaultdict(list)
         for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
@@ -13558,7 +13561,7 @@ class Phrasing:
         return {word: math.fsum(support[word]) for word in shared if word not in asked}
 
     def _feedback(self) -> dict[int, float]:
-        """What each file gains for having the rare words that the best passages share."""
+        """Returns what each file gains for having the rare words that the best passages share."""
         corpus, support = self.corpus, self._shared_words()
         counts = corpus.index.frequencies(support)
         rare = [word for word in counts if counts[word] < FEEDBACK_SHARE * corpus.size]
@@ -13587,7 +13590,7 @@ class Phrasing:
         return max(gains.values()) / whole if gains else 0.0
 
     def fit_of(self, file: int) -> float:
-        """Returns how much of its telling words, also of those that none has, one passage has."""
+        """Returns the share of the telling words, even absent ones, in a file's best passage."""
         terms = [term for term in self.terms if not is_small(term.word)] or self.terms
         gains: dict[int, float] = defaultdict(float)
         by_name = 0.0
@@ -13634,7 +13637,7 @@ class Phrasing:
                 self.scores[file] = score + lift * (PERIOD_FACTOR * score + PERIOD_BONUS * rarity)
 
     def _called_by_name(self) -> set[int]:
-        """The files whose whole name the query is."""
+        """Returns the files whose whole name the query is."""
         keywords = parse_query(self.query.text).keywords
         token = name_token(" ".join(keyword.text for keyword in keywords))
         if not token:
@@ -13643,7 +13646,7 @@ class Phrasing:
         return files if self.allowed is None else files & self.allowed
 
     def _quoted(self) -> dict[int, range]:
-        """Returns where it stands word for word, or else half of it, if it is a sentence."""
+        """Returns where a few files have a long query, or else half of it, word for word."""
         keywords = pattern(QUERY_PART).findall(pattern(DESTINATION).sub(" ", self.query.text))
         words = words_of(" ".join(x + y for name, x, y in keywords if not name))[:MAX_QUERY_TERMS]
         half = (len(words) + 1) // 2
@@ -13660,7 +13663,7 @@ class Phrasing:
         return {}
 
     def _add_standing(self) -> None:
-        """What a file is called, and whether it is current, rather than what it says."""
+        """Adjusts the scores by what each file is called, and by whether it is current."""
         main = [term for match in self.matches for term in match.terms]
         if 1 < len(main) <= SHORT_QUERY_TERMS:
             for file in self.windows.keys() - self.named:
@@ -13675,12 +13678,12 @@ class Phrasing:
         self.corpus.put_excluded_last(self.scores)
 
     def coverage(self, file: int) -> tuple[int, int]:
-        """How many of the keywords that were searched for a file has, and how many there are."""
+        """Returns how many of the searched keywords a file has, and how many there are."""
         return sum(file in match.files for match in self._searched), len(self._searched)
 
     @property
     def is_partial(self) -> bool:
-        """Whether files were found, but none with every keyword."""
+        """Says whether files were found, but none with every keyword."""
         having = sorted((match.files for match in self._searched), key=len)
         if not having or not self.documents:
             return False
@@ -13688,7 +13691,7 @@ class Phrasing:
         return not any(all(file in files for files in having) for file in found)
 
     def _is_weak(self) -> bool:
-        """Whether the best passage has little of the query, or hardly stands out from the rest."""
+        """Says whether the best passage has little of the query, or hardly leads the rest."""
         if not self.scores:
             return True
         if not self.windows:
@@ -13714,7 +13717,7 @@ class Phrasing:
 
 
 def words_between(stored: Stored, start: int, end: int) -> list[str]:
-    """A stretch of a document's words, found without splitting all of its text into words."""
+    """Returns a stretch of a document's words, without splitting all of its text into words."""
     starts = [0, *accumulate(stored.line_words)]
     first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
     said, _ = stored.document.said_and_unsaid()
@@ -13751,12 +13754,12 @@ class Ranking(Record):
 
     @property
     def is_vague(self) -> bool:
-        """Whether the words of no phrasing single out a document."""
+        """Says whether every phrasing fails to single out a document by its words."""
         return not self.when.is_listing and all(phrasing.is_weak for phrasing in self.phrasings)
 
     @property
     def is_weak(self) -> bool:
-        """Whether one phrasing needs rewrites; or, of several, whether nothing fits any."""
+        """Says whether a lone phrasing needs rewrites or, of several, nothing fits any."""
         if len(self.phrasings) == 1 or self.when.is_listing:
             return self.is_vague
         # A word that the rewrites keep is the subject.
@@ -13790,7 +13793,7 @@ def _with_exclusions(index: Index, query: Query) -> Query:
 
 
 def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
-    """The phrasings of a search. An argument that has only filters holds for all of them."""
+    """Returns the phrasings of a search. An argument that has only filters holds for all."""
     texts = list(map(well_formed, texts))
     queries, shared = [], []
     for text in texts:
@@ -13807,7 +13810,7 @@ def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
 
 
 def _vector_scores(index: Index, meaning: Meaning, query: Query) -> dict[int, float]:
-    """The nearest files, scaled from the nearest down to those that are no nearer than most."""
+    """Returns the nearest files, scaled from 1 down to 0 for those no nearer than most."""
     allowed, cosines = allowed_files(index, query), meaning.cosines
     paths = cosines.keys() if allowed is None else cosines.keys() & index.paths(allowed).values()
     nearest = ranked_keys({path: cosines[path] for path in paths}, RERANKED)
@@ -13885,7 +13888,7 @@ def _in_order(ranking: Ranking, is_outright: bool) -> Ranking:
 def rank(
     index: Index, texts: Sequence[str], scope: Scope | None = None, meaning: Meaning | None = None
 ) -> Ranking:
-    """Fuse the phrasings by summing their scaled scores; and, if they are weak, the vectors'."""
+    """Ranks files by summing the phrasings' scaled scores and, if they are weak, the vectors'."""
     corpus, scope = Corpus(index), scope or Scope()
     queries = _queries(index, texts)
     queries = [x._replace(where=scope.files, conditions=scope.conditions) for x in queries]
@@ -13902,7 +13905,7 @@ def rank(
     ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope, when, focus)
     if when.is_listing and phrasings[0].named <= {each.file for each in when.inside()}:
         return _listed(ranking)
-    ranking = ranking._replace(when=when._replace(is_listing=False))  # it is a page's name
+    ranking = ranking._replace(when=when._replace(is_listing=False))  # a page may have that name
     if meaning:
         meaning.consult(" ".join(keyword.text for keyword in queries[0].keywords), ranking.is_vague)
     if meaning and meaning.cosines:
@@ -14060,7 +14063,7 @@ class UnitReader:
             self._leads.append((block.indent, parts[-1 if block.kind == PROSE else 0]))
 
     def _parts(self, block: Block) -> Iterator[tuple[int, int]]:
-        """A block whole or, if it is long, by its sentences."""
+        """Yields the span of a whole block or, if it is long, those of its sentences."""
         start, text = block.start, self.said(block.start, block.end).rstrip()
         cuts = [0]
         if block.kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
@@ -14081,7 +14084,7 @@ class UnitReader:
 
 
 def _is_fit_cut(text: str, start: int, cut: int) -> bool:
-    """Whether a sentence that starts a unit, and the one after it, can each stand alone."""
+    """Says whether the sentences before a cut, and those after it, can each stand alone."""
     if min(cut - start, len(text) - cut) < SHORTEST_SENTENCE:
         return False
     is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
@@ -14175,12 +14178,12 @@ class Presence(Record):
     closeness: list[float]  # at each
 
     def between(self, start: int, end: int) -> float:
-        """The closeness of its closest relative among some of the document's words."""
+        """Returns the closeness of the term's closest relative among some of the words."""
         first, last = bisect_left(self.offsets, start), bisect_left(self.offsets, end)
         return max(self.closeness[first:last]) if first < last else 0.0
 
     def near(self, start: int, end: int, bounds: tuple[int, int]) -> float:
-        """The same for the last one before them and the first after, within some bounds."""
+        """Returns the closeness of the use just before or after some words, faded by distance."""
         before, after = bisect_left(self.offsets, start) - 1, bisect_left(self.offsets, end)
         found = 0.0
         if before >= 0 and self.offsets[before] >= bounds[0]:
@@ -14192,7 +14195,7 @@ class Presence(Record):
 
 
 def term_shares(phrasings: Sequence[Phrasing]) -> dict[Term, float]:
-    """Each phrasing has an equal part of the whole."""
+    """Returns each term's share of the whole query, in which the phrasings have equal parts."""
     shares: dict[Term, float] = defaultdict(float)
     for phrasing in phrasings:
         for term, share in phrasing.shares.items():
@@ -14219,7 +14222,7 @@ class Excerpter:
         self._passages: dict[Unit, list[Unit]] = {}
 
     def _favoured(self) -> tuple[range, float]:
-        """Returns the lines that the query quotes, that are of its time, or that vectors chose."""
+        """Returns the lines that are quoted, of the time asked or near by vector, with odds."""
         for words in filter(None, (x.quoted.get(self.file.id) for x in self._ranking.phrasings)):
             first, last = (bisect_right(self._starts, at) for at in (words[0], words[-1]))
             return range(first, last + 1), TIMELY_ODDS
@@ -14247,7 +14250,7 @@ class Excerpter:
         return any(line in lines for lines in self.kept)
 
     def _spots(self) -> list[int]:
-        """The lines around which most of the query is found, best first; then the body's start."""
+        """Returns the lines with most of the query around them, best first; then the start."""
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
         for term in sorted(self._present, key=lambda term: -term.telling):
@@ -14262,12 +14265,12 @@ class Excerpter:
         return [*filter(self._is_kept, spots), *starts]
 
     def _text_lines(self, position: int) -> tuple[int, int]:
-        """A section's lines without its heading."""
+        """Returns the first and last line of a section without its heading."""
         first, last = self.document.section_lines(position)
         return (first + 1 if self.document.sections[position].level else first), last
 
     def _stretch_at(self, line: int) -> tuple[int, int]:
-        """The lines to read for a spot: those under its heading or, if there are none, the next."""
+        """Returns the lines to read for a spot: those under its heading, or else the next one."""
         for position in range(self.document.section_at(line), len(self.document.sections)):
             first, last = self._text_lines(position)
             if not self._is_kept(self.document.sections[position].line):
@@ -14285,7 +14288,7 @@ class Excerpter:
         return first, last
 
     def _block_start(self, line: int) -> int:
-        """The line itself, or a near one above it that follows a blank line."""
+        """Returns a line, or a near one above it that follows a blank line."""
         above = range(line, line - SECTION_LINES // 4, -1)
         return next((at for at in above if not self.lines[at - 1].strip()), line)
 
@@ -14308,7 +14311,7 @@ class Excerpter:
         return Unit(start, end, line, line, CODE, start, None, end - start)
 
     def _stretches(self, spots: Iterable[int], count: int) -> list[tuple[int, int]]:
-        """Around the first spots, until there are so many."""
+        """Returns the stretches around the first spots, up to a number of them."""
         stretches: dict[tuple[int, int], None] = {}
         for line in spots:
             if len(stretches) == count:
@@ -14318,7 +14321,7 @@ class Excerpter:
         return list(stretches)
 
     def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[Candidate]:
-        """Returns their units, without the properties that add nothing, if there is more."""
+        """Returns the stretches' units with odds; properties that add nothing, only if alone."""
         found = {}
         for first, last in stretches:
             reader = self._reader(first, last, whole)
@@ -14336,7 +14339,7 @@ class Excerpter:
         return any(term.between(*words) and not term.named for term in self._present)
 
     def _opening_first(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Whoever asks for a page by name asks what it is about, or for its first amount."""
+        """Favours the opening, or first amount, which whoever asks for a page by name wants."""
         said = [each for each in candidates if each.unit.kind in (PROSE, ITEM)]
         fitting = [each for each in said if self._has_amount(each.unit)]
         opening = next(iter(fitting or [each for each in said if each.unit.kind == PROSE]), None)
@@ -14357,7 +14360,7 @@ class Excerpter:
         return found
 
     def candidates(self, breadth: float, whole: int) -> list[Candidate]:
-        """In the likeliest sections; with more `breadth`, in more of them."""
+        """Returns the units of the likeliest sections; with more `breadth`, of more sections."""
         in_name, spots = self._in_name(), self._spots()
         is_found = bool(self._present or in_name or self._near)
         unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
@@ -14433,7 +14436,7 @@ class Excerpter:
             is_asked = section.level and any(term.between(*heading) for term in self._present)
             for unit in units:
                 line = self.lines[unit.first]
-                is_plan = "[ ]" in line  # which is no deed
+                is_plan = "[ ]" in line  # an open task says nothing of what was done
                 if unit.kind in (PROSE, ITEM) and unit.size > 5 and counts[_undated(line)] < 3:
                     found.append((is_plan, not is_asked, unit.start, unit))
         return [unit for *_, unit in sorted(found)]
@@ -14444,7 +14447,7 @@ class Excerpter:
         return self._starts[first - 1], self._starts[last]
 
     def _word_spans(self, reader: UnitReader) -> Iterator[tuple[int, int]]:
-        """The offsets in the document's words at which each unit starts and ends."""
+        """Yields the offsets in the document's words at which each unit starts and ends."""
         end = 0
         for unit, following in zip(reader.units, [*reader.units[1:], None]):
             start = self._starts[unit.first - 1] if unit.start == unit.block else end
@@ -14492,7 +14495,7 @@ class Excerpter:
     # Quoting
 
     def _sequel(self, unit: Unit, most: int = SEQUEL_CHARS) -> Iterator[Unit]:
-        """The start of the list or code that a unit announces."""
+        """Yields the first units of the list or code that a unit announces."""
         if not announces(self.document.text[unit.start : unit.end]):
             return
         following, size = self.following.get(unit), 0
@@ -14504,21 +14507,21 @@ class Excerpter:
             following = self.following.get(following)
 
     def _completed(self, units: Sequence[Unit]) -> list[Unit]:
-        """With what they need to be understood, and without small holes. Best first."""
+        """Returns units, best first, with what they need to be understood and no small holes."""
         needed = []
         for unit in units:
             needed += [unit, *filter(None, [unit.lead]), *self._sequel(unit)]
         chosen = dict.fromkeys(needed)
         for unit in needed:
             between = self.following.get(unit)
-            if not between or between.kind == PROPERTY:  # those do not read on from one another
+            if not between or between.kind == PROPERTY:  # properties are not read as a run
                 continue
             if between.size <= BRIDGE_CHARS and self.following.get(between) in chosen:
                 chosen[between] = None
         return list(chosen)
 
     def excerpts(self, units: Sequence[Unit]) -> list[Excerpt]:
-        """Of some units, best first."""
+        """Returns an excerpt for each run of some units. Both come best first."""
         order = {unit: place for place, unit in enumerate(self._completed(units))}
         runs: list[list[Unit]] = []
         for unit in sorted(order, key=attrgetter("start")):
@@ -14542,14 +14545,14 @@ class Excerpter:
         return self.excerpt(run[0].first, run[-1].last, text, lines)._replace(start=run[0].start)
 
     def alone(self, unit: Unit) -> Excerpt:
-        """One unit, shown after its lead: "Never do this" changes what an item says."""
+        """Quotes one unit after its lead, since "Never do this" changes what an item says."""
         excerpt = self.quoted([unit])
         if not unit.lead:
             return excerpt
         return excerpt._replace(lines=[*self._shown([unit.lead]), "…", *excerpt.lines])
 
     def _shown(self, parts: Sequence[Unit]) -> list[str]:
-        """Some units of one block, as a reader sees them."""
+        """Returns the lines of some units of one block, as a reader sees them."""
         first, last = parts[0], parts[-1]
         text = self.document.text[first.start : last.end]
         if first.kind == CODE:
@@ -14585,14 +14588,14 @@ class Excerpter:
         return Excerpt(line, end, place, text, lines, position)
 
     def pointer(self, unit: Unit) -> Excerpt:
-        """A unit's place, with the least text that stands for it: its heading, if it has one."""
+        """Returns a unit's place, with its heading for text or, lacking one, the unit itself."""
         section = self.document.sections[self.document.section_at(unit.first)]
         if not section.level:
             return self.quoted([unit])
         return self.excerpt(unit.first, unit.last, self.lines[section.line], ())
 
     def around(self, unit: Unit, count: int) -> Excerpt:
-        """A unit's best line with whole lines around it, as far as they are not very long."""
+        """Quotes a unit's best line with whole lines around it, as far as none is very long."""
 
         def share_in(line: int) -> float:
             words = self._words_of(line, line)
@@ -14634,7 +14637,7 @@ DOUBTFUL = Spending(3e-5, 900)  # a weak reply is mostly read to choose the next
 RETRIED = Spending(1e-6, 3300)  # with several phrasings there is no further step
 UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
 QUOTED_IN_ORDER = 3  # of the results that come by date, so many are always quoted
-TEMPLATE_NOTES = 6  # beside those that are listed, which show what their template says
+TEMPLATE_NOTES = 6  # so many notes besides those listed are read to learn what the template says
 UNSTINTED_BREADTH = 8  # as for a budget of so many times the usual room
 
 
@@ -14649,7 +14652,7 @@ class Gleaning:
     def __init__(
         self, ranking: Ranking, files: Sequence[File], limit: int | None, whole: int = WHOLE_CHARS
     ) -> None:
-        """`limit` is the budget, if one is given."""
+        """Weighs the units of some files. `limit` is the budget, if one is given."""
         self.spending, breadth = CONFIDENT, 1.0
         if limit is not None:
             self.spending = UNSTINTED
@@ -14697,7 +14700,7 @@ class Gleaning:
         return list(filter(None, chain.from_iterable(zip_longest(*turns))))
 
     def _rivals_of(self, likeliest: Candidate) -> list[Candidate]:
-        """Once a unit has the whole query, the only one needed that has none of it is the next."""
+        """Returns the candidates; if one has the whole query, those with a part, and its next."""
         if likeliest.share < WHOLE_QUERY or self.spending is UNSTINTED:
             return self._candidates
         following = likeliest.excerpter.following.get(likeliest.unit)
@@ -14717,7 +14720,7 @@ class Gleaning:
         return [best for _, best in sorted(found, key=itemgetter(0), reverse=True)]
 
     def worthwhile(self, is_completed: bool = False) -> list[Candidate]:
-        """Returns the likeliest and the first result's best, and then what there is room for.
+        """Returns the likeliest unit and the first result's best, then those there is room for.
 
         Each comes with the rest of its passage and with what that announces. If `is_completed`,
         a short document that wins comes whole.
@@ -15149,7 +15152,7 @@ class Recall:
 
 # ---- Doubts --------------------------------------------------------------------------------------
 
-WEIGHED_RESULTS = 10  # whose hashes a note keeps
+WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
 CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
 MOST_DOUBTS = 3  # of one kind
@@ -15194,7 +15197,7 @@ def file_doubts(memory: Memory, path: str) -> list[Doubt] | None:
 
 
 def with_weighed(index: Index, note: K) -> K:
-    """A clone forgets when files changed, so a note keeps what a search found when it was saved."""
+    """Returns a note with the hashes of its question's results, since a clone forgets times."""
     if not parse_query(note.question).keywords:
         return note
     words = " ".join(runs_of(note.question)) or note.question  # and no filter that it may spell
@@ -15204,7 +15207,7 @@ def with_weighed(index: Index, note: K) -> K:
 
 
 def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
-    """By the file's time, for a note that has no hashes to go by."""
+    """Says whether a file's time is after a note's, for a note that has no hashes to go by."""
     stamp, clone = memory.index.stamp(file.path), memory.vault.stamp(ATTRIBUTES_FILE)
     if not stamp or utc_time(stamp.mtime) <= entry.pinned_at:
         return False
@@ -15214,7 +15217,7 @@ def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
 
 
 def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[Doubt]:
-    """Those that came or changed after a note was pinned, and now outrank its sources."""
+    """Yields a doubt for each file that is newer than a note, and outranks its sources."""
     entry = memory.keyed(note.key, NoteEntry)
     rivals = list(takewhile(lambda file: file.path not in note.sources, ranking.best(TOP_RESULTS)))
     if entry.weighed:
@@ -15234,7 +15237,7 @@ def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[D
 
 COMPILED_SHARE = 0.6  # of what a source has of a query, which its page needs to rank above it
 COMPILED_LEAD = 1.02
-COMPILED_RESULTS = 12  # among which pages are looked for
+COMPILED_RESULTS = 12  # pages and their sources are looked for among so many results
 
 
 def _query_share(shares: dict[Term, float], file: File) -> float:
@@ -15242,7 +15245,7 @@ def _query_share(shares: dict[Term, float], file: File) -> float:
 
 
 def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
-    """A page ranks above a source that it was compiled from, until one of its sources changes."""
+    """Ranks a page above a source that it was compiled from, until one of its sources changes."""
     if ranking.ordered:
         return ranking
     files, scores = ranking.best(COMPILED_RESULTS), dict(ranking.scores)
@@ -15262,9 +15265,9 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
 
 # ---- The reply -----------------------------------------------------------------------------------
 
-# How many results there are without -n. Any of the most that is quoted is given too.
+# How many results there are without -n. Any of the first MOST_RESULTS that is quoted is given too.
 FEWEST_RESULTS = 3  # of a weak reply
-USUAL_RESULTS, MOST_RESULTS = 5, 8  # those between, if they are as good as tied
+USUAL_RESULTS, MOST_RESULTS = 5, 8  # those after the usual come only if as good as tied
 LISTED_RESULTS, LISTED_CHARS = 40, 8000  # for a question that is only a period
 TIED_SHARE = 0.9  # of the best score
 NEARBY_RESULTS, NEARBY_NAMES = 15, 5  # for a weak reply, so many names are taken from so many files
@@ -15280,7 +15283,7 @@ class Display(Record):
 
     @property
     def is_even(self) -> bool:
-        """Whether every result gets the same, rather than by its chance."""
+        """Says whether every result gets the same room, rather than room by its chance."""
         return self.full or self.compact or self.context is not None
 
 
@@ -15369,7 +15372,7 @@ class Found(Record):
 
 
 def currency_of(corpus: Corpus, file: File, line: int) -> Currency:
-    """`line` is one of the file's source, in the part that is shown."""
+    """Returns the date and status of the part of a file that holds a line of its source."""
     index, timeline = corpus.index, corpus.timeline
     dated = timeline.at(file, index.load(file).document.text_line(line))
     if dated:
@@ -15391,7 +15394,7 @@ def marks_of(ranking: Ranking, files: Iterable[File]) -> Marks:
 
 
 def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
-    """The vault's own words for what a query may mean, besides those that the reply shows."""
+    """Returns the vault's own names for what a query may mean, besides those that are shown."""
     index, shares = ranking.corpus.index, term_shares(ranking.phrasings)
     worth = {word: shares[term] * near for term in shares for word, near in term.family.items()}
     scores: dict[str, float] = {}
@@ -15465,7 +15468,7 @@ class Results:
         return excerpter.pointer(unit)
 
     def _hit(self, file: File) -> Hit:
-        """With its best unit, which text shows only if every result gets the same."""
+        """Returns a file's hit with its best unit, which text shows only in an even display."""
         ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
         best, document = self._best_of(file), excerpter.document
         section = document.sections[best.section]
@@ -15507,12 +15510,12 @@ class Results:
         return [self._ranking.corpus.best(part, RERANKED // 2) for part in self._ranking.parts]
 
     def hits(self, results: int, units: int) -> list[Hit]:
-        """So many of the first results, and of the chosen units."""
+        """Returns so many of the first results, with so many of the chosen units."""
         quoted = excerpts_by_file(self.chosen[:units])
         return [self._with_excerpts(file, quoted.get(file)) for file in self.files[:results]]
 
     def _with_excerpts(self, file: File, excerpts: Sequence[Excerpt] | None) -> Hit:
-        """JSON has the best excerpt first, with its date; text has them in the document's order."""
+        """Returns a file's hit with excerpts: best first for JSON, in their order for text."""
         hit = self._hits[file]
         if not excerpts:
             return hit
@@ -15544,7 +15547,7 @@ def _asked(phrasing: Phrasing) -> Asked:
 
 
 def embedded_by(ranking: Ranking) -> str | None:
-    """The model that was asked for the question's vector, if one was."""
+    """Returns the model that was asked for the question's vector, if one was."""
     return ranking.meaning.model if ranking.meaning and not ranking.meaning.is_given else None
 
 
@@ -15565,13 +15568,13 @@ def _cut_content(hit: Hit, chars: int) -> Hit:
 
 
 def _bare(hit: Hit) -> Hit:
-    """Only where it is, with its heading as a pointer has it."""
+    """Returns a hit with only its place and heading, as a pointer has them."""
     hit = _cut_content(hit, 0)._replace(shown=Shown(hit.shown.best, ()), doubts=None)
     return hit._replace(matched=[hit.heading], matched_lines=[hit.line])
 
 
 def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
-    """So many results, with as many of the chosen units as fit."""
+    """Returns a reply of so many results, with as many of the chosen units as fit."""
 
     def reply(units: int) -> Found:
         omitted = results.total - count
@@ -15581,7 +15584,7 @@ def _with_units(found: Found, results: Results, count: int, budget: Budget) -> F
 
 
 def _within(found: Found, results: Results, budget: Budget) -> Found:
-    """The best result with its first unit, then the other results, then more of their text."""
+    """Fills a budget with the best result's first unit, the other results, and then more text."""
 
     def reply(hits: list[Hit]) -> Found:
         return found._replace(results=hits, omitted=results.total - len(hits) or None)
@@ -15601,7 +15604,7 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
 
 
 def _leaving_room(found: Found, budget: Budget) -> Found:
-    """Under a tight budget, related notes yield to the results, and then all notes but one."""
+    """Drops the related notes, and then all notes but one, if they leave results little room."""
     if budget._replace(limit=math.ceil(budget.limit / 2)).fits(found):
         return found
     needed = found.details._replace(related_notes=[])
@@ -15694,7 +15697,7 @@ BACKLINK_CHARS = 140
 
 
 def _line_of(index: Index, link: Reference) -> str:
-    """The line that a link stands in; of a long one, the part around the link."""
+    """Returns the line that a link stands in; of a long one, the part around the link."""
     file = index.file(link.source)
     document = index.document(file) if file else Document()
     number = document.text_line(link.line)
@@ -15708,7 +15711,7 @@ def _line_of(index: Index, link: Reference) -> str:
 
 
 def links_of(memory: Memory, file: File, order: str | None) -> Links:
-    """Of the links of one kind between two files, the first. Those within a file are left out."""
+    """Returns a file's links to and from other files: the first of each kind for each file."""
     index, timeline = memory.index, Timeline(memory.index)
 
     def in_order(links: list[Reference], is_inward: bool) -> Iterator[tuple[Reference, str | None]]:
@@ -15756,7 +15759,7 @@ class LinkGraph:
         return len(self.neighbours[path])
 
     def reach(self, start: str, depth: float = math.inf) -> dict[str, str]:
-        """Each file within some hops, nearest first, with the file that it was reached from."""
+        """Returns each file within some hops, nearest first, with the one it is reached from."""
         previous, frontier = {start: ""}, [start]
         while frontier and depth > 0:
             reached = len(previous)
@@ -15767,7 +15770,7 @@ class LinkGraph:
         return previous
 
     def via(self, first: str, second: str) -> str:
-        """How a step is taken, as 1.x writes it."""
+        """Returns the arrow for a step between two neighbours, as 1.x writes it."""
         for source, dest, arrow in (first, second, "—[{}]→"), (second, first, "←[{}]—"):
             if (source, dest) in self.links:
                 links = self.memory.index.links_from(self.files[source])
@@ -15820,12 +15823,12 @@ def written(link: Reference) -> str:
 
 
 def names_a_path(link: Link | Reference) -> bool:
-    """Whether a link says where its target is. A bare wikilink may mean any folder."""
+    """Says whether a link tells where its target is. A bare wikilink may mean any folder."""
     return link.syntax != "wiki" or "/" in link.target
 
 
 def place_on_disk(vault: Vault, source: str, target: str) -> str:
-    """The path that a link names, if something that the index does not hold is there."""
+    """Returns the path that a link names, if something is there on disk; else empty."""
     relative = posixpath.join(posixpath.dirname(source), target)
     for path in unique((relative.lstrip("/"), target.lstrip("/"))):
         for ending in "", ".md":
@@ -15835,7 +15838,7 @@ def place_on_disk(vault: Vault, source: str, target: str) -> str:
 
 
 def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
-    """The regular files that some paths are or hold, within reason."""
+    """Yields the regular files that some paths are or hold, from a limited number of folders."""
     for path in filter(vault.may_read, paths):
         location = vault.on_disk(path)
         if os.path.isfile(location):
@@ -15849,14 +15852,14 @@ def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
 
 
 def _ignored_names(index: Index) -> set[str]:
-    """The caseless names of the files that the user's rules ignore."""
+    """Returns the caseless names of the files that the user's rules ignore."""
     paths = [index.vault.settings.map_path, *index.ignored_paths()]
     paths += files_under(index.vault, index.ignored_paths())
     return {caseless(posixpath.basename(path)) for path in paths}
 
 
 def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
-    """The broken links, and those to something that is on disk but is not indexed."""
+    """Returns the broken links, and those to something that is on disk but is not indexed."""
     dangling = [link for link in index.dangling_links() if not link.is_commented]
     is_generated = index.resolver().is_generated
     dangling = [x for x in dangling if x.syntax == "wiki" or not is_generated(x.source, x.target)]
@@ -15927,7 +15930,7 @@ class AlikeNames:
 
 
 def _sort_of(path: str) -> str:
-    """What can stand in for a file: any page for a page, any image for an image, else its like."""
+    """Returns the sort of file that can stand in for one: `page`, `image`, or its extension."""
     entry = format_of(path)
     if entry.is_image:
         return "image"
@@ -15944,7 +15947,7 @@ class RepairHints:
         self._names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths[sort]))
 
     def candidates(self, link: Reference) -> list[str]:
-        """The likeliest names first; of the files with one name, the nearest to the link."""
+        """Returns files with the likeliest names first; of one name, the nearest to the link."""
         last = fold(link.target.rstrip("/").rpartition("/")[2])
         extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
         found = []
@@ -16015,14 +16018,14 @@ class Checkup(Record):
 
 
 def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) -> list[str]:
-    """The pages with no link in, none out, or, as 1.x means by orphans, neither."""
+    """Returns the pages with no link in, none out, or, as 1.x means by orphans, neither."""
     joined = {path for edge in memory.fresh_edges() for path in (edge.src, edge.dst)}
     pages = memory.index.pages_without_links(inbound, outbound)
     return [path for path in pages if path not in joined and not is_raw(path)]
 
 
 def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Checkup:
-    """All that `doctor` reports. `known` are the problems that the caller has found."""
+    """Returns all that `doctor` reports. `known` are the problems that the caller has found."""
     by_type = memory.index.line_counts()
     lines, malformed = sum(by_type.values()), by_type.pop("", 0)
     unknown = sum(count for kind, count in by_type.items() if kind not in RECORD_TYPES)
@@ -16072,7 +16075,7 @@ def is_content_page(path: str) -> bool:
 
 
 def _sketch(text: str) -> list[int]:
-    """The smallest hashes of a text's three-word phrases: a fair sample of them all."""
+    """Returns the smallest hashes of a text's three-word phrases: a fair sample of them all."""
     words = list(map(zlib.crc32, spaced_words(text).encode().split()))
     if len(words) < MIN_DUPLICATE_WORDS:
         return []
@@ -16090,7 +16093,7 @@ def _is_alike(sketch: list[int], other: list[int]) -> bool:
 
 
 def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
-    """Groups of near duplicates. Each text is compared with a few that share a smallest hash."""
+    """Groups near duplicates. Each text is compared with a few that share a smallest hash."""
     buckets: dict[int, list[tuple[list[int], list[T]]]] = defaultdict(list)
     groups: list[list[T]] = []
     for place, text in texts:
@@ -16280,13 +16283,13 @@ MOST_NAMESAKES = 3  # more pages of one name follow a pattern, as translations d
 
 
 def _thing_named(name: str) -> str:
-    """What `The Slack-Waters` has in common with `slack water`."""
+    """Returns what names have in common: `slackwater` for `The Slack-Waters` or `slack water`."""
     words = pattern(r"\A(?:the|an?) ").sub("", " ".join(map(str.lower, runs_of(name))))
     return pattern(r"(?<=\w{3})(?:ies|y|(?<=[sxh])es|(?<!s)s)\b| ").sub("", words)
 
 
 def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
-    """A page about a source may be called as its subject is, so those are compared apart."""
+    """Yields pages that share a name. One about a source may be called as its subject is."""
     aliases, types = vault.index.aliases(), vault.index.properties("type")
     owners: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for file in vault.index.files():
@@ -16304,7 +16307,7 @@ def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
 
 
 def is_book(path: str) -> bool:
-    """Whether it is the wiki's index or log, which we keep."""
+    """Says whether a path is the wiki's index or log, which we keep."""
     return caseless(path) in (WIKI_INDEX, WIKI_LOG)
 
 
@@ -16366,7 +16369,7 @@ def lint(memory: Memory, rules: Iterable[str]) -> list[Finding]:
 def findings_in(
     finder: Finder, findings: list[Finding], names: Sequence[str], where: Sequence[str]
 ) -> list[Finding]:
-    """Those in some files or folders, if any are named, that pass a filter."""
+    """Returns the findings that pass a filter and are in the named files or folders, if any."""
     places = []
     for name in names:
         place = finder.folder(name)
@@ -16416,7 +16419,7 @@ def lint_report(
 # the other, for requirement IDs that they share, and for being near in the folders.
 
 PROFILE_WORDS = 40  # a document is compared by this many of its most telling words
-PROFILE_PADDING = 2.8  # rarest words' worth of added length: stubs that share a word are no twins
+PROFILE_PADDING = 2.8  # times the top idf pads each vector, so that alike stubs are no twins
 SHARED_WORD_SHARE = 0.25  # of the documents: a word in more is no reason to link two
 WORD_FAN_OUT = 16  # a word brings together at most this many documents, so the cost is linear
 KEPT_CANDIDATES = 30  # for each document
@@ -16481,7 +16484,7 @@ def name_pattern(name: str) -> str:
 def find_mention(
     layout: Layout, names: Iterable[str], rivals: Iterable[str] = ()
 ) -> Mention | None:
-    """The first place, outside headings, code and links, where a text uses one of some names.
+    """Returns the first place outside headings, code and links where a text uses one of some names.
 
     `rivals` are longer names of other things, within which it does not count.
     """
@@ -16508,7 +16511,7 @@ def folder_relation(first: str, second: str) -> str:
 
 
 def name_words(spaced: str) -> list[str]:
-    """The words by which a name is found in a text, where a particle may follow it."""
+    """Returns the words by which a name is found in a text, where a particle may follow it."""
     words = spaced.split()
     return words[:-1] if len(words) > 1 and is_unspaced(words[-1]) else words
 
@@ -16540,7 +16543,7 @@ class Profiler:
         return mention_names(file, self.aliases.get(file.id, ()))
 
     def _owners(self) -> dict[str, dict[str, str]]:
-        """For the words of each name, the files that have it, and how each writes it."""
+        """Returns, for the words of each name, the files that have it and how each writes it."""
         named = [(path, name) for path, file in self.files.items() for name in self.names_of(file)]
         spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
         owners: dict[str, dict[str, str]] = defaultdict(dict)
@@ -16604,7 +16607,7 @@ class Suggester:
         self.profile = self.profiler.profile
 
     def _open_partners(self, path: str, shares: dict[str, float], count: int) -> list[str]:
-        """The files that share most with one or that it mentions, unless linked or turned down."""
+        """Returns the files most like one, and those it mentions, unless linked or turned down."""
         closed = {path, *self.graph.neighbours[path]}
         nearest = sorted(shares, key=shares.__getitem__, reverse=True)
         best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
@@ -16648,7 +16651,7 @@ class Suggester:
         return pairs
 
     def pairs_with(self, file: File) -> set[tuple[str, str]]:
-        """The same search for one document, through the index instead of every profile."""
+        """Returns the likely pairs with one document, found by the index, not by every profile."""
         if file.path not in self.graph.files:
             return set()
         files = {other.id: other for other in self.graph.files.values()}
@@ -16717,7 +16720,7 @@ def cited_sources(index: Index) -> dict[str, list[Cited]]:
 
 
 def page_sources(memory: Memory) -> dict[str, set[str]]:
-    """The sources of each page, whether pinned or only named."""
+    """Returns the sources of each page, whether pinned or only named."""
     sources: dict[str, set[str]] = defaultdict(set)
     for page, cited in cited_sources(memory.index).items():
         sources[page].update(source.path or source.name for source in cited)
@@ -16820,7 +16823,8 @@ CENTRAL_PAGES = 3
 MAX_LABEL_RARITY = 3.0  # beyond this, a word's rarity makes it no better a label
 # What makes a link surprising, in points.
 CROSSING_POINTS, FEW_CROSSINGS = 3, 3  # it is one of few between two clusters; enough to be listed
-DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))  # 2; others 1
+# It joins two types, which gives 1 point, or 2 for these.
+DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))
 RIM_POINTS, RIM_LINKS = 2, 2  # it joins a hub to a page with no more links than this
 BRIDGE_CLUSTERS = 3  # that a page's links must reach for it to be a bridge
 
@@ -16900,7 +16904,7 @@ class InsightReport(Record):
 
 
 def _local_moves(graph: list[dict[int, float]]) -> list[int]:
-    """Louvain's first phase: each node joins the community that gains most, until none moves."""
+    """Runs Louvain's first phase: nodes join the community that gains most, until none moves."""
     strengths = [math.fsum(links.values()) + links.get(node, 0) for node, links in enumerate(graph)]
     community, totals, twice = list(range(len(graph))), list(strengths), math.fsum(strengths) or 1
     pending = deque(sorted(community, key=strengths.__getitem__))
@@ -16924,7 +16928,7 @@ def _local_moves(graph: list[dict[int, float]]) -> list[int]:
 
 
 def louvain(size: int, edges: Sequence[tuple[int, int, float]]) -> list[int]:
-    """The community of each node. Nodes are visited in a fixed order, so it is repeatable."""
+    """Returns each node's community. Nodes are visited in a fixed order, so it is repeatable."""
     membership = list(range(size))
     while True:
         graph: list[dict[int, float]] = [defaultdict(float) for _ in range(size)]
@@ -16980,7 +16984,7 @@ class WikiGraph(LinkGraph):
         )
 
     def related(self, path: str) -> RelatedPages:
-        """The pages within two links of one, and those that share a source with it."""
+        """Returns the pages within two links of one, and those that share a source with it."""
         own, near = self.sources.get(path, set()), self.neighbours.get(path, set())
         others = near.union(*(self.neighbours[other] for other in near))
         others.update(page for page in self.sources.keys() & self.files if self.sources[page] & own)
@@ -16999,7 +17003,7 @@ class WikiGraph(LinkGraph):
 
     @cached_property
     def partition(self) -> tuple[float, list[list[str]]]:
-        """The modularity, and the pages of each community, largest first."""
+        """Returns the modularity, and the pages of each community, largest first."""
         numbers = {path: number for number, path in enumerate(self.files)}
         edges = [(numbers[a], numbers[b], weight) for (a, b), weight in self.weights.items()]
         membership, groups = louvain(len(numbers), edges), defaultdict(list)
@@ -17032,13 +17036,13 @@ class WikiGraph(LinkGraph):
 
     @cached_property
     def index_pages(self) -> set[str]:
-        """Those that list pages, or that many pages name, so that their links say little."""
+        """Returns the pages that list others, or that many name, and whose links say little."""
         degrees = sorted(filter(None, map(self.degree, self.files))) or [0]
         most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
         return {x for x in self.files if self.degree(x) >= most or not is_content_page(x)}
 
     def _word_shares(self, pages: Sequence[str]) -> dict[str, float]:
-        """About what share of some pages has each word. Names and tags count for more."""
+        """Returns about what share of some pages has each word. Names and tags count for more."""
         sample = pages[:: len(pages) // LABEL_SAMPLE + 1]
         shares: dict[str, float] = defaultdict(float)
         havers: Counter[str] = Counter()
@@ -17060,7 +17064,7 @@ class WikiGraph(LinkGraph):
         return self._word_shares(list(self.files))
 
     def _label(self, ranked: Sequence[str]) -> str:
-        """Its central page, and the words that are much more usual in its pages than elsewhere."""
+        """Names a cluster by its central page, and by the words that set its pages apart."""
         index = self.memory.index
         central = next((path for path in ranked if is_content_page(path)), ranked[0])
         title = one_line(self.files[central].title, 60)
@@ -17082,7 +17086,7 @@ class WikiGraph(LinkGraph):
         return f"{title} ({shared})" if shared else title
 
     def topic_of(self, sources: Iterable[str]) -> str:
-        """The label of the cluster that holds most of some sources."""
+        """Returns the label of the cluster that holds most of some sources."""
         numbers = Counter(self.cluster_of[path] for path in sources if self.neighbours.get(path))
         return self.clusters[ranked_keys(numbers)[0]].label if numbers else NO_TOPIC
 
@@ -17091,7 +17095,7 @@ class WikiGraph(LinkGraph):
         return sorted(filed, key=lambda entry: (entry.topic == NO_TOPIC, entry.topic))
 
     def drawing(self, centre: File | None, depth: int) -> Drawing:
-        """The whole graph, or one page's neighbourhood."""
+        """Returns the whole graph, or one page's neighbourhood."""
         if centre and centre.path not in self.files:
             raise WikimapError(f"{centre.path} is an image, and the graph holds only pages")
         paths = set(self.reach(centre.path, depth) if centre else self.files)
@@ -17114,7 +17118,7 @@ class Insights:
         return frozenset(map(self.graph.cluster_of.__getitem__, paths))
 
     def _oddities(self, pair: tuple[str, str]) -> Iterator[tuple[int, str]]:
-        """Why one would not expect a link, with points for each reason."""
+        """Yields each reason why one would not expect a link, after its points."""
         graph, ends, types = self.graph, self._clusters_of(pair), self.graph.types_of(*pair)
         if len(ends) == 2:
             one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
@@ -17129,7 +17133,7 @@ class Insights:
             yield RIM_POINTS, "joins a page on the rim to a hub"
 
     def surprising(self) -> list[Insight]:
-        """By their points; then the fewer links join the same clusters, the sooner."""
+        """Returns the surprising links by points, and then by how few join their clusters."""
         step, found = "read both; if the tie is real, `edge add` why", []
         for pair in self._pairs:
             oddities = list(self._oddities(pair))
@@ -17182,7 +17186,7 @@ USUAL_RARITY, LEAST_RARITY = 0.55, 2.0  # of a text's words: a share of the grea
 
 
 def unit_weights(weights: dict[str, float], most: int | None = None) -> dict[str, float]:
-    """The largest, scaled to length 1."""
+    """Returns the largest of some weights, scaled so that their vector has length 1."""
     kept = ranked_keys(weights, most)
     length = math.hypot(*map(weights.__getitem__, kept)) or 1
     return {word: weights[word] / length for word in kept}
@@ -17220,7 +17224,7 @@ class Purposes:
         self._profiles: dict[str, dict[str, float]] = {}  # as they stand once `pages` is known
 
     def named(self, name: str) -> str:
-        """A purpose's name as it was saved."""
+        """Returns a purpose's name as it was saved."""
         key = caseless(one_line(name))
         if key not in self.entries and key != NO_TOPIC:
             names = ", ".join([*(entry.name for entry in self.entries.values()), NO_TOPIC])
@@ -17228,7 +17232,7 @@ class Purposes:
         return self._given([key])
 
     def _given(self, names: Iterable[str]) -> str:
-        """The first of some names that is a purpose's; empty if none is."""
+        """Returns the first of some names that is a purpose's; empty if none is."""
         for key in (caseless(name.strip("[]# ")) for name in names):
             if key in self.entries or key == NO_TOPIC:
                 return self.entries[key].name if key in self.entries else NO_TOPIC
@@ -17258,7 +17262,7 @@ class Purposes:
         return unit_weights(self._weighted({x: uses[x] for x in uses if counts.get(x, 0) > 1}))
 
     def _uses_of(self, word: str) -> dict[int, float]:
-        """A word's part in each page's unit vector, whose length is judged by the page's own."""
+        """Returns a word's part in each page's unit vector, estimated from the page's length."""
         uses: dict[int, float] = defaultdict(float)
         for row, count in Counter(self.index.rows_of(word)).items():
             page, field = divmod(row, FIELDS)
@@ -17269,7 +17273,7 @@ class Purposes:
         return {page: n * rarity / (60 + lengths[page]) ** 0.45 for page, n in uses.items()}
 
     def _described(self, entry: PurposeEntry) -> dict[str, float]:
-        """The words of its name and description, each in all the forms that the vault has."""
+        """Weighs the words of a purpose's name and description, in all the vault's forms."""
         families, weights = {}, {}
         for word in words_of(f"{entry.name} {entry.description}"):
             kin = relatives(self.index, word) if is_telling(word) else {}
@@ -17280,7 +17284,7 @@ class Purposes:
         return {form: weights[word] for word in weights for form in families[word]}
 
     def scope(self, name: str, where: set[int] | None) -> Scope:
-        """What falls under a purpose, of what a filter allows."""
+        """Returns the scope of what falls under a purpose, within what a filter allows."""
         name = self.named(name)
         ids = {file.id for file, purpose in self.pages.items() if purpose == name}
 
@@ -17292,13 +17296,13 @@ class Purposes:
         return Scope(ids if where is None else ids & where, admits)
 
     def filed(self, items: Iterable[Topical], kind: type[KeyedEntry], name: str) -> list[Topical]:
-        """Those of some notes or questions that fall under a purpose."""
+        """Returns those of some notes or questions that fall under a purpose."""
         name = self.named(name)
         keys = {entry.key for entry in self.memory.entries(kind) if self.of_entry(entry) == name}
         return [item._replace(purpose=name) for item in items if item.key in keys]
 
     def report(self, name: str | None) -> PurposeList:
-        """All of them, or one."""
+        """Returns every purpose, or the one that is named, with what falls under it."""
         notes = [x for x in self.memory.entries(NoteEntry) if not x.superseded_by]
         questions = self.memory.entries(QuestionEntry)
         questions = [x for x in questions if self.memory.question_from(x).status == "open"]
@@ -17320,7 +17324,7 @@ class Purposes:
     def _learned(
         described: dict[str, float], examples: list[dict[str, float]], seeds: list[dict[str, float]]
     ) -> dict[str, float]:
-        """A word counts by how many have it. One of a single page counts only in an example."""
+        """Returns a description's words, with those of its examples and those that seeds share."""
         totals: dict[str, float] = defaultdict(float)
         havers: Counter[str] = Counter(chain(*examples))
         for words in [*examples, *seeds]:
@@ -17338,7 +17342,7 @@ class Purposes:
 
     @cached_property
     def _neighbours(self) -> dict[int, dict[int, float]]:
-        """Each with its share, which is the less the more pages it is linked with."""
+        """Returns each page's neighbours with shares, which are smaller for the much linked."""
         linked = defaultdict(set)
         for source, dest in self.index.link_pairs():
             linked[source].add(dest)
@@ -17351,7 +17355,7 @@ class Purposes:
         return found
 
     def _by_vector(self, entry: PurposeEntry, files: list[File]) -> dict[int, float]:
-        """What the cached vectors add to the pages' likenesses. Nothing is sent."""
+        """Returns what the cached vectors add to the pages' likenesses. Nothing is sent."""
         near = standardised(self._meaning.purpose_cosines(entry))
         return {file.id: VECTOR_LIKENESS * near[file.path] for file in files if file.path in near}
 
@@ -17403,7 +17407,7 @@ class Purposes:
         return {file.path: purpose for file, purpose in self.pages.items()}
 
     def of_entry(self, entry: KeyedEntry) -> str:
-        """By its words, and by the purposes of the pages that it cites."""
+        """Returns an entry's purpose: as given, or by its words and by the pages that it cites."""
         given = self._given([entry.purpose])
         if given or not self.entries:
             return given or NO_TOPIC
@@ -17419,7 +17423,7 @@ class Purposes:
 
 
 def nearest_purpose(likenesses: dict[str, float]) -> tuple[str, float]:
-    """With its lead over the next."""
+    """Returns the purpose with the greatest likeness, and its lead over the next."""
     ranked = sorted((-round(likeness, 6), name) for name, likeness in likenesses.items())
     if not ranked or -ranked[0][0] < NEAR_PURPOSE:
         return NO_TOPIC, 0.0
