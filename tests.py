@@ -4049,6 +4049,7 @@ class TimeTest(VaultTest):
             "since last Tuesday": "from 2025-06-10 on",
             "Tuesday last week": "2025-06-03",
             "the second quarter of 2024": "2024-04-01 to 2024-06-30",
+            "the first quarter of 2024": "2024-01-01 to 2024-03-31",
             "지지난주": "2025-05-26 to 2025-06-01",
             "지난 금요일": "2025-06-06",
             "with Spring Boot": None,

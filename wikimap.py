@@ -3270,7 +3270,7 @@ PDF_TOKEN = (  # a reference `12 0 R`, a `/Name`, a number, or else one delimite
 )
 PDF_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"f": b"\f"}
 PDF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, zlib.error)
-PDF_FAILURE = "damaged, or a fault of wikimap ({})"  # those errors cannot tell which
+UNSURE_FAILURE = "damaged, or a fault of wikimap ({})"  # those errors cannot tell which
 
 
 class PdfReference(Record):
@@ -4941,7 +4941,7 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_dra
         reader.run(content, pdf.dictionary(page.get("Resources")))
         typed = unique(_annotation_lines(pdf, page))
     except PDF_DAMAGE as error:
-        problem = f"read only in part: {PDF_FAILURE.format(type(error).__name__)}"
+        problem = f"read only in part: {UNSURE_FAILURE.format(type(error).__name__)}"
     grouped = list(group_lines(reader.runs))
     grouped = grouped if as_drawn else by_columns(grouped)
     shown = list(map(line_text, grouped))
@@ -4980,7 +4980,7 @@ def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
     try:
         return _read_pages(PdfFile(data, allowance, True), True, as_drawn)
     except PDF_DAMAGE as error:
-        raise WikimapError(PDF_FAILURE.format(type(error).__name__)) from None
+        raise WikimapError(UNSURE_FAILURE.format(type(error).__name__)) from None
 
 
 class Bookmark(Record):
@@ -5163,7 +5163,7 @@ def name_only(problem: str) -> Document:
     return Document(sections=[Section(1, 0, INTRO)], problem=problem)
 
 
-def _failure(error: Exception) -> str:
+def _failure(error: Exception, entry: Format) -> str:
     """Says whose fault an error is: the file's if a library refused it, and otherwise ours."""
     import traceback
 
@@ -5171,6 +5171,8 @@ def _failure(error: Exception) -> str:
     is_refusal = kind.__module__ != "builtins" or "zipfile" in place.filename
     if is_refusal or isinstance(error, UnicodeError):
         return f"damaged ({kind.__name__})"
+    if entry.kind in ("ipynb", "canvas") and isinstance(error, PDF_DAMAGE):  # JSON of any shape
+        return UNSURE_FAILURE.format(kind.__name__)
     return f"wikimap failed on it ({kind.__name__} in {place.name}); please report this"
 
 
@@ -5195,7 +5197,7 @@ def parse_document(
     except WikimapError as error:
         return name_only(str(error))
     except Exception as error:  # whatever a file sets off, it costs only that file
-        return name_only(_failure(error))
+        return name_only(_failure(error, entry))
 
 
 # ==================================================================================================
@@ -6296,7 +6298,7 @@ def _addresses(site: Site, path: str, document: Document) -> Names:
     root, place = site.served(content), site.page_folder(path)
     language = site.dialect.has_languages and pattern(rf"\.({LANGUAGE})\Z").search(stem_of(path))
     if language:  # `a.fr.md` is served as `/fr/a/`
-        place = site.page_folder(path.replace(language[0] + ".", "."))
+        place = site.page_folder(".".join(path.rsplit(language[0] + ".", 1)))
         if language[1] != (site.setting("language") or "en"):
             root = f"{root}/{language[1]}"
             place = root + place[len(content) :]
@@ -12253,18 +12255,18 @@ WEEKDAYS = (
     "monday|월요일 tuesday|화요일 wednesday|수요일 thursday|목요일 friday|금요일 saturday|토요일 "
     "sunday|일요일".split()
 )
-SEASONS = {  # each with its first month and day, and its length in days, north of the equator
-    "spring|봄": (3, 1, 92),
-    "summer|여름": (6, 1, 92),
-    "autumn|fall|가을": (9, 1, 91),
-    "winter|겨울": (12, 1, 90),
-    "christmas|크리스마스": (12, 24, 3),
-    "(?:first|1st) quarter": (1, 1, 90),
-    "(?:second|2nd) quarter": (4, 1, 91),
-    "(?:third|3rd) quarter": (7, 1, 92),
-    "(?:fourth|4th) quarter": (10, 1, 92),
-    "상반기": (1, 1, 181),
-    "하반기": (7, 1, 184),
+SEASONS = {  # each with its first month and its length in months, north of the equator
+    "spring|봄": (3, 3),
+    "summer|여름": (6, 3),
+    "autumn|fall|가을": (9, 3),
+    "winter|겨울": (12, 3),
+    "(?:first|1st) quarter": (1, 3),
+    "(?:second|2nd) quarter": (4, 3),
+    "(?:third|3rd) quarter": (7, 3),
+    "(?:fourth|4th) quarter": (10, 3),
+    "상반기": (1, 6),
+    "하반기": (7, 6),
+    "christmas|크리스마스": (12, 0),  # the 24th to the 26th
 }
 NAMED_TIMES = {  # each as a unit, and how many of them from now
     "the day before yesterday|그저께|그제": ("day", -2),
@@ -12370,10 +12372,13 @@ def _named_times(text: str, years: range, order: str) -> list[Spoken]:
         periods = unique(filter(None, (written.period(year, order) for year in years)))
         is_plain = written.unit != "month" or text.endswith(("ber", "uary", "월"), 0, written.end)
         found.append(Spoken(*written[:2], periods, is_plain or bool(written.year)))
-    for names, (month, day, days) in SEASONS.items():
-        firsts = [date(year, month, day).toordinal() for year in years]
+    for names, (month, months) in SEASONS.items():
         for name in pattern(rf"(?:\b|(?<=지난))(?:{names})(?![a-z-])").finditer(text):
-            found.append(Spoken(*name.span(), [Period(x, x + days - 1) for x in firsts], False))
+            firsts = [date(year, month, 1 if months else 24) for year in years]
+            lasts = [Period.of(x, "month", months - 1).last for x in firsts]
+            lasts = lasts if months else [x.toordinal() + 2 for x in firsts]
+            periods = list(map(Period, map(date.toordinal, firsts), lasts))
+            found.append(Spoken(*name.span(), periods, False))
     for year in pattern(rf"\b{LONE_YEAR}(?![a-z\d])").finditer(text):
         found.append(Spoken(*year.span(), [Period.of(date(int(year[1]), 1, 1), "year")]))
     kept: list[Spoken] = []
@@ -18173,7 +18178,8 @@ def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[
         if not file.format.is_typed or is_template or pattern(NOTE_TEMPLATE).search(file.path):
             continue
         seen: Counter[Any] = Counter()
-        is_outliner = site_of(sites, file.path).dialect.has_unwritten_pages or ".org" in file.path
+        is_outliner = site_of(sites, file.path).dialect.has_unwritten_pages
+        is_outliner = is_outliner or extension_of(file.path) == ".org"
         series = [x for x in file.path.split("/")[:-1] if not pattern(DATED_FOLDER).search(x)]
         for task in _tasks_in(file, index.layout(file), timeline.order, is_outliner):
             dated = timeline.at(file, task.line)
@@ -18880,6 +18886,8 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
             if plan.move:  # the step that a system is likeliest to refuse
                 _move(vault, *plan.move)
         except OSError as error:
+            if not (plan.move and vault.exists(plan.move[0])):  # it stopped within its detour
+                raise
             os.unlink(vault.on_disk(JOURNAL_FILE))
             cause = f"`{plan.title}` failed ({error.strerror})"
             raise WikimapError(f"{cause}; nothing was changed") from None
