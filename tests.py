@@ -1154,7 +1154,13 @@ class LooksTest(unittest.TestCase):
             '<li><div class="checkbox checkbox-on"></div><span>a</span>': "[x] a",
             '<li data-checked="true"><input type="checkbox"><div>a</div>': "[x] a",
             '<i class="tag">a</i><i class="tag">b</i> <i class="c">c</i><i>d</i>': "a b cd",
-            "<a href=a>one</a><a href=b>two</a>": "one two",
+            "<a href=a>one</a><a href=b>t</a><a href=b>wo</a>": "one two",
+            "2<sup>n</sup>, (a)<sup>2</sup>5": "2^n, (a)^2 5",
+            "<li><input type=checkbox checked><li>a": "[x]\na",
+            '<input type=checkbox title="not checked">a <b id=line-through>b</b>': "[ ] a b",
+            "<p><ruby><rb>東<rt>とう<rb>京<rt>き<p>Next": "東京\nNext",
+            '<tr style="text-decoration:line-through"><td>a<tr><td>b': "~~a~~\nb",
+            "<table><thead><tr><th rowspan=2>a<tbody><tr><td>b</table>": "a\nb",
             "<ruby>東<rp>(<rt>とう<rp>)</ruby><ruby>京<rt>きょう</rt></ruby>": "東京",
             "<table><tr><td rowspan=2>a<td>b<td rowspan=2>c<tr><td>d<tr><td>e</table>": (
                 "a | b | c\na | d | c\ne"
@@ -1223,7 +1229,8 @@ class LooksTest(unittest.TestCase):
 
         left, right = ([f"and so the {x} side goes on, line {n}" for n in range(5)] for x in "LR")
         self.assertEqual(read(left, right), left + right)
-        for cells in [x.capitalize() for x in right], ["short"] * 5:
+        unpunctuated = [x.replace(",", "") for x in right]
+        for cells in [x.capitalize() for x in right], ["short"] * 5, unpunctuated:
             self.assertEqual(read(left, cells), [f"{a} {b}" for a, b in zip(left, cells)])
 
     def test_a_chapter_is_read_in_its_own_encoding(self):
@@ -2681,12 +2688,31 @@ class SectionPinTest(HandbookTest):
             ("~~~", "```", []),
             ("|1|2|", "|1 2||", ["text"]),
             ("5. y", "7. y", ["text"]),
+            ("5. z", "9. z", ["text"]),
+            ("* __x", "+ __x", []),
             ("f('a')", 'f("a");', []),
             ("'*'", "'_'", ["text"]),
             ("'*'", '"*"', ["text"]),
             ("__x__", "~~x~~", ["text"]),
         ):
             self.assertEqual(self.guards_after("a.md", page, "a:7", old, new), guards, new)
+
+    def test_what_only_looks_like_style_is_text(self):
+        for name, old, new in (
+            ("a.md", "+ 500 EUR", "- 500 EUR"),
+            ("a.md", "+ fast\n- dear", "- fast\n+ dear"),
+            ("a.md", "    rm build_", "    rm build*"),
+            ("a.md", '`split(" | ")`', '`split("|")`'),
+            ("a.md", "```yaml\na: '\\n'\n```", '```yaml\na: "\\n"\n```'),
+            ("a.txt", "> 50 kg", "50 kg"),
+        ):
+            found = self.guards_after(name, f"# A\n\n{old}\n", f"{name}:3", old, new)
+            self.assertIn("text", found, old)
+
+    def test_a_page_may_grow_under_its_title_and_a_formatter_may_part_its_blocks(self):
+        page = "# Log\nIntro.\n> Quote\n## Monday\nRain.\n"
+        self.assertEqual(self.guards_after("a.md", page, "a:2", "Rain.", "Rain.\n## Tuesday"), [])
+        self.assertEqual(self.guards_after("a.md", page, "a:5", "Intro.", "Intro.\n"), [])
 
     def test_in_plain_text_a_note_rests_on_its_paragraph_and_those_beside_it(self):
         text = "".join(f"Part {n} begins.\nIt ends.\n\n" for n in range(30))
@@ -6533,6 +6559,8 @@ class HookTest(VaultTest):
     def test_a_hook_that_is_moved_aside_keeps_its_name(self):
         self.set_hook(f"#!{sys.executable}\nimport sys\nopen('ran', 'w').write(sys.argv[0])\n")
         self.text("install", "--hook")
+        self.hook.rename(self.hook.with_suffix(".legacy"))  # as pre-commit does
+        self.set_hook('#!/bin/sh\nexec "$0.legacy"\n')
         self.commit(self.top)
         self.assertEqual(Path((self.top / "ran").read_text()).name, "post-commit")
 
@@ -6600,7 +6628,10 @@ class GuestTest(VaultTest):
             self.note(name)
             (self.root / LOG).rename(self.root / f".wikimap/{name}.jsonl")
             self.assertIn(f".wikimap/{name}.jsonl", self.call("doctor")[1])
-            self.assertEqual(self.fresh_notes()[0], name)
+            self.assertEqual((self.fresh_notes()[0], (self.root / LOG).exists()), (name, False))
+        self.write({".wikimap/semantics-backup.jsonl": "{}"})
+        self.text("update")
+        self.assertTrue((self.root / ".wikimap/semantics-backup.jsonl").exists())
         self.assertEqual(len(self.read(LOG).splitlines()), 4)
         self.assertEqual(len(list(self.root.glob(".wikimap/local/folded-*"))), 4)
 

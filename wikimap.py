@@ -301,7 +301,8 @@ class Guard(Record):
     span: tuple[int, ...] = (0, 0)
     rules: int = 1  # the version of the rules that made it; 1.1.0's lack the fields below
     notes: str = ""  # the hash of the footnotes and link definitions that they use
-    below: int = 0  # how many more sections stand under their headings
+    below: tuple[int, ...] = ()  # a checksum of each further heading that stands under theirs
+    parts: tuple[int, ...] = ()  # and of the text of each part that `blocks` counts
     within: str = ""  # the comments and tags that enclose them
     after: str = ""  # the heading before them, which tells them from others of their name
     twins: int = 0  # how many others have their name and stand under the same headings
@@ -1223,20 +1224,29 @@ class HtmlReader:
 
 
 VOID_TAGS = "area base br col embed en-todo hr img input link meta source track wbr".split()
-SELF_ENDING_TAGS = "dd dt li option p rp rt td th tr".split()  # the next of its name ends one
-LOOKS = {  # how an element may look, by its name, or by a pattern for its attributes and styles
-    "struck": ("s del strike", r"line-through"),
+IMPLIED_ENDS = {  # the open elements that a tag ends, and those beyond which it looks no further
+    **dict.fromkeys(HTML_BLOCKS - {"br"}, ("p", "td th table")),
+    **dict.fromkeys(("rb", "rt", "rp"), ("rb rt rp", "ruby")),
+    **dict.fromkeys(("dd", "dt"), ("dd dt", "dl")),
+    **dict.fromkeys(("td", "th"), ("td th", "tr table")),
+    "li": ("li", "ul ol"),
+    "tr": ("tr", "table"),
+}
+LOOKS = {  # how an element may look: by its name, or by a pattern for its attributes and styles
+    "struck": ("s del strike", r"text-decoration[-\w]*:[^;]*line-through(?!.*decoration[^;]*none)"),
     "raised": ("sup", r"vertical-align: *super"),
     "lowered": ("sub", r"vertical-align: *sub"),
     "reading": ("rt rp", r"(?!)"),  # shown above a word, and no part of it
     "menu": ("nav footer", r"""role=["']?(?:navigation|contentinfo)"""),
     "ticked": ("", r"""(?:data|aria)-checked=["']?true|--en-checked: *true"""),
-    "apart": ("", r"""class=["']?[^"'=]*\b(?:selected-value|tag|badge|chip|pill|user)\b"""),
 }
-ANY_LOOK = "|".join(f"(?P<{look}>{source})" for look, (_, source) in LOOKS.items())
+ANY_LOOK = "(?s)" + "|".join(f"(?P<{look}>{source})" for look, (_, source) in LOOKS.items())
 TAG_LOOKS = {name: look for look, (names, _) in LOOKS.items() for name in names.split()}
+CLASS_RULE = r"(?:[>};,]|\*/)\s*\w*\.([\w-]+)(?=\s*(?:,[^{}]{0,200})?\{([^{}]*))"  # `.c1 { … }`
+CHIP = r"""class=["']?[^"'=]*\b(?:selected-value|tag|badge|chip|pill|user)(?![\w-])"""
 CHECKBOX = r"""(?i)\b(?:type|role)=["']?checkbox|\bcheckbox-o(?:n|ff)\b|--en-checked:|\A<en-todo"""
-TICKED = r"""(?i)(?<![\w-])checked\b(?!=["']?false)|checkbox-on\b"""
+TICKED = r"""(?i)\A(?:[^"']|"[^"]*"|'[^']*')*?\schecked\b(?!=["']?false)|checkbox-on\b"""
+NO_EXPONENT = r"(?i)\s|(?:st|nd|rd|th|e|er|o|a|tm)\Z|[\[*†®™]"  # what is raised in `1st` or `[2]`
 MERGED_CHARS = 120  # of a cell that is merged over several rows, so much is repeated in each
 
 
@@ -1253,63 +1263,83 @@ class StyledHtmlReader(HtmlReader):
         super().__init__(source)
         self._open: list[str] = []  # the elements that are open
         self._looks: list[set[str]] = [set()]  # outside them, and within each
+        self._link = ""  # the tag that opened the last link
+        self._was_raised = False
         self._row = self._column = 0
         self._merged: dict[int, MergedCell] = {}  # by its first column
         self._merging: tuple[int, list[str], int] | None = None  # its column, line and first piece
-        self._styles: dict[str, str] = defaultdict(str)  # by class, as in `.c1 { color: red }`
+        self._styles: dict[str, str] = defaultdict(str)  # by class
         for sheet in pattern(r"(?is)<style\b[^<]*").findall(source):
-            for name, style in pattern(r"(?:[>},]|\*/)\s*\.([\w-]+)\s*\{([^{}]*)").findall(sheet):
-                self._styles[name] += style
+            for name, style in pattern(CLASS_RULE).findall(sheet.replace(" > ", " ")):
+                if "text-decoration" in style or "vertical-align" in style:
+                    self._styles[name] += f";{style}"
 
     def _text(self, text: str, offset: int) -> None:
-        looks, before = self._looks[-1], "".join(self._pieces[-3:])[-1:]
-        if "raised" in looks and before.isalnum() and pattern(r"[-−+]?\d|&minus;").match(text):
+        looks = self._looks[-1]
+        if not text or "reading" in looks:
+            return
+        before, is_raised = "".join(self._pieces[-3:])[-1:].strip(), "raised" in looks
+        if is_raised and before and not self._was_raised and not pattern(NO_EXPONENT).match(text):
             text = "^" + text
-        elif "lowered" in looks and before.isdigit() and text[:1].isdigit():
+        elif before.isdigit() and text[0].isdigit() and self._was_raised and not is_raised:
+            text = " " + text
+        elif before.isdigit() and text[0].isdigit() and "lowered" in looks:
             text = "_" + text
         if "struck" in looks:
             text = pattern(r"\S(?:.*\S)?").sub(r"~~\g<0>~~", text)
-        if text and "reading" not in looks:
-            super()._text(text, offset)
+        self._was_raised = is_raised
+        super()._text(text, offset)
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
-        if name in ("td", "th", "tr", "table"):
+        self._end_elements(name, opens)
+        if name in ("td", "th", "tr", "table", "thead", "tbody", "tfoot"):
             self._cell_edge(tag, name, opens)
         else:
             super()._tag(tag)
-        was_apart = "apart" in self._looks[-1]
-        is_next = opens and name in SELF_ENDING_TAGS and self._open[-1:] == [name]
-        if is_next or (not opens and name in self._open):
-            depth = len(self._open) - 1 - self._open[::-1].index(name)
-            del self._open[depth:], self._looks[depth + 1 :]
         if opens and name not in VOID_TAGS and tag[0][-2] != "/" and len(self._open) < ROW_CHARS:
             self._looks.append(self._looks_within(name, tag))
             self._open.append(name)
-        is_next_link = name == "a" and opens and self.source.endswith("</a>", 0, tag.start())
-        if is_next_link or was_apart != ("apart" in self._looks[-1]):
-            self._pieces.append(" ")
-        if not "".join(self._pieces).strip():
+        if not self._origin:  # the line has no text yet
             self.out.is_aside = "menu" in self._looks[-1]
-        is_box = opens and pattern(CHECKBOX).search(tag[0]) and "toggle" not in tag[3]
-        if is_box and "".join(self._pieces).strip()[-3:] not in ("[x]", "[ ]"):
+        if not opens:
+            return
+        if self.source.endswith(f"</{tag[2]}>", 0, tag.start()) and "code" not in self._open:
+            is_apart = tag[0] != self._link if name == "a" else pattern(CHIP).search(tag[3])
+            self._pieces += [" "] if is_apart and not self._is_preformatted else []
+        self._link = tag[0] if name == "a" else self._link
+        is_box = ("check" in tag[3] or name == "en-todo") and pattern(CHECKBOX).search(tag[0])
+        if is_box and "md-toggle" not in tag[3] and not self._has_only_a_box():
             is_ticked = "ticked" in self._looks[-1] or pattern(TICKED).search(tag[3])
-            self._pieces.append(" [x] " if is_ticked else " [ ] ")
+            super()._text(" [x] " if is_ticked else " [ ] ", tag.start())
+
+    def _end_elements(self, name: str, opens: bool) -> None:
+        """Closes the element that an end tag names, or that a start tag leaves no room for."""
+        ended, bounds = IMPLIED_ENDS.get(name, ("", "")) if opens else (name, "")
+        for depth in reversed(range(len(self._open) if ended else 0)):
+            if self._open[depth] in ended.split():
+                del self._open[depth:], self._looks[depth + 1 :]
+            if depth == len(self._open) or self._open[depth] in bounds.split():
+                break
 
     def _looks_within(self, name: str, tag: re.Match[str]) -> set[str]:
         classes = html_attributes(tag).get("class", ("", 0))[0].split() if self._styles else ()
-        written = tag[3] + "".join(self._styles.get(each, "") for each in classes)
-        own = {match.lastgroup or "" for match in pattern(ANY_LOOK).finditer(written)}
+        written = "".join(self._styles.get(each, "") for each in classes) + ";" + tag[3]
+        matches = pattern(ANY_LOOK).finditer(written) if "-" in written or "role" in written else ()
+        own = {match.lastgroup or "" for match in matches}
         if name != "footer" or {"article", "blockquote"}.isdisjoint(self._open):  # not a signature
             own.add(TAG_LOOKS.get(name, ""))
         ended = {"li": "ticked", "main": "menu", "article": "menu"}.get(name)
         return (self._looks[-1] - {ended}) | own
 
+    def _has_only_a_box(self) -> bool:
+        return len(self._pieces) < ROW_CHARS and "".join(self._pieces).strip() in ("[x]", "[ ]")
+
     def _end_line(self) -> None:
-        if "".join(self._pieces).strip() in ("[x]", "[ ]") and "li" in self._open:
-            return  # its item's text is yet to come
-        self._pieces = [pattern(r"(?<=[^\s~])~~( *)~~(?=[^\s~])").sub(r"\1", "".join(self._pieces))]
-        super()._end_line()
+        if "li" not in self._open or not self._has_only_a_box():  # else its text is yet to come
+            line = pattern(r"(?<=[^\s~])~~( *)~~(?=[^\s~])").sub(r"\1", "".join(self._pieces))
+            self._pieces = [line]
+            super()._end_line()
 
     def _cell_edge(self, tag: re.Match[str], name: str, opens: bool) -> None:
         """Takes a table's tag, and before it fills in the cells that reach down from above."""
@@ -1323,21 +1353,20 @@ class StyledHtmlReader(HtmlReader):
             cell = self._merged.get(self._column)
             if not cell or cell.last_row < self._row:
                 break
-            self._pieces += " | " * self._bars or " ", cell.text
+            super()._text((" | " * self._bars or " ") + cell.text, tag.start())
             self._bars = cell.columns
             self._column += cell.columns
         super()._tag(tag)
         if is_cell and opens:
             rows = html_attributes(tag).get("rowspan", ("", 0))[0] if tag[3] else ""
-            if pattern(r"[1-9]\d{0,4}").fullmatch(rows):
-                self._merged[self._column] = MergedCell(
-                    "", self._bars or 1, self._row + int(rows) - 1
-                )
+            if pattern(r"[0-9]{1,5}").fullmatch(rows):
+                last_row = self._row + (int(rows) or sys.maxsize) - 1  # 0 is for all that follow
+                self._merged[self._column] = MergedCell("", self._bars or 1, last_row)
                 self._merging = self._column, self._pieces, len(self._pieces)
             self._column += self._bars or 1
         elif name == "tr" and opens:
             self._row, self._column = self._row + 1, 0
-        elif name == "table":
+        elif name not in ("td", "th", "tr"):
             self._merged = {}
 
 
@@ -2707,9 +2736,8 @@ class Numbering:
         counts, own = self._counts[abstract], levels[level]
         starts = [int(leading("[0-9]{0,4}", x.get("start", "")) or 0) for x in levels]
         restart = self._set[f"num {listed}", str(level)].pop("startOverride", "")  # once only
-        counts[level] = int(
-            leading("[0-9]{0,4}", restart) or counts.get(level, starts[level] - 1) + 1
-        )
+        following = counts.get(level, starts[level] - 1) + 1
+        counts[level] = int(leading("[0-9]{0,4}", restart) or following)
         self._counts[abstract] = {at: counts.get(at, starts[at]) for at in range(level + 1)}
 
         def shown(mark: re.Match[str]) -> str:
@@ -2731,9 +2759,8 @@ class OpenParagraph:
     def add(self, text: str) -> None:
         """Without a mark, 10³ would be 103, and a price that is struck out would join the next."""
         last = "".join(self.pieces[-1:])[-1:]
-        if (self.run == "superscript" and last.isdigit()) or (
-            self.run == "raised" and last.isalnum()
-        ):
+        is_after_digit = self.run == "superscript" and last.isdigit()
+        if is_after_digit or (self.run == "raised" and last.isalnum()):
             text = "^" + text if pattern(r"[-−]?\d").match(text) else text
         self.pieces.append(f"~~{text}~~" if self.run == "strike" and text.strip() else text)
 
@@ -2744,7 +2771,7 @@ class ParagraphReader:
     def __init__(self, numbering: Numbering | None = None) -> None:
         """Without `numbering` it reads as 1.1.0 did, with a merged cell in its first row only."""
         self._numbering = numbering
-        self._row_above: list[str] = []
+        self._rows_above: dict[int, list[str]] = {}  # by how deep their table lies
         self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
         self._open_rows: list[list[str]] = []  # and a cell may hold a table
         self._covered = 0  # how many more columns the last cell of a row spans
@@ -2760,8 +2787,8 @@ class ParagraphReader:
                 text = f"{label} {text.lstrip()}" if label and text.strip() else text
                 self._finish(Paragraph(text, closed.style, closed.outline))
             elif event.name == "/tr":
-                self._row_above = self._open_rows.pop()
-                self._finish(Paragraph(table_row(self._row_above)))
+                self._rows_above[len(self._open_rows)] = self._open_rows[-1]
+                self._finish(Paragraph(table_row(self._open_rows.pop())))
                 self._covered = 0
             else:
                 self._take(event)
@@ -2795,17 +2822,14 @@ class ParagraphReader:
         elif name in ("numId", "ilvl"):
             paragraph.listed[name] = value
         elif name == "vMerge" and value != "restart" and self._numbering and self._open_rows:
-            cells = self._open_rows[-1]
-            cells[-1:] = [
-                one_line("".join(self._row_above[len(cells) - 1 : len(cells)]), MERGED_CHARS)
-            ]
+            cells, above = self._open_rows[-1], self._rows_above.get(len(self._open_rows), [])
+            cells[-1:] = [one_line("".join(above[len(cells) - 1 : len(cells)]), MERGED_CHARS)]
         elif name == "p":
             self._open.append(OpenParagraph(self._placeholder))
             self._placeholder = ""
         elif name in ("chart", "relIds"):
-            self._held.append(
-                Paragraph("", figure=attributes.get(":id") or attributes.get(":dm", ""))
-            )
+            figure = attributes.get(":id") or attributes.get(":dm", "")
+            self._held.append(Paragraph("", figure=figure))
         elif name == "tr":
             self._open_rows.append([])
             self._covered = 0
@@ -4755,16 +4779,22 @@ def _after_gaps(line: Sequence[Run]) -> list[int]:
 
 
 def _is_running_text(lines: Sequence[list[Run]]) -> bool:
-    """Says whether most lines are full and go on in the next, as those of a table do not."""
+    """Says whether some lines are sentences that were wrapped, as the cells of a table are not."""
     firsts = [line[: next(iter(_after_gaps(line)), None)] for line in lines if line]
-    texts = ["".join(run.text for run in runs).strip() for runs in firsts]
+    texts = list(map(line_text, firsts))
     widths = [runs[-1].end - runs[0].start for runs in firsts]
-    full, going_on = 0.75 * max(widths, default=0), 0
+    room, wrapped, open_lines = max(widths, default=0), 0, 0
     for text, width, following in zip(texts, widths, texts[1:]):
-        is_full = width >= full and len(text.encode()) >= COLUMN_CHARS
-        is_new = following[:1].isupper() or not following[:1].isalpha()
-        going_on += is_full and not is_new and text[-1] not in ".。"
-    return going_on >= max(COLUMN_LINES - 1, 0.4 * len(texts))
+        if not text.endswith((".", "。")):
+            next_word = following.partition(" ")[0][:12]
+            has_no_room = width * (len(text) + len(next_word) + 3) > room * len(text)
+            open_lines += 1
+            wrapped += has_no_room and len(text.encode()) >= COLUMN_CHARS
+    is_unbroken = sum(x[:1].isupper() or not x[:1].isalpha() for x in texts[1:]) < len(texts) / 2
+    has_sentences = pattern(r"\w[.,](?: |\Z)|[。，、]").search(" ".join(texts))
+    return (
+        bool(has_sentences) and is_unbroken and wrapped >= max(COLUMN_LINES - 1, 0.8 * open_lines)
+    )
 
 
 def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
@@ -4776,20 +4806,33 @@ def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
     return None
 
 
+def _in_two(band: Sequence[list[Run]], edge: float) -> list[tuple[list[Run], list[Run]]]:
+    """Returns the two sides of each line, if they are columns of text that were drawn by turns."""
+    sides = list(filter(None, (_parted(line, edge) for line in band)))
+    left, right = [x for x, _ in sides], [x for _, x in sides]
+    turns = sum(bool(a and (b or c)) for a, b, c in zip(left, right, right[1:] + right[:1]))
+    is_text = turns >= COLUMN_LINES and _is_running_text(left) and _is_running_text(right)
+    return sides if is_text else []
+
+
 def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
     """Returns lines in reading order, where columns of running text were drawn row by row."""
     starts = Counter(round(line[at].start) for line in lines for at in (0, *_after_gaps(line)))
-    edges = sorted(start for start, count in starts.most_common(6) if count >= COLUMN_LINES)
+    edges = sorted(start - 2 for start, count in starts.most_common(6) if count >= COLUMN_LINES)
     for edge in edges[1:]:
-        sides = [_parted(line, edge - 2) for line in lines]
-        ordered: list[list[Run]] = []
-        for _, group in groupby(zip(lines, sides), lambda each: each[1] is None):
-            drawn, parted = zip(*group)
-            left, right = zip(*(each or ([], []) for each in parted))
-            turns = sum(bool(a and (b or c)) for a, b, c in zip(left, right, right[1:] + right[:1]))
-            is_text = turns >= COLUMN_LINES and _is_running_text(left) and _is_running_text(right)
-            ordered += filter(None, left + right) if is_text else drawn
-        lines = ordered
+        bands: list[list[list[Run]]] = []  # a line across the edge, or blank space, ends one
+        for above, line in zip([[], *lines], lines):
+            is_near = above and abs(above[0].baseline - line[0].baseline) < 2 * line[0].size
+            if not (is_near and _parted(above, edge) and _parted(line, edge)):
+                bands.append([])
+            bands[-1].append(line)
+        lines = []
+        waiting: list[list[Run]] = []  # the right column, until the left one ends
+        for band in bands:
+            sides = _in_two(band, edge)
+            lines += [left for left, _ in sides if left] if sides else [*waiting, *band]
+            waiting = waiting + [right for _, right in sides if right] if sides else []
+        lines += waiting
     return lines
 
 
@@ -5484,14 +5527,21 @@ class Layout:
 
     @cached_property
     def _wrappers(self) -> list[tuple[int, int]]:
-        comments = pattern(PLAIN_COMMENT).finditer(self.text) if self.format.kind == "text" else ()
-        return sorted([*self._containers(), *(x.span() for x in comments)]) if self.is_typed else []
+        """The spans of the containers and comments. A comment that is not closed hides the rest."""
+        spans = list(self._containers()) if self.is_typed else []
+        if self.format.kind == "text":
+            spans += [comment.span() for comment in pattern(PLAIN_COMMENT).finditer(self.text)]
+        closed = bounds_of(spans)
+        for opener in pattern(r"(?m)^(?:%%|<!--)").finditer(self.uncoded if self.is_typed else ""):
+            if bisect_right(closed, opener.start()) % 2 == 0:
+                spans.append((opener.start(), len(self.text)))
+        return sorted(spans)
 
     def enclosing(self, line: int) -> list[str]:
         """Returns how each comment or tag begins that opens above a line and closes below it."""
         starts = (start for start, end in self._wrappers if start < self.offsets[line - 1] < end)
-        opener = r"%%|<!--|[^\w\n]+\w*"
-        return ["".join(leading(opener, self.text[x : x + 40]).split()) for x in starts]
+        opener = r"%%|<!--|\{/\*|\$\$|[^>}\n]*[>}]?"
+        return [" ".join(leading(opener, self.text[x : x + 120]).split()) for x in starts]
 
     @cached_property
     def whole_blocks(self) -> list[Block]:
@@ -6097,7 +6147,7 @@ STATE_FOLDER = ".wikimap"
 INDEX_FILE = ".wikimap/index.db"
 LOG_FILE = ".wikimap/semantics.jsonl"
 # `semantics 2.jsonl`, `semantics-LAPTOP.jsonl`, `semantics (Kim's conflicted copy).jsonl`
-CONFLICTED_LOG = r"(?i)semantics(?:[ (_-].*|\..*conflict.*)\.jsonl|semantics\.jsonl.*conflict.*"
+CONFLICTED_LOG = r"(?i)semantics(?!.*(?:backup|archiv|\bbak|\bold))(?:[ (-].*\.jsonl|.*conflict.*)"
 CONFIG_FILE = ".wikimap/config.json"
 LOCK_FILE = ".wikimap/lock"
 ATTRIBUTES_FILE = ".wikimap/.gitattributes"
@@ -6622,7 +6672,7 @@ ALWAYS_IGNORED = frozenset(
     ".ipynb_checkpoints .virtual_documents .history .stversions .stfolder .sync .dropbox.cache "
     ".debris .tmp.drivedownload .tmp.driveupload .SynologyWorkingDirectory @eaDir #recycle "
     "#snapshot .snapshot .snapshots .zfs .Trash .Trashes .TemporaryItems .DocumentRevisions-V100 "
-    "__MACOSX $RECYCLE.BIN".split()
+    "__MACOSX $RECYCLE.BIN @Recycle".split()
 )
 MANIFESTS = frozenset(
     "package.json pyproject.toml setup.py go.mod Cargo.toml pom.xml build.gradle build.gradle.kts "
@@ -10174,18 +10224,23 @@ def conflicted_logs(vault: Vault) -> list[str]:
     return sorted(path for path in paths if not os.path.islink(vault.on_disk(path)))
 
 
+def conflicted_lines(vault: Vault) -> list[bytes]:
+    """Returns the records that only the conflicted copies of the log have."""
+    lines = unique(line for path in conflicted_logs(vault) for line in log_lines(vault, path))
+    known = set(log_lines(vault) if lines else ())
+    return [line for line in lines if line not in known and parse_line(line)]
+
+
 def fold_conflicts(vault: Vault) -> None:
-    """Adds to the log the lines that only its conflicted copies have, and sets those aside."""
-    with vault.lock():
-        for path in conflicted_logs(vault):
-            lines, data = log_lines(vault), vault.read(path) or b""
-            known = set(lines)
-            new = [line for line in unique(log_lines(vault, path)) if line not in known]
+    """Adds those records to the log, and sets the copies aside. A query only reads them."""
+    for path in conflicted_logs(vault):
+        with vault.lock():
+            data = vault.read(path)
             if data:  # else it may still be on its way
-                _write_log(vault, lines + new)
+                _write_log(vault, log_lines(vault) + conflicted_lines(vault))
                 aside = f"{LOCAL_FOLDER}/folded-{sha256(data)[:SHORT_HASH]}.jsonl"
                 os.replace(vault.writable(path), vault.writable(aside))
-                vault.notify(f"took {plural(len(new), 'new line')} from {path}, now {aside}")
+                vault.notify(f"{path} is folded into the log, and kept as {aside}")
 
 
 def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
@@ -10427,41 +10482,51 @@ class GuardedDocument:
         return unique(found)
 
 
-FOOTNOTE = (
-    r"(?m)^[ \t>]*(?:\.\. )?\[([^\[\]\n]+)\](?::|(?<=\d\]) ).*(?:\n+(?:    |\t).*|\n[^\s\[#].*)*"
+def _starred(emphasis: re.Match[str]) -> str:
+    """Returns `_a_` as `*a*`, and a span of code as it is."""
+    marks = (emphasis[2] or "").replace("_", "*")
+    return emphasis[1] or f"{marks}{emphasis[3]}{marks}"
+
+
+FOOTNOTE = (  # `[^1]: …`, `[name]: a.md` or `.. [#a] …`, with the lines that go on with it
+    r"(?m)^[ \t>]*(?:\.\. (?=\[\S+\] )|(?=\[(?:fn:|[^\[\]\n]+\]:)))\[([^\[\]\n]+)\].*"
+    r"(?:\n+[ \t]+\S.*|\n(?![\s#]|\[[^\[\]\n]+\]:).+)*"
 )
-STYLES = (  # what a formatter may change in a line, each with the one way in which it is hashed
-    (r"\A(?:> ?)+", ""),
-    (r"\A(?=.*-)(?=.*\|)[-|: ]+\Z", ""),  # the rule under a table's header
+ROW_STYLES = ((r"\A(?=.*-)[-+|: ]+\Z|\A\| ?| ?\|\Z", ""), (r" ?\| ?", "|"))
+STYLES = (  # what a formatter may change in markdown, each with the one way in which it is hashed
     (r"\A([-*_])(?: ?\1){2,}\Z", "---"),
-    (r"\A(?:[-*+] |[-*+]\Z)+", "- "),
-    (r"\A\| ?| ?\|\Z", ""),
-    (r" ?\| ?", "|"),
+    (r"\A\* (?!\*)", "- "),
+    (r"\A(\d+)\) ", r"\1. "),
     (r"\]\(<([^<>]*)>", r"](\1"),
     (r"`+", "`"),
+    (r"(`[^`]*`)|(?<![\w\\])(__?)(?=\S)((?:[^`]|`[^`]*`)*?\S)\2(?![^\W_])", _starred),
+    (r"(`[^`]*`)|\\(?=[*_#<>\[\]])", r"\1"),
+)
+ORG_TRIMMINGS = r" ?\[(?:#\w|\d*[/%]\d*)\]|(?<= ):(?!\S*ARCHIVE)\S+:\Z"  # which take nothing back
+PARAGRAPHS_ABOVE = (
+    3  # in plain text, so many before a cited one are guarded, and so many at its top
 )
 
 
-def _unstyled(line: str) -> str:
-    """Returns a line with one style of table, bullet and emphasis: `* _a_` becomes `- *a*`."""
-    for source, replacement in STYLES:
+def _restyled(line: str, styles: Iterable[tuple[str, Any]]) -> str:
+    """Returns a line in one style: with STYLES, `* _a_` becomes `- *a*`."""
+    for source, replacement in styles:
         line = pattern(source).sub(replacement, line)
-    pieces = line.split("`")  # every second one is code, in which nothing is markup
-    for at in range(0, len(pieces), 2):
-        unescaped = pattern(r"\\(?=[^\w\s]|_)").sub("", pieces[at])
-        pieces[at] = pattern(r"(?<![^\W_])_|_(?![^\W_])").sub("*", unescaped)
-    return "`".join(pieces).strip()
+    return line.strip()
 
 
-def _unstyled_code(line: str, fence: str) -> str:
-    """Does the same for a line of code, as far as the line that opens its block allows."""
+def _restyled_code(line: str, fence: str) -> str:
+    """Returns a line of code in one style, as far as the line that opens its block allows."""
     language = fence.lstrip("> \t-*+`~").lower()
     if fence.lstrip().startswith(">"):
         line = line.lstrip("> ")
     line = pattern(r"\A(?:[-*+] |\d+[.)] )?(?:```+|~~~+) ?").sub("```", line)
-    if pattern(r"(?:[jt]sx?|(?:java|type)script|s?css|ya?ml)\b").match(language):
-        return line.replace("'", '"').rstrip(";")  # in these, neither changes what the code does
-    return _unstyled(line) if language in ("md", "markdown") else line
+    is_formatted = pattern(r"(?:[jt]sx?|(?:java|type)script|s?css|ya?ml)\b").match(language)
+    if is_formatted and not pattern(r"\\|\A(?:while|for|if)\b").search(line):
+        return line.replace("'", '"').rstrip(";")  # neither changes what such a line does
+    if language not in ("md", "markdown"):
+        return line
+    return _restyled(line.lstrip("> "), [*STYLES, *ROW_STYLES] if "|" in line else STYLES)
 
 
 class GuardedMeaning(GuardedDocument):
@@ -10475,31 +10540,44 @@ class GuardedMeaning(GuardedDocument):
             sections = with_intro(paragraph_blocks(layout.text, 1))
             layout = Layout(layout.document._replace(sections=sections), layout.format)
         super().__init__(layout)
+        self._digests: dict[tuple[int, int, bool], str] = {}
 
     def _name(self, position: int) -> str:
         name = super()._name(position)
-        return _unstyled(name) if self.lines.is_typed else name
+        return _restyled(name, STYLES) if self.lines.format.kind == "md" else name
 
     def _heading(self, position: int) -> str:
-        """Returns a heading as it is written, with its TODO and its tags, but no count of tasks."""
-        written = self._plain[self.document.sections[position].line - 1]
-        return pattern(r" ?\[\d*[/%]\d*\]").sub(
-            "", written if self.lines.is_typed else super()._heading(position)
-        )
+        """Returns a heading as it is written, with any TODO or :ARCHIVE:."""
+        section = self.document.sections[position]
+        written = self._plain[section.line - 1] if self.lines.is_typed else section.heading
+        is_text = self.lines.format.kind == "text"
+        return pattern(ORG_TRIMMINGS).sub("", written).strip() if is_text else written
 
     @cached_property
     def _plain(self) -> list[str]:
-        lines, is_counting = GuardedDocument(self.lines)._plain, False
-        for at, line in enumerate(lines if self.lines.is_typed else ()):
-            if self.lines.is_code(at + 1):
-                lines[at] = _unstyled_code(line, self.lines[self.lines.fence_lines(at + 1)[0]])
-                continue
-            lines[at] = line = _unstyled(line)
-            number = leading(r"\d{1,9}[.)] ", line)
-            if number and is_counting:  # only a list's first number is shown as it is typed
-                lines[at] = "1. " + line[len(number) :]
-            is_in_list = not line or self.lines[at + 1][0] in " \t>"
-            is_counting = bool(number) or (is_counting and is_in_list)
+        typed, layout = GuardedDocument(self.lines)._plain, self.lines
+        lines = list(typed)
+        numbers: dict[bool, int] = {}  # the last one of a list, and of a list within it
+        for at, line in enumerate(typed if layout.is_typed else ()):
+            if layout.is_code(at + 1):
+                lines[at] = _restyled_code(line, layout[layout.fence_lines(at + 1)[0]])
+            elif layout.format.kind == "md":
+                line = pattern(r"\A(?:>(?!\d) ?)+").sub("", line)
+                # A plus is a sign before an amount, and beside a minus.
+                is_signed = any(x.startswith("- ") for x in typed[max(0, at - 1) : at + 2])
+                line = line if is_signed else pattern(r"\A\+ (?![\d$€£])").sub("- ", line)
+                is_inner = len(leading(r"[\s>]*", layout[at + 1])) > 1
+                number = pattern(r"\d{1,9}(?=[.)] )").match(layout[at + 1].lstrip("> \t"))
+                if number and int(number[0]) - numbers.get(is_inner, -9) in (0, 1, 2):
+                    line = "#." + line[number.end() + 1 :]  # a list is counted, whatever is typed
+                if number:
+                    numbers.pop(True, None)
+                    numbers[is_inner] = int(number[0])
+                elif layout[at + 1].startswith("#"):
+                    numbers.clear()
+                lines[at] = _restyled(line, STYLES)
+            if layout.is_row(at + 1) and not layout.is_code(at + 1):
+                lines[at] = _restyled(lines[at], ROW_STYLES)
         return lines
 
     def _line_kind(self, line: int) -> str:
@@ -10513,65 +10591,83 @@ class GuardedMeaning(GuardedDocument):
     @cached_property
     def _footnotes(self) -> dict[str, str]:
         """The text of each footnote and link definition, by its label."""
-        found = pattern(FOOTNOTE).finditer(self.lines.uncoded) if self.lines.is_typed else ()
-        spans = {
-            x[1].lower(): (self.lines.line_at(x.start()), self.lines.line_at(x.end()))
-            for x in found
-        }
-        return {x: " ".join(filter(None, self._plain[a - 1 : b])) for x, (a, b) in spans.items()}
+        layout, found = self.lines, {}
+        for note in pattern(FOOTNOTE).finditer(layout.uncoded) if layout.is_typed else ():
+            first, last = map(layout.line_at, note.span())
+            lines = [*layout.enclosing(first), *filter(None, self._plain[first - 1 : last])]
+            found[note[1].lower()] = " ".join(lines)
+        return found
 
-    def _after(self, position: int) -> str:
-        own = self._name(position)
-        return (
-            next((x for x in map(self._name, range(position)[::-1]) if x != own), "") if own else ""
-        )
+    @cached_property
+    def _places(self) -> list[tuple[tuple[str, ...], str]]:
+        """For each section, the headings over it, and the last one before it that occurs once."""
+        found, lone = [], [""] * 7  # that heading, for each level
+        for at, section in enumerate(self.document.sections):
+            found.append((tuple(map(self._heading, self._above[at])), lone[section.level]))
+            if section.level and len(self._named[self._name(at)]) == 1:
+                lone[section.level :] = [self._name(at)] * (7 - section.level)
+        return found
+
+    def _digest(self, position: int, guard: Guard) -> str:
+        key = position, guard.sections, guard.with_properties
+        if key not in self._digests:
+            self._digests[key] = super()._digest(position, guard)
+        return self._digests[key]
 
     def _distance(self, position: int, guard: Guard) -> int:
-        return 2 * super()._distance(position, guard) + (self._after(position) != guard.after)
+        above, after = self._places[position]
+        return 2 if above != guard.above else int(after != guard.after)
+
+    @cached_property
+    def _section_words(self) -> list[set[str]]:
+        words = GuardedDocument(self.lines)._section_words
+        count = PARAGRAPHS_ABOVE + 2 if self._by_paragraph else 1  # as many as a quote has
+        return [set().union(*words[at : at + count]) for at in range(len(words))]
 
     def _surroundings(self, position: int) -> Guard:
-        guard = super()._surroundings(position)._replace(rules=2, after=self._after(position))
-        if not self._by_paragraph:
-            return guard
-        # A notice would be one of the first two paragraphs, so their openings stand for headings.
-        first, *second = (" ".join(x.heading.split()[:3]) for x in self.document.sections[:2])
-        return guard._replace(title=first, above=tuple(second))
+        watched = (
+            self._digest(x, Guard()) if x is not None else "" for x in self._watched(position)
+        )
+        parts = tuple(int(digest[:6] or "0", 16) for digest in watched)
+        guard = super()._surroundings(position)._replace(rules=2, parts=parts)
+        if self._by_paragraph:  # a notice would be among the first, so they stand for headings
+            first, *others = (x.heading for x in self.document.sections[:PARAGRAPHS_ABOVE])
+            return guard._replace(title=first, above=tuple(others))
+        title = guard.title if self._first is None else self._name(self._first) or guard.title
+        return guard._replace(title=title, after=self._places[position][1])
 
     def _completed(self, position: int, guard: Guard) -> Guard:
         """Returns a guard with all that depends on how many sections it covers."""
         first, last = self.bounds(position, guard)
-        labels = pattern(r"\[([^\[\]\n]+)\]").findall(self.lines.between(first, last).lower())
-        notes = "\n".join(filter(None, map(self._footnotes.get, unique(labels))))
+        notes, labelled = "", pattern(r"\[([^\[\]\n]+)\]").findall
+        for _ in range(2):  # a footnote may have one of its own
+            labels = labelled(f"{self.lines.between(first, last)} {notes}".lower())
+            notes = "\n".join(filter(None, map(self._footnotes.get, unique(labels))))
         end = min(position + guard.sections, len(self.document.sections))
-        guard = guard._replace(text=self._digest(position, guard))
-        twins = [
-            x for x in self._named[guard.heading] if x != position and self._is_beside(x, position)
-        ]
-        copies = [x for x in twins if self._digest(x, guard) == guard.text]
+        below = range(end, max(self.lines.ends[position:end]))
+        text, place = self._digest(position, guard), self._places[position]
+        named = self._named[self._name(position)]
+        twins = [at for at in named if at != position and self._places[at][0] == place[0]]
         return guard._replace(
+            text=text,
             notes=notes and sha256(notes.encode())[:16],
-            below=max(self.lines.ends[position:end]) - end,
+            below=tuple(zlib.crc32(self._name(at).encode()) >> 12 for at in below),
             within=" ".join(self.lines.enclosing(first)),
             twins=len(twins) if guard.heading else 0,
-            copies=sum(self._after(x) == guard.after for x in copies),
-        )
-
-    def _is_beside(self, one: int, other: int) -> bool:
-        return list(map(self._heading, self._above[one])) == list(
-            map(self._heading, self._above[other])
+            copies=sum(self._places[x] == place and self._digest(x, guard) == text for x in twins),
         )
 
     def position_of(self, line: int) -> int:
-        """Returns where a guard for a line starts. It covers a paragraph's two neighbours too."""
-        return max(0, self.document.section_at(line) - self._by_paragraph)
+        """Returns where a guard for a line starts. It covers a paragraph's neighbours too."""
+        position = self.document.section_at(line)
+        return max(0, position - PARAGRAPHS_ABOVE) if self._by_paragraph else position
 
     def guard(self, first: int, last: int) -> Guard:
         """Returns the guard for the sections that hold some lines of the text."""
         position = self.position_of(first)
-        guard = self._surroundings(position)._replace(
-            sections=self.document.section_at(last) - position + 1 + self._by_paragraph,
-            with_properties=first < self.lines.body,
-        )
+        count = self.document.section_at(last) - position + (2 if self._by_paragraph else 1)
+        guard = self._surroundings(position)
+        guard = guard._replace(sections=count, with_properties=first < self.lines.body)
         before = self._ends[self.bounds(position, guard)[0] - 1]
         span = self._ends[first - 1] - before, self._ends[last] - before
         guard = self._completed(position, guard)._replace(span=span)
@@ -10593,14 +10689,22 @@ class GuardedMeaning(GuardedDocument):
         return "\n".join([*head, text[:QUOTE_CHARS], *tail])
 
     def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
-        found = super().breaches(position, guard)
-        if position is None or any(breach.guard == "text" for breach in found):
+        if position is None:
+            return super().breaches(position, guard)
+        around = self._surroundings(position)
+        # A formatter's blank line makes two blocks of one, and no word changes.
+        counts = zip(guard.blocks, guard.parts, around.blocks, around.parts)
+        blocks = tuple(new if part == now else old for old, part, new, now in counts)
+        found = super().breaches(position, guard._replace(blocks=blocks))
+        if any(breach.guard == "text" for breach in found):
             return found
-        now = self._completed(position, guard._replace(after=self._after(position)))
+        now = self._completed(position, guard._replace(after=around.after))
         name = f"“{guard.heading}”" if guard.heading else "the cited text"
         if now.notes != guard.notes:
             found.append(Breach("footnotes", f"a footnote or link definition of {name} changed"))
-        if now.below > guard.below:
+        # What stands under a page's title is the rest of the page, unless that is cited too.
+        is_title = position == self._first and self.lines.ends[position] == len(self._above)
+        if Counter(now.below) - Counter(guard.below) and not (is_title and guard.below):
             found.append(Breach("subsections", f"{name} gained a subsection"))
         if now.within != guard.within:
             old, new = (f"“{x.within}”" if x.within else "nothing" for x in (guard, now))
@@ -10723,18 +10827,20 @@ class LogCache:
         self._vectors: dict[str, tuple[Json, bytes]] = {}  # by the digest of their lines
 
     def sync(self) -> None:
-        if not self.index.is_copy and conflicted_logs(self.vault):
-            fold_conflicts(self.vault)
         if self._version() != self.index.log_state().version:
             with self.index.writing():
-                self._fold(self._version(), log_bytes(self.vault))
+                version, data = self._version(), log_bytes(self.vault)
+                self._fold(version, b"\n".join([data, *conflicted_lines(self.vault)]))
 
     def _version(self) -> str:
-        stamp = self.vault.stamp(LOG_FILE)
+        return "".join(map(self._version_of, [LOG_FILE, *conflicted_logs(self.vault)]))
+
+    def _version_of(self, path: str) -> str:
+        stamp = self.vault.stamp(path)
         if not stamp:
             return ""
         if stamp.size < SMALL_LOG_BYTES:
-            return f"{stamp.size} {zlib.crc32(self.vault.read(LOG_FILE) or b'')} {stamp.mtime}"
+            return f"{stamp.size} {zlib.crc32(self.vault.read(path) or b'')} {stamp.mtime}"
         return str(tuple(stamp))
 
     def _kept_state(self, data: bytes) -> LogState:
@@ -11259,9 +11365,12 @@ def _cited_now(memory: Memory, file: File, guard: Guard, quote: str) -> list[int
     top, bottom = judge.bounds(position, guard)
     is_changed = any(breach.guard == "text" for breach in judge.breaches(position, guard))
     lines = [min(top, bottom), bottom] if is_changed else list(judge.cited(position, guard))
-    if judge.document.text != document.text:  # it is read otherwise today
-        lines = [document.text_line(judge.document.source_line(line)) for line in lines]
-    return [min(line, len(document.text.split("\n"))) for line in lines]
+    if judge.document.text == document.text:
+        return lines
+    # It is read otherwise today, but into the same sections.
+    first, last = map(judge.document.section_at, lines)
+    is_alike = len(judge.document.sections) == len(document.sections)
+    return [document.section_lines(first)[0], document.section_lines(last)[1]] if is_alike else []
 
 
 def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
@@ -11284,9 +11393,10 @@ def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> No
     return note.repinned(unique(pins))
 
 
-def retracted_note(note: NoteEntry) -> list[Entry]:
+def retracted_note(memory: Memory, note: NoteEntry) -> list[Entry]:
     """Returns its removal, and hands what it replaced to its successor, as 1.1.0 needs."""
-    replaced = note.ties().get("supersedes", []) if note.superseded_by else []
+    others = memory.entries(NoteEntry) if note.superseded_by else []
+    replaced = [other.key for other in others if note.key in other.superseded_by]
     handed = [Amendment.new(key, replaced_by=note.superseded_by[0]) for key in replaced]
     return [Amendment.new(note.key, removed=True), *handed]
 
@@ -11646,6 +11756,7 @@ class Endpoint:
         values = (os.environ.get(f"WIKIMAP_EMBED_{name}", "").strip() for name in names)
         self._url, self.model, self._key, self._timeout = values
         self.cut_inputs, self.batch_size = 0, BATCH_CHUNKS
+        self.too_slow: set[str] = set()  # the passages that timed out, which a later sync tries
         known = (x for name, x in TASK_PREFIXES.items() if pattern(name).search(self.model.lower()))
         self.document_prefix, self._question_prefix = next(known, ("", ""))
         self._last: tuple[str, Sequence[float]] = "", ()  # a request may be run twice
@@ -11753,13 +11864,13 @@ class Endpoint:
                 if error.is_too_long and not half and len(texts[0]) > SHORTEST_INPUT:
                     self.cut_inputs += 1
                     return self.batch([texts[0][: len(texts[0]) // 2]])
-                # A 500 may pass, so only a second one is blamed on the texts.
-                is_refusal = error.code in (400, 413, 422, TIMED_OUT) or (
-                    error.code == 500 and tries
-                )
-                if is_refusal and self._is_working():
+                # A server's error may pass, so only a second one is blamed on the texts.
+                is_refusal = error.code not in (401, 404, 429) and (error.code < 500 or tries)
+                is_too_much = error.code == 429 and half and "too large" in str(error)
+                if is_too_much or (is_refusal and self._is_working()):
                     if error.code == TIMED_OUT:
                         self.batch_size = max(1, min(self.batch_size, half))
+                        self.too_slow.update(() if half else texts)
                     return self.batch(texts[:half]) + self.batch(texts[half:]) if half else [()]
                 most = len(RETRY_SECONDS) if error.code == 429 else SERVER_RETRIES
                 is_passing = error.code == 429 or error.code >= 500
@@ -11938,7 +12049,7 @@ def embed_texts(endpoint: Endpoint, cache: VectorCache, texts: dict[str, list[st
             cache.add({keys[text]: embedded([vectors[text]]) for text in batch if vectors[text]})
     blank, records = [0.0] * max(map(len, vectors.values()), default=0), {}
     for sha, own in texts.items():
-        if any(vectors[text] for text in own):
+        if any(vectors[text] for text in own) and endpoint.too_slow.isdisjoint(own):
             records[sha] = embedded([vectors[text] or blank for text in own])
     cache.add(records)
     return [sha for sha, own in texts.items() if not all(vectors[text] for text in own)]
@@ -21142,10 +21253,16 @@ def map_location(vault: Vault) -> str:
 
 
 def is_map_gits(vault: Vault) -> bool:
-    """Says whether writing the map would change what `git status` shows."""
-    path, checkout = map_location(vault), Checkout.around(vault.root)
-    is_new = path != FALLBACK_MAP and not vault.exists(path)
-    return bool(path and (is_new or (checkout and checkout.tracks(path))))
+    """Says whether writing the map would change what `git status` shows. Only a hook asks."""
+    import subprocess
+
+    path = map_location(vault)
+    if not path or (path != FALLBACK_MAP and not vault.exists(path)):
+        return bool(path)
+    asked = ["git", "--literal-pathspecs", "ls-files", "--", vault.on_disk(path)]
+    is_hooked = "GIT_INDEX_FILE" in os.environ  # then git's variables are relative to where we are
+    reply = subprocess.run(asked, cwd=None if is_hooked else vault.root, capture_output=True)
+    return bool(reply.stdout or reply.returncode)
 
 
 def checked_map_path(vault: Vault, given: str) -> str:
@@ -21179,6 +21296,7 @@ def save_map(memory: Memory, force: bool = False) -> str:
     vault, index, path = memory.vault, memory.index, map_location(memory.vault)
     if not path:
         return "map off"
+    warn_of_publishing(vault, index.resolver().sites)
     old, outcome = b"", "unchanged"
     with suppress(PermissionError):
         old = vault.read(checked_map_path(vault, path)) or b""
@@ -21581,12 +21699,19 @@ def uninstall_skills(folder: str) -> list[Step]:
     return steps
 
 
-def agent_rules_path(project: str, name: str) -> str:
-    """Returns where a client's rules are. That may be a link, but to nothing other than a page."""
-    path = os.path.join(project, *name.split("/"))
-    if os.path.lexists(path) and extension_of(write_target(path, project)) != ".md":
-        refuse_symlink(path)
-    return path
+def agent_rules_paths(project: str, notify: Callable[[str], None]) -> dict[str, str]:
+    """Returns the files of clients' rules, by name. One may link only to a page in the project."""
+    paths = {name: os.path.join(project, *name.split("/")) for name in RULES_FILES}
+    for name, path in list(paths.items()):
+        try:
+            if os.path.lexists(path) and extension_of(write_target(path, project)) != ".md":
+                refuse_symlink(path)
+        except WikimapError as error:
+            if name == "AGENTS.md":
+                raise
+            notify(str(error))
+            del paths[name]
+    return paths
 
 
 def skill_folders(project: str) -> dict[str, str]:
@@ -21642,22 +21767,24 @@ def add_agent_rules(path: str, rules: str) -> list[Step]:
 
 def _launcher(project: str) -> str:
     """Returns any installed run.py, by a path that holds on a teammate's machine too."""
-    for base, shown in (project, ""), (os.path.expanduser("~"), "~/"):
-        for folder in reversed(AGENT_FOLDERS.values()):
-            if os.path.isfile(os.path.join(base, folder, "wikimap", "run.py")):
-                return f"{shown}{folder}/wikimap/run.py"
+    for base, shown in (project, ""), ("", "~/"):
+        for folder in reversed(skill_folders(base).values()):
+            path, start = os.path.join(folder, "wikimap", "run.py"), base or os.path.expanduser("~")
+            if os.path.isfile(path) and is_inside(path, start):
+                return shown + os.path.relpath(path, start).replace(os.sep, "/")
     return ""
 
 
 def install_agent_rules(project: str, notify: Callable[[str], None]) -> list[Step]:
     """Writes our block in AGENTS.md, and in the file of each client that would not read that."""
-    agents, claude, nested, gemini = (agent_rules_path(project, name) for name in RULES_FILES)
-    paths = [agents, *[path for path in (claude, nested) if os.path.exists(path)][:1]]
-    signs = gemini, os.path.join(project, ".gemini"), os.path.expanduser("~/.gemini")
-    if any(map(os.path.exists, signs)):
-        paths.append(gemini)
-    else:
+    files = agent_rules_paths(project, notify)
+    claude = [path for name, path in files.items() if "CLAUDE" in name and os.path.exists(path)]
+    paths = [files["AGENTS.md"], *claude[:1]]
+    signs = f"{project}/GEMINI.md", f"{project}/.gemini", os.path.expanduser("~/.gemini")
+    if not any(map(os.path.exists, signs)):
         notify("Gemini CLI reads only GEMINI.md; if you use it, create that and run this again")
+    elif "GEMINI.md" in files:
+        paths.append(files["GEMINI.md"])
     launcher = _launcher(project)
     rules = AGENTS_RULES.format(launcher=launcher and f", or as `python3 {launcher}`")
     paths[1:] = [x for x in paths[1:] if not pattern(r"@[./]*AGENTS\.md").search(text_of_file(x))]
@@ -21694,14 +21821,12 @@ DISPLACED_HOOK = ".before-wikimap"
 HOOK_LINKS = "wikimap-hooks"
 HOOK_RUNNER = "wikimap-run"
 CHAINING_HOOK = f"""\
-{NEW_HOOK}[ -x "$0{DISPLACED_HOOK}" ] || exit 0
-hooks=$(cd "$(dirname "$0")" && pwd) links=$(git rev-parse --git-common-dir)/{HOOK_LINKS}
+{NEW_HOOK}hooks=$(cd "$(dirname "$0")" && pwd) links=$(git rev-parse --git-common-dir)/{HOOK_LINKS}
+[ -x "$hooks/post-commit{DISPLACED_HOOK}" ] || exit 0
 mkdir -p "$links" && ln -sf "$hooks"/* "$links"/ 2>/dev/null
 ln -sf "$hooks/post-commit{DISPLACED_HOOK}" "$links/post-commit" && exec "$links/post-commit" "$@"
 """
-RELEASED_CHAINING_HOOK = (
-    f'{NEW_HOOK}if [ -x "$0{DISPLACED_HOOK}" ]; then exec "$0{DISPLACED_HOOK}" "$@"; fi\n'
-)
+RELEASED_CHAINING = r'#!/bin/sh\n(?:if )?\[ -x "\$0\.before-wikimap".*\n(?:(?:hooks|mkdir|ln).*\n)*'
 
 
 class Repository(Record):
@@ -21779,6 +21904,7 @@ class Hook:
 
     def __init__(self, vault: Vault, repository: Repository, path: str) -> None:
         self._repository, self.path = repository, path
+        self._aside = os.path.join(os.path.dirname(path), "post-commit" + DISPLACED_HOOK)
         self._root = "./" + os.path.relpath(vault.root, self._repository.top).replace(os.sep, "/")
         self._start = f"# wikimap:start {json.dumps(self._root)}\n"
         self._end = f"# wikimap:end {json.dumps(self._root)}\n"
@@ -21786,7 +21912,7 @@ class Hook:
         block = f"(?s){re.escape(self._start)}.*?{re.escape(self._end)}"
         self._rest = pattern(PEER_HOOK).sub("", re.sub(block, "", old))  # all that is not ours
         self._has_block = self._rest != old and not os.path.islink(self.path)
-        if self._rest == RELEASED_CHAINING_HOOK:
+        if pattern(RELEASED_CHAINING).fullmatch(self._rest):
             self._rest = CHAINING_HOOK
 
     def _write(self, script: str, mode: int | None = None) -> Step:
@@ -21812,20 +21938,19 @@ class Hook:
         return [*steps, self._write(script, mode)]
 
     def _displace(self) -> Step:
-        aside = self.path + DISPLACED_HOOK
-        if os.path.lexists(aside):
-            raise WikimapError(f"{aside} is in the way; merge it with {self.path} first")
-        os.rename(self.path, aside)
-        return Step(aside, "your hook is now here, and ours calls it")
+        if os.path.lexists(self._aside):
+            raise WikimapError(f"{self._aside} is in the way; merge it with {self.path} first")
+        os.rename(self.path, self._aside)
+        return Step(self._aside, "your hook is now here, and ours calls it")
 
     def uninstall(self) -> list[Step]:
         if not self._has_block:
             return []
-        if self._rest == CHAINING_HOOK and os.path.lexists(self.path + DISPLACED_HOOK):
+        if self._rest == CHAINING_HOOK and os.path.lexists(self._aside):
             import shutil
 
             shutil.rmtree(os.path.join(self._repository.store, HOOK_LINKS), ignore_errors=True)
-            os.replace(self.path + DISPLACED_HOOK, self.path)
+            os.replace(self._aside, self.path)
             return [Step(self.path, "your own hook is back")]
         if self._rest == NEW_HOOK:
             os.unlink(self.path)
@@ -21851,7 +21976,9 @@ def uninstall_hook(vault: Vault) -> list[Step]:
     repository = find_repository(vault.root)
     places, runner = repository.hook_places(), os.path.join(repository.store, HOOK_RUNNER)
     steps = [step for path in places for step in Hook(vault, repository, path).uninstall()]
-    if os.path.lexists(runner) and not any(HOOK_RUNNER in text_of_file(x) for x in places):
+    is_needed = any(HOOK_RUNNER in text_of_file(path) for path in places)
+    has_other_trees = os.path.isdir(os.path.join(repository.store, "worktrees"))
+    if os.path.lexists(runner) and not (is_needed or has_other_trees):
         os.unlink(runner)
         steps.append(Step(runner, "removed"))
     return steps
@@ -22072,6 +22199,7 @@ class Workspace:
         """It holds the lock from its first look at the files, on which its pins and plans rest."""
         self._require_vault()
         with self.vault.lock():
+            fold_conflicts(self.vault)
             result, has_changed = self._viewing(work, cwd)
             if has_changed:
                 self._settle()
@@ -22126,12 +22254,13 @@ class Workspace:
         with self._index() as index:  # first, since a foreign index may hold a setting
             change_settings(self.vault, self.vault.settings._replace(**changes))
             changed, deleted, walk = index.refresh(patterns, self._progress)
+            if not after_commit:
+                fold_conflicts(self.vault)
             memory = Memory(index)
             memory.mention_unreadable_lines()
             self.vault.remove_abandoned(walk.side_files)
             is_left = after_commit and is_map_gits(self.vault)
             outcome = "map left alone" if is_left else save_map(memory)
-            warn_of_publishing(self.vault, walk.sites)
             has_others = len(walk.files) > index.file_count()
             skipped = {
                 "other format": len(walk.files) - index.file_count(),
@@ -22187,9 +22316,7 @@ class Workspace:
         cache.keep_only([*by_sha, *wanted])
         paths = sorted(by_sha[sha].path for sha in refused if sha in by_sha)
         if paths:
-            self.notify(
-                f"the server refused a passage, so it is skipped, in: {', '.join(paths[:20])}"
-            )
+            self.notify(f"skipped a passage that failed or timed out, in {', '.join(paths[:20])}")
         new = sum(bool(cache.get(file.sha)) for file in pending)
         return Synced(endpoint.model, new, len(by_sha) - done, cache.size, paths or None)
 
@@ -22210,7 +22337,7 @@ class Workspace:
             problem = f"`{journal.plan.title}` was interrupted"
             known.append(Ailment(problem, "run it again with --apply"))
         for path in conflicted_logs(self.vault):
-            known.append(Ailment(f"{path} has lines that the log may lack", "wikimap update"))
+            known.append(Ailment(f"{path} is not yet folded into the log", "wikimap update"))
         if not was_built:
             known.append(Ailment("there is no sound index", "wikimap update"))
         elif pending or deleted:
@@ -23374,7 +23501,7 @@ def run_note_repin(view: View, request: Request) -> Saved:
 @log_tool("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True)
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
-    view.save(retracted_note(note))
+    view.save(retracted_note(view.memory, note))
     return Saved(note.key, f"{note.key} removed")
 
 
@@ -24310,7 +24437,7 @@ def run_install(workspace: Workspace, request: Request) -> Installed:
             workspace.notify("--hook does only its own job; run --agents-md by itself")
         return Installed((uninstall_hook if args.uninstall else install_hook)(workspace.vault))
     if args.agents_md and args.uninstall:
-        paths = [agent_rules_path(request.cwd, name) for name in RULES_FILES]
+        paths = agent_rules_paths(request.cwd, workspace.notify).values()
         return Installed(list(chain.from_iterable(map(remove_agent_rules, paths))))
     if args.agents_md:
         return Installed(install_agent_rules(request.cwd, workspace.notify))
@@ -24400,7 +24527,7 @@ def emit(stream: Any, text: str) -> None:
 # ---- Tools: the commands as remote callers see them ----------------------------------------------
 
 JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
-JSON_LIST = r'(?s)\s*\[\s*(?:".*"\s*,?\s*)?\]\s*'
+JSON_LIST = r"""(?s)\s*\[\s*(?:["'].*|[\w-]+(?:, ?[\w-]+)+)?\]\s*"""  # or what is meant for one
 LONGEST_TOOL_REPLY = 40_000  # characters; where some clients cut one
 
 
