@@ -508,9 +508,12 @@ def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
     # English in UTF-16 is valid UTF-8 too, but half of its bytes are NUL.
     if is_utf8(data) and (b"\0" not in head or guess_codec(data) == "utf-8"):
         return Encoding("utf-8")
-    stated = _declared_codec(head) if markup else ""
-    if stated or saved:
-        return Encoding(stated or saved)
+    declared = markup and re.search(DECLARED_CHARSET, head)
+    codec = text_codec(declared[1].decode()) if declared else ""
+    if codec and b"<a>".decode(codec, "replace") == "<a>":  # else it could not have been read so
+        return Encoding(CODEC_SUPERSETS.get(codec, codec))
+    if saved:
+        return Encoding(saved)
     return Encoding(guess_codec(data), is_guess=True)
 
 
@@ -537,14 +540,6 @@ def text_codec(name: str) -> str:
         if is_for_text and "escape" not in codec and codec != "punycode":
             return codec
     return ""
-
-
-def _declared_codec(head: bytes) -> str:
-    declared = re.search(DECLARED_CHARSET, head)
-    codec = text_codec(declared[1].decode()) if declared else ""
-    if not codec or b"<a>".decode(codec, "replace") != "<a>":  # it could not have been read so
-        return ""
-    return CODEC_SUPERSETS.get(codec, codec)
 
 
 def guess_codec(data: bytes) -> str:
@@ -660,42 +655,34 @@ class _WordCharacters(dict):  # type: ignore[type-arg]
     """
 
     def __missing__(self, code: int) -> str:
-        self[code] = kept = self._kept(chr(code))
+        char, folded = chr(code), fold(chr(code))
+        is_emoji = code >= 0x1F000 or 0x2600 <= code <= 0x27BF
+        if unicodedata.category(char) == "So" and (is_emoji or folded.isalnum()):  # such as ㎡
+            kept = f" {char if is_emoji else folded} "  # it says something, so is a word by itself
+        elif self._is_in_words(char) or code in _fold_table() or folded in "+#":
+            kept = "".join(part if self._is_in_words(part) else " " for part in folded)
+            kept = kept.upper() if char.isupper() and kept.isascii() else kept
+        else:
+            kept = " "
+        self[code] = kept
         return kept
 
     @staticmethod
     def _is_in_words(char: str) -> bool:
         return unicodedata.category(char)[0] in "LNM" or char in "+#"
 
-    def _kept(self, char: str) -> str:
-        code, folded = ord(char), fold(char)
-        if unicodedata.category(char) == "So":  # a symbol that says something is a word by itself
-            if code >= 0x1F000 or 0x2600 <= code <= 0x27BF:  # an emoji
-                return f" {char} "
-            if folded.isalnum():  # such as ㎡
-                return f" {folded} "
-        if not (self._is_in_words(char) or code in _fold_table() or folded in "+#"):
-            return " "
-        kept = "".join(part if self._is_in_words(part) else " " for part in folded)
-        return kept.upper() if char.isupper() and kept.isascii() else kept
-
 
 _WORD_CHARACTERS = _WordCharacters()
-
-
-def _by_script(text: str) -> Iterable[str]:
-    """Splits a text into its stretches of unspaced script and the stretches between them."""
-    low, high = (bisect_right(UNSPACED_BOUNDS, char) for char in (min(text), max(text)))
-    if low == high or not any(map(is_unspaced, text)):
-        return [text]
-    return pattern(f"([{UNSPACED_RANGES}]+)").split(text)
 
 
 def runs_of(text: str) -> list[str]:
     """Returns a text's words and runs of unspaced script, folded except for ASCII capitals."""
     text = composed(text).translate(_WORD_CHARACTERS)
     if not text.isascii() and max(text) >= "\u0e00":
-        text = " ".join(_by_script(composed(text)))
+        text = composed(text)
+        low, high = (bisect_right(UNSPACED_BOUNDS, char) for char in (min(text), max(text)))
+        if low != high and any(map(is_unspaced, text)):  # part unspaced script from the rest
+            text = " ".join(pattern(f"([{UNSPACED_RANGES}]+)").split(text))
     return pattern(SYMBOL_NAME).findall(text) if "+" in text or "#" in text else text.split()
 
 
@@ -1493,8 +1480,10 @@ class YamlReader:
             rest, margin = line[len(dashes) :].lstrip(), len(line) - len(line.lstrip())
             if not rest or rest.startswith("#"):
                 continue
-            # An item may stand at the indent of its key.
-            parent_indent, parent = self._parent_of(margin + bool(dashes))
+            depth = margin + 1 if dashes else margin  # an item may stand at the indent of its key
+            while self._parents and (self._parents[-1][0] >= depth or self._parents[MAX_NESTING:]):
+                self._parents.pop()
+            parent_indent, parent = self._parents[-1] if self._parents else (0, "")
             entry = pattern(YAML_KEY).match(rest)
             indent = len(line) - len(rest)
             goes_on = self._lines and self._lines[0].startswith(" " * indent)
@@ -1506,11 +1495,6 @@ class YamlReader:
             elif parent:
                 indent = margin if dashes else parent_indent
                 yield from self._values(parent, rest, indent, is_item=bool(dashes))
-
-    def _parent_of(self, indent: int) -> tuple[int, str]:
-        while self._parents and (self._parents[-1][0] >= indent or self._parents[MAX_NESTING:]):
-            self._parents.pop()
-        return self._parents[-1] if self._parents else (0, "")
 
     def _unindented_rest(self, start: str) -> list[str]:
         """Takes and returns the next few lines, if they close a list or string left open."""
@@ -1603,13 +1587,11 @@ def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
     for key, values in properties.items():
         if key.lower() in keys:
             found += values[0].split(",") if len(values) == 1 else values
-    return [one_line(_unquoted_item(value)) for value in found if value.strip()]
-
-
-def _unquoted_item(value: str) -> str:
-    value = value.strip()
-    is_quoted = len(value) > 2 and value[0] in "\"'" and value[0] == value[-1]
-    return value[1:-1] if is_quoted else value
+    items = []
+    for value in filter(None, map(str.strip, found)):
+        is_quoted = len(value) > 2 and value[0] in "\"'" and value[0] == value[-1]
+        items.append(one_line(value[1:-1] if is_quoted else value))
+    return items
 
 
 # ---- Words and forms that properties use ---------------------------------------------------------
@@ -1884,12 +1866,17 @@ class MarkdownScan:
                 unclosed = heading.rstrip().rstrip("#")
                 if unclosed[-1:] in " \t":  # `# One #` is closed; `# C#` is not
                     heading = unclosed
-                if match[1] and self._continues_text(start, match[1]):
-                    continue
+                indent = match[1].rpartition("> ")[2]
+                if not self._is_mdx and indent.isspace() and len(indent.expandtabs(4)) >= 4:
+                    above = self.prose.rfind("\n", 0, max(0, start - 1)) + 1
+                    if not pattern(BLOCK_START).match(self.prose, above):
+                        continue  # it only continues the text above it
             else:  # an underline: the heading is the line above
                 level, end = 1 if "=" in match[4] else 2, max(0, start - 1)
                 start = self.prose.rfind("\n", 0, end) + 1
-                heading = self.text[start:end] if self._is_paragraph(start) else ""
+                other_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}")
+                is_paragraph = start >= self.body and not other_block.match(self.unfenced, start)
+                heading = self.text[start:end] if is_paragraph else ""
             if "{" in heading:
                 heading = pattern(HEADING_ATTRIBUTES).sub("", heading)
             line = self._lines.line(start)
@@ -1909,14 +1896,6 @@ class MarkdownScan:
                 found.append(match[1])
         return found
 
-    def _continues_text(self, start: int, prefix: str) -> bool:
-        """Says whether a line is indented by four, and so only continues the text above it."""
-        indent = prefix.rpartition("> ")[2]
-        if self._is_mdx or indent.strip() or len(indent.expandtabs(4)) < 4:
-            return False
-        above = self.prose.rfind("\n", 0, max(0, start - 1)) + 1
-        return not pattern(BLOCK_START).match(self.prose, above)
-
     def fields(self) -> Iterator[tuple[str, str]]:
         """Yields the properties that Logseq and Dataview keep in the body."""
         if "::" not in self.prose:
@@ -1933,22 +1912,23 @@ class MarkdownScan:
                 yield from ((key, item) for item in field_items(key, value))
 
     def links(self) -> list[Link]:
-        wrapped = template_links(self.text, self.prose, self._lines)
-        plain = chain(self._inline_links(), self._definitions(), self._tags(), self._imports())
-        links = in_order(chain(self._wikilinks(), plain, wrapped))
-        if "%%" not in self.prose:
-            return links
-        comments = pattern(ASIDES["%%"]).finditer(self.prose, self.body)
-        bounds = bounds_of(comment.span() for comment in comments)
-        return [
-            link._replace(is_commented=True) if bisect_right(bounds, link.start) % 2 else link
-            for link in links
-        ]
-
-    def _is_paragraph(self, start: int) -> bool:
-        """Says whether the line at an offset is plain text, and so can be underlined."""
-        other_block = pattern(rf"{BLOCK_START}|\s*[>{HIDDEN}]|{RULE_LINE}| {{4}}")
-        return start >= self.body and not other_block.match(self.unfenced, start)
+        found = [*self._wikilinks(), *self._inline_links(), *self._definitions()]
+        if "href" in self.prose or "src" in self.prose or "<Link" in self.prose:
+            for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
+                if "=" in tag[3] and not tag[1] and not self._is_escaped(tag.start()):
+                    found += html_links(tag, self._lines)
+        for start, end in self._scripts if self._is_mdx else ():
+            for path in pattern(MDX_IMPORT).finditer(self.text, self.body + start, self.body + end):
+                line = self._lines.line(path.start())
+                found.append(path_link(self.text, *path.span(1), line, "bare"))
+        links = in_order(chain(found, template_links(self.text, self.prose, self._lines)))
+        if "%%" in self.prose:
+            comments = pattern(ASIDES["%%"]).finditer(self.prose, self.body)
+            bounds = bounds_of(comment.span() for comment in comments)
+            for at, link in enumerate(links):
+                if bisect_right(bounds, link.start) % 2:
+                    links[at] = link._replace(is_commented=True)
+        return links
 
     def _wikilinks(self) -> Iterator[Link]:
         for match in pattern(WIKILINK).finditer(self.prose):
@@ -1965,20 +1945,16 @@ class MarkdownScan:
                 continue
             start += written.find(target)
             end, line = start + len(target), self._lines.line(start)
-            quote = self._quote_at(start) if start < self.body else ""
-            if start < self.body and self.text[0] == "+" and not quote:  # TOML's `[[table]]`
-                continue
+            quote = ""  # the mark of the frontmatter string that holds it
+            if start < self.body:
+                floor = max(self.text.rfind("\n", 0, start) + 1, start - 2 * LOOK_AROUND)
+                string = pattern(rf"(?<!\w)(?:{YAML_STRING})")
+                near = string.finditer(self.text, floor, start + 2 * LOOK_AROUND)
+                quote = next((x[0][0] for x in near if x.start() < start < x.end()), "")
+                if self.text[0] == "+" and not quote:  # TOML's `[[table]]`
+                    continue
             target, label = unquoted(target, quote), one_line(label)
             yield Link("wiki", target, anchor.strip(), label, line, start, end, "wiki", quote)
-
-    def _quote_at(self, offset: int) -> str:
-        """Returns the quotation mark of the frontmatter string that holds an offset, or ""."""
-        start = max(self.text.rfind("\n", 0, offset) + 1, offset - 2 * LOOK_AROUND)
-        strings = pattern(rf"(?<!\w)(?:{YAML_STRING})")
-        for string in strings.finditer(self.text, start, offset + 2 * LOOK_AROUND):
-            if string.start() < offset < string.end():
-                return string[0][0]
-        return ""
 
     def _inline_links(self) -> Iterator[Link | None]:
         inner = -1  # where the last link opened: no link may hold another, though an image may
@@ -2012,18 +1988,13 @@ class MarkdownScan:
             at = opener
         return at
 
-    def _alt_texts(self) -> dict[str, str]:
-        """Returns the labels of images such as `![alt][name]` and `![name]`, by the name."""
-        found: dict[str, str] = {}
-        for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
-            name = caseless(image[2] or image[1])
-            found[name] = one_line(f"{found.get(name, '')} {image[1]}")
-        return found
-
     def _definitions(self) -> Iterator[Link | None]:
         if "]:" not in self.prose:
             return
-        alt_texts = self._alt_texts()
+        alt_texts: dict[str, str] = {}  # of images such as `![alt][name]` and `![name]`, by name
+        for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
+            name = caseless(image[2] or image[1])
+            alt_texts[name] = one_line(f"{alt_texts.get(name, '')} {image[1]}")
         for match in pattern(LINK_DEFINITION).finditer("\n" + self.prose, self.body):
             above = self.prose.rfind("\n", 0, max(0, match.start() - 1)) + 1
             continues_paragraph = self.prose[above : match.start()][:1].isalnum()
@@ -2043,22 +2014,13 @@ class MarkdownScan:
         url = self.text[start : start + len(match[group])]  # `$a$` in it was taken for maths
         return url_link(kind, url, label, self._lines.line(start), start, syntax)
 
-    def _tags(self) -> Iterator[Link | None]:
-        if "href" in self.prose or "src" in self.prose or "<Link" in self.prose:
-            for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
-                if "=" in tag[3] and not tag[1] and not self._is_escaped(tag.start()):
-                    yield from html_links(tag, self._lines)
-
     def mentions(self) -> list[Link]:
         """Returns the mentions outside code blocks. Code spans count, as they often name files."""
         if HIDDEN not in self.unfenced:
             return find_mentions(self.unfenced)
-        return find_mentions(pattern(f"{HIDDEN}{HIDDEN}*").sub(self._newlines_of, self.unfenced))
-
-    def _imports(self) -> Iterator[Link | None]:
-        for start, end in self._scripts if self._is_mdx else ():
-            for path in pattern(MDX_IMPORT).finditer(self.text, self.body + start, self.body + end):
-                yield path_link(self.text, *path.span(1), self._lines.line(path.start()), "bare")
+        code = pattern(f"{HIDDEN}{HIDDEN}*")  # of which only the line ends are kept
+        text = code.sub(lambda match: "\n" * self.text.count("\n", *match.span()), self.unfenced)
+        return find_mentions(text)
 
     def asides(self) -> list[tuple[int, int]]:
         """Returns the spans of link destinations, comments, and template and component tags."""
@@ -2084,9 +2046,6 @@ class MarkdownScan:
             bounds = [tag.start(), *chain.from_iterable(x.span() for x in strings), tag.end()]
             spans += zip(bounds[::2], bounds[1::2])
         return spans
-
-    def _newlines_of(self, code: re.Match[str]) -> str:
-        return "\n" * self.text.count("\n", *code.span())
 
 
 TITLE_DEPTH = 0.4  # of a page's words: a heading further down is a part's, or a footer's
@@ -2438,18 +2397,6 @@ def parse_canvas(source: str) -> Document:
     return out.document(links=links)
 
 
-def _cell_output(cell: Json) -> list[str]:
-    """Returns the first lines of text that a cell printed, without its pictures and widgets."""
-    text = ""
-    for output in cell.get("outputs") or ():
-        data = output.get("data", {})
-        forms = output.get("text"), data.get("text/markdown"), data.get("text/plain")
-        error = f"{output['ename']}: {output.get('evalue')}" if "ename" in output else ""
-        text += "".join(next(filter(None, forms), error)) + "\n"
-    lines = text.split("\n", OUTPUT_LINES)[:OUTPUT_LINES]
-    return [one_line(pattern(COLOUR_CODE).sub("", line)) for line in lines]
-
-
 def parse_notebook(source: str) -> Document:
     out, lines = TextBuilder(), LineFinder(source)
     links: list[Link] = []
@@ -2471,7 +2418,14 @@ def parse_notebook(source: str) -> Document:
                 out.open_section(headings[number].heading, headings[number].level)
             out.add(line, written.source_line(offset))
             offset += len(line) + 1
-        out.add("\n".join(_cell_output(cell)), written.source_line(offset))
+        printed = ""  # without pictures and widgets
+        for output in cell.get("outputs") or ():
+            data = output.get("data", {})
+            forms = output.get("text"), data.get("text/markdown"), data.get("text/plain")
+            error = f"{output['ename']}: {output.get('evalue')}" if "ename" in output else ""
+            printed += "".join(next(filter(None, forms), error)) + "\n"
+        for line in printed.split("\n", OUTPUT_LINES)[:OUTPUT_LINES]:
+            out.add(one_line(pattern(COLOUR_CODE).sub("", line)), written.source_line(offset))
     return out.document(links=links)
 
 
@@ -2691,7 +2645,9 @@ def _numeral(number: int, style: str) -> str:
     if style in NUMERALS and number:
         rounds, place = divmod(number - 1, len(NUMERALS[style]))
         return NUMERALS[style][place] * min(rounds + 1, 9)
-    return "" if style == "none" else f"{number:02}" if style == "decimalZero" else str(number)
+    if style == "none":
+        return ""
+    return f"{number:02}" if style == "decimalZero" else str(number)
 
 
 class Numbering:
@@ -2934,18 +2890,14 @@ def parse_docx(data: bytes, as_released: bool = False) -> Document:
     return package.finished(out)
 
 
-def _slides(package: Package) -> list[str]:
-    """Returns the parts of the slides, in the order in which they are shown."""
+def parse_pptx(data: bytes) -> Document:
+    package, out = Package(data), TextBuilder()
     main = package.main_part("ppt/presentation.xml")
     relations = package.relations(main)
     ids = [event.attributes.get(":id") for event in package.events(main) if event.name == "sldId"]
-    return [relations[id_][1] for id_ in ids if id_ in relations]
-
-
-def parse_pptx(data: bytes) -> Document:
-    package, out = Package(data), TextBuilder()
+    slides = [relations[id_][1] for id_ in ids if id_ in relations]  # in the order of showing
     first_heading = ""
-    for number, slide in enumerate(_slides(package), 1):
+    for number, slide in enumerate(slides, 1):
         paragraphs = list(package.paragraphs(slide))
         heading = next((p.text for p in paragraphs if p.style in ("title", "ctrTitle")), "")
         first_heading = first_heading or heading
@@ -2958,17 +2910,6 @@ def parse_pptx(data: bytes) -> Document:
                 out.add(paragraph.text)
     document = package.finished(out)
     return document._replace(title=document.title or one_line(first_heading))
-
-
-def _shared_strings(events: Iterable[XmlEvent]) -> list[str]:
-    strings, pieces = [], []
-    for name, attributes, text in events:
-        if attributes.get("in") == "t":
-            pieces.append(text)
-        elif name == "/si":
-            strings.append("".join(pieces))
-            pieces = []
-    return strings
 
 
 BUILT_IN_FORMATS = {  # by their ids; the signs of a currency and a date's order vary by country
@@ -3182,9 +3123,9 @@ class Workbook(Record):
         # Excel writes a control character as _x000D_, and the `_` of such a text as _x005F_.
         return pattern(r"_x(00[01].|005F)_").sub(lambda m: "_" if m[1] == "005F" else " ", value)
 
-    def _cells(self, events: Iterable[XmlEvent]) -> list[dict[int, str]]:
-        """Returns the cells of each row that is not blank, by column."""
-        rows: list[dict[int, str]] = []
+    def rows(self, events: Iterable[XmlEvent]) -> Iterator[str]:
+        """Yields each row of a sheet that is not blank."""
+        rows: list[dict[int, str]] = []  # the cells of each, by column
         numbers: list[int] = []  # of those rows
         cells: dict[int, str] = {}
         cell: dict[str, str] = {}
@@ -3210,10 +3151,6 @@ class Workbook(Record):
                 cells, column = {}, 0
             elif name == "mergeCell":
                 _label_rows(attributes.get("ref", ""), rows, numbers)
-        return rows
-
-    def rows(self, events: Iterable[XmlEvent]) -> Iterator[str]:
-        rows = self._cells(events)
         used = set(chain.from_iterable(rows))
         columns = sorted(used.union(range(min(used, default=1), KEPT_COLUMNS + 1)))
         for cells in rows:
@@ -3227,12 +3164,16 @@ def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
     relations = package.relations(main)
     listed = [event for event in package.events(main) if event.name in ("sheet", "workbookPr")]
     from_1904 = any(event.attributes.get("date1904") in ("1", "true") for event in listed)
-    strings = package.part(main, "sharedStrings", "xl/sharedStrings.xml")
-    workbook = Workbook(
-        strings=_shared_strings(package.events(strings)),
-        formats=_cell_formats(package.events(package.part(main, "styles", "xl/styles.xml"))),
-        epoch=MAC_EXCEL_EPOCH if from_1904 else EXCEL_EPOCH,
-    )
+    shared = package.part(main, "sharedStrings", "xl/sharedStrings.xml")
+    strings, pieces = [], []
+    for name, attributes, text in package.events(shared):
+        if attributes.get("in") == "t":
+            pieces.append(text)
+        elif name == "/si":
+            strings.append("".join(pieces))
+            pieces = []
+    formats = _cell_formats(package.events(package.part(main, "styles", "xl/styles.xml")))
+    workbook = Workbook(strings, formats, MAC_EXCEL_EPOCH if from_1904 else EXCEL_EPOCH)
     for _, sheet, _ in listed:
         if sheet.get(":id") in relations:
             part = relations[sheet[":id"]][1]
@@ -3247,18 +3188,6 @@ def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
 # ---- EPUB ----------------------------------------------------------------------------------------
 
 
-def _chapters(package: Package, contents: str) -> list[str]:
-    """Returns the parts of the chapters, in the order in which they are read."""
-    parts, order = {}, []
-    for name, attributes, _ in package.events(contents):
-        if name == "item":
-            href = percent_decoded(attributes.get("href", ""))
-            parts[attributes.get("id")] = posixpath.join(posixpath.dirname(contents), href)
-        elif name == "itemref":
-            order.append(attributes.get("idref"))
-    return unique(posixpath.normpath(parts[name]) for name in order if name in parts)
-
-
 def parse_epub(data: bytes, as_released: bool = False) -> Document:
     package, out = Package(data), TextBuilder()
     roots = [x for x in package.events("META-INF/container.xml") if x.name == "rootfile"]
@@ -3266,7 +3195,14 @@ def parse_epub(data: bytes, as_released: bool = False) -> Document:
         raise WikimapError("damaged (no META-INF/container.xml)")
     contents = roots[0].attributes.get("full-path", "")
     locked = {x.attributes.get("URI") for x in package.events("META-INF/encryption.xml")}
-    for part in _chapters(package, contents):
+    parts, order = {}, []  # of the chapters
+    for name, attributes, _ in package.events(contents):
+        if name == "item":
+            href = percent_decoded(attributes.get("href", ""))
+            parts[attributes.get("id")] = posixpath.join(posixpath.dirname(contents), href)
+        elif name == "itemref":
+            order.append(attributes.get("idref"))
+    for part in unique(posixpath.normpath(parts[id_]) for id_ in order if id_ in parts):
         if part in locked:
             raise WikimapError("locked by its publisher (DRM)")
         stored = package.read(part)
@@ -3351,16 +3287,6 @@ def pdf_unescaped(text: bytes) -> bytes:
     return byte_pattern(r"\\(?:([0-7]{1,3})|\r\n?|\n|(.))").sub(_pdf_escape, text)
 
 
-def pdf_literal(data: bytes, start: int) -> tuple[bytes, int]:
-    """Returns the string that starts at an offset just inside its parenthesis, and its end."""
-    depth = 1
-    for mark in byte_pattern(r"\\.|[()]").finditer(data, start):
-        depth += (mark[0] == b"(") - (mark[0] == b")")
-        if not depth:
-            return pdf_unescaped(data[start : mark.start()]), mark.end()
-    return b"", len(data)
-
-
 def pdf_text(value: object) -> str:
     """Decodes a string that is meant for people: a title, a comment or a form's value."""
     if not isinstance(value, bytes):
@@ -3398,8 +3324,13 @@ class PdfParser:
             items = self._items(depth)
             return {key: item for key, item in pairs_of(items) if isinstance(key, str)}
         if token == b"(":
-            text, self.at = pdf_literal(self.data, self.at)
-            return text
+            start, unclosed, self.at = self.at, 1, len(self.data)
+            for mark in byte_pattern(r"\\.|[()]").finditer(self.data, start):
+                unclosed += {b"(": 1, b")": -1}.get(mark[0], 0)
+                if not unclosed:
+                    self.at = mark.end()
+                    return pdf_unescaped(self.data[start : mark.start()])
+            return b""
         if token.startswith(b"<"):
             return pdf_hex(token[1:-1])
         return {b"true": True, b"false": False, b"null": None}.get(token, PdfKeyword(token))
@@ -3592,8 +3523,8 @@ def _aes_round(tables: list[list[int]], block: bytes, key: int) -> int:
     return key
 
 
-def _expanded_key(key: bytes) -> bytes:
-    """Returns the round keys, one after another (FIPS 197, 5.2)."""
+def aes_round_keys(key: bytes, decrypt: bool) -> list[int]:
+    """Returns the round keys in the order of their use (FIPS 197, 5.2)."""
     box = aes_tables(False).box
     expanded, constant = key, 1
     while len(expanded) < 16 * (len(key) // 4 + 7):
@@ -3604,11 +3535,6 @@ def _expanded_key(key: bytes) -> bytes:
         elif len(key) == 32 and len(expanded) % 16 == 0:
             word = bytes(box[byte] for byte in word)
         expanded += bytes(a ^ b for a, b in zip(word, expanded[-len(key) :]))
-    return expanded
-
-
-def aes_round_keys(key: bytes, decrypt: bool) -> list[int]:
-    expanded = _expanded_key(key)
     blocks = [expanded[at : at + 16] for at in range(0, len(expanded), 16)]
     keys = [int.from_bytes(block, "big") for block in blocks]
     if decrypt:  # unmix the inner keys: a round backwards, after the other steps forwards
@@ -3661,19 +3587,16 @@ class PdfCipher:
     def __init__(self, entries: Json, methods: dict[str, str], file_id: bytes) -> None:
         self.methods = methods  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
         revision = entries.get("R", 0) if entries.get("Filter") == "Standard" else 0
+        self.key = b""
         if revision >= 5:
-            self.key = self._modern_key(entries, revision)
-        else:
-            self.key = self._legacy_key(entries, revision, file_id) if revision else b""
+            user = entries["U"]
+            if _salted_hash(user[32:40], revision) == user[:32]:
+                wrapping_key = _salted_hash(user[40:48], revision)
+                self.key = aes_cbc(wrapping_key, bytes(16), entries["UE"][:32], decrypt=True)
+        elif revision:
+            self.key = self._legacy_key(entries, revision, file_id)
         if not self.key:
             raise WikimapError("needs a password")
-
-    @staticmethod
-    def _modern_key(entries: Json, revision: int) -> bytes:
-        user = entries["U"]
-        if _salted_hash(user[32:40], revision) != user[:32]:
-            return b""
-        return aes_cbc(_salted_hash(user[40:48], revision), bytes(16), entries["UE"][:32], True)
 
     @staticmethod
     def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
@@ -3842,13 +3765,6 @@ class PdfFile:
             self._containers[container] = {n: (data, first + at) for n, at in pairs_of(numbers)}
         return self._containers[container]
 
-    def _load(self, number: int) -> Any:
-        place = self._places.get(number)
-        if not place or not place.container:
-            return place and self._object_at(place.offset, number)
-        data, offset = self._contained(place.container)[number]
-        return PdfParser(data, offset, self.allowance).value()
-
     def resolve(self, value: Any) -> Any:
         """Returns the object that a value refers to; None if it is missing, broken or circular."""
         if not isinstance(value, PdfReference):
@@ -3857,7 +3773,13 @@ class PdfFile:
             self._objects[value.number] = None
             self._depth += 1
             with suppress(*PDF_DAMAGE):
-                self._objects[value.number] = self.resolve(self._load(value.number))
+                place = self._places.get(value.number)
+                if place and place.container:
+                    data, offset = self._contained(place.container)[value.number]
+                    loaded = PdfParser(data, offset, self.allowance).value()
+                else:
+                    loaded = place and self._object_at(place.offset, value.number)
+                self._objects[value.number] = self.resolve(loaded)
             self._depth -= 1
         return self._objects.get(value.number)
 
@@ -3879,21 +3801,15 @@ class PdfFile:
         self.allowance.step(len(items))
         return [self.resolve(item) for item in items]
 
-    def _stored_bytes(self, stream: PdfStream) -> bytes:
-        """Returns a stream's raw bytes. Writers get Length wrong, so an end mark must follow."""
-        length = self.entry(stream, "Length")
-        if isinstance(length, int) and length >= 0:
-            end = stream.start + length
-            if b"endstream" in self.data[end : end + 20]:
-                return self.data[stream.start : end]
-        end = self.data.find(b"endstream", stream.start)
-        return self.data[stream.start : end] if end >= 0 else self.data[stream.start :]
-
     def stream(self, value: Any) -> bytes:
         stream = self.resolve(value)
         if not isinstance(stream, PdfStream):
             return b""
-        data = self._stored_bytes(stream)
+        length = self.entry(stream, "Length")  # writers get it wrong, so an end mark must follow
+        end = stream.start + length if isinstance(length, int) and length >= 0 else -1
+        if end < 0 or b"endstream" not in self.data[end : end + 20]:
+            end = self.data.find(b"endstream", stream.start)
+        data = self.data[stream.start : end] if end >= 0 else self.data[stream.start :]
         self.allowance.spend(len(data))
         if self._cipher and stream.entries.get("Type") != "XRef":
             self.allowance.step(len(data))
@@ -3977,21 +3893,15 @@ CMAP_CODECS = (
 )
 
 
-class CidCollection(Record):
-    """The parts of an Adobe character collection that follow ASCII and a national standard."""
-
-    half_width: int  # the CID of its half-width space
-    codec: str
-    stretches: Sequence[tuple[int, int, int]]  # the first CID, its bytes, and how many follow
-
-
+# The parts of Adobe's character collections that follow ASCII and a national standard. Each has the
+# CID of its half-width space, a codec, and stretches: a first CID, its bytes, and how many follow.
 JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
 GB_STRETCHES = (96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763)
-COLLECTIONS = {
-    b"Japan1": CidCollection(231, "euc_jp", JIS_STRETCHES),
-    b"Korea1": CidCollection(8094, "euc_kr", ((101, 0xA1A1, 163), (1086, 0xB0A1, 2350))),
-    b"GB1": CidCollection(813, "gb2312", GB_STRETCHES),
-    b"CNS1": CidCollection(13648, "", ()),
+COLLECTIONS: dict[bytes, tuple[int, str, Sequence[tuple[int, int, int]]]] = {
+    b"Japan1": (231, "euc_jp", JIS_STRETCHES),
+    b"Korea1": (8094, "euc_kr", ((101, 0xA1A1, 163), (1086, 0xB0A1, 2350))),
+    b"GB1": (813, "gb2312", GB_STRETCHES),
+    b"CNS1": (13648, "", ()),
 }
 
 
@@ -4196,23 +4106,18 @@ def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
     return items, offsets[-1]
 
 
-def _cff_offsets(top: bytes) -> dict[int, int]:
-    """Returns each operator's last operand in the top DICT. Only positive integers are right."""
-    found, value = {}, 0
-    for token in byte_pattern(CFF_DICT_TOKEN).findall(top):
+def cff_encoding(font: bytes) -> dict[int, str]:
+    """Returns each code's text by a CFF font's own encoding. Raises LookupError if it has none."""
+    tops, at = _cff_index(font, _cff_index(font, font[2])[1])
+    strings = _cff_index(font, at)[0]
+    offsets, value = {}, 0  # each operator's last operand; only positive integers are right
+    for token in byte_pattern(CFF_DICT_TOKEN).findall(tops[0]):
         if token[0] <= 21:
-            found[token[0]] = value
+            offsets[token[0]] = value
         elif token[0] in (28, 29):
             value = int.from_bytes(token[1:], "big")
         else:
             value = (token[0] - 247) * 256 + token[1] + 108 if token[1:] else token[0] - 139
-    return found
-
-
-def cff_encoding(font: bytes) -> dict[int, str]:
-    """Returns each code's text by a CFF font's own encoding. Raises LookupError if it has none."""
-    tops, at = _cff_index(font, _cff_index(font, font[2])[1])
-    strings, offsets = _cff_index(font, at)[0], _cff_offsets(tops[0])
     charset, encoding = offsets.get(15, 0), offsets[16]
     if encoding < 2:
         raise LookupError("a predefined encoding")
@@ -4350,11 +4255,8 @@ class SimpleFont(PdfFont):
             return {int(code): glyph_text(pdf_name(name)) for code, name in listed}
         with suppress(*PDF_DAMAGE):
             return cff_encoding(self.pdf.stream(self.descriptor["FontFile3"]))
-        if "FontFile2" in self.descriptor:
-            return self._truetype_encoding()
-        return base_encoding("Symbol" if "Symbol" in self.name else "")
-
-    def _truetype_encoding(self) -> dict[int, str]:
+        if "FontFile2" not in self.descriptor:
+            return base_encoding("Symbol" if "Symbol" in self.name else "")
         tables = truetype_cmaps(self.pdf.stream(self.descriptor["FontFile2"]), self.pdf.allowance)
         text, glyphs = truetype_text(tables), tables.get((3, 0)) or tables.get((1, 0))
         if text and glyphs:
@@ -4364,12 +4266,9 @@ class SimpleFont(PdfFont):
         return {} if is_renumbered else base_encoding("WinAnsiEncoding")
 
     def width(self, code: Any, text: str) -> float:
-        if not self.widths:
-            return self._standard_width(text)
-        missing = self.pdf.entry(self.descriptor, "MissingWidth", 0)
-        return float(self.widths.get(code, missing) or 0) * self.unit
-
-    def _standard_width(self, text: str) -> float:
+        if self.widths:
+            missing = self.pdf.entry(self.descriptor, "MissingWidth", 0)
+            return float(self.widths.get(code, missing) or 0) * self.unit
         if "Courier" in self.name:
             return 0.6
         regular, bold = HELVETICA_WIDTHS, HELVETICA_BOLD_LOWER
@@ -4396,20 +4295,17 @@ class CompositeFont(PdfFont):
         self.is_jis = name in ("H", "V")
         descendants = pdf.array(entries.get("DescendantFonts"))
         self.descendant = pdf.dictionary(descendants[0]) if descendants else {}
-        self.widths = self._read_widths(deque(pdf.array(self.descendant.get("W"))))
-        self._split = byte_pattern(self._code_pattern()).findall
-
-    def _read_widths(self, items: deque[Any]) -> dict[int, Any]:
-        widths: dict[int, Any] = {}
+        self.widths: dict[int, Any] = {}
+        items = deque(pdf.array(self.descendant.get("W")))
         while len(items) > 1:
             first, second = int(items.popleft()), items.popleft()
             if isinstance(second, list):
-                widths.update(enumerate(self.pdf.array(second), first))
+                self.widths.update(enumerate(pdf.array(second), first))
             elif items:
                 cids = range(first, int(second) + 1)[: 1 << 16]
-                self.pdf.allowance.step(len(cids) // 16)
-                widths.update(dict.fromkeys(cids, items.popleft()))
-        return widths
+                pdf.allowance.step(len(cids) // 16)
+                self.widths.update(dict.fromkeys(cids, items.popleft()))
+        self._split = byte_pattern(self._code_pattern()).findall
 
     def _code_pattern(self) -> str:
         """Returns a pattern for the bytes of one code."""
@@ -4550,8 +4446,16 @@ class PageReader:
                 with skip_nonsense:
                     PDF_OPERATORS[token](self, operands)
                 operands.clear()
-            elif token in (b"(", b"<<", b"ID"):
-                resume = self._read_special(content, match, operands)
+            elif token == b"ID":
+                self.has_image = True
+                end = byte_pattern(INLINE_IMAGE_END).search(content, match.end())
+                resume = end.end() if end else len(content)
+                break
+            elif token in (b"(", b"<<"):
+                parser = PdfParser(content, match.start(), self.pdf.allowance)
+                value, resume = parser.value(), parser.at
+                self.pdf.allowance.step((resume - match.start()) // 4)
+                operands.append(f"<{value.hex()}>".encode() if isinstance(value, bytes) else value)
                 break
             elif token >= b"A":  # a letter: some other operator
                 operands.clear()
@@ -4562,17 +4466,6 @@ class PageReader:
                 break
         self.pdf.allowance.step(count)
         return resume
-
-    def _read_special(self, content: bytes, match: re.Match[bytes], operands: list[Any]) -> int:
-        if match[0] == b"ID":
-            self.has_image = True
-            end = byte_pattern(INLINE_IMAGE_END).search(content, match.end())
-            return end.end() if end else len(content)
-        parser = PdfParser(content, match.start(), self.pdf.allowance)
-        value = parser.value()
-        self.pdf.allowance.step((parser.at - match.start()) // 4)
-        operands.append(b"<" + value.hex().encode() + b">" if isinstance(value, bytes) else value)
-        return parser.at
 
     @staticmethod
     def numbers(operands: list[Any], count: int) -> list[float]:
@@ -4735,35 +4628,25 @@ HAN_AND_KANA = "\u2e80-\u2fdf\u3001-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff01-\uff6
 COMPATIBILITY_FORMS = "[\u2e80-\u2fdf\ufb00-\ufdff\ufe10-\ufe4f\ufe70-\ufefc]+"
 
 
-def _is_overprint(run: Run, line: Sequence[Run]) -> bool:
-    """Says whether a run is drawn again just beside itself, which is a way of making it bold."""
-    near = 0.3 * min(run.size / 2, run.end - run.start)
-    if not line or run.start >= line[-1].end - near:
-        return False
-    return any(run.text == old.text and abs(run.start - old.start) < near for old in line[-40:])
-
-
-def _is_on_line(run: Run, last: Run) -> bool:
-    drop = abs(run.baseline - last.baseline)
-    return run.angle == last.angle and drop <= 0.55 * max(run.size, last.size)
-
-
-def _is_within_ligature(run: Run, last: Run) -> bool:
-    """Says whether a run is drawn back inside a ligature, as a space for its second letter is."""
-    is_drawn_back = last.start < run.start < last.end - 0.1 * run.size
-    return is_drawn_back and bool(pattern("(?:f[filt]|t[it]|Th|[ﬀ-ﬆ])$").search(last.text[-2:]))
-
-
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
     """Groups runs into lines in the order of drawing, which is how writers give reading order."""
     line: list[Run] = []
     for run in runs:
-        if line and not _is_on_line(run, line[-1]):
+        last = line[-1] if line else run
+        is_level = abs(run.baseline - last.baseline) <= 0.55 * max(run.size, last.size)
+        if line and not (is_level and run.angle == last.angle):
             yield line
             line = []
-        if line and run.text.startswith(" ") and _is_within_ligature(run, line[-1]):
-            run = run._replace(text=run.text[1:])
-        if run.text and not _is_overprint(run, line):
+        # Some writers draw a space back inside a ligature, for its second letter.
+        if line and run.text.startswith(" ") and last.start < run.start < last.end - 0.1 * run.size:
+            is_ligature = pattern("(?:f[filt]|t[it]|Th|[ﬀ-ﬆ])$").search(last.text[-2:])
+            run = run._replace(text=run.text[1:]) if is_ligature else run
+        # Others make a run bold by drawing it again just beside itself.
+        near = 0.3 * min(run.size / 2, run.end - run.start)
+        earlier = () if run.start >= last.end - near else line[-40:]
+        if earlier and any(run.text == x.text and abs(run.start - x.start) < near for x in earlier):
+            continue
+        if run.text:
             line.append(run)
     if line:
         yield line
@@ -4868,7 +4751,11 @@ def _accented(before: str, after: str) -> tuple[str, str] | None:
     return None
 
 
-def _joined_runs(line: list[Run], has_rtl: bool) -> str:
+def line_text(line: list[Run]) -> str:
+    shown = "".join(run.text for run in line)
+    has_rtl = not shown.isascii() and bool(pattern(f"[{RIGHT_TO_LEFT}]").search(shown))
+    if has_rtl:  # writers draw such lines in any order, so go by where the runs stand
+        line = sorted(line, key=lambda run: run.start + run.end)
     word_gap, pieces, end = _word_gap(line), [line[0].text], line[0].end
     for left, right in zip(line, line[1:]):
         gap, text = (right.start - end) / (max(left.size, right.size) or 1), right.text
@@ -4879,15 +4766,7 @@ def _joined_runs(line: list[Run], has_rtl: bool) -> str:
             pieces.append(" ")
         pieces.append(text)
         end = right.end if gap < LEAP_BACK and not has_rtl else max(end, right.end)
-    return " ".join("".join(pieces).split())
-
-
-def line_text(line: list[Run]) -> str:
-    shown = "".join(run.text for run in line)
-    has_rtl = not shown.isascii() and bool(pattern(f"[{RIGHT_TO_LEFT}]").search(shown))
-    if has_rtl:  # writers draw such lines in any order, so go by where the runs stand
-        line = sorted(line, key=lambda run: run.start + run.end)
-    text = _joined_runs(line, has_rtl)
+    text = " ".join("".join(pieces).split())
     if text.isascii():
         return text
     if has_rtl:
@@ -4911,14 +4790,6 @@ def reading_order(shown: str) -> str:
     return pattern(rf"{rtl}(?:[^A-Za-z]*{rtl})?").sub(lambda match: read_backwards(match[0]), shown)
 
 
-def _is_compound(first: str, second: str, vocabulary: Collection[str]) -> bool:
-    """Says whether a hyphen at a line end belongs to the word, by the document's other words."""
-    if first + second in vocabulary:
-        return False
-    are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
-    return are_words or f"{first}-{second}" in vocabulary
-
-
 def _cut_word(before: str, line: str) -> str:
     """Returns the start of the word that a hyphen cuts at the end of `before`, if it goes on."""
     cut = pattern(r"([^\W\d_]{2,40}).\Z").search(before[-42:])
@@ -4936,8 +4807,11 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
         first = previous.endswith(("-", "\xad", "\u2010")) and _cut_word(joined[-1], line)
         if first:
             word, _, rest = line.partition(" ")
-            second = leading(r"\w*", word).lower()
-            if joined[-1][-1] != "-" or not _is_compound(first.lower(), second, vocabulary):
+            first, second = first.lower(), leading(r"\w*", word).lower()
+            # The document's other words tell whether the hyphen belongs to this one.
+            are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
+            is_compound = are_words or f"{first}-{second}" in vocabulary
+            if joined[-1][-1] != "-" or first + second in vocabulary or not is_compound:
                 joined[-1] = joined[-1][:-1]
             joined[-1] += word
             if rest:
@@ -4966,23 +4840,20 @@ class Page(Record):
     heights: Sequence[float] = ()  # of its first lines, above the foot of the page
 
 
-def _annotation_lines(pdf: PdfFile, page: Json) -> Iterator[str]:
-    """Yields what people typed onto a page: form values and comments."""
-    for annotation in pdf.array(page.get("Annots")):
-        kind = pdf.entry(annotation, "Subtype")
-        if kind == "Widget":
-            value = pdf.entry(annotation, "V") or pdf.entry(pdf.entry(annotation, "Parent"), "V")
-            yield from (one_line(pdf_text(item), 10_000) for item in pdf.array(value))
-        elif kind not in ("Link", "Popup"):
-            yield one_line(pdf_text(pdf.entry(annotation, "Contents")), 10_000)
-
-
 def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_drawn: bool) -> Page:
     reader, typed, problem = PageReader(pdf, fonts), [], ""
     try:
         content = b"\n".join(map(pdf.stream, pdf.array(page.get("Contents"))))
         reader.run(content, pdf.dictionary(page.get("Resources")))
-        typed = unique(_annotation_lines(pdf, page))
+        values = []  # what people typed onto the page: form values and comments
+        for annotation in pdf.array(page.get("Annots")):
+            kind = pdf.entry(annotation, "Subtype")
+            if kind == "Widget":
+                own = pdf.entry(annotation, "V")
+                values += pdf.array(own or pdf.entry(pdf.entry(annotation, "Parent"), "V"))
+            elif kind not in ("Link", "Popup"):
+                values.append(pdf.entry(annotation, "Contents"))
+        typed = unique(one_line(pdf_text(value), 10_000) for value in values)
     except PDF_DAMAGE as error:
         problem = f"read only in part: {UNSURE_FAILURE.format(type(error).__name__)}"
     grouped = list(group_lines(reader.runs))
@@ -5033,19 +4904,6 @@ class Bookmark(Record):
     top: float  # the height on the page that it leads to
 
 
-def _named_places(pdf: PdfFile, catalog: Json) -> dict[Any, Any]:
-    places: dict[Any, Any] = dict(pdf.dictionary(catalog.get("Dests")))
-    pending, seen = [pdf.entry(catalog.get("Names"), "Dests")], set()
-    while pending:
-        node = pdf.dictionary(pending.pop())
-        if node and id(node) not in seen:
-            seen.add(id(node))
-            names = pdf.array(node.get("Names"))
-            places.update(pairs_of(names))
-            pending += pdf.array(node.get("Kids"))
-    return places
-
-
 PDF_TOP_OPERAND = {"XYZ": 3, "FitH": 2, "FitBH": 2, "FitR": 5}  # by the kind of a destination
 
 
@@ -5055,7 +4913,14 @@ def _bookmarks(pdf: PdfFile) -> Iterator[Bookmark]:
     if not pending[0][0]:
         return
     numbers = {page["id"]: number for number, page in enumerate(pdf.pages(), 1)}
-    named = _named_places(pdf, catalog)
+    named: dict[Any, Any] = dict(pdf.dictionary(catalog.get("Dests")))
+    nodes, seen_nodes = [pdf.entry(catalog.get("Names"), "Dests")], set()
+    while nodes:  # of the tree of named places
+        node = pdf.dictionary(nodes.pop())
+        if node and id(node) not in seen_nodes:
+            seen_nodes.add(id(node))
+            named.update(pairs_of(pdf.array(node.get("Names"))))
+            nodes += pdf.array(node.get("Kids"))
     while pending:
         value, level = pending.pop()
         item = pdf.dictionary(value)
@@ -5113,20 +4978,17 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
         out.add("\n".join(rejoin(page.lines, vocabulary)))
     info = (pdf.entry(pdf.trailer.get("Info"), key) for key in ("Title", "ModDate", "CreationDate"))
     title, modified, created = map(pdf_text, info)
+    counts = Counter(page.problem for page in pages if page.problem)
+    total = plural(len(pages), "page")
+    problem = "; ".join(f"{count} of {total}: {problem}" for problem, count in counts.items())
+    if not out.lines:
+        problem = "; ".join(counts) or ("no text" if pages else "damaged (no pages)")
     document = out.document(real_title(title))
     return document._replace(
         stamped=leading("[0-9]{8}", (modified or created).lstrip("D:")),
-        problem=_page_problems(pages, bool(out.lines)),
+        problem=problem,
         bookmarks=_bookmarked_sections(pdf, pages, document),
     )
-
-
-def _page_problems(pages: list[Page], has_text: bool) -> str:
-    counts = Counter(page.problem for page in pages if page.problem)
-    if not has_text:
-        return "; ".join(counts) or ("no text" if pages else "damaged (no pages)")
-    total = plural(len(pages), "page")
-    return "; ".join(f"{count} of {total}: {problem}" for problem, count in counts.items())
 
 
 # ---- The table of formats ------------------------------------------------------------------------
@@ -5206,19 +5068,6 @@ def name_only(problem: str) -> Document:
     return Document(sections=[Section(1, 0, INTRO)], problem=problem)
 
 
-def _failure(error: Exception, entry: Format) -> str:
-    """Says whose fault an error is: the file's if a library refused it, and otherwise ours."""
-    import traceback
-
-    place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error)
-    is_refusal = kind.__module__ != "builtins" or "zipfile" in place.filename
-    if is_refusal or isinstance(error, UnicodeError):
-        return f"damaged ({kind.__name__})"
-    if entry.kind in ("ipynb", "canvas") and isinstance(error, PDF_DAMAGE):  # JSON of any shape
-        return UNSURE_FAILURE.format(kind.__name__)
-    return f"wikimap failed on it ({kind.__name__} in {place.name}); please report this"
-
-
 def parse_document(
     data: bytes, extension: str, saved_codec: str = "", entry: Format | None = None
 ) -> Document:
@@ -5240,7 +5089,16 @@ def parse_document(
     except WikimapError as error:
         return name_only(str(error))
     except Exception as error:  # whatever a file sets off, it costs only that file
-        return name_only(_failure(error, entry))
+        import traceback
+
+        # The fault is the file's if a library refused it, and otherwise ours.
+        place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
+        is_refusal = type(error).__module__ != "builtins" or "zipfile" in place.filename
+        if is_refusal or isinstance(error, UnicodeError):
+            return name_only(f"damaged ({kind})")
+        if entry.kind in ("ipynb", "canvas") and isinstance(error, PDF_DAMAGE):  # JSON of any shape
+            return name_only(UNSURE_FAILURE.format(kind))
+        return name_only(f"wikimap failed on it ({kind} in {place.name}); please report this")
 
 
 # ==================================================================================================
@@ -6720,24 +6578,19 @@ def vault_rules(lines: Iterable[str]) -> list[Rule]:
         if line.lstrip("!").startswith("/"):
             rules += git_rules([line], "")
         elif any(char in name for char in "/*?["):
-            rules.append(_fnmatch_rule(name, ignores))
+            from fnmatch import translate
+
+            stretches = [""]  # joined here, as Python 3.8's fnmatch can take for ever over stars
+            for token in pattern(r"(?s)\*+|\[!?\]?[^\]]*\]|.").findall(name):
+                if token.startswith("*"):
+                    stretches.append("")
+                else:
+                    stretches[-1] += token
+            sources = [translate(stretch)[: -len(r"\Z")] for stretch in stretches]
+            rules.append(Rule(re.compile(_with_stars(sources, ".*"), re.DOTALL).fullmatch, ignores))
         else:
             rules.append(Rule(re.compile(rf"(?:^|/){re.escape(name)}\Z").search, ignores))
     return rules
-
-
-def _fnmatch_rule(glob: str, ignores: bool) -> Rule:
-    """The stars are joined here, since Python 3.8's own fnmatch can take for ever over them."""
-    from fnmatch import translate
-
-    stretches = [""]
-    for token in pattern(r"(?s)\*+|\[!?\]?[^\]]*\]|.").findall(glob):
-        if token.startswith("*"):
-            stretches.append("")
-        else:
-            stretches[-1] += token
-    sources = [translate(stretch)[: -len(r"\Z")] for stretch in stretches]
-    return Rule(re.compile(_with_stars(sources, ".*"), re.DOTALL).fullmatch, ignores)
 
 
 # The parts of a .gitignore pattern: `**/`, a last `/**`, `*`, `[a-z]`, `\#`, or any character.
@@ -6767,25 +6620,21 @@ def _bytewise(text: str) -> str:
 
 
 def _git_class(token: str) -> str:
-    is_negated, members = token[1] in "!^", ""
-    inside = token[1 + is_negated : -1]
+    members, inside = ("^", token[2:-1]) if token[1] in "!^" else ("", token[1:-1])
     for name, low, high in pattern(r"(?s)\[:(\w+):\]|\\?(.)(?:-\\?(.))?").findall(inside):
         if name and name not in GIT_CLASSES:
             return "(?!)"
         members += GIT_CLASSES[name] if name else f"\\x{ord(low):02x}-\\x{ord(max(low, high)):02x}"
-    return f"(?!/)[{'^' * is_negated}{members}]"
+    return f"(?!/)[{members}]"
 
 
 def _git_source(glob: str) -> str:
     stretches = ["" if "/" in glob else ANY_FOLDERS]  # a bare name matches at any depth
     for token in pattern(GIT_TOKEN).findall(glob[1:] if glob.startswith("/") else glob):
-        if token.startswith("**") and token.endswith("/"):
+        is_double = token.startswith("**")
+        if is_double and token.endswith("/"):
             stretches[-1] += ANY_FOLDERS
-        elif (
-            token.startswith("**")
-            and stretches[-1][-1:] in ("", "/")
-            and glob.endswith("/" + token)
-        ):
+        elif is_double and stretches[-1][-1:] in ("", "/") and glob.endswith("/" + token):
             stretches[-1] += "(?:.+)"
         elif token.startswith("*"):
             stretches.append("")
@@ -6807,9 +6656,8 @@ def git_rules(lines: Iterable[str], folder: str, above: str = "", flags: int = 0
     def rule(line: str) -> Rule:
         glob = line[1:] if line.startswith("!") else line
         is_folder = glob.endswith("/")
-        source = re.escape(_bytewise(folder)) + _git_source(
-            _bytewise(glob[:-1] if is_folder else glob)
-        )
+        name = _bytewise(glob[:-1] if is_folder else glob)
+        source = re.escape(_bytewise(folder)) + _git_source(name)
         matches = re.compile(source, re.DOTALL | re.ASCII | flags).fullmatch
         return Rule(lambda path: matches(_bytewise(above + path)), glob == line, is_folder)
 
@@ -6872,6 +6720,8 @@ class Checkout:
             self.store = os.path.join(top, pointer[len("gitdir:") :].strip())
         common = text_of_file(os.path.join(self.store, "commondir")).strip()
         self.common = os.path.join(self.store, common)
+        settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        self._user_folder = os.path.join(settings, "git")
 
     @staticmethod
     def around(root: str) -> Checkout | None:
@@ -6901,12 +6751,6 @@ class Checkout:
 
     def is_sparse(self) -> bool:
         return self._setting("sparsecheckout") == "true"
-
-    @cached_property
-    def _user_folder(self) -> str:
-        return os.path.join(
-            os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git"
-        )
 
     @cached_property
     def _config(self) -> str:
@@ -6953,11 +6797,6 @@ class FolderRules(Record):
     def git_excludes(self, name: str, is_folder: bool) -> bool:
         return self.is_excluded or bool(verdict(self.git, self.folder + name, is_folder))
 
-    def _is_programs_own(self, name: str) -> bool:
-        path = (self.folder + name)[len(self.site.folder) :]
-        is_content = is_under(self.site.setting("content"), path)
-        return path in self.site.dialect.own.split() and not is_content
-
     def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
         """Which rule leaves out a name in this folder, if one does."""
         ours = verdict(self.own, self.folder + name, is_folder)
@@ -6965,8 +6804,11 @@ class FolderRules(Record):
             return f"{IGNORE_FILE} or --ignore"
         if ours is None and has_manifest and is_folder and name in BUILD_FOLDERS:
             return "the rule for build folders"
-        if ours is None and is_folder and self.site.name and self._is_programs_own(name):
-            return f"the rule for the folders of {self.site.name}"
+        if ours is None and is_folder and self.site.name:
+            path = (self.folder + name)[len(self.site.folder) :]
+            is_content = is_under(self.site.setting("content"), path)
+            if path in self.site.dialect.own.split() and not is_content:
+                return f"the rule for the folders of {self.site.name}"
         if not self.git_excludes(name, is_folder):
             return ""
         return "" if self.checkout and self.checkout.tracks(self.folder + name) else ".gitignore"
@@ -7069,15 +6911,6 @@ def refuse_symlink(location: str) -> None:
         raise WikimapError(f"{location} is a symlink, and is not written through; delete it first")
 
 
-def _replace(temporary: str, path: str) -> None:
-    """Windows refuses while any program has the file open, as a virus scanner briefly does."""
-    for _ in range(10 if sys.platform == "win32" else 0):
-        with suppress(PermissionError):
-            return os.replace(temporary, path)
-        time.sleep(0.05)
-    return os.replace(temporary, path)
-
-
 def _copy_attributes(path: str, new: BinaryIO) -> None:
     """Gives a new file another's extended attributes and, where it can be set, creation time."""
     old = os.stat(path)
@@ -7122,7 +6955,12 @@ def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool 
                 _copy_attributes(path, file)
             if durable:
                 os.fsync(file.fileno())
-        _replace(temporary, path)
+        # Windows refuses while any program has the file open, as a virus scanner briefly does.
+        for _ in range(10 if sys.platform == "win32" else 0):
+            with suppress(PermissionError):
+                return os.replace(temporary, path)
+            time.sleep(0.05)
+        return os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
             os.chmod(temporary, 0o600)  # Windows deletes no file that is read-only
@@ -7154,31 +6992,27 @@ def sync_folder(path: str) -> None:
             os.close(descriptor)
 
 
-class VaultLock:
+# These are by root, since a process may open one vault many times.
+_THREAD_LOCKS: dict[str, RLock] = {}  # the system's lock on the file does not tell threads apart
+_LOCKED_ROOTS: set[str] = set()
+
+
+@contextmanager
+def _locked(root: str, location: str) -> Iterator[None]:
     """Lets in one thread of one process at a time. It may be nested, and dies with the process."""
-
-    def __init__(self) -> None:
-        self._threads = RLock()  # the system's lock on the file does not tell threads apart
-        self._is_held = False
-
-    @contextmanager
-    def holding(self, location: str) -> Iterator[None]:
-        with self._threads:
-            if self._is_held:
-                yield
-                return
-            os.makedirs(os.path.dirname(location), exist_ok=True)
-            descriptor = os.open(location, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                _take_lock(descriptor)
-                self._is_held = True
-                yield
-            finally:
-                self._is_held = False
-                os.close(descriptor)
-
-
-_LOCKS: dict[str, VaultLock] = {}  # by root, since a process may open one vault many times
+    with _THREAD_LOCKS.setdefault(root, RLock()):
+        if root in _LOCKED_ROOTS:
+            yield
+            return
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        descriptor = os.open(location, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _take_lock(descriptor)
+            _LOCKED_ROOTS.add(root)
+            yield
+        finally:
+            _LOCKED_ROOTS.discard(root)
+            os.close(descriptor)
 
 
 def _take_lock(descriptor: int) -> None:
@@ -7251,10 +7085,9 @@ class Consent:
     def given(self) -> bool | None:
         """None if the user has never used this copy."""
         answer = self.recorded() if self._granted is None else self._granted
-        return self._given_to_the_release() if answer is None else answer
-
-    def _given_to_the_release(self) -> bool | None:
-        """1.0.0 kept no record, but it made its lock here and then wrote the setting here."""
+        if answer is not None:
+            return answer
+        # 1.0.0 kept no record, but it made its lock here and then wrote the setting here.
         if os.path.lexists(os.path.dirname(self._file)) or not os.path.isfile(self._lock):
             return None
         checkout = Checkout.around(self._root)
@@ -7283,7 +7116,6 @@ class Vault:
         self.root = root
         self.notify = notify  # tells the user something, beside the answer
         self.consent = Consent(root)
-        self._lock = _LOCKS.setdefault(root, VaultLock())
         self.index_file = own_index() if self.exists(own_index()) else INDEX_FILE
 
     def on_disk(self, path: str) -> str:
@@ -7376,7 +7208,7 @@ class Vault:
     def lock(self) -> Iterator[None]:
         """Keep every other writer out. This also marks the folder as a vault."""
         given = self.consent.given()  # first, since a new lock file would look like the release's
-        with self._lock.holding(self.writable(LOCK_FILE)):
+        with _locked(self.root, self.writable(LOCK_FILE)):
             if self.consent.recorded() is None:
                 self.consent.record(bool(given))
             for path, text in GIT_FILES.items():
@@ -7401,9 +7233,9 @@ class Vault:
             if not isinstance(values[name], type(default)):
                 example = json.dumps(default)
                 raise WikimapError(f"{name} in {CONFIG_FILE} must be a value like {example}")
-        if values["encoding"]:
-            values["encoding"] = checked_encoding(values["encoding"], f"in {CONFIG_FILE}, write")
         remedy = f"in {CONFIG_FILE}, write"
+        if values["encoding"]:
+            values["encoding"] = checked_encoding(values["encoding"], remedy)
         formats = (checked_format(name, kind, remedy) for name, kind in values["formats"].items())
         return Settings(**{**values, "formats": tuple(sorted(formats))})
 
@@ -7490,9 +7322,6 @@ class IgnoreRules:
         flags = rules.checkout.flags if rules.checkout else 0
         return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
-    def _has_manifest(self, folder: str) -> bool:
-        return any(self._vault.exists(folder + name) for name in MANIFESTS)
-
     def why(
         self, path: str, is_folder: bool = False, now: Callable[[str], str] | None = None
     ) -> str:
@@ -7503,11 +7332,11 @@ class IgnoreRules:
             if (folder, place) not in self._known:
                 self._known[folder, place] = self.entering(rules, folder, place, _markers())
             rules = self._known[folder, place]
-            if name in never_indexed(folder) or pattern(f"{SIDE_FILE}|{USERS_TRASH}").fullmatch(
-                name
-            ):
+            is_side_file = pattern(f"{SIDE_FILE}|{USERS_TRASH}").fullmatch(name)
+            if is_side_file or name in never_indexed(folder):
                 return "the rule for programs' own files"
-            has_manifest = name in BUILD_FOLDERS and self._has_manifest(place)
+            manifests = MANIFESTS if name in BUILD_FOLDERS else ()
+            has_manifest = any(self._vault.exists(place + manifest) for manifest in manifests)
             reason = rules.why(name, is_folder or folder + name != path, has_manifest)
             if reason:
                 return reason
@@ -7559,14 +7388,16 @@ class Walk:
         if rules.site.name:
             self.sites[rules.site.folder] = rules.site
         self._drop_ours(folder, entries)
-        self._drop_misnamed(folder, entries)
         self._drop_ignored(rules, entries)
         files = self.files
         # Of two symlinks to one folder, the same must win in every walk.
         for name in sorted(entries) if self._vault.settings.follow_symlinks else list(entries):
             entry = entries.pop(name)  # with its stat result, so that the memory is used again
             try:
-                if entry.is_file(follow_symlinks=False) or self._is_linked_file(entry, folder):
+                is_file = entry.is_file(follow_symlinks=False)
+                if not is_file and entry.is_symlink():
+                    is_file = self._may_follow(entry, folder) and entry.is_file()
+                if is_file:
                     status = entry.stat()
                     size, inode = status.st_size, status.st_ino or home
                     files[folder + name] = size, status.st_mtime_ns, status.st_ctime_ns, inode
@@ -7586,26 +7417,20 @@ class Walk:
         self._vault.notify(f"links that lead out of the vault are not followed; {CONSENT_HINT}")
         return False
 
-    def _is_linked_file(self, entry: os.DirEntry[str], folder: str) -> bool:
-        return entry.is_symlink() and self._may_follow(entry, folder) and entry.is_file()
-
     def _enter_or_skip(self, entry: os.DirEntry[str], rules: FolderRules) -> None:
         is_link = entry.is_symlink()
         if sys.platform == "win32":
             is_link = is_link or entry.stat(follow_symlinks=False).st_reparse_tag == JUNCTION
-        is_allowed = not is_link or self._may_follow(entry, rules.folder)
-        if is_allowed and entry.is_dir() and (not is_link or self._is_first_visit(entry)):
+        enters = (not is_link or self._may_follow(entry, rules.folder)) and entry.is_dir()
+        if enters and is_link:  # unless its folder is reached another way, which could loop
+            real = os.path.realpath(entry.path)
+            enters = not any(is_inside(real, x) or is_inside(x, real) for x in self._entered)
+            if enters:
+                self._entered.add(real)
+        if enters:
             self._pending.append((rules.folder + entry.name + "/", rules))
         else:
             self.skipped["symlink" if is_link else "special file"] += 1
-
-    def _is_first_visit(self, link: os.DirEntry[str]) -> bool:
-        """False for a link to a folder that is reached another way, which could loop."""
-        real = os.path.realpath(link.path)
-        if any(is_inside(real, other) or is_inside(other, real) for other in self._entered):
-            return False
-        self._entered.add(real)
-        return True
 
     def _drop_ours(self, folder: str, entries: dict[str, os.DirEntry[str]]) -> None:
         for name in never_indexed(folder):
@@ -7628,22 +7453,19 @@ class Walk:
             if path.startswith(folder) and name in entries and self._vault.is_generated_map(path):
                 del entries[name]
 
-    def _drop_misnamed(self, folder: str, entries: dict[str, os.DirEntry[str]]) -> None:
-        """A name that is not UTF-8 can be neither stored nor printed."""
-        names = "".join(entries)
-        if well_formed(names) != names:
+    def _drop_ignored(self, rules: FolderRules, entries: dict[str, os.DirEntry[str]]) -> None:
+        folder, names = rules.folder, "".join(entries)
+        if well_formed(names) != names:  # such a name can be neither stored nor printed
             for name in [name for name in entries if well_formed(name) != name]:
                 self.unreadable.append(Problem(folder + well_formed(name), "the name is not UTF-8"))
                 del entries[name]
-
-    def _drop_ignored(self, rules: FolderRules, entries: dict[str, os.DirEntry[str]]) -> None:
         has_manifest = any(name in entries for name in MANIFESTS)
         if not (rules.own or rules.git or has_manifest or rules.site.name):
             return
         for name, entry in list(entries.items()):
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
             if rules.why(name, is_folder, has_manifest):
-                self.ignored.append(rules.folder + name)
+                self.ignored.append(folder + name)
                 del entries[name]
 
 
@@ -7675,14 +7497,6 @@ def link_key(target: str) -> str:
     return ANY_KEY if is_folder else name_key(target)
 
 
-def _gives_address(path: str, document: Document) -> bool:
-    """Says whether a page outside any site may have its own URL, which is slow to work out."""
-    keys = {key.lower() for key, _ in document.properties}
-    has_key = not keys.isdisjoint(("permalink", "slug", "redirect_from"))
-    is_named_so = "_posts/" in path or stem_of(path) == "_index"
-    return bool(keys) and (has_key or is_named_so or any(x[:1] == "/" for x in document.aliases))
-
-
 def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, str]]:
     """Returns the key, name and how of each way to find a file; a path has no name or how."""
     folder, _, name = path.rpartition("/")
@@ -7691,8 +7505,14 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
         names.append((name_key(folder), "", ""))
     others = [(alias, "alias") for alias in document.aliases]
     is_page = format_of(path).is_typed or (site.dialect.is_served and format_of(path).has_anchors)
-    if is_page and not format_of(path).has_pages and (site.name or _gives_address(path, document)):
-        others += site.dialect.names(site, path, document)
+    if is_page and not format_of(path).has_pages:
+        # Addresses are slow to work out, so outside a site a page must show that it may have one.
+        keys = {key.lower() for key, _ in document.properties}
+        has_key = not keys.isdisjoint(("permalink", "slug", "redirect_from"))
+        has_alias = any(alias[:1] == "/" for alias in document.aliases)
+        is_named_so = "_posts/" in path or stem_of(path) == "_index"
+        if site.name or (keys and (has_key or has_alias or is_named_so)):
+            others += site.dialect.names(site, path, document)
     if name.endswith(".org"):  # for `id:` and `roam:`, which no move can upset
         ids = *document.values_of("id"), document.title, *document.aliases
         others += [(id_, "id") for id_ in ids]
@@ -7777,7 +7597,13 @@ class Resolver:
             if found:
                 return found
         if syntax == "wiki" and key == caseless(target) and key + ".md" in self._paths:
-            return self._by_bare_name(source.rpartition("/")[0], target)
+            # This is the usual order for [[Name]], but faster: it takes a tenth off a large build.
+            folder = source.rpartition("/")[0]
+            for place, how in (f"{target}.md", "root"), (f"{folder}/{target}.md", "relative"):
+                rivals = self._paths.get("/" + caseless(place))
+                if rivals:
+                    return Resolution(place if place in rivals else min(rivals), how, "", "")
+            return self._anywhere(target, "wiki")
         found = self._by_place(site, source, target, syntax)
         if found or syntax == "path" or (target + "/").startswith(("/", "./", "../")):
             return found
@@ -7803,14 +7629,6 @@ class Resolver:
         paths = self._named(target[vault.end() :], (".md",))
         paths = [path for path in paths if vault[1] in path.split("/")] or paths
         return Resolution(paths[0], "name" if len(paths) == 1 else "ambiguous") if paths else None
-
-    def _by_bare_name(self, folder: str, name: str) -> Resolution | None:
-        """Resolves [[Name]] in the usual order, but faster: it takes a tenth off a large build."""
-        for place, how in (f"{name}.md", "root"), (f"{folder}/{name}.md", "relative"):
-            rivals = self._paths.get("/" + caseless(place))
-            if rivals:
-                return Resolution(place if place in rivals else min(rivals), how, "", "")
-        return self._anywhere(name, "wiki")
 
     def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
         """Tries a target from each folder that it may start in, as a path and as an address."""
@@ -8186,20 +8004,16 @@ def name_token(name: str) -> str:
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
 
-def whole_names(path: str, document: Document) -> list[str]:
-    """Returns the names that mean just this file: `1859-try-trait.md` is `try trait` too."""
-    folder, stem = posixpath.basename(posixpath.dirname(path)), stem_of(path)
-    if stem.lower() in INDEX_STEMS and folder:
-        stem = folder
-    unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
-    return [stem, unnumbered, document.title, *document.aliases]
-
-
 def fields_of(path: str, document: Document) -> list[str]:
     """Returns the words of a file's BODY, NAMES, HEADINGS and UNSAID, before `postable`."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
-    tokens = unique(map(name_token, unique(whole_names(path, document))))
+    # Some names mean just this file: `1859-try-trait.md` is `try trait` too.
+    stem = stem_of(name)
+    if stem.lower() in INDEX_STEMS and folder:
+        stem = posixpath.basename(folder)
+    unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
+    tokens = unique(map(name_token, unique([stem, unnumbered, document.title, *document.aliases])))
     headings = [section.heading for section in document.by_bookmarks().sections if section.level]
     said, unsaid = document.said_and_unsaid()
     return [
@@ -8228,14 +8042,6 @@ def _link_row(place: int, link: Link) -> tuple[object, ...]:
     return place, kind, target, anchor, label, line, syntax, is_commented, key
 
 
-def _dated_rows(datings: Sequence[Dating], line_words: Sequence[int]) -> list[Sequence[object]]:
-    starts = [0, *accumulate(line_words)] if datings else []
-    return [
-        (first, last, starts[max(0, first - 1)], starts[last or -1], source, *written[2:])
-        for written, source, (first, last) in {x.lines[0]: x for x in datings}.values()
-    ]
-
-
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
     fields = fields_of(file.path, document)
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
@@ -8249,6 +8055,10 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
     stated_status = {"status": [stated]} if stated else {}
     properties = compact_json(dict(document.properties, **stated_status))
     datings = datings_of(file.path, layout, site.setting("daily") or daily_format)
+    starts, dated = [0, *accumulate(line_words)] if datings else [], []
+    for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
+        span = starts[max(0, first - 1)], starts[last or -1]  # in words
+        dated.append((first, last, *span, source, *written[2:]))
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     fields = postable(fields)
     return Prepared(
@@ -8258,7 +8068,7 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
         fields,
         marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
         (checksum_of(fields), aliases, headings, properties, document.guess, retired, successor),
-        _dated_rows(datings, line_words),
+        dated,
     )
 
 
@@ -8329,18 +8139,6 @@ def _weight(job: Job) -> int:
     return job.size if extension in FORMATS else 0
 
 
-def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    batch, total = [], 0
-    for job in jobs:
-        batch.append(job)
-        total += _weight(job)
-        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
 def _start_worker() -> None:
     """Makes a worker leave Ctrl-C to its parent, and end when that does."""
     import multiprocessing
@@ -8377,7 +8175,14 @@ def _without_main_script() -> Iterator[None]:
 
 def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
     """Yields prepared batches in order, from all cores if that pays and works, else from one."""
-    batches, workers = deque(_batches(jobs)), worker_count()
+    batches: deque[list[Job]] = deque()
+    total, workers = 0, worker_count()
+    for job in jobs:
+        if not batches or len(batches[-1]) >= BATCH_FILES or total >= BATCH_BYTES:
+            batches.append([])
+            total = 0
+        batches[-1].append(job)
+        total += _weight(job)
     if workers > 1 and len(batches) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
         from concurrent.futures import ProcessPoolExecutor
 
@@ -8532,13 +8337,6 @@ def _salvage(vault: Vault) -> Salvage:
         return Salvage(settings.get("map_path"), notes or [], edges or [])
 
 
-def _is_another_machines(vault: Vault) -> bool:
-    """Says whether the index came from another machine, which would lose it if we replaced it."""
-    with closing(Database(vault.on_disk(vault.index_file), "ro")) as db:
-        owners = [row.get("name") for row in db.foreign_rows("owner") or ()]
-    return vault.index_file == INDEX_FILE and owners not in ([], [own_index()])
-
-
 def discard_index(vault: Vault) -> None:
     with vault.lock():
         for path in _index_files(vault):
@@ -8555,10 +8353,12 @@ def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> D
         db = _open_existing(vault, "rw")  # another process may have made it meanwhile
         if db:
             return db
-        if _has_index(vault) and _is_another_machines(vault):
-            vault.index_file = own_index()
-            return stored_database(vault, rescue)
         if _has_index(vault):
+            with closing(Database(vault.on_disk(vault.index_file), "ro")) as old:
+                owners = [row.get("name") for row in old.foreign_rows("owner") or ()]
+            if vault.index_file == INDEX_FILE and owners not in ([], [own_index()]):
+                vault.index_file = own_index()  # it is another machine's, which must not lose it
+                return stored_database(vault, rescue)
             rescue(vault, _salvage(vault))
         discard_index(vault)
         db = Database(vault.writable(vault.index_file))
@@ -8912,7 +8712,14 @@ class Index:
     def postings(self, word: str) -> Postings:
         """Returns the postings of a word, of a phrase, or for `ab*` of all that start with `ab`."""
         if " " in word:
-            return self._phrase_postings(word)
+            # A phrase's longest words tell well enough where it starts in each row.
+            holding, starts = self.phrase_rows(word), []
+            parts = sorted(enumerate(word.split()), key=lambda each: -len(each[1]))
+            for place, part in parts[:4] if holding else ():
+                places = zip(*self.postings(part))
+                starts.append({(row, at - place) for row, at in places if row in holding})
+            found = sorted(set.intersection(*starts)) if starts else []
+            return Postings([row for row, _ in found], [at for _, at in found])
         source, values = "occurrence WHERE term = ?", [word]
         if word.endswith("*"):
             source = "(SELECT * FROM occurrence WHERE term >= ? AND term <= ? ORDER BY doc, offset)"
@@ -8935,16 +8742,6 @@ class Index:
     def phrase_rows(self, phrase: str) -> set[int]:
         """Returns the rows in which some indexed words, with spaces between them, stand in turn."""
         return set(self._db.column("SELECT rowid FROM posting(?)", _fts_term(phrase, False)))
-
-    def _phrase_postings(self, phrase: str) -> Postings:
-        """Returns where a phrase starts in each row. Its longest words tell that well enough."""
-        rows, starts = self.phrase_rows(phrase), []
-        words = sorted(enumerate(phrase.split()), key=lambda each: -len(each[1]))
-        for place, word in words[:4] if rows else ():
-            places = zip(*self.postings(word))
-            starts.append({(row, at - place) for row, at in places if row in rows})
-        found = sorted(set.intersection(*starts)) if starts else []
-        return Postings([row for row, _ in found], [at for _, at in found])
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
         """Counts the files that have each word; words that none has are left out."""
@@ -9309,17 +9106,6 @@ class LinkWriter:
                 yield source, *link, dest, found.how
 
 
-def _storable(stamps: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """Fits stamps into SQLite's integers, which some inodes, and times after 2262, go beyond."""
-    most = 2**63 - 1
-    if max(map(abs, chain.from_iterable(stamps.values())), default=0) <= most:
-        return stamps
-    return {
-        path: (*(max(-most, min(most, number)) for number in stamp[:3]), stamp[3] % most)
-        for path, stamp in stamps.items()
-    }
-
-
 class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
@@ -9334,13 +9120,22 @@ class Refresh:
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """Applies the differences. The `hidden` files are read though their stamps are the same."""
-        found = _storable(self.walk.files)
+        found, most = self.walk.files, 2**63 - 1
+        # Some inodes, and times after 2262, go beyond SQLite's integers.
+        if max(map(abs, chain.from_iterable(found.values())), default=0) > most:
+            found = {
+                path: (*(max(-most, min(most, number)) for number in stamp[:3]), stamp[3] % most)
+                for path, stamp in found.items()
+            }
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path in found if self.seen.get(path) != found[path]}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
         jobs = self._jobs({path: found[path][0] for path in suspects})
         if len(jobs) > BATCH_FILES:
-            self._prepare_for_bulk()
+            self.db.run("PRAGMA cache_size = -32000")
+            # Fewer, larger segments are faster to write. Not every SQLite has this setting.
+            with suppress(IndexDamaged, IndexUnavailable):
+                self.db.run("INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", 16 * MIB)
         for file in gone:
             self._remove(file)
             self._set_labels(file.id, "")
@@ -9368,12 +9163,6 @@ class Refresh:
             for path, size in sizes.items()
         ]
 
-    def _prepare_for_bulk(self) -> None:
-        self.db.run("PRAGMA cache_size = -32000")
-        # Fewer, larger segments are faster to write. Not every SQLite has this setting.
-        with suppress(IndexDamaged, IndexUnavailable):
-            self.db.run("INSERT INTO posting (posting, rank) VALUES ('hashsize', ?)", 16 * MIB)
-
     def _store(self, batch: Sequence[Prepared]) -> int:
         """Replaces the files of a batch whose content changed, and counts those it indexes."""
         changed, count = [], 0
@@ -9394,10 +9183,7 @@ class Refresh:
             else:
                 changed.append((len(self.lengths), prepared))
                 self.lengths.append(0)
-        self._insert(sorted(changed, key=itemgetter(0)))
-        return count
-
-    def _insert(self, files: Sequence[tuple[int, Prepared]]) -> None:
+        files = sorted(changed, key=itemgetter(0))
         rows = [(id_, *new.file[1:]) for id_, new in files]
         self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
         details = [(id_, *new.detail) for id_, new in files]
@@ -9410,6 +9196,7 @@ class Refresh:
         self.words.write(row for id_, new in files for row in enumerate(new.fields, id_ * FIELDS))
         for id_, new in files:
             self.lengths[id_] = new.file.words
+        return count
 
     def _remove(self, file: File) -> None:
         """Takes out all that came from a file's content. Its id and labels stay."""
@@ -9476,17 +9263,13 @@ class Finder:
         exact = files_at([name, posixpath.normpath(slashed), self.from_here(name) or name])
         return exact[:1] or files_at(self.index.resolver().candidates(slashed))
 
-    def _begun(self, name: str) -> list[File]:
-        """Returns the documents whose name or path begins with `name`."""
-        start = "/" + caseless(name.replace("\\", "/"))
-        files = filter(None, map(self.index.file, self.index.paths_starting(name_key(start))))
-        return [file for file in files if file.kind and start in "/" + caseless(file.path)]
-
     def file(self, name: str, unindexed: bool = False, may_be_begun: bool = False) -> File:
         """Returns the file of a name. No command that edits it should take a mere beginning."""
         found = self.candidates(name, unindexed)
         if not found and may_be_begun and name_key(name):
-            found = self._begun(name)
+            start = "/" + caseless(name.replace("\\", "/"))
+            files = filter(None, map(self.index.file, self.index.paths_starting(name_key(start))))
+            found = [file for file in files if file.kind and start in "/" + caseless(file.path)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -9690,17 +9473,6 @@ class Folding:
     def __init__(self) -> None:
         self.latest: dict[str, Entry] = {}  # by identity
         self.amendments: dict[str, Json] = defaultdict(dict)  # by key
-
-    def successors(self, key: str) -> list[str]:
-        """Returns the notes that replace one. Those of a removed successor take its place."""
-        seen, pending = {key}, [key]
-        found: list[str] = []
-        while pending:
-            later = texts_of(self.amendments[pending.pop()], "replaced_by")
-            for other in (x for x in later if x not in seen):
-                seen.add(other)
-                (pending if self.amendments[other].get("removed") else found).append(other)
-        return found
 
 
 class Carry(Record):
@@ -9915,7 +9687,14 @@ class NoteEntry(KeyedEntry, SourcedEntry):
 
     def amend(self, state: Folding) -> None:
         super().amend(state)
-        self.fields.update(superseded_by=state.successors(self.key))
+        seen, pending = {self.key}, [self.key]
+        successors: list[str] = []  # those of a removed successor take its place
+        while pending:
+            later = texts_of(state.amendments[pending.pop()], "replaced_by")
+            for other in (x for x in later if x not in seen):
+                seen.add(other)
+                (pending if state.amendments[other].get("removed") else successors).append(other)
+        self.fields.update(superseded_by=successors)
 
     def tie(self, state: Folding) -> None:
         for tie, mark in TIE_MARKS.items():
@@ -10724,7 +10503,6 @@ DIFF_CONTEXT_CHARS = 100  # of a line that has not changed
 CONTRADICTS = "contradicts"
 CHANGED, GONE = Breach("file", "the file changed"), Breach("file", "the file is gone")
 OUT_OF_REACH = Breach("file", "the file is out of reach, so it cannot be checked")
-LFS_POINTER = b"version https://git-lfs."
 
 
 class Located(Record):
@@ -10843,17 +10621,6 @@ class LogCache:
             return f"{stamp.size} {zlib.crc32(self.vault.read(path) or b'')} {stamp.mtime}"
         return str(tuple(stamp))
 
-    def _kept_state(self, data: bytes) -> LogState:
-        """Returns how much is folded if the log has only grown since; else discards all that."""
-        state = self.index.log_state()
-        is_at_line_end = b"\n" in data[max(0, state.size - 1) : state.size + 1]
-        if is_at_line_end and zlib.crc32(memoryview(data)[: state.size]) == state.checksum:
-            return state
-        stored = self.index.vectors()  # they are most of a large log, so they are not parsed again
-        self._vectors = {VectorEntry(fields).digest: (fields, unit) for fields, unit in stored}
-        self.index.clear_log()
-        return LogState()
-
     def _read(self, start: int, line: bytes) -> Entry | None:
         digest = sha256(line)[:24] if b'"vec"' in line else ""
         entry = None if digest in self._vectors else parse_line(line)
@@ -10867,18 +10634,6 @@ class LogCache:
             entry.start = start
         return entry
 
-    def _with_earlier(self, data: bytes, entries: list[Entry]) -> list[Entry]:
-        """Returns some new entries, after all the earlier ones that share a subject with them."""
-        seen: set[str] = set()
-        found = {entry.start: entry for entry in entries}
-        while entries:
-            subjects = {subject for entry in entries for subject in entry.subjects()} - seen
-            seen |= subjects
-            starts = self.index.lines_about(subjects) - found.keys()
-            entries = list(filter(None, (self._read(*next(lines_from(data, x))) for x in starts)))
-            found.update((entry.start, entry) for entry in entries)
-        return [found[start] for start in sorted(found)]
-
     def _folded(self, entry: Entry) -> Folded:
         unit = self._vectors[entry.digest][1] if isinstance(entry, VectorEntry) else b""
         texts = entry.searched()
@@ -10889,12 +10644,28 @@ class LogCache:
         return Folded(*named, entry.fields, unit, texts, cited)
 
     def _fold(self, version: str, data: bytes) -> None:
-        state = self._kept_state(data)
+        state = self.index.log_state()
+        is_at_line_end = b"\n" in data[max(0, state.size - 1) : state.size + 1]
+        if not is_at_line_end or zlib.crc32(memoryview(data)[: state.size]) != state.checksum:
+            # The log has not merely grown. Its vectors are most of it, so are not parsed again.
+            stored = self.index.vectors()
+            self._vectors = {VectorEntry(fields).digest: (fields, unit) for fields, unit in stored}
+            self.index.clear_log()
+            state = LogState()
         read = list(starmap(self._read, lines_from(data, state.size)))
         counts = Counter(state.counts)
         counts.update(text_of(entry.fields, "type") if entry else "" for entry in read)
         new = list(filter(None, read))
-        entries = self._with_earlier(data, new) if state.size else new
+        # They are folded together with all the earlier lines that share a subject with them.
+        seen: set[str] = set()
+        found, more = {entry.start: entry for entry in new}, new
+        while more and state.size:
+            subjects = {subject for entry in more for subject in entry.subjects()} - seen
+            seen |= subjects
+            starts = self.index.lines_about(subjects) - found.keys()
+            more = list(filter(None, (self._read(*next(lines_from(data, x))) for x in starts)))
+            found.update((entry.start, entry) for entry in more)
+        entries = [found[start] for start in sorted(found)]
         lines = [(subject, x.start, x.version) for x in new for subject in x.subjects()]
         self.index.add_lines(sorted(lines))
         replaced = {entry.identity() for entry in entries} if state.size else ()
@@ -10968,21 +10739,25 @@ class Memory:
         unknown = unique(pin for pin in pins if pin not in self._located)
         files = self.index.files_at({pin.path for pin in unknown})
         for pin in unknown:
-            file = files.get(pin.path) or self._renamed(pin) or self._only_passing(pin)
-            self._located[pin] = self._checked(pin, file) if file else self._missing(pin)
+            file = files.get(pin.path)
+            twins = [] if file else self._twins(pin)  # as after a rename outside the tool
+            if not file:
+                file = twins[0] if len(twins) == 1 else self._only_passing(pin)
+            if file:
+                self._located[pin] = self._checked(pin, file)
+            else:  # if it has twins it was renamed, and we cannot tell to which
+                is_plain = {"", ".", ".."}.isdisjoint(pin.path.split("/"))
+                is_gone = (not is_plain or self._is_gone(pin.path)) and not twins
+                self._located[pin] = Located(pin.path, [GONE if is_gone else OUT_OF_REACH])
         return [self._located[pin] for pin in pins]
 
     def path_now(self, pin: Pin) -> str:
         return self.locate([pin])[0].path
 
-    def _missing(self, pin: Pin) -> Located:
-        """Says why a file is missing. If it has twins it was renamed, we cannot tell to which."""
-        is_plain = {"", ".", ".."}.isdisjoint(pin.path.split("/"))
-        is_gone = not is_plain or self._is_gone(pin.path)
-        return Located(pin.path, [GONE if is_gone and not self._twins(pin) else OUT_OF_REACH])
-
     def _checked(self, pin: Pin, file: File) -> Located:
-        if not self._is_as_indexed(file):
+        # An index that has not been checked must still serve nothing stale.
+        trusts = self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path)
+        if not trusts and self._is_misread(file.path):
             return Located(file.path, [CHANGED])
         breaches = [CHANGED]
         if pin.guard and not pin_holds(pin, file.pin()):
@@ -10994,7 +10769,13 @@ class Memory:
                 return Located(file.path, (), tuple(lines))
         if self._is_same(pin, file):
             return Located(file.path, (), pin.guard.lines if pin.guard else ())
-        return Located(file.path, [OUT_OF_REACH] if self._is_stand_in(file) else breaches)
+        # It may be unreadable, or stand in for what a cloud drive or Git LFS has yet to fetch.
+        stamp = self.index.stamp(file.path)
+        if not (file.sha and stamp and stamp.size):
+            return Located(file.path, [OUT_OF_REACH])
+        head = self.vault.read(file.path) if stamp.size < 200 else b""
+        is_pointer = head and head.startswith(b"version https://git-lfs.")
+        return Located(file.path, [OUT_OF_REACH] if is_pointer else breaches)
 
     @cached_property
     def _relinked(self) -> dict[str, set[str]]:
@@ -11018,22 +10799,10 @@ class Memory:
             return pin_holds(pin, file.pin())
         return not file.raw and file.sha[:SHORT_HASH] in self.equivalents(pin.sha)
 
-    def _is_stand_in(self, file: File) -> bool:
-        """Says whether a file is unreadable, or what a cloud drive or Git LFS has yet to fetch."""
-        stamp = self.index.stamp(file.path)
-        if not (file.sha and stamp and stamp.size):
-            return True
-        return stamp.size < 200 and (self.vault.read(file.path) or b"").startswith(LFS_POINTER)
-
     def _twins(self, pin: Pin) -> list[File]:
         hashes = [start for start in self.equivalents(pin.sha) if len(start) == SHORT_HASH]
         files = chain.from_iterable(map(self.index.files_hashed, hashes))
         return [file for file in files if self._is_same(pin, file)]
-
-    def _renamed(self, pin: Pin) -> File | None:
-        """Returns the only file with the pinned content, as after a rename outside the tool."""
-        twins = self._twins(pin)
-        return twins[0] if len(twins) == 1 else None
 
     def _only_passing(self, pin: Pin) -> File | None:
         """Returns the only file that passes a lost file's guard, sought by its rarest words."""
@@ -11058,12 +10827,6 @@ class Memory:
             if not (file and content and content.pin == file.pin()):
                 self.misread.add(path)
         return path in self.misread
-
-    def _is_as_indexed(self, file: File) -> bool:
-        """Says whether a file is as indexed, so that an unchecked index serves nothing stale."""
-        if self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path):
-            return True
-        return not self._is_misread(file.path)
 
     # Records
 
@@ -11122,10 +10885,6 @@ class Memory:
         file = self.index.file(path)
         return " by ".join(filter(None, self.index.retirement(file))) if file else ""
 
-    def is_dead(self, entry: Entry) -> bool:
-        """Says whether a record is stale, and not merely because a source is out of reach."""
-        return any(place.has_changed for place in self.locate(entry.pins()))
-
     def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
         """Returns the notes with some keys, except those that have been removed."""
         return [self.served(entry) for key in keys for entry in self._named(key, [NoteEntry])]
@@ -11145,25 +10904,22 @@ class Memory:
                 rows = self.index.entries_by_id(self.index.entries_to_check())
                 pins = {row: NoteEntry(fields).pins() for row, fields in rows.items()}
                 self.locate(list(chain.from_iterable(pins.values())))  # in one query
-                self.index.store_verdicts({row: self._verdict(pins[row]) for row in pins})
+                verdicts: dict[int, tuple[bool, Collection[str]]] = {}
+                for row, own in pins.items():
+                    places = self.locate(own)
+                    paths = [pin.path for pin in own] + [place.path for place in places]
+                    verdicts[row] = all(place.holds for place in places), unique(paths) or [""]
+                self.index.store_verdicts(verdicts)
         counts = self.index.verdict_counts()
         return Freshness(counts.get(True, 0), counts.get(False, 0))
 
-    def _verdict(self, pins: Sequence[Pin]) -> tuple[bool, Collection[str]]:
-        places = self.locate(pins)
-        paths = [pin.path for pin in pins] + [place.path for place in places]
-        return all(place.holds for place in places), unique(paths) or [""]
-
-    def _is_answered(self, keys: Iterable[str]) -> bool:
-        """Says whether one of some notes is fresh, or has been superseded by one that is."""
-        seen, notes = set(keys), self.notes_keyed(keys)
+    def question_from(self, entry: QuestionEntry) -> Question:
+        # It is answered by a note that is fresh, or has been superseded by one that is.
+        seen, notes = set(entry.answered_by), self.notes_keyed(entry.answered_by)
         while notes and not any(note.fresh and not note.superseded_by for note in notes):
             successors = {key for note in notes for key in note.superseded_by} - seen
             seen |= successors
             notes = self.notes_keyed(successors)
-        return bool(notes)
-
-    def question_from(self, entry: QuestionEntry) -> Question:
         status = "buried" if entry.is_buried else "open"
         return Question(
             key=entry.key,
@@ -11171,7 +10927,7 @@ class Memory:
             created=entry.created,
             sources=entry.sources,
             detail=entry.detail,
-            status="answered" if self._is_answered(entry.answered_by) else status,
+            status="answered" if notes else status,
             answered_by=entry.answered_by,
             purpose=entry.purpose or None,
         )
@@ -11258,16 +11014,15 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
         names += [link.target for link in links]
         if not links and "://" not in value:
             names.append(value)
-    return [Cited(name, _source_path(resolver, page, name)) for name in unique(names)]
-
-
-def _source_path(resolver: Resolver, page: str, name: str) -> str:
-    """Returns the file that a source's name means: a raw one first, as its page may share it."""
-    raw = [path for path in resolver.candidates(name) if is_raw(path)]
-    if len(raw) == 1:
-        return raw[0]
-    found = resolver.resolve(page, name, "wiki")
-    return found.path if found and found.path != page else ""
+    cited = []
+    for name in unique(names):
+        raw = [path for path in resolver.candidates(name) if is_raw(path)]
+        if len(raw) == 1:  # a raw file comes first, as its page may share its name
+            cited.append(Cited(name, raw[0]))
+        else:
+            found = resolver.resolve(page, name, "wiki")
+            cited.append(Cited(name, found.path if found and found.path != page else ""))
+    return cited
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
@@ -11373,23 +11128,19 @@ def _cited_now(memory: Memory, file: File, guard: Guard, quote: str) -> list[int
     return [document.section_lines(first)[0], document.section_lines(last)[1]] if is_alike else []
 
 
-def _pinned_again(memory: Memory, pin: Pin, key: str) -> Pin:
-    remedy = f"repin with --sources, or `note rm {key}`"
-    file = memory.index.file(memory.path_now(pin))
-    if not file or not file.sha:
-        raise WikimapError(f"its source {memory.path_now(pin)} is gone; {remedy}")
-    guarded = memory.guarded(file)
-    if not pin.guard:
-        return cited_pin(file, guarded)
-    lines = _cited_now(memory, file, pin.guard, pin.quote)
-    if not lines:
-        raise WikimapError(f"the section that {key} cites is no longer in {file.path}; {remedy}")
-    return cited_pin(file, guarded, lines)
-
-
 def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
     """Returns a copy of a note pinned to the given sources, or to its own as they are now."""
-    pins = sources or [_pinned_again(memory, pin, note.key) for pin in note.pins()]
+    pins, key = list(sources), note.key
+    remedy = f"repin with --sources, or `note rm {key}`"
+    for pin in () if sources else note.pins():
+        path = memory.path_now(pin)
+        file = memory.index.file(path)
+        if not file or not file.sha:
+            raise WikimapError(f"its source {path} is gone; {remedy}")
+        lines = _cited_now(memory, file, pin.guard, pin.quote) if pin.guard else []
+        if pin.guard and not lines:
+            raise WikimapError(f"the section that {key} cites is no longer in {path}; {remedy}")
+        pins.append(cited_pin(file, memory.guarded(file), lines))
     return note.repinned(unique(pins))
 
 
@@ -11596,9 +11347,9 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
     if vault.exists(JOURNAL_FILE):  # its files are half way, and their pins are yet to follow
         vault.notify(f"nothing is pruned while an edit is unfinished; see {JOURNAL_FILE}")
         return 0
-    entries = memory.entries(kind)
-    stale = [x for x in entries if not all(place.holds for place in memory.locate(x.pins()))]
-    doomed = {entry.identity() for entry in stale if memory.is_dead(entry)}
+    places = {entry: memory.locate(entry.pins()) for entry in memory.entries(kind)}
+    stale = [entry for entry in places if not all(place.holds for place in places[entry])]
+    doomed = {entry.identity() for entry in stale if any(x.has_changed for x in places[entry])}
     if len(doomed) < len(stale):
         kept = plural(len(stale) - len(doomed), kind.type_name)
         remedy = f"`{kind.type_name} rm` drops one"
@@ -11805,9 +11556,8 @@ class Endpoint:
         if status < 400:
             return self._error("redirects, which is not followed; correct WIKIMAP_EMBED_URL")
         said = body.decode("utf-8", "replace")
-        waits = [
-            float(x) * SECONDS_PER[unit.lower()] for x, unit in pattern(SAID_WAIT).findall(said)
-        ]
+        stated = pattern(SAID_WAIT).findall(said)
+        waits = [float(count) * SECONDS_PER[unit.lower()] for count, unit in stated]
         with suppress(ValueError, TypeError, LookupError, RecursionError):
             reply = json.loads(said)
             error = (reply[0] if isinstance(reply, list) else reply)["error"]
@@ -11884,15 +11634,6 @@ class Endpoint:
         self._timeout = ""
         return Synced(self.model, 0, 0, len(self._vectors(["test"], LONGEST_RETRY_SECONDS)[0]))
 
-    def _wake(self) -> None:
-        """Asks again from a process that outlives ours, since Ollama loads only while asked."""
-        import subprocess
-
-        words, none = own_command("embed", "sync", "--wake"), subprocess.DEVNULL
-        with suppress(OSError):
-            process = subprocess.Popen(words, stdin=none, stdout=none, stderr=none)
-            within(0, process.wait)  # a thread reaps it, should we live that long
-
     def question(self, text: str) -> Sequence[float]:
         """Someone is waiting, so there is one short try."""
         text = self._question_prefix + text[: 2 * CHUNK_CHARS]
@@ -11901,7 +11642,13 @@ class Endpoint:
                 self._last = text, self._vectors([text], QUESTION_SECONDS)[0]
         except EndpointError as error:
             if error.code == TIMED_OUT:
-                self._wake()
+                import subprocess
+
+                # Ollama loads a model only while asked, so a process that outlives ours asks again.
+                words, none = own_command("embed", "sync", "--wake"), subprocess.DEVNULL
+                with suppress(OSError):
+                    process = subprocess.Popen(words, stdin=none, stdout=none, stderr=none)
+                    within(0, process.wait)  # a thread reaps it, should we live that long
             raise
         return self._last[1]
 
@@ -12097,10 +11844,10 @@ def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, floa
     from struct import Struct
 
     query, unpack = tuple(unit_vector(vector)), Struct(f"{len(vector)}f").unpack
-    usable = {
-        key: unit for key, unit in units.items() if dimensions(unit) == len(query) and any(unit)
-    }
-    found = {key: 1 - math.dist(query, unpack(unit)) ** 2 / 2 for key, unit in usable.items()}
+    found = {}
+    for key, unit in units.items():
+        if dimensions(unit) == len(query) and any(unit):
+            found[key] = 1 - math.dist(query, unpack(unit)) ** 2 / 2
     return {key: cosine for key, cosine in found.items() if math.isfinite(cosine)}
 
 
@@ -12157,16 +11904,15 @@ class Meaning:
     def compare(self, question: str) -> None:
         self._endpoint.require()
         if not self.synced:
-            raise EndpointError(
-                f"no document has a vector of {self.model}; run `wikimap embed sync`"
-            )
+            remedy = "run `wikimap embed sync`"
+            raise EndpointError(f"no document has a vector of {self.model}; {remedy}")
         self._vector = self._endpoint.question(question)
         self.cache.check_size(len(self._vector))
         self.cosines = cosines_with(self._vector, self.synced)
 
     def consult(self, question: str, is_weak: bool) -> None:
         """For a search, which answers from the words whatever goes wrong here."""
-        notify = self._memory.vault.notify
+        vault, notify = self._memory.vault, self._memory.vault.notify
         if self.is_given:
             self.compare_given()
         elif is_weak and question and self._endpoint.is_named:
@@ -12178,14 +11924,11 @@ class Meaning:
             lacking = len(self.coverage().missing)
             if lacking > len(self.synced) / 10:
                 notify(f"no vector yet for {plural(lacking, 'document')}; run `wikimap embed sync`")
-        elif is_weak and question and self._has_any_cache():
-            remedy = "for MCP, put it in the `env` of the client's settings"
-            notify(f"this vault has vectors, but WIKIMAP_EMBED_URL is not set here; {remedy}")
-
-    def _has_any_cache(self) -> bool:
-        vault = self._memory.vault
-        names = os.listdir(vault.on_disk(LOCAL_FOLDER)) if vault.exists(LOCAL_FOLDER) else []
-        return any(f"{LOCAL_FOLDER}/{name}".startswith(VECTOR_FILES) for name in names)
+        elif is_weak and question and vault.exists(LOCAL_FOLDER):
+            names = os.listdir(vault.on_disk(LOCAL_FOLDER))
+            if any(f"{LOCAL_FOLDER}/{name}".startswith(VECTOR_FILES) for name in names):
+                remedy = "for MCP, put it in the `env` of the client's settings"
+                notify(f"this vault has vectors, but WIKIMAP_EMBED_URL is not set here; {remedy}")
 
     def nearest(self, count: int) -> Neighbours:
         cosines = self.cosines
