@@ -5945,7 +5945,7 @@ SUCCESSOR = r"(?i)\b(?:by|in favou?r of)[ *_:]+(.+)"
 
 
 class Standing(Record):
-    """Whether a document is in force, by its own word."""
+    """A document's own word on whether it is in force."""
 
     retired: str = ""  # one of RETIRED
     successor: str = ""  # as it is written
@@ -6552,7 +6552,7 @@ ANY_FOLDERS = "(?:.*/)?"  # what `**/` stands for
 
 
 def _with_stars(stretches: Sequence[str], star: str) -> str:
-    """One pattern for some stretches of a glob, with a star between each two.
+    """Returns one pattern for some stretches of a glob, with a star between each two.
 
     Each inner stretch is taken where it first fits, and never tried elsewhere. That loses no
     match, and keeps `*a*a*a*a*b` from trying every way to divide a name.
@@ -6568,7 +6568,7 @@ def _with_stars(stretches: Sequence[str], star: str) -> str:
 
 
 def vault_rules(lines: Iterable[str]) -> list[Rule]:
-    """Rules as 1.x reads them (`*` crosses `/`), plus `!` and git's anchoring by a leading `/`."""
+    """Reads rules as 1.x does (`*` crosses `/`), plus `!` and git's anchoring by a first `/`."""
     rules = []
     for line in (composed(line.strip()) for line in lines):
         if not line.strip("!") or line.startswith("#"):
@@ -6615,7 +6615,7 @@ GIT_CLASSES = {
 
 
 def _bytewise(text: str) -> str:
-    """With a character for each byte, as git's `?` matches one byte."""
+    """Returns a text with a character for each byte, as git's `?` matches one byte."""
     return text if text.isascii() else composed(text).encode("utf-8", "replace").decode("latin-1")
 
 
@@ -6648,7 +6648,7 @@ def _git_source(glob: str) -> str:
 
 
 def git_rules(lines: Iterable[str], folder: str, above: str = "", flags: int = 0) -> list[Rule]:
-    """Those of a .gitignore in a folder of the vault, or of one that the way `above` leads from.
+    """Returns the rules of a .gitignore in a vault's `folder`, or in one that `above` leads from.
 
     Both are empty or end with a slash.
     """
@@ -6666,7 +6666,7 @@ def git_rules(lines: Iterable[str], folder: str, above: str = "", flags: int = 0
 
 
 def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
-    """Whether the last rule that matches ignores the path; None if none matches."""
+    """Says whether the last rule that matches ignores the path; None if none matches."""
     path = composed(path)
     for rule in reversed(rules):
         if (is_folder or not rule.folders_only) and rule.matches(path):
@@ -6675,7 +6675,7 @@ def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
 
 
 def never_indexed(folder: str) -> Collection[str]:
-    """The names in a folder that no rule takes back: programs' own files, and ours."""
+    """Returns the names in a folder that no rule takes back: programs' own files, and ours."""
     ours = [IGNORE_FILE]
     if folder.endswith(".agents/skills/"):  # where `install --project` puts our skills
         ours += SKILL_NAMES
@@ -6683,7 +6683,7 @@ def never_indexed(folder: str) -> Collection[str]:
 
 
 def text_of_file(location: str) -> str:
-    """Empty unless it is a regular file that can be read."""
+    """Returns a file's text, or "" unless it is a regular file that can be read."""
     with suppress(OSError):
         if os.path.isfile(location):
             with open(location, "rb") as file:
@@ -6692,7 +6692,7 @@ def text_of_file(location: str) -> str:
 
 
 def _tracked_paths(data: bytes) -> Iterator[bytes]:
-    """The names in git's index file, of version 2, 3 or 4."""
+    """Yields the names in git's index file, of version 2, 3 or 4."""
     version, at, path = data[7], 12, b""
     for _ in range(int.from_bytes(data[8:12], "big")):
         start = at + (64 if data[at + 60] & 0x40 else 62)
@@ -6743,7 +6743,7 @@ class Checkout:
         return []
 
     def tracks(self, path: str) -> bool:
-        """Whether git has a vault path, or anything under it. It then never ignores that."""
+        """Says whether git has a vault path, or anything under it. It then never ignores that."""
         wanted = os.path.relpath(os.path.join(self._root, path), self.top).replace(os.sep, "/")
         wanted = composed(wanted) + "/"
         at = bisect_left(self._tracked, wanted)
@@ -6767,7 +6767,7 @@ class Checkout:
         return re.IGNORECASE if self._setting("ignorecase") == "true" else 0
 
     def rules(self, folder: str) -> list[Rule]:
-        """Those from outside the vault's .gitignore files, for its root or for a tree within it."""
+        """Returns git's rules from outside the vault's .gitignore files, for a work tree's top."""
         way = "" if folder else os.path.relpath(self._root, self.top).replace(os.sep, "/")
         names = [name for name in way.split("/") if name not in ("", ".")]
         excludes = os.path.expanduser(self._setting("excludesfile"))
@@ -6798,7 +6798,7 @@ class FolderRules(Record):
         return self.is_excluded or bool(verdict(self.git, self.folder + name, is_folder))
 
     def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
-        """Which rule leaves out a name in this folder, if one does."""
+        """Returns the rule that leaves out a name in this folder, if one does."""
         ours = verdict(self.own, self.folder + name, is_folder)
         if ours:
             return f"{IGNORE_FILE} or --ignore"
@@ -6825,7 +6825,7 @@ class Settings(Record):
     formats: tuple[tuple[str, str], ...] = ()  # extensions, each with the kind that it is read as
 
     def read_as(self, path: str) -> str:
-        """The extension whose format a file is read in."""
+        """Returns the extension whose format a file is read in."""
         extension = extension_of(path)
         for mapped, kind in self.formats:
             if mapped == extension and format_of(path).kind != kind:
@@ -6859,7 +6859,7 @@ class Root(Record):
 
 
 def find_root(given: str | None, cwd: str) -> Root:
-    """The given folder, or else the nearest vault at or above the current one."""
+    """Returns the given folder, or else the nearest vault at or above the current one."""
     if given:
         if not os.path.isdir(os.path.join(cwd, given)):  # an MCP client's arguments pass no shell
             given = os.path.expanduser(given)
@@ -6875,12 +6875,12 @@ def find_root(given: str | None, cwd: str) -> Root:
 
 
 def is_under(path: str, folder: str) -> bool:
-    """Whether a vault path is a folder or is in it, in any letter case. Empty is the root."""
+    """Says whether a vault path is a folder or is in it, in any letter case. "" is the root."""
     return not folder or (caseless(path) + "/").startswith(caseless(folder) + "/")
 
 
 def is_inside(location: str, folder: str) -> bool:
-    """The same for resolved paths on disk."""
+    """Says whether a resolved path on disk is a folder or is in it."""
     return os.path.join(location, "").startswith(os.path.join(folder, ""))
 
 
@@ -6893,7 +6893,7 @@ def read_file(path: str) -> bytes | None:
 
 
 def write_target(location: str, base: str, name: str = "the project") -> str:
-    """Where a write would land, if that is inside a folder and in no repository's own files.
+    """Returns where a write would land, if that is inside a folder and outside git's own files.
 
     Every write to a path that someone else may have prepared is decided here.
     """
@@ -6906,7 +6906,7 @@ def write_target(location: str, base: str, name: str = "the project") -> str:
 
 
 def refuse_symlink(location: str) -> None:
-    """A file of ours is replaced whole, so a link in its place could cost someone another file."""
+    """Refuses a link in place of a file of ours, as replacing it could cost someone a file."""
     if os.path.islink(location):
         raise WikimapError(f"{location} is a symlink, and is not written through; delete it first")
 
@@ -6936,7 +6936,7 @@ def _copy_attributes(path: str, new: BinaryIO) -> None:
 
 
 def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool = True) -> None:
-    """Write a file whole or not at all. It keeps its owner, attributes and, unless given, mode."""
+    """Writes a file whole or not at all. It keeps its owner, attributes and, unless given, mode."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{os.getpid()}-{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
@@ -6969,7 +6969,7 @@ def replace_file(path: str, data: bytes, mode: int | None = None, durable: bool 
 
 
 def is_abandoned(location: str) -> bool:
-    """Whether a temporary file of ours has outlived the process that was writing it."""
+    """Says whether a temporary file of ours has outlived the process that was writing it."""
     name = pattern(TEMPORARY_NAME).fullmatch(os.path.basename(location))
     if not name or os.lstat(location).st_mtime < time.time() - LOCK_WAIT_SECONDS:
         return bool(name)
@@ -6983,7 +6983,7 @@ def is_abandoned(location: str) -> bool:
 
 
 def sync_folder(path: str) -> None:
-    """Make new names in a folder last. Not every system can."""
+    """Makes new names in a folder last. Not every system can."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -7053,7 +7053,7 @@ class Consent:
         self._granted: bool | None = None
 
     def seal(self) -> str:
-        """Only this copy has it: git cannot set a file's time, and no archive can set an inode."""
+        """Returns a mark of this copy alone: git cannot set a time, nor an archive an inode."""
         try:
             lock, root = os.lstat(self._lock), os.stat(self._root)
         except OSError:
@@ -7069,7 +7069,7 @@ class Consent:
         return f"follow links: {'yes' if follows else 'no'} {seal}\n"
 
     def recorded(self) -> bool | None:
-        """None if this copy has no record."""
+        """Returns what this copy's record allows; None if it has no record."""
         text = text_of_file(self._file) if self.seal() else ""
         return next((follows for follows in (False, True) if text == self._line(follows)), None)
 
@@ -7079,11 +7079,11 @@ class Consent:
         replace_file(location, self._line(follows).encode(), durable=False)
 
     def grant(self, follows: bool) -> None:
-        """For this request, until it can be recorded."""
+        """Sets the answer for this request, until it can be recorded."""
         self._granted = follows
 
     def given(self) -> bool | None:
-        """None if the user has never used this copy."""
+        """Says whether links may be followed; None if the user has never used this copy."""
         answer = self.recorded() if self._granted is None else self._granted
         if answer is not None:
             return answer
@@ -7125,7 +7125,7 @@ class Vault:
         return os.path.lexists(self.on_disk(path))
 
     def read(self, path: str) -> bytes | None:
-        """None unless we may read it, and it is a regular file: reading a pipe would never end."""
+        """Returns a file's bytes if we may read it and it is regular, as a pipe would never end."""
         location = self.on_disk(path)
         if not os.path.isfile(location):
             return None
@@ -7138,7 +7138,7 @@ class Vault:
         return decode(self.read(path) or b"").split("\n")
 
     def settings_text(self, path: str) -> str:
-        """Of another program's settings; empty if there are none that we may read."""
+        """Returns another program's settings, or "" if there are none that we may read."""
         location = self.on_disk(path)
         return text_of_file(location) if os.path.isfile(location) and self.may_read(path) else ""
 
@@ -7150,7 +7150,7 @@ class Vault:
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def relative(self, location: str) -> str | None:
-        """The vault path of an absolute one, if that is inside the vault."""
+        """Returns the vault path of an absolute one, if that is inside the vault."""
         folder, name = os.path.split(os.path.normpath(location))
         with suppress(ValueError):  # another drive, or a NUL
             path = os.path.relpath(os.path.join(os.path.realpath(folder), name), self.root)
@@ -7159,7 +7159,7 @@ class Vault:
         return None
 
     def spelling(self, path: str) -> str:
-        """A path with each name that is there already, in any case or form, as it is on disk."""
+        """Returns a path with each name that exists, in any case or form, as it is on disk."""
         found: list[str] = []
         for name in path.split("/"):
             names = []
@@ -7173,7 +7173,7 @@ class Vault:
     # What may be read and written
 
     def _base_of(self, path: str) -> str:
-        """The folder that a path must stay in. With consent, ours may be kept elsewhere."""
+        """Returns the folder that a path must stay in. With consent, ours may be elsewhere."""
         if not path.startswith(STATE_FOLDER + "/"):
             return self.root
         if self.consent.is_state_elsewhere and self.consent.given() is None:
@@ -7181,7 +7181,7 @@ class Vault:
         return os.path.realpath(self.on_disk(STATE_FOLDER))
 
     def may_read(self, path: str) -> bool:
-        """Without consent, no link leads out of the vault, or to a program's own files in it."""
+        """Says whether a path may be read. A link out, or to a program's files, needs consent."""
         base, location = self._base_of(path), self.on_disk(path)
         real = os.path.realpath(location)
         if path.startswith(STATE_FOLDER + "/"):
@@ -7193,7 +7193,7 @@ class Vault:
         return is_plain or bool(self.consent.given())
 
     def writable(self, path: str) -> str:
-        """Where a path is on disk, once it is certain that writing there stays in the vault."""
+        """Returns where a path is on disk, once sure that writing there stays in the vault."""
         real = write_target(self.on_disk(path), self._base_of(path), "the vault")
         if path.startswith(STATE_FOLDER + "/"):
             refuse_symlink(self.on_disk(path))
@@ -7206,7 +7206,7 @@ class Vault:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep every other writer out. This also marks the folder as a vault."""
+        """Keeps every other writer out. This also marks the folder as a vault."""
         given = self.consent.given()  # first, since a new lock file would look like the release's
         with _locked(self.root, self.writable(LOCK_FILE)):
             if self.consent.recorded() is None:
@@ -7250,7 +7250,7 @@ class Vault:
             self.settings = settings
 
     def remove_abandoned(self, paths: Iterable[str]) -> None:
-        """Some temporary files, and those in our own folder, if a killed process left them."""
+        """Deletes those of some files, and of our own folder, that a killed process left."""
         names = os.listdir(self.on_disk(STATE_FOLDER))
         for path in [*paths, *(f"{STATE_FOLDER}/{name}" for name in names)]:
             with suppress(OSError, WikimapError):
@@ -7259,7 +7259,7 @@ class Vault:
                     os.unlink(self.writable(path))
 
     def is_gone(self, path: str) -> bool:
-        """Whether a file has certainly been deleted, and is not merely out of reach just now."""
+        """Says whether a file has certainly been deleted, and is not merely out of reach."""
         folder = ""
         for name in path.split("/"):
             try:
@@ -7277,7 +7277,7 @@ class Vault:
         return False
 
     def is_generated_map(self, path: str) -> bool:
-        """Whether a file is a map that we or 1.x wrote, and so may be replaced."""
+        """Says whether a file is a map that we or 1.x wrote, and so may be replaced."""
         location = self.on_disk(path)
         if os.path.isfile(location) and not os.path.islink(location) and self.may_read(path):
             with suppress(OSError), open(location, "rb") as file:
@@ -7297,7 +7297,7 @@ class IgnoreRules:
     def entering(
         self, above: FolderRules | None, folder: str, place: str, names: Collection[str]
     ) -> FolderRules:
-        """The rules in a folder, whose own files are now in `place`. Both end with a slash."""
+        """Returns the rules in a folder whose files are now in `place`. Both end with a slash."""
         rules, site = self._with_gits(above, folder, place), site_at(self._vault, place, names)
         if site:
             return rules._replace(site=site._replace(folder=folder))
@@ -7325,7 +7325,7 @@ class IgnoreRules:
     def why(
         self, path: str, is_folder: bool = False, now: Callable[[str], str] | None = None
     ) -> str:
-        """Why a path is not indexed, if it is not. Before a move, `now` says where a folder is."""
+        """Says why a path is not indexed, if so. Before a move, `now` says where a folder is."""
         rules, folder = None, ""
         for name in path.split("/"):
             place = posixpath.join(now(folder.rstrip("/")), "") if now else folder
@@ -7363,13 +7363,13 @@ class Walk:
             self._visit(*self._pending.popleft())
 
     def digest(self) -> str:
-        """If this is as it was, so is every name and stamp."""
+        """Returns a digest that changes whenever any name or stamp does."""
         names = [*self.files, "", *self.ignored, "", *(path for path, _ in self.unreadable)]
         checksum = zlib.crc32("\0".join([*names, self.conventions()]).encode())
         return f"{checksum} {hash(tuple(self.files.values()))}"
 
     def conventions(self) -> str:
-        """All that a file's reading depends on, besides its path and bytes, as JSON."""
+        """Returns all that a file's reading depends on, besides its path and bytes, as JSON."""
         settings = self._vault.settings
         formats = settings.encoding, settings.formats, self.daily_format
         return json.dumps([*formats, sorted(self.sites.values())])
@@ -7938,7 +7938,7 @@ class Folded(Record):
 
 
 class LogState(Record):
-    """How much of the log has been folded."""
+    """A record of how much of the log has been folded."""
 
     version: str = ""  # if the file has this, nothing has changed
     size: int = 0
@@ -8304,7 +8304,7 @@ def _index_files(vault: Vault) -> list[str]:
 
 
 def _index_version(vault: Vault) -> int:
-    """It is this copy's alone: an index that came with the vault could say anything of a file."""
+    """Returns a version for this copy alone, as an index that came with it could say anything."""
     return zlib.crc32(f"{SCHEMA} {os.stat(vault.root).st_ino}".encode(), READER_VERSION) >> 1
 
 
@@ -8315,7 +8315,7 @@ def _has_index(vault: Vault) -> bool:
 
 
 def _open_existing(vault: Vault, mode: str) -> Database | None:
-    """The index, if there is one and it is ours."""
+    """Opens the index, if there is one and it is ours."""
     if not _has_index(vault):
         return None
     db = Database(vault.on_disk(vault.index_file), mode)
@@ -8345,7 +8345,7 @@ def discard_index(vault: Vault) -> None:
 
 
 def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> Database:
-    """The vault's own; a new one if it is missing, or if it is foreign and has been rescued."""
+    """Opens the vault's index; or makes one if it is missing, or foreign and now rescued."""
     db = _open_existing(vault, "rw")
     if db:
         return db
@@ -8366,7 +8366,7 @@ def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> D
 
 
 def copied_database(vault: Vault, empty: bool) -> Database:
-    """A copy in memory, for a vault that must not or cannot be written to."""
+    """Returns a copy of the index in memory, for a vault that must not or cannot be written to."""
     stored = None if empty else _open_existing(vault, "ro")
     if not stored:
         return _prepared(Database(), Database.create_schema)
@@ -9110,7 +9110,7 @@ class Refresh:
     """One transaction that applies a walk's differences to the index."""
 
     def __init__(self, index: Index, db: Database, walk: Walk, is_anew: bool) -> None:
-        """With `is_anew`, the conventions have changed, and every file is read by the new ones."""
+        """Starts one. With `is_anew`, every file is read again, by changed conventions."""
         self.index, self.db, self.walk, self.is_anew = index, db, walk, is_anew
         self.words = WordWriter(db, is_first_build=not index.file_count())
         self.links = LinkWriter(db, walk.sites)
@@ -9923,7 +9923,7 @@ def fold_log(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _is_wide(head: bytes) -> bool:
-    """Whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
+    """Says whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
     return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
 
 
@@ -9935,7 +9935,7 @@ def log_bytes(vault: Vault, path: str = LOG_FILE) -> bytes:
 
 
 def lines_from(data: bytes, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Those of a log that are not blank, each with its offset."""
+    """Yields the lines of a log that are not blank, each with its offset."""
     for line in byte_pattern(r"[^\r\n]+").finditer(data, start):
         if not line[0].isspace():
             yield line.start(), line[0]
@@ -9946,7 +9946,7 @@ def log_lines(vault: Vault, path: str = LOG_FILE) -> list[bytes]:
 
 
 def parse_line(data: bytes) -> Entry | None:
-    """A crash can leave NULs before a line, and a merge or a paste a BOM or a no-break space."""
+    """Parses a line, after any NULs from a crash, or BOM or no-break space from a merge."""
     try:
         return entry_of(json.loads(decode(data.lstrip(b"\0")).strip("\ufeff\xa0")))
     except (ValueError, RecursionError):
@@ -9965,7 +9965,7 @@ def _write_log(vault: Vault, lines: Iterable[bytes]) -> None:
 
 
 def _append_line(location: str, line: bytes) -> bool:
-    """False if the log's encoding does not allow it."""
+    """Appends a line to the log, or returns False if its encoding does not allow that."""
     with open(location, "a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
@@ -9986,7 +9986,7 @@ def _append_line(location: str, line: bytes) -> bool:
 
 
 def append_entries(vault: Vault, entries: Sequence[Entry]) -> None:
-    """Add to the log and flush it. A batch goes through a new file, so all is saved or nothing."""
+    """Adds to the log and flushes it. A batch goes through a new file, so all or none is saved."""
     lines = list(map(line_of, entries))
     if not lines:
         return
@@ -10023,7 +10023,7 @@ def fold_conflicts(vault: Vault) -> None:
 
 
 def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
-    """Rewrite the log without the records of some identities, and without replaced vectors."""
+    """Rewrites the log without the records of some identities, and without replaced vectors."""
     lines = [(line, parse_line(line)) for line in log_lines(vault)]
     latest = latest_versions(entry for _, entry in lines if entry)
     standing = {entry.identity(): entry for entry in latest}
@@ -10040,7 +10040,7 @@ def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
 
 
 def carried_entries(vault: Vault, carry: Carry) -> list[Entry]:
-    """The next version of each record that an edit touches. Older programs need these too."""
+    """Returns the next version of each record that an edit touches, which older programs need."""
     latest = latest_versions(filter(None, map(parse_line, log_lines(vault))))
     standing, copies = {entry.identity(): entry for entry in latest}, []
     for entry in latest:
@@ -10053,7 +10053,7 @@ def carried_entries(vault: Vault, carry: Carry) -> list[Entry]:
 
 
 def rescue(vault: Vault, salvage: Salvage) -> None:
-    """Save what a foreign index holds before it is replaced, unless the vault has its own."""
+    """Saves what a foreign index holds before it is replaced, unless the vault has its own."""
     if salvage.map_path is not None and not vault.exists(CONFIG_FILE):
         vault.save_settings(Settings(map_path="" if salvage.map_path == "-" else salvage.map_path))
     if not (salvage.notes or salvage.edges) or vault.exists(LOG_FILE):
@@ -10506,7 +10506,7 @@ OUT_OF_REACH = Breach("file", "the file is out of reach, so it cannot be checked
 
 
 class Located(Record):
-    """What has become of a pinned file, or of the part of it that is cited."""
+    """The present state of a pinned file, or of the part of it that is cited."""
 
     path: str  # where it is now
     breaches: Sequence[Breach] = ()
@@ -10526,7 +10526,7 @@ class Located(Record):
 
 
 class Reason(Record):
-    """Why a note is stale."""
+    """One reason why a note is stale."""
 
     source: str
     guard: str
@@ -10676,7 +10676,7 @@ class LogCache:
 
 
 class Memory:
-    """What the log says, and how much of it is still true."""
+    """A view of what the log says, and of how much of it is still true."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
@@ -11452,7 +11452,7 @@ class EndpointError(WikimapError):
 
     @property
     def is_too_long(self) -> bool:
-        """OpenAI and Ollama say so with a 400, and llama.cpp with a 500."""
+        """Says whether an input was too long: a 400 from OpenAI or Ollama, a 500 from llama.cpp."""
         says_so = self.code in (400, 422, 500) and pattern(TOO_LONG).search(str(self))
         return bool(says_so or self.code == 413)
 
@@ -11472,7 +11472,7 @@ def own_command(*words: str) -> list[str]:
 
 
 def within(seconds: float, work: Callable[[], T]) -> T | None:
-    """None if it takes longer. A socket's timeout bounds neither a name look-up nor a trickle."""
+    """Returns the result, or None if late. A socket's timeout bounds no look-up and no trickle."""
     import threading
 
     outcome: list[Any] = []
@@ -11528,12 +11528,12 @@ class Endpoint:
             raise EndpointError("WIKIMAP_EMBED_TIMEOUT must be a number of seconds")
 
     def _error(self, what: str, code: int = 0, wait: float = 0) -> EndpointError:
-        """A server may repeat the key, and a URL may hold another secret."""
+        """Returns an error without the key, which a server may repeat, or any secret in the URL."""
         what = what.replace(self._key, "…") if self._key else what
         return EndpointError(f"{self._url.split('/')[2]} {one_line(what, 300)}", code, wait)
 
     def _post(self, texts: Sequence[str], seconds: float) -> tuple[int, str, bytes]:
-        """The status, Retry-After and body of the reply. This opener follows no redirect."""
+        """Returns the status, Retry-After and body of the reply. It follows no redirect."""
         from urllib import parse, request
 
         parts, opener = parse.urlsplit(self._url), request.OpenerDirector()
@@ -11567,7 +11567,7 @@ class Endpoint:
         return self._error(f"{reason} ({status}): {said}", status, wait)
 
     def _vectors(self, texts: Sequence[str], seconds: float) -> list[array[float]]:
-        """One try. They are in the order of the texts, and of length 1."""
+        """Asks once for vectors, and returns them in the order of the texts and of length 1."""
         from http.client import HTTPException
 
         self.require()
@@ -11635,7 +11635,7 @@ class Endpoint:
         return Synced(self.model, 0, 0, len(self._vectors(["test"], LONGEST_RETRY_SECONDS)[0]))
 
     def question(self, text: str) -> Sequence[float]:
-        """Someone is waiting, so there is one short try."""
+        """Returns a question's vector. Someone is waiting, so there is one short try."""
         text = self._question_prefix + text[: 2 * CHUNK_CHARS]
         try:
             if text != self._last[0]:
@@ -11668,7 +11668,7 @@ class Chunk(Record):
 
 
 def chunks_of(file: File, document: Document) -> list[Chunk]:
-    """What a reader sees of a document, in pieces that each start with its title."""
+    """Returns what a reader sees of a document, in pieces that each start with its title."""
     lines, chunks = Layout(document, file.format), []
     said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
     words: list[str] = []
@@ -11726,7 +11726,7 @@ class VectorCache:
         self._take(vault.read(self.path) or b"")
 
     def _take(self, data: bytes) -> None:
-        """The records in what follows the part of the file that has been read."""
+        """Takes in the records that follow the part of the file that has been read."""
         at = 0
         while byte_pattern(f"[0-9a-f]{{{HEAD_BYTES}}}").match(data, at):
             head, start = data[at : at + HEAD_BYTES].decode(), at + HEAD_BYTES
@@ -11766,7 +11766,7 @@ class VectorCache:
         self._take(data)
 
     def keep_only(self, shas: Iterable[str]) -> None:
-        """Once most are of contents that are gone. Until then, going back to one costs nothing."""
+        """Drops other contents' vectors once they are most; until then, an undo costs nothing."""
         live = {sha: record for sha in shas for record in [self.get(sha)] if record}
         if len(self.records) > 2 * len(live) + BATCH_FILES:
             with self._vault.lock():
@@ -11774,7 +11774,7 @@ class VectorCache:
 
 
 def purpose_text(entry: PurposeEntry) -> tuple[str, str]:
-    """What is embedded for it, after the hash of that."""
+    """Returns the hash of the text that is embedded for a purpose, and that text."""
     text = one_line(f"{entry.name}. {entry.description}", CHUNK_CHARS)
     return sha256(text.encode()), text
 
@@ -11803,7 +11803,7 @@ def embed_texts(endpoint: Endpoint, cache: VectorCache, texts: dict[str, list[st
 
 
 def batches_to_embed(files: Sequence[File]) -> Iterator[list[File]]:
-    """Each has about as many chunks as go into one request."""
+    """Yields batches of files, each with about as many chunks as go into one request."""
     batch: list[File] = []
     words = 0
     for file in files:
@@ -11840,7 +11840,7 @@ class Neighbours(Record):
 
 
 def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, float]:
-    """For unit vectors the cosine follows from the distance, which C finds."""
+    """Returns a vector's cosine with each unit vector, from their distance, which C finds."""
     from struct import Struct
 
     query, unpack = tuple(unit_vector(vector)), Struct(f"{len(vector)}f").unpack
@@ -11852,7 +11852,7 @@ def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, floa
 
 
 def standardised(cosines: dict[str, float]) -> dict[str, float]:
-    """In standard deviations from their mean, since each model has a scale of its own."""
+    """Returns cosines in standard deviations from their mean, as each model has its own scale."""
     mean = math.fsum(cosines.values()) / max(1, len(cosines))
     spread = math.sqrt(math.fsum((x - mean) ** 2 for x in cosines.values()) / max(1, len(cosines)))
     return {path: (x - mean) / spread for path, x in cosines.items()} if spread > 1e-6 else {}
@@ -11867,7 +11867,7 @@ FULL_TRUST = 1.2  # while that crowd is at most so many times as far from the me
 
 
 class Meaning:
-    """How alike the documents are to one question: by a given vector, or by the endpoint's."""
+    """A measure of how alike documents are to a question, by a given or an endpoint's vector."""
 
     def __init__(self, memory: Memory, endpoint: Endpoint, given: Sequence[float] = ()) -> None:
         self._memory, self._endpoint, self._vector = memory, endpoint, given
@@ -11876,7 +11876,7 @@ class Meaning:
 
     @property
     def model(self) -> str:
-        """Whose vectors are in the cache that is used."""
+        """Returns the model whose vectors are in the cache that is used."""
         return self._endpoint.model
 
     @cached_property
@@ -11885,7 +11885,7 @@ class Meaning:
 
     @cached_property
     def synced(self) -> dict[str, bytes]:
-        """The fresh vectors from the endpoint, by path."""
+        """Returns the fresh vectors from the endpoint, by path."""
         files = self._memory.index.files() if self.model and self.cache.records else ()
         records = ((file.path, self.cache.get(file.sha)) for file in filter(has_vector_text, files))
         return {path: record.unit for path, record in records if record}
@@ -11911,7 +11911,7 @@ class Meaning:
         self.cosines = cosines_with(self._vector, self.synced)
 
     def consult(self, question: str, is_weak: bool) -> None:
-        """For a search, which answers from the words whatever goes wrong here."""
+        """Compares for a search, which answers from the words whatever goes wrong here."""
         vault, notify = self._memory.vault, self._memory.vault.notify
         if self.is_given:
             self.compare_given()
@@ -11936,12 +11936,12 @@ class Meaning:
         return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
 
     def purpose_cosines(self, entry: PurposeEntry) -> dict[str, float]:
-        """Of the documents with a purpose's description; none until `embed sync` has had it."""
+        """Returns each document's cosine with a purpose; none until `embed sync` has had it."""
         record = self.cache.get(purpose_text(entry)[0]) if self.model else None
         return cosines_with(array("f", record.unit), self.synced) if record else {}
 
     def trust(self) -> float:
-        """From 0 to 1: how far the nearest document stands out from the crowd behind it.
+        """Says from 0 to 1 how far the nearest document stands out from the crowd behind it.
 
         To a model that does not know the language, all text in it is about equally near.
         """
@@ -11960,12 +11960,12 @@ class Meaning:
         return [sum(map(mul, x, question)) / (math.hypot(*x) or 1) for x in vectors]
 
     def likeness(self, file: File) -> float:
-        """Half by the whole of it, and half by its nearest chunk."""
+        """Returns a file's likeness: half by the whole of it, and half by its nearest chunk."""
         whole = self.cosines[file.path]
         return (whole + max(self._chunk_cosines(file), default=whole)) / 2
 
     def nearest_lines(self, file: File) -> range:
-        """Those of a file's chunk that is most like the question; none if that is not known."""
+        """Returns the lines of a file's chunk that is most like the question, if that is known."""
         cosines = self._chunk_cosines(file)
         chunks = chunks_of(file, self._memory.index.load(file).document) if cosines else []
         if not chunks or len(chunks) != len(cosines):  # another version may have divided it
