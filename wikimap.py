@@ -12026,7 +12026,7 @@ def today() -> date:
 
 
 class Dated(Record):
-    """A file, or a section of one, with its date."""
+    """This is a file, or a section of one, with its date."""
 
     period: Period
     source: str  # as in a Dating, or `file`
@@ -12310,16 +12310,6 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
     return None
 
 
-def order_in(question: str) -> tuple[str, re.Match[str] | None]:
-    """Returns `-date` if a question asks for the latest or `date` for the first, and the cue."""
-    for order, (always, of_the_past) in ORDER_WORDS.items():
-        words = f"{always}|{of_the_past}" if pattern(ABOUT_THE_PAST).search(question) else always
-        cue = pattern(rf"(?i)(?<![\w\"-])(?:{words})(?![\w-])").search(question)
-        if cue:
-            return order, cue
-    return "", None
-
-
 # ---- Parsing -------------------------------------------------------------------------------------
 
 # `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
@@ -12346,7 +12336,7 @@ def is_small(word: str) -> bool:
 
 
 class Keyword(Record):
-    """A word or a quoted phrase of a query."""
+    """A keyword is a word or a quoted phrase of a query."""
 
     text: str
     is_phrase: bool
@@ -12510,15 +12500,6 @@ def local_time(nanoseconds: float) -> str:
     return ""
 
 
-def _absolute(value: str) -> str:
-    """Turns `-7d` into a date, and `-7h` into a time to the second. Other values stay."""
-    ago = pattern(AGO).fullmatch(value)
-    if not ago:
-        return value
-    then = local_time(time.time_ns() - int(ago[1]) * UNIT_HOURS[ago[2]] * 3600 * 10**9)
-    return then if ago[2] == "h" else then[:10]
-
-
 def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
     """Reads conditions, parted by commas or by a space where the next one plainly starts."""
     conditions, at = [], 0
@@ -12528,8 +12509,10 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
             rest = text[at:].strip(", ")
             raise WikimapError(f"cannot read the condition “{rest}”; write one like score>5")
         key, operator, value = (part.strip().strip('"') for part in match.groups(""))
-        if "<" in operator or ">" in operator:
-            value = _absolute(value)
+        ago = pattern(AGO).fullmatch(value) if "<" in operator or ">" in operator else None
+        if ago:  # `-7d` becomes a date, and `-7h` a time to the second
+            then = local_time(time.time_ns() - int(ago[1]) * UNIT_HOURS[ago[2]] * 3600 * 10**9)
+            value = then if ago[2] == "h" else then[:10]
         kind, given = comparable(value, timeline.order)
         spoken = kind != "date" and time_in(value, timeline)
         period = given[0] if kind == "date" else None
@@ -12550,7 +12533,7 @@ def unknown_folder(index: Index, name: str) -> str:
 
 
 class Catalogue:
-    """The fields of every document but images: its properties, path, title, tags and times."""
+    """A catalogue holds the properties, path, title, tags and times of all documents but images."""
 
     def __init__(self, index: Index) -> None:
         self.index, self._aliases, self.timeline = index, index.aliases(), Timeline(index)
@@ -12587,11 +12570,11 @@ class Catalogue:
         """Returns a line for each key or path that no document has, naming the nearest."""
         known = set(chain.from_iterable(self.properties.values()))
         asked = unique([*(condition.key for condition in conditions), *keys])
-        found = [
-            f"no document has the property {key}; nearest: {', '.join(closest(key, known))}"
-            for key in asked
-            if known and key not in known
-        ]
+        found = []
+        for key in asked:
+            if known and key not in known:
+                nearest = ", ".join(closest(key, known))
+                found.append(f"no document has the property {key}; nearest: {nearest}")
         for condition in conditions:
             if (condition.key, condition.operator) == ("path", ":") and not self.where([condition]):
                 found.append(unknown_folder(self.index, condition.value))
@@ -12749,16 +12732,6 @@ def _is_likely_slip(typed: str, meant: str) -> bool:
     return any(x[0] == x[1] or x in LIKE_LETTERS or x[::-1] in LIKE_LETTERS for x in pairs)
 
 
-def _without_typo(index: Index, word: str) -> str:
-    """Returns the commonest indexed word that is one likely slip away; empty if there is none."""
-    if len(word) < SHORTEST_TYPO or not word.isalpha():
-        return ""
-    halves = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
-    near = index.words_containing(halves, len(word) - 1, len(word) + 1)
-    slips = [x for x in sorted(near) if one_edit_apart(word, x) and _is_likely_slip(word, x)]
-    return max(slips, key=near.__getitem__, default="")
-
-
 def _hyphenated(index: Index, word: str) -> dict[str, float]:
     """Returns `co op` for `coop`, if the first documents with those two words hyphenate them."""
     splits = [(word[:at], word[at:]) for at in range(1, len(word) - 1)] if word.isalpha() else []
@@ -12770,14 +12743,6 @@ def _hyphenated(index: Index, word: str) -> dict[str, float]:
             if "-".join(split) in fold(file.path + index.document(file).text):
                 return {" ".join(split): SAME_STEM}
     return {}
-
-
-def _two_words(index: Index, word: str) -> Sequence[str]:
-    """Returns the two words that lack their space, if a document has them side by side."""
-    splits = [(word[:at], word[at:]) for at in range(3, len(word) - 2)]
-    counts = index.frequencies(chain.from_iterable(splits))
-    sound = [x for x in splits if set(x) <= counts.keys() and index.phrase_rows(" ".join(x))]
-    return max(sound, key=lambda split: min(map(counts.__getitem__, split)), default=())
 
 
 def _retyped(index: Index, typed: str) -> str:
@@ -12807,24 +12772,11 @@ class Sought(Record):
 
 
 class Reading(Record):
-    """How a part of the query is understood."""
+    """A reading says how a part of the query is understood."""
 
     sought: list[Sought]
     text: str  # as it is searched
     is_repaired: bool = False
-
-
-def _read_unspaced(index: Index, run: str) -> Reading:
-    if len(run) == 1:
-        return Reading([Sought(run, relatives(index, run))], run)
-    sought = [Sought(pair, relatives(index, pair)) for pair in words_of_run(run)[:-1]]
-    lone = [char for char in run if char >= "\u3400"]
-    if is_hangul(run):
-        lone = [run[0]]
-        if len(sought) > 1:
-            sought[-1] = sought[-1]._replace(weight=WORD_ENDING)
-    sought += [Sought(char, relatives(index, char), LONE_CHARACTER, False) for char in lone]
-    return Reading(sought, run)
 
 
 def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
@@ -12832,13 +12784,21 @@ def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
     family.update(_hyphenated(index, word) if may_repair else {})
     if not may_repair or max(family.values(), default=0) >= SAME_STEM:
         return Reading([Sought(word, family)], word)
-    meant = _without_typo(index, word)
-    if meant:
-        return Reading([Sought(meant, {**family, **relatives(index, meant)})], meant, True)
-    parts = () if family else _two_words(index, word)
-    if parts:
-        sought = [Sought(part, relatives(index, part), SPLIT_WORD) for part in parts]
-        return Reading(sought, " ".join(parts), True)
+    if len(word) >= SHORTEST_TYPO and word.isalpha():  # it may be one likely slip from a word
+        halves = word[: (len(word) - 1) // 2], word[len(word) // 2 + 1 :]  # one of them is intact
+        near = index.words_containing(halves, len(word) - 1, len(word) + 1)
+        slips = [x for x in sorted(near) if one_edit_apart(word, x) and _is_likely_slip(word, x)]
+        if slips:
+            meant = max(slips, key=near.__getitem__)
+            return Reading([Sought(meant, {**family, **relatives(index, meant)})], meant, True)
+    if not family:  # it may be two words without their space, if a document has them side by side
+        splits = [(word[:at], word[at:]) for at in range(3, len(word) - 2)]
+        counts = index.frequencies(chain.from_iterable(splits))
+        sound = [x for x in splits if set(x) <= counts.keys() and index.phrase_rows(" ".join(x))]
+        if sound:
+            parts = max(sound, key=lambda split: min(map(counts.__getitem__, split)))
+            sought = [Sought(part, relatives(index, part), SPLIT_WORD) for part in parts]
+            return Reading(sought, " ".join(parts), True)
     if len(word) >= 2 and not any(other.startswith(word) for other in family):
         # Last, it may be a part of longer words, as 1.x takes every query word to be.
         inside = index.words_containing([word]) if len(word) > 2 else index.words_starting(word)
@@ -12846,17 +12806,18 @@ def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
     return Reading([Sought(word, family)], word)
 
 
-def _read_version_start(index: Index, number: str) -> Reading:
-    """Reads the first number of a version, which may be joined to a name: v1.2, python3.11."""
-    counts, family = index.words_containing([number]), relatives(index, number)
-    named = {x: counts[x] for x in counts if x.endswith(number) and x[: -len(number)].isalpha()}
-    family.update(dict.fromkeys(ranked_keys(named, MAX_RELATIVES), SAME_STEM))
-    return Reading([Sought(number, family)], number)
-
-
 def _read_run(index: Index, run: str, may_repair: bool) -> list[Reading]:
     if is_unspaced(run):
-        return [_read_unspaced(index, run)]
+        if len(run) == 1:
+            return [Reading([Sought(run, relatives(index, run))], run)]
+        sought = [Sought(pair, relatives(index, pair)) for pair in words_of_run(run)[:-1]]
+        lone = [char for char in run if char >= "\u3400"]
+        if is_hangul(run):
+            lone = [run[0]]
+            if len(sought) > 1:
+                sought[-1] = sought[-1]._replace(weight=WORD_ENDING)
+        sought += [Sought(char, relatives(index, char), LONE_CHARACTER, False) for char in lone]
+        return [Reading(sought, run)]
     whole, *parts = words_of_run(run)
     words = parts if parts and not index.frequencies([whole]) else [whole]
     readings = []
@@ -12875,7 +12836,11 @@ def read_keyword(index: Index, keyword: Keyword, may_repair: bool) -> Reading:
     readings: list[Reading] = []
     for run in runs_of(retyped or keyword.text):
         if not readings and run.isdigit() and typed.startswith(run + "."):
-            readings.append(_read_version_start(index, run))
+            # The first number of a version may be joined to a name: v1.2, python3.11.
+            counts, family = index.words_containing([run]), relatives(index, run)
+            named = {x: counts[x] for x in counts if x.endswith(run) and x[: -len(run)].isalpha()}
+            family.update(dict.fromkeys(ranked_keys(named, MAX_RELATIVES), SAME_STEM))
+            readings.append(Reading([Sought(run, family)], run))
         else:
             readings += _read_run(index, run, may_repair)
     if pattern(r"\w+-[^\W\d]+").fullmatch(typed):
@@ -12966,7 +12931,7 @@ def passage_saturated(uses: float) -> float:
 
 
 class Corpus:
-    """The index, as all the phrasings of one search see it."""
+    """A corpus is the index, as all the phrasings of one search see it."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.size, self.lengths = index, max(1, index.file_count()), index.word_counts()
@@ -13002,7 +12967,7 @@ class Corpus:
 
 
 class Term:
-    """A word's family, with where it occurs and how much it tells."""
+    """A term is a word's family, with where it occurs and how much it tells."""
 
     def __init__(self, corpus: Corpus, sought: Sought) -> None:
         self.word, self.family = sought.word, sought.family
@@ -13042,12 +13007,6 @@ class Term:
             uses[file] = uses.get(file, 0.0) + closeness * value
         return said
 
-    def _is_itself(self, other: str, closeness: float) -> bool:
-        """Says whether a relative is a form of the word or holds it, rather than begins like it."""
-        is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
-        is_root = closeness >= SAME_ROOT and self.word.startswith(other)
-        return is_form or is_root or self.word in other
-
     @property
     def stand_in(self) -> str:
         """Returns the relative that is found instead, if no document has the word or a form."""
@@ -13061,8 +13020,12 @@ class Term:
     @cached_property
     def holders(self) -> Collection[int]:
         """Returns the files that have the word itself."""
-        kin = zip(self.family, self.postings)
-        rows = [own.rows for word, (own, closeness) in kin if self._is_itself(word, closeness)]
+        rows = []
+        for other, (own, closeness) in zip(self.family, self.postings):
+            is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
+            is_root = closeness >= SAME_ROOT and self.word.startswith(other)
+            if is_form or is_root or self.word in other:  # not one that only begins like it
+                rows.append(own.rows)
         if len(rows) == len(self.postings):
             return self.uses
         return {row // FIELDS for row in set(chain.from_iterable(rows))}
@@ -13081,22 +13044,13 @@ class Term:
 
 
 class Match(Record):
-    """A keyword, and the files that have it."""
+    """A match holds a keyword, and the files that have it."""
 
     keyword: Keyword
     terms: list[Term]  # none if it is too common to search for
     files: Collection[int]
     df: int  # how many files have it as it was typed
     repaired: str
-
-
-def _rarest_keywords(index: Index, keywords: Sequence[Keyword]) -> Sequence[Keyword]:
-    if len(keywords) <= MAX_QUERY_TERMS:
-        return keywords
-    words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
-    counts = index.frequencies(set(chain.from_iterable(words.values())))
-    rarity = {x: min(counts.get(word, math.inf) for word in words[x]) for x in keywords}
-    return sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
 
 
 def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Sought]:
@@ -13128,10 +13082,12 @@ def _having(terms: Sequence[Term]) -> Collection[int]:
 def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
     """Returns all the terms to score by, and what each keyword with a word to seek matches."""
     index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2  # not in a pasted text
-    readings = {
-        keyword: read_keyword(index, keyword, may_repair and not keyword.is_phrase)
-        for keyword in _rarest_keywords(index, keywords)
-    }
+    if len(keywords) > MAX_QUERY_TERMS:  # only the rarest are kept
+        words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
+        counts = index.frequencies(set(chain.from_iterable(words.values())))
+        rarity = {x: min(counts.get(word, math.inf) for word in words[x]) for x in keywords}
+        keywords = sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
+    readings = {x: read_keyword(index, x, may_repair and not x.is_phrase) for x in keywords}
     chosen = _worth_searching(corpus, [x for each in readings.values() for x in each.sought])
     matches = []
     for keyword, reading in readings.items():
@@ -13149,7 +13105,7 @@ def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Te
 
 
 class Pair(Record):
-    """Two terms that follow one another in the query."""
+    """A pair is two terms that follow one another in the query."""
 
     first: Term
     second: Term
@@ -13181,7 +13137,7 @@ def _pairs(matches: Iterable[Match]) -> list[Pair]:
 
 
 class Window(Record):
-    """A file's best stretch of PASSAGE_WORDS words."""
+    """A window is a file's best stretch of PASSAGE_WORDS words."""
 
     score: float
     start: int  # an offset in the file's words
@@ -13200,7 +13156,7 @@ class Explanation(Record):
 
 
 class When(Record):
-    """What a question asks of time."""
+    """This is what a question asks of time."""
 
     words: str = ""  # that name a period
     periods: Sequence[Period] = ()
@@ -13279,9 +13235,13 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
         elif not timeline.all or when.words.isdigit():
             when = When()
     is_datable = timeline.index.date_orders() and (when.near or not when.words)
-    order, cue = order_in(text) if is_datable else ("", None)
-    if cue and not _is_a_term(text, cue, timeline.index):
-        text, when = text[: cue.start()] + text[cue.end() :], when._replace(order=order)
+    for order, (always, of_the_past) in ORDER_WORDS.items() if is_datable else ():
+        words = f"{always}|{of_the_past}" if pattern(ABOUT_THE_PAST).search(text) else always
+        cue = pattern(rf"(?i)(?<![\w\"-])(?:{words})(?![\w-])").search(text)
+        if cue:  # it asks for the latest, or for the first
+            if not _is_a_term(text, cue, timeline.index):
+                text, when = text[: cue.start()] + text[cue.end() :], when._replace(order=order)
+            break
     if not (when.near or when.order):
         return query, when
     keywords = [x for x in parse_query(text).keywords if words_of(x.text)]
@@ -13300,7 +13260,7 @@ def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[i
 
 
 class Phrasing:
-    """One wording of a question, scored against every file."""
+    """A phrasing is one wording of a question, scored against every file."""
 
     def __init__(self, corpus: Corpus, query: Query, is_alone: bool, when: When) -> None:
         self.corpus, self.query, self.when = corpus, query, when
@@ -13310,7 +13270,11 @@ class Phrasing:
         whole = sum(term.weight for term in self.terms)
         self.shares = {term: term.weight / whole for term in self.terms}
         self._searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
-        self.allowed = self._allowed_files()
+        self.allowed = allowed_files(corpus.index, query)
+        phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
+        if phrases:  # a file must have those phrases that any file has
+            having = set.intersection(*phrases) or set.union(*phrases)
+            self.allowed = having if self.allowed is None else self.allowed & having
         # The parts of the score, by file.
         self.documents = self._bm25()
         self.windows: dict[int, Window] = {}
@@ -13329,15 +13293,6 @@ class Phrasing:
         self.named, self.quoted = self._called_by_name(), self._quoted()
         self.is_weak = not (self.named or self.quoted) and self._is_weak()
         self._add_standing()
-
-    def _allowed_files(self) -> set[int] | None:
-        """Returns the files that pass the filters and have the phrases, if any file has those."""
-        allowed = allowed_files(self.corpus.index, self.query)
-        phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
-        if not phrases:
-            return allowed
-        having = set.intersection(*phrases) or set.union(*phrases)
-        return having if allowed is None else allowed & having
 
     def _bm25(self) -> dict[int, float]:
         scores: dict[int, float] = {}
@@ -13411,7 +13366,13 @@ class Phrasing:
         support: dict[str, list[float]] = defaultdict(list)
         for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
             start = max(0, self.windows[file.id].start - PASSAGE_WORDS // 2)
-            words = words_between(index.load(file), start, start + 2 * PASSAGE_WORDS)
+            end, stored = start + 2 * PASSAGE_WORDS, index.load(file)
+            # Only the passage's lines are split into words, not all of the text.
+            starts = [0, *accumulate(stored.line_words)]
+            first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
+            said, _ = stored.document.said_and_unsaid()
+            words = words_of("\n".join(said.split("\n", last)[first:last]))
+            words = words[start - starts[first] : end - starts[first]]
             say = self.scores[file.id] ** FEEDBACK_POWER
             for word, count in Counter(words).items():
                 support[word].append(say * passage_saturated(count))
@@ -13575,15 +13536,6 @@ class Phrasing:
         )
 
 
-def words_between(stored: Stored, start: int, end: int) -> list[str]:
-    """Returns a stretch of a document's words, without splitting all of its text into words."""
-    starts = [0, *accumulate(stored.line_words)]
-    first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
-    said, _ = stored.document.said_and_unsaid()
-    words = words_of("\n".join(said.split("\n", last)[first:last]))
-    return words[start - starts[first] : end - starts[first]]
-
-
 # ---- Fusing --------------------------------------------------------------------------------------
 
 WEAK_FIT = 0.66  # if no phrasing fits better, the answer is probably not there
@@ -13592,7 +13544,7 @@ VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has
 
 
 class Scope(Record):
-    """What a search may find."""
+    """A scope says what a search may find."""
 
     files: set[int] | None = None  # None: all
     admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
@@ -13833,7 +13785,13 @@ class UnitReader:
         self._base = lines.offsets[first - 1]
         self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
         self._leads: list[tuple[int, Unit]] = []  # the open items and their opening, by indent
-        self._header = self._header_above(first)
+        self._header: Unit | None = None
+        top = first
+        while top > 1 and lines.is_row(top - 1):
+            top -= 1
+        if top < first:  # the first line is in the middle of a table
+            start, size = lines.offsets[top - 1], len(lines[top])
+            self._header = Unit(start, start + size, top, top, ROW, start, None, size)
         for block in lines.blocks(first, last):
             if not (lines.is_row(block.first) and lines.is_row(max(1, block.first - 1))):
                 self._header = None
@@ -13870,16 +13828,6 @@ class UnitReader:
                 continue
             for block in (list(parts) for _, parts in groupby(group, attrgetter("block"))):
                 yield from [block] if size_of(block) <= PARAGRAPH_CHARS else ([x] for x in block)
-
-    def _header_above(self, line: int) -> Unit | None:
-        """Returns the header of a table that a line is in the middle of."""
-        top = line
-        while top > 1 and self._lines.is_row(top - 1):
-            top -= 1
-        if top == line:
-            return None
-        start, size = self._lines.offsets[top - 1], len(self._lines[top])
-        return Unit(start, start + size, top, top, ROW, start, None, size)
 
     def _add_code(self, block: Block) -> None:
         """Adds code a few lines at a time, without its fences and blank lines."""
@@ -13927,8 +13875,12 @@ class UnitReader:
         cuts = [0]
         if block.kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
             for stop in pattern(SENTENCE_END).finditer(text):
-                if _is_fit_cut(text, cuts[-1], stop.end()):
-                    cuts.append(stop.end())
+                # The sentences before a cut, and those after it, must each stand alone.
+                cut, size = stop.end(), stop.end() - cuts[-1]
+                if min(size, len(text) - cut) >= SHORTEST_SENTENCE:
+                    is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
+                    if not is_leaning or size > WHOLE_CHARS:
+                        cuts.append(cut)
         longest = LONGEST_SENTENCE if block.kind in (PROSE, ITEM) else 2 * LONGEST_SENTENCE
         for first, last in zip(cuts, [*cuts[1:], len(text)]):
             while last - first > longest:
@@ -13940,14 +13892,6 @@ class UnitReader:
                 yield start + first, start + first + len(text[first:cut].rstrip())
                 first = cut
             yield start + first, start + first + len(text[first:last].rstrip())
-
-
-def _is_fit_cut(text: str, start: int, cut: int) -> bool:
-    """Says whether the sentences before a cut, and those after it, can each stand alone."""
-    if min(cut - start, len(text) - cut) < SHORTEST_SENTENCE:
-        return False
-    is_leaning = leading(r"\w+", text[cut : cut + 12]).lower() in LEANING_WORDS
-    return not is_leaning or cut - start > WHOLE_CHARS
 
 
 # ---- Choosing units ------------------------------------------------------------------------------
@@ -14027,7 +13971,7 @@ class Excerpt(Record):
 
 
 class Presence(Record):
-    """A term in one document."""
+    """A presence says how a term occurs in one document."""
 
     share: float
     telling: float  # its share, if terms are weighted by how rare they are here too
@@ -14197,17 +14141,6 @@ class Excerpter:
         words = self._words_of(unit.first, unit.last)
         return any(term.between(*words) and not term.named for term in self._present)
 
-    def _opening_first(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Favours the opening, or first amount, which whoever asks for a page by name wants."""
-        said = [each for each in candidates if each.unit.kind in (PROSE, ITEM)]
-        fitting = [each for each in said if self._has_amount(each.unit)]
-        opening = next(iter(fitting or [each for each in said if each.unit.kind == PROSE]), None)
-        if not opening:
-            return candidates
-        odds = max(each.odds for each in candidates)
-        others = [each for each in candidates if each is not opening]
-        return [opening._replace(odds=odds, share=1.0), *others]
-
     def _in_name(self) -> float:
         """Returns how much of a phrasing, without its small words, the document's name has."""
         found = 0.0
@@ -14234,8 +14167,15 @@ class Excerpter:
         found = self._weighed(unique(stretches), whole)
         if unsaid and found and self._is_kept(unsaid.first):
             found.append(Candidate(max(each.odds for each in found), unsaid, self))
-        is_subject = is_named and in_name >= WHOLE_QUERY and not self._near
-        return self._opening_first(found) if is_subject else found
+        if is_named and in_name >= WHOLE_QUERY and not self._near:
+            # Whoever asks for a page by name wants its opening, or its first amount.
+            said = [each for each in found if each.unit.kind in (PROSE, ITEM)]
+            fitting = [each for each in said if self._has_amount(each.unit)]
+            openings = fitting or [each for each in said if each.unit.kind == PROSE]
+            if openings:
+                first = openings[0]._replace(odds=max(each.odds for each in found), share=1.0)
+                return [first, *(each for each in found if each is not openings[0])]
+        return found
 
     def likeliest_line(self) -> Unit | None:
         """Returns a line to point at, without reading its section; None if that has no heading."""
@@ -14485,7 +14425,7 @@ class Excerpter:
 
 
 class Spending(Record):
-    """How much a reply reads out, when no budget is given."""
+    """This says how much a reply reads out, when no budget is given."""
 
     floor: float  # the chance for each character under which a unit is not worth reading
     room: int  # characters, after which no further unit is added
@@ -14506,7 +14446,7 @@ def _undated(text: str) -> str:
 
 
 class Gleaning:
-    """The units of all the results, in the order in which a reply takes them."""
+    """A gleaning holds the units of all the results, in the order in which a reply takes them."""
 
     def __init__(
         self, ranking: Ranking, files: Sequence[File], limit: int | None, whole: int = WHOLE_CHARS
@@ -14558,17 +14498,15 @@ class Gleaning:
                 turns.append([Candidate(1.0, unit, excerpter) for unit in units])
         return list(filter(None, chain.from_iterable(zip_longest(*turns))))
 
-    def _rivals_of(self, likeliest: Candidate) -> list[Candidate]:
-        """Returns the candidates; if one has the whole query, those with a part, and its next."""
-        if likeliest.share < WHOLE_QUERY or self.spending is UNSTINTED:
-            return self._candidates
-        following = likeliest.excerpter.following.get(likeliest.unit)
-        return [each for each in self._candidates if each.share or each.unit is following]
-
     def _by_worth(self, likeliest: Candidate) -> list[Candidate]:
         """Returns the best unit of each passage that is worth its length, the worthiest first."""
+        rivals = self._candidates
+        if likeliest.share >= WHOLE_QUERY and self.spending is not UNSTINTED:
+            # Only the units with a part of the query can rival it, and the one that follows it.
+            following = likeliest.excerpter.following.get(likeliest.unit)
+            rivals = [each for each in rivals if each.share or each.unit is following]
         passages: dict[tuple[Excerpter, Unit], list[Candidate]] = defaultdict(list)
-        for each in self._rivals_of(likeliest):
+        for each in rivals:
             passages[each.excerpter, each.excerpter.passage_of(each.unit)[0]].append(each)
         whole, found = sum(each.odds for each in self._candidates), []
         for (excerpter, first), own in passages.items():
@@ -14667,7 +14605,7 @@ class Difference(Record):
 
 
 class Doubt(Record):
-    """A reason not to take a note or a result at its word."""
+    """A doubt is a reason not to take a note or a result at its word."""
 
     kind: str  # contradiction, retired, source-changed, newer-document or other-answer
     other: str  # the path or the key of the other side
@@ -14687,7 +14625,7 @@ class FoundNote(Record):
 
 
 class StaleNote(Record):
-    """It gives its key and what changed, and never its answer."""
+    """A stale note gives its key and what changed, and never its answer."""
 
     key: str
     question: str
@@ -14701,7 +14639,7 @@ class OpenQuestion(Record):
 
 
 class Recalled(Record):
-    """What the log has to say about a query."""
+    """This is what the log has to say about a query."""
 
     notes: list[FoundNote]
     related_notes: list[FoundNote]
@@ -14720,7 +14658,7 @@ class Recalled(Record):
 
 
 class Nearness(Record):
-    """How a note, or a saved question, stands to a query."""
+    """This says how a note, or a saved question, stands to a query."""
 
     score: float
     entry: KeyedEntry
@@ -14728,18 +14666,8 @@ class Nearness(Record):
     is_asked: bool = False  # and the query asks all of that, in the note's own words
 
 
-def _note_term(corpus: Corpus, term: Term, note_count: int) -> NoteTerm:
-    word = term.word
-    holders = set().union(*corpus.index.entries_with(word))
-    if len(word) > 4 and word.isalpha() and not holders:
-        start = word[: max(5, len(word) * 3 // 5)]  # a form that the stemmer does not know
-        holders = set().union(*corpus.index.entries_with(start, as_prefix=True))
-    count = max(1, len(term.holders) + len(holders))
-    return NoteTerm(word, term_weight(word, count, 0, corpus.size + note_count + 1), holders)
-
-
 class Wording:
-    """The words of a question, to compare with another's."""
+    """A wording holds the words of a question, to compare with another's."""
 
     def __init__(self, index: Index, text: str) -> None:
         self.words = [run.lower() for run in runs_of(text)][:MOST_COMPARED_WORDS]
@@ -14762,22 +14690,20 @@ class Wording:
         return is_inflected and any(_likeness(word, other) >= SAME_ROOT for other in self.words)
 
     def beyond(self, other: Wording) -> list[str]:
-        """Its words that another lacks."""
+        """Returns its words that another wording lacks."""
         return [word for word, stem in self._stems.items() if not other._has(word, stem)]
 
     def share_in(self, other: Wording) -> float:
-        """Of its words. Where they have no spaces between them, of its characters."""
+        """Returns the share of its words, or of its unspaced characters, that another has."""
         unspaced = "".join(word for word in self.words if is_unspaced(word) and not is_hangul(word))
         if unspaced:
             return sum(char in other._text for char in unspaced) / len(unspaced)
         return 1 - len(self.beyond(other)) / max(1, len(self._stems))
 
     def qualified(self, qualifiers: Collection[str]) -> set[str]:
-        """The stems of the words that come straight after one of some others."""
+        """Returns the stems of the words that come straight after a qualifier."""
         pairs = zip(self.words, self.words[1:])
-        return {
-            self._stems[word] for before, word in pairs if before in qualifiers and _tells(word)
-        }
+        return {self._stems[x] for before, x in pairs if before in qualifiers and _tells(x)}
 
     def roles(self) -> dict[str, str]:
         """Returns the stem of the first telling word after each of DIRECTIONS."""
@@ -14802,26 +14728,24 @@ class Wording:
         return begins_alike and order != other_order and sorted(order) == sorted(other_order)
 
     def contrast(self, other: Wording) -> Difference | None:
-        """Words that would not tell by themselves, but of which each has another."""
+        """Returns the signs or opposed words in which it differs from another wording."""
         if self.signs - other.signs and other.signs - self.signs:
             return Difference(sorted(self.signs - other.signs), sorted(other.signs - self.signs))
         for sides in CONTRASTS:
-            own, others = (
-                {side: word for side in sides for word in side.split() if word in each.words}
-                for each in (self, other)
-            )
+            own = {side: word for side in sides for word in side.split() if word in self.words}
+            others = {side: word for side in sides for word in side.split() if word in other.words}
             if own and others and own.keys().isdisjoint(others):
                 return Difference(list(own.values()), list(others.values()))
         return None
 
 
 def _tells(word: str) -> bool:
-    """Here `off`, `iOS` and `2` tell, though they could not be a subject."""
+    """Says whether a word tells questions apart, as even `off`, `iOS` and `2` do."""
     return word not in ASKING_WORDS and word not in NEGATIONS
 
 
 class Comparison:
-    """A query beside a saved question that is near it."""
+    """A comparison sets a query beside a saved question that is near it."""
 
     def __init__(self, index: Index, query: str, entry: KeyedEntry) -> None:
         self.asked, self.saved = Wording(index, query), Wording(index, entry.question)
@@ -14837,12 +14761,11 @@ class Comparison:
         asked, saved = (negation, []) if self.asked.is_negated else ([], negation)
         if self.contrast and not (negation or self.added or self.dropped):
             return self.contrast
-        return Difference(
-            (asked + self.added)[:MOST_DIFFERING], (saved + self.dropped)[:MOST_DIFFERING]
-        )
+        asked, saved = asked + self.added, saved + self.dropped
+        return Difference(asked[:MOST_DIFFERING], saved[:MOST_DIFFERING])
 
     def is_other_question(self) -> bool:
-        """Whether it says the same but for a word that tells."""
+        """Says whether the query is the saved question but for a word that tells."""
         asked, saved = self.asked, self.saved
         if asked.qualified(self.new) & saved.qualified(self.dropped) or asked.is_reverse_of(saved):
             return True
@@ -14856,7 +14779,7 @@ class Comparison:
 
 
 def _searched_text(phrasing: Phrasing) -> str:
-    """Without filters, and with its typos mended."""
+    """Returns a phrasing's text without its filters, and with its typos mended."""
     mended = {match.keyword: match.repaired for match in phrasing.matches}
     return " ".join(mended.get(keyword) or keyword.text for keyword in phrasing.query.keywords)
 
@@ -14874,7 +14797,7 @@ class Recall:
             self._sections[excerpter.file.path].add(tuple(map(document.source_line, lines)))
 
     def _is_quoted(self, entry: KeyedEntry, paths: Collection[str]) -> bool:
-        """Whether the reply quotes, in one of some files, a section that a note cites."""
+        """Says whether the reply quotes, in one of some files, a section that a note cites."""
         for path, _, lines in self.memory.locate(entry.pins()):
             first, last = lines or (0, math.inf)
             if path in paths and any(a <= last and first <= b for a, b in self._sections[path]):
@@ -14894,7 +14817,16 @@ class Recall:
     def _scored(self, phrasing: Phrasing) -> Iterator[tuple[float, KeyedEntry]]:
         note_count = self.index.line_counts().get(NoteEntry.type_name, 0)
         searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
-        terms = [_note_term(phrasing.corpus, term, note_count) for term in searched]
+        corpus, terms = phrasing.corpus, []
+        for term in searched:
+            word = term.word
+            holders = set().union(*corpus.index.entries_with(word))
+            if len(word) > 4 and word.isalpha() and not holders:
+                start = word[: max(5, len(word) * 3 // 5)]  # a form that the stemmer does not know
+                holders = set().union(*corpus.index.entries_with(start, as_prefix=True))
+            count = max(1, len(term.holders) + len(holders))
+            weight = term_weight(word, count, 0, corpus.size + note_count + 1)
+            terms.append(NoteTerm(word, weight, holders))
         rows = set().union(*(term.holders for term in terms))
         whole = sum(term.weight for term in terms)
         shares = {row: sum(x.weight for x in terms if row in x.holders) / whole for row in rows}
@@ -14928,13 +14860,9 @@ class Recall:
         return Nearness(score, entry, None, is_asked)
 
     def _beside_top(self) -> Iterator[Nearness]:
-        """The notes that cite a section that the best result quotes, whatever their words."""
+        """Yields the notes that cite a section that the best result quotes, whatever they say."""
         phrasing = self.ranking.phrasings[0]
-        rows = [
-            row
-            for path in self._top[:1]
-            for row in self.index.entries_citing(path, NOTES_OF_A_FILE)
-        ]
+        rows = self.index.entries_citing(self._top[0], NOTES_OF_A_FILE) if self._top else []
         entries = map(NoteEntry, self.index.entries_by_id(rows).values())
         # A long file that is cited whole is no section.
         beside = [entry for entry in entries if all(pin.quote for pin in entry.pins())]
@@ -14945,7 +14873,7 @@ class Recall:
             yield Nearness(0.0, entry, compared.differs())
 
     def _near(self) -> list[Nearness]:
-        """Those with this question first, then by their scores; each once."""
+        """Returns each near entry once: those with this question first, and then by score."""
         found: list[Nearness] = []
         refused: set[str] = set()
         for phrasing in self.ranking.phrasings:
@@ -14959,7 +14887,7 @@ class Recall:
         return [near for near in reversed(found) if best[near.entry.key] is near]
 
     def recalled(self) -> tuple[Recalled, bool]:
-        """With whether a note answers the question beyond doubt."""
+        """Returns what the log has on the query, and whether a note answers it beyond doubt."""
         counts = self.index.line_counts()
         if not (counts.get(NoteEntry.type_name) or counts.get(QuestionEntry.type_name)):
             return Recalled([], []), False
@@ -14971,16 +14899,17 @@ class Recall:
         answers = [self._found(*each, [note for _, note in notes]) for each in fresh]
         is_answered = bool(fresh) and self._is_settled(fresh[0][0], answers)
         stale = [StaleNote(x.key, x.question, x.changed, x.reasons) for _, x in same if not x.fresh]
-        recalled = Recalled(
-            answers,
-            [] if is_answered else [self._found(*each, []) for each in related],
-            stale[:MAX_NOTES] or None,
-            self._open_questions(near, answers)[:MAX_NOTES] or None,
-        )
+        beside = [] if is_answered else [self._found(*each, []) for each in related]
+        answered = {question_key(note.question) for note in answers}
+        entries = [x.entry for x in near if x.score >= NOTE_COVERAGE]
+        entries = [x for x in entries if question_key(x.question) not in answered]
+        questions = [self.memory.question_from(x) for x in entries if isinstance(x, QuestionEntry)]
+        pending = [OpenQuestion(x.key, x.question) for x in questions if x.status == "open"]
+        recalled = Recalled(answers, beside, stale[:MAX_NOTES] or None, pending[:MAX_NOTES] or None)
         return recalled, is_answered
 
     def _is_settled(self, near: Nearness, answers: Iterable[FoundNote]) -> bool:
-        """Not if its file has changed and another part of that now matches better."""
+        """Says whether a note settles the query, and no edit has put a better match beside it."""
         pins = near.entry.pins()
         files = self.index.files_at(pin.path for pin in pins)
         edited = {x.path for x in pins if x.path in files and x.sha != files[x.path].sha}
@@ -14988,17 +14917,14 @@ class Recall:
         is_overtaken = rivals and not self._is_quoted(near.entry, rivals)
         return near.is_asked and not is_overtaken and not any(x.doubts for x in answers)
 
-    def _open_questions(
-        self, near: Iterable[Nearness], answers: Iterable[FoundNote]
-    ) -> list[OpenQuestion]:
-        answered = {question_key(note.question) for note in answers}
-        entries = [x.entry for x in near if x.score >= NOTE_COVERAGE]
-        entries = [x for x in entries if question_key(x.question) not in answered]
-        questions = [self.memory.question_from(x) for x in entries if isinstance(x, QuestionEntry)]
-        return [OpenQuestion(x.key, x.question) for x in questions if x.status == "open"]
-
     def _found(self, near: Nearness, note: Note, others: Sequence[Note]) -> FoundNote:
-        doubts = [*_rival_doubts(note, others), *_tie_doubts(self.memory, note)]
+        doubts, advice = [], "keep one, and `note rm` the other"
+        for group in rival_answers(others):
+            for other in group[:MOST_DOUBTS] if note in group else ():
+                if other.insight != note.insight:
+                    text = f"{other.key} answers otherwise; {advice}"
+                    doubts.append(Doubt("other-answer", other.key, text))
+        doubts += _tie_doubts(self.memory, note)
         retired = (note.retired or {}).items()
         doubts += [Doubt("retired", x, f"its source {x} is marked {why}") for x, why in retired]
         doubts += edge_doubts(self.memory, note.sources)
@@ -15015,14 +14941,6 @@ WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
 CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
 MOST_DOUBTS = 3  # of one kind
-
-
-def _rival_doubts(note: Note, others: Iterable[Note]) -> Iterator[Doubt]:
-    for group in rival_answers(others):
-        for other in group[:MOST_DOUBTS] if note in group else ():
-            if other.insight != note.insight:
-                advice = "keep one, and `note rm` the other"
-                yield Doubt("other-answer", other.key, f"{other.key} answers otherwise; {advice}")
 
 
 def _tie_doubts(memory: Memory, note: Note) -> Iterator[Doubt]:
@@ -15147,7 +15065,7 @@ class Display(Record):
 
 
 class Marks(Record):
-    """What a terminal colours."""
+    """Marks say what a terminal colours."""
 
     paths: Sequence[str]  # where they begin a line
     matches: re.Pattern[str] | Collection[str]  # a pattern, or indexed words
@@ -15203,7 +15121,7 @@ class KeywordCount(Record):
 
 
 class Asked(Record):
-    """How one phrasing fared."""
+    """This says how one phrasing fared."""
 
     query: str
     partial: bool
@@ -15410,26 +15328,10 @@ def embedded_by(ranking: Ranking) -> str | None:
     return ranking.meaning.model if ranking.meaning and not ranking.meaning.is_given else None
 
 
-def _without_results(ranking: Ranking, recalled: Recalled, marks: Marks) -> Found:
-    asked = list(map(_asked, ranking.phrasings))
-    found = Found(*asked[0], recalled, bool(ranking.meaning), [], marks, embedded_by(ranking))
-    found = found._replace(period=ranking.when.reading(), sort=ranking.sort, weak=ranking.is_weak)
-    if len(asked) == 1:
-        return found
-    queries, is_partial = [each.query for each in asked], all(each.partial for each in asked)
-    return found._replace(query=queries, partial=is_partial, fused=True, queries=asked)
-
-
 def _cut_content(hit: Hit, chars: int) -> Hit:
     if not hit.content or len(hit.content) <= chars:
         return hit
     return hit._replace(content=hit.content[:chars], omitted_chars=len(hit.content) - chars)
-
-
-def _bare(hit: Hit) -> Hit:
-    """Returns a hit with only its place and heading, as a pointer has them."""
-    hit = _cut_content(hit, 0)._replace(shown=Shown(hit.shown.best, ()), doubts=None)
-    return hit._replace(matched=[hit.heading], matched_lines=[hit.line])
 
 
 def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
@@ -15455,19 +15357,14 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
     if budget.limit:
         count = len(budget.fullest(lambda count: cut_to(WHOLE_CHARS, count), 0, count).results)
     if not count:  # rather than nothing, say where the best one is
-        bare = [_bare(hit) for hit in results.hits(1, 0)]
+        bare = []
+        for hit in results.hits(1, 0):
+            hit = _cut_content(hit, 0)._replace(shown=Shown(hit.shown.best, ()), doubts=None)
+            bare.append(hit._replace(matched=[hit.heading], matched_lines=[hit.line]))
         return budget.fullest(lambda count: reply(bare[:count]), 0, 1)
     if results.chosen or not budget.limit:
         return _with_units(found, results, count, budget)
     return budget.fullest(lambda chars: cut_to(chars, count), WHOLE_CHARS, budget.limit)
-
-
-def _leaving_room(found: Found, budget: Budget) -> Found:
-    """Drops the related notes, and then all notes but one, if they leave results little room."""
-    if budget._replace(limit=math.ceil(budget.limit / 2)).fits(found):
-        return found
-    needed = found.details._replace(related_notes=[])
-    return budget.fullest(lambda count: found._replace(details=needed.first(count)), 1, MAX_NOTES)
 
 
 def search(
@@ -15481,7 +15378,12 @@ def search(
     ranking = with_pages_first(memory, rank(memory.index, texts, scope, meaning))
     results = Results(memory, ranking, display)
     recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
-    found = _without_results(ranking, recalled, marks_of(ranking, results.files))
+    marks, asked = marks_of(ranking, results.files), list(map(_asked, ranking.phrasings))
+    found = Found(*asked[0], recalled, bool(ranking.meaning), [], marks, embedded_by(ranking))
+    found = found._replace(period=ranking.when.reading(), sort=ranking.sort, weak=ranking.is_weak)
+    if len(asked) > 1:
+        queries, is_partial = [each.query for each in asked], all(each.partial for each in asked)
+        found = found._replace(query=queries, partial=is_partial, fused=True, queries=asked)
     if is_answered and display.limit is None and not display.is_even:
         count = FEWEST_RESULTS if display.results is None else len(results.files)
         return found._replace(results=results.hits(count, 0), weak=False, answered=True)
@@ -15491,7 +15393,11 @@ def search(
     if ranking.when.is_listing and display.limit is None:
         budget = budget._replace(limit=LISTED_CHARS + budget.size_of(found))
         return _with_units(found, results, len(results.files), budget)
-    return _within(_leaving_room(found, budget), results, budget)
+    if not budget._replace(limit=math.ceil(budget.limit / 2)).fits(found):
+        # The results have little room: drop the related notes, and then all notes but one.
+        full, needed = found, found.details._replace(related_notes=[])
+        found = budget.fullest(lambda n: full._replace(details=needed.first(n)), 1, MAX_NOTES)
+    return _within(found, results, budget)
 
 
 # ==================================================================================================
@@ -15599,7 +15505,7 @@ def links_of(memory: Memory, file: File, order: str | None) -> Links:
 
 
 class LinkGraph:
-    """The indexed files, joined by their links and by fresh edges."""
+    """The graph joins the indexed files by their links and by fresh edges."""
 
     def __init__(self, memory: Memory, images: bool = False) -> None:
         self.memory = memory
@@ -15710,19 +15616,16 @@ def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
             yield from (f"{way}/{well_formed(name)}" for name in sorted(files))
 
 
-def _ignored_names(index: Index) -> set[str]:
-    """Returns the caseless names of the files that the user's rules ignore."""
-    paths = [index.vault.settings.map_path, *index.ignored_paths()]
-    paths += files_under(index.vault, index.ignored_paths())
-    return {caseless(posixpath.basename(path)) for path in paths}
-
-
 def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
     """Returns the broken links, and those to something that is on disk but is not indexed."""
     dangling = [link for link in index.dangling_links() if not link.is_commented]
     is_generated = index.resolver().is_generated
     dangling = [x for x in dangling if x.syntax == "wiki" or not is_generated(x.source, x.target)]
-    ignored = _ignored_names(index) if dangling else set()
+    ignored = set()  # the caseless names of the files that the user's rules ignore
+    if dangling:
+        paths = [index.vault.settings.map_path, *index.ignored_paths()]
+        paths += files_under(index.vault, index.ignored_paths())
+        ignored = {caseless(posixpath.basename(path)) for path in paths}
 
     @lru_cache(maxsize=None)
     def is_on_disk(folder: str, target: str, is_path: bool) -> bool:
@@ -15796,42 +15699,33 @@ def _sort_of(path: str) -> str:
     return "page" if entry.from_text else extension_of(path)
 
 
-class RepairHints:
-    """Finds the files that a broken link may have meant."""
-
-    def __init__(self, files: Iterable[File]) -> None:
-        paths = defaultdict(list)
-        for file in files:
-            paths[_sort_of(file.path)].append(file.path)
-        self._names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths[sort]))
-
-    def candidates(self, link: Reference) -> list[str]:
-        """Returns files with the likeliest names first; of one name, the nearest to the link."""
-        last = fold(link.target.rstrip("/").rpartition("/")[2])
-        extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
-        found = []
-        if extension:
-            found += self._names(_sort_of("a" + extension)).paths(stem_of(last), link.source)
-        # In a wikilink, what looks like an unknown extension may be a part of the name.
-        if not extension or (extension not in FORMATS and link.syntax == "wiki"):
-            found += self._names("image" if link.kind == "img" else "page").paths(last, link.source)
-        return found[:MAX_REPAIRS]
-
-
 def link_faults(index: Index) -> LinkFaults:
     def fault(each: Unresolved, candidates: list[str] | None) -> LinkFault:
         link = each.link
         return LinkFault(written(link), link.source, link.line, unique(each.lines), candidates)
 
+    def repairs(link: Reference) -> list[str]:
+        """Returns the files that a link may have meant, by likeness of name and then nearness."""
+        last = fold(link.target.rstrip("/").rpartition("/")[2])
+        extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
+        found = []
+        if extension:
+            found += names(_sort_of("a" + extension)).paths(stem_of(last), link.source)
+        # In a wikilink, what looks like an unknown extension may be a part of the name.
+        if not extension or (extension not in FORMATS and link.syntax == "wiki"):
+            found += names("image" if link.kind == "img" else "page").paths(last, link.source)
+        return found[:MAX_REPAIRS]
+
     broken, unindexed = unresolved_links(index)
-    hints = RepairHints(index.files(unindexed=True) if broken else ())
+    paths = defaultdict(list)
+    for file in index.files(unindexed=True) if broken else ():
+        paths[_sort_of(file.path)].append(file.path)
+    names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths[sort]))
     for links in broken, unindexed:
         counts = Counter(caseless(written(each.link)) for each in links for _ in set(each.lines))
         links.sort(key=lambda x: (-counts[caseless(written(x.link))], caseless(written(x.link))))
-    return LinkFaults(
-        broken=[fault(each, hints.candidates(each.link)) for each in broken],
-        unindexed=[fault(each, None) for each in unindexed],
-    )
+    faults = [fault(each, repairs(each.link)) for each in broken]
+    return LinkFaults(broken=faults, unindexed=[fault(each, None) for each in unindexed])
 
 
 # ---- Health --------------------------------------------------------------------------------------
@@ -15943,14 +15837,6 @@ def _sketch(text: str) -> list[int]:
     return sorted(phrases)[:SKETCH_SIZE]
 
 
-def _is_alike(sketch: list[int], other: list[int]) -> bool:
-    shared = set(sketch).intersection(other)
-    if len(shared) < ALIKE_SHARE * max(len(sketch), len(other)):
-        return False
-    sample = sorted({*sketch, *other})[:SKETCH_SIZE]
-    return len(shared.intersection(sample)) >= ALIKE_SHARE * len(sample)
-
-
 def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
     """Groups near duplicates. Each text is compared with a few that share a smallest hash."""
     buckets: dict[int, list[tuple[list[int], list[T]]]] = defaultdict(list)
@@ -15959,7 +15845,11 @@ def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
         sketch = _sketch(text)
         keys = sketch[:SKETCH_KEYS]
         for other, group in chain.from_iterable(buckets[key] for key in keys):
-            if _is_alike(sketch, other):
+            shared = set(sketch).intersection(other)
+            if len(shared) < ALIKE_SHARE * max(len(sketch), len(other)):
+                continue
+            sample = sorted({*sketch, *other})[:SKETCH_SIZE]
+            if len(shared.intersection(sample)) >= ALIKE_SHARE * len(sample):
                 group.append(place)
                 break
         else:
@@ -16021,7 +15911,7 @@ class LintReport(Record):
 
 
 class Inspection:
-    """What the checks of one run share."""
+    """An inspection holds what the checks of one run share."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.index, self._sites = memory, memory.index, memory.index.sites()
@@ -16043,13 +15933,11 @@ class Inspection:
         return dialect.has_unwritten_pages and fault.link.startswith("[[")
 
 
-def other_lines(lines: Sequence[int]) -> str:
-    return f" (also at {one_line(', '.join(map(str, lines[1:])), 40)})" if len(lines) > 1 else ""
-
-
 def _broken_links(vault: Inspection) -> Iterator[Finding]:
     for fault in vault.broken:
-        message = f"{fault.link} leads nowhere{other_lines(fault.lines)}"
+        message = f"{fault.link} leads nowhere"
+        if len(fault.lines) > 1:
+            message += f" (also at {one_line(', '.join(map(str, fault.lines[1:])), 40)})"
         if fault.candidates:
             message += f"; did you mean {fault.candidates[0]}?"
         if not vault.is_unwritten_page(fault):
@@ -16141,12 +16029,6 @@ def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
 MOST_NAMESAKES = 3  # more pages of one name follow a pattern, as translations do
 
 
-def _thing_named(name: str) -> str:
-    """Returns what names have in common: `slackwater` for `The Slack-Waters` or `slack water`."""
-    words = pattern(r"\A(?:the|an?) ").sub("", " ".join(map(str.lower, runs_of(name))))
-    return pattern(r"(?<=\w{3})(?:ies|y|(?<=[sxh])es|(?<!s)s)\b| ").sub("", words)
-
-
 def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
     """Yields pages that share a name. One about a source may be called as its subject is."""
     aliases, types = vault.index.aliases(), vault.index.properties("type")
@@ -16155,7 +16037,10 @@ def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
         is_source = "source" in types.get(file.id, {}).get("type", ())
         if file.kind == "md" and is_content_page(file.path) and file.words:
             for name in [file.title, *aliases.get(file.id, ())]:
-                owners[_thing_named(name), is_source].setdefault(file.path, name)
+                # `The Slack-Waters` and `slack water` both name the thing `slackwater`.
+                words = pattern(r"\A(?:the|an?) ").sub("", " ".join(map(str.lower, runs_of(name))))
+                thing = pattern(r"(?<=\w{3})(?:ies|y|(?<=[sxh])es|(?<!s)s)\b| ").sub("", words)
+                owners[thing, is_source].setdefault(file.path, name)
     pairs = {}
     for (thing, _), named in owners.items():
         first, *others = named
@@ -16401,20 +16286,16 @@ class Profiler:
     def names_of(self, file: File) -> list[str]:
         return mention_names(file, self.aliases.get(file.id, ()))
 
-    def _owners(self) -> dict[str, dict[str, str]]:
-        """Returns, for the words of each name, the files that have it and how each writes it."""
+    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
         named = [(path, name) for path, file in self.files.items() for name in self.names_of(file)]
         spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
-        owners: dict[str, dict[str, str]] = defaultdict(dict)
+        owners: dict[str, dict[str, str]] = defaultdict(dict)  # how each file writes a phrase
         for (path, name), phrase in zip(named, spaced):
             shortest = 3 if name.isascii() else 2
             if phrase and len(name) >= shortest and any(map(str.isalpha, name)):
                 owners[phrase].setdefault(path, name)
-        return owners
-
-    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
         names: dict[str, list[KnownName]] = defaultdict(list)
-        for phrase, owned in self._owners().items():
+        for phrase, owned in owners.items():
             if len(owned) > MAX_NAMESAKES:
                 continue
             words = name_words(phrase)
@@ -16741,7 +16622,7 @@ class Drawing(Record):
 
 
 class Insight(Record):
-    """About a link (`a`, `b`), a page (`path`) or a cluster (`label`)."""
+    """An insight is about a link (`a`, `b`), a page (`path`) or a cluster (`label`)."""
 
     reason: str
     next: str  # what to do about it
@@ -16944,13 +16825,13 @@ class WikiGraph(LinkGraph):
         shared = ", ".join(list(filter(None, words.values()))[:3])
         return f"{title} ({shared})" if shared else title
 
-    def topic_of(self, sources: Iterable[str]) -> str:
-        """Returns the label of the cluster that holds most of some sources."""
-        numbers = Counter(self.cluster_of[path] for path in sources if self.neighbours.get(path))
-        return self.clusters[ranked_keys(numbers)[0]].label if numbers else NO_TOPIC
-
     def by_topic(self, entries: Iterable[Topical]) -> list[Topical]:
-        filed = [entry._replace(topic=self.topic_of(entry.sources)) for entry in entries]
+        """Files each entry under the cluster that holds most of its sources."""
+        filed = []
+        for entry in entries:
+            numbers = Counter(self.cluster_of[x] for x in entry.sources if self.neighbours.get(x))
+            topic = self.clusters[ranked_keys(numbers)[0]].label if numbers else NO_TOPIC
+            filed.append(entry._replace(topic=topic))
         return sorted(filed, key=lambda entry: (entry.topic == NO_TOPIC, entry.topic))
 
     def drawing(self, centre: File | None, depth: int) -> Drawing:
@@ -16964,7 +16845,7 @@ class WikiGraph(LinkGraph):
 
 
 class Insights:
-    """What stands out in the graph, each with its reason and a next step."""
+    """Finds what stands out in the graph, each with its reason and a next step."""
 
     def __init__(self, graph: WikiGraph) -> None:
         self.graph = graph
@@ -17213,11 +17094,6 @@ class Purposes:
             found[page] = {other: weight / total for other, weight in weights.items()}
         return found
 
-    def _by_vector(self, entry: PurposeEntry, files: list[File]) -> dict[int, float]:
-        """Returns what the cached vectors add to the pages' likenesses. Nothing is sent."""
-        near = standardised(self._meaning.purpose_cosines(entry))
-        return {file.id: VECTOR_LIKENESS * near[file.path] for file in files if file.path in near}
-
     def _likenesses(self, profile: dict[str, float], start: dict[int, float]) -> dict[int, float]:
         own = defaultdict(float, start)
         for word, weight in profile.items():
@@ -17244,7 +17120,11 @@ class Purposes:
         given = {x.id: self._given(properties.get(x.id, {}).get("purpose", ())) for x in files}
         described = {entry.name: self._described(entry) for entry in self.entries.values()}
         examples = {name: self._examples(given, name) for name in described}
-        near = {entry.name: self._by_vector(entry, files) for entry in self.entries.values()}
+        near = {}  # what the cached vectors add to the pages' likenesses; nothing is sent
+        for entry in self.entries.values():
+            cosines = standardised(self._meaning.purpose_cosines(entry))
+            embedded = [file for file in files if file.path in cosines]
+            near[entry.name] = {x.id: VECTOR_LIKENESS * cosines[x.path] for x in embedded}
         seeds: dict[str, list[int]] = {}
         found: dict[int, tuple[str, float]] = {}
         for number in range(1 + LEARNING_ROUNDS):
@@ -17586,14 +17466,6 @@ def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> S
     return Selection(file, document, first, last, skipped)
 
 
-def _block_lines(file: File, layout: Layout, block: str) -> tuple[int, int]:
-    if block.lower() in layout.block_ids:
-        return layout.named_lines(block)
-    blocks = ["^" + name for name in closest(block, layout.block_ids, 5)]
-    hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
-    raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
-
-
 def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
     """Returns the first and last line of some pages. Without `last`, they run to the end."""
     final = max(section.page for section in document.sections)
@@ -17609,18 +17481,6 @@ def _page_lines(file: File, document: Document, first: int, last: int | None) ->
     return document.section_lines(positions[0])[0], document.section_lines(positions[-1])[1]
 
 
-def _heading_begun(file: File, document: Document, anchor: str) -> int:
-    """Returns the position of the only section whose heading begins with an anchor."""
-    headings = [section.heading for section in document.sections]
-    start = "" if "=" in anchor else letters_of(anchor)  # `page=x` is no heading's beginning
-    begun = [at for at, each in enumerate(headings) if start and letters_of(each).startswith(start)]
-    if len(begun) == 1:
-        return begun[0]
-    nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
-    fault = "several headings that begin with" if begun else "no heading"
-    raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
-
-
 def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]:
     document = anchors.document
     pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
@@ -17631,9 +17491,16 @@ def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]
         return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
     if position is None and document.bookmarks:
         return _heading_lines(file, Anchors(Layout(document.by_bookmarks(), file.format)), anchor)
-    if position is None:
-        position = _heading_begun(file, document, anchor)
-    return anchors.layout.nested_lines(position)
+    if position is not None:
+        return anchors.layout.nested_lines(position)
+    headings = [section.heading for section in document.sections]
+    start = "" if "=" in anchor else letters_of(anchor)  # `page=x` is no heading's beginning
+    begun = [at for at, each in enumerate(headings) if start and letters_of(each).startswith(start)]
+    if len(begun) == 1:
+        return anchors.layout.nested_lines(begun[0])
+    nearest = closest(anchor, [headings[at] for at in begun] or headings, 5)
+    fault = "several headings that begin with" if begun else "no heading"
+    raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
 
 
 def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection:
@@ -17647,7 +17514,12 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
         return _numbered_lines(file, document, numbers)
     anchors = finder.index.anchors(file)
     if part.startswith("#^"):
-        return Selection(file, document, *_block_lines(file, anchors.layout, part[2:]))
+        layout, block = anchors.layout, part[2:]
+        if block.lower() in layout.block_ids:
+            return Selection(file, document, *layout.named_lines(block))
+        blocks = ["^" + name for name in closest(block, layout.block_ids, 5)]
+        hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
+        raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
     first, last = _heading_lines(file, anchors, part[1:])
     own = document.sections[document.section_at(first)]
     name, repeats = letters_of(own.heading), []
@@ -17896,11 +17768,8 @@ def _grep_hits(
     lines, given = _grep_lines(document), set(columns)
     for number, column in columns.items():
         around = range(max(1, number - context), min(len(lines), number + context) + 1)
-        near = [
-            NearLine(document.source_line(other), lines[other - 1][:GREP_LINE_CHARS])
-            for other in around
-            if other not in given
-        ]
+        others = [other for other in around if other not in given]
+        near = [NearLine(document.source_line(x), lines[x - 1][:GREP_LINE_CHARS]) for x in others]
         given.update(around)
         heading = document.sections[document.section_at(number)].heading
         shown = cut_around(lines[number - 1], column, GREP_LINE_CHARS)
@@ -18298,9 +18167,9 @@ class MapWriter:
         return f"[{as_text(title or stem_of(path))}]({self._up}{percent_encoded(path, URL_UNSAFE)})"
 
     def text(self) -> str:
+        linked = self.index.most_linked(MAP_ROWS)
         hubs = [
-            f"{self.link(hub.path, hub.title)} ← {plural(hub.sources, 'link')}"
-            for hub in self.index.most_linked(MAP_ROWS)
+            f"{self.link(hub.path, hub.title)} ← {plural(hub.sources, 'link')}" for hub in linked
         ]
         recent = ["`wikimap query --sort -modified --fields modified -n 10`"]
         edges, notes = self.memory.edge_freshness(), self.memory.note_freshness()
@@ -18336,9 +18205,9 @@ class MapWriter:
         return _map_section("Directories", rows, len(groups), "map --print --budget 0")
 
     def _purposes(self) -> list[str]:
+        entries = self.memory.purposes()
         rows = [
-            f"{as_code(entry.name)}: {as_text(entry.description, 2 * MAP_LABEL_CHARS)}"
-            for entry in self.memory.purposes()
+            f"{as_code(x.name)}: {as_text(x.description, 2 * MAP_LABEL_CHARS)}" for x in entries
         ]
         heading = "Purposes (`search --purpose`)"
         return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
@@ -18412,11 +18281,8 @@ def _note_line(file: File, folder: str) -> str:
 
 def _detailed_lines(index: Index, file: File, folder: str) -> str:
     document = index.document(file)
-    properties = [
-        f"{key}={one_line(', '.join(values), 40)}"
-        for key, values in document.properties
-        if values and key not in UNINFORMATIVE_PROPERTIES
-    ]
+    telling = [each for each in document.properties if each[0] not in UNINFORMATIVE_PROPERTIES]
+    properties = [f"{key}={one_line(', '.join(values), 40)}" for key, values in telling if values]
     sections = [one_line(each.heading, 40) for each in document.sections if each.level == 2]
     linked = [link.dest for link in index.links_from(file) if link.dest not in ("", file.path)]
     lines, links = [_note_line(file, folder)], unique(map(stem_of, linked))
@@ -18676,11 +18542,6 @@ class Journal(Record):
         stamp = vault.stamp(plan.move.old) if plan.move else None
         return Journal(plan._replace(rewrites=()), rewrites, stamp.inode if stamp else 0)
 
-    def is_move_due(self, vault: Vault) -> bool:
-        move = self.plan.move
-        stamp = vault.stamp(move.old) if move and _is_listed(vault, move.old) else None
-        return bool(move and stamp and (stamp.inode == self.inode or not vault.exists(move.new)))
-
     def encoded(self, seal: str) -> bytes:
         fields = {
             "seal": seal,
@@ -18700,10 +18561,8 @@ class Journal(Record):
         move = Move(*fields["move"]) if fields["move"] else None
         entries = list(map(Entry, fields["records"]))
         plan = Plan(str(fields["title"]), move=move, entries=entries, removals=fields["removals"])
-        rewrites = [
-            PendingRewrite(path, old, new.encode("latin-1"))
-            for path, old, new in fields["rewrites"]
-        ]
+        rows = fields["rewrites"]
+        rewrites = [PendingRewrite(path, old, new.encode("latin-1")) for path, old, new in rows]
         return Journal(plan, rewrites, fields["inode"])
 
 
@@ -18717,20 +18576,16 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
 
-def _with_carried_pins(memory: Memory, plan: Plan) -> Plan:
-    """Adds the entries that make pins follow a plan, while it can still be seen which hold."""
-    repins = []
-    for path, before, after in plan.rewrites if plan.links_only else ():
-        repins.append(_repin(path, before or b"", after, memory.vault.settings))
-    is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
-    carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
-    return plan._replace(entries=[*carried, *memory.in_order(plan.entries)])
-
-
 def apply_plan(memory: Memory, plan: Plan) -> None:
     vault = memory.vault
     with vault.lock():
-        journal = Journal.of(_with_carried_pins(memory, plan), vault)
+        # Pins are made to follow the plan now, while it can still be seen which of them hold.
+        relinked = plan.rewrites if plan.links_only else ()
+        repins = [_repin(path, old or b"", new, vault.settings) for path, old, new in relinked]
+        is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
+        carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
+        entries = [*carried, *memory.in_order(plan.entries)]
+        journal = Journal.of(plan._replace(entries=entries), vault)
         _check_ready(vault, plan)
         if vault.exists(JOURNAL_FILE):  # it is another copy's, as ours was finished first
             os.replace(vault.on_disk(JOURNAL_FILE), vault.writable(SET_ASIDE_JOURNAL))
@@ -18767,12 +18622,22 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
     """Carries out what is left of a journal's plan."""
     plan = journal.plan
     try:
-        if plan.move and journal.is_move_due(vault):
-            _move(vault, *plan.move)
-        elif plan.move and not vault.exists(plan.move.new) and vault.exists(plan.move.new + DETOUR):
-            _move(vault, plan.move.new + DETOUR, plan.move.new)
+        if plan.move:
+            old, new = plan.move
+            stamp = vault.stamp(old) if _is_listed(vault, old) else None
+            if stamp and (stamp.inode == journal.inode or not vault.exists(new)):  # it is still due
+                _move(vault, old, new)
+            elif not vault.exists(new) and vault.exists(new + DETOUR):
+                _move(vault, new + DETOUR, new)
         for path, expected, after in journal.rewrites:
-            _rewrite(vault, plan.moved(path), expected, after)
+            path = plan.moved(path)
+            current = vault.read(path)
+            if _hash_of(current) == expected:
+                replace_file(editable(vault, path), after)
+                sync_folder(os.path.dirname(vault.on_disk(path)))
+            elif current != after:
+                advice = "check it with `fix-links`"
+                vault.notify(f"{path} was edited meanwhile and is left as it is; {advice}")
         _update_log(vault, plan.entries)
         for path in plan.removals:
             _remove_artifact(vault, path)
@@ -18786,15 +18651,6 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
 
 def _hash_of(data: bytes | None) -> str | None:
     return None if data is None else sha256(data)
-
-
-def _rewrite(vault: Vault, path: str, expected: str | None, after: bytes) -> None:
-    current = vault.read(path)
-    if _hash_of(current) == expected:
-        replace_file(editable(vault, path), after)
-        sync_folder(os.path.dirname(vault.on_disk(path)))
-    elif current != after:
-        vault.notify(f"{path} was edited meanwhile and is left as it is; check it with `fix-links`")
 
 
 def _is_listed(vault: Vault, path: str) -> bool:
@@ -19166,25 +19022,21 @@ class Way(Record):
         return ""
 
 
-def _as_tag(old: str, target: str) -> str:
-    """Returns a tag's new text, or a wikilink if no tag can spell the target.
-
-    Dendron's tag holds its own sign, and Logseq's stands after it.
-    """
-    if old[0] not in DENDRON_SIGNS:
-        return target if pattern(INLINE_TAG).fullmatch("#" + target) else f"[[{target}]]"
-    tag = old[0] + target[len(DENDRON_SIGNS[old[0]]) :]
-    is_tag = target.startswith(DENDRON_SIGNS[old[0]]) and pattern(DENDRON_TAG).fullmatch(tag)
-    return tag if is_tag else f"[[{target}]]"
-
-
 def spelled(link: Link, target: str, source: SourceText) -> str:
     """Returns a new target, escaped as the old one was. Names that stay keep their spelling."""
     old, unsafe = source.text[link.start : link.end], style_of(link.syntax).unsafe
     if link.target.startswith("/") and not old.startswith(("/", "\\", "%", "&")):
         target = target.lstrip("/")  # what stands before it has the slash
     if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
-        return _as_tag(old, target)
+        # Dendron's tag holds its own sign, and Logseq's stands after it.
+        if old[0] in DENDRON_SIGNS:
+            prefix = DENDRON_SIGNS[old[0]]
+            tag = old[0] + target[len(prefix) :]
+            if target.startswith(prefix) and pattern(DENDRON_TAG).fullmatch(tag):
+                return tag
+        elif pattern(INLINE_TAG).fullmatch("#" + target):
+            return target
+        return f"[[{target}]]"  # no tag can spell it
     if source.text.endswith("post_url ", 0, link.start) and not pattern(DATE).search(target):
         raise WikimapError(f"the post_url in {source.path} can name only a post; rewrite it first")
     if not unsafe:
@@ -19291,16 +19143,6 @@ class Speller:
 MAX_WARNINGS = 10
 
 
-def _destination(vault: Vault, old: str, given: str, into_folder: bool) -> str:
-    """Returns the new path: in a folder, as for the shell's mv, or with any omitted extension."""
-    is_file, read_as = not os.path.isdir(vault.on_disk(old)), vault.settings.read_as
-    if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(given)))):
-        return posixpath.normpath(posixpath.join(given, posixpath.basename(old)))
-    if is_file and read_as(old) in FORMATS and read_as(given) not in FORMATS:
-        return given + old[-len(extension_of(old)) :]
-    return given
-
-
 def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
     """Reads both names as vault paths, unless the first exists only from the current folder."""
     vault = finder.vault
@@ -19309,8 +19151,13 @@ def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
     old = vault.spelling(finder.path(old_name, from_here))
     if not vault.exists(old):
         old = finder.file(old_name, unindexed=True).path
-    given = finder.path(new_name, from_here)
-    folder, name = posixpath.split(_destination(vault, old, given, new_name.endswith(("/", "\\"))))
+    new, into_folder = finder.path(new_name, from_here), new_name.endswith(("/", "\\"))
+    is_file, read_as = not os.path.isdir(vault.on_disk(old)), vault.settings.read_as
+    if into_folder or (is_file and os.path.isdir(vault.on_disk(vault.spelling(new)))):
+        new = posixpath.normpath(posixpath.join(new, posixpath.basename(old)))  # as the shell's mv
+    elif is_file and read_as(old) in FORMATS and read_as(new) not in FORMATS:
+        new += old[-len(extension_of(old)) :]  # the extension was omitted
+    folder, name = posixpath.split(new)
     return Move(old, posixpath.join(vault.spelling(folder), name))
 
 
@@ -19566,7 +19413,12 @@ class OldSpellings:
         names = [x for x in self._name.finditer(text) if self._is_old_path(path, x)]
         if not names:
             return
-        lines, kept, last = LineFinder(text), self._kept_links(path, data), 0
+        relinker, links = self._relinker, []  # those that lead somewhere after the move
+        if relinker.index.files_at([path]):
+            for link in SourceText(path, data, self._vault.settings).links(relinker.before):
+                if relinker.after.resolve(self._move.of(path), link.target, link.syntax):
+                    links.append((link.start, link.end))
+        lines, kept, last = LineFinder(text), bounds_of(links), 0
         for name in names:
             line = lines.line(name.start())
             if line != last and bisect_right(kept, name.start()) % 2 == 0:
@@ -19574,17 +19426,6 @@ class OldSpellings:
                 shown = text[start : name.end() + 40].partition("\n")[0]
                 yield Leftover(self._move.of(path), line, one_line(shown))
                 last = line
-
-    def _kept_links(self, path: str, data: bytes) -> list[int]:
-        """Returns the bounds of a file's links that lead somewhere after the move."""
-        after, settings = self._relinker.after, self._vault.settings
-        if not self._relinker.index.files_at([path]):
-            return []
-        return bounds_of(
-            (link.start, link.end)
-            for link in SourceText(path, data, settings).links(self._relinker.before)
-            if after.resolve(self._move.of(path), link.target, link.syntax)
-        )
 
     def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
         """Says whether the old name stands as a path, and as none that is there afterwards."""
@@ -19598,7 +19439,12 @@ class OldSpellings:
         if not self._fits(before + name[0]):
             return False
         if has_extension:
-            return not self._is_there_afterwards(path, before + name[0] + after)
+            for base in posixpath.dirname(self._move.of(path)), "":
+                place = posixpath.normpath(f"{base}/{before}{name[0]}{after}".lstrip("/"))
+                is_other = self._vault.exists(place) and not is_under(place, self._move.old)
+                if is_other or place == self._move.new:
+                    return False
+            return True
         if before.strip("/") or after.startswith("/"):
             return True
         # A word alone is a path only as a whole value, in settings or a table of contents.
@@ -19614,14 +19460,6 @@ class OldSpellings:
         if way.count("/") > 1 and is_under(way[1:], self._new):
             return False
         return any(way.endswith(place) or place.endswith(tail) for place in self._places)
-
-    def _is_there_afterwards(self, path: str, written: str) -> bool:
-        for base in posixpath.dirname(self._move.of(path)), "":
-            place = posixpath.normpath(f"{base}/{written}".lstrip("/"))
-            is_other = self._vault.exists(place) and not is_under(place, self._move.old)
-            if is_other or place == self._move.new:
-                return True
-        return False
 
 
 class Moved(Record):
@@ -19949,23 +19787,6 @@ def propose_links(
     return Proposal(plan, AddedLinks([target.path for target in new]), remarks)
 
 
-def _pages_mentioning(index: Index, names: Iterable[str]) -> list[File]:
-    """Returns the pages that may mention a name, but not sources or the wiki's index and log."""
-    phrases = filter(None, (name_words(spaced_words(name)) for name in names))
-    ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
-    pages = [file for file in index.files_by_id(ids).values() if file.kind == "md"]
-    pages = [file for file in pages if not is_book(file.path)]
-    return sorted((x for x in pages if not (x.problem or is_raw(x.path))), key=attrgetter("path"))
-
-
-def _is_linked_before(resolver: Resolver, page: SourceText, mention: Mention, dest: str) -> bool:
-    """Says whether a page's body links to a file before a mention, as it does after a first run."""
-    body = page.layout.offsets[page.layout.body - 1]
-    earlier = (link for link in page.links(resolver) if body <= link.start < mention.start)
-    found = (resolver.resolve(page.path, link.target, link.syntax) for link in earlier)
-    return any(each and each.path == dest for each in found)
-
-
 def propose_mentions(index: Index, target: File) -> Proposal:
     """Links the first mention of a document on every other page."""
     aliases, speller, drafts = index.aliases(), Speller(index), Drafts(index.vault)
@@ -19973,12 +19794,22 @@ def propose_mentions(index: Index, target: File) -> Proposal:
     holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
     others = (name for x in index.files() for name in mention_names(x, aliases.get(x.id, ())))
     longer = [name for name in others if holds_name.search(name) and not holds_name.fullmatch(name)]
-    for page in _pages_mentioning(index, names):
+    phrases = filter(None, (name_words(spaced_words(name)) for name in names))
+    ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
+    for page in sorted(index.files_by_id(ids).values(), key=attrgetter("path")):
+        if page.kind != "md" or page.problem or is_book(page.path) or is_raw(page.path):
+            continue
         source = drafts[page.path]
         rivals = [name for name in longer if caseless(name.split()[-1]) in caseless(source.text)]
         mention = page != target and find_mention(source.layout, names, rivals)
+        if not mention:
+            continue
         try:
-            if mention and not _is_linked_before(speller.resolver, source, mention, target.path):
+            # The body may link there before the mention, as it does after a first run.
+            body = source.layout.offsets[source.layout.body - 1]
+            earlier = (x for x in source.links(speller.resolver) if body <= x.start < mention.start)
+            found = (speller.resolver.resolve(source.path, x.target, x.syntax) for x in earlier)
+            if not any(each and each.path == target.path for each in found):
                 drafts.edit(page.path, _mention_splices(speller, source, mention, target.path))
         except WikimapError as error:
             remarks.append(f"warning: {error}")
@@ -20071,24 +19902,22 @@ class Bookkeeper:
         is_there = path in self._written or self._index.files_at([path])
         return path if is_there and not _place_fault(self._index, path, ()) else ""
 
-    def _listing(self, source: str) -> str:
-        files = [file for file in self._index.files() if is_wiki_page(file.path)]
-        pages = {x.path: self._index.document(x) for x in files if x.path not in self._gone}
-        pages.update((path, page) for path, page in self._written.items() if is_wiki_page(path))
-        rows = defaultdict(list)
-        for path in sorted(pages, key=lambda path: (caseless(stem_of(path)), path)):
-            description = as_text(description_of(pages[path]), DESCRIPTION_CHARS)
-            row = " — ".join(filter(None, [f"- {self._link(source, path)}", description]))
-            rows[as_text(first_value(pages[path], "type").capitalize()) or "Other"].append(row)
-        kinds = sorted(rows, key=lambda kind: (kind == "Other", kind))
-        return "".join(f"\n## {kind}\n\n" + "\n".join(rows[kind]) + "\n" for kind in kinds)
-
     def keep_index(self) -> None:
         path = self._book(WIKI_INDEX)
         if not path:
             return
         text = self._drafts[path].text
-        block = f"{INDEX_START}\n{self._listing(path)}\n{INDEX_END}"
+        files = [file for file in self._index.files() if is_wiki_page(file.path)]
+        pages = {x.path: self._index.document(x) for x in files if x.path not in self._gone}
+        pages.update((dest, page) for dest, page in self._written.items() if is_wiki_page(dest))
+        rows = defaultdict(list)
+        for dest in sorted(pages, key=lambda dest: (caseless(stem_of(dest)), dest)):
+            description = as_text(description_of(pages[dest]), DESCRIPTION_CHARS)
+            row = " — ".join(filter(None, [f"- {self._link(path, dest)}", description]))
+            rows[as_text(first_value(pages[dest], "type").capitalize()) or "Other"].append(row)
+        kinds = sorted(rows, key=lambda kind: (kind == "Other", kind))
+        listing = "".join(f"\n## {kind}\n\n" + "\n".join(rows[kind]) + "\n" for kind in kinds)
+        block = f"{INDEX_START}\n{listing}\n{INDEX_END}"
         end = text.rfind(INDEX_END)
         start = text.rfind(INDEX_START, 0, max(0, end))
         splice = Splice(start, end + len(INDEX_END), block)
@@ -20425,16 +20254,6 @@ def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
             yield Splice(*statement.span(), text + "\n" * statement[0].count("\n"))
 
 
-def _trash_path(vault: Vault, path: str) -> str:
-    extension = extension_of(path)
-    bare = f"{TRASH_FOLDER}/{path[: len(path) - len(extension)]}"
-    place, number = vault.spelling(bare + extension), 1
-    while vault.exists(place):
-        number += 1
-        place = vault.spelling(f"{bare} {number}{extension}")
-    return place
-
-
 class Merged(Record):
     from_: str
     into: str
@@ -20465,17 +20284,6 @@ class Merger:
         self._relinker = Relinker(self._index, Move(old.path, into.path), {into.path: named})
         self._drafts = self._relinker.drafts()
 
-    def _add_properties(self) -> None:
-        drafts, old, into = self._drafts, self._old.path, self._into.path
-        own_names = caseless(stem_of(into)), caseless(self._into.title)
-        style = site_of(self._index.sites(), into).dialect.property_style
-        for key in MERGED_KEYS:
-            values = _lacking_values(key, drafts[old].document, drafts[into].document, old)
-            if key != "tags":
-                values = [value for value in values if caseless(value).strip("[]") not in own_names]
-            if values:
-                drafts.edit(into, [values_splice(drafts[into].layout, key, values, style)])
-
     def _fold(self) -> LineNow:
         """Puts FROM's text into INTO's draft. Returns where each line of either then stands."""
         drafts, old, into = self._drafts, self._old.path, self._into.path
@@ -20494,7 +20302,14 @@ class Merger:
         if len(merged.document.sections) != len(anchors.document.sections):
             raise WikimapError("a block that holds a heading differs in its links; move it by hand")
         drafts.put(merged)
-        self._add_properties()
+        own_names = caseless(stem_of(into)), caseless(self._into.title)
+        style = site_of(self._index.sites(), into).dialect.property_style
+        for key in MERGED_KEYS:
+            values = _lacking_values(key, drafts[old].document, drafts[into].document, old)
+            if key != "tags":
+                values = [value for value in values if caseless(value).strip("[]") not in own_names]
+            if values:
+                drafts.edit(into, [values_splice(drafts[into].layout, key, values, style)])
         shift = len(drafts[into].layout) - len(merged.layout)
         return lambda path, line: folding.line_now(path, line) + shift
 
@@ -20551,7 +20366,13 @@ class Merger:
         keeper.keep_index()
         keeper.add_entry("merge", [into], [old])
         rewrites, remarks = without_sources([x for x in drafts.rewrites() if x.path != old])
-        move = Move(old, _trash_path(self._index.vault, old))
+        vault, extension = self._index.vault, extension_of(old)
+        bare = f"{TRASH_FOLDER}/{old[: len(old) - len(extension)]}"
+        place, number = vault.spelling(bare + extension), 1
+        while vault.exists(place):
+            number += 1
+            place = vault.spelling(f"{bare} {number}{extension}")
+        move = Move(old, place)
         plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
         found = OldSpellings(self._relinker, drafts.rewrites()).found()
         leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
@@ -20635,21 +20456,16 @@ class Stream:
                 name = opener[2].strip()
                 self.warnings.append(f"{name}: taken as text, in a code fence of {self._open.name}")
             self._open.lines.append(line)
-            self._fence = _fence_after(line, self._fence)
+            if not self._fence:
+                fence = pattern(FENCE).match("\n" + line)
+                self._fence = fence[2] if fence and ">" not in fence[1] else ""
+            elif line.strip().startswith(self._fence) and not line.strip().strip(self._fence[0]):
+                self._fence = ""
 
     def _drop_open(self, cause: str) -> None:
         if self._open:
             self.warnings.append(f"{self._open.name}: not written, as {cause}")
         self._open = None
-
-
-def _fence_after(line: str, fence: str) -> str:
-    """Returns the code fence that is open after a line, given the one that was open before it."""
-    if fence:
-        closes = line.strip().startswith(fence) and not line.strip().strip(fence[0])
-        return "" if closes else fence
-    opener = pattern(FENCE).match("\n" + line)
-    return opener[2] if opener and ">" not in opener[1] else ""
 
 
 def _name_fault(path: str) -> str:
@@ -20675,16 +20491,6 @@ def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
     return "it is the generated map" if vault.is_generated_map(path) else ""
 
 
-def _protected_paths(memory: Memory, stream: Stream, sources: Iterable[File]) -> set[str]:
-    """Returns every source: those given, and those of the vault's pages and of incoming ones."""
-    paths = {file.path for file in sources}.union(*page_sources(memory).values())
-    resolver = memory.index.resolver()
-    for _, path, lines in stream.blocks["FILE"]:
-        values = parse_markdown("\n".join(lines)).values_of("sources")
-        paths.update(source.path for source in cited_by(resolver, path, values))
-    return set(map(caseless, paths))
-
-
 def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
     """Returns a path in the case and Unicode form that the disk, or an earlier page, has."""
     names = vault.spelling(name).split("/")
@@ -20698,7 +20504,13 @@ def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
 def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
     """Returns the pages that a model may write. The stream gets a warning for each other one."""
     index, rules = memory.index, memory.index.ignore_rules()
-    protected = _protected_paths(memory, stream, sources)
+    # Every source is protected: those given, and those of the vault's pages and of incoming ones.
+    cited = {file.path for file in sources}.union(*page_sources(memory).values())
+    resolver = index.resolver()
+    for _, path, lines in stream.blocks["FILE"]:
+        values = parse_markdown("\n".join(lines)).values_of("sources")
+        cited.update(source.path for source in cited_by(resolver, path, values))
+    protected = set(map(caseless, cited))
     pages: dict[str, str] = {}
     for _, name, lines in stream.blocks["FILE"]:
         name, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
@@ -20769,17 +20581,6 @@ def _shadowed_links(index: Index, page: str, written: Collection[str]) -> Iterat
                 yield f"{link.source}: [[{link.target}]] may reach {raw.path}, not {page}"
 
 
-def _page_entries(
-    memory: Memory, pages: Iterable[SourceText], sources: Sequence[File]
-) -> Iterator[PageEntry]:
-    """Yields entries that pin pages to the given sources, and to their old ones as they were."""
-    for page in pages:
-        pins = {memory.path_now(pin): pin for pin in memory.pages.get(page.path, ())}
-        pins.update((file.path, file.pin()) for file in sources)
-        if pins:
-            yield PageEntry.new(pin_of(page.path, page.data), list(pins.values()))
-
-
 def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator[QuestionEntry]:
     asked = {(each.question, each.detail) for each in memory.questions()}
     for _, name, lines in blocks:
@@ -20817,7 +20618,12 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
         keeper.add_entry("ingest" if any(cited) else "write", changed, unique(filter(None, cited)))
     stream.warnings += erasures(memory, drafts, [rewrite.path for rewrite in drafts.rewrites()])
     reviews = list(_review_questions(memory, stream.blocks["REVIEW"]))
-    entries = [*reviews, *_page_entries(memory, [drafts[path] for path in pages], sources)]
+    entries: list[Entry] = [*reviews]
+    for path in pages:  # each is pinned to the given sources, and to its old ones as they were
+        pins = {memory.path_now(pin): pin for pin in memory.pages.get(path, ())}
+        pins.update((file.path, file.pin()) for file in sources)
+        if pins:
+            entries.append(PageEntry.new(pin_of(path, drafts[path].data), list(pins.values())))
     plan = Plan("write " + one_line(", ".join(texts)), drafts.rewrites(), entries=entries)
     questions = [review.question for review in reviews]
     remarks = [f"warning: {warning}" for warning in stream.warnings]
@@ -20891,20 +20697,16 @@ class SourceFiles:
         return self._at(below[0]) if len(below) == 1 else None
 
 
-def _inferred_links(nodes: dict[str, Json], links: list[Json]) -> Iterator[tuple[Json, Json, str]]:
-    """Yields the ends and relation of each inferred link between two different source files."""
-    for link in links:
-        ids = str(link.get("_src", link.get("source"))), str(link.get("_tgt", link.get("target")))
-        one, other = (nodes.get(id_, {"source_file": f"unknown node {id_}"}) for id_ in ids)
-        names = {text_of(node, "source_file") for node in (one, other)}
-        if text_of(link, "confidence").upper() == "INFERRED" and len(names - {""}) == 2:
-            yield one, other, text_of(link, "relation") or DEFAULT_RELATION
-
-
 def import_graph(memory: Memory, location: str) -> GraphImport:
     """Returns a new edge for each pair of documents that graphify inferred a link between."""
     nodes, links = _read_graph(location)
-    inferred = list(_inferred_links(nodes, links))
+    inferred = []  # the ends and relation of each inferred link between two different source files
+    for link in links:
+        ids = str(link.get("_src", link.get("source"))), str(link.get("_tgt", link.get("target")))
+        one, other = (nodes.get(id_, {"source_file": f"unknown node {id_}"}) for id_ in ids)
+        ends = {text_of(node, "source_file") for node in (one, other)}
+        if text_of(link, "confidence").upper() == "INFERRED" and len(ends - {""}) == 2:
+            inferred.append((one, other, text_of(link, "relation") or DEFAULT_RELATION))
     base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
     names = [text_of(node, "source_file") for node in nodes.values()]
     files = SourceFiles(memory.index, base, names).found
@@ -20990,7 +20792,7 @@ def _is_users_file(vault: Vault, path: str) -> bool:
 
 
 def map_location(vault: Vault) -> str:
-    """Where the map goes: nowhere if it is off, and aside if a user's file is in its place."""
+    """Returns the map's path: none if it is off, and another if a user's file is in its place."""
     path = vault.settings.map_path
     return FALLBACK_MAP if path and _is_users_file(vault, path) else path
 
@@ -21023,7 +20825,7 @@ def checked_map_path(vault: Vault, given: str) -> str:
 
 
 def change_settings(vault: Vault, settings: Settings) -> None:
-    """Save new settings. A map that they move or turn off is deleted, if it is ours."""
+    """Saves new settings. A map that they move or turn off is deleted, if it is ours."""
     if settings == vault.settings:
         return
     old, new = map_location(vault), settings.map_path
@@ -21035,7 +20837,7 @@ def change_settings(vault: Vault, settings: Settings) -> None:
 
 
 def save_map(memory: Memory, force: bool = False) -> str:
-    """Write the map if its content has changed. Returns what happened, in words."""
+    """Writes the map if its content has changed. Returns what happened, in words."""
     vault, index, path = memory.vault, memory.index, map_location(memory.vault)
     if not path:
         return "map off"
@@ -21076,23 +20878,21 @@ def warn_of_publishing(vault: Vault, sites: dict[str, Site]) -> None:
 
 
 def save_baseline(location: str, findings: Iterable[Finding]) -> None:
-    """As `lint --json` has them, without what changes as lines shift."""
-    rows = [
-        compact_json(dict(zip(FINDING_IDENTITY, x))) for x in sorted(map(identity_of, findings))
-    ]
+    """Saves findings as `lint --json` has them, without what changes as lines shift."""
+    identities = sorted(map(identity_of, findings))
+    rows = [compact_json(dict(zip(FINDING_IDENTITY, each))) for each in identities]
     text = '{"findings": [\n' + ",\n".join(rows) + "\n]}\n"
     replace_file(os.path.realpath(location), text.encode())
 
 
 def save_graph_page(location: str, page: str) -> None:
-    """It may replace an earlier one, or an empty file."""
+    """Saves the graph's page, which may replace only an earlier one or an empty file."""
     refuse_symlink(location)
     if os.path.lexists(location):
         old = read_file(location) if os.path.isfile(location) else None
         if old is None or (old and GRAPH_NOTICE.encode() not in old[:100]):
-            raise WikimapError(
-                f"{location} exists and is not a graph page of ours; choose another name"
-            )
+            cause = f"{location} exists and is not a graph page of ours"
+            raise WikimapError(f"{cause}; choose another name")
     replace_file(os.path.realpath(location), page.encode())
 
 
@@ -21362,7 +21162,7 @@ Run it as `wikimap`{launcher}. Start with `wikimap update`.
 
 
 class Step(Record):
-    """What `install` did about one file."""
+    """A step says what `install` did about one file."""
 
     path: str
     action: str
@@ -21377,7 +21177,7 @@ def _put(path: str, data: bytes, mode: int | None = None) -> Step:
 
 
 def _is_our_text(data: bytes, text: str) -> bool:
-    """Git or an editor may have given it other line ends, or a BOM."""
+    """Says whether a file has our text, though perhaps with other line ends or a BOM."""
     return unix_lines(data.decode("utf-8-sig", "replace")) == text
 
 
@@ -21401,7 +21201,7 @@ INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
 
 
 def check_project_skills(folder: str, project: str) -> None:
-    """A project may be a clone. Links in a home folder are the user's own, and are followed."""
+    """Refuses symlinks in a project, which may be a clone. Those in a home folder are trusted."""
     for name in (*INSTALLED_FILES, "wikimap/__pycache__"):
         path = os.path.join(folder, *name.split("/"))
         write_target(path, project)
@@ -21423,7 +21223,7 @@ def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
 
 
 def uninstall_skills(folder: str) -> list[Step]:
-    """Remove our files, but none that the user has changed or added."""
+    """Removes our files, but none that the user has changed or added."""
     import shutil
 
     steps = []
@@ -21485,7 +21285,7 @@ def change_skills(project: str, target: str, uninstall: bool, force: bool) -> li
 
 
 def _rules_span(source: SourceText) -> tuple[int, int] | None:
-    """Where our block of AGENTS.md is, with its marks."""
+    """Returns the span of our block in AGENTS.md, with its marks."""
     text = source.text
     end = text.find(AGENTS_END, max(0, text.find(AGENTS_START)))
     start = text.rfind(AGENTS_START, 0, max(0, end))
@@ -21494,18 +21294,6 @@ def _rules_span(source: SourceText) -> tuple[int, int] | None:
     if AGENTS_START in text:
         raise WikimapError(f"{source.path} has {AGENTS_START} without {AGENTS_END}; mend it first")
     return None
-
-
-def add_agent_rules(path: str, rules: str) -> list[Step]:
-    """Add or refresh our block. Every other byte stays."""
-    source = SourceText(path, read_file(path) or b"", Settings())
-    text, span = source.text, _rules_span(source)
-    block = f"{AGENTS_START}\n{rules}{AGENTS_END}"
-    if span:
-        return [_put(path, source.spliced([Splice(*span, block)]))]
-    if text:  # one blank line, which is what removing the block takes away
-        block = ("\n" if text.endswith("\n") else "\n\n") + block
-    return [_put(path, source.spliced([Splice(len(text), len(text), block + "\n")]))]
 
 
 def _launcher(project: str) -> str:
@@ -21531,7 +21319,16 @@ def install_agent_rules(project: str, notify: Callable[[str], None]) -> list[Ste
     launcher = _launcher(project)
     rules = AGENTS_RULES.format(launcher=launcher and f", or as `python3 {launcher}`")
     paths[1:] = [x for x in paths[1:] if not pattern(r"@[./]*AGENTS\.md").search(text_of_file(x))]
-    return [step for path in paths for step in add_agent_rules(path, rules)]
+    steps = []
+    for path in paths:  # our block is added or refreshed, and every other byte stays
+        source = SourceText(path, read_file(path) or b"", Settings())
+        text, span = source.text, _rules_span(source)
+        block = f"{AGENTS_START}\n{rules}{AGENTS_END}"
+        if text and not span:  # one blank line, which is what removing the block takes away
+            block = ("\n" if text.endswith("\n") else "\n\n") + block
+        splice = Splice(*span, block) if span else Splice(len(text), len(text), block + "\n")
+        steps.append(_put(path, source.spliced([splice])))
+    return steps
 
 
 def remove_agent_rules(path: str) -> list[Step]:
@@ -21769,7 +21566,7 @@ def shown_edit(proposal: Proposal, is_applied: bool, saved_codec: str) -> Edit:
 
 
 class View:
-    """The vault as one request sees it, and the ways in which that may change it."""
+    """A view is the vault as one request sees it, with the ways in which that may change it."""
 
     def __init__(self, memory: Memory, cwd: str, endpoint: Endpoint) -> None:
         self.memory, self.index, self.vault = memory, memory.index, memory.vault
@@ -21785,7 +21582,7 @@ class View:
         return Purposes(self.memory, self.meaning())
 
     def save(self, entries: Sequence[Entry]) -> None:
-        """The view goes on showing the log as it was before."""
+        """Appends entries to the log. The view goes on showing the log as it was before."""
         if entries:
             append_entries(self.vault, self.memory.in_order(entries))
             self.has_changed = True
@@ -21797,7 +21594,7 @@ class View:
         return count
 
     def edit(self, proposal: Proposal, apply: bool) -> Edit:
-        """The one way to change documents: show a plan and, if asked, carry it out."""
+        """Shows a plan and, if asked, carries it out. This is the one way to change documents."""
         plan = proposal.plan
         if apply and not plan.is_empty():
             self.has_changed = True
@@ -21806,14 +21603,14 @@ class View:
 
 
 class Workspace:
-    """A vault, for as long as the process lives. It serves one request at a time.
+    """A workspace holds a vault while the process lives. It serves one request at a time.
 
     Between requests it holds no file open, so other processes can write to the index, or replace
     it, meanwhile. What it keeps is keyed by content, and so is never stale.
     """
 
     def __init__(self, root: str | None, cwd: str, progress: Progress | None = None) -> None:
-        """Without a `root`, it is the vault at or above `cwd`."""
+        """Takes the vault at `root` or, without one, the vault at or above `cwd`."""
         self._given, self._progress = (root, cwd), progress
         self._turn = RLock()
         self._documents: dict[str, Stored] = {}
@@ -21837,7 +21634,7 @@ class Workspace:
 
     @contextmanager
     def turn(self) -> Iterator[list[str]]:
-        """Hold the workspace for one request. The list gathers what the user should be told."""
+        """Holds the workspace for one request. The list gathers what the user should be told."""
         with self._turn:
             self._notices = []
             self._vault = None  # so that the settings are read again
@@ -21849,9 +21646,8 @@ class Workspace:
 
     def _require_vault(self) -> None:
         if not self.root.is_vault:
-            raise WikimapError(
-                "no vault here or above; run `wikimap update` in your notes, or pass --root"
-            )
+            advice = "run `wikimap update` in your notes, or pass --root"
+            raise WikimapError(f"no vault here or above; {advice}")
         if not os.path.isdir(self.root.folder):  # moved or unmounted since the last request
             raise WikimapError(f"{self.root.folder} is no longer a folder; put the vault back")
 
@@ -21886,7 +21682,7 @@ class Workspace:
             yield memory
 
     def _viewing(self, work: Callable[[View], T], cwd: str, check: bool = True) -> tuple[T, bool]:
-        """What some work gives, and whether it changed anything. A damaged index is built anew."""
+        """Returns some work's result, and whether it changed anything. Rebuilds a damaged index."""
         view = None
         try:
             with self._memory(check) as memory:
@@ -21906,7 +21702,7 @@ class Workspace:
             return work(view), view.has_changed
 
     def _settle(self) -> None:
-        """After a change, bring the index and the map up to date. The change stands regardless."""
+        """Brings the index and the map up to date after a change, which stands regardless."""
 
         def tidy(view: View) -> None:
             self.vault.remove_abandoned(view.index.side_files)
@@ -21939,7 +21735,7 @@ class Workspace:
         return self._viewing(work, cwd, check != NO_CHECK)[0]
 
     def write(self, work: Callable[[View], T], cwd: str) -> T:
-        """It holds the lock from its first look at the files, on which its pins and plans rest."""
+        """Runs work under the lock from its first look at the files, on which its plans rest."""
         self._require_vault()
         with self.vault.lock():
             fold_conflicts(self.vault)
@@ -21949,7 +21745,7 @@ class Workspace:
             return result
 
     def edit(self, work: Callable[[View], T], cwd: str, apply: bool) -> T:
-        """An interrupted edit is finished first, since a plan must not rest on half of one."""
+        """Runs an edit, but first finishes an interrupted one: no plan may rest on half of it."""
         self._require_vault()
         if not apply:
             if unfinished_edit(self.vault):
@@ -21970,13 +21766,12 @@ class Workspace:
             return self.write(afterwards, cwd)
 
     def lay_out(self, apply: bool) -> Edit:
-        """A wiki. Showing the plan does not make the folder a vault, but applying it does."""
+        """Lays out a wiki. Applying the plan makes the folder a vault, but showing it does not."""
         if not apply:
             return shown_edit(propose_layout(self.vault), False, "")
         self.root = self.root._replace(is_vault=True)
-        return self.edit(
-            lambda view: view.edit(propose_layout(self.vault), True), self.root.folder, True
-        )
+        folder = self.root.folder
+        return self.edit(lambda view: view.edit(propose_layout(self.vault), True), folder, True)
 
     def update(self, changes: Json, patterns: Sequence[str], after_commit: bool = False) -> Update:
         """Changes some settings, and brings all up to date. This makes a folder a vault."""
@@ -22026,22 +21821,19 @@ class Workspace:
             )
 
     def sync_vectors(self) -> Synced:
-        """The index is closed while the endpoint works, so that nobody waits for that."""
+        """Fetches missing vectors. The index is closed meanwhile, so that nobody waits for it."""
         endpoint, folder = self._endpoint, self.root.folder
         endpoint.require()
-        files, purposes = self.read(
-            lambda view: (view.index.files(), view.memory.purposes()), folder
-        )
+        files, purposes = self.read(lambda x: (x.index.files(), x.memory.purposes()), folder)
         cache, wanted = VectorCache(self.vault, endpoint), dict(map(purpose_text, purposes))
         by_sha = {file.sha: file for file in reversed(files) if has_vector_text(file)}
         pending, done = [file for sha, file in by_sha.items() if not cache.get(sha)][::-1], 0
 
         def texts_of(view: View) -> dict[str, list[str]]:
-            """Of a batch, as it is by now."""
+            """Returns the passages of the batch's files as they are by now, by each file's hash."""
             now = filter(has_vector_text, view.index.files_at(x.path for x in batch).values())
-            return {
-                x.sha: [chunk.text for chunk in chunks_of(x, view.index.document(x))] for x in now
-            }
+            chunks = {file.sha: chunks_of(file, view.index.document(file)) for file in now}
+            return {sha: [chunk.text for chunk in own] for sha, own in chunks.items()}
 
         refused: list[str] = []
         try:
@@ -22064,7 +21856,7 @@ class Workspace:
         return Synced(endpoint.model, new, len(by_sha) - done, cache.size, paths or None)
 
     def examine(self) -> Checkup:
-        """It works on a copy of the index, and writes nothing."""
+        """Checks the vault's health on a copy of the index, and writes nothing."""
         self._require_vault()
         with suppress(IndexDamaged), self._index(is_copy=True) as index:
             if index.is_sound():
@@ -22127,9 +21919,6 @@ class Option(Record):
     @property
     def is_positional(self) -> bool:
         return not self.names.startswith("-")
-
-    def initial(self) -> object:
-        return {"texts": [], "flag": False}.get(self.form, self.default)
 
     def obvious(self) -> Option:
         return self._replace(is_obvious=True)
@@ -22274,7 +22063,9 @@ def checked_arguments(
     command: Command, options: Iterable[Option], given: Json, name_of: Callable[[Option], str]
 ) -> Arguments:
     """Validates any front end's arguments, given the options that it offers and their names."""
-    values = {option.key: option.initial() for option in (*GLOBAL_OPTIONS, *command.options)}
+    values: Json = {}
+    for option in (*GLOBAL_OPTIONS, *command.options):
+        values[option.key] = {"texts": [], "flag": False}.get(option.form, option.default)
     offered = {option.key: option for option in options}
     unknown = sorted(given.keys() - offered.keys())
     if unknown:
@@ -22655,19 +22446,16 @@ def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
         yield from ("  " + line for line in lines)
 
 
-def _hit_remarks(hit: Hit, found: Found, args: Arguments) -> Iterator[str | None]:
-    yield from hit.details.remarks()
-    if hit.partial and len(found.terms) <= SHORT_QUERY_TERMS:
-        yield f"{hit.partial} words"  # not for a question, of which no result has every word
-    if hit.cosine is not None:
-        yield f"cosine {hit.cosine}"
-    if args.explain:
-        yield f"score {hit.score}"
-
-
 def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
     best, excerpts, extent = hit.shown
-    head = _citation(hit.path, best, [*_hit_remarks(hit, found, args), extent])
+    remarks = list(hit.details.remarks())
+    if hit.partial and len(found.terms) <= SHORT_QUERY_TERMS:
+        remarks.append(f"{hit.partial} words")  # no result has every word of a long question
+    if hit.cosine is not None:
+        remarks.append(f"cosine {hit.cosine}")
+    if args.explain:
+        remarks.append(f"score {hit.score}")
+    head = _citation(hit.path, best, [*remarks, extent])
     if args.compact:
         head = " ".join([head, *map(str.strip, best.lines if excerpts else ())])
     yield head
@@ -22686,19 +22474,6 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
         yield f"  why: {parts}; weight×uses: {terms}"
 
 
-def _keyword_lines(found: Found) -> Iterator[str]:
-    terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
-    for typed, meant in unique((x.term, x.repaired) for x in terms if x.repaired):
-        yield f"“{typed}” was searched as “{meant}”, since no document has it"
-    absent = {}
-    for term, df, repaired, relative in terms:
-        word = term.strip("?!.,;")
-        if (relative or not df) and not repaired and not is_small(word):
-            absent[word] = f"{word} (only {relative})" if relative else word
-    if absent:
-        yield f"in no document: {one_line(', '.join(absent.values()))}"
-
-
 def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
     scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
@@ -22711,7 +22486,16 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
         yield "if that is not your question, --budget 2500 quotes these:"
     elif not found.answered:
         yield from _weakness(found, is_retried=bool(found.fused))
-        yield from _keyword_lines(found)
+        terms = [term for asked in found.queries or () for term in asked.terms] or found.terms
+        for typed, meant in unique((x.term, x.repaired) for x in terms if x.repaired):
+            yield f"“{typed}” was searched as “{meant}”, since no document has it"
+        absent = {}
+        for term, df, repaired, relative in terms:
+            word = term.strip("?!.,;")
+            if (relative or not df) and not repaired and not is_small(word):
+                absent[word] = f"{word} (only {relative})" if relative else word
+        if absent:
+            yield f"in no document: {one_line(', '.join(absent.values()))}"
     for hit in found.results:
         yield from _hit_lines(hit, found, args)
     is_cut_by_count = found.sort and args.budget is None
@@ -23167,16 +22951,6 @@ def run_notes(view: View, request: Request) -> NoteList:
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
 
 
-def _change_lines(change: SourceChange) -> list[str]:
-    if change.diff:
-        return titled(f"{change.source}, then (-) and now (+)", change.diff)
-    if change.then is not None:
-        return [f"{change.source}: what changed is not in the lines that were quoted"]
-    if change.now:
-        return titled(f"{change.source} now reads", filter(str.strip, change.now.split("\n")))
-    return [f"{change.source}: there is no quote to compare with; cite a section to keep one"]
-
-
 def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
     yield from _note_lines(note.details)
     for tie, key, question in note.outgoing:
@@ -23184,7 +22958,15 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
     for tie, key, question in note.incoming:
         yield f"  ← {key} {tie} this: {question}"
     for change in note.changes:
-        yield from _change_lines(change)
+        source = change.source
+        if change.diff:
+            yield from titled(f"{source}, then (-) and now (+)", change.diff)
+        elif change.then is not None:
+            yield f"{source}: what changed is not in the lines that were quoted"
+        elif change.now:
+            yield from titled(f"{source} now reads", filter(str.strip, change.now.split("\n")))
+        else:
+            yield f"{source}: there is no quote to compare with; cite a section to keep one"
     if not note.details.fresh:
         yield "if it still holds, `note repin`; else `note add --supersedes`, or `note rm`"
 
@@ -23771,12 +23553,6 @@ def run_fix_links(view: View, request: Request) -> LinkFaults:
     return link_faults(view.index)
 
 
-def _finding_line(group: Sequence[Finding], most: int | None) -> str:
-    first, others = group[0], [f"{finding.path}:{finding.line}" for finding in group[1:]]
-    also = f"; also in {_places(others, most)}" if others else ""
-    return f"{first.path}:{first.line}: {first.rule}: {first.message}{also}"
-
-
 def show_lint(report: LintReport, args: Arguments) -> list[str]:
     """Returns a line for each rule and target, commonest first, and then a summary."""
     summary = plural(report.warnings, "warning")
@@ -23794,7 +23570,11 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     groups = [group for targets in ranked for group in targets[:each]]
 
     def lines_with(count: int) -> list[str]:
-        lines = [_finding_line(group, None if is_whole else PLACES - 1) for group in groups[:count]]
+        lines, most = [], None if is_whole else PLACES - 1
+        for first, *others in groups[:count]:
+            places = [f"{finding.path}:{finding.line}" for finding in others]
+            also = f"; also in {_places(places, most)}" if places else ""
+            lines.append(f"{first.path}:{first.line}: {first.rule}: {first.message}{also}")
         omitted = sum(report.counts.values()) - sum(map(len, groups[:count]))
         rest = more(omitted, "-n 0 shows all, and --rule picks a rule")
         return [*lines, *(rest if groups else ()), summary]
@@ -24275,11 +24055,8 @@ LONGEST_TOOL_REPLY = 40_000  # characters; where some clients cut one
 
 
 def _remote_options(command: Command) -> list[Option]:
-    return [
-        option._replace(required=option.remote == REQUIRED)
-        for option in command.options
-        if option.remote in (OFFERED, REQUIRED)
-    ]
+    offered = [option for option in command.options if option.remote in (OFFERED, REQUIRED)]
+    return [option._replace(required=option.remote == REQUIRED) for option in offered]
 
 
 def _as_list(value: object) -> list[object]:
@@ -24305,42 +24082,38 @@ def _remote_arguments(command: Command, options: Sequence[Option], given: Json) 
 
 
 def _is_writer(command: Command) -> bool:
-    """No option that is offered to remote callers makes a reader write."""
+    """Says whether a tool writes. No option that is offered remotely makes a reader write."""
     return bool(command.writes(_remote_arguments(command, (), {})))
 
 
-def _schema_of(option: Option) -> Json:
-    schema: Json = {"type": JSON_TYPES[option.form]}
-    if option.form == "texts":
-        schema["items"] = {"type": "string"}
-    if option.choices:
-        schema["enum"] = option.choices
-    elif not option.is_obvious:
-        schema["description"] = option.help
-    return schema
-
-
 class Toolbox:
-    """Some vaults, and the tools that may be called on them."""
+    """A toolbox holds some vaults, and the tools that may be called on them."""
 
     def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
         self._workspaces = {each.root.folder: each for each in workspaces}
         self._cwd = cwd
         offered = [command for command in COMMANDS.values() if command.is_tool]
-        self.tools = {
-            command.name.replace(" ", "_"): command
-            for command in offered
-            if not (read_only and _is_writer(command))
-        }
+        if read_only:
+            offered = [command for command in offered if not _is_writer(command)]
+        self.tools = {command.name.replace(" ", "_"): command for command in offered}
 
     def vault_names(self) -> list[str]:
-        """Those that a call may choose from; none if there is no choice."""
+        """Returns the vaults that a call may choose from; none if there is no choice."""
         return list(map(os.path.basename, self._workspaces)) if len(self._workspaces) > 1 else []
 
     def described(self, name: str) -> Json:
         command = self.tools[name]
         options = _remote_options(command)
-        schema: Json = {"type": "object", "properties": {x.key: _schema_of(x) for x in options}}
+        schema: Json = {"type": "object", "properties": {}}
+        for option in options:
+            own: Json = {"type": JSON_TYPES[option.form]}
+            if option.form == "texts":
+                own["items"] = {"type": "string"}
+            if option.choices:
+                own["enum"] = option.choices
+            elif not option.is_obvious:
+                own["description"] = option.help
+            schema["properties"][option.key] = own
         if self.vault_names():
             schema["properties"]["vault"] = {"type": "string"}
         required = [option.key for option in options if option.required]
@@ -24349,50 +24122,39 @@ class Toolbox:
         hints = {"readOnlyHint": not _is_writer(command), "openWorldHint": False}
         if _is_writer(command):
             hints["destructiveHint"] = command.is_destructive
-        description = f"{command.summary} {command.advice}".strip()
-        return {
-            "name": name,
-            "description": description,
-            "inputSchema": schema,
-            "annotations": hints,
-        }
-
-    def _workspace(self, name: object) -> Workspace:
-        roots = list(self._workspaces)
-        if name in (None, ""):
-            return self._workspaces[roots[0]]
-        if isinstance(name, str) and os.path.isabs(name):
-            name = os.path.realpath(name)
-        found = [root for root in roots if name in (root, os.path.basename(root))]
-        if len(found) != 1:
-            named = ", ".join(roots)
-            raise WikimapError(f"vault must be one of the folders named at start-up: {named}")
-        return self._workspaces[found[0]]
+        summary = f"{command.summary} {command.advice}".strip()
+        return {"name": name, "description": summary, "inputSchema": schema, "annotations": hints}
 
     def call(self, name: str, arguments: Json) -> str:
-        """The text of a tool's result, and then its notices."""
+        """Returns the text of a tool's result, and then its notices."""
         text, notices = self.run(name, arguments, in_json=False)
         capped = {key: x for key, x in arguments.items() if x != 0 or key not in ("n", "budget")}
-        if (
-            len(text) > LONGEST_TOOL_REPLY
-            and capped != arguments
-            and not _is_writer(self.tools[name])
-        ):
+        is_too_long = len(text) > LONGEST_TOOL_REPLY
+        if is_too_long and capped != arguments and not _is_writer(self.tools[name]):
             text, notices = self.run(name, capped, in_json=False)
             notices.append("all of it is too long for one reply; give a number in place of 0")
         return "\n".join([text, *map(inline, notices)])
 
     def finish(self) -> None:
-        """Wait for the calls that are running."""
+        """Waits for the calls that are running."""
         for workspace in self._workspaces.values():
             with workspace.turn():
                 pass
 
     def run(self, name: str, arguments: Json, in_json: bool) -> tuple[str, list[str]]:
-        """A tool's result, and its notices. It raises what the command raised."""
+        """Returns a tool's result and its notices, or raises what the command raised."""
         command = self.tools[name]
         given = json.loads(well_formed(compact_json(arguments)))
-        workspace = self._workspace(given.pop("vault", None))
+        vault, roots = given.pop("vault", None), list(self._workspaces)
+        if isinstance(vault, str) and os.path.isabs(vault):
+            vault = os.path.realpath(vault)
+        found = [root for root in roots if vault in (root, os.path.basename(root))]
+        if vault in (None, ""):
+            found = roots[:1]
+        if len(found) != 1:
+            named = ", ".join(roots)
+            raise WikimapError(f"vault must be one of the folders named at start-up: {named}")
+        workspace = self._workspaces[found[0]]
         args = _remote_arguments(command, _remote_options(command), given)
         form = as_json if in_json else text_form(command, args)
         reply = execute(workspace, Request(command, args, self._cwd, "", form))
@@ -24444,7 +24206,7 @@ def _check_headers(headers: Json, method: str, params: Json, revision: object) -
 
 
 class McpServer:
-    """An MCP server that answers one JSON-RPC message, or one batch of them, at a time."""
+    """An MCP server answers one JSON-RPC message, or one batch of them, at a time."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
@@ -24776,7 +24538,9 @@ class CommandLine:
         self._dashed: list[str] = []  # the positional words that look like a mistyped option
         while self._words:
             self._take(self._words.popleft())
-        if self._dashed and not self._is_dashed_text():
+        # A `--word` may be a query, as in `search --quokka` but not `search --x 5`.
+        takes_dashes = self._dashed and any(option.takes_dashes for option in self._options())
+        if self._dashed and not (takes_dashes and len(self._positional) == 1):
             hint = "text that starts with a dash goes after --"
             raise self._misuse(f"no option {self._dashed[0]} ({hint})")
 
@@ -24786,11 +24550,6 @@ class CommandLine:
     def _misuse(self, problem: str) -> WikimapError:
         name = f"{self.command.name} " if self.command else ""
         return WikimapError(f"{problem}; see `wikimap {name}--help`", USAGE)
-
-    def _is_dashed_text(self) -> bool:
-        """Says whether a `--word` is a query, as in `search --quokka` but not `search --x 5`."""
-        takes_dashes = any(option.takes_dashes for option in self._options())
-        return takes_dashes and len(self._positional) == 1
 
     def _take(self, word: str) -> None:
         option, attached = self._named_option(word)
@@ -24839,8 +24598,11 @@ class CommandLine:
             if attached is not None:
                 raise self._misuse(f"{option.names} takes no value")
             self.given[option.key] = True
-        elif option.form == "maybe":
-            self.given[option.key] = attached or self._take_json()
+        elif option.form == "maybe":  # the next word is its value only if it is JSON or `-`
+            following = self._words[0] if self._words else ""
+            if not attached and (following == "-" or following.lstrip().startswith(("[", "{"))):
+                attached = self._words.popleft()
+            self.given[option.key] = attached or "-"  # which means stdin
         elif option.form == "pair":
             self.given[option.key] = [self._value(option, attached), self._value(option, None)]
         elif option.form == "texts":
@@ -24858,13 +24620,6 @@ class CommandLine:
             wanted = "two values" if option.form == "pair" else "a value"
             raise self._misuse(f"{option.names} needs {wanted}")
         return self._words.popleft()
-
-    def _take_json(self) -> str:
-        """Takes the next word if it is JSON or `-`; else returns `-`, which means stdin."""
-        following = self._words[0] if self._words else ""
-        if following == "-" or following.lstrip().startswith(("[", "{")):
-            return self._words.popleft()
-        return "-"
 
     def _take_command(self, first: str) -> Command:
         if first in COMMANDS:
@@ -24943,30 +24698,18 @@ def show_progress(verb: str, done: int, total: int) -> None:
         print("\r" + line, end="", file=sys.stderr, flush=True)
 
 
-def _read_stdin(command: Command) -> str:
-    if not sys.stdin or sys.stdin.isatty():
-        raise WikimapError(f"{command.name} reads stdin here; pipe the input to it")
-    return decode(sys.stdin.buffer.read()) if hasattr(sys.stdin, "buffer") else sys.stdin.read()
-
-
-def _current_folder() -> str:
-    """Returns the current folder or, if it is deleted, one from which no path leads anywhere."""
-    try:
-        return os.getcwd()
-    except OSError:
-        return os.devnull
-
-
-def _wants_colour(args: Arguments) -> bool:
-    is_refused = args.json or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return not is_refused and bool(sys.stdout) and sys.stdout.isatty()
-
-
 def _run_command(command: Command, args: Arguments) -> int:
-    # Stdin is read before any lock is taken, so that a slow writer keeps nobody else waiting.
-    stdin = _read_stdin(command) if command.reads_stdin(args) else ""
+    stdin = ""
+    if command.reads_stdin(args):  # before any lock, so that a slow writer keeps nobody waiting
+        if not sys.stdin or sys.stdin.isatty():
+            raise WikimapError(f"{command.name} reads stdin here; pipe the input to it")
+        has_bytes = hasattr(sys.stdin, "buffer")
+        stdin = decode(sys.stdin.buffer.read()) if has_bytes else sys.stdin.read()
     root = args.root or os.environ.get("WIKIMAP_ROOT")
-    cwd, form = _current_folder(), as_json if args.json else text_form(command, args)
+    cwd = os.devnull  # if the current folder is deleted, no path leads anywhere from it
+    with suppress(OSError):
+        cwd = os.getcwd()
+    form = as_json if args.json else text_form(command, args)
     reply = execute(Workspace(root, cwd, show_progress), Request(command, args, cwd, stdin, form))
     for notice in reply.notices:
         emit(sys.stderr, inline(f"wikimap: {notice}"))
@@ -24974,7 +24717,10 @@ def _run_command(command: Command, args: Arguments) -> int:
         raise reply.error
     if reply.result is not None:
         text, marks = form(reply.result), getattr(reply.result, "marks", None)
-        emit(sys.stdout, coloured(text, marks) if marks and _wants_colour(args) else text)
+        is_plain = args.json or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        if marks and not is_plain and sys.stdout and sys.stdout.isatty():
+            text = coloured(text, marks)
+        emit(sys.stdout, text)
     return reply.status
 
 
@@ -24990,15 +24736,6 @@ def _run(argv: Sequence[str]) -> int:
         emit(sys.stderr, help_text(None))
         return USAGE
     return 0
-
-
-def _report(error: Exception) -> int:
-    if os.environ.get("WIKIMAP_DEBUG") and not isinstance(error, WikimapError):
-        raise error
-    failure = failure_of(error)
-    message = inline("wikimap: " + str(failure).replace("\n", " "))
-    emit(sys.stderr if failure.status else sys.stdout, message)
-    return failure.status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25017,7 +24754,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         emit(sys.stderr, "wikimap: interrupted")
         return 130
     except Exception as error:
-        return _report(error)
+        if os.environ.get("WIKIMAP_DEBUG") and not isinstance(error, WikimapError):
+            raise
+        failure = failure_of(error)
+        message = inline("wikimap: " + str(failure).replace("\n", " "))
+        emit(sys.stderr if failure.status else sys.stdout, message)
+        return failure.status
     finally:
         if argv is None:  # the process is about to end; a last search for cycles would add 5%
             gc.freeze()
