@@ -5457,7 +5457,7 @@ class MoveTest(VaultTest):
         self.refused("only guessed to be in cp1252", "mv", "t.md", "año.md", "--apply")
         self.text("update", "--encoding", "cp1250")
         self.refused("a.md is in cp1250, which cannot hold", "mv", "t.md", "año.md", "--apply")
-        self.assertIn("+příliv [[moře]]", self.text("mv", "t.md", "moře.md", "--apply"))
+        self.assertIn("+příliv [[moře]]", self.json("mv", "t.md", "moře.md", "--apply")["diff"])
         self.assertEqual(self.snapshot()["a.md"], "příliv [[moře]]".encode("cp1250"))
         self.check("crème [x](t.md)", "t.md", "año.md", "crème [x](a%C3%B1o.md)", "cp1252")
         self.check("crème [[été/t]]", "été/t.md", "été/u.md", "crème [[été/u]]", "cp1252")
@@ -6265,6 +6265,112 @@ class WriteTest(VaultTest):
         self.assertEqual(self.read("real/a.md"), "mine")
 
 
+class AppendTest(VaultTest):
+    def test_where_the_text_goes(self):
+        for old, args, text, new, lines in (
+            ("A.\r\n", ["a"], "B.", "A.\r\n\r\nB.\r\n", "3"),
+            ("A.", ["a"], "B.\nC.\n", "A.\n\nB.\nC.\n", "3-4"),
+            ("", ["a"], "B.", "B.\n", "1"),
+            ("# A\n* x\n  * y\n\n## B\n", ["a#A"], "z", "# A\n* x\n  * y\n* z\n\n## B\n", "4"),
+            ("9) x\n", ["a"], "- y\n- z", "9) x\n10) y\n11) z\n", "2-3"),
+            ("- x\n", ["a"], "y\n\nz", "- x\n\ny\n\nz\n", "3-5"),
+            ("# A\nx\n## B\ny\n", ["a#A", "--replace"], "z", "# A\n\nz\n## B\ny\n", "3"),
+            ("---\nk: v\n---\nx\n", ["a", "--replace"], "z", "---\nk: v\n---\n\nz\n", "5"),
+            ("# A\n## N\n# B\n## N\n", ["a#b#n"], "z", "# A\n## N\n# B\n## N\n\nz\n", "6"),
+            ("- x\n", ["a#New", "--create"], "z", "- x\n\n## New\n\nz\n", "3-5"),
+        ):
+            self.write({"a.md": old})
+            reply = self.json("append", *args, "--apply", stdin=text)
+            self.assertEqual((self.read("a.md"), reply["address"]), (new, f"a.md:{lines}"))
+
+    def test_what_is_refused(self):
+        self.write({"a.md": "# N\n# N\n# M\n# L\n", "b.md": "```\nx", "raw/s.md": "x"})
+        for doc, text, message in (
+            ("a#N", "x", "“N” is at lines 1, 2"),
+            ("a#O", "x", "has no heading “O”"),
+            ("c", "x", "c is not an indexed document"),
+            ("a#M", "```\nx", "left open"),
+            ("b", "x", "left open"),
+            ("raw/s", "x", "sources are never written"),
+            ("a", " ", "text is missing"),
+        ):
+            self.refused(message, "append", doc, "--text", text, "--apply")
+
+    def test_todays_note_is_named_as_the_vault_names_them(self):
+        self.patch(mock.patch.object(wikimap, "today", lambda: datetime.date(2025, 6, 1)))
+        settings = '{"folder": "Days", "format": "YYYY/[d]DD-MM ddd"}'
+        for files, path in (
+            ({}, "2025-06-01.md"),
+            ({".obsidian/daily-notes.json": settings}, "Days/2025/d01-06 Sun.md"),
+            ({"logseq/config.edn": ""}, "journals/2025_06_01.md"),
+            ({"03 Log/2024/03-March/2024-03-20.md": "x"}, "03 Log/2025/06-June/2025-06-01.md"),
+            ({"j/20240320.md": "x", "2024-04-21 Party.md": "x"}, "j/20250601.md"),
+        ):
+            self.new_vault(files)
+            address = self.json("append", "today", "--text", "I use Helix.", "--apply")["address"]
+            self.assertEqual((address, self.read(path)), (f"{path}:1", "I use Helix.\n"))
+        self.note(sources=address)
+        self.refused("`append today`", "note", "add", "--question", "q", "--insight", "i", status=2)
+
+    def test_write_warns_and_an_outdated_page_is_mentioned(self):
+        self.text("init", "--apply")
+        self.write({"raw/s.md": "One."})
+        page = "---FILE: wiki/a.md---\n---\ntype: x\ntags: [x]\n---\n[[gone]]\n---END FILE---"
+        self.assertEqual(
+            self.text("write", "--text", page, "--sources", "s", "--apply").splitlines(),
+            [
+                *(f"wrote wiki/{name}.md" for name in ("a", "index", "log")),
+                "warning: wiki/a.md lacks what schema.md asks for: title, description, sources",
+                "warning: wiki/a.md:5: its new link to gone is broken",
+                "applied; 3 files rewritten",
+            ],
+        )
+        self.write({"raw/s.md": "Two."})
+        self.assertIn("DOUBT: its source raw/s.md has changed", self.text("read", "a"))
+        self.assertEqual(
+            pick(self.json("lint", "--rule", "source-changed")["findings"], "path"), ["wiki/a.md"]
+        )
+
+
+class SeveralVaultsTest(VaultTest):
+    FILES = {
+        f"{n}.md": f"harbour {'quokka ' * (n % 4)} {'wombat ' * (n % 7)} x{n}" for n in range(20)
+    }
+
+    def setUp(self):
+        super().setUp()
+        self.write(self.FILES)
+        self.whole = self.json("search", "quokka wombat", "-n", "0")
+        self.new_vault(dict(list(self.FILES.items())[:3]))
+        self.text("update")
+        self.other = self.root
+        self.new_vault(dict(list(self.FILES.items())[3:]))
+        self.both = "--vault", str(self.other)
+
+    def test_scores_are_those_of_one_vault_with_all_the_files(self):
+        reply = self.json("search", "quokka wombat", "-n", "0", *self.both)
+        scores = {Path(hit["path"]).name: hit["score"] for hit in reply["results"]}
+        self.assertEqual(scores, dict(pick(self.whole["results"], "path", "score")))
+        self.assertEqual(reply["terms"], self.whole["terms"])
+
+    def test_an_address_names_its_vault_and_a_missing_vault_is_named(self):
+        for command in "search", "context":
+            status, out, err = self.call(command, "x1", *self.both, "--vault", "gone")
+            address = out.split()[0]
+            self.assertEqual((status, address), (0, f"{self.other / '1.md'}:1"))
+            self.assertIn("gone is not a folder", err)
+        self.assertIn("x1", self.text("read", address, "5"))
+        self.note(sources=address)
+        self.assertEqual(((self.other / LOG).exists(), (self.root / LOG).exists()), (True, False))
+        (note,) = self.json("search", "How long does a quokka live?", *self.both)["notes"]
+        self.assertEqual(note["citations"], [address])
+
+    def test_the_variable_says_when_it_overrides_the_vault_here(self):
+        os.chdir(self.other)
+        os.environ["WIKIMAP_ROOT"] = str(self.root)
+        self.assertIn("using WIKIMAP_ROOT", self.call("search", "x5", root=False)[2])
+
+
 class BookkeepingTest(VaultTest):
     def send(self, pages, *options):
         stream = "".join(f"---FILE: {k}---\n{v}\n---END FILE---\n" for k, v in pages.items())
@@ -6311,7 +6417,7 @@ class BookkeepingTest(VaultTest):
 
     def test_write_says_when_it_erases_text_that_is_not_its_own(self):
         self.text("init", "--apply")
-        self.write({"raw/s.txt": ""})
+        self.write({"raw/s.txt": "", "schema.md": ""})
         for text in "First.", "Second.":
             self.assertEqual(self.send({"wiki/a.md": text}, "--sources", "s.txt")["warnings"], [])
         index = self.read("wiki/index.md").replace("## Other", "Mine.\n\n## Other")
@@ -7160,6 +7266,37 @@ async def use(session):
     result = await session.call_tool("read", {"doc": ["a:3"]})
     print(len(tools), tools[1].name, result.content[0].text.splitlines()[1])
 
+async def keep_a_wiki(session):
+    async def call(name, **arguments):
+        text = (await session.call_tool(name, arguments)).content[0].text
+        print(name + ":", text.splitlines()[-1])
+
+    async def write(name, other, text):
+        head = f"type: concept\\ntitle: {name}\\ndescription: x\\ntags: [x]\\n"
+        body = f"---\\n{head}sources: [raw/{name}-1.md]\\n---\\n{text} [[{other}]]"
+        page = f"---FILE: wiki/{name}.md---\\n{body}\\n---END FILE---"
+        await call("write", text=page, sources=[f"raw/{name}-1.md"], apply=True)
+
+    prompt = (await session.get_prompt("wiki-guide")).messages[0].content.text
+    guide = await session.read_resource((await session.list_resources()).resources[0].uri)
+    assert prompt == guide.contents[0].text
+    await call("init", apply=True)
+    for name, other in ("ebb", "flood"), ("flood", "ebb"):
+        await call("append", doc=f"raw/{name}-1", text=f"The {name}.", create=True, apply=True)
+        await write(name, other, "Six hours.")
+    await call("append", doc="ebb", text="Or five.", apply=True)
+    await call("edge_add", src="ebb", dst="flood", relation="contradicts", rationale="Five?")
+    await call("lint")
+    await call("edge_rm", src="ebb", dst="flood")
+    with open(sys.argv[sys.argv.index("--root") + 1] + "/raw/ebb-1.md", "a") as source:
+        source.write("Six.")
+    await call("lint")
+    await write("ebb", "flood", "Six hours, surely.")
+    await call("lint")
+
+if "--allow-edits" in sys.argv:
+    use = keep_a_wiki
+
 async def connect(transport):
     if hasattr(mcp, "Client"):
         async with mcp.Client(transport) as session:
@@ -7195,8 +7332,9 @@ class McpTest(VaultTest):
         )
         self.start()
 
-    def start(self, *others, read_only=False):
+    def start(self, *others, read_only=False, may_edit=False):
         workspaces = [wikimap.Workspace(str(root), "") for root in (self.root, *others)]
+        workspaces[0].remote = wikimap.RemoteEdits() if may_edit else None
         self.server = wikimap.McpServer(wikimap.Toolbox(workspaces, os.getcwd(), read_only))
 
     def ask(self, method, **params):
@@ -7256,13 +7394,13 @@ class McpTest(VaultTest):
         self.assertTrue(self.tool("search", query="x", root="/")[0])
 
     def test_the_list_is_short_and_its_annotations_are_true(self):
-        self.start(self.base / "other")
         tools = self.ask("tools/list")["result"]["tools"]
         self.assertLess(len(wikimap.compact_json(tools)), 9000)  # as it is sent
         readers = [tool for tool in tools if tool["annotations"]["readOnlyHint"]]
         self.assertEqual(
             [tool["name"] for tool in tools if tool not in readers],
-            ["note_add", "note_repin", "note_rm", "question_add", "edge_add"],
+            ["note_add", "note_repin", "note_rm", "question_add", "question_rm", "purpose_rm"]
+            + ["edge_add", "edge_rm"],
         )
         self.assertEqual(self.tool("note_show", key="none")[0], True)
         for tool in [tool for tool in readers if tool["name"] != "note_show"]:
@@ -7331,6 +7469,70 @@ class McpTest(VaultTest):
         tools = len(self.server.toolbox.tools)
         for done in run_official_clients(*self.command("mcp")):
             self.assertEqual(done.stdout, f"{tools} search The quokka lives here.\n", done.stderr)
+
+    @unittest.skipUnless(os.environ.get("WIKIMAP_MCP_PYTHONS"), "needs the mcp client")
+    def test_the_official_clients_keep_a_wiki(self):
+        self.new_vault()
+        for done in run_official_clients(*self.command("mcp", "--allow-edits")):
+            lines = done.stdout.splitlines()
+            self.assertEqual([" applied; " in line for line in lines[:6]], [True] * 6, done.stderr)
+            self.assertEqual(
+                lines[6:],
+                [
+                    "edge_add: 1 edge saved",
+                    "lint: 1 warning (all findings: contradiction 1)",
+                    "edge_rm: 1 edge removed",
+                    "lint: 0 warnings (all findings: source-changed 1)",
+                    "write: applied; 2 files rewritten",
+                    "lint: 0 warnings",
+                ],
+            )
+            shutil.rmtree(self.root)
+            self.root.mkdir()
+
+    def test_edits_are_offered_only_on_request_and_stay_in_bounds(self):
+        self.assertEqual(self.ask("tools/call", name="append")["error"]["code"], -32602)
+        self.write({"raw/s.md": "Source.", ".drafts/d.md": "Draft."})
+        self.start(may_edit=True)
+        tools = {x["name"]: x["annotations"] for x in self.ask("tools/list")["result"]["tools"]}
+        edits = "mv link_add link_retarget merge init write append sources_pin".split()
+        self.assertEqual(list(tools)[-8:], edits)
+        self.assertEqual([tools[name]["readOnlyHint"] for name in edits], [False] * 8)
+        before = self.snapshot()
+        self.assertIn("+More.", self.tool("append", doc="a", text="More.")[1])
+        for name, arguments in (
+            ("append", {"doc": "raw/s", "text": "x"}),
+            ("append", {"doc": "../x", "text": "x", "create": True}),
+            ("append", {"doc": ".drafts/d", "text": "x"}),
+            ("mv", {"old": "raw/s.md", "new": "s.md"}),
+            ("mv", {"old": "a.md", "new": "raw/a.md"}),
+            ("mv", {"old": "a.md", "new": ".drafts/a.md"}),
+            ("merge", {"from": ".drafts/d.md", "into": "a"}),
+        ):
+            self.assertTrue(self.tool(name, **arguments, apply=True)[0], arguments)
+        self.assertEqual(self.snapshot(), before)
+
+    def test_a_replacement_loses_nothing_that_the_caller_has_not_read(self):
+        def is_refused():
+            return self.tool("append", doc="b#B", text="New.", replace=True, apply=True)[0]
+
+        self.write({"b.md": "# A\nOne.\n# B\nTwo.\n"})
+        self.start(may_edit=True)
+        self.assertTrue(is_refused())
+        self.tool("read", doc="b")
+        self.write({"b.md": "# A\nOne.\n# B\nTwo.\nTyped.\n"})
+        self.assertTrue(is_refused())
+        self.tool("read", doc="b#A")
+        self.assertTrue(is_refused())
+        self.tool("read", doc="b#B")
+        self.assertFalse(is_refused())
+        self.assertEqual(self.read("b.md"), "# A\nOne.\n# B\n\nNew.\n")
+
+    def test_a_search_may_ask_every_vault(self):
+        self.start(self.base / "other")
+        address = f"{self.base / 'other' / 'b.md'}:1"
+        self.assertIn(address, self.tool("search", query="wombat", vault="*")[1])
+        self.assertIn("wombat", self.tool("read", doc=address)[1])
 
     def test_replies_and_arguments_follow_the_schemas(self):
         self.assertEqual(sorted(self.server.answer(b"{")), ["error", "jsonrpc"])

@@ -11027,6 +11027,8 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
 
 # ---- Notes and questions -------------------------------------------------------------------------
 
+NO_SOURCES = "to keep what the user said, `append today` it and cite the address that you get"
+
 
 class Tie(Record):
     tie: str
@@ -11086,7 +11088,7 @@ def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) 
     if kind not in NOTE_KINDS:
         raise WikimapError(f"kind must be one of {', '.join(NOTE_KINDS)}")
     if not sources:
-        raise WikimapError("a note needs sources: the documents that it rests on")
+        raise WikimapError(f"a note needs sources, the documents that it rests on; {NO_SOURCES}")
     note = NoteEntry.new(
         required_text(question, "question"),
         required_text(text_of(given, "insight"), "insight"),
@@ -12930,15 +12932,42 @@ def passage_saturated(uses: float) -> float:
     return 2 * uses / (uses + 1)
 
 
+class Pool:
+    """A pool holds the figures that several vaults share, so that their scores can be compared.
+
+    Each vault gives its own, and gets those of all that have given one so far.
+    """
+
+    def __init__(self) -> None:
+        self.given: dict[object, dict[str, float]] = defaultdict(dict)  # by name, then by vault
+        self.scores: dict[str, float] = {}  # of the files that were found, by their places on disk
+
+
 class Corpus:
     """A corpus is the index, as all the phrasings of one search see it."""
 
-    def __init__(self, index: Index) -> None:
-        self.index, self.size, self.lengths = index, max(1, index.file_count()), index.word_counts()
-        self._mean_length = max(1.0, sum(self.lengths) / self.size)
+    def __init__(self, index: Index, pool: Pool | None = None) -> None:
+        self.index, self.pool = index, pool or Pool()
+        self.size, self.lengths = max(1, index.file_count()), index.word_counts()
+        self.pooled_size = int(sum(self.pooled("size", self.size)))
+        self._mean_length = max(1, sum(self.pooled("words", sum(self.lengths))) / self.pooled_size)
         self.postings = lru_cache(maxsize=None)(index.postings)
         self._terms: dict[tuple[str, float], Term] = {}
         self.timeline = Timeline(index)
+
+    def pooled(self, name: object, own: float) -> Collection[float]:
+        """Gives a figure of this vault to the pool, and returns it with those of the others."""
+        self.pool.given[name][self.index.vault.root] = own
+        return self.pool.given[name].values()
+
+    def most(self, name: object, own: Iterable[float]) -> float:
+        """Returns the highest of some figures, and of their like in the other vaults."""
+        return max(self.pooled(name, max(own, default=0)))
+
+    def is_elsewhere(self, word: str) -> bool:
+        """Says whether another vault has a word, which is then no typo."""
+        counts = self.pool.given["files", word].items()
+        return any(count for root, count in counts if root != self.index.vault.root)
 
     def length_factor(self, file: int) -> float:
         return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self._mean_length
@@ -12986,7 +13015,9 @@ class Term:
             files = occurrences = sum(self._unsaid.values())
         for file, closeness in self._unsaid.items():
             self.uses[file] = self.uses.get(file, 0.0) + closeness * UNSAID_WEIGHT
-        self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.size)
+        files = sum(corpus.pooled(("files", self.word), files))
+        occurrences = sum(corpus.pooled(("uses", self.word), occurrences))
+        self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.pooled_size)
 
     def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
         """Adds one relative's uses, and returns how many of them are not in asides."""
@@ -13087,7 +13118,8 @@ def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Te
         counts = index.frequencies(set(chain.from_iterable(words.values())))
         rarity = {x: min(counts.get(word, math.inf) for word in words[x]) for x in keywords}
         keywords = sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
-    readings = {x: read_keyword(index, x, may_repair and not x.is_phrase) for x in keywords}
+    sound = {x for x in keywords if x.is_phrase or corpus.is_elsewhere(letters_of(x.text))}
+    readings = {x: read_keyword(index, x, may_repair and x not in sound) for x in keywords}
     chosen = _worth_searching(corpus, [x for each in readings.values() for x in each.sought])
     matches = []
     for keyword, reading in readings.items():
@@ -13349,9 +13381,9 @@ class Phrasing:
             file: window.score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
             for file, window in self.windows.items()
         }
-        whole = 1 + PASSAGE_WEIGHT
-        best = max(documents.values(), default=0) * whole or 1
-        best_passage = max(passages.values(), default=0) * whole or 1
+        whole, name = 1 + PASSAGE_WEIGHT, (self.query.text, bool(self.feedback))
+        best = self.corpus.most(("document", name), documents.values()) * whole or 1
+        best_passage = self.corpus.most(("passage", name), passages.values()) * whole or 1
         scores = {file: score / best for file, score in documents.items()}
         for file, score in passages.items():
             scores[file] += PASSAGE_WEIGHT * score / best_passage
@@ -13550,6 +13582,7 @@ class Scope(Record):
     admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
     order: str = ""  # `date` or `-date`, if --sort is given
     conditions: Sequence[str] = ()  # of --where, which may also leave out entries of a log
+    pool: Pool | None = None  # if other vaults are asked too
 
 
 class Ranking(Record):
@@ -13700,7 +13733,8 @@ def rank(
     index: Index, texts: Sequence[str], scope: Scope | None = None, meaning: Meaning | None = None
 ) -> Ranking:
     """Ranks files by summing the phrasings' scaled scores and, if they are weak, the vectors'."""
-    corpus, scope = Corpus(index), scope or Scope()
+    scope = scope or Scope()
+    corpus = Corpus(index, scope.pool)
     queries = _queries(index, texts)
     queries = [x._replace(where=scope.files, conditions=scope.conditions) for x in queries]
     timed = [timed_query(query, corpus.timeline) for query in queries]
@@ -13709,8 +13743,8 @@ def rank(
     # The question's period holds for its rewrites. If it has none, each may have its own.
     whens = [when if when.words else own._replace(order=when.order) for _, own in timed]
     phrasings = [Phrasing(corpus, x, len(queries) == 1, own) for x, own in zip(queries, whens)]
-    best = max(phrasing.fit for phrasing in phrasings) * FULL_VOTE
-    votes = [min(1.0, phrasing.fit / best) if best else 1.0 for phrasing in phrasings]
+    fits = [corpus.most(("fit", x.query.text), [x.fit]) if queries[1:] else 1.0 for x in phrasings]
+    votes = [min(1.0, fit / (max(fits) * FULL_VOTE)) if any(fits) else 1.0 for fit in fits]
     parts = [{k: v * vote for k, v in x.scores.items()} for x, vote in zip(phrasings, votes)]
     focus = {file: dated for each in reversed(phrasings) for file, dated in each.focus.items()}
     ranking = Ranking(corpus, phrasings, parts, _summed(parts), scope, when, focus)
@@ -14463,7 +14497,14 @@ class Gleaning:
         self.best: dict[File, Unit] = {}
         self._candidates: list[Candidate] = []
         self._certain: list[Candidate] = []  # those that are shown whatever their chance
-        shares, top = term_shares(ranking.phrasings), max(ranking.scores.values(), default=0) or 1
+        shares, corpus = term_shares(ranking.phrasings), ranking.corpus
+        top = corpus.most("score", ranking.scores.values()) or 1
+        for file in files:
+            corpus.pool.scores[corpus.index.vault.on_disk(file.path)] = ranking.scores.get(
+                file.id, 0
+            )
+        # Beside a vault with better results, this one gets less room.
+        self._standing = (max(ranking.scores.values(), default=0) or top) / top
         self.excerpters = {file: Excerpter(ranking, file, shares, top) for file in files}
         if ranking.when.is_listing:
             self._certain = self._digest(ranking)
@@ -14527,12 +14568,12 @@ class Gleaning:
         likeliest = max(self._candidates, key=attrgetter("odds"))
         certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
         rest, winner = self._by_worth(likeliest), self._certain[0].excerpter
-        if is_completed:
+        if is_completed and self._standing == 1:
             rest[:0] = [Candidate(0.0, unit, winner, 0.0) for unit in winner.if_short()]
         odds = {(each.excerpter, each.unit): each for each in self._candidates}
         chosen: dict[tuple[Excerpter, Unit], Candidate] = {}
         places: set[object] = set()  # the files and sections that are cited already
-        texts, spent = set(), 0
+        texts, spent, room = set(), 0, self.spending.room * self._standing**CUE_WEIGHTS.rank
         for each in certain + rest:
             excerpter, passage = each.excerpter, each.excerpter.passage_of(each.unit)
             units = unique([each.unit, *passage, *excerpter.announced_by(passage[-1])])
@@ -14541,7 +14582,7 @@ class Gleaning:
             place = {excerpter, (excerpter, excerpter.document.section_at(each.unit.first))}
             cost = size_of(units) + 5 * len(units) + CITING_CHARS * len(place - places)
             is_repeated = text in texts and each not in self._certain[1:]
-            if not is_repeated and (each in certain or spent + cost <= self.spending.room):
+            if not is_repeated and (each in certain or spent + cost <= room):
                 for unit in units:
                     idle = Candidate(0.0, unit, excerpter, 0.0)
                     chosen[excerpter, unit] = odds.get((excerpter, unit), idle)
@@ -16009,6 +16050,13 @@ def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
             yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
 
 
+def _outdated_pages(vault: Inspection) -> Iterator[Finding]:
+    for page in filter(vault.index.file, vault.memory.pages):
+        for source in vault.memory.changed_sources(page):
+            remedy = "`write` it again with that source or, if it still holds, `sources --pin` it"
+            yield Finding(page, 1, f"its source {source} has changed or gone; {remedy}", source)
+
+
 def _duplicate_pages(vault: Inspection) -> Iterator[Finding]:
     for first, *copies in vault.duplicates.pages:
         yield from (Finding(path, 1, f"nearly the same as {first}", first) for path in copies)
@@ -16082,6 +16130,7 @@ CHECKS = {
     "alias-only": Check("warning", _alias_links),
     "contradiction": Check("warning", _contradictions),
     "stale-contradiction": Check("info", _stale_contradictions),
+    "source-changed": Check("info", _outdated_pages),
     "not-in-index": Check("info", _unlisted_pages),
     "duplicate-name": Check("info", _duplicate_names),
     "duplicate-page": Check("info", _duplicate_pages),
@@ -17426,6 +17475,7 @@ class Passage(Record):
     problem: str
     pages: list[PageStart] | None = None  # those that start in the text
     repeats: list[str] | None = None  # the lines of later sections with its heading: `9-12`
+    doubts: list[Doubt] | None = None
 
 
 class Passages(Record):
@@ -17593,7 +17643,7 @@ def _passage(selection: Selection, whole: str, chars: int) -> Passage:
     return passage._replace(pages=pages or None, repeats=ranges or None)
 
 
-def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> Passages:
+def read_passages(finder: Finder, memory: Memory, addresses: list[str], budget: Budget) -> Passages:
     """Returns short selections whole. The long ones share alike what is left of the budget."""
     selections = [select(finder, address) for address in addresses]
     texts = []
@@ -17601,7 +17651,8 @@ def read_passages(finder: Finder, addresses: Sequence[str], budget: Budget) -> P
         texts.append("\n".join(document.text.split("\n")[first - 1 : last])[skipped:])
 
     def cut_to(chars: int) -> Passages:
-        return Passages(list(map(_passage, selections, texts, repeat(chars))))
+        passages = map(_passage, selections, texts, repeat(chars))
+        return Passages([x._replace(doubts=file_doubts(memory, x.path)) for x in passages])
 
     return budget.fullest(cut_to, min(budget.limit, LEAST_READ_CHARS), max(map(len, texts)))
 
@@ -18388,6 +18439,7 @@ class Plan(Record):
     links_only: bool = False  # the rewrites touch only links, so fresh pins stay fresh
     entries: Sequence[Entry] = ()  # for the log
     removals: Sequence[str] = ()
+    replaced: Sequence[str] = ()  # the files in which the caller's text takes the place of others'
 
     def is_empty(self) -> bool:
         return not (self.rewrites or self.move or self.entries or self.removals)
@@ -20410,6 +20462,7 @@ def propose_merge(
 
 BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"  # `---FILE: wiki/a.md---`
 BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"  # `---END FILE---`
+SCHEMA_PROPERTIES = r"(?:properties|frontmatter|fields):?(?:\s+(?:and\s+)?`[\w-]+`,?)+"
 
 
 class StreamBlock(Record):
@@ -20481,10 +20534,10 @@ def _name_fault(path: str) -> str:
     return ""
 
 
-def _place_fault(index: Index, path: str, protected: Collection[str]) -> str:
+def _place_fault(index: Index, path: str, protected: Collection[str], is_new: bool = False) -> str:
     vault, location = index.vault, index.vault.on_disk(path)
-    if is_raw(path) or caseless(path) in protected:
-        return "it is a source, or in raw/, and sources are never written"
+    if (is_raw(path) and not is_new) or caseless(path) in protected:
+        return "it is a source, or in raw/, and sources are never written; `append` can create one"
     is_other_thing = vault.exists(path) and not os.path.isfile(location)
     if is_other_thing or caseless(os.path.realpath(location)) != caseless(location):
         return "the path leads through a symlink, or to something that is not a file"
@@ -20558,12 +20611,21 @@ def _draft_page(
         drafts.edit(path, [values_splice(drafts[path].layout, "sources", lost)])
 
 
-def _page_warnings(resolver: Resolver, page: SourceText) -> Iterator[str]:
+def _page_warnings(index: Index, resolver: Resolver, page: SourceText) -> Iterator[str]:
+    schema = pattern(SCHEMA_PROPERTIES).search(index.vault.settings_text("schema.md"))
+    asked = pattern("`([^`]+)`").findall(schema[0]) if schema and is_wiki_page(page.path) else []
+    lacking = [key for key in asked if key not in dict(page.document.properties)]
+    if lacking:
+        yield f"{page.path} lacks what schema.md asks for: {', '.join(lacking)}"
+    old = index.file(page.path)
+    known = {link.target for link in index.document(old).links} if old else set()
     for name, path in cited_by(resolver, page.path, page.document.values_of("sources")):
         if not path:
             yield f"{page.path}: its source {name} does not exist"
     for link in page.links(resolver):
         found = resolver.resolve(page.path, link.target, link.syntax)
+        if not (found or link.target in known or link.is_commented):
+            yield f"{page.path}:{link.line}: its new link to {link.target} is broken"
         is_named = link.syntax == "wiki" and "/" not in link.target
         if found and is_named and is_raw(found.path) and link.line >= page.layout.body:
             rivals = [path for path in resolver.candidates(link.target) if not is_raw(path)]
@@ -20610,7 +20672,7 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
     keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document for path in texts})
     cited = [file.path for file in sources]
     for path in pages:
-        stream.warnings += unique(_page_warnings(keeper.resolver, drafts[path]))
+        stream.warnings += unique(_page_warnings(memory.index, keeper.resolver, drafts[path]))
         named = drafts[path].document.values_of("sources")
         cited += [] if sources else [source.path for source in cited_by(resolver, path, named)]
     if texts:
@@ -20625,10 +20687,121 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
         if pins:
             entries.append(PageEntry.new(pin_of(path, drafts[path].data), list(pins.values())))
     plan = Plan("write " + one_line(", ".join(texts)), drafts.rewrites(), entries=entries)
+    plan = plan._replace(replaced=[path for path in texts if not _is_log(path)])
     questions = [review.question for review in reviews]
     remarks = [f"warning: {warning}" for warning in stream.warnings]
     remarks += [f"open question: {question}" for question in questions]
     return Proposal(plan, WrittenPages(stream.warnings, questions), remarks)
+
+
+# ---- append --------------------------------------------------------------------------------------
+
+DAILY_CODES = {  # of Obsidian's and Logseq's formats for the name of a daily note
+    **dict(zip("YYYY yyyy YY MMMM MMM MM DD dd".split(), "%Y %Y %y %B %b %m %d %d".split())),
+    **dict(zip("dddd ddd EEEE EEE".split(), "%A %a %A %a".split())),
+}
+
+
+class Appended(Record):
+    address: str
+
+
+def todays_note(index: Index) -> str:
+    """Returns the path of today's note: by the vault's settings, or else as its last one has it."""
+    day, site = today(), index.sites().get("", NO_SITE)
+    setting = partial(obsidian_setting, index.vault, "daily-notes.json")
+    form, folder = setting("format"), setting("folder")
+    if site.dialect.has_unwritten_pages:
+        form, folder = site.setting("daily") or "yyyy_MM_dd", "journals"
+    plain = {"M": str(day.month), "D": str(day.day), "d": str(day.day)}
+
+    def shown(code: re.Match[str]) -> str:
+        if not (code[1] or code[0] in plain or code[0] in DAILY_CODES):
+            raise WikimapError(f"cannot follow {code[0]} in the daily notes' format; give a path")
+        return code[1] or plain.get(code[0]) or day.strftime(DAILY_CODES[code[0]])
+
+    if form or folder:
+        name = pattern(r"\[([^\]]+)\]|Do|([A-Za-z])\2*").sub(shown, form or "YYYY-MM-DD")
+        return f"{folder.strip('/')}/{name}.md".lstrip("/")
+    days = [x for x in Timeline(index).all if not x.lines and x.period.first == x.period.last]
+    paths, notes = index.paths([each.file for each in days]), []
+    for then, path in ((date.fromordinal(x.period.first), paths[x.file]) for x in days):
+        is_day = whole_date(stem_of(path)) or stem_of(path) == f"{then:%d}"
+        if is_day and str(then.year) in path and path.endswith(".md") and not is_raw(path):
+            notes.append((then.day != then.month, then, path))  # else they could not be told apart
+    _, then, path = max(notes, default=(True, day, f"{day.isoformat()}.md"))
+    codes = "%Y%m%d %Y %B %b %A %a %m %d".split()
+    parts = {str(then.day): str(day.day), **{then.strftime(x): day.strftime(x) for x in codes}}
+    start = path.rfind("/", 0, path.find(str(then.year))) + 1
+    return path[:start] + re.sub(r"\d+|[A-Za-z]+", lambda x: parts.get(x[0], x[0]), path[start:])
+
+
+def _section_named(source: SourceText, heading: str) -> int | None:
+    """Returns the one section that `Head` or `Head#Sub` names, if there is one."""
+    sections, wanted, found = source.document.sections, caseless(heading).strip(), []
+    for at, section in enumerate(sections):
+        names = [caseless(sections[x].heading) for x in (*source.layout.ancestors[at], at)]
+        if section.level and any("#".join(names[x:]) == wanted for x in range(len(names))):
+            found.append(at)
+    if len(found) > 1:
+        lines = ", ".join(str(sections[at].line) for at in found)
+        raise WikimapError(f"“{heading}” is at lines {lines}; name it as DOC#Parent#Heading")
+    return found[0] if found else None
+
+
+def _as_continued(layout: Layout, first: int, last: int, text: str) -> str:
+    """Returns a text with what must come before it, as more items if some lines end in a list."""
+    blocks = [block for block in layout.whole_blocks if first <= block.first <= last]
+    marker = blocks and blocks[-1].kind == ITEM and leading(LIST_MARKER, layout[blocks[-1].first])
+    if not marker or pattern(rf"\A(?:#+ |```|\||>)|\n(?![ \t]|{LIST_MARKER})").search(text):
+        return "\n\n" + text
+    number, lines = leading(r"\d+", marker), ""
+    for count, item in enumerate(filter(None, pattern(rf"(?m)^{LIST_MARKER}").split(text)), 1):
+        own = marker.replace(number, str(int(number) + count)) if number else marker
+        lines += "\n" + own + item.rstrip("\n")
+    return lines
+
+
+def propose_append(finder: Finder, doc: str, text: str, replace: bool, create: bool) -> Proposal:
+    """Adds to the end of a page or of a section's own text, or replaces that text."""
+    text = unix_lines(required_text(text, "text")).strip("\n")
+    name, _, heading = doc.partition("#")
+    if name == "today" and not finder.candidates(name):
+        path, create = todays_note(finder.index), True
+    elif finder.candidates(name) or not create:
+        path = finder.file(name).path
+    else:
+        path = finder.path(name if extension_of(name) in FORMATS else name + ".md")
+    path, drafts = finder.vault.spelling(path), Drafts(finder.vault)
+    fault = _name_fault(path) or _place_fault(finder.index, path, (), not finder.vault.exists(path))
+    if fault:
+        raise WikimapError(f"{path} is not written: {fault}")
+    old = drafts[path]
+    layout, position = old.layout, _section_named(old, heading) if heading else None
+    first, last, start = layout.body, len(layout), layout.properties_end
+    if position is not None:
+        first, last = old.document.section_lines(position)
+        start = layout.blocks(first, last)[0].end
+    elif heading and (not create or pattern(r"#\S").search(heading)):
+        raise WikimapError(f"{path} has no heading “{heading}”; `create` adds one at its end")
+    elif heading:
+        text, replace = f"## {one_line(heading)}\n\n{text}", False
+    start = len(old.text[:start].rstrip("\n"))
+    end = max(start, len(old.text[: layout.offsets[last]].rstrip("\n")))
+    at = start if replace else end
+    added = "\n\n" + text if replace else _as_continued(layout, first, last, text)
+    added = added if at else text
+    drafts.edit(path, [Splice(at, end, added if old.text[end:] else added + "\n")])
+    new = drafts[path].layout
+    bottom = new.line_at(at + len(added))
+    top = bottom - added.lstrip("\n").count("\n")
+    is_hidden = new.enclosing(top) or (new.is_code(top) and new.fence_lines(top)[0] < top)
+    later = [x for x in old.document.sections if x.line > last]
+    if is_hidden or len([x for x in new.document.sections if x.line > bottom]) < len(later):
+        raise WikimapError(f"a code fence, tag or comment is left open, in {path} or in the text")
+    written = Appended(f"{path}:{line_range(top, bottom)}")
+    plan = Plan(f"append {path}", drafts.rewrites(), replaced=[path] if replace else [])
+    return Proposal(plan, written, [f"the text's address: {written.address}"])
 
 
 # ---- Leaving graphify ----------------------------------------------------------------------------
@@ -20948,7 +21121,11 @@ as they are. All commands take `--json` and `--help`.
    ```sh
    wikimap note add --question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24
    ```
-6. If the vault could not answer, say so and record it. A note with `--answers KEY` closes it.
+6. To remember what the user tells you, write it down, and cite the address that this prints.
+   ```sh
+   wikimap append today --text "I use Helix." --apply
+   ```
+7. If the vault could not answer, say so and record it. A note with `--answers KEY` closes it.
    ```sh
    wikimap question add "Are hotel costs covered after a cancellation?"
    ```
@@ -20991,7 +21168,8 @@ WIKI_REFERENCE = """\
 # Compiling sources into a wiki
 
 You do the thinking; wikimap does the bookkeeping. Every edit shows a diff until you add `--apply`.
-Edit no file by hand.
+Edit no file by hand. Over MCP, start the server with `--allow-edits`: `link add` is then the tool
+`link_add`, `sources --pin` is `sources_pin`, and what is piped here goes in `text`.
 
 ## Start
 
@@ -21002,7 +21180,7 @@ wikimap init --apply
 | Path | Holds |
 | --- | --- |
 | `purpose.md`, `schema.md` | What the wiki is for, and its rules. Read them, and edit to suit. |
-| `raw/` | Sources. Put them there, and never edit them. |
+| `raw/` | Sources. Copy one there, or `append raw/NAME --create`; never edit it. |
 | `wiki/index.md` | A line for each page, by type. `write` keeps the marked block. |
 | `wiki/log.md` | An entry for each change. `write` appends it. |
 | `wiki/entities/`, `concepts/`, `sources/`, `synthesis/`, `queries/` | Pages, in kebab-case |
@@ -21025,17 +21203,21 @@ no page the name of a raw file, since `[[name]]` could then mean either.
    ---FILE: wiki/concepts/slack-water.md---
    ---
    type: concept
+   title: Slack water
+   tags: [tides]
    description: The still time between two tides.
    sources: [raw/tides.pdf]
    ---
    # Slack water
-   The still time between two [[tide|tides]].
+   The still time between two tides.
    ---END FILE---
    ---REVIEW: contradiction | How long does slack water last?---
    PAGES: wiki/concepts/slack-water.md
    The pilot's guide says ten minutes; the new source says thirty.
    ---END REVIEW---
    ```
+4. When a source has changed, `read` it and its pages, and `write` those again with `--sources`. If
+   a page still holds as it is, `sources --pin PAGE` says so. `append PAGE#Heading` adds a little.
 
 ## Review and repair
 
@@ -21565,12 +21747,54 @@ def shown_edit(proposal: Proposal, is_applied: bool, saved_codec: str) -> Edit:
     return Edit(is_applied, plan.is_empty(), changed, proposal.details, proposal.remarks, diff)
 
 
+class RemoteEdits:
+    """Keeps a remote caller's edits in bounds, and from replacing text that it has not read."""
+
+    def __init__(self) -> None:
+        self._hashes: dict[str, str] = {}  # of each file as it was last read or written
+        self._lines: dict[str, set[str]] = defaultdict(set)  # those that were shown of it
+
+    def saw(self, path: str, sha: str, lines: Iterable[str]) -> None:
+        self._hashes[path] = sha
+        self._lines[path].update(lines)
+
+    def check(self, plan: Plan, apply: bool, settings: Settings) -> None:
+        new = [x.path for x in plan.rewrites if x.before is None]
+        for path in [*(x.path for x in plan.rewrites), *(plan.move or ()), *plan.removals]:
+            is_trashed = plan.title.startswith("merge") and is_under(path, TRASH_FOLDER)
+            is_hidden = pattern(r"(?:\A|/)\.(?!gitkeep\Z)").search(path) and not is_trashed
+            if is_hidden or (is_under(path, "raw") and path not in new):
+                raise WikimapError(f"{path} is hidden or in raw/, and no tool changes it")
+        for rewrite in plan.rewrites:
+            path, before, _ = rewrite
+            if before and path in plan.replaced:
+                sha, (lost, _) = pin_of(path, before).sha, self._changes(rewrite, settings)
+                if path not in self._hashes and not apply:  # the diff shows what would be lost
+                    self.saw(path, sha, lost)
+                if self._hashes.get(path) != sha or "".join(lost - self._lines[path]).strip():
+                    raise WikimapError(f"{path} has changed or is not all read; `read` it first")
+
+    def applied(self, plan: Plan, settings: Settings) -> None:
+        """Counts the caller's own changes as read, in the files that it knew as they were."""
+        for rewrite in plan.rewrites:
+            path, before, after = rewrite
+            if before is None or self._hashes.get(path) == pin_of(path, before).sha:
+                self.saw(path, pin_of(path, after).sha, self._changes(rewrite, settings)[1])
+
+    def _changes(self, rewrite: Rewrite, settings: Settings) -> tuple[set[str], set[str]]:
+        """Returns the lines that a file loses, and those that it gains."""
+        path, versions = rewrite.path, (rewrite.before or b"", rewrite.after)
+        texts = (SourceText(path, data, settings).text for data in versions)
+        old, new = (set(text.split("\n")) for text in texts)
+        return old - new, new - old
+
+
 class View:
     """A view is the vault as one request sees it, with the ways in which that may change it."""
 
-    def __init__(self, memory: Memory, cwd: str, endpoint: Endpoint) -> None:
+    def __init__(self, memory: Memory, cwd: str, workspace: Workspace) -> None:
         self.memory, self.index, self.vault = memory, memory.index, memory.vault
-        self._endpoint = endpoint
+        self._endpoint, self.remote = workspace.endpoint, workspace.remote
         self.finder = Finder(memory.index, cwd)
         self.finished: Plan | None = None  # an interrupted edit that this request has finished
         self.has_changed = False  # the log or the documents; then the request is never run again
@@ -21596,9 +21820,13 @@ class View:
     def edit(self, proposal: Proposal, apply: bool) -> Edit:
         """Shows a plan and, if asked, carries it out. This is the one way to change documents."""
         plan = proposal.plan
+        if self.remote:
+            self.remote.check(plan, apply, self.vault.settings)
         if apply and not plan.is_empty():
             self.has_changed = True
             apply_plan(self.memory, plan)
+            if self.remote:
+                self.remote.applied(plan, self.vault.settings)
         return shown_edit(proposal, apply, self.vault.settings.encoding)
 
 
@@ -21616,7 +21844,8 @@ class Workspace:
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
         self._vault: Vault | None = None
-        self._endpoint = Endpoint()
+        self.endpoint = Endpoint()
+        self.remote: RemoteEdits | None = None  # if a server lets its callers edit
 
     @cached_property
     def root(self) -> Root:
@@ -21686,11 +21915,11 @@ class Workspace:
         view = None
         try:
             with self._memory(check) as memory:
-                view = View(memory, cwd, self._endpoint)
+                view = View(memory, cwd, self)
                 result = work(view)
                 if check and memory.misread and not view.has_changed:
                     memory.index.refresh(misread=memory.misread)
-                    view = View(Memory(memory.index), cwd, self._endpoint)
+                    view = View(Memory(memory.index), cwd, self)
                     result = work(view)
                 return result, view.has_changed
         except IndexDamaged:
@@ -21698,7 +21927,7 @@ class Workspace:
                 discard_index(self.vault)
                 raise
         with self._memory(check=True, anew=True) as memory:
-            view = View(memory, cwd, self._endpoint)
+            view = View(memory, cwd, self)
             return work(view), view.has_changed
 
     def _settle(self) -> None:
@@ -21726,7 +21955,7 @@ class Workspace:
                 if is_current:
                     try:
                         memory = Memory(index)
-                        result = work(View(memory, cwd, self._endpoint))
+                        result = work(View(memory, cwd, self))
                     finally:
                         is_answered = is_current()
                     if is_answered and not memory.misread:
@@ -21822,7 +22051,7 @@ class Workspace:
 
     def sync_vectors(self) -> Synced:
         """Fetches missing vectors. The index is closed meanwhile, so that nobody waits for it."""
-        endpoint, folder = self._endpoint, self.root.folder
+        endpoint, folder = self.endpoint, self.root.folder
         endpoint.require()
         files, purposes = self.read(lambda x: (x.index.files(), x.memory.purposes()), folder)
         cache, wanted = VectorCache(self.vault, endpoint), dict(map(purpose_text, purposes))
@@ -21951,6 +22180,7 @@ ROWS = count_option(None)
 FOLDER = obvious_option("--folder", "text", "only this folder")
 WHERE = obvious_option("--where", "texts", "a filter, as for query")
 PURPOSE = obvious_option("--purpose", "text", "only what falls under this purpose")
+VAULTS = Option("--vault", "texts", "also ask this vault; then every address names its vault")
 SORT = Option("--sort", "text", "by date; -date: newest first", OFFERED, choices=("date", "-date"))
 GLOBAL_OPTIONS = (
     Option("--root", "text", "the vault (default: $WIKIMAP_ROOT, else the nearest above)"),
@@ -21966,6 +22196,9 @@ class Arguments:
 
     def __init__(self, values: Json) -> None:
         vars(self).update(values)
+
+    def changed(self, **values: object) -> Arguments:
+        return Arguments({**vars(self), **values})
 
     if TYPE_CHECKING:
 
@@ -21993,6 +22226,7 @@ class Command(Record):
     reads_stdin: Callable[[Arguments], object] = never
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
     rows: int | None = None  # if set, -n cuts its lists; without -n, text shows so many (0: all)
+    across: Callable[[list[Workspace], Request], Reply] | None = None  # runs it on several vaults
     is_tool: bool = False  # remote callers are offered it
     is_destructive: bool = False  # as a tool, it takes away rather than adds
     advice: str = ""  # for its help, and for an agent that reads the tool list
@@ -22023,6 +22257,8 @@ class Request(Record):
     cwd: str
     stdin: str
     form: Callable[[Any], str]  # gives a result as this caller will be shown it
+    others: Sequence[Workspace] = ()  # the further vaults that it asks, or may have addresses in
+    pool: Pool | None = None
 
     def budget(self, default: int = 0) -> Budget:
         limit = default if self.args.budget is None else self.args.budget
@@ -22075,7 +22311,8 @@ def checked_arguments(
         if given.get(key) not in (None, []):
             values[key] = _checked_value(option, given[key], name_of(option))
         elif option.required:
-            raise WikimapError(f"{command.name} needs {name_of(option)}", USAGE)
+            hint = f"; {NO_SOURCES}" if key == "sources" else ""
+            raise WikimapError(f"{command.name} needs {name_of(option)}{hint}", USAGE)
     return Arguments(values)
 
 
@@ -22106,6 +22343,8 @@ def _result_of(workspace: Workspace, request: Request) -> Any:
 
 def execute(workspace: Workspace, request: Request) -> Reply:
     command, args = request.command, request.args
+    if request.others and command.across:
+        return command.across([workspace, *request.others], request._replace(others=()))
     with workspace.turn() as notices:
         try:
             result = _result_of(workspace, request)
@@ -22128,6 +22367,98 @@ def failure_of(error: Exception) -> WikimapError:
     return WikimapError(f"unexpected {error!r}; delete {INDEX_FILE}*, and report it if it recurs")
 
 
+# ---- Running one on several vaults ---------------------------------------------------------------
+
+PLACED_FIELDS = ("path", "next", "sources", "citations", "changed")
+POOLING_ROUNDS = 3  # to gather the counts of words, then the best scores by those, and to answer
+
+
+def _placed(value: Any, root: str, is_address: bool = False) -> Any:
+    """Returns a result with its vault's folder before each of its addresses."""
+    if isinstance(value, Hit):  # whose `sources` are no files
+        return value._replace(path=_placed(value.path, root, True))
+    if hasattr(value, "_fields"):
+        fields = value._asdict().items()
+        return type(value)(*(_placed(x, root, name in PLACED_FIELDS) for name, x in fields))
+    if isinstance(value, list):
+        return [_placed(item, root, is_address) for item in value]
+    return os.path.join(root, *value.split("/")) if is_address and value else value
+
+
+def _summed_terms(replies: Iterable[Found | Asked]) -> list[KeywordCount]:
+    """Returns each keyword as it fared in the vault that has it most, with its count in all."""
+    counts = defaultdict(list)
+    for count in (count for reply in replies for count in reply.terms):
+        counts[count.term].append(count)
+    best = (max(each, key=lambda x: (x.df and not x.relative, x.df)) for each in counts.values())
+    return [count._replace(df=sum(x.df for x in counts[count.term])) for count in best]
+
+
+def ask_across(workspaces: list[Workspace], request: Request) -> Reply:
+    """Runs a search, or gathers a context, in several vaults, and makes one ranking of them."""
+    pool, args = Pool(), request.args
+    share = args.changed(budget=args.budget and math.ceil(args.budget / len(workspaces)))
+    for _ in range(POOLING_ROUNDS):
+        replies = [execute(x, request._replace(args=share, pool=pool)) for x in workspaces]
+    results = [_placed(y.result, x.root.folder) for x, y in zip(workspaces, replies) if not y.error]
+    if not results:
+        return replies[0]
+    notices = [notice for reply in replies for notice in reply.notices]
+    notices += [f"a vault is left out: {failure_of(x.error)}" for x in replies if x.error]
+    field = "results" if isinstance(results[0], Found) else "sections"
+
+    def score(entry: Hit | Cutting) -> float:
+        return pool.scores.get(entry.path, 0)
+
+    best = max(results, key=lambda x: max(map(score, getattr(x, field)), default=-1))
+    entries = sorted((x for each in results for x in getattr(each, field)), key=score, reverse=True)
+    if best.sort and entries:
+        floor = score(entries[0]) / 2  # what is far from the point is not made first by its date
+        dated = sorted(entries, key=attrgetter("details.date"), reverse=best.sort == "-date")
+        entries = sorted(dated, key=lambda entry: score(entry) < floor)
+    kinds = zip(*(each.details for each in results))
+    notes, related, stale, questions = ([x for y in kind for x in y or ()] for kind in kinds)
+    details = Recalled(notes, related, stale or None, questions or None)
+    omitted = sum(each.omitted or 0 for each in results) or best.omitted
+    if field == "results":
+        usual = len(entries) if best.sort else max(len(each.results) for each in results)
+        entries = entries[: usual if args.n is None else args.n or None]
+        phrasings = zip(*(each.queries or () for each in results))
+        queries = [each[0]._replace(terms=_summed_terms(each)) for each in phrasings]
+        best = best._replace(terms=_summed_terms(results), queries=queries or None)
+    merged = best._replace(**{field: entries}, details=details, omitted=omitted)
+    return Reply(merged, unique(notices), 0)
+
+
+def _by_vault(workspaces: list[Workspace], addresses: Iterable[str]) -> dict[Workspace, list[str]]:
+    """Returns some addresses by the vault that each names. The others are of the first vault."""
+    groups = defaultdict(list)
+    for address in addresses:
+        homes = (each for each in workspaces[1:] if is_inside(address, each.root.folder))
+        home = max(homes, key=lambda each: len(each.root.folder), default=workspaces[0])
+        groups[home].append(address)
+    return groups
+
+
+def read_across(workspaces: list[Workspace], request: Request) -> Reply:
+    passages, notices = [], []
+    for home, addresses in _by_vault(workspaces, request.args.doc).items():
+        reply = execute(home, request._replace(args=request.args.changed(doc=addresses)))
+        if reply.error:
+            return reply
+        is_own = home is workspaces[0]
+        passages += (reply.result if is_own else _placed(reply.result, home.root.folder)).passages
+        notices += reply.notices
+    return Reply(Passages(passages), notices, 0)
+
+
+def note_across(workspaces: list[Workspace], request: Request) -> Reply:
+    home, *others = _by_vault(workspaces, request.args.sources or [""])
+    if others:
+        raise WikimapError("a note is kept in one vault; cite only that vault's documents")
+    return execute(home, request)
+
+
 # ---- What many commands share --------------------------------------------------------------------
 
 
@@ -22148,6 +22479,7 @@ memory_command = partial(command, group=REMEMBERING)
 memory_tool = partial(memory_command, is_tool=True)
 log_command = partial(memory_command, writes=always, show=show_text)
 log_tool = partial(log_command, is_tool=True)
+retraction = partial(log_tool, is_destructive=True)
 server_command = partial(command, group=AGENTS, reads=NOTHING, show=lambda result, args: ())
 
 
@@ -22186,7 +22518,8 @@ def require(request: Request, *keys: str) -> None:
     """Refuses a request that lacks these options, which only a batch can do without."""
     missing = [f"--{key}" for key in keys if not getattr(request.args, key)]
     if missing:
-        raise WikimapError(f"{request.command.name} needs {' and '.join(missing)}", USAGE)
+        hint = f"; {NO_SOURCES}" if missing == ["--sources"] else ""
+        raise WikimapError(f"{request.command.name} needs {' and '.join(missing)}{hint}", USAGE)
 
 
 def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
@@ -22474,10 +22807,11 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
         yield f"  why: {parts}; weight×uses: {terms}"
 
 
-def _scope(view: View, args: Arguments) -> Scope:
+def _scope(view: View, request: Request) -> Scope:
+    args = request.args
     where = files_where(view.index, args.where)
     scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
-    return scope._replace(order=args.sort or "", conditions=args.where or ())
+    return scope._replace(order=args.sort or "", conditions=args.where or (), pool=request.pool)
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -22565,6 +22899,8 @@ section. `date_from` says where `date` is from, and `period` and `sort` say how 
     Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
     budget_option(None),
     flag("--explain", "show the parts of each score"),
+    VAULTS,
+    across=ask_across,
     example='"refund after a storm"',
     reads=FILES_QUICKLY,
     reads_stdin=lambda args: args.hybrid == "-",
@@ -22577,7 +22913,9 @@ def run_search(view: View, request: Request) -> Found:
     args = request.args
     meaning = view.meaning(given_vector(request, args.hybrid) if args.hybrid else ())
     display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
-    return search(view.memory, args.query, _scope(view, args), meaning, display, request.budget())
+    return search(
+        view.memory, args.query, _scope(view, request), meaning, display, request.budget()
+    )
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
@@ -22603,11 +22941,13 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     SORT,
     PURPOSE,
     budget_option(DEFAULT_BUDGET),
+    VAULTS,
+    across=ask_across,
     example='"refund after a storm" --budget 4000',
     show=show_context,
 )
 def run_context(view: View, request: Request) -> Context:
-    question, scope = request.args.question, _scope(view, request.args)
+    question, scope = request.args.question, _scope(view, request)
     return build_context(view.memory, question, scope, view.meaning(), request.budget())
 
 
@@ -22636,6 +22976,7 @@ def run_outline(view: View, request: Request) -> Outline:
 def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     for passage in read.passages:
         yield f"== {passage.path}:{passage.line}-{passage.end} [{passage.heading}]"
+        yield from _doubt_lines(passage.doubts)
         lines = passage.text.split("\n")
         for page, line in reversed(passage.pages or ()):
             if line > passage.line:  # the citation names the first page
@@ -22658,6 +22999,7 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     needed("doc", "DOC, DOC#Heading, DOC#^block, DOC:10-40 or DOC#page=2-4", "texts"),
     budget_option(2 * DEFAULT_BUDGET),
     example='"refund-policy#Weather cancellations"',
+    across=read_across,
     show=show_read,
     manual="""\
 A document is looked up by vault path, path from the current folder, unique name, then alias. For
@@ -22665,7 +23007,11 @@ A document is looked up by vault path, path from the current folder, unique name
 DOC:10-40+500 skips the first 500 characters, and DOC#page=2- runs to the last page or slide.""",
 )
 def run_read(view: View, request: Request) -> Passages:
-    return read_passages(view.finder, request.args.doc, request.budget())
+    read = read_passages(view.finder, view.memory, request.args.doc, request.budget())
+    for shown in read.passages:
+        if view.remote:
+            view.remote.saw(shown.path, view.finder.file(shown.path).sha, shown.text.split("\n"))
+    return read
 
 
 def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
@@ -22853,6 +23199,7 @@ of over 50 go by file times instead, which a clone resets."""
     example='--question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24',
     group=ESSENTIAL,
     reads_stdin=attrgetter("batch"),
+    across=note_across,
     advice="It is served until a cited section changes.",
     manual=NOTE_MANUAL,
 )
@@ -23023,7 +23370,7 @@ def run_note_repin(view: View, request: Request) -> Saved:
     return Saved(next(iter(notes)), "; ".join(lines), list(notes))
 
 
-@log_tool("note rm", "Retract a note.", KEY, example="KEY", is_destructive=True)
+@retraction("note rm", "Retract a note.", KEY, example="KEY")
 def run_note_rm(view: View, request: Request) -> Saved:
     note = view.memory.keyed(request.args.key, NoteEntry)
     view.save(retracted_note(view.memory, note))
@@ -23096,7 +23443,7 @@ def run_question_bury(view: View, request: Request) -> Saved:
     return _saved(view, Amendment.new(question.key, buried=not undo), outcome)
 
 
-@log_command("question rm", "Retract a question.", KEY, example="KEY")
+@retraction("question rm", "Retract a question.", KEY, example="KEY")
 def run_question_rm(view: View, request: Request) -> Saved:
     question = view.memory.keyed(request.args.key, QuestionEntry)
     return _saved(view, Amendment.new(question.key, removed=True), "removed")
@@ -23104,7 +23451,7 @@ def run_question_rm(view: View, request: Request) -> Saved:
 
 # ---- Purposes ------------------------------------------------------------------------------------
 
-PURPOSE_NAME = needed("name", "what you call it")
+PURPOSE_NAME = needed("name", "what you call it").obvious()
 
 
 @log_command(
@@ -23146,7 +23493,7 @@ def run_purposes(view: View, request: Request) -> PurposeList:
     return view.purposes().report(request.args.name)
 
 
-@log_command(
+@retraction(
     "purpose rm",
     "Retract a purpose. What fell under it is filed anew.",
     PURPOSE_NAME,
@@ -23224,11 +23571,11 @@ def run_edge_repin(view: View, request: Request) -> SavedCount:
     return _save_edges(view, request, make, "repinned")
 
 
-@log_command(
+@retraction(
     "edge rm",
     "Retract the edges between two documents.",
     *EDGE[:2],
-    Option("--relation", "text", "only of this relation"),
+    obvious_option("--relation", "text", "only of this relation"),
     example="--src storm-day --dst refund-policy",
 )
 def run_edge_rm(view: View, request: Request) -> SavedCount:
@@ -23754,6 +24101,9 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
         outcome = "nothing to change"
     elif edit.applied:
         outcome = f"applied; {files} rewritten"
+        moves = [line for line in diff[:2] if line.startswith("rename ")]
+        deleted = [line for line in diff if line.startswith("delete ")]
+        diff = [*moves, *(f"wrote {path}" for path in edit.changed), *deleted]
     else:
         outcome = f"dry run: nothing was written; add --apply ({files} to rewrite)"
 
@@ -23767,11 +24117,13 @@ def show_edit(edit: Edit, args: Arguments) -> list[str]:
 def edit_command(name: str, summary: str, *options: Option, **declared: Any) -> Callable[[T], T]:
     """Declares a command that shows a plan, and carries it out with --apply."""
     usual = {"group": EDITING, "reads": PLANS, "writes": attrgetter("apply"), "show": show_edit}
-    apply = flag("--apply", "write the change; without it, only show it")
+    usual.update(is_tool=True, is_destructive=True)  # offered only with --allow-edits
+    apply = flag("--apply", "write the change; without it, only show it", OFFERED)
     options += apply, budget_option(2 * DEFAULT_BUDGET)
     return command(name, summary, *options, **{**usual, **declared})
 
 
+TEXT = Option("--text", "text", "the text; in a shell, stdin will do", REQUIRED)
 MV_MANUAL = """\
 Every link keeps its target and style, or `mv` refuses. `mv` also rewrites `sources` properties. It
 does not rewrite links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is
@@ -23800,10 +24152,11 @@ def run_mv(view: View, request: Request) -> Edit:
     "link add",
     "Link a note to other documents.",
     DOC,
-    Option("targets", "texts", "what to link to"),
-    flag("--mentions", "instead, link the first mention of DOC on every other page"),
-    Option("--section", "text", "under this heading (default: Related)"),
-    flag("--inline", "turn the first mention into the link"),
+    Option("targets", "texts", "what to link to", OFFERED),
+    flag("--mentions", "instead, link the first mention of DOC on every other page", OFFERED),
+    Option("--section", "text", "under this heading (default: Related)", OFFERED),
+    flag("--inline", "turn the first mention into the link", OFFERED),
+    is_destructive=False,
     example="storm-day refund-policy --inline",
     manual="""\
 --mentions and --inline touch only running prose, and write the kind of link that the vault uses
@@ -23855,6 +24208,7 @@ def run_merge(view: View, request: Request) -> Edit:
     "Lay out a wiki: purpose, schema, raw/, index and log. Overwrites nothing.",
     example="--apply",
     reads=NOTHING,
+    is_destructive=False,
 )
 def run_init(workspace: Workspace, request: Request) -> Edit:
     return workspace.lay_out(request.args.apply)
@@ -23862,15 +24216,37 @@ def run_init(workspace: Workspace, request: Request) -> Edit:
 
 @edit_command(
     "write",
-    "Save the pages in a ---FILE: path--- … ---END FILE--- stream on stdin.",
-    Option("--sources", "texts", "pin the pages to these documents"),
+    "Save the pages in a stream of ---FILE: path--- … ---END FILE--- blocks.",
+    TEXT,
+    Option("--sources", "texts", "pin the pages to these documents", OFFERED),
     example="--sources refund-policy < pages.txt",
-    reads_stdin=always,
+    reads_stdin=lambda args: args.text is None,
+    advice="Read a page before you replace it.",
     manual="`write` never touches raw/, a dot-folder or a page's source. It warns of erased text.",
 )
 def run_write(view: View, request: Request) -> Edit:
     sources = cited_files(view.finder, request.args.sources)
-    return view.edit(propose_pages(view.memory, request.stdin, sources), request.args.apply)
+    text = request.args.text or request.stdin
+    return view.edit(propose_pages(view.memory, text, sources), request.args.apply)
+
+
+@edit_command(
+    "append",
+    "Add text to the end of a page or section, and give its address for a note to cite.",
+    needed("doc", "DOC, DOC#Heading, or `today` for the daily note"),
+    TEXT,
+    flag("--replace", "replace its text instead, but for subsections and properties", OFFERED),
+    flag("--create", "make the page or heading if it is not there, also in raw/", OFFERED),
+    example='today --text "I use Helix."',
+    reads_stdin=lambda args: args.text is None,
+    manual="""\
+Text for a section goes before its subsections, and goes on with a list that ends there. `today` is
+named as Obsidian's or Logseq's settings say, or else as the latest daily note is.""",
+)
+def run_append(view: View, request: Request) -> Edit:
+    args, text = request.args, request.args.text or request.stdin
+    proposal = propose_append(view.finder, args.doc, text, args.replace, args.create)
+    return view.edit(proposal, args.apply)
 
 
 @edit_command(
@@ -23879,6 +24255,7 @@ def run_write(view: View, request: Request) -> Edit:
     Option("--graph", "text", "its graph.json, if that is elsewhere"),
     flag("--no-import", "delete without importing"),
     example="--apply",
+    is_tool=False,
     manual="`migrate` keeps graphify-out/memory/.",
 )
 def run_migrate(view: View, request: Request) -> Edit:
@@ -24052,6 +24429,12 @@ def emit(stream: Any, text: str) -> None:
 JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
 JSON_LIST = r"""(?s)\s*\[\s*(?:["'].*|[\w-]+(?:, ?[\w-]+)+)?\]\s*"""  # or what is meant for one
 LONGEST_TOOL_REPLY = 40_000  # characters; where some clients cut one
+PIN_SOURCES = COMMANDS["sources"]._replace(
+    name="sources pin",
+    summary="Pin pages to their `sources` property as it is now, since they still hold.",
+    options=[Option("--pin", "texts", "the pages", REQUIRED), ROWS._replace(remote=LOCAL)],
+    group=EDITING,
+)
 
 
 def _remote_options(command: Command) -> list[Option]:
@@ -24077,13 +24460,12 @@ def _remote_arguments(command: Command, options: Sequence[Option], given: Json) 
     unset = {"context": 0, **{x.key: "" for x in options if not x.required}}
     given = {key: value for key, value in given.items() if value != unset.get(key)}
     args = checked_arguments(command, options, given, attrgetter("key"))
-    implied = {option.key: True for option in command.options if option.remote == IMPLIED}
-    return Arguments({**vars(args), **implied})
+    return args.changed(**{x.key: True for x in command.options if x.remote == IMPLIED})
 
 
 def _is_writer(command: Command) -> bool:
     """Says whether a tool writes. No option that is offered remotely makes a reader write."""
-    return bool(command.writes(_remote_arguments(command, (), {})))
+    return command.group == EDITING or bool(command.writes(_remote_arguments(command, (), {})))
 
 
 class Toolbox:
@@ -24092,7 +24474,9 @@ class Toolbox:
     def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
         self._workspaces = {each.root.folder: each for each in workspaces}
         self._cwd = cwd
-        offered = [command for command in COMMANDS.values() if command.is_tool]
+        offered = [x for x in (*COMMANDS.values(), PIN_SOURCES) if x.is_tool]
+        if not workspaces[0].remote:
+            offered = [command for command in offered if command.group != EDITING]
         if read_only:
             offered = [command for command in offered if not _is_writer(command)]
         self.tools = {command.name.replace(" ", "_"): command for command in offered}
@@ -24149,7 +24533,8 @@ class Toolbox:
         if isinstance(vault, str) and os.path.isabs(vault):
             vault = os.path.realpath(vault)
         found = [root for root in roots if vault in (root, os.path.basename(root))]
-        if vault in (None, ""):
+        is_for_all = vault == "*" and command.across is ask_across
+        if vault in (None, "") or is_for_all:
             found = roots[:1]
         if len(found) != 1:
             named = ", ".join(roots)
@@ -24157,7 +24542,9 @@ class Toolbox:
         workspace = self._workspaces[found[0]]
         args = _remote_arguments(command, _remote_options(command), given)
         form = as_json if in_json else text_form(command, args)
-        reply = execute(workspace, Request(command, args, self._cwd, "", form))
+        others = [each for each in self._workspaces.values() if each is not workspace]
+        others = others if is_for_all or command.across is not ask_across else []
+        reply = execute(workspace, Request(command, args, self._cwd, "", form, others))
         if reply.error:
             raise reply.error
         return form(reply.result), reply.notices
@@ -24170,10 +24557,20 @@ STATELESS_REVISION = "2026-07-28"  # each request says who asks, and there is no
 MCP_META = "io.modelcontextprotocol/"
 MCP_SERVER = {"name": "wikimap", "version": __version__}
 MCP_ABOUT = {
-    "capabilities": {"tools": {}},
+    "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
     "instructions": "Search this vault of documents before opening its files. Periods and 'latest' "
     "are understood. For everything about X, call context and grep (sort: date) together. Read "
     "sections, not files, and save answers that took work with note_add.",
+}
+GUIDE = {"name": "wiki-guide", "description": "How to compile sources into a wiki, and keep it."}
+GUIDE_PLACE = {"uri": "wikimap://wiki-guide", "mimeType": "text/markdown"}
+GUIDE_MESSAGE = {"role": "user", "content": {"type": "text", "text": WIKI_REFERENCE}}
+GUIDE_RESULTS: dict[str, Json] = {
+    "prompts/list": {"prompts": [GUIDE]},
+    "prompts/get": {"messages": [GUIDE_MESSAGE]},
+    "resources/list": {"resources": [{**GUIDE, **GUIDE_PLACE}]},
+    "resources/templates/list": {"resourceTemplates": []},
+    "resources/read": {"contents": [{**GUIDE_PLACE, "text": WIKI_REFERENCE}]},
 }
 PARSE_ERROR = -32700
 BAD_REQUEST = -32600
@@ -24270,7 +24667,7 @@ class McpServer:
             result: Json = {"supportedVersions": [STATELESS_REVISION], **MCP_ABOUT}
         else:
             result = self._tools_result(method, params)
-        if method != "tools/call":
+        if method not in ("tools/call", "prompts/get"):
             result.update(ttlMs=0, cacheScope="private")
         return {**result, "resultType": "complete", "_meta": {MCP_META + "serverInfo": MCP_SERVER}}
 
@@ -24279,8 +24676,15 @@ class McpServer:
             tools = list(map(self.toolbox.described, self.toolbox.tools))
             vaults = ", ".join(self.toolbox.vault_names())
             if vaults:  # said once, since an agent reads the whole list
-                tools[0]["description"] += f" In every tool, vault may be one of: {vaults}."
+                tools[0]["description"] += (
+                    f" In every tool, vault may be: {vaults}; or * to search all."
+                )
             return {"tools": tools}
+        if method in GUIDE_RESULTS:
+            asked = params.get("name") or params.get("uri")
+            if not (method.endswith("list") or asked in (GUIDE["name"], GUIDE_PLACE["uri"])):
+                raise RpcError(BAD_PARAMS, f"there is no {asked}")
+            return dict(GUIDE_RESULTS[method])
         if method != "tools/call":
             raise RpcError(NO_SUCH_METHOD, f"no method {method}")
         name, arguments = text_of(params, "name"), params.get("arguments")
@@ -24302,12 +24706,15 @@ def served_toolbox(own: Workspace, request: Request) -> Toolbox:
     if not roots:
         raise WikimapError("no vault here or above; start the server with --root FOLDER")
     workspaces = [Workspace(root, request.cwd) for root in unique(roots)]
+    for workspace in workspaces if request.args.allow_edits else ():
+        workspace.remote = RemoteEdits()
     return Toolbox(workspaces, request.cwd, request.args.read_only)
 
 
 SERVER_OPTIONS = (
     Option("--vault", "texts", "another vault that calls may name"),
-    flag("--read-only", "offer no tool that saves anything"),
+    flag("--read-only", "offer no tool that saves anything, whatever else is given"),
+    flag("--allow-edits", "also offer the tools that edit documents"),
 )
 
 
@@ -24698,6 +25105,23 @@ def show_progress(verb: str, done: int, total: int) -> None:
         print("\r" + line, end="", file=sys.stderr, flush=True)
 
 
+def _named_roots(command: Command, args: Arguments, cwd: str) -> list[str | None]:
+    """Returns a command's own vault, and then those that --vault or its addresses name."""
+    root, here = args.root or os.environ.get("WIKIMAP_ROOT"), find_root(None, cwd)
+    own = os.path.realpath(os.path.join(cwd, os.path.expanduser(root))) if root else here.folder
+    if not args.root and here.is_vault and own != here.folder:
+        emit(sys.stderr, inline(f"wikimap: using WIKIMAP_ROOT ({root}), not the vault here"))
+    if command.across is ask_across:
+        others = [os.path.realpath(os.path.join(cwd, os.path.expanduser(x))) for x in args.vault]
+        if others and not (root or here.is_vault):
+            root = own = others[0]
+    else:
+        addresses = vars(args).get("doc") or vars(args).get("sources") if command.across else None
+        homes = [find_root(None, os.path.dirname(x)) for x in addresses or () if os.path.isabs(x)]
+        others = [home.folder for home in homes if home.is_vault]
+    return [root, *(other for other in unique(others) if other != own)]
+
+
 def _run_command(command: Command, args: Arguments) -> int:
     stdin = ""
     if command.reads_stdin(args):  # before any lock, so that a slow writer keeps nobody waiting
@@ -24705,12 +25129,12 @@ def _run_command(command: Command, args: Arguments) -> int:
             raise WikimapError(f"{command.name} reads stdin here; pipe the input to it")
         has_bytes = hasattr(sys.stdin, "buffer")
         stdin = decode(sys.stdin.buffer.read()) if has_bytes else sys.stdin.read()
-    root = args.root or os.environ.get("WIKIMAP_ROOT")
     cwd = os.devnull  # if the current folder is deleted, no path leads anywhere from it
     with suppress(OSError):
         cwd = os.getcwd()
     form = as_json if args.json else text_form(command, args)
-    reply = execute(Workspace(root, cwd, show_progress), Request(command, args, cwd, stdin, form))
+    own, *others = (Workspace(x, cwd, show_progress) for x in _named_roots(command, args, cwd))
+    reply = execute(own, Request(command, args, cwd, stdin, form, others))
     for notice in reply.notices:
         emit(sys.stderr, inline(f"wikimap: {notice}"))
     if reply.error:
