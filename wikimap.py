@@ -12185,7 +12185,7 @@ ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:fi
 
 
 class Spoken(Record):
-    """A time that a question names. One without a year has a period for each year."""
+    """This is a time that a question names. One without a year has a period for each year."""
 
     start: int
     end: int
@@ -12682,20 +12682,6 @@ def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict
     return found
 
 
-def _suffixed_relatives(index: Index, word: str) -> dict[str, float]:
-    if not word.isascii():
-        return {other: _likeness(word, other) for other in index.words_starting(word[:3])}
-    [stem] = index.stems([word])
-    # A stem's last letter need not be in its forms: `policy` has the stem `polici`.
-    start = word[: min(4, max(2, len(stem) - 1))]
-    found = {other: _likeness(word, other) for other in index.words_starting(start)}
-    likely = [x for x in found if x.startswith(stem[:-1]) and len(x) <= 2 * len(stem) + 2]
-    for other, its_stem in zip(likely, index.stems(likely)):
-        if its_stem == stem:
-            found[other] = SAME_STEM
-    return found
-
-
 def relatives(index: Index, word: str) -> dict[str, float]:
     """Returns the indexed words that count towards a word. `x*` is all that start with x."""
     if is_hangul(word) and len(word) == 1:  # likelier to be meant as a word than to start one
@@ -12706,8 +12692,17 @@ def relatives(index: Index, word: str) -> dict[str, float]:
         return dict.fromkeys(index.frequencies([word]), 1.0)
     if "\u05d0" <= word < "\u0700":
         found = _prefixed_relatives(index, word, ["", *PROCLITICS[ord(word[0]) >> 8].split()])
+    elif not word.isascii():
+        found = {other: _likeness(word, other) for other in index.words_starting(word[:3])}
     else:
-        found = _suffixed_relatives(index, word)
+        [stem] = index.stems([word])
+        # A stem's last letter need not be in its forms: `policy` has the stem `polici`.
+        start = word[: min(4, max(2, len(stem) - 1))]
+        found = {other: _likeness(word, other) for other in index.words_starting(start)}
+        likely = [x for x in found if x.startswith(stem[:-1]) and len(x) <= 2 * len(stem) + 2]
+        for other, its_stem in zip(likely, index.stems(likely)):
+            if its_stem == stem:
+                found[other] = SAME_STEM
     if word in found:
         found[word] = 1.0
     counts = index.frequencies(other for other in found if found[other])
@@ -13153,21 +13148,6 @@ class Pair(Record):
         return [at for at, _ in firsts if at in starts]
 
 
-def _pairs(matches: Iterable[Match]) -> list[Pair]:
-    sequence = [(term, match) for match in matches for term in match.terms]
-    pairs = []
-    for (first, match), (second, other) in zip(sequence, sequence[1:]):
-        if first is second:
-            continue
-        weight = min(first.weight, second.weight)
-        if match is other and not is_unspaced(first.word):
-            pairs.append(Pair(first, second, [1], JOINED_WEIGHT * weight))
-        else:
-            gaps = [-1, *range(1, NEAR_WORDS + 1)]
-            pairs.append(Pair(first, second, gaps, NEAR_WEIGHT * weight))
-    return pairs
-
-
 class Window(Record):
     """A window is a file's best stretch of PASSAGE_WORDS words."""
 
@@ -13341,7 +13321,17 @@ class Phrasing:
 
     def _rerank(self) -> None:
         """Scores the best files by where the words stand in them."""
-        pairs = _pairs(self.matches)
+        sequence = [(term, match) for match in self.matches for term in match.terms]
+        pairs = []
+        for (first, match), (second, other) in zip(sequence, sequence[1:]):
+            if first is second:
+                continue
+            weight = min(first.weight, second.weight)
+            if match is other and not is_unspaced(first.word):
+                pairs.append(Pair(first, second, [1], JOINED_WEIGHT * weight))
+            else:
+                gaps = [-1, *range(1, NEAR_WORDS + 1)]
+                pairs.append(Pair(first, second, gaps, NEAR_WEIGHT * weight))
         near = {each.file: closeness for each, closeness in self.when.near.items()}
         timely = {x: self.documents[x] * near[x] for x in near if x in self.documents}
         count = ORDERED if self.when.order else RERANKED
@@ -13691,13 +13681,14 @@ def _listed(ranking: Ranking) -> Ranking:
     return ranking._replace(when=when, focus=focus, ordered=ordered, scores=scores)
 
 
-def _good_matches(ranking: Ranking, is_outright: bool) -> dict[int, Dated | None]:
-    """Returns the files that have about as much of the question in one passage as any has.
+def _in_order(ranking: Ranking) -> Ranking:
+    """Puts the good matches first, by date. If that was asked for outright, there are no others.
 
-    To be the latest word on something, a note need only mention it, and so may score low. Each
-    comes with its date or, if it is a log, with that of its latest or first such entry.
+    A good match has about as much of the question in one passage as any file has: to be the latest
+    word on something, a note need only mention it. A log goes by its latest or first such entry.
     """
     phrasings, top = ranking.phrasings, max(ranking.scores.values())
+    is_outright = bool(ranking.scope.order)
     has_terms = any(phrasing.terms for phrasing in phrasings)
     files = ranking.corpus.best(ranking.scores, ORDERED if has_terms else 0)
     if has_terms and not is_outright:
@@ -13710,16 +13701,10 @@ def _good_matches(ranking: Ranking, is_outright: bool) -> dict[int, Dated | None
                 each = [x.share_in(file, dated.words if dated else EVERYWHERE) for x in phrasings]
                 shares.append((file, dated, (each[0] + sum(each) / len(each)) / 2))
     best = max((share for _, _, share in shares), default=0)
-    good = [(file, dated) for file, dated, share in shares if share >= GOOD_SHARE * best]
-    found: dict[int, Dated | None] = {}
-    for file, dated in by_date(good, itemgetter(1), ranking.when.order):
-        found.setdefault(file, dated)
-    return found
-
-
-def _in_order(ranking: Ranking, is_outright: bool) -> Ranking:
-    """Puts the good matches first, by date. If that was asked for outright, there are no others."""
-    good, top = _good_matches(ranking, is_outright), max(ranking.scores.values())
+    good: dict[int, Dated | None] = {}
+    for file, dated, share in by_date(shares, itemgetter(1), ranking.when.order):
+        if share >= GOOD_SHARE * best:
+            good.setdefault(file, dated)
     ordered = [file for file, dated in good.items() if dated or is_outright]
     if not ordered:
         return ranking._replace(when=ranking.when._replace(order=""))
@@ -13764,7 +13749,7 @@ def rank(
         ranking = ranking._replace(parts=parts, scores=_summed(parts), meaning=meaning)
     if len(parts) > 1:
         corpus.put_excluded_last(ranking.scores)
-    return _in_order(ranking, bool(scope.order)) if when.order and ranking.scores else ranking
+    return _in_order(ranking) if when.order and ranking.scores else ranking
 
 
 # ==================================================================================================
@@ -13956,7 +13941,7 @@ LONGEST_LINE = 3000  # -C gives no longer one whole
 
 
 class Cues(Record):
-    """Signs that a unit holds the answer. A share is of the weight of the query's terms."""
+    """Cues are signs that a unit holds the answer. A share is of the query's terms' weight."""
 
     own: float  # the share that it has, of the phrasing that it fits best
     heaviest: float  # the share of its heaviest term; several terms say more than one as heavy
@@ -13993,7 +13978,7 @@ class Candidate(Record):
 
 
 class Excerpt(Record):
-    """Units that follow one another."""
+    """An excerpt quotes units that follow one another."""
 
     line: int  # in the source
     end: int
@@ -14117,17 +14102,14 @@ class Excerpter:
                 break
         else:
             return line, line  # there is nothing but the heading
-        cuts = map(self._block_start, range(first + SECTION_LINES, last, SECTION_LINES))
-        for cut in cuts:  # always the same ones, so that no two stretches overlap
+        # Cuts follow a blank line if they can, and are always the same, so no stretches overlap.
+        for mark in range(first + SECTION_LINES, last, SECTION_LINES):
+            above = range(mark, mark - SECTION_LINES // 4, -1)
+            cut = next((at for at in above if not self.lines[at - 1].strip()), mark)
             if cut > line:
                 return first, cut - 1
             first = cut
         return first, last
-
-    def _block_start(self, line: int) -> int:
-        """Returns a line, or a near one above it that follows a blank line."""
-        above = range(line, line - SECTION_LINES // 4, -1)
-        return next((at for at in above if not self.lines[at - 1].strip()), line)
 
     def _reader(self, first: int, last: int, whole: int = WHOLE_CHARS) -> UnitReader:
         reader = UnitReader(self.lines, first, last, whole)
@@ -14279,21 +14261,17 @@ class Excerpter:
     def _words_of(self, first: int, last: int) -> tuple[int, int]:
         return self._starts[first - 1], self._starts[last]
 
-    def _word_spans(self, reader: UnitReader) -> Iterator[tuple[int, int]]:
-        """Yields the offsets in the document's words at which each unit starts and ends."""
-        end = 0
+    def _cues(self, reader: UnitReader) -> Iterator[tuple[Cues, float]]:
+        """Yields each unit's cues, and the share that it has with its headings and its lead."""
+        if not reader.units:
+            return
+        spans, end = [], 0  # the offsets in the document's words at which each unit starts and ends
         for unit, following in zip(reader.units, [*reader.units[1:], None]):
             start = self._starts[unit.first - 1] if unit.start == unit.block else end
             end = self._starts[unit.last]
             if following and following.block == unit.block:
                 end = start + spaced_words(reader.said(unit.start, following.start)).count(" ")
-            yield start, end
-
-    def _cues(self, reader: UnitReader) -> Iterator[tuple[Cues, float]]:
-        """Yields each unit's cues, and the share that it has with its headings and its lead."""
-        if not reader.units:
-            return
-        spans = list(self._word_spans(reader))
+            spans.append((start, end))
         bounds = spans[0][0], spans[-1][1]
         over = self.lines.headings_over(reader.units[0].first)
         headings = [self._words_of(section.line, section.line) for section in over] or [(0, 0)]
@@ -14339,8 +14317,8 @@ class Excerpter:
             yield following
             following = self.following.get(following)
 
-    def _completed(self, units: Sequence[Unit]) -> list[Unit]:
-        """Returns units, best first, with what they need to be understood and no small holes."""
+    def excerpts(self, units: Sequence[Unit]) -> list[Excerpt]:
+        """Quotes units in runs, with what they need and no small holes. Both come best first."""
         needed = []
         for unit in units:
             needed += [unit, *filter(None, [unit.lead]), *self._sequel(unit)]
@@ -14351,11 +14329,7 @@ class Excerpter:
                 continue
             if between.size <= BRIDGE_CHARS and self.following.get(between) in chosen:
                 chosen[between] = None
-        return list(chosen)
-
-    def excerpts(self, units: Sequence[Unit]) -> list[Excerpt]:
-        """Returns an excerpt for each run of some units. Both come best first."""
-        order = {unit: place for place, unit in enumerate(self._completed(units))}
+        order = {unit: place for place, unit in enumerate(chosen)}
         runs: list[list[Unit]] = []
         for unit in sorted(order, key=attrgetter("start")):
             if runs and self.following.get(runs[-1][-1]) == unit:
@@ -14500,9 +14474,8 @@ class Gleaning:
         shares, corpus = term_shares(ranking.phrasings), ranking.corpus
         top = corpus.most("score", ranking.scores.values()) or 1
         for file in files:
-            corpus.pool.scores[corpus.index.vault.on_disk(file.path)] = ranking.scores.get(
-                file.id, 0
-            )
+            location = corpus.index.vault.on_disk(file.path)
+            corpus.pool.scores[location] = ranking.scores.get(file.id, 0)
         # Beside a vault with better results, this one gets less room.
         self._standing = (max(ranking.scores.values(), default=0) or top) / top
         self.excerpters = {file: Excerpter(ranking, file, shares, top) for file in files}
@@ -14639,7 +14612,7 @@ class NoteTerm(Record):
 
 
 class Difference(Record):
-    """The telling words that only one of two questions has."""
+    """A difference holds the telling words that only one of two questions has."""
 
     asked: list[str]
     saved: list[str]
@@ -14688,11 +14661,9 @@ class Recalled(Record):
     open_questions: list[OpenQuestion] | None = None
 
     def first(self, count: int) -> Recalled:
-        stale, questions = self.stale_notes or [], self.open_questions or []
+        stale, questions = (self.stale_notes or [])[:count], (self.open_questions or [])[:count]
         related = self.related_notes[: max(0, count - len(self.notes))]
-        return Recalled(
-            self.notes[:count], related, stale[:count] or None, questions[:count] or None
-        )
+        return Recalled(self.notes[:count], related, stale or None, questions or None)
 
     def size(self) -> int:
         return sum(len(entries or ()) for entries in self)
@@ -14845,16 +14816,6 @@ class Recall:
                 return True
         return False
 
-    def _is_allowed(self, entry: KeyedEntry, phrasing: Phrasing) -> bool:
-        """Says whether the query's filters let a note, or one of its sources, pass."""
-        paths = [place.path for place in self.memory.locate(entry.pins())]
-        ids = {file.id for file in self.index.files_at(paths).values()}
-        admits = self.ranking.scope.admits
-        if admits and not admits(entry):
-            return False
-        is_filtered = phrasing.query.filters or not (admits or phrasing.query.where is None)
-        return not (is_filtered and ids.isdisjoint(phrasing.allowed or ()))
-
     def _scored(self, phrasing: Phrasing) -> Iterator[tuple[float, KeyedEntry]]:
         note_count = self.index.line_counts().get(NoteEntry.type_name, 0)
         searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
@@ -14872,12 +14833,17 @@ class Recall:
         whole = sum(term.weight for term in terms)
         shares = {row: sum(x.weight for x in terms if row in x.holders) / whole for row in rows}
         best = sorted(shares, key=lambda row: (-shares[row], -row))[:NOTES_EXAMINED]
+        admits = self.ranking.scope.admits
+        is_filtered = phrasing.query.filters or not (admits or phrasing.query.where is None)
         for row, fields in self.index.entries_by_id(best).items():
             entry = entry_of(fields)
-            if not isinstance(entry, KeyedEntry) or not self._is_allowed(entry, phrasing):
+            if not isinstance(entry, KeyedEntry) or (admits and not admits(entry)):
+                continue
+            paths = {place.path for place in self.memory.locate(entry.pins())}
+            ids = {file.id for file in self.index.files_at(paths).values()}
+            if is_filtered and ids.isdisjoint(phrasing.allowed or ()):
                 continue
             has_subject = any(row in x.holders and not is_small(x.word) for x in terms)
-            paths = {place.path for place in self.memory.locate(entry.pins())}
             is_quoted = self._is_quoted(entry, self._top)
             score = shares[row] + (0 if paths.isdisjoint(self._top) else SOURCE_BONUS)
             score += SECTION_BONUS if is_quoted else 0
@@ -14965,7 +14931,12 @@ class Recall:
                 if other.insight != note.insight:
                     text = f"{other.key} answers otherwise; {advice}"
                     doubts.append(Doubt("other-answer", other.key, text))
-        doubts += _tie_doubts(self.memory, note)
+        opposing = self.memory.keyed(note.key, NoteEntry).contradicted_by
+        tied = self.memory.notes_keyed(unique([*note.ties.get(CONTRADICTS, ()), *opposing]))
+        for other in [x for x in tied if not x.superseded_by][:MOST_DOUBTS]:
+            says = one_line(other.insight) if other.fresh else "withheld, as it is stale"
+            text = f"contradicted by {other.key} ({one_line(other.question)}): {says}"
+            doubts.append(Doubt("contradiction", other.key, text))
         retired = (note.retired or {}).items()
         doubts += [Doubt("retired", x, f"its source {x} is marked {why}") for x, why in retired]
         doubts += edge_doubts(self.memory, note.sources)
@@ -14982,15 +14953,6 @@ WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
 CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
 MOST_DOUBTS = 3  # of one kind
-
-
-def _tie_doubts(memory: Memory, note: Note) -> Iterator[Doubt]:
-    keys = [*note.ties.get(CONTRADICTS, ()), *memory.keyed(note.key, NoteEntry).contradicted_by]
-    others = [other for other in memory.notes_keyed(unique(keys)) if not other.superseded_by]
-    for other in others[:MOST_DOUBTS]:
-        says = one_line(other.insight) if other.fresh else "withheld, as it is stale"
-        text = f"contradicted by {other.key} ({one_line(other.question)}): {says}"
-        yield Doubt("contradiction", other.key, text)
 
 
 def edge_doubts(memory: Memory, paths: Collection[str]) -> list[Doubt]:
@@ -15058,10 +15020,6 @@ COMPILED_LEAD = 1.02
 COMPILED_RESULTS = 12  # pages and their sources are looked for among so many results
 
 
-def _query_share(shares: dict[Term, float], file: File) -> float:
-    return sum(share for term, share in shares.items() if file.id in term.holders)
-
-
 def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
     """Ranks a page above a source that it was compiled from, until one of its sources changes."""
     if ranking.ordered:
@@ -15075,7 +15033,9 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
         paths.update(place.path for place in memory.locate(memory.pages.get(page.path, ())))
         sources = [x for x in files if x.path in paths and (is_raw(x.path) or not x.format.is_note)]
         for source in sources if not memory.changed_sources(page.path) else ():
-            if _query_share(shares, page) >= COMPILED_SHARE * _query_share(shares, source):
+            in_page = sum(share for term, share in shares.items() if page.id in term.holders)
+            in_source = sum(share for term, share in shares.items() if source.id in term.holders)
+            if in_page >= COMPILED_SHARE * in_source:
                 lead = COMPILED_LEAD + ranking.scores[page.id] / 1000
                 scores[page.id] = max(scores[page.id], lead * ranking.scores[source.id])
     return ranking._replace(scores=scores)
@@ -15113,7 +15073,7 @@ class Marks(Record):
 
 
 class Currency(Record):
-    """When a result is from, and whether it is still in force."""
+    """This says when a result is from, and whether it is still in force."""
 
     date: str  # its section's, its own, or else its file's; the first day, if it is a period
     date_from: str  # heading, property, name, text, metadata or file
@@ -15147,7 +15107,7 @@ class Hit(Record):
 
 
 class Shown(Record):
-    """A result as text has it."""
+    """This is a result as text shows it."""
 
     best: Excerpt  # which its first line points at
     excerpts: Sequence[Excerpt]  # none, if that line is all that it gets
@@ -15307,10 +15267,7 @@ class Results:
         )
         if self._display.full:
             hit = hit._replace(content=excerpter.lines.between(first, last).rstrip())
-        return self._with_reasons(hit, file)
-
-    def _with_reasons(self, hit: Hit, file: File) -> Hit:
-        phrasings, meaning = self._ranking.phrasings, self._ranking.meaning
+        phrasings, meaning = ranking.phrasings, ranking.meaning
         if self._display.explain:
             hit = hit._replace(explain=[each.explanation(file.id) for each in phrasings])
         if meaning and file.path in meaning.cosines:
@@ -15408,15 +15365,8 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
     return budget.fullest(lambda chars: cut_to(chars, count), WHOLE_CHARS, budget.limit)
 
 
-def search(
-    memory: Memory,
-    texts: Sequence[str],
-    scope: Scope,
-    meaning: Meaning,
-    display: Display,
-    budget: Budget,
-) -> Found:
-    ranking = with_pages_first(memory, rank(memory.index, texts, scope, meaning))
+def search(memory: Memory, ranking: Ranking, display: Display, budget: Budget) -> Found:
+    ranking = with_pages_first(memory, ranking)
     results = Results(memory, ranking, display)
     recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
     marks, asked = marks_of(ranking, results.files), list(map(_asked, ranking.phrasings))
@@ -15901,7 +15851,7 @@ def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
 
 
 class Duplicates:
-    """The pages and paragraphs that are nearly the same, apart from what templates put there."""
+    """Finds the pages and paragraphs that are nearly the same, apart from their templates."""
 
     def __init__(self, index: Index) -> None:
         self._index, files = index, [file for file in index.files() if file.format.is_typed]
@@ -16191,9 +16141,7 @@ def known_findings(location: str) -> Counter[tuple[str, ...]]:
         raise WikimapError(problem) from None
 
 
-def lint_report(
-    findings: Sequence[Finding], known: Counter[tuple[str, ...]] | None = None
-) -> LintReport:
+def lint_report(findings: list[Finding], known: Counter[tuple[str, ...]] | None) -> LintReport:
     new, spare = [], Counter(known)
     for finding in findings:
         spare[identity_of(finding)] -= 1
@@ -16274,9 +16222,7 @@ def name_pattern(name: str) -> str:
     return rf"(?<![\w/.!@^\\-])(?<!!!! )(?<!:::)(?i:{words}s?)(?![\w/@-]|\.\w|::)"
 
 
-def find_mention(
-    layout: Layout, names: Iterable[str], rivals: Iterable[str] = ()
-) -> Mention | None:
+def find_mention(layout: Layout, names: list[str], rivals: Iterable[str] = ()) -> Mention | None:
     """Returns the first place outside headings, code and links where a text uses one of some names.
 
     `rivals` are longer names of other things, within which it does not count.
@@ -16461,22 +16407,22 @@ class Suggester:
         relation = folder_relation(first, second)
         words = one.weights.keys() & other.weights.keys()
         shared = {word: one.weights[word] * other.weights[word] for word in words}
-        mentions = [*self._mention(first, second), *self._mention(second, first)]
+        mentions = []
+        for path, dest in (first, second), (second, first):
+            naming = self.profile(path).mentions.get(dest)
+            if naming:
+                layout = self.index.layout(self.graph.files[path])
+                found = find_mention(layout, [naming.name])
+                if found:
+                    line = layout.document.source_line(found.line)
+                    text = layout.text[found.start : found.end]
+                    mentions.append(MentionPlace(path, line, text, dest))
         signals = [f'mention:"{place.text}" in {place.in_}:{place.line}' for place in mentions]
         signals += [f"req:{id_}" for id_ in sorted(one.requirements & other.requirements)[:3]]
         signals += [f"term:{word}" for word in ranked_keys(shared, 4)]
         if relation != "far":
             signals.append(f"dir:{relation}")
         return Suggestion(first, second, round(score, 3), relation, signals, mentions)
-
-    def _mention(self, path: str, other: str) -> Iterator[MentionPlace]:
-        naming = self.profile(path).mentions.get(other)
-        if naming:
-            layout = self.index.layout(self.graph.files[path])
-            found = find_mention(layout, [naming.name])
-            if found:
-                text = layout.text[found.start : found.end]
-                yield MentionPlace(path, layout.document.source_line(found.line), text, other)
 
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
@@ -16538,14 +16484,6 @@ class IngestQueue(Record):
     omitted: int = 0
 
 
-def _raw_files(files: Iterable[File], folder: str) -> list[str]:
-    """Returns the paths in a folder; without one, those of the documents that are not notes."""
-    if folder:
-        paths = [file.path for file in files if is_under(file.path, folder)]
-        return [path for path in paths if not stem_of(path).startswith(".")]
-    return [x.path for x in files if x.kind and not (x.format.is_note or x.format.is_image)]
-
-
 def ingest_queue(memory: Memory, folder: str) -> IngestQueue:
     """Works out which raw files need reading, and which pages need another look."""
     if folder and not os.path.isdir(memory.vault.on_disk(folder)):
@@ -16573,7 +16511,12 @@ def ingest_queue(memory: Memory, folder: str) -> IngestQueue:
         cited |= paths
         if page not in pinned or not paths.issubset(pinned[page]):
             unpinned.append(page)
-    uncited = [path for path in _raw_files(files.values(), folder) if path not in cited]
+    if folder:
+        raws = [x for x in files.values() if is_under(x.path, folder)]
+        raws = [x for x in raws if not stem_of(x.path).startswith(".")]
+    else:  # the documents that are not notes
+        raws = [x for x in files.values() if x.kind and not (x.format.is_note or x.format.is_image)]
+    uncited = [file.path for file in raws if file.path not in cited]
     changes = list(starmap(ChangedSource, sorted(changed.items())))
     unchanged = len(read.intersection(files).difference(changed))
     return IngestQueue(folder or None, uncited, changes, lost, unpinned, unchanged)
@@ -16745,7 +16688,7 @@ def modularity(membership: Sequence[int], edges: Sequence[tuple[int, int, float]
 
 
 class WikiGraph(LinkGraph):
-    """The link graph, weighted by how relevant each page is to another."""
+    """This is the link graph, weighted by how relevant each page is to another."""
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
@@ -16818,10 +16761,6 @@ class WikiGraph(LinkGraph):
             label, central = self._label(ranked), ranked[:CENTRAL_PAGES]
             clusters.append(Cluster(label, round(cohesion, 4), is_sparse, central, docs))
         return clusters
-
-    def cluster_report(self) -> Clusters:
-        unlinked = sum(len(cluster.docs) == 1 for cluster in self.clusters)
-        return Clusters(round(self.partition[0], 4), self.clusters, unlinked)
 
     @cached_property
     def index_pages(self) -> set[str]:
@@ -16898,7 +16837,6 @@ class Insights:
 
     def __init__(self, graph: WikiGraph) -> None:
         self.graph = graph
-        self.pages = [path for path in graph.files if is_content_page(path)]
         self._pairs = [pair for pair in graph.weights if graph.index_pages.isdisjoint(pair)]
         self._hub_degree = max([8, *map(graph.degree, chain.from_iterable(self._pairs))]) / 2
         self._crossings = Counter(map(self._clusters_of, self._pairs))
@@ -16933,29 +16871,22 @@ class Insights:
                 found.append(((-score, self._crossings[self._clusters_of(pair)]), insight))
         return [insight for _, insight in sorted(found, key=itemgetter(0))]
 
-    def bridges(self) -> list[Insight]:
+    def report(self) -> InsightReport:
+        graph, lists = self.graph, self.graph.index_pages
+        pages = [path for path in graph.files if is_content_page(path)]
         step = "keep it current: readers cross between topics here"
-        lists, neighbours = self.graph.index_pages, self.graph.neighbours
-        pages = [path for path in self.pages if path not in lists]
-        spans = {path: len(self._clusters_of(neighbours[path] - lists)) for path in pages}
+        spans = {x: len(self._clusters_of(graph.neighbours[x] - lists)) for x in set(pages) - lists}
         wide = [path for path in ranked_keys(spans) if spans[path] >= BRIDGE_CLUSTERS]
-        return [Insight(f"its links reach {spans[x]} clusters", step, path=x) for x in wide]
-
-    def isolated(self) -> list[Insight]:
-        step, degree = "find it neighbours with `suggest --doc`", self.graph.degree
-        paths = sorted((path for path in self.pages if degree(path) <= 1), key=degree)
-        return [Insight(plural(degree(path), "link"), step, path=path) for path in paths]
-
-    def sparse(self) -> list[Insight]:
-        step, found = "link its pages to each other, or write an overview", []
-        for cluster in self.graph.clusters:
+        bridges = [Insight(f"its links reach {spans[x]} clusters", step, path=x) for x in wide]
+        step = "find it neighbours with `suggest --doc`"
+        lone = sorted((path for path in pages if graph.degree(path) <= 1), key=graph.degree)
+        isolated = [Insight(plural(graph.degree(path), "link"), step, path=path) for path in lone]
+        step, sparse = "link its pages to each other, or write an overview", []
+        for cluster in graph.clusters:
             if cluster.sparse:
                 reason = f"{len(cluster.docs):,} pages with cohesion {cluster.cohesion:.3f}"
-                found.append(Insight(reason, step, label=cluster.label, central=cluster.central))
-        return found
-
-    def report(self) -> InsightReport:
-        found = self.surprising(), self.bridges(), self.isolated(), self.sparse()
+                sparse.append(Insight(reason, step, label=cluster.label, central=cluster.central))
+        found = self.surprising(), bridges, isolated, sparse
         return InsightReport(*found, counts=dict(zip(InsightReport._fields, map(len, found))))
 
 
@@ -17772,9 +17703,7 @@ pickle.dump(columns, sys.stdout.buffer)
 """
 
 
-def _matching_lines(
-    expression: re.Pattern[str], texts: Sequence[Sequence[str]]
-) -> list[dict[int, int]]:
+def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[dict[int, int]]:
     """Returns, for each text, the column of the first match by the number of its line.
 
     A pattern may never end, so it runs under an alarm or, where there is none, in a process.
@@ -17840,7 +17769,7 @@ def grep_expression(source: str, is_fixed: bool, whole_words: bool, any_case: bo
 
 
 def _grepped(
-    index: Index, files: Sequence[File], expression: re.Pattern[str]
+    index: Index, files: Sequence[File], expression: Regex
 ) -> Iterator[tuple[File, Document, dict[int, int]]]:
     for start in range(0, len(files), GREP_BATCH):
         batch = files[start : start + GREP_BATCH]
@@ -18132,11 +18061,9 @@ class ContextBuilder:
         return self._with(self._cuttings)
 
 
-def build_context(
-    memory: Memory, questions: Sequence[str], scope: Scope, meaning: Meaning, budget: Budget
-) -> Context:
+def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
     """Fills a budget with notes, then the units that a search gives, then their sections."""
-    ranking = with_pages_first(memory, rank(memory.index, questions, scope, meaning))
+    ranking = with_pages_first(memory, ranking)
     files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
     gleaning = Gleaning(ranking, files, budget.limit)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
@@ -18511,18 +18438,15 @@ def plan_diff(plan: Plan, saved_codec: str) -> str:
     for path, before, after in plan.rewrites:
         lines.append("--- /dev/null" if before is None else inline(f"--- a/{path}"))
         lines.append(inline(f"+++ b/{plan.moved(path)}"))
-        old, new = _diff_lines(before or b"", saved_codec), _diff_lines(after, saved_codec)
+        versions = before or b"", after
+        texts = (encoding_of(x, markup=True, saved=saved_codec).decode(x) for x in versions)
+        old, new = map(pattern(r"[^\n]*\n|[^\n]+").findall, texts)
         for line in _hunks(old, new):
             lines.append(line.rstrip("\n"))
             if not line.endswith("\n"):
                 lines.append("\\ No newline at end of file")
     lines += [inline(f"delete {path}") for path in plan.removals]
     return "\n".join(lines)
-
-
-def _diff_lines(data: bytes, saved_codec: str) -> list[str]:
-    text = encoding_of(data, markup=True, saved=saved_codec).decode(data)
-    return pattern(r"[^\n]*\n|[^\n]+").findall(text)
 
 
 # ---- Applying a plan -----------------------------------------------------------------------------
@@ -18588,12 +18512,6 @@ class Journal(Record):
     rewrites: Sequence[PendingRewrite]
     inode: int  # of what is to move, to tell it from a file that takes its place afterwards
 
-    @staticmethod
-    def of(plan: Plan, vault: Vault) -> Journal:
-        rewrites = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
-        stamp = vault.stamp(plan.move.old) if plan.move else None
-        return Journal(plan._replace(rewrites=()), rewrites, stamp.inode if stamp else 0)
-
     def encoded(self, seal: str) -> bytes:
         fields = {
             "seal": seal,
@@ -18637,7 +18555,10 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
         is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
         carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
         entries = [*carried, *memory.in_order(plan.entries)]
-        journal = Journal.of(plan._replace(entries=entries), vault)
+        pending = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
+        stamp = vault.stamp(plan.move.old) if plan.move else None
+        rest = plan._replace(rewrites=(), entries=entries)
+        journal = Journal(rest, pending, stamp.inode if stamp else 0)
         _check_ready(vault, plan)
         if vault.exists(JOURNAL_FILE):  # it is another copy's, as ours was finished first
             os.replace(vault.on_disk(JOURNAL_FILE), vault.writable(SET_ASIDE_JOURNAL))
@@ -19174,12 +19095,10 @@ class Speller:
             return not (self._is_obsidian and is_verbatim)
         return "-" in anchor and not (self._is_obsidian or is_verbatim)
 
-    def anchor(
-        self, source: str, link: Link, anchors: Anchors, position: int, is_slug: bool
-    ) -> str:
+    def anchor(self, page: str, link: Link, anchors: Anchors, position: int, is_slug: bool) -> str:
         """Returns the anchor that tells a section from all others; nothing if there is none."""
         over = anchors.layout.headings_over(anchors.document.sections[position].line)
-        if extension_of(source) == ".org":  # Org compares the very words
+        if extension_of(page) == ".org":  # Org compares the very words
             return over[-1].heading if anchors.heading(over[-1].heading) == position else ""
         # Obsidian allows none of these signs in an anchor, and ignores them in the heading.
         names = [" ".join(pattern(r"[#|^\[\]\\%]").sub(" ", x.heading).split()) for x in over]
@@ -19277,23 +19196,20 @@ class Relinker:
         document = self._news.get(new) or self._document(self.index.file(path))
         return names_of(new, document, site_of(self.after.sites, new))
 
-    def relink(self, drafts: Drafts, path: str) -> None:
-        source = drafts[path]
-        links, splices = source.links(self.before), list(self._source_splices(source))
-        for link in links:
-            target = self._new_target(path, link)
-            if target != link.target:
-                splices.append(Splice(link.start, link.end, spelled(link, target, source)))
-        drafts.edit(path, splices)
-        # Read the result as the index will: a name can hold something that breaks its link.
-        if splices and not self._keeps_aims(path, links, drafts[path].links(self.before)):
-            cause = f"a link in {path} cannot name {self.move.new}"
-            raise WikimapError(f"{cause}; choose a plainer name")
-
     def drafts(self) -> Drafts:
         drafts = Drafts(self.index.vault)
-        for file in self.affected():
-            self.relink(drafts, file.path)
+        for path in (file.path for file in self.affected()):
+            source = drafts[path]
+            links, splices = source.links(self.before), list(self._source_splices(source))
+            for link in links:
+                target = self._new_target(path, link)
+                if target != link.target:
+                    splices.append(Splice(link.start, link.end, spelled(link, target, source)))
+            drafts.edit(path, splices)
+            # Read the result as the index will: a name can hold something that breaks its link.
+            if splices and not self._keeps_aims(path, links, drafts[path].links(self.before)):
+                cause = f"a link in {path} cannot name {self.move.new}"
+                raise WikimapError(f"{cause}; choose a plainer name")
         return drafts
 
     def affected(self) -> Iterator[File]:
@@ -19343,7 +19259,7 @@ class Relinker:
         way, dest = Way.of(link, old), self.move.of(old.path)
         if way.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
             way = way._replace(base=self.move.of(way.base))
-        # If no target will do, `relink` finds that this one does not.
+        # If no target will do, `drafts` finds that this one does not.
         return way.to(self.after, source, dest, self._new_names(old.path)) or dest
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
@@ -19488,7 +19404,12 @@ class OldSpellings:
         has_extension = is_page or (bool(after) and after.lower() == self._extension)
         if before[-1:] not in ("", "/") or not (has_extension or self._is_folder or after in "/"):
             return False
-        if not self._fits(before + name[0]):
+        # It must end as the old path does. Of a URL, the last two names suffice.
+        written = before + name[0]
+        way = "/" + caseless(written.lstrip("./@~"))
+        tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
+        is_new = way.count("/") > 1 and is_under(way[1:], self._new)
+        if is_new or not any(way.endswith(place) or place.endswith(tail) for place in self._places):
             return False
         if has_extension:
             for base in posixpath.dirname(self._move.of(path)), "":
@@ -19504,14 +19425,6 @@ class OldSpellings:
         is_quoted = around[0].rstrip("/").endswith(("'", '"', "<", "`")) and around[1] in "'\">`"
         is_item = pattern(r"\s*(?:- )?(?:\w+: )?/?").fullmatch(around[0]) and around[1] in "\n"
         return format_of(path).kind != "md" and bool(is_quoted or is_item)
-
-    def _fits(self, written: str) -> bool:
-        """Says whether a path ends as the old one does. Of a URL, the last two names suffice."""
-        way = "/" + caseless(written.lstrip("./@~"))
-        tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
-        if way.count("/") > 1 and is_under(way[1:], self._new):
-            return False
-        return any(way.endswith(place) or place.endswith(tail) for place in self._places)
 
 
 class Moved(Record):
@@ -19709,13 +19622,6 @@ class Retargeting:
         links = self._index.dangling_links() + self._index.doubtful_links(commented=True)
         return sorted({x.source for x in links if self._is_meant(x, x.dest, x.how)})
 
-    def _new_target(self, source: str, link: Link, dest: File) -> str:
-        way = Way.meant(link, site_of(self._resolver.sites, source), dest.path)
-        target = way.to(self._resolver, source, dest.path, self._names(dest))
-        if not target:
-            raise WikimapError(f"the link in {source}:{link.line} cannot name {dest.path}")
-        return target
-
     def _new_anchor(self, source: str, link: Link, dest: File) -> str:
         anchor, anchors = self._part[1:], self._anchors(dest)
         position = anchors.heading(anchor)
@@ -19740,7 +19646,11 @@ class Retargeting:
             if not (dest and self._is_meant(link, now, how)):
                 continue
             if not reaches(found, dest.path) or not (link.target or self._part):
-                target = self._new_target(source.path, link, dest)
+                way = Way.meant(link, site_of(self._resolver.sites, source.path), dest.path)
+                target = way.to(self._resolver, source.path, dest.path, self._names(dest))
+                if not target:
+                    place = f"{source.path}:{link.line}"
+                    raise WikimapError(f"the link in {place} cannot name {dest.path}")
                 yield Splice(link.start, link.end, spelled(link, target, source))
             if self._part or self._anchor:
                 anchor = self._part and self._new_anchor(source.path, link, dest)
@@ -19801,26 +19711,6 @@ def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
     return {resolution.path for resolution in found if resolution}
 
 
-def _with_links(
-    index: Index, source: SourceText, targets: Sequence[File], heading: str, inline: bool
-) -> SourceText:
-    speller, edited = Speller(index), source
-    for target in targets if inline else ():  # one at a time, since two names may share their words
-        names = mention_names(target, index.aliases().get(target.id, ()))
-        mention = find_mention(edited.layout, names)
-        if not mention:
-            raise WikimapError(f"{source.path} has no prose that names {names[0]}; omit --inline")
-        edited = edited.edited(_mention_splices(speller, edited, mention, target.path))
-    if not inline:
-        links = [speller.listed(source.path, target.path) for target in targets]
-        edited = source.edited([_list_splice(source.layout, links, heading)])
-    wanted = _linked_paths(speller.resolver, source).union(target.path for target in targets)
-    if _linked_paths(speller.resolver, edited) != wanted:
-        cause = f"a link added to {source.path} would land in code"
-        raise WikimapError(f"{cause}; close its open code fence first")
-    return edited
-
-
 def propose_links(
     index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
 ) -> Proposal:
@@ -19831,10 +19721,21 @@ def propose_links(
     linked = _linked_paths(index.resolver(), source)
     new = unique(target for target in targets if target.path not in linked)
     known = unique(target for target in targets if target.path in linked)
-    remarks, rewrites = [f"{page.path} already links to {target.path}" for target in known], []
-    if new:
-        edited = _with_links(index, source, new, heading, inline)
-        rewrites.append(Rewrite(page.path, source.data, edited.data))
+    remarks = [f"{page.path} already links to {target.path}" for target in known]
+    speller, edited = Speller(index), source
+    for target in new if inline else ():  # one at a time, since two names may share their words
+        names = mention_names(target, index.aliases().get(target.id, ()))
+        mention = find_mention(edited.layout, names)
+        if not mention:
+            raise WikimapError(f"{page.path} has no prose that names {names[0]}; omit --inline")
+        edited = edited.edited(_mention_splices(speller, edited, mention, target.path))
+    if new and not inline:
+        links = [speller.listed(page.path, target.path) for target in new]
+        edited = source.edited([_list_splice(source.layout, links, heading)])
+    if _linked_paths(speller.resolver, edited) != linked.union(target.path for target in new):
+        cause = f"a link added to {page.path} would land in code"
+        raise WikimapError(f"{cause}; close its open code fence first")
+    rewrites = [Rewrite(page.path, source.data, edited.data)] if new else []
     plan = Plan(f"link add {page.path}", rewrites, links_only=True)
     return Proposal(plan, AddedLinks([target.path for target in new]), remarks)
 
@@ -20365,15 +20266,6 @@ class Merger:
         shift = len(drafts[into].layout) - len(merged.layout)
         return lambda path, line: folding.line_now(path, line) + shift
 
-    def _check_embeds(self) -> None:
-        for page, other in (self._old, self._into), (self._into, self._old):
-            source = source_of(self._index.vault, page.path)
-            for link in source.links(self._relinker.before):
-                found = self._relinker.before.resolve(page.path, link.target, link.syntax)
-                is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
-                if is_embed and found and found.path == other.path:
-                    raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
-
     def _entries(self, rewrites: Iterable[Rewrite], line_now: LineNow) -> list[Entry]:
         """Returns the entries by which notes, edges and both pages' sources follow the text."""
         memory, into = self._memory, self._into.path
@@ -20412,7 +20304,13 @@ class Merger:
 
     def proposal(self, title: str) -> Proposal:
         drafts, old, into = self._drafts, self._old.path, self._into.path
-        self._check_embeds()
+        for page, other in (self._old, self._into), (self._into, self._old):
+            source = source_of(self._index.vault, page.path)
+            for link in source.links(self._relinker.before):
+                found = self._relinker.before.resolve(page.path, link.target, link.syntax)
+                is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
+                if is_embed and found and found.path == other.path:
+                    raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
         line_now = self._fold()
         keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document}, gone=[old])
         keeper.keep_index()
@@ -20426,8 +20324,8 @@ class Merger:
             place = vault.spelling(f"{bare} {number}{extension}")
         move = Move(old, place)
         plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
-        found = OldSpellings(self._relinker, drafts.rewrites()).found()
-        leftovers = [leftover for leftover in found if caseless(leftover.path) != WIKI_LOG]
+        left = OldSpellings(self._relinker, drafts.rewrites()).found()
+        leftovers = [leftover for leftover in left if caseless(leftover.path) != WIKI_LOG]
         remarks += _unmended_warnings(_unchecked(self._index), leftovers, "path")
         books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
         remarks += [f"warning: {warning}" for warning in erasures(self._memory, drafts, books)]
@@ -20483,37 +20381,33 @@ class Stream:
         self.blocks: dict[str, list[StreamBlock]] = {"FILE": [], "REVIEW": []}
         self.warnings: list[str] = []
         self._open: StreamBlock | None = None
-        self._fence = ""  # the open code fence, in which marks are text
-        self._stray_lines = 0
+        fence, stray_lines = "", 0  # within an open code fence, marks are text
         for line in unix_lines(text).split("\n"):
-            self._take(line)
-        if self._fence:
+            opener = pattern(BLOCK_OPENER).fullmatch(line)
+            closer = pattern(BLOCK_CLOSER).fullmatch(line)
+            if opener and not fence:
+                self._drop_open("it is never closed")
+                self._open = StreamBlock(opener[1].upper(), opener[2].strip(), [])
+            elif not self._open:
+                stray_lines += 1 if line.strip() else 0
+            elif closer and not fence and closer[1].upper() == self._open.kind:
+                self.blocks[self._open.kind].append(self._open)
+                self._open = None
+            else:
+                if opener:
+                    place = f"a code fence of {self._open.name}"
+                    self.warnings.append(f"{opener[2].strip()}: taken as text, in {place}")
+                self._open.lines.append(line)
+                if not fence:
+                    opened = pattern(FENCE).match("\n" + line)
+                    fence = opened[2] if opened and ">" not in opened[1] else ""
+                elif line.strip().startswith(fence) and not line.strip().strip(fence[0]):
+                    fence = ""
+        if fence:
             self._drop_open("its code fence is never closed")
         self._drop_open("the stream is cut off inside its block")
-        if self._stray_lines:
-            self.warnings.append(f"{plural(self._stray_lines, 'line')} outside any block ignored")
-
-    def _take(self, line: str) -> None:
-        opener = pattern(BLOCK_OPENER).fullmatch(line)
-        closer = pattern(BLOCK_CLOSER).fullmatch(line)
-        if opener and not self._fence:
-            self._drop_open("it is never closed")
-            self._open = StreamBlock(opener[1].upper(), opener[2].strip(), [])
-        elif not self._open:
-            self._stray_lines += bool(line.strip())
-        elif closer and not self._fence and closer[1].upper() == self._open.kind:
-            self.blocks[self._open.kind].append(self._open)
-            self._open = None
-        else:
-            if opener:
-                name = opener[2].strip()
-                self.warnings.append(f"{name}: taken as text, in a code fence of {self._open.name}")
-            self._open.lines.append(line)
-            if not self._fence:
-                fence = pattern(FENCE).match("\n" + line)
-                self._fence = fence[2] if fence and ">" not in fence[1] else ""
-            elif line.strip().startswith(self._fence) and not line.strip().strip(self._fence[0]):
-                self._fence = ""
+        if stray_lines:
+            self.warnings.append(f"{plural(stray_lines, 'line')} outside any block ignored")
 
     def _drop_open(self, cause: str) -> None:
         if self._open:
@@ -20591,9 +20485,7 @@ def _is_log(path: str) -> bool:
     return caseless(path) in (WIKI_LOG, posixpath.basename(WIKI_LOG))
 
 
-def _draft_page(
-    drafts: Drafts, resolver: Resolver, path: str, text: str, given: Sequence[str]
-) -> None:
+def _draft_page(drafts: Drafts, resolver: Resolver, path: str, text: str, given: list[str]) -> None:
     """Drafts a page's new text. The log keeps its entries, and a page keeps its sources."""
     old = drafts[path]
     if _is_log(path) and old.text.strip():
@@ -21364,7 +21256,7 @@ def _is_our_text(data: bytes, text: str) -> bool:
 
 
 def _install_skill_file(path: str, text: str, force: bool) -> Step:
-    """Users edit their skills, so one that differs is replaced only on request, with a backup."""
+    """Installs a file. One that a user has edited is replaced only on request, with a backup."""
     old = read_file(path)
     if old is None or _is_our_text(old, text):
         return _put(path, old or text.encode())
@@ -21380,16 +21272,6 @@ def _install_skill_file(path: str, text: str, force: bool) -> Step:
 
 INSTALLED_TEXTS = {**SKILL_FILES, "wikimap/.gitignore": "__pycache__/\n"}  # which users may edit
 INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
-
-
-def check_project_skills(folder: str, project: str) -> None:
-    """Refuses symlinks in a project, which may be a clone. Those in a home folder are trusted."""
-    for name in (*INSTALLED_FILES, "wikimap/__pycache__"):
-        path = os.path.join(folder, *name.split("/"))
-        write_target(path, project)
-        refuse_symlink(path)
-    for name in SKILL_NAMES:  # which could lead to a folder that has files of those names
-        refuse_symlink(os.path.join(folder, name))
 
 
 def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
@@ -21453,9 +21335,15 @@ def change_skills(project: str, target: str, uninstall: bool, force: bool) -> li
     folders, source, steps = skill_folders(project), read_file(__file__), []
     if source is None:
         raise WikimapError("cannot find our own source to copy; run wikimap.py as a file")
+    # Symlinks are refused in a project, which may be a clone. Those in a home folder are trusted.
     for folder in folders.values() if project else ():
         if target == "all" or folder == folders[target] or uninstall:
-            check_project_skills(folder, project)
+            for name in (*INSTALLED_FILES, "wikimap/__pycache__"):
+                path = os.path.join(folder, *name.split("/"))
+                write_target(path, project)
+                refuse_symlink(path)
+            for name in SKILL_NAMES:  # which could lead to a folder that has files of those names
+                refuse_symlink(os.path.join(folder, name))
     for name in folders if target == "all" else [target]:
         program = SHIM.encode() if project and target == "all" and name == "claude" else source
         folder = folders[name]
@@ -21542,6 +21430,13 @@ DISPLACED_HOOK = ".before-wikimap"
 # folder of links to its neighbours.
 HOOK_LINKS = "wikimap-hooks"
 HOOK_RUNNER = "wikimap-run"
+# Our block may be committed. Git runs it at the top of any work tree.
+HOOK_BLOCK = f"""\
+wikimap_run="$(git rev-parse --git-common-dir)/{HOOK_RUNNER}"
+[ -x "$wikimap_run" ] || wikimap_run=wikimap
+[ ! -d {{state}} ] || "$wikimap_run" --root {{root}} \
+update --after-commit </dev/null >/dev/null 2>&1 || true
+"""
 CHAINING_HOOK = f"""\
 {NEW_HOOK}hooks=$(cd "$(dirname "$0")" && pwd) links=$(git rev-parse --git-common-dir)/{HOOK_LINKS}
 [ -x "$hooks/post-commit{DISPLACED_HOOK}" ] || exit 0
@@ -21573,14 +21468,12 @@ def find_repository(root: str) -> Repository:
     import subprocess
 
     def ask(*question: str) -> str:
+        words = ["git", "rev-parse", *question]
         try:
-            reply = subprocess.run(
-                ["git", "rev-parse", *question], cwd=root, capture_output=True, check=True
-            )
+            reply = subprocess.run(words, cwd=root, capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError):
-            raise WikimapError(
-                f"{root} is not in a git work tree, or git is missing; run `git init`"
-            ) from None
+            cause = f"{root} is not in a git work tree, or git is missing"
+            raise WikimapError(f"{cause}; run `git init`") from None
         return os.path.normpath(os.path.join(root, os.fsdecode(reply.stdout[:-1])))
 
     top, store = os.path.realpath(ask("--show-toplevel")), ask("--git-common-dir")
@@ -21588,28 +21481,6 @@ def find_repository(root: str) -> Repository:
     if is_inside(hooks, top) and not is_inside(hooks, store):  # a folder that a commit can link
         write_target(os.path.join(os.path.realpath(hooks), "any"), top)
     return Repository(top, os.path.realpath(store), os.path.realpath(hooks))
-
-
-def _hook_runner(repository: Repository) -> str:
-    """Returns the script that knows this machine's paths. It stays in git's own folder."""
-    from shlex import join
-
-    words = own_command()
-    if is_inside(os.path.realpath(__file__), repository.top):  # keep __pycache__ out of commits
-        words[1:1] = "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
-    return f'{NEW_HOOK}exec {join(words)} "$@"\n'
-
-
-def _hook_command(root: str) -> str:
-    """Returns a hook's block, which may be committed. Git runs it at the top of any work tree."""
-    from shlex import quote
-
-    return (
-        f'wikimap_run="$(git rev-parse --git-common-dir)/{HOOK_RUNNER}"\n'
-        '[ -x "$wikimap_run" ] || wikimap_run=wikimap\n'
-        f'[ ! -d {quote(f"{root}/{STATE_FOLDER}")} ] || "$wikimap_run" --root {quote(root)} '
-        "update --after-commit </dev/null >/dev/null 2>&1 || true"
-    )
 
 
 def is_run_by_old_hook(vault: Vault) -> bool:
@@ -21622,7 +21493,7 @@ def is_run_by_old_hook(vault: Vault) -> bool:
 
 
 class Hook:
-    """A post-commit hook of a vault's repository, which has a marked block for each vault."""
+    """Edits a repository's post-commit hook, which has a marked block for each vault."""
 
     def __init__(self, vault: Vault, repository: Repository, path: str) -> None:
         self._repository, self.path = repository, path
@@ -21641,29 +21512,26 @@ class Hook:
         return _put(self.path, script.encode("utf-8", "surrogateescape"), mode)
 
     def install(self) -> list[Step]:
-        """The block goes first, where no `exit` can pass it by.
+        """Puts our block first, before any `exit`. A hook that we cannot edit is moved aside."""
+        from shlex import quote
 
-        A hook that we cannot safely edit is moved aside, and called from ours.
-        """
         text, steps = self._rest or NEW_HOOK, []
         is_script = pattern(SHELL_SHEBANG).match(self._rest) and not os.path.islink(self.path)
         is_enabled = self._has_block or os.access(self.path, os.X_OK)
         if os.path.basename(os.path.dirname(self.path)) == ".husky":  # which gives any file to sh
             refuse_symlink(self.path)
         elif os.path.lexists(self.path) and not (is_script and is_enabled):
-            steps.append(self._displace())
+            if os.path.lexists(self._aside):
+                raise WikimapError(f"{self._aside} is in the way; merge it with {self.path} first")
+            os.rename(self.path, self._aside)
+            steps.append(Step(self._aside, "your hook is now here, and ours calls it"))
             text = CHAINING_HOOK
         shebang, _, rest = text.partition("\n")
-        block = f"{self._start}{_hook_command(self._root)}\n{self._end}"
+        root, state = quote(self._root), quote(f"{self._root}/{STATE_FOLDER}")
+        block = self._start + HOOK_BLOCK.format(root=root, state=state) + self._end
         script = f"{shebang}\n{block}{rest}" if text.startswith("#!") else block + text
         mode = None if os.access(self.path, os.X_OK) else 0o755
         return [*steps, self._write(script, mode)]
-
-    def _displace(self) -> Step:
-        if os.path.lexists(self._aside):
-            raise WikimapError(f"{self._aside} is in the way; merge it with {self.path} first")
-        os.rename(self.path, self._aside)
-        return Step(self._aside, "your hook is now here, and ours calls it")
 
     def uninstall(self) -> list[Step]:
         if not self._has_block:
@@ -21682,11 +21550,16 @@ class Hook:
 
 def install_hook(vault: Vault) -> list[Step]:
     """Puts our block where it lasts, and takes it out of any other hook."""
+    from shlex import join
+
     repository = find_repository(vault.root)
     hook, *others = (Hook(vault, repository, path) for path in repository.hook_places())
     with vault.lock():  # which also marks the folder as a vault
         steps = [*hook.install(), *(step for other in others for step in other.uninstall())]
-    runner = os.fsencode(_hook_runner(repository))
+    words = own_command()  # this machine's paths, for a script that stays in git's own folder
+    if is_inside(os.path.realpath(__file__), repository.top):  # keep __pycache__ out of commits
+        words[1:1] = "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
+    runner = os.fsencode(f'{NEW_HOOK}exec {join(words)} "$@"\n')
     steps.append(_put(os.path.join(repository.store, HOOK_RUNNER), runner, 0o755))
     if map_location(vault) not in ("", FALLBACK_MAP):
         how = f"run `wikimap update && git add {map_location(vault)}`, by hand or in pre-commit"
@@ -22913,9 +22786,8 @@ def run_search(view: View, request: Request) -> Found:
     args = request.args
     meaning = view.meaning(given_vector(request, args.hybrid) if args.hybrid else ())
     display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
-    return search(
-        view.memory, args.query, _scope(view, request), meaning, display, request.budget()
-    )
+    ranking = rank(view.index, args.query, _scope(view, request), meaning)
+    return search(view.memory, ranking, display, request.budget())
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
@@ -22947,8 +22819,8 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     show=show_context,
 )
 def run_context(view: View, request: Request) -> Context:
-    question, scope = request.args.question, _scope(view, request)
-    return build_context(view.memory, question, scope, view.meaning(), request.budget())
+    ranking = rank(view.index, request.args.question, _scope(view, request), view.meaning())
+    return build_context(view.memory, ranking, request.budget())
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -23239,10 +23111,8 @@ def _note_lines(note: Note) -> Iterator[str]:
     yield from _reason_lines(note.reasons)
 
 
-def _under_topics(
-    entries: Iterable[Topical], show: Callable[[Topical], Iterable[str]]
-) -> Iterator[str]:
-    for topic, group in groupby(entries, attrgetter("topic")):
+def _under_topics(items: list[Topical], show: Callable[[Topical], Iterable[str]]) -> Iterator[str]:
+    for topic, group in groupby(items, attrgetter("topic")):
         if topic:
             yield f"## {topic}"
         yield from chain.from_iterable(map(show, group))
@@ -23719,22 +23589,19 @@ LINT_CHARS = 7600  # how long the text of `lint` may be, unless -n says otherwis
 PLACES = 3  # how many are named for one target, unless -n says otherwise
 
 
-def _outlink_line(link: Outlink) -> str:
-    is_broken = not link.resolved and link.kind not in MENTION_KINDS
-    return f"[{link.kind}] {link.target}" + bracketed("unresolved" if is_broken else link.date)
-
-
 def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     yield f"== {links.target}"
     if isinstance(links, Requirement):
         yield from links.docs or ["no document mentions it"]
     else:
-        backlinks = [
-            f"[{x.kind}] {x.source}:{x.line}{bracketed(x.date)}  {x.text}".rstrip()
-            for x in links.backlinks
-        ]
+        outlinks, backlinks = [], []
+        for target, kind, _, is_resolved, day in links.outlinks:
+            remark = day if is_resolved or kind in MENTION_KINDS else "unresolved"
+            outlinks.append(f"[{kind}] {target}{bracketed(remark)}")
+        for source, kind, line, text, day in links.backlinks:
+            backlinks.append(f"[{kind}] {source}:{line}{bracketed(day)}  {text}".rstrip())
         inferred = [f"[{x.relation}|{x.origin}] {x.other}: {x.rationale}" for x in links.inferred]
-        lines = titled("outlinks", map(_outlink_line, links.outlinks))
+        lines = titled("outlinks", outlinks)
         lines += titled("backlinks", backlinks) + titled("inferred", inferred)
         yield from lines or ["no links"]
     yield from more(links.omitted)
@@ -23972,7 +23839,7 @@ def run_lint(view: View, request: Request) -> LintReport:
             return lint_report(findings, known_findings(location))
         save_baseline(location, findings)
         view.vault.notify(f"{args.baseline} is new, and holds these findings; the next run passes")
-    return lint_report(findings)
+    return lint_report(findings, known=None)
 
 
 def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
@@ -23999,7 +23866,9 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     manual="Clusters are Louvain communities, sparse below 0.15 cohesion and 2.5 links a page.",
 )
 def run_clusters(view: View, request: Request) -> Clusters:
-    return WikiGraph(view.memory).cluster_report()
+    graph = WikiGraph(view.memory)
+    unlinked = sum(len(cluster.docs) == 1 for cluster in graph.clusters)
+    return Clusters(round(graph.partition[0], 4), graph.clusters, unlinked)
 
 
 def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
@@ -24312,11 +24181,7 @@ hook that is not a shell script is moved aside and called."""
     "install",
     "Install the agent skills, the AGENTS.md rules or the git hook.",
     Option(
-        "--target",
-        "text",
-        "whose skills folder",
-        default="all",
-        choices=(*AGENT_FOLDERS, "all"),
+        "--target", "text", "whose skills folder", default="all", choices=(*AGENT_FOLDERS, "all")
     ),
     flag("--project", "in the current folder, not in your home"),
     flag("--agents-md", "instead, put rules in ./AGENTS.md"),
@@ -24676,9 +24541,8 @@ class McpServer:
             tools = list(map(self.toolbox.described, self.toolbox.tools))
             vaults = ", ".join(self.toolbox.vault_names())
             if vaults:  # said once, since an agent reads the whole list
-                tools[0]["description"] += (
-                    f" In every tool, vault may be: {vaults}; or * to search all."
-                )
+                remark = f" In every tool, vault may be: {vaults}; or * to search all."
+                tools[0]["description"] += remark
             return {"tools": tools}
         if method in GUIDE_RESULTS:
             asked = params.get("name") or params.get("uri")
@@ -24855,18 +24719,15 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
                 size = 0 if refusal else int(headers.get("content-length", 0))
                 body = self.rfile.read(size)
                 if refusal:
-                    self._refuse(refusal)
+                    closing_headers = [*refusal.headers, ("Connection", "close")]
+                    self._send(refusal._replace(headers=closing_headers))
+                    self.connection.shutdown(1)
+                    while self.rfile.read1(1 << 16):  # to close on an unread body loses the reply
+                        pass
             if not refusal and len(body) == size:
                 reply = routes.answer(self.path, headers, body)
                 with connections.waiting_for(self.connection):
                     self._send(reply)
-
-        def _refuse(self, reply: HttpReply) -> None:
-            """Sends a refusal and reads the body, as closing on it unread would lose the reply."""
-            self._send(reply._replace(headers=[*reply.headers, ("Connection", "close")]))
-            self.connection.shutdown(1)
-            while self.rfile.read1(1 << 16):
-                pass
 
         def _send(self, reply: HttpReply) -> None:
             data = reply.body.encode("utf-8", "replace")
@@ -25148,20 +25009,6 @@ def _run_command(command: Command, args: Arguments) -> int:
     return reply.status
 
 
-def _run(argv: Sequence[str]) -> int:
-    line = CommandLine(argv)
-    if "version" in line.given:
-        emit(sys.stdout, f"wikimap {__version__}")
-    elif "help" in line.given:
-        emit(sys.stdout, help_text(line.command))
-    elif line.command:
-        return _run_command(line.command, line.arguments(line.command))
-    else:
-        emit(sys.stderr, help_text(None))
-        return USAGE
-    return 0
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line (by default the process's own) and returns its exit status."""
     thresholds = gc.get_threshold()
@@ -25170,7 +25017,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None and sys.getfilesystemencoding() == "ascii":
             # In this locale Python would misread every other name and argument.
             os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *sys.argv[1:]])
-        return _run(sys.argv[1:] if argv is None else argv)
+        line = CommandLine(sys.argv[1:] if argv is None else argv)
+        if "version" in line.given:
+            emit(sys.stdout, f"wikimap {__version__}")
+        elif "help" in line.given:
+            emit(sys.stdout, help_text(line.command))
+        elif line.command:
+            return _run_command(line.command, line.arguments(line.command))
+        else:
+            emit(sys.stderr, help_text(None))
+            return USAGE
+        return 0
     except BrokenPipeError:  # the reader has seen enough; keep the last flush from complaining
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
