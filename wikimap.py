@@ -494,9 +494,8 @@ CODEC_SUPERSETS = {
     "big5": "cp950",
 }
 ENCODING_SAMPLE = 8192
-DECLARED_CHARSET = (  # <meta charset="koi8-r">, or <?xml version="1.0" encoding="koi8-r"?>
-    rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w-]+)"""
-)
+# <meta charset="koi8-r">, or <?xml version="1.0" encoding="koi8-r"?>
+DECLARED_CHARSET = rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w-]+)"""
 
 
 def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
@@ -790,39 +789,29 @@ FIRST_SYLLABLE, FIRST_LETTER = 0xAC00, 0x3131
 
 def other_keyboard(typed: str) -> str:
     """Returns what the same keys give in the other input mode (dkssud is 안녕), or else ""."""
-    return _hangul_of(typed) if typed.isascii() else _keys_of(typed)
-
-
-def _hangul_of(typed: str) -> str:
     initials, vowels, finals = KEYS_INITIAL.split(), KEYS_VOWEL.split(), KEYS_FINAL.split(" ")
+    letters, other = KEYS_LETTER.split(), ""
+    if not typed.isascii():
+        for code in map(ord, typed):
+            start, last = divmod(code - FIRST_SYLLABLE, len(finals))
+            first, middle = divmod(start, len(vowels))
+            if 0 <= first < len(initials):
+                other += initials[first] + vowels[middle] + finals[last]
+            elif 0 <= code - FIRST_LETTER < len(letters):
+                other += letters[code - FIRST_LETTER]
+            else:
+                return ""
+        return other
     any_vowel = "hk|ho|hl|nj|np|nl|ml|[koiOjpuPhynbml]"
     any_final = "|".join(sorted(finals, key=len, reverse=True))
     # A consonant before a vowel begins the next syllable, and is no final.
     syllable = f"([{''.join(initials)}])({any_vowel})({any_final})(?!{any_vowel})"
     keys = "".join(key if key in "REQTWOP" else key.lower() for key in typed)  # Shift matters there
     syllables = pattern(syllable).findall(keys)
-    if "".join(chain.from_iterable(syllables)) != keys:
-        return ""
-    hangul = ""
     for initial, vowel, final in syllables:
         start = initials.index(initial) * len(vowels) + vowels.index(vowel)
-        hangul += chr(FIRST_SYLLABLE + start * len(finals) + finals.index(final))
-    return hangul
-
-
-def _keys_of(hangul: str) -> str:
-    initials, vowels, finals = KEYS_INITIAL.split(), KEYS_VOWEL.split(), KEYS_FINAL.split(" ")
-    letters, keys = KEYS_LETTER.split(), ""
-    for code in map(ord, hangul):
-        start, final = divmod(code - FIRST_SYLLABLE, len(finals))
-        initial, vowel = divmod(start, len(vowels))
-        if 0 <= initial < len(initials):
-            keys += initials[initial] + vowels[vowel] + finals[final]
-        elif 0 <= code - FIRST_LETTER < len(letters):
-            keys += letters[code - FIRST_LETTER]
-        else:
-            return ""
-    return keys
+        other += chr(FIRST_SYLLABLE + start * len(finals) + finals.index(final))
+    return other if "".join(chain.from_iterable(syllables)) == keys else ""
 
 
 # ==================================================================================================
@@ -1073,7 +1062,7 @@ HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
 
 
 def html_attributes(tag: re.Match[str]) -> dict[str, tuple[str, int]]:
-    """Each attribute of a tag, as written, with its offset."""
+    """Returns each attribute of a tag, as written, with its offset."""
     found = {}
     for match in pattern(HTML_ATTRIBUTE).finditer(tag.string, *tag.span(3)):
         group = match.lastindex or 0
@@ -1095,7 +1084,7 @@ def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
 
 
 def html_ids(text: str) -> list[tuple[str, int]]:
-    """The anchors that a text names itself, each with its line."""
+    """Returns the anchors that a text names itself, each with its line."""
     matches: list[re.Match[str]] = []
     if "<" in text:  # id="top" or name=top
         matches += pattern(r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""").finditer(text)
@@ -1129,7 +1118,11 @@ class HtmlReader:
         tag = markup.search(self.source)
         while tag:
             self._text(self.source[at : tag.start()], at)
-            at = self._end_of(tag)
+            at, name = tag.end(), (tag[2] or "").lower()
+            is_script = name in ("script", "style") and not tag[1] and not tag[0].endswith("/>")
+            if is_script or tag[0] == "<!--":  # text resumes past the whole of it
+                end = pattern(rf"(?i)</{name}\s*>" if is_script else "-->").search(self.source, at)
+                at = end.end() if end else len(self.source)
             if tag[2]:
                 self._tag(tag)
             tag = markup.search(self.source, at)
@@ -1142,18 +1135,6 @@ class HtmlReader:
         stamped = next(filter(None, map(self._meta.get, META_DATES.split())), "")
         document = self.out.document(self.title, links)
         return document._replace(anchors=html_ids(self.source), tags=tags, stamped=stamped)
-
-    def _end_of(self, tag: re.Match[str]) -> int:
-        """Where text resumes: past the whole of a comment, script or style."""
-        name = (tag[2] or "").lower()
-        if tag[0] == "<!--":
-            closer = "-->"
-        elif name in ("script", "style") and not tag[1] and not tag[0].endswith("/>"):
-            closer = rf"(?i)</{name}\s*>"
-        else:
-            return tag.end()
-        end = pattern(closer).search(self.source, tag.end())
-        return end.end() if end else len(self.source)
 
     def _text(self, text: str, offset: int) -> None:
         for number, line in enumerate(text.split("\n")):
@@ -1178,7 +1159,13 @@ class HtmlReader:
             self._pieces.append(" | " * (self._bars or 0) or " ")
             self._bars = TABLE_COLUMNS.get(html_attributes(tag).get("colspan", ("", 0))[0], 1)
         elif name in HTML_BLOCKS:
-            self._block_edge(name, opens)
+            self._end_line()
+            if name == "pre":
+                self._is_preformatted = opens
+            elif name in ("tr", "table"):
+                self._bars = 0 if opens and name == "tr" else None
+            is_caption = name in HTML_HEADINGS or name == "title"
+            self._caption = name if opens and is_caption else ""
         if opens and "=" in tag[3]:
             self.links += filter(None, html_links(tag, self._lines))
             if name == "meta":
@@ -1188,15 +1175,6 @@ class HtmlReader:
                 self._meta[re.split("[.:]", key.lower())[-1]] = content
             elif name == "img":
                 self._text(html_attributes(tag).get("alt", ("", 0))[0] + " ", tag.start())
-
-    def _block_edge(self, name: str, opens: bool) -> None:
-        self._end_line()
-        if name == "pre":
-            self._is_preformatted = opens
-        elif name in ("tr", "table"):
-            self._bars = 0 if opens and name == "tr" else None
-        is_caption = name in HTML_HEADINGS or name == "title"
-        self._caption = name if opens and is_caption else ""
 
     def _end_line(self) -> None:
         text = entities_decoded("".join(self._pieces))
@@ -1279,7 +1257,13 @@ class StyledHtmlReader(HtmlReader):
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
-        self._end_elements(name, opens)
+        # An end tag closes its element, and a start tag one that it leaves no room for.
+        ended, bounds = IMPLIED_ENDS.get(name, ("", "")) if opens else (name, "")
+        for depth in reversed(range(len(self._open) if ended else 0)):
+            if self._open[depth] in ended.split():
+                del self._open[depth:], self._looks[depth + 1 :]
+            if depth == len(self._open) or self._open[depth] in bounds.split():
+                break
         if name in ("td", "th", "tr", "table", "thead", "tbody", "tfoot"):
             self._cell_edge(tag, name, opens)
         else:
@@ -1293,21 +1277,13 @@ class StyledHtmlReader(HtmlReader):
             return
         if self.source.endswith(f"</{tag[2]}>", 0, tag.start()) and "code" not in self._open:
             is_apart = tag[0] != self._link if name == "a" else pattern(CHIP).search(tag[3])
-            self._pieces += [" "] if is_apart and not self._is_preformatted else []
+            if is_apart and not self._is_preformatted:
+                self._pieces.append(" ")
         self._link = tag[0] if name == "a" else self._link
         is_box = ("check" in tag[3] or name == "en-todo") and pattern(CHECKBOX).search(tag[0])
         if is_box and "md-toggle" not in tag[3] and not self._has_only_a_box():
             is_ticked = "ticked" in self._looks[-1] or pattern(TICKED).search(tag[3])
             super()._text(" [x] " if is_ticked else " [ ] ", tag.start())
-
-    def _end_elements(self, name: str, opens: bool) -> None:
-        """Closes the element that an end tag names, or that a start tag leaves no room for."""
-        ended, bounds = IMPLIED_ENDS.get(name, ("", "")) if opens else (name, "")
-        for depth in reversed(range(len(self._open) if ended else 0)):
-            if self._open[depth] in ended.split():
-                del self._open[depth:], self._looks[depth + 1 :]
-            if depth == len(self._open) or self._open[depth] in bounds.split():
-                break
 
     def _looks_within(self, name: str, tag: re.Match[str]) -> set[str]:
         classes = html_attributes(tag).get("class", ("", 0))[0].split() if self._styles else ()
@@ -1965,7 +1941,7 @@ class MarkdownScan:
             is_image = self.prose[opener - 1 : opener] == "!" and not self._is_escaped(opener - 1)
             if is_image or opener > inner:
                 label = self.text[opener + 1 : match.start()]
-                yield self._url("img" if is_image else "md", match, 1, label, 0)
+                yield self._url("img" if is_image else "md", match, 1, label)
                 inner = inner if is_image else opener
 
     def _is_escaped(self, offset: int) -> bool:
@@ -2001,14 +1977,12 @@ class MarkdownScan:
             names_file = set("./#").intersection(match[2] or match[3] or "")
             if names_file or not continues_paragraph:
                 alt = alt_texts.get(caseless(match[1]))
-                yield self._url("md" if alt is None else "img", match, 2, alt or "", -1)
+                yield self._url("md" if alt is None else "img", match, 2, alt or "")
 
-    def _url(
-        self, kind: str, match: re.Match[str], group: int, label: str, shift: int
-    ) -> Link | None:
+    def _url(self, kind: str, match: re.Match[str], group: int, label: str) -> Link | None:
         """Returns the link for a match that has a <url> in `group` or a bare one in the next."""
         syntax, group = ("url", group + 1) if match[group] is None else ("angle", group)
-        start = match.start(group) + shift
+        start = match.start(group) - (len(match.string) - len(self.prose))  # less any padding
         if HIDDEN in (match[group][:1], match[group][-1:]) or match[group].startswith("[["):
             return None
         url = self.text[start : start + len(match[group])]  # `$a$` in it was taken for maths
@@ -2585,7 +2559,16 @@ class Package:
         """Yields the text of a drawing, diagram, chart or list of comments, and chart series."""
         yield from (paragraph.text for paragraph in self.paragraphs(part))
         yield from _chart_rows(self.events(part))
-        yield from _comment_lines(self.events(part))
+        cell = text = ""  # of a comment on a cell, or an old-style one on a slide
+        for name, attributes, piece in self.events(part):
+            if name in ("comment", "threadedComment", "cm"):
+                cell, text = attributes.get("ref", ""), ""
+            elif attributes.get("in") == "text" or (cell and attributes.get("in") == "t"):
+                text += piece
+            elif name in ("/comment", "/threadedComment", "/cm"):
+                is_copy = text.startswith("[Threaded comment]")  # for older programs
+                if text.strip() and not is_copy:
+                    yield f"comment{' on ' + cell if cell else ''}: {' '.join(text.split())}"
 
     def attached_lines(self, owner: str) -> Iterator[str]:
         """Yields the text of the figures and comments on a slide or sheet, and of theirs too."""
@@ -2604,14 +2587,7 @@ class Paragraph(Record):
 
 
 # The last two are a fraction's lower half and an exponent, in an equation.
-OFFICE_CHARACTERS = {
-    "tab": " ",
-    "br": "\n",
-    "cr": "\n",
-    "noBreakHyphen": "-",
-    "den": "/",
-    "sup": "^",
-}
+OFFICE_SIGNS = {"tab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-", "den": "/", "sup": "^"}
 # The Symbol font, by its codes: those from 0x41, and some signs.
 SYMBOL_LETTERS = "ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_ αβχδεφγηιϕκλμνοπθρστυϖωξψζ"
 SYMBOL_FONT = dict([*enumerate(SYMBOL_LETTERS, 0x41), *zip(b"\xa3\xb3\xb1\xb4\xb0\xb9", "≤≥±×°≠")])
@@ -2654,7 +2630,7 @@ class Numbering:
     """Counts Word's numbered paragraphs, whose numbers are stored nowhere in the text."""
 
     def __init__(self, events: Iterable[XmlEvent]) -> None:
-        """The events are those of the styles and of the numbering definitions."""
+        """Reads the events of the styles and of the numbering definitions."""
         # What each style, list and abstract list sets: {("num 3", "0"): {"startOverride": "5"}}
         self._set: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         self._counts: dict[str, dict[int, int]] = defaultdict(dict)  # by abstract list and level
@@ -2722,7 +2698,7 @@ class OpenParagraph:
 
 
 class ParagraphReader:
-    """The paragraphs of Word or drawing markup. A table row is one, with `|` between its cells."""
+    """Reads paragraphs of Word or drawing markup. A table row is one, with `|` between cells."""
 
     def __init__(self, numbering: Numbering | None = None) -> None:
         """Without `numbering` it reads as 1.1.0 did, with a merged cell in its first row only."""
@@ -2767,8 +2743,8 @@ class ParagraphReader:
             code = leading("[0-9A-Fa-f]*", attributes.get("char", ""))[-2:] or "0"
             is_known = attributes.get("font") == "Symbol" and int(code, 16) in SYMBOL_FONT
             paragraph.pieces.append(SYMBOL_FONT[int(code, 16)] if is_known else " ")
-        elif name in OFFICE_CHARACTERS:
-            paragraph.pieces.append(OFFICE_CHARACTERS[name])
+        elif name in OFFICE_SIGNS:
+            paragraph.pieces.append(OFFICE_SIGNS[name])
         elif name == "ph":
             self._placeholder = attributes.get("type", "")
         elif name == "pStyle":
@@ -2793,7 +2769,8 @@ class ParagraphReader:
             self._open_rows[-1] += [""] * (self._covered + 1)
             self._covered = 0
         elif name in ("gridSpan", "gridBefore"):
-            self._covered = TABLE_COLUMNS.get(value, 1) - (name == "gridSpan")
+            columns = TABLE_COLUMNS.get(value, 1)
+            self._covered = columns - 1 if name == "gridSpan" else columns
 
     def _finish(self, paragraph: Paragraph) -> None:
         cells = self._open_rows[-1] if self._open_rows else []
@@ -2834,20 +2811,6 @@ def _chart_rows(events: Iterable[XmlEvent]) -> Iterator[str]:
             numbers = [values.get(point, "") for point in points]
             yield table_row([" ".join(series["tx"].values()), *numbers])
             series.clear()
-
-
-def _comment_lines(events: Iterable[XmlEvent]) -> Iterator[str]:
-    """Yields the comments on cells, each with its cell's name, and old-style ones on slides."""
-    cell = text = ""
-    for name, attributes, piece in events:
-        if name in ("comment", "threadedComment", "cm"):
-            cell, text = attributes.get("ref", ""), ""
-        elif attributes.get("in") == "text" or (cell and attributes.get("in") == "t"):
-            text += piece
-        elif name in ("/comment", "/threadedComment", "/cm"):
-            is_copy = text.startswith("[Threaded comment]")  # for older programs
-            if text.strip() and not is_copy:
-                yield f"comment{' on ' + cell if cell else ''}: {' '.join(text.split())}"
 
 
 def _heading_styles(package: Package, main: str) -> dict[str, int]:
@@ -3068,22 +3031,6 @@ def shown_value(value: str, code: str, epoch: int = EXCEL_EPOCH) -> str:
     return value
 
 
-def _cell_formats(events: Iterable[XmlEvent]) -> dict[str, str]:
-    """Returns the number format of each cell style."""
-    codes = dict(BUILT_IN_FORMATS)
-    styles: list[str] = []
-    for name, attributes, _ in events:
-        if name == "numFmt":
-            codes[attributes.get("numFmtId", "")] = attributes.get("formatCode", "")
-        elif name == "cellXfs":  # those before it are the formats of named styles
-            styles = []
-        elif name == "xf":
-            styles.append(attributes.get("numFmtId", ""))
-        elif name == "/cellXfs":  # and those after it are conditional
-            break
-    return {str(style): codes.get(number, "") for style, number in enumerate(styles)}
-
-
 def _column_of(cell: str) -> int:
     """Returns a cell's column: 1 for A7, 27 for AA7, and 0 for a cell that has no name."""
     column = 0
@@ -3172,7 +3119,18 @@ def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
         elif name == "/si":
             strings.append("".join(pieces))
             pieces = []
-    formats = _cell_formats(package.events(package.part(main, "styles", "xl/styles.xml")))
+    codes = dict(BUILT_IN_FORMATS)
+    styles: list[str] = []  # the number format of each cell style
+    for name, attributes, _ in package.events(package.part(main, "styles", "xl/styles.xml")):
+        if name == "numFmt":
+            codes[attributes.get("numFmtId", "")] = attributes.get("formatCode", "")
+        elif name == "cellXfs":  # those before it are the formats of named styles
+            styles = []
+        elif name == "xf":
+            styles.append(attributes.get("numFmtId", ""))
+        elif name == "/cellXfs":  # and those after it are conditional
+            break
+    formats = {str(style): codes.get(number, "") for style, number in enumerate(styles)}
     workbook = Workbook(strings, formats, MAC_EXCEL_EPOCH if from_1904 else EXCEL_EPOCH)
     for _, sheet, _ in listed:
         if sheet.get(":id") in relations:
@@ -3820,8 +3778,8 @@ class PdfFile:
             data = apply_filter(name, data, options, self.allowance)
         return data
 
-    def pages(self) -> list[Json]:
-        """Returns each page, with the resources that it inherits."""
+    def pages(self, or_strays: bool = False) -> list[Json]:
+        """Returns each page with the resources that it inherits; if asked, even without a tree."""
         pages, seen = [], set()
         pending = [(self.entry(self.trailer.get("Root"), "Pages"), None)]
         while pending:
@@ -3834,13 +3792,11 @@ class PdfFile:
                     pending += [(kid, resources) for kid in reversed(self.array(node["Kids"]))]
                 else:
                     pages.append({**node, "Resources": resources, "id": id(node)})
-        return pages
-
-    def stray_pages(self) -> list[Json]:
-        """Returns the pages of a file whose page tree is lost."""
+        if pages or not or_strays:
+            return pages
         nodes = (self.dictionary(PdfReference(number)) for number in sorted(self._places))
-        pages = (node for node in nodes if node.get("Type") == "Page")
-        return [{"Resources": self.entry(p.get("Parent"), "Resources"), **p} for p in pages]
+        strays = (node for node in nodes if node.get("Type") == "Page")
+        return [{"Resources": self.entry(p.get("Parent"), "Resources"), **p} for p in strays]
 
 
 # ---- PDF: from character codes to Unicode --------------------------------------------------------
@@ -4033,33 +3989,26 @@ def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], d
     return tables
 
 
-def _truetype_segments(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
-    """Reads layout 4: four arrays give the last code, first code, delta and offset of each run."""
+def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
+    """Yields each code of one cmap table, with its glyph."""
     from struct import unpack_from
 
     def number(at: int) -> int:
         return int(unpack_from(">H", font, at)[0])
 
-    size = number(start + 6)  # of each array; two spare bytes follow the first
-    for at in range(start + 14, start + 14 + size, 2):
-        offset_at = at + 3 * size + 2
-        high, low, delta = number(at), number(at + size + 2), number(at + 2 * size + 2)
-        offset = number(offset_at)
-        allowance.step(max(1, high - low))
-        for code in range(low, min(high + 1, 0xFFFF)):
-            glyph = number(offset_at + offset + 2 * (code - low)) if offset else code
-            yield code, (glyph + delta) & 0xFFFF if glyph else 0
-
-
-def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
-    """Yields each code of one cmap table, with its glyph."""
-    from struct import unpack_from
-
     layout, _, _, first, count = unpack_from(">5H", font, start)
     if layout == 0:  # a byte for each of 256 codes
         yield from enumerate(font[start + 6 : start + 262])
-    elif layout == 4:
-        yield from _truetype_segments(font, start, allowance)
+    elif layout == 4:  # four arrays give the last code, first code, delta and offset of each run
+        size = number(start + 6)  # of each array; two spare bytes follow the first
+        for at in range(start + 14, start + 14 + size, 2):
+            offset_at = at + 3 * size + 2
+            high, low, delta = number(at), number(at + size + 2), number(at + 2 * size + 2)
+            offset = number(offset_at)
+            allowance.step(max(1, high - low))
+            for code in range(low, min(high + 1, 0xFFFF)):
+                glyph = number(offset_at + offset + 2 * (code - low)) if offset else code
+                yield code, (glyph + delta) & 0xFFFF if glyph else 0
     elif layout == 6:  # one run of codes
         yield from enumerate(unpack_from(f">{count}H", font, start + 10), first)
     elif layout == 12:  # runs of 32-bit codes
@@ -4675,9 +4624,8 @@ def _is_running_text(lines: Sequence[list[Run]]) -> bool:
             wrapped += has_no_room and len(text.encode()) >= COLUMN_CHARS
     is_unbroken = sum(x[:1].isupper() or not x[:1].isalpha() for x in texts[1:]) < len(texts) / 2
     has_sentences = pattern(r"\w[.,](?: |\Z)|[。，、]").search(" ".join(texts))
-    return (
-        bool(has_sentences) and is_unbroken and wrapped >= max(COLUMN_LINES - 1, 0.8 * open_lines)
-    )
+    is_wrapped = wrapped >= max(COLUMN_LINES - 1, 0.8 * open_lines)
+    return bool(has_sentences) and is_unbroken and is_wrapped
 
 
 def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
@@ -4687,15 +4635,6 @@ def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
         if is_clear and all(run.start >= edge for run in line[at:]) and not line[0].angle:
             return line[:at], line[at:]
     return None
-
-
-def _in_two(band: Sequence[list[Run]], edge: float) -> list[tuple[list[Run], list[Run]]]:
-    """Returns the two sides of each line, if they are columns of text that were drawn by turns."""
-    sides = list(filter(None, (_parted(line, edge) for line in band)))
-    left, right = [x for x, _ in sides], [x for _, x in sides]
-    turns = sum(bool(a and (b or c)) for a, b, c in zip(left, right, right[1:] + right[:1]))
-    is_text = turns >= COLUMN_LINES and _is_running_text(left) and _is_running_text(right)
-    return sides if is_text else []
 
 
 def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
@@ -4712,9 +4651,15 @@ def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
         lines = []
         waiting: list[list[Run]] = []  # the right column, until the left one ends
         for band in bands:
-            sides = _in_two(band, edge)
-            lines += [left for left, _ in sides if left] if sides else [*waiting, *band]
-            waiting = waiting + [right for _, right in sides if right] if sides else []
+            sides = list(filter(None, (_parted(line, edge) for line in band)))
+            left, right = [x for x, _ in sides], [x for _, x in sides]
+            turns = sum(bool(a and (b or c)) for a, b, c in zip(left, right, right[1:] + right[:1]))
+            if turns >= COLUMN_LINES and _is_running_text(left) and _is_running_text(right):
+                lines += filter(None, left)
+                waiting += filter(None, right)
+            else:  # they are no columns of text that were drawn by turns
+                lines += [*waiting, *band]
+                waiting = []
         lines += waiting
     return lines
 
@@ -4790,24 +4735,17 @@ def reading_order(shown: str) -> str:
     return pattern(rf"{rtl}(?:[^A-Za-z]*{rtl})?").sub(lambda match: read_backwards(match[0]), shown)
 
 
-def _cut_word(before: str, line: str) -> str:
-    """Returns the start of the word that a hyphen cuts at the end of `before`, if it goes on."""
-    cut = pattern(r"([^\W\d_]{2,40}).\Z").search(before[-42:])
-    if not cut:
-        return ""
-    in_capitals = cut[1].isupper() and line[:2].isalpha() and line[:2].isupper()
-    return cut[1] if line[:1].islower() or in_capitals else ""
-
-
 def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
     """Mends the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
     joined: list[str] = []
     previous = ""
     for line in lines:
-        first = previous.endswith(("-", "\xad", "\u2010")) and _cut_word(joined[-1], line)
-        if first:
+        has_hyphen = previous.endswith(("-", "\xad", "\u2010"))
+        cut = has_hyphen and pattern(r"([^\W\d_]{2,40}).\Z").search(joined[-1][-42:])
+        in_capitals = cut and cut[1].isupper() and line[:2].isalpha() and line[:2].isupper()
+        if cut and (line[:1].islower() or in_capitals):  # the word goes on
             word, _, rest = line.partition(" ")
-            first, second = first.lower(), leading(r"\w*", word).lower()
+            first, second = cut[1].lower(), leading(r"\w*", word).lower()
             # The document's other words tell whether the hyphen belongs to this one.
             are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
             is_compound = are_words or f"{first}-{second}" in vocabulary
@@ -4873,7 +4811,7 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_dra
 def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
     pages = []
     fonts: dict[int, PdfFont | None] = {}
-    for page in pdf.pages() or (pdf.stray_pages() if scan else []):
+    for page in pdf.pages(or_strays=scan):
         if pdf.misplaced and not scan:
             break
         try:
@@ -4897,17 +4835,8 @@ def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
         raise WikimapError(UNSURE_FAILURE.format(type(error).__name__)) from None
 
 
-class Bookmark(Record):
-    title: str
-    level: int
-    page: int
-    top: float  # the height on the page that it leads to
-
-
-PDF_TOP_OPERAND = {"XYZ": 3, "FitH": 2, "FitBH": 2, "FitR": 5}  # by the kind of a destination
-
-
-def _bookmarks(pdf: PdfFile) -> Iterator[Bookmark]:
+def _bookmarks(pdf: PdfFile) -> Iterator[tuple[str, int, int, float]]:
+    """Yields each bookmark's title and level, and the page and the height that it leads to."""
     catalog = pdf.dictionary(pdf.trailer.get("Root"))
     pending, seen = [(pdf.entry(catalog.get("Outlines"), "First"), 1)], set()
     if not pending[0][0]:
@@ -4934,33 +4863,31 @@ def _bookmarks(pdf: PdfFile) -> Iterator[Bookmark]:
         place = pdf.array(pdf.entry(place, "D") or place)
         title = one_line(well_formed(pdf_text(pdf.entry(item, "Title"))).replace("\0", ""))
         if title and len(place) > 1 and id(place[0]) in numbers:
-            top = place[PDF_TOP_OPERAND.get(place[1], len(place)) :][:1]
+            top_operands = {"XYZ": 3, "FitH": 2, "FitBH": 2, "FitR": 5}  # by kind of destination
+            top = place[top_operands.get(place[1], len(place)) :][:1]
             height = top[0] if top and isinstance(top[0], (int, float)) else math.inf
-            yield Bookmark(title, min(level, 6), numbers[id(place[0])], height)
-
-
-def _bookmarked_line(bookmark: Bookmark, lines: Sequence[str], heights: Sequence[float]) -> int:
-    """Returns the position of the line with a bookmark's title, or else of the first below it."""
-    below = next((at for at, y in enumerate(heights) if y <= bookmark.top + 2), len(lines))
-    title = letters_of(bookmark.title).lstrip("0123456789")
-    titled = [at for at, line in enumerate(lines) if letters_of(line).lstrip("0123456789") == title]
-    return min(titled, key=lambda at: abs(at - below)) if title and titled else below
+            yield title, min(level, 6), numbers[id(place[0])], height
 
 
 def _bookmarked_sections(pdf: PdfFile, pages: list[Page], document: Document) -> list[Section]:
+    """Returns a section for each bookmark: at the line with its title, or the first below it."""
     lines, found = document.text.split("\n"), []
     numbers = [section.page for section in document.sections]
     with suppress(WikimapError, *PDF_DAMAGE):  # the text is worth having without them
-        for bookmark in _bookmarks(pdf):
-            position = bisect_left(numbers, bookmark.page)  # its own page may have no text
-            if position < len(numbers):
-                first, last = document.section_lines(position)
-                if numbers[position] == bookmark.page:
-                    pdf.allowance.step(last - first)
-                    heights = pages[bookmark.page - 1].heights
-                    offset = _bookmarked_line(bookmark, lines[first - 1 : last], heights)
-                    first = min(first + offset, last + 1, len(lines))
-                found.append(Section(first, bookmark.level, bookmark.title, bookmark.page))
+        for title, level, page, top in _bookmarks(pdf):
+            position = bisect_left(numbers, page)  # its own page may have no text
+            if position == len(numbers):
+                continue
+            first, last = document.section_lines(position)
+            if numbers[position] == page:
+                pdf.allowance.step(last - first)
+                own, heights = [title, *lines[first - 1 : last]], pages[page - 1].heights
+                wanted, *keys = (letters_of(text).lstrip("0123456789") for text in own)
+                below = next((at for at, y in enumerate(heights) if y <= top + 2), len(keys))
+                titled = [(abs(at - below), at) for at, key in enumerate(keys) if key == wanted]
+                offset = min(titled)[1] if wanted and titled else below
+                first = min(first + offset, last + 1, len(lines))
+            found.append(Section(first, level, title, page))
     return sorted(found, key=attrgetter("line"))
 
 
@@ -5385,7 +5312,7 @@ class Layout:
 
     @cached_property
     def _wrappers(self) -> list[tuple[int, int]]:
-        """The spans of the containers and comments. A comment that is not closed hides the rest."""
+        """Returns the spans of containers and comments. An unclosed comment hides the rest."""
         spans = list(self._containers()) if self.is_typed else []
         if self.format.kind == "text":
             spans += [comment.span() for comment in pattern(PLAIN_COMMENT).finditer(self.text)]
@@ -6250,9 +6177,6 @@ def _hugo_names(site: Site, path: str, document: Document) -> Names:
     yield from ((site.served(f"{content}/{name}"), "list") for name in lists)
 
 
-DAY_CODES = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "EEEE": "%A"}
-
-
 def _day_title(stem: str, form: str) -> str:
     """Returns the title of a journal such as `2026_03_04`; nothing for another page."""
     try:
@@ -6261,11 +6185,9 @@ def _day_title(stem: str, form: str) -> str:
         return ""
     ending = "th" if 3 < day.day < 21 else {1: "st", 2: "nd", 3: "rd"}.get(day.day % 10, "th")
     plain = {"M": str(day.month), "d": str(day.day), "do": f"{day.day}{ending}"}
-
-    def shown(code: re.Match[str]) -> str:
-        return plain.get(code[0]) or day.strftime(DAY_CODES.get(code[0], "%a"))
-
-    return pattern(DAY_CODE).sub(shown, form)
+    codes = {"yyyy": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "EEEE": "%A"}
+    shown = {**plain, **{code: day.strftime(codes[code]) for code in codes if code in form}}
+    return pattern(DAY_CODE).sub(lambda code: shown.get(code[0]) or day.strftime("%a"), form)
 
 
 def _logseq_names(site: Site, path: str, document: Document) -> Names:
@@ -6676,10 +6598,8 @@ def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
 
 def never_indexed(folder: str) -> Collection[str]:
     """Returns the names in a folder that no rule takes back: programs' own files, and ours."""
-    ours = [IGNORE_FILE]
-    if folder.endswith(".agents/skills/"):  # where `install --project` puts our skills
-        ours += SKILL_NAMES
-    return ALWAYS_IGNORED.union(ours)
+    skills = SKILL_NAMES if folder.endswith(".agents/skills/") else ()  # of `install --project`
+    return ALWAYS_IGNORED.union([IGNORE_FILE], skills)
 
 
 def text_of_file(location: str) -> str:
@@ -6836,10 +6756,8 @@ class Settings(Record):
 def checked_format(extension: str, kind: object, remedy: str = "give") -> tuple[str, str]:
     kind = "md" if kind == "markdown" else kind
     if not pattern(r"\.?[^\s./\\]+").fullmatch(extension) or kind not in KINDS:
-        raise WikimapError(
-            f"cannot read {extension} as “{kind}”; {remedy} an extension and one of "
-            f"{', '.join(KINDS)}, as in .csv=text"
-        )
+        wanted = f"an extension and one of {', '.join(KINDS)}, as in .csv=text"
+        raise WikimapError(f"cannot read {extension} as “{kind}”; {remedy} {wanted}")
     return "." + extension.lstrip(".").lower(), str(kind)
 
 
@@ -6847,9 +6765,8 @@ def checked_encoding(name: str, remedy: str = "give") -> str:
     codec = text_codec(name)
     # Without a BOM these would take the byte order of the machine, and add a BOM to every edit.
     if codec in ("", "utf-16", "utf-32", "utf-8-sig"):
-        raise WikimapError(
-            f"cannot use the encoding {name}; {remedy} one such as cp1250, koi8-r or utf-16-le"
-        )
+        wanted = "one such as cp1250, koi8-r or utf-16-le"
+        raise WikimapError(f"cannot use the encoding {name}; {remedy} {wanted}")
     return codec
 
 
@@ -7382,7 +7299,7 @@ class Walk:
         except OSError as error:
             if not folder:
                 raise
-            self._cannot_read(folder, error)
+            self.unreadable.append(Problem(folder, error.strerror or "unreadable"))
             return
         rules = self._rules.entering(above, folder, folder, entries)
         if rules.site.name:
@@ -7404,10 +7321,7 @@ class Walk:
                 else:
                     self._enter_or_skip(entry, rules)
             except OSError as error:
-                self._cannot_read(folder + name, error)
-
-    def _cannot_read(self, path: str, error: OSError) -> None:
-        self.unreadable.append(Problem(path, error.strerror or "unreadable"))
+                self.unreadable.append(Problem(folder + name, error.strerror or "unreadable"))
 
     def _may_follow(self, entry: os.DirEntry[str], folder: str) -> bool:
         if not self._vault.settings.follow_symlinks:
@@ -7536,9 +7450,7 @@ def _joined(base: str, rest: str) -> str:
 class Resolver:
     """Says where a link points. `lookup` gives the path, name and how of each name with a key."""
 
-    def __init__(
-        self, lookup: Callable[[str], Iterable[tuple[str, str, str]]], sites: dict[str, Site]
-    ) -> None:
+    def __init__(self, lookup: Callable[[str], FileNames], sites: dict[str, Site]) -> None:
         self._lookup, self.sites = lookup, sites
         self._loaded: set[str] = set()
         self._known: set[str] = set()
@@ -7728,22 +7640,17 @@ class Resolver:
 
     def _anywhere(self, name: str, syntax: str) -> Resolution | None:
         if (name, syntax) not in self._by_name:
-            self._by_name[name, syntax] = self._first_named(name, syntax)
+            self._load(name_key(name))
+            bundles = ("/index.md", "/_index.md") if syntax == "bare" else ()
+            found = self._named(name, self._endings(name) + bundles)
+            how = "name" if len(found) == 1 else "ambiguous"
+            # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
+            if not found and syntax == "wiki":
+                stems = self._named(name, FORMATS)
+                found = stems or _shortest_first(self._others.get(("alias", caseless(name)), ()))
+                how = "stem" if stems else "alias"
+            self._by_name[name, syntax] = Resolution(found[0], how, "", "") if found else None
         return self._by_name[name, syntax]
-
-    def _first_named(self, name: str, syntax: str) -> Resolution | None:
-        self._load(name_key(name))
-        bundles = ("/index.md", "/_index.md") if syntax == "bare" else ()
-        found = self._named(name, self._endings(name) + bundles)
-        if found:
-            return Resolution(found[0], "name" if len(found) == 1 else "ambiguous", "", "")
-        if syntax != "wiki":
-            return None
-        # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
-        found, aliased = self._named(name, FORMATS), self._others.get(("alias", caseless(name)))
-        if found:
-            return Resolution(found[0], "stem")
-        return Resolution(_shortest_first(aliased)[0], "alias") if aliased else None
 
     def candidates(self, name: str) -> list[str]:
         """Returns every file that a user could mean by a name."""
@@ -8208,10 +8115,8 @@ DAMAGE_SIGNS = ("no such", "malformed", "vtable constructor", "fts5", "file form
 
 def _our_error(error: sqlite3.DatabaseError) -> Exception:
     if "no such module" in str(error):
-        return WikimapError(
-            f"this Python's SQLite ({sqlite3.sqlite_version}) lacks FTS5; "
-            "use a Python from python.org or from your system's packages"
-        )
+        remedy = "use a Python from python.org or from your system's packages"
+        return WikimapError(f"this Python's SQLite ({sqlite3.sqlite_version}) lacks FTS5; {remedy}")
     if isinstance(error, sqlite3.OperationalError):
         is_damage = any(sign in str(error) for sign in DAMAGE_SIGNS)
         return IndexDamaged(error) if is_damage else IndexUnavailable(0, str(error))
@@ -8327,16 +8232,6 @@ def _open_existing(vault: Vault, mode: str) -> Database | None:
     return None
 
 
-def _salvage(vault: Vault) -> Salvage:
-    with closing(Database(vault.on_disk(vault.index_file), "ro")) as db:
-        settings = {row.get("key"): str(row.get("value")) for row in db.foreign_rows("meta") or ()}
-        # Later versions keep only a copy of the log there, and a deleted log must stay deleted.
-        if db.foreign_rows("embeds") is not None:
-            return Salvage(settings.get("map_path"), [], [])
-        notes, edges = db.foreign_rows("notes"), db.foreign_rows("edges")
-        return Salvage(settings.get("map_path"), notes or [], edges or [])
-
-
 def discard_index(vault: Vault) -> None:
     with vault.lock():
         for path in _index_files(vault):
@@ -8356,10 +8251,15 @@ def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> D
         if _has_index(vault):
             with closing(Database(vault.on_disk(vault.index_file), "ro")) as old:
                 owners = [row.get("name") for row in old.foreign_rows("owner") or ()]
+                meta = {x.get("key"): str(x.get("value")) for x in old.foreign_rows("meta") or ()}
+                notes = edges = None
+                # Later versions keep only a copy of the log there; a deleted log must stay deleted.
+                if old.foreign_rows("embeds") is None:
+                    notes, edges = old.foreign_rows("notes"), old.foreign_rows("edges")
             if vault.index_file == INDEX_FILE and owners not in ([], [own_index()]):
                 vault.index_file = own_index()  # it is another machine's, which must not lose it
                 return stored_database(vault, rescue)
-            rescue(vault, _salvage(vault))
+            rescue(vault, Salvage(meta.get("map_path"), notes or [], edges or []))
         discard_index(vault)
         db = Database(vault.writable(vault.index_file))
         return _prepared(db, lambda db: db.create_schema(_index_version(vault)))
@@ -8499,12 +8399,8 @@ class Index:
 
     def _hidden_changes(self, unproven: Iterable[tuple[str, int, str]]) -> list[str]:
         root, settings = self.vault.root, self.vault.settings
-        return [
-            path
-            for path, size, content in unproven
-            if os.path.isfile(self.vault.on_disk(path))
-            and read_content(root, path, size, settings).key != content
-        ]
+        there = (row for row in unproven if os.path.isfile(self.vault.on_disk(row[0])))
+        return [x for x, size, key in there if read_content(root, x, size, settings).key != key]
 
     def refresh(
         self,
@@ -9130,7 +9026,7 @@ class Refresh:
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path in found if self.seen.get(path) != found[path]}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
-        jobs = self._jobs({path: found[path][0] for path in suspects})
+        jobs = list(self._jobs({path: found[path][0] for path in suspects}))
         if len(jobs) > BATCH_FILES:
             self.db.run("PRAGMA cache_size = -32000")
             # Fewer, larger segments are faster to write. Not every SQLite has this setting.
@@ -9149,19 +9045,25 @@ class Refresh:
                 progress("indexing", done, len(jobs))
         stamps = ((path, *found[path]) for path in suspects)
         self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
-        self._finish()
+        self.links.finish()
+        images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
+        labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
+        for (image,) in sorted(self.db.among(images, self.links.relabelled)):
+            self._set_labels(image, "\n".join(self.db.column(labels, image)))
+        self.words.finish()
+        is_unused = "NOT EXISTS (SELECT 1 FROM file WHERE content = key)"
+        released = zip(sorted(self.released))
+        self.db.run_for(f"DELETE FROM content WHERE key = ? AND {is_unused}", released)
         return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
 
-    def _jobs(self, sizes: dict[str, int]) -> list[Job]:
+    def _jobs(self, sizes: dict[str, int]) -> Iterator[Job]:
         known = defaultdict(list)
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         for size, key in self.db.among(query, set(sizes.values())):
             known[size].append(key)
         settings, sites, daily = self.index.vault.settings, self.walk.sites, self.walk.daily_format
-        return [
-            Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
-            for path, size in sizes.items()
-        ]
+        for path, size in sizes.items():
+            yield Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
 
     def _store(self, batch: Sequence[Prepared]) -> int:
         """Replaces the files of a batch whose content changed, and counts those it indexes."""
@@ -9219,17 +9121,6 @@ class Refresh:
             self.words.write([(row, spaced_words(old))], delete=True)
             self.words.write([(row, spaced_words(labels))])
             self.db.run("REPLACE INTO alt_text VALUES (?, ?)", file_id, labels)
-
-    def _finish(self) -> None:
-        self.links.finish()
-        images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
-        labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
-        for (image,) in sorted(self.db.among(images, self.links.relabelled)):
-            self._set_labels(image, "\n".join(self.db.column(labels, image)))
-        self.words.finish()
-        is_unused = "NOT EXISTS (SELECT 1 FROM file WHERE content = key)"
-        released = zip(sorted(self.released))
-        self.db.run_for(f"DELETE FROM content WHERE key = ? AND {is_unused}", released)
 
 
 # ---- What a user means by a name -----------------------------------------------------------------
@@ -9425,22 +9316,6 @@ def _read_guard(fields: object, sha: str) -> Guard | None:
     return guard if len(guard.lines) == len(guard.span) == 2 and guard.sections > 0 else None
 
 
-def read_source(fields: Json) -> Pin:
-    path, sha, raw = (text_of(fields, name) for name in PIN)
-    return Pin(path, sha, raw, _read_guard(fields.get("section"), sha), text_of(fields, "quote"))
-
-
-def written_source(fields: Json, pin: Pin) -> Json:
-    fields = PIN.written(fields, pin)
-    fields.pop("section", None)
-    fields.pop("quote", None)
-    if pin.guard:
-        named = zip(Guard._fields, pin.guard, Guard())
-        section = {name: value for name, value, usual in named if value != usual}
-        fields["section"] = {**section, GUARD_OWNERS[pin.guard.rules]: pin.sha[:SHORT_HASH]}
-    return {**fields, "quote": pin.quote} if pin.quote else fields
-
-
 def vector_fault(vector: object) -> str:
     """Returns what is wrong with a vector, if anything."""
     if not isinstance(vector, list) or not vector:
@@ -9613,13 +9488,26 @@ class SourcedEntry(Entry):
         return super().is_sound() and all(isinstance(text, str) for text in texts)
 
     def pins(self) -> list[Pin]:
-        return list(map(read_source, self.fields["sources"]))
+        pins = []
+        for source in self.fields["sources"]:
+            path, sha, raw, quote = (text_of(source, name) for name in (*PIN, "quote"))
+            pins.append(Pin(path, sha, raw, _read_guard(source.get("section"), sha), quote))
+        return pins
 
     def with_pins(self, pins: Sequence[Pin]) -> Self:
-        olds = self.fields.get("sources", [])
+        olds, sources = self.fields.get("sources", []), []
         if len(olds) != len(pins):
             olds = repeat({})
-        return self.changed(sources=list(map(written_source, olds, pins)))
+        for old, pin in zip(olds, pins):
+            source = PIN.written(old, pin)
+            source.pop("section", None)
+            source.pop("quote", None)
+            if pin.guard:
+                named = zip(Guard._fields, pin.guard, Guard())
+                section = {name: value for name, value, usual in named if value != usual}
+                source["section"] = {**section, GUARD_OWNERS[pin.guard.rules]: pin.sha[:SHORT_HASH]}
+            sources.append({**source, "quote": pin.quote} if pin.quote else source)
+        return self.changed(sources=sources)
 
 
 class PairEntry(Entry):
@@ -10120,7 +10008,7 @@ class GuardedDocument:
         return section.heading if section.level and not section.page else ""
 
     def bounds(self, position: int, guard: Guard) -> tuple[int, int]:
-        """The first and last line of the sections that a guard covers, if they start there."""
+        """Returns the first and last line of the sections that a guard covers from a position."""
         final = min(position + guard.sections, len(self.document.sections)) - 1
         first = self.document.sections[position].line
         if not guard.with_properties:
@@ -10129,7 +10017,7 @@ class GuardedDocument:
 
     @cached_property
     def _plain(self) -> list[str]:
-        """Each line, from 0, with single spaces and without what gives a heading its level."""
+        """Returns the lines, with single spaces and without what gives a heading its level."""
         lines = self.document.text.split("\n")
         for section in self.document.sections if self.lines.is_typed else ():
             if section.level:
@@ -10141,7 +10029,7 @@ class GuardedDocument:
 
     @cached_property
     def _ends(self) -> list[int]:
-        """How many characters that are not white space there are up to the end of each line."""
+        """Counts the characters that are not white space up to the end of each line."""
         return [0, *accumulate(len(line) - line.count(" ") for line in self._plain)]
 
     def _digest(self, position: int, guard: Guard) -> str:
@@ -10149,7 +10037,7 @@ class GuardedDocument:
         return sha256(" ".join(filter(None, self._plain[first - 1 : last])).encode())[:16]
 
     def _block_count(self, position: int | None) -> int:
-        """Of a section's own paragraphs, quotes, tables and code blocks. List items are none."""
+        """Counts a section's own paragraphs, quotes, tables and code blocks, but no list items."""
         if position is None:
             return 0
         if position not in self._block_counts:
@@ -10163,7 +10051,7 @@ class GuardedDocument:
         return self._block_counts[position]
 
     def _line_kind(self, line: int) -> str:
-        """The same for the lines of one block; empty between blocks."""
+        """Returns a kind that the lines of one block share, and nothing between blocks."""
         text = self.lines[line]
         if self.lines.is_code(line):
             return CODE
@@ -10178,7 +10066,7 @@ class GuardedDocument:
         return leading(r"\s?(?:[><]|!!!|:::)", text) or PROSE
 
     def _watched(self, position: int) -> list[int | None]:
-        """The sections in which a notice would stand, as for Guard.blocks."""
+        """Returns the sections in which a notice would stand, as for Guard.blocks."""
         intro = None if self.document.sections[0].level else 0
         return [intro, self._first, *self._above[position]]
 
@@ -10207,7 +10095,7 @@ class GuardedDocument:
         )
 
     def cited(self, position: int, guard: Guard) -> tuple[int, int]:
-        """The lines of the text that a guard cites, if its sections are there and the same."""
+        """Returns the lines that a guard cites, if its sections are there and the same."""
         top, bottom = self.bounds(position, guard)
         start, end = (self._ends[top - 1] + offset for offset in guard.span)
         first = max(1, min(bottom, bisect_right(self._ends, start)))
@@ -10218,11 +10106,13 @@ class GuardedDocument:
         return self._surroundings(position).above != guard.above
 
     def find(self, guard: Guard, quote: str) -> int | None:
-        """The position of the section that a guard was made for, even if it has changed."""
+        """Returns the position of the section that a guard was made for, even if it has changed."""
         named = self._named.get(guard.heading, [])
         same = {at for at in named if self._digest(at, guard) == guard.text}
         if not (same or (named and guard.heading)):
-            return self._most_like(quote)
+            words = set(quote.split()) - {CUT}
+            shared = [len(words & own) for own in self._section_words]
+            return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
 
         def unlikeness(position: int) -> tuple[int, bool, int]:
             line = self.document.source_line(self.document.sections[position].line)
@@ -10235,13 +10125,8 @@ class GuardedDocument:
         spans = map(self.document.section_lines, range(len(self.document.sections)))
         return [set(self.lines.between(*span).split()) for span in spans]
 
-    def _most_like(self, quote: str) -> int | None:
-        words = set(quote.split()) - {CUT}
-        shared = [len(words & own) for own in self._section_words]
-        return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
-
     def breaches(self, position: int | None, guard: Guard) -> list[Breach]:
-        """Every guard that fails, since a review must not end at the first."""
+        """Returns every guard that fails, since a review must not end at the first."""
         name = f"“{guard.heading}”" if guard.heading else "the cited text"
         if position is None:
             return [Breach("text", f"{name} is gone")]
@@ -10282,9 +10167,7 @@ STYLES = (  # what a formatter may change in markdown, each with the one way in 
     (r"(`[^`]*`)|\\(?=[*_#<>\[\]])", r"\1"),
 )
 ORG_TRIMMINGS = r" ?\[(?:#\w|\d*[/%]\d*)\]|(?<= ):(?!\S*ARCHIVE)\S+:\Z"  # which take nothing back
-PARAGRAPHS_ABOVE = (
-    3  # in plain text, so many before a cited one are guarded, and so many at its top
-)
+PARAGRAPHS_ABOVE = 3  # in plain text, so many are guarded before a cited one, and at its top
 
 
 def _restyled(line: str, styles: Iterable[tuple[str, Any]]) -> str:
@@ -10369,7 +10252,7 @@ class GuardedMeaning(GuardedDocument):
 
     @cached_property
     def _footnotes(self) -> dict[str, str]:
-        """The text of each footnote and link definition, by its label."""
+        """Returns the text of each footnote and link definition, by its label."""
         layout, found = self.lines, {}
         for note in pattern(FOOTNOTE).finditer(layout.uncoded) if layout.is_typed else ():
             first, last = map(layout.line_at, note.span())
@@ -10379,7 +10262,7 @@ class GuardedMeaning(GuardedDocument):
 
     @cached_property
     def _places(self) -> list[tuple[tuple[str, ...], str]]:
-        """For each section, the headings over it, and the last one before it that occurs once."""
+        """Lists each section's headings above, and the last one before it that occurs once."""
         found, lone = [], [""] * 7  # that heading, for each level
         for at, section in enumerate(self.document.sections):
             found.append((tuple(map(self._heading, self._above[at])), lone[section.level]))
@@ -10404,10 +10287,8 @@ class GuardedMeaning(GuardedDocument):
         return [set().union(*words[at : at + count]) for at in range(len(words))]
 
     def _surroundings(self, position: int) -> Guard:
-        watched = (
-            self._digest(x, Guard()) if x is not None else "" for x in self._watched(position)
-        )
-        parts = tuple(int(digest[:6] or "0", 16) for digest in watched)
+        watched = self._watched(position)
+        parts = tuple(0 if at is None else int(self._digest(at, Guard())[:6], 16) for at in watched)
         guard = super()._surroundings(position)._replace(rules=2, parts=parts)
         if self._by_paragraph:  # a notice would be among the first, so they stand for headings
             first, *others = (x.heading for x in self.document.sections[:PARAGRAPHS_ABOVE])
@@ -10454,7 +10335,7 @@ class GuardedMeaning(GuardedDocument):
         return guard._replace(lines=lines)
 
     def quote(self, position: int, guard: Guard) -> str:
-        """The guarded sections or, if they are long, the cited lines and what fits around them."""
+        """Returns the guarded sections or, if long, the cited lines and what fits around them."""
         top, bottom = self.bounds(position, guard)
         first, last = self.cited(position, guard)
         offsets = self.lines.offsets
@@ -10611,15 +10492,14 @@ class LogCache:
                 self._fold(version, b"\n".join([data, *conflicted_lines(self.vault)]))
 
     def _version(self) -> str:
-        return "".join(map(self._version_of, [LOG_FILE, *conflicted_logs(self.vault)]))
-
-    def _version_of(self, path: str) -> str:
-        stamp = self.vault.stamp(path)
-        if not stamp:
-            return ""
-        if stamp.size < SMALL_LOG_BYTES:
-            return f"{stamp.size} {zlib.crc32(self.vault.read(path) or b'')} {stamp.mtime}"
-        return str(tuple(stamp))
+        version = ""
+        for path in [LOG_FILE, *conflicted_logs(self.vault)]:
+            stamp = self.vault.stamp(path)
+            if stamp and stamp.size < SMALL_LOG_BYTES:
+                version += f"{stamp.size} {zlib.crc32(self.vault.read(path) or b'')} {stamp.mtime}"
+            elif stamp:
+                version += str(tuple(stamp))
+        return version
 
     def _read(self, start: int, line: bytes) -> Entry | None:
         digest = sha256(line)[:24] if b'"vec"' in line else ""
@@ -11227,9 +11107,7 @@ def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]
     return [note for note in notes if path in note.sources]
 
 
-def note_list(
-    notes: Sequence[Note], kind: str | None, tags: Sequence[str], stale: bool
-) -> NoteList:
+def note_list(notes: list[Note], kind: str | None, tags: Sequence[str], stale: bool) -> NoteList:
     wanted = set(clean_tags(tags))
     chosen = [note for note in notes if kind in (None, note.kind) and wanted <= set(note.tags)]
     shown = [note for note in chosen if stale or (note.fresh and not note.superseded_by)]
@@ -11520,10 +11398,8 @@ class Endpoint:
 
     def require(self) -> None:
         if not (self.model and pattern(r"https?://[^\s@/]+(?:/[!-~]*)?").fullmatch(self._url)):
-            raise EndpointError(
-                "set WIKIMAP_EMBED_URL to a base such as http://127.0.0.1:11434/v1, and "
-                "WIKIMAP_EMBED_MODEL to a model's name"
-            )
+            url = "WIKIMAP_EMBED_URL to a base such as http://127.0.0.1:11434/v1"
+            raise EndpointError(f"set {url}, and WIKIMAP_EMBED_MODEL to a model's name")
         if not pattern("[!-~]*").fullmatch(self._key):
             raise EndpointError("WIKIMAP_EMBED_KEY must be one word of ASCII")
         if not pattern(r"(?:(?=.*[1-9])\d{1,5}(?:\.\d+)?)?").fullmatch(self._timeout):
@@ -11745,10 +11621,9 @@ class VectorCache:
 
     def check_size(self, size: int) -> None:
         if self.size not in (0, size):
-            raise EndpointError(
-                f"the model now gives {size} dimensions, and gave {self.size}; if it has been "
-                f"replaced, delete {self.path} and run `embed sync`"
-            )
+            fault = f"the model now gives {size} dimensions, and gave {self.size}"
+            remedy = f"if it has been replaced, delete {self.path} and run `embed sync`"
+            raise EndpointError(f"{fault}; {remedy}")
 
     @staticmethod
     def _encoded(records: dict[str, Embedded]) -> bytes:
@@ -11897,10 +11772,9 @@ class Meaning:
         others = [dimensions(x) for x in units.values() if dimensions(x) != len(self._vector)]
         if others:
             sizes = " or ".join(map(str, sorted(set(others))))
-            self._memory.vault.notify(
-                f"dimensions differ: this vector has {len(self._vector)}, so "
-                f"{plural(len(others), 'stored vector')} with {sizes} could not be compared"
-            )
+            fault = f"dimensions differ: this vector has {len(self._vector)}"
+            skipped = f"{plural(len(others), 'stored vector')} with {sizes}"
+            self._memory.vault.notify(f"{fault}, so {skipped} could not be compared")
         self.cosines = cosines_with(self._vector, units)
 
     def compare(self, question: str) -> None:
