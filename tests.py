@@ -4852,6 +4852,8 @@ class TopicsTest(VaultTest):
             (pick(reply["nodes"], "path"), reply["edges"]),
             (["a.md", "b.md"], [{"source": "a.md", "target": "b.md", "weight": 3.5}]),
         )
+        self.text("graph", "--html", str(self.root / "graph.html"))
+        self.assertNotIn("graph.html", self.indexed())
         self.refused("is not a graph page of ours", "graph", "--html", str(self.root / "page.html"))
 
     @unittest.skipUnless(shutil.which("chromium"), "needs Chromium")
@@ -4873,6 +4875,8 @@ class TopicsTest(VaultTest):
             fire("wheel", 5, 5, {deltaY: -100}); seen.zoomed = view.zoom > zoom;
             $("find").value = "LONE"; $("find").oninput();
             seen.found = rows().map(row => row.textContent);
+            const key = new KeyboardEvent("keydown", {key: "a", cancelable: true});
+            seen.typed = $("find").dispatchEvent(key);
             seen.colours = new Set(nodes.map(node => node.colour)).size;
             seen.images = document.images.length;
             document.title = btoa(JSON.stringify(seen));
@@ -4900,6 +4904,7 @@ class TopicsTest(VaultTest):
                 "panned": 30,
                 "zoomed": True,
                 "found": ["lone"],
+                "typed": True,
                 "colours": 4,
                 "images": 0,
             },
@@ -6277,6 +6282,8 @@ class AppendTest(VaultTest):
             ("# A\nx\n## B\ny\n", ["a#A", "--replace"], "z", "# A\n\nz\n## B\ny\n", "3"),
             ("---\nk: v\n---\nx\n", ["a", "--replace"], "z", "---\nk: v\n---\n\nz\n", "5"),
             ("# A\n## N\n# B\n## N\n", ["a#b#n"], "z", "# A\n## N\n# B\n## N\n\nz\n", "6"),
+            ("| a |\n| - |\n", ["a"], "| b |", "| a |\n| - |\n| b |\n", "3"),
+            ("# A\nx\n\n[^1]: n\n", ["a#A", "--replace"], "z", "# A\n\nz\n\n[^1]: n\n", "3"),
             ("- x\n", ["a#New", "--create"], "z", "- x\n\n## New\n\nz\n", "3-5"),
         ):
             self.write({"a.md": old})
@@ -6295,6 +6302,17 @@ class AppendTest(VaultTest):
             ("a", " ", "text is missing"),
         ):
             self.refused(message, "append", doc, "--text", text, "--apply")
+        self.refused("would replace whole sections", "append", "a", "--text", "x", "--replace")
+
+    def test_typing_during_the_write_is_kept_and_the_edit_fails(self):
+        def type_a_line(path, file):
+            if path.endswith("a.md"):
+                self.write({"a.md": "A.\nTyped.\n"})
+
+        self.write({"a.md": "A.\n"})
+        with mock.patch.object(wikimap, "_copy_attributes", type_a_line):
+            self.refused("nothing was written", "append", "a", "--text", "x", "--apply")
+        self.assertEqual(self.snapshot(), {"a.md": b"A.\nTyped.\n"})
 
     def test_todays_note_is_named_as_the_vault_names_them(self):
         self.patch(mock.patch.object(wikimap, "today", lambda: datetime.date(2025, 6, 1)))
@@ -6303,13 +6321,21 @@ class AppendTest(VaultTest):
             ({}, "2025-06-01.md"),
             ({".obsidian/daily-notes.json": settings}, "Days/2025/d01-06 Sun.md"),
             ({"logseq/config.edn": ""}, "journals/2025_06_01.md"),
+            (
+                dict.fromkeys(["d/2024-03-20.md", "d/2024-03-21.md", "m/2025-01-30.md"], "x"),
+                "d/2025-06-01.md",
+            ),
             ({"03 Log/2024/03-March/2024-03-20.md": "x"}, "03 Log/2025/06-June/2025-06-01.md"),
             ({"j/20240320.md": "x", "2024-04-21 Party.md": "x"}, "j/20250601.md"),
         ):
             self.new_vault(files)
             address = self.json("append", "today", "--text", "I use Helix.", "--apply")["address"]
-            self.assertEqual((address, self.read(path)), (f"{path}:1", "I use Helix.\n"))
+            self.assertEqual(
+                (address, self.read(path).lstrip("- ")), (f"{path}:1", "I use Helix.\n")
+            )
         self.note(sources=address)
+        self.text("append", "today", "--text", "I use fish.", "--apply")
+        self.assertEqual(pick(self.json("notes")["notes"], "citations"), [[address]])
         self.refused("`append today`", "note", "add", "--question", "q", "--insight", "i", status=2)
 
     def test_write_warns_and_an_outdated_page_is_mentioned(self):
