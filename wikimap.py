@@ -75,6 +75,8 @@ from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.1.0"
 __all__ = ["__version__", "main"]
+_IS_COLLECTING = gc.isenabled()
+gc.disable()  # until the end of this file, whose definitions make no garbage
 
 # ==================================================================================================
 # Records
@@ -5901,7 +5903,7 @@ def _status_lines(layout: Layout) -> list[str]:
         first, last = layout.document.section_lines(headed[0])
         blocks = [x for x in layout.blocks(first, last) if x.kind in (PROSE, ITEM)]
         return "\n".join(map(layout.text_of, blocks[:3])).split("\n")
-    is_near = pattern("(?i)status|상태").search(layout.text, 0, 3 * OPENING_CHARS)
+    is_near = any(name in layout.text[: 3 * OPENING_CHARS].lower() for name in STATUS_NAMES)
     is_opening = pattern(STATUS_LINE + "|(?!##)").match
     opening = takewhile(is_opening, _opening(layout) if is_near else ())
     stated = [x[1] for x in map(pattern(STATUS_LINE).match, opening) if x]
@@ -9897,6 +9899,7 @@ def append_entries(vault: Vault, entries: Sequence[Entry]) -> None:
 def conflicted_logs(vault: Vault) -> list[str]:
     """Returns the copies of the log that sync clients make when two machines have both written."""
     names = os.listdir(vault.on_disk(STATE_FOLDER)) if vault.exists(STATE_FOLDER) else []
+    names = [name for name in names if name.startswith("semantics") and name != "semantics.jsonl"]
     paths = (f"{STATE_FOLDER}/{x}" for x in names if pattern(CONFLICTED_LOG).fullmatch(x))
     return sorted(path for path in paths if not os.path.islink(vault.on_disk(path)))
 
@@ -11398,7 +11401,8 @@ class Endpoint:
         self._url, self.model, self._key, self._timeout = values
         self.cut_inputs, self.batch_size = 0, BATCH_CHUNKS
         self.too_slow: set[str] = set()  # the passages that timed out, which a later sync tries
-        known = (x for name, x in TASK_PREFIXES.items() if pattern(name).search(self.model.lower()))
+        model = self.model.lower()
+        known = (x for name, x in TASK_PREFIXES.items() if model and pattern(name).search(model))
         self.document_prefix, self._question_prefix = next(known, ("", ""))
         self._last: tuple[str, Sequence[float]] = "", ()  # a request may be run twice
 
@@ -12057,7 +12061,7 @@ BOUNDS: dict[str, Callable[[Period], Period]] = {
     "(?:back )?in|on|during|as of|from|between|over|에": lambda x: x,
 }
 # Without one of these a question names no time, and no pattern for one need be compiled.
-TIME_SIGN = r"(?i)\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow|[가-힣]"
+TIME_SIGN = r"(?i:\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow)|[가-힣]"
 # For each order, the words that always ask for it, and those that do in a question about the past.
 LATEST_WORDS = (
     r"latest|newest|most recent(?:ly)?|lately|nowadays|these days|at the moment|now(?=\W*\Z)"
@@ -13805,7 +13809,7 @@ class UnitReader:
 
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
-SECTIONS_READ = 16  # of the best result; fewer of one that scores less
+SECTIONS_READ = 8  # of the best result, or twice that for several phrasings; fewer of the others
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
 UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
@@ -14349,7 +14353,7 @@ class Gleaning:
             self.spending = UNSTINTED
             breadth = max(1.0, limit / CONFIDENT.room) if limit else UNSTINTED_BREADTH
         elif len(ranking.phrasings) > 1:
-            self.spending = RETRIED
+            self.spending, breadth = RETRIED, 2.0
         elif ranking.is_weak:
             self.spending = DOUBTFUL
         self.best: dict[File, Unit] = {}
@@ -24974,5 +24978,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.set_threshold(*thresholds)
 
 
+if _IS_COLLECTING:
+    gc.enable()
 if __name__ == "__main__":
     sys.exit(main())
