@@ -5962,6 +5962,12 @@ class RepairTest(VaultTest):
             with self.subTest(old):
                 self.assertEqual(self.merged(old, into), into + added)
 
+    def test_a_merge_leaves_alone_what_may_be_indented_code(self):
+        code = "    * set x\n\n    # A comment\n"
+        self.write({"a.md": f"## Setup\n\n{code}", "b.md": "# B\n\nText.\n"})
+        self.text("merge", "a", "b", "--apply")
+        self.assertIn(code, self.read("b.md"))
+
     def test_a_merge_keeps_components_whole_and_imports_each_name_once(self):
         tabs = "<Tabs>\n\n<Tab>\n\n{}\n\n</Tab>\n\n</Tabs>"
         into = "import { Tabs } from 't';\n\n" + tabs.format("yarn")

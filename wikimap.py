@@ -19940,6 +19940,8 @@ class Joining:
         old, lines = self.old, self.old.layout.text_of(block).split("\n")
         for line in reversed([x for x in range(block.first, block.last + 1) if x in self._levels]):
             level, at = old.sections[old.section_at(line)].level, line - block.first
+            if lines[at].startswith(("    #", "\t#")):  # to other programs, it may be code
+                continue
             if level != self._levels[line] and "#" * level + " " in lines[at].expandtabs():
                 lines[at] = lines[at].replace("#" * level, "#" * self._levels[line], 1)
             elif level != self._levels[line] and block.kind == HEADED:  # it was underlined
