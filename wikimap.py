@@ -13448,7 +13448,7 @@ class Phrasing:
 
 # ---- Fusing --------------------------------------------------------------------------------------
 
-WEAK_FIT = 0.66  # if no phrasing fits better, the answer is probably not there
+WEAK_FIT = 0.55  # if no phrasing fits better, the answer is probably not there
 FULL_VOTE = 0.8  # of the best phrasing's fit; one that fits worse has a smaller vote
 VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has 1
 
