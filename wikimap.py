@@ -308,7 +308,7 @@ class Guard(Record):
     within: str = ""  # the comments and tags that enclose them
     after: str = ""  # the heading before them, which tells them from others of their name
     twins: int = 0  # how many others have their name and stand under the same headings
-    copies: int = 0  # how many others are the same in every way
+    copies: int = 0  # how many of those have the same text as the first, too
 
 
 class Pin(Record):
@@ -10318,16 +10318,16 @@ class GuardedMeaning(GuardedDocument):
             notes = "\n".join(filter(None, map(self._footnotes.get, unique(labels))))
         end = min(position + guard.sections, len(self.document.sections))
         below = range(end, max(self.lines.ends[position:end]))
-        text, place = self._digest(position, guard), self._places[position]
+        own, place = self._digest(position, Guard()), self._places[position]
         named = self._named[self._name(position)]
         twins = [at for at in named if at != position and self._places[at][0] == place[0]]
         return guard._replace(
-            text=text,
+            text=self._digest(position, guard),
             notes=notes and sha256(notes.encode())[:16],
             below=tuple(zlib.crc32(self._name(at).encode()) >> 12 for at in below),
             within=" ".join(self.lines.enclosing(first)),
             twins=len(twins) if guard.heading else 0,
-            copies=sum(self._places[x] == place and self._digest(x, guard) == text for x in twins),
+            copies=sum(self._places[x] == place and self._digest(x, Guard()) == own for x in twins),
         )
 
     def position_of(self, line: int) -> int:
