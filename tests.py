@@ -2,7 +2,7 @@
 """wikimap's tests. Run `python3 tests.py`; they need only the standard library.
 
 The sections are those of wikimap.py, in its order. Most tests run commands in process, on a vault
-that the test writes. Two kinds are skipped unless their tool is there: Chromium on PATH, and
+that the test writes. Two kinds are skipped unless their tool is there: ChromeDriver on PATH, and
 WIKIMAP_MCP_PYTHONS, a PATH-like list of Pythons that have the official `mcp` client.
 """
 
@@ -4856,58 +4856,41 @@ class TopicsTest(VaultTest):
         self.assertNotIn("graph.html", self.indexed())
         self.refused("is not a graph page of ours", "graph", "--html", str(self.root / "page.html"))
 
-    @unittest.skipUnless(shutil.which("chromium"), "needs Chromium")
-    def test_the_page_works_in_a_browser(self):
-        title = "</script><img src=x onerror=document.title='broken'>"
-        self.write_topics()
-        self.write({"hub.md": f"# {title}\n" + self.read("hub.md")})
-        self.text("graph", "--html", "graph.html")
-        driver = """<script>
-            const seen = {}, hub = byPath.get("hub.md"), rows = () => [...$("list").children];
-            const fire = (type, x, y, more) =>
-              canvas.dispatchEvent(new (more ? WheelEvent : PointerEvent)(
-              type, {clientX: x, clientY: y, bubbles: true, ...more}));
-            fire("pointerdown", hub.sx, hub.sy); fire("pointerup", hub.sx, hub.sy);
-            seen.clicked = [$("name").textContent, ...rows().map(row => row.textContent).sort()];
-            const [x, zoom] = [hub.sx, view.zoom];
-            fire("pointerdown", 5, 5); fire("pointermove", 35, 5); fire("pointerup", 35, 5);
-            seen.panned = Math.round(hub.sx - x);
-            fire("wheel", 5, 5, {deltaY: -100}); seen.zoomed = view.zoom > zoom;
-            $("find").value = "LONE"; $("find").oninput();
-            seen.found = rows().map(row => row.textContent);
-            const key = new KeyboardEvent("keydown", {key: "a", cancelable: true});
-            seen.typed = $("find").dispatchEvent(key);
-            seen.colours = new Set(nodes.map(node => node.colour)).size;
-            seen.images = document.images.length;
-            document.title = btoa(JSON.stringify(seen));
-            </script>"""
-        page = self.base / "graph.html"
-        page.write_text(page.read_text("utf-8") + driver, "utf-8")
-        flags = (
-            "headless disable-gpu disable-quic no-first-run disable-background-networking "
-            "disable-component-update disable-sync dump-dom"
-        )
-        flags += " no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-        command = [
-            "chromium",
-            *("--" + flag for flag in flags.split()),
-            f"--user-data-dir={self.base / 'profile'}",
-            page.as_uri(),
-        ]
-        dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
-        seen = json.loads(base64.b64decode(re.search(rb"<title>(.*?)</title>", dom)[1]))
-        clicked = [title, "engines0", "tickets0", "tides0", "tides1"]
+    def test_findings_say_why_and_leave_out_what_is_no_finding(self):
+        self.text("init", "--apply")
+        self.write({f"{x}/README.md": f"# Readme\n\nOn {x}." for x in ("bow", "stern")})
+        self.write({"2025-03-01.md": "Rain.", "Templates/Daily.md": "Weather:"})
+        self.write({"a.md": "[[b]] [[c]]", "b.md": "[[a]] [[c]]", "c.md": "", "d.md": "[[c]]"})
+        isolated = pick(self.json("insights")["isolated"], "path")
+        self.assertEqual(isolated, ["bow/README.md", "stern/README.md", "d.md"])
+        self.assertEqual(self.json("lint", "--rule", "duplicate-name")["findings"], [])
         self.assertEqual(
-            seen,
-            {
-                "clicked": clicked,
-                "panned": 30,
-                "zoomed": True,
-                "found": ["lone"],
-                "typed": True,
-                "colours": 4,
-                "images": 0,
-            },
+            self.text("related", "a").split("\n"),
+            [
+                "b.md: linked both ways; shares 1 linked page (c)",
+                "c.md: linked from here; shares 1 linked page (b)",
+                "d.md: shares 1 linked page (c)",
+                "",
+            ],
+        )
+        self.assertIn("d.md: links here\n", self.text("related", "c"))
+        self.assertIn("4 pages with no link in or out", self.text("doctor"))
+
+    def test_a_cluster_is_named_by_words_that_name_its_pages(self):
+        self.write({f"other{n}.md": f"item{n}" for n in range(12)})
+        pages = "Harbour", "North berth", "South berth", "2025-03-01"
+        self.write({f"{page}.md": "Easily moored at a berth. [[2025-03-01]]" for page in pages})
+        self.assertEqual(self.json("clusters")["clusters"][0]["label"], "Harbour (berth)")
+
+    def test_one_common_word_is_no_reason_to_suggest(self):
+        words = [f"{a}{b}word" for a in "abcdefghij" for b in "abcdefghijklmnopqrst"]
+        self.write({f"{n}.md": " ".join(words[10 * n :][:10]) for n in range(20)})
+        for n in range(0, 20, 4):
+            self.write({f"{n}.md": self.read(f"{n}.md") + " status"})
+        self.write({"p.md": "quokka wallaby", "q.md": "quokka wallaby"})
+        self.assertEqual(
+            self.text("suggest", "-n", "0").split("  (")[1].partition("\n")[2],
+            "  both have quokka, wallaby\n",
         )
 
     def test_the_ingest_queue(self):
@@ -4954,9 +4937,7 @@ class TopicsTest(VaultTest):
         people = {f"people/p{n}.md": f"A sailor. {'[[r0]]' * (n == 0)}" for n in range(40)}
         self.write({**ring, **people, "Crew.md": " ".join(f"[[p{n}]]" for n in range(40))})
         clusters = self.json("clusters")["clusters"]
-        self.assertEqual(
-            pick([x for x in clusters if x["sparse"]], "label"), ["Crew (people, sailor)"]
-        )
+        self.assertEqual(pick([x for x in clusters if x["sparse"]], "label"), ["Crew (people)"])
         surprising = self.json("insights", "-n", "0")["surprising"]
         self.assertNotIn("Crew.md", pick(surprising, "a"))
 
@@ -4984,6 +4965,129 @@ class TopicsTest(VaultTest):
         self.assertEqual(self.json("suggest", "--doc", "p")["candidates"], [])
         self.write({"q.md": "quokka again"})
         self.assertEqual(pick(self.json("suggest", "--doc", "p")["candidates"], "b"), ["q.md"])
+
+
+@unittest.skipUnless(shutil.which("chromedriver"), "needs Chromium and ChromeDriver")
+@unittest.skipUnless(sys.platform == "linux", "is tried only on Linux")
+class GraphPageTest(VaultTest):
+    """Drives a real browser by the WebDriver protocol, with real keys, clicks and fingers."""
+
+    TITLE = "</script><svg onload=document.title='broken'>"
+
+    def setUp(self):
+        super().setUp()
+        TopicsTest.write_topics(self)
+        self.write({"hub.md": f"---\ntitle: {self.TITLE}\n---\n" + self.read("hub.md")})
+        self.write({f"many/{n}.md": "[[Crew]]" for n in range(320)})
+        self.write(
+            {"Crew.md": "", "a b#/회의 기록.md": "# Weekly minutes", ".obsidian/app.json": ""}
+        )
+        self.text("graph", "--html", "graph.html")
+        driver = subprocess.Popen(["chromedriver", "--port=0"], stdout=subprocess.PIPE, text=True)
+        self.addCleanup(driver.communicate)
+        self.addCleanup(driver.terminate)
+        started = next(line for line in driver.stdout if "successfully" in line)
+        self.port, self.session = int(re.findall(r"\d+", started)[-1]), ""
+        flags = "headless disable-gpu disable-quic disable-component-update window-size=1100,800"
+        flags += " no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+        options = {"goog:chromeOptions": {"args": flags.split()}}
+        self.session = "/" + self.send("", capabilities={"alwaysMatch": options})["sessionId"]
+        self.addCleanup(self.send, "", "DELETE")
+        self.send("/url", url=(self.base / "graph.html").as_uri())
+
+    def send(self, path, method="POST", **body):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, f"/session{self.session}{path}", json.dumps(body))
+            reply = connection.getresponse()
+            value = json.load(reply)["value"]
+        self.assertEqual(reply.status, 200, value)
+        return value
+
+    def seen(self, expression):
+        """The value of an expression, once the page has drawn what it was asked to."""
+        script = f"requestAnimationFrame(() => setTimeout(() => arguments[0]({expression})))"
+        return self.send("/execute/async", script=script, args=[])
+
+    def panel(self):
+        return self.seen("[$('name'), ...$('list').children].map(each => each.textContent)")
+
+    def click(self, text):
+        found = self.send("/element", using="xpath", value=f"//*[starts-with(text(), '{text}')]")
+        self.send(f"/element/{found.popitem()[1]}/click")
+
+    def type(self, text):
+        keys = [{"type": kind, "value": key} for key in text for kind in ("keyDown", "keyUp")]
+        self.send("/actions", actions=[{"type": "key", "id": "keys", "actions": keys}])
+
+    def press(self, *paths, kind="mouse", is_down=True):
+        """Moves a pointer along each path of points, all at once."""
+        pointers = []
+        for number, path in enumerate(paths):
+            steps = [{"type": "pointerMove", "x": round(x), "y": round(y)} for x, y in path]
+            if is_down:
+                down, up = ({"type": x, "button": 0} for x in ("pointerDown", "pointerUp"))
+                steps = [steps[0], down, *steps[1:], up]
+            pointer = {"id": f"{kind}{number}", "parameters": {"pointerType": kind}}
+            pointers.append({"type": "pointer", "actions": steps, **pointer})
+        self.send("/actions", actions=pointers)
+
+    def dot(self, path):
+        return self.seen(f"nodes.filter(x => x.path === '{path}').flatMap(x => [x.sx, x.sy])")
+
+    def test_with_a_keyboard_and_a_mouse(self):
+        tab, enter = "\ue004", "\ue007"
+        home, zoom = self.panel(), self.seen("view.zoom")
+        self.assertEqual(home[:3], ["Topics", "No page links to these (323)", "Crew (321)"])
+        self.press([self.dot("hub.md")], is_down=False)
+        self.assertEqual(self.seen("$('tip').textContent"), self.TITLE)
+        self.press([self.dot("hub.md")])
+        linked = ["Links to (4)", "engines0", "tickets0", "tides0", "tides1", "Linked from (0)"]
+        self.assertEqual(self.panel(), [self.TITLE, *linked])
+        self.send("/refresh")
+        self.assertEqual((self.panel()[0], self.seen("document.title")), (self.TITLE, "Wiki graph"))
+        self.type(tab * 2 + nfd("기록") + " WEEK" + tab)
+        self.assertEqual(self.panel(), ["Found", "Weekly minutes"])
+        self.type(tab + enter)
+        self.assertEqual(
+            self.seen("[...$('about').querySelectorAll('a')].map(a => decodeURI(a.href))"),
+            [
+                f"file://{self.root}/a b%23/회의 기록.md",
+                "obsidian://open?vault=vault1&file=a b%23%2F회의 기록.md",
+            ],
+        )
+        for name in "Found", self.TITLE:
+            self.send("/back")
+            self.assertEqual(self.panel()[0], name)
+        self.click("All topics")
+        self.assertEqual(self.panel(), home)
+        x, y = self.dot("hub.md")
+        self.press([(200, 60), (230, 80)])
+        self.assertEqual([round(a - b) for a, b in zip(self.dot("hub.md"), (x, y))], [30, 20])
+        self.click("Reset view")
+        self.assertEqual((self.dot("hub.md"), self.seen("view.zoom")), ([x, y], zoom))
+        self.click("Crew (321)")
+        self.assertEqual(len(self.panel()), 1 + 321)
+        self.click("99")
+        self.click("Crew")
+        self.assertEqual((len(self.panel()), self.seen("$('panel').scrollTop")), (3 + 320, 0))
+
+    def test_on_a_phone_in_the_dark(self):
+        screen = {"width": 390, "height": 760, "deviceScaleFactor": 2, "mobile": True}
+        dark = {"features": [{"name": "prefers-color-scheme", "value": "dark"}]}
+        for command, params in ("setDeviceMetricsOverride", screen), ("setEmulatedMedia", dark):
+            self.send("/goog/cdp/execute", cmd=f"Emulation.{command}", params=params)
+        self.text("graph", "--html", "part.html", "--doc", "hub")
+        self.send("/url", url=(self.base / "part.html").as_uri())
+        looks = "[canvas.clientWidth, canvas.clientHeight > 400, getComputedStyle(canvas).color]"
+        self.assertEqual(self.seen(looks), [390, True, "rgb(255, 255, 255)"])
+        self.assertIn("counts are partial: only 5 of 336 pages", self.seen("$('about').innerText"))
+        zoom = self.seen("view.zoom")
+        self.press([(150, 200), (100, 200)], [(250, 200), (300, 200)], kind="touch")
+        self.assertAlmostEqual(self.seen("view.zoom") / zoom, 2)
+        self.assertEqual(self.panel()[0], self.TITLE)
+        self.click("Reset view")
+        self.press([self.dot("tides0.md")], kind="touch")
+        self.assertEqual(self.panel()[0], "tides0")
 
 
 class PurposeTest(VaultTest):
@@ -5225,6 +5329,7 @@ class ReadingTest(VaultTest):
 class MapTest(VaultTest):
     def test_sections(self):
         self.write({"a.md": "# A [1]\n[[b]] [[gone]] #ops REQ-1", "sub/b.md": "REQ-1", "c.md": "c"})
+        self.write({"sub/d.md": "[[b]] [[a]] #ops #once"})
         self.note()
         self.edge("a.md", "sub/b.md")
         text = self.read("MAP.md")
@@ -5243,12 +5348,79 @@ class MapTest(VaultTest):
             ],
         )
         for line in (
-            "- [b](sub/b.md) ← 1 link",
+            "- [b](sub/b.md) ← 2 links",
+            "- `ops` (2) · … 1 more: `wikimap query --count-by tags -n 0`",
             "- `./` (2): A \\[1\\] · c",
-            "- orphan docs (no links in or out): 1, such as `c.md`",
+            "- pages with no link in or out: 1, such as `c.md`",
             "- broken links (target missing): 1, such as `[[gone]]` in `a.md`",
         ):
             self.assertIn(line, text.split("\n"))
+        self.assertNotIn("← 1 link", text)
+
+    def section(self, heading):
+        self.text("update")
+        return self.read("MAP.md").split(f"## {heading}")[1].split("\n\n")[1].split("\n")
+
+    def titles(self):
+        return dict(pick(self.json("query", "--sort", "path")["results"], "path", "title"))
+
+    def test_a_heading_that_a_template_repeats_is_no_title(self):
+        self.write({"Orlo.md": "# Summary\nBees.", "Brisa.md": "# Summary\nWasps."})
+        self.write({f"{x}/README.md": "# Summary" for x in "ab"})
+        self.write({f"{x}.md": "---\ntitle: Stated\n---\n" for x in "xyz"})
+        before = self.titles()
+        self.assertEqual(set(before.values()), {"Summary", "Stated"})
+        self.write({"Tamsk.md": "# Summary\nAnts."})
+        named = {f"{name}.md": name for name in ("Orlo", "Brisa", "Tamsk")}
+        self.assertEqual(self.titles(), {**before, **named})
+        self.assertEqual(self.hits("title:orlo"), ["Orlo.md"])
+        (self.root / "Tamsk.md").unlink()
+        self.assertEqual(self.titles(), before)
+
+    def test_titles_are_plain(self):
+        cases = {
+            "a.md": ("# [Sets](https://a.b) &amp; [[x|*logic*]] \\#2", "Sets & logic #2"),
+            "b.md": ("# `__init__` and `*a*` in my_own_file", "__init__ and *a* in my_own_file"),
+            "c.md": ("# ~~Old~~ ==new== 2 * 3 * 4", "~~Old~~ new 2 * 3 * 4"),
+            "d.md": ("# <% tp.file.title %>", "d"),
+            "My courses.md": ("# Year 1\n# Year 2", "My courses"),
+            "Trip plan 1a2b.md": ("# Trip plan\n# Day 1", "Trip plan"),
+            "e.md": ("# Ferry design\n# Appendix", "Ferry design"),
+        }
+        self.write({path: text for path, (text, _) in cases.items()})
+        self.assertEqual(self.titles(), {path: title for path, (_, title) in cases.items()})
+        self.assertIn("Sets & logic #2".replace("#", "\\#"), self.section("Directories")[0])
+
+    def test_folders_are_named_by_their_dates_links_and_descriptions(self):
+        self.write({f"Log/2025/0{n}/2025-0{n}-{d}.md": "" for n in (1, 2) for d in range(10, 20)})
+        self.write({"Log/About.md": "[[Zulu]] [[x/Plan]]", "Crew/Zulu.md": "", "Crew/Alf.md": ""})
+        self.write({"Work/x/Plan.md": "", "Work/y/Plan.md": "---\ndate: 2025-03-01\n---\n"})
+        self.write({"wiki/tide.md": "---\ndescription: Why the sea moves.\n---\n# Tides"})
+        self.assertEqual(
+            self.section("Directories"),
+            [
+                "- `Crew/` (2): Zulu · Alf",
+                "- `Log/` (21): 20 dated notes, 2025-01-10 to 2025-02-19 · About",
+                "- `Work/` (2): Plan (x) · Plan (y)",
+                "- `wiki/` (1):",
+                "  - Tides: Why the sea moves.",
+            ],
+        )
+        self.assertEqual(
+            self.section("Recently changed")[:2],
+            [
+                "- [Plan](Work/y/Plan.md), dated 2025-03-01",
+                "- [2025-02-19](Log/2025/02/2025-02-19.md)",
+            ],
+        )
+
+    def test_recurring_names(self):
+        day = "# Action Items\nThe Crew met Anna de Vries on Friday, with JW, at the Dock. [[민수]]"
+        self.write({f"2025-03-1{n}.md": f"{day} Then we asked Anna, on GitHub." for n in range(3)})
+        self.write({f"{n}.md": "a dock, seen by Bob" if n < 2 else "a dock" for n in range(6)})
+        self.assertEqual(self.section("Recurring names"), ["- Anna · GitHub · 민수"])
+        self.write({"2025-03-10.md": day})
+        self.assertEqual(self.section("Recurring names"), ["- Anna de Vries · 민수"])
 
     def test_it_is_rewritten_only_when_it_changes(self):
         self.write({"a.md": DOC})
@@ -5285,7 +5457,7 @@ class MapTest(VaultTest):
 
     def test_each_hint_lists_what_the_map_leaves_out(self):
         for n in range(60):
-            text = f"#tag{n} REQ-{n} REQ-{n + 1} [[gone{n}]]"
+            text = f"#tag{n} #tag0 REQ-{n} REQ-{n + 1} [[gone{n}]]"
             self.write({f"folder{n}/note{n}.md": text})
         for n in range(15):
             self.note(f"Question {n}?", f"note{n}")
@@ -5306,7 +5478,7 @@ class MapTest(VaultTest):
             self.assertEqual(len(set(re.findall(item, self.text(*hint.split())))), count, hint)
 
     def test_map_path(self):
-        self.write({"a.md": DOC, "b.md": "[[a]]"})
+        self.write({"a.md": "---\ndate: 2025-03-01\n---\n" + DOC, "b.md": "[[a]]"})
         self.text("update")
         self.refused("is not a generated map", "update", "--map-path", "a.md")
         self.refused("outside the vault", "update", "--map-path", "../x.md")

@@ -5587,6 +5587,20 @@ def plain_prose(markdown: str) -> str:
     return " ".join(text.translate(spans).split())
 
 
+def plain_title(markdown: str) -> str:
+    """Returns a title without markup or escapes: `*A* [b](c.md) &amp; d` is `A b & d`."""
+    if not pattern(r"[\\`*_=\[<&%{^]").search(markdown):
+        return markdown
+    parts = pattern("`+([^`]+)`+").split(plain_prose(markdown).replace("(image)", ""))
+    for at in range(0, len(parts), 2):  # the others are code, in which every sign is text
+        text = pattern(r"(?<![\w\\*])(\*|__?|==)(?=\S)(.+?)(?<=[^\s\\])\1(?!\w)").sub(
+            r"\2", parts[at]
+        )
+        parts[at] = entities_decoded(pattern(r"\\([!-/:-@\[-`{-~])").sub(r"\1", text))
+    title = "".join(parts)
+    return "" if pattern(NO_TARGET).search(title) else title  # a template has yet to fill it in
+
+
 def without_urls(text: str) -> str:
     return pattern(r"https?://\S+").sub("", text) if "://" in text else text
 
@@ -7698,7 +7712,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 10  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 11  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -7711,8 +7725,10 @@ CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
 CREATE TABLE detail (
     id INTEGER PRIMARY KEY, checksum INT, aliases TEXT, headings TEXT, properties TEXT,
-    guess TEXT, status TEXT, successor TEXT
+    guess TEXT, status TEXT, successor TEXT, claim TEXT
 );
+-- A claim is a title that the file keeps unless others have it too, as from a template.
+CREATE INDEX claimed ON detail (claim) WHERE claim != '';
 CREATE INDEX retired ON detail (status) WHERE status != '';
 CREATE INDEX guessed ON detail (guess) WHERE guess != '';
 -- The date of a file (at line 0) or of some lines of it, which hold the words from start to stop.
@@ -7733,6 +7749,8 @@ CREATE INDEX link_by_key ON link (key);
 CREATE INDEX link_by_dest ON link (dest);
 -- How many files have each word in their text, and how many of their other rows have it.
 CREATE TABLE word (word TEXT PRIMARY KEY, files INT, names INT) WITHOUT ROWID;
+-- How many files write each proper name.
+CREATE TABLE noun (noun TEXT PRIMARY KEY, files INT) WITHOUT ROWID;
 -- Where each line of the log starts, under each subject that it bears on.
 CREATE TABLE line (subject TEXT, start INT, version TEXT, PRIMARY KEY (subject, start))
     WITHOUT ROWID;
@@ -7764,6 +7782,12 @@ BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 i
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
+TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
+NOUN_CHARS = 12_000  # proper names are looked for in so much of each text
+NOUN = (  # `Anna de Vries`, `GitHub` or, within a sentence, `Anna`
+    r"[A-ZÀ-ÞА-Я](?<![\w/.#@=\\-].)"
+    r"(?:\w+(?: (?:de |van |von )?[A-ZÀ-ÞА-Я]\w+(?:-\w+)?){1,3}|\w*[A-Z][\w-]*|(?<=[a-zа-я,] .)\w+)"
+)
 
 
 class IndexDamaged(Exception):
@@ -7828,10 +7852,13 @@ class Guess(Record):
     encoding: str
 
 
-class Hub(Record):
+class Listed(Record):
+    """A file, as a map shows it."""
+
     path: str
     title: str
-    sources: int  # how many files link to it
+    sources: int  # how many files link to it, unless it is an image
+    tags: str
 
 
 class Salvage(Record):
@@ -7896,8 +7923,9 @@ class Prepared(Record):
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[str] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row, packed so as to leave a worker sooner
-    detail: Sequence[object] = (0, "", "", "", "", "", "")
+    detail: Sequence[object] = (0, "", "", "", "", "", "", "")
     dated: Sequence[Sequence[object]] = ()
+    nouns: str = ""  # one a line
 
 
 def pack(stored: Stored) -> bytes:
@@ -7922,7 +7950,7 @@ def name_token(name: str) -> str:
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
 
-def fields_of(path: str, document: Document) -> list[str]:
+def fields_of(path: str, document: Document, said: str, unsaid: str) -> list[str]:
     """Returns the words of a file's BODY, NAMES, HEADINGS and UNSAID, before `postable`."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
@@ -7933,7 +7961,6 @@ def fields_of(path: str, document: Document) -> list[str]:
     unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
     tokens = unique(map(name_token, unique([stem, unnumbered, document.title, *document.aliases])))
     headings = [section.heading for section in document.by_bookmarks().sections if section.level]
-    said, unsaid = document.said_and_unsaid()
     return [
         spaced_words(said),
         "".join(unique(spaced_words(names).split("\n"))) + " ".join(tokens),
@@ -7960,12 +7987,33 @@ def _link_row(place: int, link: Link) -> tuple[object, ...]:
     return place, kind, target, anchor, label, line, syntax, is_commented, key
 
 
+def nouns_of(document: Document, said: str) -> str:
+    """Returns a line for each proper name in what a document says, and for each bare [[name]]."""
+    found = pattern(NOUN).findall(pattern("\n#.*").sub("", "\n" + said[:NOUN_CHARS]))
+    found += [link.target for link in document.links if link.syntax == "wiki" and not link.label]
+    return "\n".join(unique(found))
+
+
+def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[str, str]:
+    """Returns a file's title, and then the same again if it may yet prove to be a template's."""
+    stem, page = stem_of(file.path), next((name for _, name, how in names if how == "page"), "")
+    title = page or document.title
+    title = one_line(plain_title(title) if file.format.is_typed else title)
+    if page or first_value(document, "title") or stem.lower() in INDEX_STEMS or title == stem:
+        return title or stem, ""
+    tops = [section.heading for section in document.sections if section.level == 1]
+    is_a_part = tops[1:] and tops[0] == document.title and letters_of(title) not in letters_of(stem)
+    if is_a_part and " " in stem:  # a name that is written in words is the better title
+        return stem, ""
+    return title or stem, title
+
+
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
-    fields = fields_of(file.path, document)
+    said, unsaid = document.said_and_unsaid()
+    fields = fields_of(file.path, document, said, unsaid)
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
-    title = next((name for _, name, how in names if how == "page"), document.title)
-    title = one_line(title) or stem_of(file.path)
+    title, claim = _title_and_claim(file, document, names)
     sections = chain(document.sections, document.bookmarks)
     headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
     layout, aliases = Layout(document, file.format), "\n".join(document.aliases)
@@ -7979,14 +8027,16 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
         dated.append((first, last, *span, source, *written[2:]))
     words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
     fields = postable(fields)
+    detail = aliases, headings, properties, document.guess, retired, successor, claim
     return Prepared(
         file._replace(title=title, words=words, problem=document.problem, tags=tags),
         names,
         pack(Stored(document, line_words)),
         fields,
         marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
-        (checksum_of(fields), aliases, headings, properties, document.guess, retired, successor),
+        (checksum_of(fields), *detail),
         dated,
+        nouns_of(document, said),
     )
 
 
@@ -8558,9 +8608,20 @@ class Index:
     def mtimes(self) -> dict[str, int]:
         return dict(self._db.run("SELECT path, mtime FROM seen"))
 
-    def listing(self) -> list[tuple[str, str, str]]:
-        """Returns the path, title and tags of every indexed file, as plain rows for speed."""
-        return sorted(self._db.run("SELECT path, title, tags FROM file WHERE kind != ''"))
+    def listing(self) -> list[Listed]:
+        """Returns every indexed file, the most linked first."""
+        query = """
+            SELECT path, title, ifnull(sources, 0) * (kind != 'image'), tags FROM file
+            LEFT JOIN (
+                SELECT dest, count(DISTINCT source) AS sources FROM link
+                WHERE dest > 0 AND dest != source GROUP BY dest
+            ) ON id = dest WHERE kind != '' ORDER BY 3 DESC, path"""
+        return list(starmap(Listed, self._db.run(query)))
+
+    def nouns(self, count: int) -> dict[str, int]:
+        """Counts the files that write each of the commonest proper names."""
+        query = "SELECT * FROM noun WHERE files > 2 ORDER BY files DESC, noun LIMIT ?"
+        return dict(self._db.run(query, count))
 
     def load(self, file: File, keep: bool = True) -> Stored:
         stored = self._cache.get(file.content)
@@ -8732,14 +8793,6 @@ class Index:
         """Returns the ids of source and destination, once for each pair of different files."""
         query = "SELECT DISTINCT dest, source FROM link WHERE dest > 0 AND dest != source"
         return [(source, dest) for dest, source in self._db.run(query)]
-
-    def most_linked(self, count: int) -> list[Hub]:
-        query = """
-            SELECT path, title, sources FROM file JOIN (
-                SELECT dest, count(DISTINCT source) AS sources FROM link
-                WHERE dest > 0 AND dest != source GROUP BY dest
-            ) ON id = dest WHERE kind NOT IN ('', 'image') ORDER BY sources DESC, path LIMIT ?"""
-        return list(starmap(Hub, self._db.run(query, count)))
 
     def pages_without_links(self, inbound: bool, outbound: bool) -> list[str]:
         """Returns the pages that have no inbound links, no outbound ones, or neither, as asked."""
@@ -9024,6 +9077,8 @@ class Refresh:
         self.links = LinkWriter(db, walk.sites)
         self.lengths = index.word_counts() or array("I", [0])  # no file has the id 0
         self.released: set[str] = set()  # the contents that may have lost their last file
+        self.claims: set[Any] = set()  # the titles that a file has begun or ceased to claim
+        self.nouns: Counter[str] = Counter()  # how many more files have each
         self.seen = {row[0]: row[1:] for row in db.run("SELECT * FROM seen")}
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
@@ -9063,10 +9118,27 @@ class Refresh:
         for (image,) in sorted(self.db.among(images, self.links.relabelled)):
             self._set_labels(image, "\n".join(self.db.column(labels, image)))
         self.words.finish()
+        self._settle_titles()
+        upsert = "ON CONFLICT (noun) DO UPDATE SET files = files + excluded.files"
+        nouns = sorted(row for row in self.nouns.items() if all(row))
+        self.db.run_for(f"INSERT INTO noun VALUES (?, ?) {upsert}", nouns)
         is_unused = "NOT EXISTS (SELECT 1 FROM file WHERE content = key)"
         released = zip(sorted(self.released))
         self.db.run_for(f"DELETE FROM content WHERE key = ? AND {is_unused}", released)
         return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
+
+    def _settle_titles(self) -> None:
+        """Gives each file the title that it claims or, if that is a template's, its own name."""
+        query = """
+            SELECT claim, path, title FROM detail JOIN file USING (id)
+            WHERE claim != '' AND claim IN () ORDER BY claim, path"""
+        for claim, rows in groupby(self.db.among(query, sorted(self.claims)), itemgetter(0)):
+            titles = {path: title for _, path, title in rows}
+            is_template = len(set(map(stem_of, titles))) >= TEMPLATE_TITLES
+            for path, old in titles.items():
+                title = stem_of(path) if is_template else claim
+                if title != old:
+                    self.db.run("UPDATE file SET title = ? WHERE path = ?", title, path)
 
     def _jobs(self, sizes: dict[str, int]) -> Iterator[Job]:
         known = defaultdict(list)
@@ -9101,7 +9173,7 @@ class Refresh:
         rows = [(id_, *new.file[1:]) for id_, new in files]
         self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
         details = [(id_, *new.detail) for id_, new in files]
-        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?, ?)", details)
+        self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", details)
         dated = [(id_, *row) for id_, new in files for row in new.dated]
         self.db.run_for(f"INSERT INTO dated VALUES ({', '.join('?' * 11)})", dated)
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
@@ -9110,18 +9182,26 @@ class Refresh:
         self.words.write(row for id_, new in files for row in enumerate(new.fields, id_ * FIELDS))
         for id_, new in files:
             self.lengths[id_] = new.file.words
+            self.claims.add(new.detail[-1])
+            self.nouns.update(new.nouns.split("\n"))
         return count
 
     def _remove(self, file: File) -> None:
         """Takes out all that came from a file's content. Its id and labels stay."""
         if file.kind:
-            fields = postable(fields_of(file.path, self.index.document(file)))
+            document = self.index.document(file)
+            said, unsaid = document.said_and_unsaid()
+            fields = postable(fields_of(file.path, document, said, unsaid))
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
-            checksum = self.db.value("SELECT checksum FROM detail WHERE id = ?", file.id)
+            [(checksum, claim)] = self.db.run(
+                "SELECT checksum, claim FROM detail WHERE id = ?", file.id
+            )
             if checksum != checksum_of(fields):
                 raise IndexDamaged
             self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
+            self.claims.add(claim)
+            self.nouns.subtract(nouns_of(document, said).split("\n"))
         self.links.remove(file)
         self.db.run("DELETE FROM dated WHERE file = ?", file.id)
         for table in "file", "detail":
@@ -12416,7 +12496,7 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
 def unknown_folder(index: Index, name: str) -> str:
     """Returns the message that no document is in a folder, with the nearest that have some."""
     folders: set[str] = set()
-    for folder in {posixpath.dirname(path) for path, _, _ in index.listing()} - {""}:
+    for folder in {posixpath.dirname(file.path) for file in index.listing()} - {""}:
         folders.update(accumulate(folder.split("/"), posixpath.join))
     hint = f"nearest: {', '.join(closest(name, folders))}" if folders else "there are no folders"
     return f"no document is in {name}; {hint}"
@@ -14271,12 +14351,12 @@ class Excerpter:
     def excerpt(self, first: int, last: int, text: str, lines: Sequence[str]) -> Excerpt:
         document, position = self.document, self.document.section_at(first)
         headings = [section.heading for section in self.lines.headings_over(first)]
-        if len(headings) > 1 and headings[0] == self.file.title:
+        if len(headings) > 1 and headings[0] == document.title:
             del headings[0]
         if not headings and document.sections[position].heading != INTRO:
             headings = [document.sections[position].heading]  # a page, or a paragraph's first words
         elif not headings and letters_of(self.file.title) != letters_of(stem_of(self.file.path)):
-            is_below = any(section.heading == self.file.title for section in document.sections)
+            is_below = any(section.heading == document.title for section in document.sections)
             headings = [] if is_below else [self.file.title]
         place = " › ".join(one_line(plain_prose(heading), 60) for heading in headings)
         line, end = document.source_line(first), document.source_line(last)
@@ -15698,12 +15778,35 @@ SKETCH_KEYS = 4  # of those, by which its likely twins are found; and how many t
 MIN_DUPLICATE_WORDS = 30  # shorter texts are alike by chance
 TEMPLATE_PAGES, TEMPLATE_SHARE = 12, 1 / 200  # a line on more pages than both is a template's
 SIGNPOST_PAGES = ("index", "log", "overview")  # they list other pages; their links say little
+NOTE_TEMPLATE = (
+    r"(?i)(?:\A|/)[\W\d_]*(?:obsidian )?(?:templates?|템플릿)/|\b(?:template|템플릿)\.md"
+)
 WIKI_FOLDER, WIKI_INDEX, WIKI_LOG = "wiki", "wiki/index.md", "wiki/log.md"
 WIKI_PAGES = ("purpose.md", "schema.md", WIKI_INDEX)  # those that `init` writes with links
 
 
 def is_content_page(path: str) -> bool:
-    return stem_of(path).lower() not in SIGNPOST_PAGES and not is_raw(path)
+    """Says whether a page is about a subject, and is no list of pages, source or template."""
+    is_signpost = stem_of(path).lower() in SIGNPOST_PAGES or path in WIKI_PAGES
+    return not (is_signpost or is_raw(path) or pattern(NOTE_TEMPLATE).search(path))
+
+
+def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
+    """Returns titles by path, where those that are equal have their folders or names added."""
+    twins, found = defaultdict(list), dict(titles)
+    for path, title in titles.items():
+        twins[title].append(path)
+    for title, paths in twins.items():
+        for places in (
+            [posixpath.basename(posixpath.dirname(path)) or "./" for path in paths],
+            [posixpath.dirname(path) or "./" for path in paths],
+            [posixpath.basename(path) for path in paths],
+            paths,
+        ):
+            if paths[1:] and len(set(places)) == len(paths):
+                found.update((path, f"{title} ({place})") for path, place in zip(paths, places))
+                break
+    return found
 
 
 def _sketch(text: str) -> list[int]:
@@ -15913,6 +16016,7 @@ def _unlinked(vault: Inspection, inbound: bool) -> Iterator[Finding]:
 
 
 MOST_NAMESAKES = 3  # more pages of one name follow a pattern, as translations do
+USUAL_NAMES = (*INDEX_STEMS, *"changelog contributing license notes summary todo untitled".split())
 
 
 def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
@@ -15921,7 +16025,8 @@ def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
     owners: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for file in vault.index.files():
         is_source = "source" in types.get(file.id, {}).get("type", ())
-        if file.kind == "md" and is_content_page(file.path) and file.words:
+        is_usual = stem_of(file.path).lower() in USUAL_NAMES or first_date(stem_of(file.path))
+        if file.kind == "md" and is_content_page(file.path) and file.words and not is_usual:
             for name in [file.title, *aliases.get(file.id, ())]:
                 # `The Slack-Waters` and `slack water` both name the thing `slackwater`.
                 words = pattern(r"\A(?:the|an?) ").sub("", " ".join(map(str.lower, runs_of(name))))
@@ -16057,6 +16162,7 @@ SINGLE_MENTION_DOUBT = 0.3  # what a name that is used once loses; used twice, h
 NAME_SURENESS = 1.5  # a name two thirds as rare as the rarest word is sure to mean its file
 MAX_NAMESAKES = 3  # a name that more files share is a mention of none
 REQUIREMENT_WEIGHT = 0.3  # for each shared ID, up to two
+LEAST_EVIDENCE = 0.04  # less is a common word or two, which is no reason to link
 FOLDER_WEIGHT = {"same": 0.04, "sibling": 0.01, "far": 0.0}  # only enough to break ties
 
 
@@ -16161,7 +16267,7 @@ class Profiler:
         self.idfs = {  # of the words that can count as shared
             word: max(0.1, self.top_idf - math.log(count))
             for word, count in self.frequencies.items()
-            if 1 < count <= limit and is_telling(word)
+            if 1 < count <= limit and is_telling(word) and word not in ASKING_WORDS
         }
         self.names = self._names_by_rarest_word()
         self.profile = lru_cache(maxsize=None)(self._profile)
@@ -16250,7 +16356,8 @@ class Suggester:
             evidence += MENTION_WEIGHT * (stronger + weaker / 2)
         if requirements:
             evidence += REQUIREMENT_WEIGHT * min(2, len(requirements & other_requirements))
-        return evidence + FOLDER_WEIGHT[folder_relation(first, second)] if evidence else 0.0
+        is_worth_a_look = evidence >= LEAST_EVIDENCE
+        return evidence + FOLDER_WEIGHT[folder_relation(first, second)] if is_worth_a_look else 0.0
 
     def _clues(self, path: str) -> list[tuple[str, float]]:
         profile = self.profile(path)
@@ -16295,7 +16402,7 @@ class Suggester:
         relation = folder_relation(first, second)
         words = one.weights.keys() & other.weights.keys()
         shared = {word: one.weights[word] * other.weights[word] for word in words}
-        mentions = []
+        mentions, signals = [], []
         for path, dest in (first, second), (second, first):
             naming = self.profile(path).mentions.get(dest)
             if naming:
@@ -16305,7 +16412,9 @@ class Suggester:
                     line = layout.document.source_line(found.line)
                     text = layout.text[found.start : found.end]
                     mentions.append(MentionPlace(path, line, text, dest))
-        signals = [f'mention:"{place.text}" in {place.in_}:{place.line}' for place in mentions]
+                    signals.append(f'mention:"{text}" in {path}:{line}')
+                else:  # it is in a heading, or spelled otherwise
+                    signals.append(f'mention:"{naming.name}" in {path}')
         signals += [f"req:{id_}" for id_ in sorted(one.requirements & other.requirements)[:3]]
         signals += [f"term:{word}" for word in ranked_keys(shared, 4)]
         if relation != "far":
@@ -16462,6 +16571,7 @@ class RelatedPage(Record):
     title: str
     score: float
     signals: Signals
+    reason: str
 
 
 class RelatedPages(Record):
@@ -16614,8 +16724,23 @@ class WikiGraph(LinkGraph):
         for other in sorted(scored, key=lambda other: (-sum(scored[other]), other)):
             score = round(sum(scored[other]), 3)
             signals = Signals(*(round(value, 3) for value in scored[other]))
-            pages.append(RelatedPage(other, self.files[other].title, score, signals))
+            reason = self._relation(path, other)
+            pages.append(RelatedPage(other, self.files[other].title, score, signals, reason))
         return RelatedPages(path, pages)
+
+    def _relation(self, path: str, other: str) -> str:
+        """Says in words what joins another page to one."""
+        is_in, is_out = (other, path) in self.links, (path, other) in self.links
+        reasons = []
+        if other in self.neighbours.get(path, ()):
+            ways = ("joined by an edge", "linked from here"), ("links here", "linked both ways")
+            reasons.append(ways[is_in][is_out])
+        for noun, shared in ("source", self.sources), ("linked page", self.neighbours):
+            names = sorted(shared.get(path, set()) & shared.get(other, set()))
+            if names:
+                named = f" ({stem_of(names[0])})" if len(names) == 1 else ""
+                reasons.append(f"shares {plural(len(names), noun)}{named}")
+        return "; ".join(reasons)
 
     @cached_property
     def weights(self) -> dict[tuple[str, str], float]:
@@ -16681,14 +16806,18 @@ class WikiGraph(LinkGraph):
         return self._word_shares(list(self.files))
 
     def _label(self, ranked: Sequence[str]) -> str:
-        """Names a cluster by its central page, and by the words that set its pages apart."""
+        """Names a cluster by its central page, and by the words of its names that set it apart."""
         index = self.memory.index
-        central = next((path for path in ranked if is_content_page(path)), ranked[0])
-        title = one_line(self.files[central].title, 60)
+        subjects = (x for x in ranked if is_content_page(x) and not first_date(stem_of(x)))
+        title = one_line(self.files[next(subjects, ranked[0])].title, 60)
         if len(ranked) < 3:
             return title
         shares = self._word_shares(sorted(ranked))
-        counts = index.frequencies(word for word in shares if is_telling(word) and word.isalpha())
+        names = " ".join(f"{x} {self.files[x].title} {self.files[x].tags}" for x in ranked)
+        named = set(pattern(r"[^\W\d_]+").findall(names.lower())) - MONTHS.keys()
+        counts = index.frequencies(
+            x for x in shares if is_telling(x) and (x in named or is_unspaced(x))
+        )
 
         def distinction(word: str) -> float:
             usual = counts[word] / (index.file_count() + 1)
@@ -16762,7 +16891,7 @@ class Insights:
 
     def report(self) -> InsightReport:
         graph, lists = self.graph, self.graph.index_pages
-        pages = [path for path in graph.files if is_content_page(path)]
+        pages = [x for x in graph.files if is_content_page(x) and not first_date(stem_of(x))]
         step = "keep it current: readers cross between topics here"
         spans = {x: len(self._clusters_of(graph.neighbours[x] - lists)) for x in set(pages) - lists}
         wide = [path for path in ranked_keys(spans) if spans[path] >= BRIDGE_CLUSTERS]
@@ -16789,9 +16918,9 @@ LEARNED_WEIGHT = 1.5  # of what the pages say, against the description
 EXAMPLE_PAGES = 30  # of those that name their purpose, so many are learned from
 NAMED_USES = 5.0  # what a word in a page's name adds to the logarithm of its uses
 LINKED_SHARE = 0.35  # of a page's likeness is that of the pages that it is linked with
-NEAR_PURPOSE = 0.042  # about a cosine; below this, a page is `general`
+NEAR_PURPOSE = 0.065  # about a cosine; below this, a page is `general`
 VECTOR_LIKENESS = 0.02  # for each standard deviation by which a page's vector is nearer than most
-USUAL_RARITY, LEAST_RARITY = 0.55, 2.0  # of a text's words: a share of the greatest, or this
+USUAL_RARITY, LEAST_RARITY = 0.55, 1.3  # of a text's words: a share of the greatest, or this
 
 
 def unit_weights(weights: dict[str, float], most: int | None = None) -> dict[str, float]:
@@ -16863,7 +16992,8 @@ class Purposes:
 
     def _words_of_page(self, page: int) -> dict[str, float]:
         file = self.index.files_by_id([page])[page]
-        fields = fields_of(file.path, self.index.document(file))
+        document = self.index.document(file)
+        fields = fields_of(file.path, document, *document.said_and_unsaid())
         uses = {word: math.log1p(n) for word, n in Counter(fields[BODY].split()).items()}
         for word in set(fields[NAMES].split()):
             uses[word] = uses.get(word, 0) + NAMED_USES
@@ -17041,7 +17171,7 @@ def nearest_purpose(likenesses: dict[str, float]) -> tuple[str, float]:
 # ---- The graph as a page -------------------------------------------------------------------------
 
 # The data goes in as JSON and reaches the screen by textContent and fillText alone, so no title
-# is ever read as markup. The layout pulls linked pages together around their cluster's place.
+# is ever read as markup. The address holds what is shown, so that Back and reloading keep it.
 GRAPH_PAGE = """<!doctype html>
 NOTICE
 <html lang="en"><meta charset="utf-8"><title>Wiki graph</title>
@@ -17049,63 +17179,74 @@ NOTICE
   content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
-body { margin: 0; display: flex; height: 100vh; font: 14px system-ui, sans-serif; color: #222 }
-canvas { flex: 1; min-width: 0; height: 100%; cursor: grab; touch-action: none }
-aside { width: 280px; padding: 12px; overflow: auto; background: #f5f5f3; overflow-wrap: anywhere }
-input { width: 100%; box-sizing: border-box; padding: 6px; font: inherit }
-h2 { font-size: 16px; margin: 12px 0 2px } p { margin: 0 0 8px; color: #666 }
-button { display: block; width: 100%; margin: 2px 0; padding: 3px 8px; font: inherit;
-  text-align: left; background: none; border: 0; border-left: 8px solid; cursor: pointer }
-button:hover { background: #e4e4e0 }
+body { margin: 0; display: flex; height: 100dvh; font: 14px system-ui, sans-serif }
+html { color-scheme: light dark } main, body { color: CanvasText; background: Canvas }
+main { flex: 1; position: relative } h2 { font-size: 16px; margin: 12px 0 4px }
+canvas { position: absolute; width: 100%; height: 100%; cursor: grab; touch-action: none }
+aside { flex: 0 0 300px; padding: 12px; overflow: auto; background: #8882; overflow-wrap: anywhere }
+input { width: 100%; box-sizing: border-box; padding: 6px; font: inherit; font-size: 16px }
+p { margin: 8px 0 } p a { margin-right: 12px } #list a:hover { background: #8884 }
+#list a { display: block; margin: 2px 0; padding: 4px 8px; border-left: 8px solid;
+  color: inherit; text-decoration: none }
+#reset { position: absolute; margin: 8px; font: inherit }
+#tip { position: absolute; pointer-events: none; background: Canvas; outline: 3px solid Canvas }
+@media (max-width: 640px) { body { flex-direction: column } aside { flex: 0 0 40% } }
 </style>
-<canvas id="view" aria-label="Graph of pages"></canvas>
-<aside><input id="find" type="search" placeholder="Find a page" aria-label="Find a page">
-<h2 id="name"></h2><p id="about"></p><div id="list"></div></aside>
+<main><canvas id="view" aria-label="Graph of pages"></canvas><div id="tip"></div>
+<button id="reset">Reset view</button></main>
+<aside id="panel"><input id="find" type="search" placeholder="Find a page" aria-label="Find a page">
+<p><a href="#">All topics</a></p><h2 id="name"></h2><p id="about"></p><div id="list"></div></aside>
 <script type="application/json" id="data">DATA</script>
 <script>
 const $ = id => document.getElementById(id), data = JSON.parse($("data").textContent);
-const canvas = $("view"), pen = canvas.getContext("2d"), nodes = data.nodes, GAP = 26;
-const byPath = new Map(nodes.map(node => [node.path, Object.assign(node, {near: []})]));
-const edges = data.edges.map(edge => [byPath.get(edge.source), byPath.get(edge.target)]);
-for (const [a, b] of edges) { a.near.push(b); b.near.push(a); }
-nodes.sort((a, b) => b.near.length - a.near.length);
-const groups = new Map(), view = {x: 0, y: 0, zoom: 1};
-for (const node of nodes) {
-  const key = node.near.length ? node.cluster : -1;
-  if (!groups.has(key)) groups.set(key, {key, members: []});
-  (node.group = groups.get(key)).members.push(node);
-  node.colour = key < 0 ? "#aaa" : `hsl(${(210 + key * 137.5) % 360} 60% ${42 + key % 3 * 7}%)`;
-  node.radius = Math.min(15, 3 + Math.sqrt(node.near.length));
+const canvas = $("view"), pen = canvas.getContext("2d"), GAP = 26, CELL = 4;
+const fold = text => text.normalize("NFKD").replace(/\\p{M}/gu, "").toLowerCase();
+const count = (items, noun) => `${items.length} ${noun}${items.length === 1 ? "" : "s"}`;
+const nodes = data.nodes.map(([path, title, cluster]) =>
+  ({path, title, cluster, words: fold(`${title} ${path}`), near: new Set(), to: [], from: []}));
+const edges = [], topics = new Map(), view = {x: 0, y: 0, zoom: 1}, fingers = new Map();
+for (const [source, target] of data.links) {
+  const a = nodes[source], b = nodes[target];
+  if (!a.near.has(b)) edges.push([a, b]);
+  a.to.push(b); b.from.push(a); a.near.add(b); b.near.add(a);
 }
-const clusters = [...groups.values()].sort((a, b) => b.members.length - a.members.length);
-let chosen = null, lit = null, drag = null;
+nodes.sort((a, b) => b.near.size - a.near.size);
+for (const node of nodes) {
+  const key = node.near.size ? node.cluster : -1, name = data.labels[key] ?? "No link in or out";
+  const colour = key < 0 ? "#999" : `hsl(${(210 + key * 137.5) % 360} 60% ${46 + key % 3 * 6}%)`;
+  if (!topics.has(key)) topics.set(key, {key, name, colour, pages: []});
+  node.topic = topics.get(key);
+  node.topic.pages.push(node);
+}
+const clusters = [...topics.values()].sort((a, b) => b.pages.length - a.pages.length);
+let chosen = null, lit = nodes, travel = 0, isQueued = false, settling = 0;
 
+// Layout: each topic gets a disc on a spiral, in which links pull and neighbours push.
 function placeClusters() {
   let turn = 0;
-  clusters.forEach((group, at) => {
-    group.radius = GAP * (0.75 * Math.sqrt(group.members.length) + 0.3);
-    const overlaps = other => Math.hypot(group.x - other.x, group.y - other.y)
-      < group.radius + other.radius + GAP / 2;
+  clusters.forEach((topic, at) => {
+    topic.radius = GAP * (0.75 * Math.sqrt(topic.pages.length) + 0.3);
+    const overlaps = other =>
+      Math.hypot(topic.x - other.x, topic.y - other.y) < topic.radius + other.radius + GAP;
     turn = at < 60 ? 0 : turn;
     do {
       const distance = GAP * Math.sqrt(turn), angle = 2.4 * turn++;
-      group.x = 1.2 * distance * Math.cos(angle); group.y = distance * Math.sin(angle) / 1.2;
+      topic.x = 1.1 * distance * Math.cos(angle); topic.y = distance * Math.sin(angle) / 1.1;
     } while (clusters.slice(0, at).some(overlaps));
-    group.members.forEach((node, rank) => {
-      node.x = group.x + 0.7 * GAP * Math.sqrt(rank) * Math.cos(2.4 * rank);
-      node.y = group.y + 0.7 * GAP * Math.sqrt(rank) * Math.sin(2.4 * rank);
+    topic.pages.forEach((node, rank) => {
+      node.x = topic.x + 0.7 * GAP * Math.sqrt(rank) * Math.cos(2.4 * rank);
+      node.y = topic.y + 0.7 * GAP * Math.sqrt(rank) * Math.sin(2.4 * rank);
     });
   });
 }
 function relax(heat) {
-  for (const [a, b] of edges) {
-    if (a.group !== b.group) continue;
+  for (const [a, b] of edges.filter(([a, b]) => a.topic === b.topic)) {
     const dx = b.x - a.x, dy = b.y - a.y, length = Math.hypot(dx, dy) || 1;
     const pull = heat * 0.2 * Math.min(GAP, length - GAP) / length;
-    a.x += dx * pull / a.near.length; a.y += dy * pull / a.near.length;
-    b.x -= dx * pull / b.near.length; b.y -= dy * pull / b.near.length;
+    a.x += dx * pull / a.near.size; a.y += dy * pull / a.near.size;
+    b.x -= dx * pull / b.near.size; b.y -= dy * pull / b.near.size;
   }
-  const cells = new Map(), reach = 1.4 * GAP;
+  const cells = new Map(), reach = 1.5 * GAP;
   for (const a of nodes) {
     const cell = Math.floor(a.x / reach) * 8192 + Math.floor(a.y / reach);
     for (const step of [-8193, -8192, -8191, -1, 0, 1, 8191, 8192, 8193])
@@ -17117,121 +17258,215 @@ function relax(heat) {
     if (cells.has(cell)) cells.get(cell).push(a); else cells.set(cell, [a]);
   }
 }
-function fit(some) {
-  const span = axis => some.reduce(([low, high], node) =>
-    [Math.min(low, node[axis]), Math.max(high, node[axis])], [Infinity, -Infinity]);
-  const [left, right] = span("x"), [top, bottom] = span("y");
-  view.x = (left + right) / 2; view.y = (top + bottom) / 2;
-  view.zoom = Math.min(3, (canvas.clientWidth - 140) / (right - left + GAP),
-    (canvas.clientHeight - 50) / (bottom - top + GAP));
+
+// Drawing. While the view moves, thousands of links and the labels wait for it to settle.
+const size = node =>
+  Math.max(1.5, Math.min(15, 3 + Math.sqrt(node.near.size)) * Math.min(1.3, view.zoom));
+function line(a, b) {
+  pen.beginPath(); pen.moveTo(a.sx, a.sy); pen.lineTo(b.sx, b.sy); pen.stroke();
 }
-const screenX = node => (node.x - view.x) * view.zoom + canvas.clientWidth / 2;
-const screenY = node => (node.y - view.y) * view.zoom + canvas.clientHeight / 2;
-const size = node => Math.max(1.5, node.radius * Math.min(1.3, view.zoom));
-function strokeEdges(some, colour) {
-  pen.strokeStyle = colour;
-  for (const [a, b] of some) {
-    pen.beginPath(); pen.moveTo(a.sx, a.sy); pen.lineTo(b.sx, b.sy); pen.stroke();
-  }
+function arrow(a, b) {
+  const angle = Math.atan2(b.sy - a.sy, b.sx - a.sx);
+  const behind = (far, turn) =>
+    ({sx: b.sx - far * Math.cos(angle + turn), sy: b.sy - far * Math.sin(angle + turn)});
+  line(a, b);
+  for (const turn of [-0.25, 0.25]) line(behind(size(b) + 1, 0), behind(size(b) + 9, turn));
 }
-function drawLabels(shown) {
-  const taken = [];
-  pen.font = "12px system-ui, sans-serif"; pen.textAlign = "center";
-  pen.lineWidth = 3; pen.lineJoin = "round"; pen.strokeStyle = "#fff"; pen.fillStyle = "#222";
-  for (const node of shown.slice(0, view.zoom < 0.5 ? 60 : 500)) {
+function cellsOf(x, y, halfWidth, halfHeight) {
+  const cells = [];
+  for (let row = Math.floor((y - halfHeight) / CELL); row * CELL < y + halfHeight; row++)
+    for (let at = Math.floor((x - halfWidth) / CELL); at * CELL < x + halfWidth; at++)
+      cells.push(row * 8192 + at);
+  return cells;
+}
+// A label goes where it covers no dot or label. A central page's may go far, on a thread.
+function drawLabels(shown, ink, paper) {
+  const taken = new Set(shown.flatMap(node => cellsOf(node.sx, node.sy, size(node), size(node))));
+  const leaders = clusters.map(topic => topic.pages[0]).filter(node => shown.includes(node));
+  const central = [...new Set([...shown.slice(0, 3), ...chosen ? [] : leaders.slice(0, 8)])];
+  pen.font = "12px system-ui, sans-serif"; pen.textAlign = "center"; pen.lineJoin = "round";
+  for (const node of new Set([...central, ...shown.slice(0, 300)])) {
     const text = node.title.length > 30 ? node.title.slice(0, 29) + "…" : node.title;
-    const half = pen.measureText(text).width / 2 + 4, x = node.sx, y = node.sy + size(node) + 11;
-    if (taken.some(t => Math.abs(t.x - x) < t.half + half && Math.abs(t.y - y) < 16)) continue;
-    taken.push({x, y, half}); pen.strokeText(text, x, y); pen.fillText(text, x, y);
+    const half = pen.measureText(text).width / 2 + 2;
+    for (let step = 0; step < (central.includes(node) ? 320 : shown.length < 60 ? 24 : 8); step++) {
+      const far = size(node) + CELL + 1 + 9 * (step >> 3), angle = Math.PI * (step + 2) / 4;
+      const end = {sx: node.sx + far * Math.cos(angle), sy: node.sy + far * Math.sin(angle)};
+      const x = end.sx + half * Math.round(Math.cos(angle));
+      const y = end.sy + 7 * Math.round(Math.sin(angle)), cells = cellsOf(x, y, half, 7);
+      const fits = x > half && x + half < canvas.clientWidth && y > 44 && y < canvas.clientHeight;
+      if (!fits || cells.some(cell => taken.has(cell))) continue;
+      cells.forEach(cell => taken.add(cell));
+      pen.lineWidth = 0.7; pen.strokeStyle = pen.fillStyle = ink;
+      if (step >= 8) line(node, end);
+      pen.lineWidth = 3; pen.strokeStyle = paper;
+      pen.strokeText(text, x, y + 4); pen.fillText(text, x, y + 4);
+      break;
+    }
   }
 }
-function draw() {
+function draw(isSettled = true) {
   const width = canvas.clientWidth, height = canvas.clientHeight, ratio = devicePixelRatio;
+  const {color: ink, backgroundColor: paper} = getComputedStyle(document.body);
   canvas.width = width * ratio; canvas.height = height * ratio; pen.scale(ratio, ratio);
-  for (const node of nodes) { node.sx = screenX(node); node.sy = screenY(node); }
+  for (const node of nodes) {
+    node.sx = (node.x - view.x) * view.zoom + width / 2;
+    node.sy = (node.y - view.y) * view.zoom + height / 2;
+  }
   const isShown = node => node.sx > 0 && node.sy > 0 && node.sx < width && node.sy < height;
-  const faint = lit || edges.length > 3000;
-  strokeEdges(edges.filter(ends => ends.every(isShown)), faint ? "#00000009" : "#00000016");
-  if (chosen) strokeEdges(chosen.near.map(other => [chosen, other]), "#0007");
-  const shown = nodes.filter(isShown);
-  for (const node of shown) {
-    pen.globalAlpha = !lit || lit.has(node) ? 1 : 0.15; pen.fillStyle = node.colour;
+  const isLit = new Set(lit), shown = lit.filter(isShown);
+  const links = chosen ? [] : edges.filter(ends => ends.every(end => isLit.has(end)))
+    .filter(ends => ends.some(isShown));
+  pen.strokeStyle = ink;
+  pen.globalAlpha = Math.min(0.5, 4 / Math.sqrt(chosen ? 2 * lit.length : 3 * links.length));
+  if (isSettled || links.length < 1500) for (const [a, b] of links) line(a, b);
+  for (const other of chosen?.to ?? []) arrow(chosen, other);
+  for (const other of chosen?.from ?? []) arrow(other, chosen);
+  for (const node of nodes.filter(isShown)) {
+    pen.globalAlpha = isLit.has(node) ? 1 : 0.08; pen.fillStyle = node.topic.colour;
     pen.beginPath(); pen.arc(node.sx, node.sy, size(node), 0, 7); pen.fill();
   }
   pen.globalAlpha = 1;
-  drawLabels(lit ? [...lit].filter(isShown) : shown);
+  if (isSettled) drawLabels(shown, ink, paper);
 }
-function panel(name, about, rows) {
+function redraw() {
+  if (!isQueued) requestAnimationFrame(() => { isQueued = false; draw(false); });
+  isQueued = true;
+  clearTimeout(settling); settling = setTimeout(() => requestAnimationFrame(() => draw()), 150);
+}
+function fit() {
+  const span = axis => (lit.length ? lit : nodes).reduce(([low, high], node) =>
+    [Math.min(low, node[axis]), Math.max(high, node[axis])], [Infinity, -Infinity]);
+  const [left, right] = span("x"), [top, bottom] = span("y");
+  view.x = (left + right) / 2; view.y = (top + bottom) / 2;
+  view.zoom = 0.85 * Math.min(3, canvas.clientWidth / (right - left + GAP),
+    canvas.clientHeight / (bottom - top + GAP));
+  draw();
+}
+
+// The panel shows what the address names: #page=, #topic=, #find=, #orphans= or all topics.
+const make = (tag, textContent, more) =>
+  Object.assign(document.createElement(tag), {textContent}, more);
+const address = (key, value) => "#" + new URLSearchParams({[key]: value});
+const row = (text, href, colour) => make("a", text, {href, style: `border-color: ${colour}`});
+const pageRow = node => row(node.title, address("page", node.path), node.topic.colour);
+function fill(name, about, rows, links = []) {
   $("name").textContent = name;
-  $("about").textContent = about + (rows.length > 300 ? " (the first 300 are listed)" : "");
-  $("list").replaceChildren(...rows.slice(0, 300).map(([text, colour, onclick]) => {
-    const button = Object.assign(document.createElement("button"), {textContent: text, onclick});
-    button.style.borderColor = colour;
-    return button;
-  }));
-  draw();
+  $("about").replaceChildren(make("p", about + data.caveat), ...links);
+  $("list").replaceChildren();
+  for (const each of rows) $("list").append(each);
+  $("panel").scrollTop = 0;
+  fit();
 }
-const pageRow = node =>
-  [node.title, node.colour, () => { fit([node, ...node.near]); choose(node); }];
-const label = group => group.key < 0 ? "Unlinked" : data.labels[group.key];
-function showPages(name, pages) {
-  chosen = null; lit = new Set(pages);
-  panel(name, `${pages.length} pages`, pages.map(pageRow));
+function list(name, pages) {
+  lit = pages;
+  fill(name, count(pages, "page"), pages.map(pageRow));
 }
-function choose(node) {
-  chosen = node; lit = node && new Set([node, ...node.near]);
-  if (node)
-    return panel(node.title, `${node.path} · ${node.near.length} links`, node.near.map(pageRow));
-  panel("Clusters", `${nodes.length} pages, ${edges.length} links. Drag, scroll or click a page.`,
-    clusters.map(group => [`${label(group)} (${group.members.length})`, group.members[0].colour,
-      () => { fit(group.members); showPages(label(group), group.members); }]));
+function showPage(node) {
+  const file = node.path.split("/").map(encodeURIComponent).join("/");
+  const links = [make("a", "Open the file", {href: data.root + file})];
+  const href = data.obsidian + encodeURIComponent(node.path);
+  if (data.obsidian) links.push(make("a", "Open in Obsidian", {href}));
+  const part = (name, pages) => [make("h2", `${name} (${pages.length})`), ...pages.map(pageRow)];
+  lit = [node, ...nodes.filter(other => node.near.has(other))];
+  const rows = [...part("Links to", node.to), ...part("Linked from", node.from)];
+  fill(node.title, node.path, rows, links);
 }
+function show() {
+  const asked = new URLSearchParams(location.hash.slice(1)), text = asked.get("find") ?? "";
+  const topic = topics.get(parseInt(asked.get("topic"))), words = fold(text).split(/\\s+/);
+  const orphans = nodes.filter(node => !node.from.length), ORPHANS = "No page links to these";
+  const rank = node => fold(node.title) === fold(text.trim()) ? 0 : 1;
+  const found = nodes.filter(node => words.every(word => node.words.includes(word)));
+  if ($("find").value !== text) $("find").value = text;
+  chosen = nodes.find(node => node.path === asked.get("page"));
+  if (chosen) return showPage(chosen);
+  if (topic) return list(topic.name, topic.pages);
+  if (asked.has("orphans")) return list(ORPHANS, orphans);
+  if (text.trim()) return list("Found", found.sort((a, b) => rank(a) - rank(b)));
+  const rows = clusters.map(({key, name, pages, colour}) =>
+    row(`${name} (${pages.length})`, address("topic", key), colour));
+  if (orphans.length) rows.unshift(row(`${ORPHANS} (${orphans.length})`, "#orphans=", "#0000"));
+  lit = nodes;
+  fill("Topics", `${count(nodes, "page")}, ${count(edges, "link")}`, rows);
+}
+
+// Input. Typing makes one entry in the history, and two fingers pinch.
 $("find").oninput = () => {
-  const text = $("find").value.trim().toLowerCase();
-  const has = node => `${node.title} ${node.path}`.toLowerCase().includes(text);
-  const rank = node => node.title.toLowerCase() === text ? 0 : 1;
-  if (text) showPages("Found", nodes.filter(has).sort((a, b) => rank(a) - rank(b)));
-  else choose(null);
+  const change = location.hash.startsWith("#find=") ? "replaceState" : "pushState";
+  history[change](null, "", address("find", $("find").value));
+  show();
 };
-$("find").onkeydown = event => { if (event.key === "Enter") $("list").firstChild?.click(); };
-canvas.onpointerdown = event => { drag = {x: event.clientX, y: event.clientY, moved: 0}; };
-onpointermove = event => {
-  if (!drag) return;
-  const dx = event.clientX - drag.x, dy = event.clientY - drag.y;
-  view.x -= dx / view.zoom; view.y -= dy / view.zoom;
-  drag = {x: event.clientX, y: event.clientY, moved: drag.moved + Math.hypot(dx, dy)};
-  draw();
+$("find").addEventListener("keydown", event => {
+  if (event.key === "Enter" && !event.isComposing) $("list").querySelector("a")?.click();
+});
+function zoomAt(x, y, factor) {
+  const zoom = Math.min(20, Math.max(0.005, view.zoom * factor));
+  view.x += (x - canvas.clientWidth / 2) * (1 / view.zoom - 1 / zoom);
+  view.y += (y - canvas.clientHeight / 2) * (1 / view.zoom - 1 / zoom);
+  view.zoom = zoom;
+  redraw();
+}
+function nodeAt({x, y}) {
+  const away = node => Math.hypot(node.sx - x, node.sy - y) - size(node);
+  const near = nodes.filter(node => away(node) < 8).sort((a, b) => away(a) - away(b));
+  return near.find(node => lit.includes(node)) ?? near[0];
+}
+canvas.onpointerdown = event => {
+  travel = fingers.size ? Infinity : 0;
+  fingers.set(event.pointerId, event);
+  canvas.setPointerCapture(event.pointerId);
 };
-onpointerup = event => {
-  const away = node => Math.hypot(node.sx - event.clientX, node.sy - event.clientY) - size(node);
-  if (drag && drag.moved < 4)
-    choose(nodes.filter(node => away(node) < 6).sort((a, b) => away(a) - away(b))[0] || null);
-  drag = null;
+canvas.onpointermove = event => {
+  const last = fingers.get(event.pointerId), tip = $("tip");
+  tip.textContent = last ? "" : nodeAt(event)?.title ?? "";
+  tip.style.cssText = `left: ${event.x + 14}px; top: ${event.y + 14}px`;
+  if (!last) return;
+  const other = [...fingers.values()].find(finger => finger !== last);
+  const apart = (a, b) => Math.hypot(a.x - b.x, a.y - b.y) || 1;
+  if (other) zoomAt(other.x, other.y, apart(event, other) / apart(last, other));
+  else { view.x -= (event.x - last.x) / view.zoom; view.y -= (event.y - last.y) / view.zoom; }
+  travel += Math.hypot(event.x - last.x, event.y - last.y);
+  fingers.set(event.pointerId, event);
+  redraw();
 };
+canvas.onpointerup = canvas.onpointercancel = event => {
+  const node = fingers.delete(event.pointerId) && travel < 6 && nodeAt(event);
+  if (node) location.hash = address("page", node.path);
+};
+canvas.onpointerleave = () => { $("tip").textContent = ""; };
 canvas.onwheel = event => {
   event.preventDefault();
-  const zoom = Math.min(20, Math.max(0.01, view.zoom * Math.exp(-event.deltaY / 400)));
-  view.x += (event.clientX - canvas.clientWidth / 2) * (1 / view.zoom - 1 / zoom);
-  view.y += (event.clientY - canvas.clientHeight / 2) * (1 / view.zoom - 1 / zoom);
-  view.zoom = zoom;
-  draw();
+  zoomAt(event.x, event.y, Math.exp(-event.deltaY / 400));
 };
-onresize = draw;
+$("reset").onclick = onresize = fit; onhashchange = show;
+matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
 placeClusters();
-const rounds = Math.min(200, Math.ceil(300000 / (nodes.length + 1)));
+const rounds = Math.min(200, Math.ceil(200000 / (nodes.length + 1)));
 for (let round = rounds; round > 0; round--) relax(round / rounds);
-fit(nodes);
-choose(byPath.get(data.centre) || null);
+if (data.centre && !location.hash) history.replaceState(null, "", address("page", data.centre));
+show();
 </script></html>
 """
 
 
-def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None) -> str:
+def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location: str) -> str:
+    """Returns the page for a drawing. It finds the files by the way from its own location."""
+    vault, numbers = graph.memory.vault, {node.path: at for at, node in enumerate(drawing.nodes)}
+    titles = told_apart({node.path: node.title for node in drawing.nodes})
+    links = sorted({*graph.links, *graph.edges, *(pair[::-1] for pair in graph.edges)})
+    root = "/" + vault.root  # on Windows, no way leads to another drive
+    with suppress(ValueError):
+        root = os.path.relpath(vault.root, os.path.dirname(os.path.realpath(location)))
+    name = percent_encoded(os.path.basename(vault.root), r"\W")
+    part = f"only {len(numbers):,} of {len(graph.files):,} pages are drawn"
     data = {
-        "nodes": [node._asdict() for node in drawing.nodes],
-        "edges": [edge._asdict() for edge in drawing.edges],
+        "nodes": [(node.path, titles[node.path], node.cluster) for node in drawing.nodes],
+        "links": [(numbers[a], numbers[b]) for a, b in links if a in numbers and b in numbers],
         "labels": {node.cluster: graph.clusters[node.cluster].label for node in drawing.nodes},
         "centre": centre.path if centre else None,
+        "caveat": f" (counts are partial: {part})" if len(numbers) < len(graph.files) else "",
+        "root": percent_encoded(root.replace(os.sep, "/"), URL_UNSAFE) + "/",
+        "obsidian": f"obsidian://open?vault={name}&file=" if vault.exists(".obsidian") else None,
     }
     script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # no `</script>`
     return GRAPH_PAGE.replace("NOTICE", GRAPH_NOTICE).replace("DATA", script)
@@ -17704,9 +17939,6 @@ TASK_MARKS = (
     r"(?:📅|🗓️?|📆|✅|❌|➕|⏳|🛫) *[\d-]{10}|[\[(][\w ]+::[^\])]*[\])]+|\bdue:: *\S+"
     r"|\[#[A-C]\]|\s\^[\w-]+$"
 )
-NOTE_TEMPLATE = (
-    r"(?i)(?:\A|/)[\W\d_]*(?:obsidian )?(?:templates?|템플릿)/|\b(?:template|템플릿)\.md"
-)
 DATED_FOLDER = rf"(?i)\d|archive|\A(?:{'|'.join(MONTHS)})\Z"
 TEMPLATE_BLOCK = r"(?m)^([ \t]*)- .*\n(?:.*:: .*\n)*?.*\btemplate:: .*(?:\n\1[ \t].*)*"  # Logseq's
 
@@ -17975,17 +18207,153 @@ def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
     return builder.context()
 
 
+# ---- Surveys -------------------------------------------------------------------------------------
+
+RUN_NOTES = 3  # so many notes that are named by date, or dated and nearly all, are shown as a range
+SUBFOLDER_FILES, SUBFOLDER_SHARE = 8, 0.005  # a subfolder with less than either gets no row
+NAMES_SHOWN, NAMES_SEEN = 40, 300
+NOUN_SHARE = 0.4  # of the files with a word must write it with a capital, for it to be a name
+BOILERPLATE_SHARE = 0.75  # a name in more of a large vault's files is a template's, or says little
+NO_NAME = r"[./]|\d{4}|.{40}|\A[A-Z]{1,2}s?\Z"  # a file, a date, a sentence, or initials
+EXAMPLE_CHARS, SUMMARY_CHARS = 50, 110  # of a page's title, and of its description
+
+
+def description_of(document: Document) -> str:
+    """Returns what a property says that a page is about, or else its first sentence."""
+    text, layout = first_value(document, "description", "summary"), Layout(document, MARKDOWN)
+    if not text:
+        blocks = (block for block in layout.whole_blocks if block.end > layout.properties_end)
+        said = (layout.text_of(block) for block in blocks if block.kind in (PROSE, ITEM))
+        opening = next((text for text in said if text[0] not in "<$!"), "")
+        text = pattern(SENTENCE_END).sub(r"\g<0>\0", opening.lstrip("-* "), 1)
+    return plain_prose(text.partition("\0")[0])
+
+
+class Survey:
+    """Sums up a folder: what its subfolders hold, and the vault's recurring names."""
+
+    def __init__(self, index: Index, folder: str = "") -> None:
+        self.index, self._top = index, folder + "/" if folder else ""
+        self.listing = [file for file in index.listing() if file.path.startswith(self._top)]
+        dated = Timeline(index).all
+        files = index.files_by_id({each.file for each in dated})
+        dated = by_date((x for x in dated if not files[x.file].format.is_image), lambda x: x, "")
+        self.latest = {files[each.file].path: each.period for each in dated}
+        named = {files[each.file].path for each in dated if each.source == "name"}
+        self._named_by_date = {x for x in self.latest if x in named or first_date(stem_of(x))}
+
+    def _groups(self, most: int) -> tuple[dict[str, list[Listed]], int]:
+        """Groups the files under the nearest of the fullest folders, and counts those left out.
+
+        The topmost folders come first. A run of dated notes is not split by year or month.
+        """
+        folders = [file.path[: file.path.rfind("/") + 1] for file in self.listing]
+        ways = {}  # the folders that lead to each
+        sizes: Counter[str] = Counter()
+        is_dated = (file.path in self._named_by_date for file in self.listing)
+        for (folder, is_run), count in Counter(zip(folders, is_dated)).items():
+            way = list(accumulate(part + "/" for part in folder.split("/")[:-1]))
+            ways[folder] = way[self._top.count("/") :] or [folder]
+            for depth, each in enumerate(ways[folder]):
+                if not (depth and is_run and pattern(DATED_FOLDER).search(stem_of(each[:-1]))):
+                    sizes[each] += count
+        tops = {way[0] for way in ways.values()}
+        ranked = sorted(ranked_keys(sizes), key=lambda folder: folder not in tops)
+        least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(folders))
+        chosen = {folder for folder in ranked[:most] if folder in tops or sizes[folder] >= least}
+        nearest = {folder: [x for x in way if x in chosen][-1:] for folder, way in ways.items()}
+        groups = defaultdict(list)
+        for file, folder in zip(self.listing, folders):
+            if nearest[folder]:
+                groups[nearest[folder][0]].append(file)
+        return groups, len(tops - chosen)
+
+    def _contents(self, folder: str, files: Sequence[Listed], room: float) -> list[str]:
+        """Returns a line with some files' dates and first titles, and one for each wiki page."""
+        items: list[str] = []
+        described: list[str] = []
+        days = sorted(self.latest[file.path] for file in files if file.path in self.latest)
+        others = [file for file in files if file.path not in self._named_by_date]
+        if len(files) - len(others) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(files)):
+            files = others
+            span = Period(days[0].first, days[-1].last).label()
+            items.append(f"{len(days):,} dated notes, {span}")
+        first, name = files[: 3 + int(room) // 8], letters_of(posixpath.basename(folder[:-1]))
+        first = sorted(
+            first, key=lambda x: letters_of(x.title) == name or not is_content_page(x.path)
+        )
+        titles = told_apart({file.path: file.title for file in first})
+        for count, (path, title) in enumerate(titles.items(), 1):
+            title = one_line(title, EXAMPLE_CHARS)
+            page = self.index.file(path) if is_wiki_page(path) else None
+            about = page and one_line(description_of(self.index.document(page)), SUMMARY_CHARS)
+            lines = described if about else items
+            lines.append(f"{title}: {about}" if about else title)
+            room -= len(lines[-1]) + 3
+            if count < len(files) and (room < len(title) or count == len(titles)):
+                lines.append("…")
+                break
+        return [" · ".join(items), *described]
+
+    def folders(
+        self, most: int, room: float, as_name: Callable[[str], str], as_words: Callable[[str], str]
+    ) -> tuple[list[str], int]:
+        """Returns a row for each folder, escaped by the given functions, and how many have none.
+
+        A folder's share of the room grows with its files, but more slowly.
+        """
+        groups, left_out = self._groups(most)
+        room -= sum(len(folder) + 12 for folder in groups)
+        worth = {
+            x: sum(y.path not in self._named_by_date for y in groups[x]) ** 0.4 for x in groups
+        }
+        rows = {}
+        for folder in reversed(ranked_keys(worth)):  # what the small leave goes to the large
+            share = room * worth[folder] / (sum(worth.values()) or 1)
+            lines = self._contents(folder, groups[folder], max(0, share))
+            room -= sum(len(line) + 3 for line in lines)
+            del worth[folder]
+            head = f"{as_name(folder or './')} ({len(groups[folder]):,}): {as_words(lines[0])}"
+            rows[folder] = "\n  - ".join([head.rstrip(), *map(as_words, lines[1:])])
+        return [rows[folder] for folder in sorted(rows)], left_out
+
+    def names(self, count: int, rows: Sequence[str]) -> list[str]:
+        """Returns the proper names that most files write and some rows lack, alphabetically."""
+        shown = "\n".join(rows)
+        nouns = {noun: n for noun, n in self.index.nouns(NAMES_SEEN).items() if noun not in shown}
+        most_files = max(20, BOILERPLATE_SHARE * self.index.file_count())
+        words = {noun: [run.lower() for run in runs_of(noun)] or ["a"] for noun in nouns}
+        havers = self.index.frequencies(own[0] for own in words.values())
+        worth = {}
+        for noun, files in nouns.items():
+            first, *others = words[noun]
+            is_time = fold(noun) in MONTHS or pattern("|".join(WEEKDAYS)).fullmatch(fold(noun))
+            if is_time or is_small(first) or pattern(NO_NAME).search(noun) or files > most_files:
+                continue
+            if others or files >= NOUN_SHARE * havers.get(first, 1):
+                worth[noun] = files / 2 if noun.rstrip("s").isupper() else files  # most are jargon
+        kept: dict[str, str] = {}
+        for noun in ranked_keys(worth):
+            key = f" {fold(noun).rstrip('s')} "  # one of `Anna` and `Anna Smith` is enough
+            if len(kept) < count and not any(key in x or x in key for x in kept):
+                kept[key] = noun
+        return [kept[key] for key in sorted(kept)]
+
+
 # ---- MAP.md --------------------------------------------------------------------------------------
 
-MAP_FOLDERS, MAP_ROWS, MAP_EXAMPLES = 40, 12, 5
-MAP_LABEL_CHARS = 70
+MAP_FOLDERS, MAP_ROWS, MAP_HUBS, MAP_NEWEST, MAP_TAGS = 26, 12, 6, 5, 16
+MAP_LABEL_CHARS, MAP_FOLDER_CHARS = 70, 2700  # for one title, and for all the folders
+# What could open markup: a quote or heading, an element, an entity, a tag, maths or a comment.
+MARKUP_SIGN = (
+    r"[\\`*\[\]]|\A[>#]|(?<=--)>|<(?! )|&(?=[#\w]+;)|(?<!\S)#(?=\S)|\$(?=.*\$)|%(?=%)|(?<![^\W_])_"
+)
 
 
 def as_text(text: str, limit: int = MAP_LABEL_CHARS) -> str:
     """Returns someone's words on one line, made safe to put into markdown."""
     shown = "".join(filter(str.isprintable, one_line(text, limit)))
-    # Also the first of `%%`, which opens a comment, and a `_` that could open emphasis.
-    return pattern(r"[\\`*\[\]<>#|$&]|%(?=%)|(?<![^\W_])_").sub(r"\\\g<0>", shown)
+    return pattern(MARKUP_SIGN).sub(r"\\\g<0>", shown)
 
 
 def as_code(text: str) -> str:
@@ -18001,22 +18369,6 @@ def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str
     return ["", f"## {heading}", "", *lines] if lines else []
 
 
-def folder_groups(paths: Sequence[str], most: int, base: int = 0) -> dict[str, list[int]]:
-    """Groups the positions of paths by folder, cutting deep folders to leave at most `most`.
-
-    It stops at `base` + 1 levels, even if there are then more.
-    """
-    by_folder = defaultdict(list)
-    for position, path in enumerate(paths):
-        by_folder[path[: path.rfind("/") + 1]].append(position)
-    depth = max((folder.count("/") for folder in by_folder), default=0)
-    while len(by_folder) > most and depth > base + 1:
-        depth, finer, by_folder = depth - 1, by_folder, defaultdict(list)
-        for folder, positions in finer.items():
-            by_folder["".join(part + "/" for part in folder.split("/")[:-1][:depth])] += positions
-    return dict(sorted(by_folder.items()))
-
-
 class MapWriter:
     """Writes the text of MAP.md. Every list is capped, so that a huge vault has a small map too.
 
@@ -18027,17 +18379,15 @@ class MapWriter:
     def __init__(self, memory: Memory, location: str) -> None:
         self.memory, self.index = memory, memory.index
         self._up = "../" * location.count("/")
-        self.listing = self.index.listing()
+        self.survey = Survey(self.index)
 
     def link(self, path: str, title: str = "") -> str:
         return f"[{as_text(title or stem_of(path))}]({self._up}{percent_encoded(path, URL_UNSAFE)})"
 
     def text(self) -> str:
-        linked = self.index.most_linked(MAP_ROWS)
-        hubs = [
-            f"{self.link(hub.path, hub.title)} ← {plural(hub.sources, 'link')}" for hub in linked
-        ]
-        recent = ["`wikimap query --sort -modified --fields modified -n 10`"]
+        survey, unbounded = self.survey, partial(as_text, limit=MAP_FOLDER_CHARS)
+        folders, left_out = survey.folders(MAP_FOLDERS, MAP_FOLDER_CHARS, as_code, unbounded)
+        names = [" · ".join(map(as_text, survey.names(NAMES_SHOWN, folders)))]
         edges, notes = self.memory.edge_freshness(), self.memory.note_freshness()
         joins = list(map(self._join, self.memory.fresh_edges()[:MAP_ROWS]))
         newest = map(NoteEntry, self.index.newest_holding(NoteEntry.type_name, MAP_ROWS))
@@ -18046,11 +18396,14 @@ class MapWriter:
             MAP_TITLE,
             "",
             f"> {MAP_NOTICE}; do not edit. Refresh: `wikimap update`",
-            f"> {plural(len(self.listing), 'file')}",
-            *self._directories(),
+            f"> {plural(len(survey.listing), 'file')}",
+            *_map_section(
+                "Directories", folders, len(folders) + left_out, "map --print --budget 0"
+            ),
+            *_map_section("Recurring names", list(filter(None, names))),
             *self._purposes(),
-            *_map_section("Hubs (most backlinks)", hubs),
-            *_map_section("Recently changed", recent),
+            *_map_section("Hubs (most backlinks)", self._hubs()),
+            *_map_section("Recently changed", self._newest()),
             *self._tags(),
             *self._requirements(),
             *self._saved("Inferred connections", joins, edges, "edges"),
@@ -18059,16 +18412,24 @@ class MapWriter:
         ]
         return "\n".join(lines) + "\n"
 
-    def _directories(self) -> list[str]:
-        groups, rows = folder_groups([path for path, _, _ in self.listing], MAP_FOLDERS), []
-        largest = sorted(groups, key=lambda folder: -len(groups[folder]))[:MAP_FOLDERS]
-        for folder in sorted(largest):
-            members = groups[folder]
-            titles = [as_text(one_line(self.listing[at][1], 40)) for at in members[:MAP_EXAMPLES]]
-            if len(members) > MAP_EXAMPLES:
-                titles.append("…")
-            rows.append(f"{as_code(folder or './')} ({len(members)}): {' · '.join(titles)}")
-        return _map_section("Directories", rows, len(groups), "map --print --budget 0")
+    def _hubs(self) -> list[str]:
+        hubs = [file for file in self.survey.listing[:MAP_HUBS] if file.sources > 1]
+        titles = told_apart({hub.path: hub.title for hub in hubs})
+        return [f"{self.link(x.path, titles[x.path])} ← {x.sources:,} links" for x in hubs]
+
+    def _newest(self) -> list[str]:
+        """Returns the documents with the latest dates of their own, which all clones agree on."""
+        latest = self.survey.latest
+        files = self.index.files_at(sorted(latest, key=lambda x: (latest[x], x))[-MAP_NEWEST:])
+        titles = told_apart({path: file.title for path, file in files.items()})
+        rows = []
+        for day, path in sorted(((latest[path], path) for path in files), reverse=True):
+            remark = "" if day.label() in titles[path] else f", dated {day.label()}"
+            rows.append(self.link(path, titles[path]) + remark)
+        return [
+            *rows,
+            "by file time, not own date: `wikimap query --sort -modified -n 10`",
+        ]
 
     def _purposes(self) -> list[str]:
         entries = self.memory.purposes()
@@ -18079,9 +18440,11 @@ class MapWriter:
         return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
 
     def _tags(self) -> list[str]:
-        counts = Counter(filter(None, "\n".join(row[2] for row in self.listing).split("\n")))
-        rows = [f"{as_code(tag)} ({count})" for tag, count in counts.most_common(2 * MAP_ROWS)]
-        return _map_section("Tags", rows, len(counts), "query --count-by tags -n 0")
+        counts = Counter(filter(None, "\n".join(x.tags for x in self.survey.listing).split("\n")))
+        shown = [f"{as_code(tag)} ({n:,})" for tag, n in counts.most_common(MAP_TAGS) if n > 1]
+        rest = len(counts) - len(shown)
+        more = f" · … {rest:,} more: `wikimap query --count-by tags -n 0`" if rest else ""
+        return _map_section("Tags", [" · ".join(shown) + more] if shown else [])
 
     def _requirements(self) -> list[str]:
         holders = self.index.requirements()
@@ -18104,7 +18467,7 @@ class MapWriter:
         broken, unindexed = unresolved_links(self.index)
         elsewhere = "links to unindexed files (on disk, not in the index)"
         rows = [
-            self._count("orphan docs (no links in or out)", unlinked_pages(self.memory), as_code),
+            self._count("pages with no link in or out", unlinked_pages(self.memory), as_code),
             self._count("broken links (target missing)", broken, self._place),
             self._count(elsewhere, unindexed, self._place),
             f"stale semantics: {plural(stale_notes, 'note')}, {plural(stale_edges, 'edge')}",
@@ -18119,7 +18482,7 @@ class MapWriter:
 
     @staticmethod
     def _count(label: str, items: Sequence[T], show: Callable[[T], str]) -> str:
-        examples = f", such as {', '.join(map(show, items[:3]))}" if items else ""
+        examples = f", such as {', '.join(map(show, items[:2]))}" if items else ""
         return f"{label}: {len(items)}{examples}"
 
 
@@ -18127,7 +18490,7 @@ class MapWriter:
 
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
 MAP_DETAILS = 6  # properties, sections and links for each note
-CHARS_PER_FOLDER = 130  # about two lines, since folders get only half of the room
+CHARS_PER_FOLDER = 200  # of the budget, since folders get only half of the room
 
 
 class Overview(Record):
@@ -18138,7 +18501,7 @@ class Overview(Record):
     text: str
 
 
-def _note_line(file: File, folder: str) -> str:
+def _note_line(file: File | Listed, folder: str) -> str:
     name = inline(file.path[len(folder) + 1 :] if folder else file.path)
     if fold(file.title) == fold(stem_of(file.path)):
         return name
@@ -18195,23 +18558,25 @@ class FolderMap:
         return budget.fullest(self._summary, 0, budget.limit)
 
     @cached_property
-    def _most_linked(self) -> list[str]:
-        inbound = Counter(dest for _, dest in self.index.link_pairs())
-        ranked = sorted(self.files, key=lambda file: -inbound[file.id])
-        return [f"  {_note_line(file, '')} ← {inbound[file.id]}" for file in ranked]
+    def _survey(self) -> Survey:
+        return Survey(self.index, self.folder)
 
     def _summary(self, room: int) -> Overview:
-        """Returns a view with folders in half of the room, and then the most linked notes."""
-        depth = self.folder.count("/") + 1 if self.folder else 0
-        groups = folder_groups([file.path for file in self.files], room // CHARS_PER_FOLDER, depth)
-        largest = sorted(groups, key=lambda name: -len(groups[name]))
-        counted = (f"  {inline(name) or './'} ({len(groups[name])})" for name in largest)
-        rows = fitting(counted, room / 2)
-        lines = ["Folders:", *sorted(rows)]
-        if len(rows) < len(groups):
-            lines.append(f"  … {len(groups) - len(rows)} smaller folders")
-        lines.append("Most linked:")
-        kept = fitting(chain(lines, self._most_linked), room)
+        """Returns a view with folders in half of the room, then names and the most linked notes."""
+        survey = self._survey
+        rows, smaller = survey.folders(room // CHARS_PER_FOLDER, room // 2, inline, inline)
+        lines = ["Folders:", *("  " + row for row in rows)]
+        if smaller:
+            lines.append(f"  … {smaller} smaller folders")
+        names = (
+            [] if self.folder else survey.names(min(NAMES_SHOWN, room // CHARS_PER_FOLDER), rows)
+        )
+        if names:
+            lines.append(inline(f"Recurring names: {' · '.join(names)}"))
+        linked = [f"  {_note_line(x, '')} ← {x.sources}" for x in survey.listing if x.sources > 1]
+        if linked:
+            lines.append("Most linked:")
+        kept = fitting(lines + linked, room)
         left_out = len(self.files) - max(0, len(kept) - len(lines))
         kept.append(f"… {plural(left_out, 'document')} left out; use --folder F, or {RAISE_BUDGET}")
         return self._overview("folders", kept, left_out)
@@ -19720,17 +20085,6 @@ def propose_layout(vault: Vault) -> Proposal:
             drafts.replace(path, text)
     remarks = [f"{path} is there already, and is kept" for path in kept]
     return Proposal(Plan("init", drafts.rewrites()), LaidOut(kept), remarks)
-
-
-def description_of(document: Document) -> str:
-    """Returns what a property says that a page is about, or else its first sentence."""
-    text, layout = first_value(document, "description", "summary"), Layout(document, MARKDOWN)
-    if not text:
-        blocks = (block for block in layout.whole_blocks if block.end > layout.properties_end)
-        said = (layout.text_of(block) for block in blocks if block.kind in (PROSE, ITEM))
-        opening = next((text for text in said if text[0] not in "<$!"), "")
-        text = pattern(SENTENCE_END).sub(r"\g<0>\0", opening.lstrip("-* "), 1)
-    return plain_prose(text.partition("\0")[0])
 
 
 class Bookkeeper:
@@ -22487,7 +22841,7 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     unread = f"{log.malformed} unreadable, {log.unknown_types} of unknown types"
     yield f"log:   {log.lines:,} lines, {unread}"
     faults = f"{links.broken:,} broken, {links.unindexed:,} to unindexed files"
-    yield f"links: {faults}, {links.orphans:,} orphans"
+    yield f"links: {faults}, {plural(links.orphans, 'page')} with no link in or out"
     yield f"stale: {stale.notes} notes, {stale.edges} edges, {stale.embeds} vectors"
     yield "verdict: " + ("healthy" if is_healthy else plural(len(problems), "problem"))
     yield from (f"  - {problem}; next: {step}" for problem, step in problems)
@@ -22502,7 +22856,7 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
     show=show_doctor,
-    manual="`doctor` has every warning of `lint`. As in 1.x, its orphans have no link in or out.",
+    manual="`doctor` has every warning of `lint`. In JSON, `orphans` have no link in or out.",
 )
 def run_doctor(workspace: Workspace, request: Request) -> Checkup:
     return workspace.examine()
@@ -23596,9 +23950,7 @@ def run_path(view: View, request: Request) -> Route:
 
 def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     for page in pages.related:
-        signals = page.signals._asdict().items()
-        shares = ", ".join(f"{name} {value / page.score:.0%}" for name, value in signals if value)
-        yield f"{page.score:5.1f}  {page.path}  ({shares})"
+        yield f"{page.path}: {page.reason}"
     if not pages.related:
         yield "nothing is linked to it or shares its sources; try `suggest --doc`"
     yield from more(pages.omitted)
@@ -23633,7 +23985,10 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
         first, second = pair.wikilinks or (pair.a, pair.b)
         names = second if result.doc else f"{first} ↔ {second}"
         yield f"{names}  ({pair.score})"
-        yield "  " + ", ".join(pair.signals)
+        for kind, signals in groupby((x.split(":", 1) for x in pair.signals), itemgetter(0)):
+            if kind != "dir":
+                said = "mentioned as" if kind == "mention" else "both have"
+                yield f"  {said} {', '.join(value for _, value in signals)}"
     yield from more(result.omitted) if result.candidates else ["no suggestions"]
 
 
@@ -23805,7 +24160,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     for kind, title in (
         ("surprising", "Surprising connections"),
         ("bridges", "Bridge pages"),
-        ("isolated", "Isolated pages"),
+        ("isolated", "Isolated pages, with one link or none"),
         ("sparse", "Sparse clusters"),
     ):
         found: list[Insight] = getattr(report, kind)
@@ -23822,7 +24177,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     count_option(5, "of each"),
     rows=0,
     show=show_insights,
-    manual="`insights` leaves out index pages.",
+    manual="`insights` calls no index page, template or dated note a bridge or isolated.",
 )
 def run_insights(view: View, request: Request) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
@@ -23887,7 +24242,8 @@ def run_graph(view: View, request: Request) -> Drawing:
     centre = view.finder.file(args.doc) if args.doc else None
     drawing = graph.drawing(centre, args.depth)
     if args.html:
-        save_graph_page(view.finder.on_disk(args.html), graph_page(graph, drawing, centre))
+        location = view.finder.on_disk(args.html)
+        save_graph_page(location, graph_page(graph, drawing, centre, location))
     return drawing
 
 
