@@ -4982,6 +4982,7 @@ class GraphPageTest(VaultTest):
         self.write(
             {"Crew.md": "", "a b#/회의 기록.md": "# Weekly minutes", ".obsidian/app.json": ""}
         )
+        self.edge("hub.md", "tides2.md")
         self.text("graph", "--html", "graph.html")
         driver = subprocess.Popen(["chromedriver", "--port=0"], stdout=subprocess.PIPE, text=True)
         self.addCleanup(driver.communicate)
@@ -5042,7 +5043,9 @@ class GraphPageTest(VaultTest):
         self.assertEqual(self.seen("$('tip').textContent"), self.TITLE)
         self.press([self.dot("hub.md")])
         linked = ["Links to (4)", "engines0", "tickets0", "tides0", "tides1", "Linked from (0)"]
-        self.assertEqual(self.panel(), [self.TITLE, *linked])
+        self.assertEqual(
+            self.panel(), [self.TITLE, *linked, "Joined by a saved edge (1)", "tides2"]
+        )
         self.send("/refresh")
         self.assertEqual((self.panel()[0], self.seen("document.title")), (self.TITLE, "Wiki graph"))
         self.type(tab * 2 + nfd("기록") + " WEEK" + tab)
@@ -5080,7 +5083,7 @@ class GraphPageTest(VaultTest):
         self.send("/url", url=(self.base / "part.html").as_uri())
         looks = "[canvas.clientWidth, canvas.clientHeight > 400, getComputedStyle(canvas).color]"
         self.assertEqual(self.seen(looks), [390, True, "rgb(255, 255, 255)"])
-        self.assertIn("counts are partial: only 5 of 336 pages", self.seen("$('about').innerText"))
+        self.assertIn("counts are partial: only 6 of 336 pages", self.seen("$('about').innerText"))
         zoom = self.seen("view.zoom")
         self.press([(150, 200), (100, 200)], [(250, 200), (300, 200)], kind="touch")
         self.assertAlmostEqual(self.seen("view.zoom") / zoom, 2)
@@ -5385,22 +5388,30 @@ class MapTest(VaultTest):
             "d.md": ("# <% tp.file.title %>", "d"),
             "My courses.md": ("# Year 1\n# Year 2", "My courses"),
             "Trip plan 1a2b.md": ("# Trip plan\n# Day 1", "Trip plan"),
+            "Tiramisu.md": ("# Ingredients\n# Preparation", "Tiramisu"),
+            "f.md": (
+                "# [![CI](a.svg)](b) ***Big*** **and *small* ones**[^1]",
+                "Big and small ones",
+            ),
             "e.md": ("# Ferry design\n# Appendix", "Ferry design"),
         }
         self.write({path: text for path, (text, _) in cases.items()})
         self.assertEqual(self.titles(), {path: title for path, (_, title) in cases.items()})
+        self.assertEqual(self.hits("title:1a2b"), ["Trip plan 1a2b.md"])
         self.assertIn("Sets & logic #2".replace("#", "\\#"), self.section("Directories")[0])
 
     def test_folders_are_named_by_their_dates_links_and_descriptions(self):
         self.write({f"Log/2025/0{n}/2025-0{n}-{d}.md": "" for n in (1, 2) for d in range(10, 20)})
         self.write({"Log/About.md": "[[Zulu]] [[x/Plan]]", "Crew/Zulu.md": "", "Crew/Alf.md": ""})
         self.write({"Work/x/Plan.md": "", "Work/y/Plan.md": "---\ndate: 2025-03-01\n---\n"})
-        self.write({"wiki/tide.md": "---\ndescription: Why the sea moves.\n---\n# Tides"})
+        self.write({"wiki/tide.md": "---\ndescription: Why the *sea* moves.\n---\n# Tides"})
+        self.write({"Log/2025-02-20 Budget talk.md": ""})
         self.assertEqual(
             self.section("Directories"),
             [
                 "- `Crew/` (2): Zulu · Alf",
-                "- `Log/` (21): 20 dated notes, 2025-01-10 to 2025-02-19 · About",
+                "- `Log/` (22): 21 dated notes, 2025-01-10 to 2025-02-20 · About · "
+                "2025-02-20 Budget talk",
                 "- `Work/` (2): Plan (x) · Plan (y)",
                 "- `wiki/` (1):",
                 "  - Tides: Why the sea moves.",
@@ -5410,7 +5421,7 @@ class MapTest(VaultTest):
             self.section("Recently changed")[:2],
             [
                 "- [Plan](Work/y/Plan.md), dated 2025-03-01",
-                "- [2025-02-19](Log/2025/02/2025-02-19.md)",
+                "- [2025-02-20 Budget talk](Log/2025-02-20%20Budget%20talk.md)",
             ],
         )
 
@@ -5503,6 +5514,11 @@ class MapTest(VaultTest):
         self.write({f"{top}/{n}/a.md": "" for top in "xy" for n in range(30)})
         self.text("update")
         self.assertEqual(re.findall(r"(?m)^- `(.*)` \(30\)", self.read("MAP.md")), ["x/", "y/"])
+
+    def test_a_printed_map_gives_a_long_run_as_its_range(self):
+        self.write({f"2025-0{m}-{d}.md": "" for m in (1, 2, 3) for d in range(10, 28)})
+        row = self.text("map", "--print").split("\n")[2]
+        self.assertEqual(row, "  ./ (54): 54 dated notes, 2025-01-10 to 2025-03-27")
 
     def test_printed_map(self):
         self.write({"s/a.md": "---\nstatus: draft\n---\n# Plan\n## Why\n[[b]]", "b.md": ""})

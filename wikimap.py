@@ -112,15 +112,18 @@ else:
 
         def __init_subclass__(cls):
             cls._fields = tuple(cls.__annotations__)
-            cls._defaults, given = {}, vars(cls)
-            for position, name in enumerate(cls._fields):
-                if name in given:
-                    cls._defaults[name] = given[name]
-                setattr(cls, name, _GETTERS[position])
+            given = vars(cls)
+            cls._defaults = {name: given[name] for name in cls._fields if name in given}
+            cls._rests = {}  # the defaults that complete each number of values, once it is used
 
         def __new__(cls, *values, **named):
-            if not named and len(values) == len(cls._fields):
-                return tuple.__new__(cls, values)
+            if not named and len(values) in cls._rests:
+                return tuple.__new__(cls, values + cls._rests[len(values)])
+            if not cls._rests:
+                for name, getter in zip(cls._fields, _GETTERS):
+                    setattr(cls, name, getter)
+                size, rest = len(cls._fields), tuple(cls._defaults.values())
+                cls._rests = {size - len(rest[at:]): rest[at:] for at in range(len(rest) + 1)}
             if len(values) > len(cls._fields):
                 raise TypeError(f"{cls.__name__} has only {len(cls._fields)} fields")
             for name in cls._fields[len(values) :]:
@@ -236,13 +239,13 @@ class Document(Record):
         before = [self.sections[0]] if self.bookmarks[0].line > 1 else []
         return self._replace(sections=[*before, *self.bookmarks], bookmarks=())
 
-    def said_and_unsaid(self) -> tuple[str, str]:
-        """Returns the text without its asides, on the same lines, and then the asides' text."""
+    def said_and_unsaid(self) -> tuple[str, list[str]]:
+        """Returns the text without its asides, on the same lines, and then the asides."""
         text, bounds = self.unmuted(), [0, *self.asides, len(self.text)]
         pieces = [text[start:end] for start, end in zip(bounds, bounds[1:])]
         unsaid = pieces[1::2]
         pieces[1::2] = ["\n" * aside.count("\n") or " " for aside in unsaid]
-        return "".join(pieces), " ".join(unsaid)
+        return "".join(pieces), unsaid
 
     def values_of(self, key: str) -> Sequence[str]:
         """Returns the values of the property that has exactly this name."""
@@ -343,6 +346,11 @@ def leading(source: str, text: str) -> str:
 
 
 def sha256(data: bytes) -> str:
+    # Loading OpenSSL takes longer than Python's own code needs for a few small files.
+    if len(data) < MIB and "hashlib" not in sys.modules:
+        with suppress(ImportError):
+            own = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256")
+            return str(own.sha256(data).hexdigest())
     import hashlib
 
     return hashlib.sha256(data).hexdigest()
@@ -734,7 +742,7 @@ def spaced_words(text: str) -> str:
         text = pattern(COLOUR_CODE).sub(" ", text)
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
-    return "".join(map(_SPACED_WORDS.__getitem__, chunks))
+    return "".join(itemgetter(b"", *chunks)(_SPACED_WORDS))  # a fifth faster than a loop
 
 
 def words_of(text: str) -> list[str]:
@@ -5240,7 +5248,7 @@ class Layout:
             return HEADED
         if "<" in said:
             said = pattern(r"</?\w+ ?/?>").sub("", said)
-        if not pattern(r"[^\W_]").search(said):
+        if not (said[:1].isalpha() or said and pattern(r"[^\W_]").search(said)):
             return MARKUP if self[line].strip() else ""
         if line < self.body:
             return PROPERTY
@@ -5266,7 +5274,7 @@ class Layout:
         said = self.without_asides(offsets[first - 1], offsets[last] - 1).split("\n")
         opened, top, indent = "", first, 0
         for line, text in enumerate([*said, ""], first):
-            start = text and pattern(LINE_START).match(text)
+            start = text and not text[0].isalpha() and pattern(LINE_START).match(text)
             prefix, marker = start.groups() if start else ("", None)
             kind = self._kind_of(line, text, marker) if line <= last else ""
             if opened and not (kind and self._goes_on(opened, kind, line)):
@@ -5591,11 +5599,13 @@ def plain_title(markdown: str) -> str:
     """Returns a title without markup or escapes: `*A* [b](c.md) &amp; d` is `A b & d`."""
     if not pattern(r"[\\`*_=\[<&%{^]").search(markdown):
         return markdown
-    parts = pattern("`+([^`]+)`+").split(plain_prose(markdown).replace("(image)", ""))
+    unadorned = pattern(rf"\[?!\[[^\[\]]*(?:{DESTINATION}){{1,2}}|\[\^\w+\]").sub(
+        "", markdown
+    )  # logos, footnotes
+    parts = pattern("`+([^`]+)`+").split(plain_prose(unadorned).replace("(image)", ""))
+    emphasis = pattern(r"(?<![\w\\*])(\*{1,3}|_{1,3}|==)(?=\S)(.+?)(?<=[^\s\\])\1(?![\w*])")
     for at in range(0, len(parts), 2):  # the others are code, in which every sign is text
-        text = pattern(r"(?<![\w\\*])(\*|__?|==)(?=\S)(.+?)(?<=[^\s\\])\1(?!\w)").sub(
-            r"\2", parts[at]
-        )
+        text = emphasis.sub(r"\2", emphasis.sub(r"\2", parts[at]))  # one may stand in another
         parts[at] = entities_decoded(pattern(r"\\([!-/:-@\[-`{-~])").sub(r"\1", text))
     title = "".join(parts)
     return "" if pattern(NO_TARGET).search(title) else title  # a template has yet to fill it in
@@ -5689,9 +5699,10 @@ class WrittenDate(Record):
         month, day = self.month, self.day
         if self.order == EITHER and order != MONTH_FIRST:
             month, day = (day, month) if order else (0, 0)
-        with suppress(ValueError):
+        try:
             return Period.of(date(self.year or year, month, day), self.unit)
-        return None
+        except ValueError:
+            return None
 
 
 def _written_date(match: re.Match[str]) -> WrittenDate:
@@ -5725,6 +5736,8 @@ def dates_in(text: str) -> list[WrittenDate]:
             is_apart = all(written.end <= x.start or x.end <= written.start for x in found)
             if is_apart and written.period(2000, MONTH_FIRST):
                 found.append(written)
+        if found and found[0][:2] == (0, len(text)):  # so the other forms need not be compiled
+            break
     return sorted(found)
 
 
@@ -5734,11 +5747,15 @@ def without_milliseconds(value: str) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
 
 
+def has_year(text: str) -> bool:
+    """Says whether a text may hold a year. Two patterns that start plainly are faster than one."""
+    return bool(pattern(r"20\d\d").search(text) or pattern(r"19\d\d").search(text))
+
+
 def first_date(text: str) -> WrittenDate | None:
     """Returns the first date in a text that has a year."""
-    text = without_milliseconds(text[:MAX_LABEL_CHARS])
-    found = dates_in(text) if pattern(r"(?:19|20)\d\d").search(text) else ()
-    return next((written for written in found if written.year), None)
+    text = without_milliseconds(text[:MAX_LABEL_CHARS]).rstrip()
+    return next((each for each in dates_in(text) if each.year), None) if has_year(text) else None
 
 
 def whole_date(text: str) -> WrittenDate | None:
@@ -5805,14 +5822,14 @@ def _name_date(path: str, daily_format: str) -> WrittenDate | None:
         written = _written_date(daily)
         if written.period():
             return written
-    names = bare.split("/")
+    names = bare.split("/") if has_year(bare) or bare[-13:].isdigit() else []
     found = filter(None, (first_date("/".join(names[at:])) for at in reversed(range(len(names)))))
     return min(found, key=lambda written: written.unit != "day", default=None)
 
 
 def _opening(layout: Layout) -> list[str]:
     """Returns the first lines that say something, as a reader sees them."""
-    start = layout.offsets[layout.body - 1]
+    start = frontmatter_end(layout.text) if layout.is_typed else 0
     end = min(len(layout.text), start + OPENING_CHARS)
     text = layout.without_asides(start, end, keep_inline=True)
     lines = text.split("```")[0].split("\n")
@@ -5822,14 +5839,15 @@ def _opening(layout: Layout) -> list[str]:
 def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
     """Yields each date that a document may have with its source, the most trusted first."""
     document, named = layout.document, _name_date(path, daily)
-    values = {re.sub("[- ]", "_", key.lower()): "".join(x[:1]) for key, x in document.properties}
+    values = {
+        k.lower().replace("-", "_").replace(" ", "_"): x[0] for k, x in document.properties if x
+    }
     if named and named.unit == "day":  # a note that is named for a day stays that day's
         for key in ["date"] if whole_date(stem_of(path)) else MADE_KEYS:
             yield first_date(values.get(key, "")), "property"
         yield named, "name"
     yield from ((first_date(values[key]), "property") for key in DATE_KEYS if key in values)
-    has_year = pattern(r"(?:19|20)\d\d").search(document.text, 0, 3 * OPENING_CHARS)
-    lines = _opening(layout) if has_year else []
+    lines = _opening(layout) if has_year(document.text[: 3 * OPENING_CHARS]) else []
     opening = "\n".join(lines)
     for lead in pattern(DATE_LEAD).finditer(opening):
         written = first_date(opening[lead.end() :].partition("\n")[0])
@@ -5846,6 +5864,8 @@ def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenD
 def _heading_datings(layout: Layout, own_year: int) -> Iterator[Dating]:
     """Yields the dates of headings. `March 4` takes the year of a heading above, or `own_year`."""
     sections, years = layout.document.sections, {}
+    if not (own_year or has_year(" ".join([section.heading for section in sections]))):
+        return
     for position, section in enumerate(sections):
         year = section.level and pattern(r"(?<![\w.])(?:19|20)\d\d").search(section.heading)
         years[position] = int(year[0]) if year else 0
@@ -5917,7 +5937,7 @@ def _status_lines(layout: Layout) -> list[str]:
         first, last = layout.document.section_lines(headed[0])
         blocks = [x for x in layout.blocks(first, last) if x.kind in (PROSE, ITEM)]
         return "\n".join(map(layout.text_of, blocks[:3])).split("\n")
-    is_near = any(name in layout.text[: 3 * OPENING_CHARS].lower() for name in STATUS_NAMES)
+    is_near = any(x in layout.text[: 3 * OPENING_CHARS] for x in ("tatus", "STATUS", "상태"))
     is_opening = pattern(STATUS_LINE + "|(?!##)").match
     opening = takewhile(is_opening, _opening(layout) if is_near else ())
     stated = [x[1] for x in map(pattern(STATUS_LINE).match, opening) if x]
@@ -5959,7 +5979,7 @@ IGNORE_FILE = ".wikimapignore"
 DEFAULT_MAP = "MAP.md"
 FALLBACK_MAP = ".wikimap/MAP.md"
 MAP_TITLE, MAP_NOTICE = "# Wiki Map", "auto-generated by wikimap"
-GRAPH_NOTICE = f"<!-- {MAP_NOTICE} -->"
+GRAPH_START = f"<!doctype html>\n<!-- {MAP_NOTICE} -->\n".encode()
 TEMPORARY_SUFFIX = ".wikimap-tmp"
 GIT_FILES = {
     STATE_IGNORE_FILE: f"index.db*\nlock\njournal.json\nMAP.md\n*{TEMPORARY_SUFFIX}\n",
@@ -7783,7 +7803,7 @@ PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
 TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
-NOUN_CHARS = 12_000  # proper names are looked for in so much of each text
+NOUN_CHARS = 5000  # proper names are looked for in so much of each text
 NOUN = (  # `Anna de Vries`, `GitHub` or, within a sentence, `Anna`
     r"[A-ZÀ-ÞА-Я](?<![\w/.#@=\\-].)"
     r"(?:\w+(?: (?:de |van |von )?[A-ZÀ-ÞА-Я]\w+(?:-\w+)?){1,3}|\w*[A-Z][\w-]*|(?<=[a-zа-я,] .)\w+)"
@@ -7850,15 +7870,6 @@ class Changes(Record):
 class Guess(Record):
     path: str
     encoding: str
-
-
-class Listed(Record):
-    """A file, as a map shows it."""
-
-    path: str
-    title: str
-    sources: int  # how many files link to it, unless it is an image
-    tags: str
 
 
 class Salvage(Record):
@@ -7950,8 +7961,8 @@ def name_token(name: str) -> str:
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
 
-def fields_of(path: str, document: Document, said: str, unsaid: str) -> list[str]:
-    """Returns the words of a file's BODY, NAMES, HEADINGS and UNSAID, before `postable`."""
+def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = ()) -> list[str]:
+    """Returns the words of a file's BODY, NAMES and HEADINGS, and then each UNSAID word once."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     # Some names mean just this file: `1859-try-trait.md` is `try trait` too.
@@ -7965,13 +7976,16 @@ def fields_of(path: str, document: Document, said: str, unsaid: str) -> list[str
         spaced_words(said),
         "".join(unique(spaced_words(names).split("\n"))) + " ".join(tokens),
         spaced_words(" ".join([*headings, *document.tags, folder])),
-        spaced_words(unsaid),
+        " ".join(unique(unsaid)),
     ]
 
 
-def postable(fields: Sequence[str]) -> list[str]:
-    """Returns the fields with each UNSAID word once: templates' comments can be most of a vault."""
-    return [*fields[:UNSAID], " ".join(unique(fields[UNSAID].split()))]
+_remembered_words = lru_cache(maxsize=2000)(words_of)  # templates' comments can be most of a vault
+
+
+def said_and_unsaid_words(document: Document) -> tuple[str, list[str]]:
+    said, unsaid = document.said_and_unsaid()
+    return said, list(chain.from_iterable(map(_remembered_words, unsaid)))
 
 
 def checksum_of(fields: Sequence[str]) -> int:
@@ -8003,13 +8017,13 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
         return title or stem, ""
     tops = [section.heading for section in document.sections if section.level == 1]
     is_a_part = tops[1:] and tops[0] == document.title and letters_of(title) not in letters_of(stem)
-    if is_a_part and " " in stem:  # a name that is written in words is the better title
+    if is_a_part and (" " in stem or stem[:2].istitle()):  # a name in words is the better title
         return stem, ""
     return title or stem, title
 
 
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
-    said, unsaid = document.said_and_unsaid()
+    said, unsaid = said_and_unsaid_words(document)
     fields = fields_of(file.path, document, said, unsaid)
     line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
@@ -8025,8 +8039,7 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
     for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
         span = starts[max(0, first - 1)], starts[last or -1]  # in words
         dated.append((first, last, *span, source, *written[2:]))
-    words = sum(line_words) + fields[UNSAID].count(" ")  # so a page of links is no short text
-    fields = postable(fields)
+    words = sum(line_words) + len(unsaid)  # so a page of links is no short text
     detail = aliases, headings, properties, document.guess, retired, successor, claim
     return Prepared(
         file._replace(title=title, words=words, problem=document.problem, tags=tags),
@@ -8084,7 +8097,7 @@ def read_content(root: str, path: str, size: int, settings: Settings) -> Content
 def prepare_file(root: str, job: Job) -> Prepared:
     path, extension = job.path, job.settings.read_as(job.path)
     content = read_content(root, path, job.size, job.settings) if extension in FORMATS else None
-    if not content or (extension == ".html" and GRAPH_NOTICE.encode() in content.data[:100]):
+    if not content or content.data.startswith(GRAPH_START):
         names = names_of(path, Document(), NO_SITE)
         return Prepared(File(0, path, "", path, 0, "", "", "", "", ""), names)
     key, pin, data, problem = content
@@ -8097,6 +8110,8 @@ def prepare_file(root: str, job: Job) -> Prepared:
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
+    if len(batch) > BATCH_FILES // 4:
+        __import__("hashlib")  # which `sha256` then uses, as it pays for so many
     return [prepare_file(root, job) for job in batch]
 
 
@@ -8595,11 +8610,10 @@ class Index:
         query = "SELECT id, mtime / 1000000000 FROM seen JOIN file USING (path) WHERE kind != ''"
         return dict(self._db.run(query))
 
-    def files_changed(self, *spans: tuple[float, float]) -> list[int]:
-        """Counts all the files, and then those last changed in each span of seconds."""
-        sums = ", ".join(["count(*)", *["sum(mtime BETWEEN ? AND ?)"] * len(spans)])
-        bounds = (second * 1e9 for span in spans for second in span)
-        return list(self._db.run(f"SELECT {sums} FROM seen", *bounds)[0])
+    def files_changed(self, second: int, within: float, most: int = -1) -> int:
+        """Counts the files last changed within some seconds of a time, up to `most` if given."""
+        query = "SELECT count(*) FROM (SELECT 1 FROM seen WHERE abs(mtime / 1e9 - ?) <= ? LIMIT ?)"
+        return int(self._db.value(query, second, within, most))
 
     def stamp(self, path: str) -> Stamp | None:
         rows = self._db.run("SELECT size, mtime, ctime, inode FROM seen WHERE path = ?", path)
@@ -8608,20 +8622,19 @@ class Index:
     def mtimes(self) -> dict[str, int]:
         return dict(self._db.run("SELECT path, mtime FROM seen"))
 
-    def listing(self) -> list[Listed]:
-        """Returns every indexed file, the most linked first."""
-        query = """
-            SELECT path, title, ifnull(sources, 0) * (kind != 'image'), tags FROM file
-            LEFT JOIN (
-                SELECT dest, count(DISTINCT source) AS sources FROM link
-                WHERE dest > 0 AND dest != source GROUP BY dest
-            ) ON id = dest WHERE kind != '' ORDER BY 3 DESC, path"""
-        return list(starmap(Listed, self._db.run(query)))
+    def listing(self) -> list[tuple[str, str, int, str, str]]:
+        """Returns the path, title, id, kind and tags of every indexed file, as rows for speed."""
+        return sorted(self._db.run("SELECT path, title, id, kind, tags FROM file WHERE kind != ''"))
 
-    def nouns(self, count: int) -> dict[str, int]:
-        """Counts the files that write each of the commonest proper names."""
-        query = "SELECT * FROM noun WHERE files > 2 ORDER BY files DESC, noun LIMIT ?"
-        return dict(self._db.run(query, count))
+    def backlink_counts(self) -> dict[int, int]:
+        """Counts the other files that link to each file, by its id."""
+        pairs = "SELECT DISTINCT dest, source FROM link WHERE dest > 0 AND dest != source"
+        return dict(self._db.run(f"SELECT dest, count(*) FROM ({pairs}) GROUP BY dest"))
+
+    def nouns(self, count: int, most: float) -> dict[str, int]:
+        """Counts the files that write each of the commonest proper names, up to `most` files."""
+        query = "SELECT * FROM noun WHERE files BETWEEN 3 AND ? ORDER BY files DESC, noun LIMIT ?"
+        return dict(self._db.run(query, most, count))
 
     def load(self, file: File, keep: bool = True) -> Stored:
         stored = self._cache.get(file.content)
@@ -8673,8 +8686,11 @@ class Index:
         """Returns the files with a folded value in their title, path, heading, tag or type."""
         columns = {"path": "path", "heading": "headings", "tag": "tags", "type": "kind"}
         columns["title"] = "title || x'0a' || aliases"
-        query = f"SELECT id, {columns[name]} FROM file JOIN detail USING (id) WHERE kind != ''"
-        return {file for file, text in self._db.run(query) if value in fold(text)}
+        query = f"SELECT id, path, {columns[name]} FROM file JOIN detail USING (id) WHERE kind > ''"
+        rows = self._db.run(query)
+        if name == "title":  # a page is called by its file's name too
+            rows = [(file, path, f"{text}\n{stem_of(path)}") for file, path, text in rows]
+        return {file for file, _, text in rows if value in fold(text)}
 
     # Words
 
@@ -9083,15 +9099,9 @@ class Refresh:
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """Applies the differences. The `hidden` files are read though their stamps are the same."""
-        found, most = self.walk.files, 2**63 - 1
-        # Some inodes, and times after 2262, go beyond SQLite's integers.
-        if max(map(abs, chain.from_iterable(found.values())), default=0) > most:
-            found = {
-                path: (*(max(-most, min(most, number)) for number in stamp[:3]), stamp[3] % most)
-                for path, stamp in found.items()
-            }
+        found = self.walk.files
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
-        restamped = {path for path in found if self.seen.get(path) != found[path]}
+        restamped = {path for path, stamp in found.items() if self.seen.get(path) != stamp}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
         jobs = list(self._jobs({path: found[path][0] for path in suspects}))
         if len(jobs) > BATCH_FILES:
@@ -9110,7 +9120,8 @@ class Refresh:
             done += len(batch)
             if progress and len(jobs) > 8 * BATCH_FILES:
                 progress("indexing", done, len(jobs))
-        stamps = ((path, *found[path]) for path in suspects)
+        most = 2**63 - 1  # some inodes, and times after 2262, go beyond SQLite's integers
+        stamps = ((path, *(max(-most, min(most, x)) for x in found[path])) for path in suspects)
         self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
         self.links.finish()
         images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
@@ -9190,8 +9201,8 @@ class Refresh:
         """Takes out all that came from a file's content. Its id and labels stay."""
         if file.kind:
             document = self.index.document(file)
-            said, unsaid = document.said_and_unsaid()
-            fields = postable(fields_of(file.path, document, said, unsaid))
+            said, unsaid = said_and_unsaid_words(document)
+            fields = fields_of(file.path, document, said, unsaid)
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
             [(checksum, claim)] = self.db.run(
                 "SELECT checksum, claim FROM detail WHERE id = ?", file.id
@@ -12043,9 +12054,9 @@ class Timeline:
 
     def _was_copied(self, second: int) -> bool:
         """Says whether a file's time is that of a clone or a copy, which tells nothing of it."""
-        at_once, that_day = ((second - x, second + x) for x in (COPIED_SECONDS, 12 * 3600))
-        files, together, same_day = self.index.files_changed(at_once, that_day)
-        return together >= COPIED_FILES or 2 * same_day > files
+        if self.index.files_changed(second, COPIED_SECONDS, COPIED_FILES) == COPIED_FILES:
+            return True
+        return 2 * self.index.files_changed(second, 12 * 3600) > self.index.files_changed(0, 1e11)
 
     def changed_on(self, second: int) -> Period | None:
         """Returns the day of a file's time, where that tells something."""
@@ -12141,7 +12152,7 @@ BOUNDS: dict[str, Callable[[Period], Period]] = {
     "(?:back )?in|on|during|as of|from|between|over|에": lambda x: x,
 }
 # Without one of these a question names no time, and no pattern for one need be compiled.
-TIME_SIGN = r"(?i:\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow)|[가-힣]"
+TIME_SIGN = r"\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow|[가-힣]"
 # For each order, the words that always ask for it, and those that do in a question about the past.
 LATEST_WORDS = (
     r"latest|newest|most recent(?:ly)?|lately|nowadays|these days|at the moment|now(?=\W*\Z)"
@@ -12496,7 +12507,7 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
 def unknown_folder(index: Index, name: str) -> str:
     """Returns the message that no document is in a folder, with the nearest that have some."""
     folders: set[str] = set()
-    for folder in {posixpath.dirname(file.path) for file in index.listing()} - {""}:
+    for folder in {posixpath.dirname(path) for path, *_ in index.listing()} - {""}:
         folders.update(accumulate(folder.split("/"), posixpath.join))
     hint = f"nearest: {', '.join(closest(name, folders))}" if folders else "there are no folders"
     return f"no document is in {name}; {hint}"
@@ -13889,7 +13900,8 @@ class UnitReader:
 
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
-SECTIONS_READ = 8  # of the best result, or twice that for several phrasings; fewer of the others
+SECTIONS_READ = 3  # of the best result, and fewer of the others; reading more finds no more
+RETRIED_SECTIONS, BUDGET_SECTIONS = 16, 8  # for several phrasings; for each usual room in a budget
 SECTIONS_POWER = 3  # how steeply fewer
 SECTION_LINES = 120  # of a longer section, only so many around each spot are read
 UNIT_WORDS = 30  # about how long a unit is, for how rare a term is among a document's units
@@ -14136,13 +14148,13 @@ class Excerpter:
         return found
 
     def candidates(self, breadth: float, whole: int) -> list[Candidate]:
-        """Returns the units of the likeliest sections; with more `breadth`, of more sections."""
+        """Returns the units of the likeliest sections: `breadth` of them, for the best result."""
         in_name, spots = self._in_name(), self._spots()
         is_found = bool(self._present or in_name or self._near)
         unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
         if unsaid and not is_found:
             return [Candidate(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
-        count = max(1, round(breadth * SECTIONS_READ * self.rank**SECTIONS_POWER))
+        count = max(1, round(breadth * self.rank**SECTIONS_POWER))
         near = [*(line for line in spots if line in self._near), *self._near]
         stretches = self._stretches(spots, count) + self._stretches(near, 2)
         is_named = in_name >= NAMED_SHARE and self.kept == [EVERYWHERE]
@@ -14247,11 +14259,18 @@ class Excerpter:
         own_words = max(1, headings[-1][1] - headings[-1][0])
         fit = min(1.0, sum(term.between(*headings[-1]) for term in self._present) / own_words)
         section = sum(term.share * term.between(*bounds) for term in self._present)
+        top = reader.units[0].lead or reader.units[0]  # a table's header may be further up
+        reach = min(bounds[0], self._starts[top.first - 1]), bounds[1]
+        at_hand = [
+            (term, above)
+            for term, above in zip(self._present, in_headings)
+            if above or term.named or term.between(*reach)
+        ]
         for unit, span in zip(reader.units, spans):
             lead = self._words_of(unit.lead.first, unit.lead.last) if unit.lead else None
             heaviest = named = telling = near = share = 0.0
             by_phrasing = [0.0] * len(self._ranking.phrasings)
-            for term, above in zip(self._present, in_headings):
+            for term, above in at_hand:
                 has = term.between(*span)
                 above = max(has, above, term.between(*lead) if lead else 0)
                 share += term.share * above
@@ -14413,7 +14432,6 @@ RETRIED = Spending(1e-6, 3300)  # with several phrasings there is no further ste
 UNSTINTED = Spending(1e-8, MAX_TEXT_BYTES)  # within a budget; still nothing that is plainly idle
 QUOTED_IN_ORDER = 3  # of the results that come by date, so many are always quoted
 TEMPLATE_NOTES = 6  # so many notes besides those listed are read to learn what the template says
-UNSTINTED_BREADTH = 8  # as for a budget of so many times the usual room
 
 
 def _undated(text: str) -> str:
@@ -14428,12 +14446,12 @@ class Gleaning:
         self, ranking: Ranking, files: Sequence[File], limit: int | None, whole: int = WHOLE_CHARS
     ) -> None:
         """Weighs the units of some files. `limit` is the budget, if one is given."""
-        self.spending, breadth = CONFIDENT, 1.0
+        self.spending, breadth = CONFIDENT, float(SECTIONS_READ)
         if limit is not None:
             self.spending = UNSTINTED
-            breadth = max(1.0, limit / CONFIDENT.room) if limit else UNSTINTED_BREADTH
+            breadth = BUDGET_SECTIONS * (max(1.0, limit / CONFIDENT.room) if limit else 8)
         elif len(ranking.phrasings) > 1:
-            self.spending, breadth = RETRIED, 2.0
+            self.spending, breadth = RETRIED, RETRIED_SECTIONS
         elif ranking.is_weak:
             self.spending = DOUBTFUL
         self.best: dict[File, Unit] = {}
@@ -16993,7 +17011,7 @@ class Purposes:
     def _words_of_page(self, page: int) -> dict[str, float]:
         file = self.index.files_by_id([page])[page]
         document = self.index.document(file)
-        fields = fields_of(file.path, document, *document.said_and_unsaid())
+        fields = fields_of(file.path, document, document.said_and_unsaid()[0])
         uses = {word: math.log1p(n) for word, n in Counter(fields[BODY].split()).items()}
         for word in set(fields[NAMES].split()):
             uses[word] = uses.get(word, 0) + NAMED_USES
@@ -17172,8 +17190,7 @@ def nearest_purpose(likenesses: dict[str, float]) -> tuple[str, float]:
 
 # The data goes in as JSON and reaches the screen by textContent and fillText alone, so no title
 # is ever read as markup. The address holds what is shown, so that Back and reloading keep it.
-GRAPH_PAGE = """<!doctype html>
-NOTICE
+GRAPH_PAGE = """\
 <html lang="en"><meta charset="utf-8"><title>Wiki graph</title>
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
@@ -17202,13 +17219,14 @@ const $ = id => document.getElementById(id), data = JSON.parse($("data").textCon
 const canvas = $("view"), pen = canvas.getContext("2d"), GAP = 26, CELL = 4;
 const fold = text => text.normalize("NFKD").replace(/\\p{M}/gu, "").toLowerCase();
 const count = (items, noun) => `${items.length} ${noun}${items.length === 1 ? "" : "s"}`;
-const nodes = data.nodes.map(([path, title, cluster]) =>
-  ({path, title, cluster, words: fold(`${title} ${path}`), near: new Set(), to: [], from: []}));
+const nodes = data.nodes.map(([path, title, cluster]) => ({path, title, cluster,
+  words: fold(`${title} ${path}`), near: new Set(), to: [], from: [], tied: []}));
 const edges = [], topics = new Map(), view = {x: 0, y: 0, zoom: 1}, fingers = new Map();
-for (const [source, target] of data.links) {
+for (const [source, target, isLink] of data.links) {
   const a = nodes[source], b = nodes[target];
   if (!a.near.has(b)) edges.push([a, b]);
-  a.to.push(b); b.from.push(a); a.near.add(b); b.near.add(a);
+  if (isLink) { a.to.push(b); b.from.push(a); } else { a.tied.push(b); b.tied.push(a); }
+  a.near.add(b); b.near.add(a);
 }
 nodes.sort((a, b) => b.near.size - a.near.size);
 for (const node of nodes) {
@@ -17314,8 +17332,8 @@ function draw(isSettled = true) {
   }
   const isShown = node => node.sx > 0 && node.sy > 0 && node.sx < width && node.sy < height;
   const isLit = new Set(lit), shown = lit.filter(isShown);
-  const links = chosen ? [] : edges.filter(ends => ends.every(end => isLit.has(end)))
-    .filter(ends => ends.some(isShown));
+  const links = chosen ? chosen.tied.map(other => [chosen, other])
+    : edges.filter(ends => ends.every(end => isLit.has(end)) && ends.some(isShown));
   pen.strokeStyle = ink;
   pen.globalAlpha = Math.min(0.5, 4 / Math.sqrt(chosen ? 2 * lit.length : 3 * links.length));
   if (isSettled || links.length < 1500) for (const [a, b] of links) line(a, b);
@@ -17369,6 +17387,7 @@ function showPage(node) {
   const part = (name, pages) => [make("h2", `${name} (${pages.length})`), ...pages.map(pageRow)];
   lit = [node, ...nodes.filter(other => node.near.has(other))];
   const rows = [...part("Links to", node.to), ...part("Linked from", node.from)];
+  if (node.tied.length) rows.push(...part("Joined by a saved edge", node.tied));
   fill(node.title, node.path, rows, links);
 }
 function show() {
@@ -17385,7 +17404,7 @@ function show() {
   if (text.trim()) return list("Found", found.sort((a, b) => rank(a) - rank(b)));
   const rows = clusters.map(({key, name, pages, colour}) =>
     row(`${name} (${pages.length})`, address("topic", key), colour));
-  if (orphans.length) rows.unshift(row(`${ORPHANS} (${orphans.length})`, "#orphans=", "#0000"));
+  if (!data.caveat) rows.unshift(row(`${ORPHANS} (${orphans.length})`, "#orphans=", "#0000"));
   lit = nodes;
   fill("Topics", `${count(nodes, "page")}, ${count(edges, "link")}`, rows);
 }
@@ -17397,7 +17416,8 @@ $("find").oninput = () => {
   show();
 };
 $("find").addEventListener("keydown", event => {
-  if (event.key === "Enter" && !event.isComposing) $("list").querySelector("a")?.click();
+  const isDone = event.key === "Enter" && !event.isComposing && event.target.value;
+  if (isDone) $("list").querySelector("a")?.click();
 });
 function zoomAt(x, y, factor) {
   const zoom = Math.min(20, Math.max(0.005, view.zoom * factor));
@@ -17453,7 +17473,8 @@ def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location
     """Returns the page for a drawing. It finds the files by the way from its own location."""
     vault, numbers = graph.memory.vault, {node.path: at for at, node in enumerate(drawing.nodes)}
     titles = told_apart({node.path: node.title for node in drawing.nodes})
-    links = sorted({*graph.links, *graph.edges, *(pair[::-1] for pair in graph.edges)})
+    links = sorted([*((*pair, 1) for pair in graph.links), *((*pair, 0) for pair in graph.edges)])
+    links = [link for link in links if link[0] in numbers and link[1] in numbers]
     root = "/" + vault.root  # on Windows, no way leads to another drive
     with suppress(ValueError):
         root = os.path.relpath(vault.root, os.path.dirname(os.path.realpath(location)))
@@ -17461,7 +17482,7 @@ def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location
     part = f"only {len(numbers):,} of {len(graph.files):,} pages are drawn"
     data = {
         "nodes": [(node.path, titles[node.path], node.cluster) for node in drawing.nodes],
-        "links": [(numbers[a], numbers[b]) for a, b in links if a in numbers and b in numbers],
+        "links": [(numbers[source], numbers[dest], is_link) for source, dest, is_link in links],
         "labels": {node.cluster: graph.clusters[node.cluster].label for node in drawing.nodes},
         "centre": centre.path if centre else None,
         "caveat": f" (counts are partial: {part})" if len(numbers) < len(graph.files) else "",
@@ -17469,7 +17490,7 @@ def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location
         "obsidian": f"obsidian://open?vault={name}&file=" if vault.exists(".obsidian") else None,
     }
     script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # no `</script>`
-    return GRAPH_PAGE.replace("NOTICE", GRAPH_NOTICE).replace("DATA", script)
+    return GRAPH_START.decode() + GRAPH_PAGE.replace("DATA", script)
 
 
 # ==================================================================================================
@@ -18214,7 +18235,7 @@ SUBFOLDER_FILES, SUBFOLDER_SHARE = 8, 0.005  # a subfolder with less than either
 NAMES_SHOWN, NAMES_SEEN = 40, 300
 NOUN_SHARE = 0.4  # of the files with a word must write it with a capital, for it to be a name
 BOILERPLATE_SHARE = 0.75  # a name in more of a large vault's files is a template's, or says little
-NO_NAME = r"[./]|\d{4}|.{40}|\A[A-Z]{1,2}s?\Z"  # a file, a date, a sentence, or initials
+NO_NAME = r"[./]|\d{4}|YY|.{40}|\A[A-Z]{1,2}s?\Z"  # a file, a date, a sentence, or initials
 EXAMPLE_CHARS, SUMMARY_CHARS = 50, 110  # of a page's title, and of its description
 
 
@@ -18229,85 +18250,95 @@ def description_of(document: Document) -> str:
     return plain_prose(text.partition("\0")[0])
 
 
+def _is_named_by(dated: Dated, path: str) -> bool:
+    return dated.source == "name" or str(date.fromordinal(dated.period.first).year) in path
+
+
+def _has_subject(text: str) -> bool:
+    """Says whether a text has a telling word, other than a month or a day of the week."""
+    words = (word for word in words_of(text) if is_telling(word) and word.isalpha())
+    return any(word not in MONTHS and not word.endswith(("day", "요일")) for word in words)
+
+
 class Survey:
     """Sums up a folder: what its subfolders hold, and the vault's recurring names."""
 
     def __init__(self, index: Index, folder: str = "") -> None:
         self.index, self._top = index, folder + "/" if folder else ""
-        self.listing = [file for file in index.listing() if file.path.startswith(self._top)]
-        dated = Timeline(index).all
-        files = index.files_by_id({each.file for each in dated})
-        dated = by_date((x for x in dated if not files[x.file].format.is_image), lambda x: x, "")
-        self.latest = {files[each.file].path: each.period for each in dated}
-        named = {files[each.file].path for each in dated if each.source == "name"}
-        self._named_by_date = {x for x in self.latest if x in named or first_date(stem_of(x))}
+        self.listing = [row for row in index.listing() if row[0].startswith(self._top)]
+        self.titles = {row[0]: row[1] for row in self.listing}
+        pages = {row[2]: row[0] for row in self.listing if row[3] != "image"}
+        counts = index.backlink_counts()
+        self.backlinks = {path: counts.get(file, 0) for file, path in pages.items()}
+        dated = sorted((x for x in Timeline(index).all if x.file in pages), key=itemgetter(0))
+        self.latest = {pages[each.file]: each.period for each in dated}
+        self.named_by_date = {pages[x.file] for x in dated if _is_named_by(x, pages[x.file])}
 
-    def _groups(self, most: int) -> tuple[dict[str, list[Listed]], int]:
-        """Groups the files under the nearest of the fullest folders, and counts those left out.
+    def by_links(self, paths: Iterable[str]) -> list[str]:
+        """Sorts some paths with the most linked page first, and images last."""
+        return sorted(paths, key=lambda path: -self.backlinks.get(path, -1))
+
+    def _groups(self, most: int) -> tuple[dict[str, list[str]], int]:
+        """Groups the paths under the nearest of the fullest folders, and counts those left out.
 
         The topmost folders come first. A run of dated notes is not split by year or month.
         """
-        folders = [file.path[: file.path.rfind("/") + 1] for file in self.listing]
-        ways = {}  # the folders that lead to each
+        own, ways, groups = defaultdict(list), {}, defaultdict(list)
+        for path in self.titles:
+            own[path.rpartition("/")[0]].append(path)
         sizes: Counter[str] = Counter()
-        is_dated = (file.path in self._named_by_date for file in self.listing)
-        for (folder, is_run), count in Counter(zip(folders, is_dated)).items():
-            way = list(accumulate(part + "/" for part in folder.split("/")[:-1]))
-            ways[folder] = way[self._top.count("/") :] or [folder]
+        for folder, paths in own.items():
+            way = list(accumulate(name + "/" for name in folder.split("/") if name))
+            ways[folder] = way[self._top.count("/") :] or [self._top]
+            run = len(self.named_by_date.intersection(paths))
             for depth, each in enumerate(ways[folder]):
-                if not (depth and is_run and pattern(DATED_FOLDER).search(stem_of(each[:-1]))):
-                    sizes[each] += count
+                is_period = depth and run and pattern(DATED_FOLDER).search(each.split("/")[-2])
+                sizes[each] += len(paths) - run if is_period else len(paths)
         tops = {way[0] for way in ways.values()}
         ranked = sorted(ranked_keys(sizes), key=lambda folder: folder not in tops)
-        least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(folders))
+        least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(self.titles))
         chosen = {folder for folder in ranked[:most] if folder in tops or sizes[folder] >= least}
-        nearest = {folder: [x for x in way if x in chosen][-1:] for folder, way in ways.items()}
-        groups = defaultdict(list)
-        for file, folder in zip(self.listing, folders):
-            if nearest[folder]:
-                groups[nearest[folder][0]].append(file)
+        for folder, way in ways.items():
+            for nearest in [each for each in way if each in chosen][-1:]:
+                groups[nearest].extend(own[folder])
         return groups, len(tops - chosen)
 
-    def _contents(self, folder: str, files: Sequence[Listed], room: float) -> list[str]:
+    def _contents(self, folder: str, paths: list[str], room: float) -> list[str]:
         """Returns a line with some files' dates and first titles, and one for each wiki page."""
-        items: list[str] = []
-        described: list[str] = []
-        days = sorted(self.latest[file.path] for file in files if file.path in self.latest)
-        others = [file for file in files if file.path not in self._named_by_date]
-        if len(files) - len(others) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(files)):
-            files = others
-            span = Period(days[0].first, days[-1].last).label()
-            items.append(f"{len(days):,} dated notes, {span}")
-        first, name = files[: 3 + int(room) // 8], letters_of(posixpath.basename(folder[:-1]))
-        first = sorted(
-            first, key=lambda x: letters_of(x.title) == name or not is_content_page(x.path)
-        )
-        titles = told_apart({file.path: file.title for file in first})
-        for count, (path, title) in enumerate(titles.items(), 1):
-            title = one_line(title, EXAMPLE_CHARS)
-            page = self.index.file(path) if is_wiki_page(path) else None
-            about = page and one_line(description_of(self.index.document(page)), SUMMARY_CHARS)
-            lines = described if about else items
-            lines.append(f"{title}: {about}" if about else title)
-            room -= len(lines[-1]) + 3
-            if count < len(files) and (room < len(title) or count == len(titles)):
-                lines.append("…")
+        lines, run = [""], sorted(self.named_by_date.intersection(paths), reverse=True)
+        days = sorted(self.latest[path] for path in self.latest.keys() & paths)
+        if len(run) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(paths)):
+            lines[0] = f"{len(days):,} dated notes, {Period(days[0].first, days[-1].last).label()}"
+            subjects = (path for path in run[:50] if _has_subject(self.titles[path]))
+            paths = [*(path for path in paths if path not in self.named_by_date), *subjects]
+        first, name = self.by_links(paths)[: 3 + int(room) // 12], letters_of(stem_of(folder[:-1]))
+        first.sort(key=lambda x: letters_of(self.titles[x]) == name or not is_content_page(x))
+        titles = told_apart({path: self.titles[path] for path in first})
+        for count, path in enumerate(first, 1):
+            text, page = one_line(titles[path], EXAMPLE_CHARS), self.index.file(path)
+            about = page and is_wiki_page(path) and description_of(self.index.document(page))
+            if about:
+                text += f": {one_line(plain_title(about), SUMMARY_CHARS)}"
+                lines.append(text)
+            else:
+                lines[0] += f" · {text}" if lines[0] else text
+            room -= len(text) + 3
+            if count < len(paths) and (room < len(text) or count == len(first)):
+                lines[-1] += " · …"
                 break
-        return [" · ".join(items), *described]
+        return lines
 
     def folders(
         self, most: int, room: float, as_name: Callable[[str], str], as_words: Callable[[str], str]
     ) -> tuple[list[str], int]:
         """Returns a row for each folder, escaped by the given functions, and how many have none.
 
-        A folder's share of the room grows with its files, but more slowly.
+        A folder's share of the room grows with its undated pages, but more slowly.
         """
         groups, left_out = self._groups(most)
         room -= sum(len(folder) + 12 for folder in groups)
-        worth = {
-            x: sum(y.path not in self._named_by_date for y in groups[x]) ** 0.4 for x in groups
-        }
-        rows = {}
+        undated, rows = self.backlinks.keys() - self.named_by_date, {}
+        worth = {folder: len(undated.intersection(groups[folder])) ** 0.4 for folder in groups}
         for folder in reversed(ranked_keys(worth)):  # what the small leave goes to the large
             share = room * worth[folder] / (sum(worth.values()) or 1)
             lines = self._contents(folder, groups[folder], max(0, share))
@@ -18319,24 +18350,20 @@ class Survey:
 
     def names(self, count: int, rows: Sequence[str]) -> list[str]:
         """Returns the proper names that most files write and some rows lack, alphabetically."""
-        shown = "\n".join(rows)
-        nouns = {noun: n for noun, n in self.index.nouns(NAMES_SEEN).items() if noun not in shown}
-        most_files = max(20, BOILERPLATE_SHARE * self.index.file_count())
-        words = {noun: [run.lower() for run in runs_of(noun)] or ["a"] for noun in nouns}
-        havers = self.index.frequencies(own[0] for own in words.values())
-        worth = {}
-        for noun, files in nouns.items():
-            first, *others = words[noun]
-            is_time = fold(noun) in MONTHS or pattern("|".join(WEEKDAYS)).fullmatch(fold(noun))
-            if is_time or is_small(first) or pattern(NO_NAME).search(noun) or files > most_files:
-                continue
-            if others or files >= NOUN_SHARE * havers.get(first, 1):
-                worth[noun] = files / 2 if noun.rstrip("s").isupper() else files  # most are jargon
+        shown, most = "\n".join(rows), max(20, BOILERPLATE_SHARE * self.index.file_count())
+        nouns = {x: n for x, n in self.index.nouns(NAMES_SEEN, most).items() if x not in shown}
+        worth = {x: n / 2 if x.rstrip("s").isupper() else n for x, n in nouns.items()}  # as jargon
         kept: dict[str, str] = {}
         for noun in ranked_keys(worth):
-            key = f" {fold(noun).rstrip('s')} "  # one of `Anna` and `Anna Smith` is enough
-            if len(kept) < count and not any(key in x or x in key for x in kept):
+            key, first = f" {fold(noun).rstrip('s')} ", "".join(words_of(noun)[:1])
+            is_word = is_small(first) or first in MONTHS or first.endswith("day")
+            if is_word or pattern(NO_NAME).search(noun) or any(key in x or x in key for x in kept):
+                continue
+            havers = self.index.frequencies([first]).get(first, 1)
+            if " " in noun or nouns[noun] >= NOUN_SHARE * havers:
                 kept[key] = noun
+            if len(kept) >= count:
+                break
         return [kept[key] for key in sorted(kept)]
 
 
@@ -18344,9 +18371,10 @@ class Survey:
 
 MAP_FOLDERS, MAP_ROWS, MAP_HUBS, MAP_NEWEST, MAP_TAGS = 26, 12, 6, 5, 16
 MAP_LABEL_CHARS, MAP_FOLDER_CHARS = 70, 2700  # for one title, and for all the folders
-# What could open markup: a quote or heading, an element, an entity, a tag, maths or a comment.
+# What could open markup: a block, an element, an entity, a tag, maths, a comment or emphasis.
 MARKUP_SIGN = (
-    r"[\\`*\[\]]|\A[>#]|(?<=--)>|<(?! )|&(?=[#\w]+;)|(?<!\S)#(?=\S)|\$(?=.*\$)|%(?=%)|(?<![^\W_])_"
+    r"[\\`*\[\]]|\A[>#+-]|(?<=\A\d)[.)](?= )|(?<=--)>|<(?! )|&(?=[#\w]+;)|(?<!\S)#(?=\S)"
+    r"|\$(?=.*\$)|%(?=%)|=(?==)|(?<![^\W_])_"
 )
 
 
@@ -18413,23 +18441,21 @@ class MapWriter:
         return "\n".join(lines) + "\n"
 
     def _hubs(self) -> list[str]:
-        hubs = [file for file in self.survey.listing[:MAP_HUBS] if file.sources > 1]
-        titles = told_apart({hub.path: hub.title for hub in hubs})
-        return [f"{self.link(x.path, titles[x.path])} ← {x.sources:,} links" for x in hubs]
+        counts = self.survey.backlinks
+        hubs = self.survey.by_links(path for path in counts if counts[path] > 1)[:MAP_HUBS]
+        titles = told_apart({path: self.survey.titles[path] for path in hubs})
+        return [f"{self.link(path, titles[path])} ← {counts[path]:,} links" for path in hubs]
 
     def _newest(self) -> list[str]:
         """Returns the documents with the latest dates of their own, which all clones agree on."""
         latest = self.survey.latest
-        files = self.index.files_at(sorted(latest, key=lambda x: (latest[x], x))[-MAP_NEWEST:])
-        titles = told_apart({path: file.title for path, file in files.items()})
+        newest = sorted(latest, key=lambda path: (latest[path], path), reverse=True)[:MAP_NEWEST]
         rows = []
-        for day, path in sorted(((latest[path], path) for path in files), reverse=True):
-            remark = "" if day.label() in titles[path] else f", dated {day.label()}"
-            rows.append(self.link(path, titles[path]) + remark)
-        return [
-            *rows,
-            "by file time, not own date: `wikimap query --sort -modified -n 10`",
-        ]
+        for path, title in told_apart({path: self.survey.titles[path] for path in newest}).items():
+            day = latest[path].label()
+            rows.append(self.link(path, title) + ("" if day in title else f", dated {day}"))
+        dated = f"files with dates of their own: {len(latest):,}"
+        return [*rows, f"{dated}; by file time: `wikimap query --sort -modified -n 10`"]
 
     def _purposes(self) -> list[str]:
         entries = self.memory.purposes()
@@ -18440,7 +18466,7 @@ class MapWriter:
         return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
 
     def _tags(self) -> list[str]:
-        counts = Counter(filter(None, "\n".join(x.tags for x in self.survey.listing).split("\n")))
+        counts = Counter(filter(None, "\n".join(x[4] for x in self.survey.listing).split("\n")))
         shown = [f"{as_code(tag)} ({n:,})" for tag, n in counts.most_common(MAP_TAGS) if n > 1]
         rest = len(counts) - len(shown)
         more = f" · … {rest:,} more: `wikimap query --count-by tags -n 0`" if rest else ""
@@ -18489,6 +18515,7 @@ class MapWriter:
 # ---- The map for an agent ------------------------------------------------------------------------
 
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
+LOG_NOTES = 50  # a list of more dated notes says less than their range does
 MAP_DETAILS = 6  # properties, sections and links for each note
 CHARS_PER_FOLDER = 200  # of the budget, since folders get only half of the room
 
@@ -18501,7 +18528,7 @@ class Overview(Record):
     text: str
 
 
-def _note_line(file: File | Listed, folder: str) -> str:
+def _note_line(file: File, folder: str) -> str:
     name = inline(file.path[len(folder) + 1 :] if folder else file.path)
     if fold(file.title) == fold(stem_of(file.path)):
         return name
@@ -18553,7 +18580,8 @@ class FolderMap:
         lines = [_note_line(file, self.folder) for file in self.files]
         if self.folder:
             lines.append(f"… properties, sections and links left out; {RAISE_BUDGET}")
-        if budget.fits(self._overview("notes", lines)):
+        is_a_log = budget.limit and not self.folder and len(self._survey.named_by_date) > LOG_NOTES
+        if not is_a_log and budget.fits(self._overview("notes", lines)):
             return self._overview("notes", lines)
         return budget.fullest(self._summary, 0, budget.limit)
 
@@ -18573,9 +18601,10 @@ class FolderMap:
         )
         if names:
             lines.append(inline(f"Recurring names: {' · '.join(names)}"))
-        linked = [f"  {_note_line(x, '')} ← {x.sources}" for x in survey.listing if x.sources > 1]
-        if linked:
-            lines.append("Most linked:")
+        counts, files = survey.backlinks, {file.path: file for file in self.files}
+        hubs = survey.by_links(path for path in counts if counts[path] > 1)
+        linked = [f"  {_note_line(files[path], '')} ← {counts[path]}" for path in hubs[: room // 9]]
+        linked[:1] = [f"Most linked:\n{first}" for first in linked[:1]]
         kept = fitting(lines + linked, room)
         left_out = len(self.files) - max(0, len(kept) - len(lines))
         kept.append(f"… {plural(left_out, 'document')} left out; use --folder F, or {RAISE_BUDGET}")
@@ -21229,7 +21258,7 @@ def save_graph_page(location: str, page: str) -> None:
     refuse_symlink(location)
     if os.path.lexists(location):
         old = read_file(location) if os.path.isfile(location) else None
-        if old is None or (old and GRAPH_NOTICE.encode() not in old[:100]):
+        if old is None or (old and MAP_NOTICE.encode() not in old[:100]):
             cause = f"{location} exists and is not a graph page of ours"
             raise WikimapError(f"{cause}; choose another name")
     replace_file(os.path.realpath(location), page.encode())
@@ -23000,7 +23029,7 @@ filters applies to them all. `search` handles word forms, typos, camelCase, acce
 scripts and the wrong Korean or English keyboard mode, and has no stop list. In a long query, only
 the 64 rarest words count. A query may also hold these forms:
   "a phrase"                        only documents with these words in this order, if there are any
-  title:x path:x heading:x tag:x    only where that field contains x; title: covers aliases
+  title:x path:x heading:x tag:x    only where that field contains x; title: has names and aliases
   type:x                            md text html image pdf docx pptx xlsx epub ipynb canvas
   not:x, or -x among words          only documents without the word
   date:2025-03                      only documents of that day, month or year
@@ -24091,7 +24120,7 @@ These rules only inform, and the last three are only counted unless you ask for 
   duplicate-name                pages with the same title or alias
   duplicate-page, -paragraph    nearly the same text, templates aside
   not-in-index                  a page of wiki/ that wiki/index.md does not link to
-  orphan, no-outlinks           a page with no link in; a page with no link out
+  orphan, no-outlinks           a page with no link in; with none out (indexes, templates aside)
   unwritten-page                a Logseq page with no file
 
 A link within %% gives no finding, and a link in raw/ gives no warning. A finding in the baseline
@@ -24138,7 +24167,8 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
         size = plural(len(cluster.docs), "page")
         remark = " (sparse)" if cluster.sparse else ""
         yield f"{cluster.label}: {size}, cohesion {cluster.cohesion:.3f}{remark}"
-        yield "  central: " + " · ".join(one_line(stem_of(path), 60) for path in cluster.central)
+        names = told_apart({path: one_line(stem_of(path), 60) for path in cluster.central})
+        yield "  central: " + " · ".join(names.values())
     yield from more(total - len(shown))
 
 
@@ -24160,7 +24190,7 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     for kind, title in (
         ("surprising", "Surprising connections"),
         ("bridges", "Bridge pages"),
-        ("isolated", "Isolated pages, with one link or none"),
+        ("isolated", "Isolated pages, with one link or none, dated notes aside"),
         ("sparse", "Sparse clusters"),
     ):
         found: list[Insight] = getattr(report, kind)
@@ -25116,7 +25146,7 @@ class CommandLine:
             self._words.clear()
         elif self._are_flags(word):
             self._words.extendleft("-" + letter for letter in word[1:])
-        elif pattern(LONG_OPTION).fullmatch(word):
+        elif word.startswith("--") and pattern(LONG_OPTION).fullmatch(word):
             if not self.command:
                 raise self._misuse(f"no option {word}")
             self._dashed.append(word)
@@ -25336,7 +25366,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.set_threshold(*thresholds)
 
 
+def _run_and_exit() -> None:
+    """Runs the process's command line, and ends it without the time that tidying up would take."""
+    os._exit(main())  # all output is flushed, and all files are closed
+
+
 if _IS_COLLECTING:
     gc.enable()
 if __name__ == "__main__":
-    sys.exit(main())
+    _run_and_exit()
