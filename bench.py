@@ -12,6 +12,7 @@ Each command runs as a whole process, from cached bytecode. --cold, --scale and 
 from __future__ import annotations
 
 import argparse
+import datetime
 import json
 import os
 import py_compile
@@ -242,6 +243,13 @@ AXES: dict[str, Callable[[int], dict[str, str]]] = {
         f"d{x}/index.md": f"# Index\nquokka {x} [[index]] [[t]] [[indx]]\n" for x in range(n // 2)
     },
     "broken links": lambda n: {"big.md": _lines(n, "- [[no quokka {n}]] [a](gone/{n}.md)")},
+    "one broken link": lambda n: {"big.md": _lines(n, "- quokka {n} [[gone]] [a](gone.md)")},
+    "tasks": lambda n: {"big.md": _lines(n, "- [ ] Feed quokka {n}\n  - [x] Buy {n}")},
+    "log entries": lambda n: {"big.md": _lines(n, "## 2025-03-04 {n}\n\n- [ ] Feed the quokka\n")},
+    "days": lambda n: {
+        f"{datetime.date.fromordinal(730_000 + x)}.md": f"# Day\n- [ ] Feed the quokka {x % 9}\n"
+        for x in range(n // 2)
+    },
     "backlinks": lambda n: {f"p{x}.md": f"quokka [[t]] [[p{x + 1}]]\n" for x in range(n // 2)},
     "notes": lambda n: {".wikimap/semantics.jsonl": _log(n)},
 }
@@ -271,6 +279,14 @@ sources
 note add --question quokka --insight so --sources big:1-999999
 notes
 questions
+search quokka --sort -date
+grep quokka --sort date
+tasks -n 0
+map
+graph --html graph.html
+append big --text more
+link retarget gone t
+merge big other
 link add big other
 mv t.md u.md --apply
 notes --prune"""

@@ -7089,16 +7089,9 @@ class WorkspaceTest(VaultTest):
     def test_a_new_command_is_one_declaration(self):
         with mock.patch.dict(wikimap.COMMANDS):
 
-            @wikimap.command(
-                "title",
-                "A title.",
-                wikimap.DOC,
-                group="Links",
-                show=wikimap.show_text,
-                is_tool=True,
-            )
-            def run_title(view, request):
-                return wikimap.Done(view.finder.file(request.args.doc).title)
+            @wikimap.command("title", "A title.", wikimap.DOC, group="Links", is_tool=True)
+            def run_title(view, args):
+                return wikimap.Done(view.finder.file(args.doc).title)
 
             toolbox = wikimap.Toolbox([wikimap.Workspace(str(self.root), "")], "/", False)
             self.assertEqual(toolbox.call("title", {"doc": "a"}), "Harbour")

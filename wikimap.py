@@ -60,17 +60,7 @@ from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import date
 from functools import cached_property, lru_cache, partial
-from itertools import (
-    accumulate,
-    chain,
-    groupby,
-    islice,
-    product,
-    repeat,
-    starmap,
-    takewhile,
-    zip_longest,
-)
+from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, takewhile
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
 __version__ = "1.1.0"
@@ -13127,13 +13117,6 @@ class Pair(Record):
         return [at for at, _ in firsts if at in starts]
 
 
-class Window(Record):
-    """A window is a file's best stretch of PASSAGE_WORDS words."""
-
-    score: float
-    start: int  # an offset in the file's words
-
-
 class TermUse(Record):
     weight: float
     uses: float
@@ -13268,7 +13251,8 @@ class Phrasing:
             self.allowed = having if self.allowed is None else self.allowed & having
         # The parts of the score, by file.
         self.documents = self._bm25()
-        self.windows: dict[int, Window] = {}
+        self.windows: dict[int, float] = {}  # the score of the best PASSAGE_WORDS words in a row
+        self._starts: dict[int, int] = {}  # and the offset of the first of them
         self.feedback: dict[int, float] = {}
         if self.terms and self.documents:
             self._rerank()
@@ -13318,10 +13302,10 @@ class Phrasing:
         for file in unique(best):
             together = [(pair.worth, pair.places(file)) for pair in pairs]
             self.documents[file] += sum(worth * saturated(len(at)) for worth, at in together)
-            self.windows[file] = self._best_window(file, together)
+            self._find_window(file, together)
 
-    def _best_window(self, file: int, together: Iterable[tuple[float, list[int]]]) -> Window:
-        """Returns a file's best window. Windows overlap by half, so each word is in two."""
+    def _find_window(self, file: int, together: Iterable[tuple[float, list[int]]]) -> None:
+        """Finds a file's best window. Windows overlap by half, so each word is in two."""
         step = PASSAGE_WORDS // 2
         gains: dict[int, float] = defaultdict(float)
         by_name = 0.0  # what every window has, from the file's name
@@ -13339,7 +13323,7 @@ class Phrasing:
             for window in {at // step - back for at in places for back in (0, 1)}:
                 gains[window] += worth
         best = max(gains, key=gains.__getitem__, default=0)
-        return Window(by_name + gains[best], max(0, best * step))
+        self.windows[file], self._starts[file] = by_name + gains[best], max(0, best * step)
 
     def _combined(self) -> dict[int, float]:
         """Returns each file's score, from 0 to 1."""
@@ -13347,8 +13331,8 @@ class Phrasing:
         for file, gain in self.feedback.items():
             documents[file] += gain
         passages = {
-            file: window.score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
-            for file, window in self.windows.items()
+            file: score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
+            for file, score in self.windows.items()
         }
         whole, name = 1 + PASSAGE_WEIGHT, (self.query.text, bool(self.feedback))
         best = self.corpus.most(("document", name), documents.values()) * whole or 1
@@ -13366,7 +13350,7 @@ class Phrasing:
         index = self.corpus.index
         support: dict[str, list[float]] = defaultdict(list)
         for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
-            start = max(0, self.windows[file.id].start - PASSAGE_WORDS // 2)
+            start = max(0, self._starts[file.id] - PASSAGE_WORDS // 2)
             end, stored = start + 2 * PASSAGE_WORDS, index.load(file)
             # Only the passage's lines are split into words, not all of the text.
             starts = [0, *accumulate(stored.line_words)]
@@ -13521,7 +13505,7 @@ class Phrasing:
         if sum(len(match.terms) for match in self.matches) <= SHORT_QUERY_TERMS:
             found, keywords = self.coverage(ranked[0])
             return found < keywords or any(term.stand_in for term in self.terms)
-        share = self.windows[ranked[0]].score / sum(term.weight for term in self.terms)
+        share = self.windows[ranked[0]] / sum(term.weight for term in self.terms)
         lead = UNRIVALLED_LEAD
         if len(ranked) == LEAD_PLACE:
             lead = 1 - self.scores[ranked[-1]] / self.scores[ranked[0]]
@@ -13531,7 +13515,7 @@ class Phrasing:
         used = [term for term in self.terms if file in term.uses]
         return Explanation(
             document=round(self.documents.get(file, 0.0), 2),
-            passage=round(self.windows.get(file, Window(0.0, 0)).score, 2),
+            passage=round(self.windows.get(file, 0.0), 2),
             feedback=round(self.feedback.get(file, 0.0), 2),
             terms={x.word: TermUse(round(x.weight, 2), round(x.uses[file], 2)) for x in used},
         )
@@ -13921,33 +13905,21 @@ LONGEST_LINE = 3000  # -C gives no longer one whole
 
 
 class Cues(Record):
-    """Cues are signs that a unit holds the answer. A share is of the query's terms' weight."""
+    """Cues are signs that a unit answers; the defaults weigh them. A share is of the query."""
 
-    own: float  # the share that it has, of the phrasing that it fits best
-    heaviest: float  # the share of its heaviest term; several terms say more than one as heavy
-    named: float  # the share that it lacks but that the document's name has
-    telling: float  # the share that it has, if terms weigh by their rarity in its document
-    near: float  # the same for those that it lacks, but that its headings, lead or neighbours have
-    section: float  # the share that its section has
-    heading_fit: float  # how much of its own heading is words of the query
-    amount: float  # 1 if it has a number, and the question asks how much, how long or when
-    is_code: float  # 1 for code and properties, which seldom answer a question by themselves
-    rank: float  # the logarithm of its document's score against the best one's
+    own: float = 3.8  # the share that it has, of the phrasing that it fits best
+    heaviest: float = -4.0  # the share of its heaviest term; several say more than one as heavy
+    named: float = 3.4  # the share that it lacks but that the document's name has
+    telling: float = 7.6  # the share that it has, if terms weigh by their rarity in its document
+    near: float = 4.7  # the same for those that only its headings, lead or neighbours have
+    section: float = 3.4  # the share that its section has
+    heading_fit: float = 2.0  # how much of its own heading is words of the query
+    amount: float = 1.0  # 1 if it has a number, and the question asks how much, how long or when
+    is_code: float = -1.7  # 1 for code and properties, which seldom answer by themselves
+    rank: float = 9.0  # the logarithm of its document's score against the best one's
 
 
-# Fitted by maximum likelihood; golden/README.md says to what.
-CUE_WEIGHTS = Cues(
-    own=3.8,
-    heaviest=-4.0,
-    named=3.4,
-    telling=7.6,
-    near=4.7,
-    section=3.4,
-    heading_fit=2.0,
-    amount=1.0,
-    is_code=-1.7,
-    rank=9.0,
-)
+CUE_WEIGHTS = Cues()  # fitted by maximum likelihood; golden/README.md says to what
 
 
 class Candidate(Record):
@@ -14496,7 +14468,7 @@ class Gleaning:
             for lines in spans:
                 units = excerpter.own_units(lines, counts)
                 turns.append([Candidate(1.0, unit, excerpter) for unit in units])
-        return list(filter(None, chain.from_iterable(zip_longest(*turns))))
+        return [each for _, each in sorted(chain(*map(enumerate, turns)), key=itemgetter(0))]
 
     def _by_worth(self, likeliest: Candidate) -> list[Candidate]:
         """Returns the best unit of each passage that is worth its length, the worthiest first."""
@@ -18661,7 +18633,7 @@ class Proposal(Record):
     """A proposal is a plan, with what the user is told of it."""
 
     plan: Plan
-    details: object  # a record of the command's own
+    details: object  # the command's own fields in JSON, as a record or a dict
     remarks: Sequence[str] = ()
 
 
@@ -19966,10 +19938,6 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
 RELATED_HEADINGS = ("related", "related pages", "related docs", "see also")
 
 
-class AddedLinks(Record):
-    added: list[str]
-
-
 def _list_splice(layout: Layout, links: Sequence[str], heading: str) -> Splice:
     """Adds items to the list of related pages, whose section is made if there is none."""
     text, items = layout.text, "\n".join(f"- {link}" for link in links)
@@ -20025,7 +19993,7 @@ def propose_links(
         raise WikimapError(f"{cause}; close its open code fence first")
     rewrites = [Rewrite(page.path, source.data, edited.data)] if new else []
     plan = Plan(f"link add {page.path}", rewrites, links_only=True)
-    return Proposal(plan, AddedLinks([target.path for target in new]), remarks)
+    return Proposal(plan, {"added": [target.path for target in new]}, remarks)
 
 
 def propose_mentions(index: Index, target: File) -> Proposal:
@@ -20055,7 +20023,7 @@ def propose_mentions(index: Index, target: File) -> Proposal:
         except WikimapError as error:
             remarks.append(f"warning: {error}")
     plan = Plan(f"link add --mentions {target.path}", drafts.rewrites(), links_only=True)
-    return Proposal(plan, AddedLinks([target.path] if plan.rewrites else []), remarks)
+    return Proposal(plan, {"added": [target.path] if plan.rewrites else []}, remarks)
 
 
 # ---- The wiki's index and log --------------------------------------------------------------------
@@ -20099,10 +20067,6 @@ See also the [purpose](../purpose.md), the [schema](../schema.md) and the [log](
 }
 
 
-class LaidOut(Record):
-    kept: list[str]  # the files that were there already
-
-
 def propose_layout(vault: Vault) -> Proposal:
     drafts, kept = Drafts(vault), []
     for name, text in WIKI_LAYOUT.items():
@@ -20113,7 +20077,7 @@ def propose_layout(vault: Vault) -> Proposal:
         else:
             drafts.replace(path, text)
     remarks = [f"{path} is there already, and is kept" for path in kept]
-    return Proposal(Plan("init", drafts.rewrites()), LaidOut(kept), remarks)
+    return Proposal(Plan("init", drafts.rewrites()), {"kept": kept}, remarks)
 
 
 class Bookkeeper:
@@ -20211,6 +20175,13 @@ LABEL = r"(?<![\[\\])\[([^\[\]]{1,200})\](?:\[\]|(?![\[(]))"  # `[^1]`, `[name]`
 LABEL_DEFINITION = r"(?m)^[ >]*\[([^\[\]]{1,200})\]:(.*(?:\n+[ \t]+\S.*|\n(?![ >]*\[).+)*)"
 HEADING_LABEL = r"<a (?:id|name)=[^<>]*>(?:</a>)?|\([\w:.-]+\)="  # which names the heading below it
 IMPORT = r"""(?m)^import\s+([\w$]+)?[\s,]*(?:\{([^{}]*)\})?\s*from\s+["']([^"'\n]+)["'];?"""
+
+
+class Merged(Record):
+    from_: str
+    into: str
+    trash: str
+    leftovers: list[Leftover]
 
 
 class MergingPage:
@@ -20486,13 +20457,6 @@ def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
             yield Splice(*statement.span(), text + "\n" * statement[0].count("\n"))
 
 
-class Merged(Record):
-    from_: str
-    into: str
-    trash: str
-    leftovers: list[Leftover]
-
-
 def _id_counts(page: SourceText) -> Counter[str]:
     """Counts the ids of a page's blocks and headings."""
     ids = [name for name, line in page.document.anchors if not page.layout.is_code(line)]
@@ -20646,11 +20610,6 @@ class StreamBlock(Record):
     kind: str  # FILE or REVIEW
     name: str
     lines: list[str]
-
-
-class WrittenPages(Record):
-    warnings: list[str]
-    questions: list[str]
 
 
 class Stream:
@@ -20862,7 +20821,7 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
     questions = [review.question for review in reviews]
     remarks = [f"warning: {warning}" for warning in stream.warnings]
     remarks += [f"open question: {question}" for question in questions]
-    return Proposal(plan, WrittenPages(stream.warnings, questions), remarks)
+    return Proposal(plan, {"warnings": stream.warnings, "questions": questions}, remarks)
 
 
 # ---- append --------------------------------------------------------------------------------------
@@ -20871,10 +20830,6 @@ DAILY_CODES = {  # of Obsidian's and Logseq's formats for the name of a daily no
     **dict(zip("YYYY yyyy YY MMMM MMM MM DD dd".split(), "%Y %Y %y %B %b %m %d %d".split())),
     **dict(zip("dddd ddd EEEE EEE".split(), "%A %a %A %a".split())),
 }
-
-
-class Appended(Record):
-    address: str
 
 
 def todays_note(index: Index) -> str:
@@ -20984,7 +20939,7 @@ def propose_append(
     later = [x for x in old.document.sections if x.line > last]
     if is_hidden or len([x for x in new.document.sections if x.line > bottom]) < len(later):
         raise WikimapError(f"a code fence, tag or comment is left open, in {path} or in the text")
-    written = Appended(f"{path}:{line_range(top, bottom)}")
+    written = f"{path}:{line_range(top, bottom)}"
     plan = Plan(f"append {path}", drafts.rewrites(), replaced=[path] if replace else [])
     repin = _repin(path, old.data, drafts[path].data, finder.vault.settings)
 
@@ -20996,7 +20951,7 @@ def propose_append(
 
     if name == "today" and not replace:
         plan = plan._replace(entries=carried_entries(finder.vault, Carry(carried, str)))
-    return Proposal(plan, written, [f"the text's address: {written.address}"])
+    return Proposal(plan, {"address": written}, [f"the text's address: {written}"])
 
 
 # ---- Leaving graphify ----------------------------------------------------------------------------
@@ -21006,12 +20961,6 @@ class GraphImport(Record):
     edges: list[EdgeEntry]  # those that the log does not have yet
     inferred: int  # the inferred links between two different files
     mapped: int  # those whose files are both indexed documents
-
-
-class Migration(Record):
-    edges: int
-    deleted: list[str]
-    kept: list[str]  # the folders of saved answers
 
 
 def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
@@ -21149,7 +21098,7 @@ def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> P
     if plan.is_empty():
         remarks = ["no graphify artifacts found"]
     remarks += [f"graphify's saved answers are kept in {path}/" for path in kept]
-    return Proposal(plan, Migration(len(edges), removals, kept), remarks)
+    return Proposal(plan, {"edges": len(edges), "deleted": removals, "kept": kept}, remarks)
 
 
 # ---- Generated files -----------------------------------------------------------------------------
@@ -22315,6 +22264,7 @@ class Option(Record):
     choices: Sequence[str] = ()
     required: bool = False
     is_obvious: bool = False  # its help is left out of the tool list, which an agent reads whole
+    rows: int | None = None  # for an -n that cuts lists: how much text shows without it (0: all)
     takes_dashes: bool = False  # a lone `--word` is a value for it, not a mistyped option
 
     @property
@@ -22346,6 +22296,10 @@ def count_option(default: int | None, what: str = "entries") -> Option:
     return obvious_option("-n", "number", f"at most this many {what}; 0: all", default)
 
 
+def rows_option(shown: int, default: int | None = None, what: str = "entries") -> Option:
+    return count_option(default, what)._replace(rows=shown)
+
+
 def budget_option(default: int | None) -> Option:
     return obvious_option("--budget", "number", "at most this many characters; 0: no cap", default)
 
@@ -22368,7 +22322,7 @@ GLOBAL_OPTIONS = (
 
 
 class Arguments:
-    """Holds the checked values of a command's options, as attributes."""
+    """Holds the checked values of a command's options, as attributes, and then its `request`."""
 
     def __init__(self, values: Json) -> None:
         vars(self).update(values)
@@ -22392,16 +22346,16 @@ def always(args: Arguments) -> bool:
 class Command(Record):
     name: str
     summary: str
-    run: Callable[[Any, Request], Any]
+    run: Callable[..., Any]  # given what it `reads`, and the Arguments
     group: str
-    show: Callable[[Any, Arguments], Iterable[str]]
+    show: Callable[[Any, Arguments], Iterable[str]] = lambda *_: ()  # any result but a Done
     example: str = ""  # the arguments of the example in its help
     options: Sequence[Option] = ()
     reads: str = FILES
     writes: Callable[[Arguments], object] = never
     reads_stdin: Callable[[Arguments], object] = never
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
-    rows: int | None = None  # if set, -n cuts its lists; without -n, text shows so many (0: all)
+    rows: int | None = None  # as its option -n has it
     across: Callable[[list[Workspace], Request], Reply] | None = None  # runs it on several vaults
     is_tool: bool = False  # remote callers are offered it
     is_destructive: bool = False  # as a tool, it takes away rather than adds
@@ -22416,7 +22370,8 @@ def command(name: str, summary: str, *options: Option, **declared: Any) -> Calla
     """Declares the function below to be a command's handler. `declared` are fields of Command."""
 
     def register(run: Any) -> Any:
-        COMMANDS[name] = Command(name, summary, run, options=options, **declared)
+        rows = next((option.rows for option in options if option.rows is not None), None)
+        COMMANDS[name] = Command(name, summary, run, options=options, rows=rows, **declared)
         return run
 
     return register
@@ -22503,12 +22458,9 @@ def capped(result: Any, limit: int | None) -> Any:
 
 def _result_of(workspace: Workspace, request: Request) -> Any:
     command, args = request.command, request.args
+    work = partial(command.run, args=args.changed(request=request))
     if command.reads == NOTHING:
-        return command.run(workspace, request)
-
-    def work(view: View) -> Any:
-        return command.run(view, request)
-
+        return work(workspace)
     if command.reads == PLANS:
         return workspace.edit(work, request.cwd, apply=bool(command.writes(args)))
     if command.writes(args):
@@ -22649,10 +22601,8 @@ def in_its_vault(workspaces: list[Workspace], request: Request) -> Reply:
 
 class Done(Record):
     text: str
-
-
-def show_text(result: Any, args: Arguments) -> list[str]:
-    return [result.text]
+    details: Json = {}  # the further fields of its JSON
+    shown: Sequence[str] = ()  # the lines that text has instead
 
 
 # Each of these is `command` with what one kind shares. A tool is offered to remote callers too.
@@ -22662,10 +22612,10 @@ link_command = partial(command, group=LINKING)
 link_tool = partial(link_command, is_tool=True)
 memory_command = partial(command, group=REMEMBERING)
 memory_tool = partial(memory_command, is_tool=True)
-log_command = partial(memory_command, writes=always, show=show_text)
+log_command = partial(memory_command, writes=always)
 log_tool = partial(log_command, is_tool=True)
 retraction = partial(log_tool, is_destructive=True)
-server_command = partial(command, group=AGENTS, reads=NOTHING, show=lambda result, args: ())
+server_command = partial(command, group=AGENTS, reads=NOTHING)
 
 
 def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
@@ -22699,12 +22649,14 @@ def parsed_json(text: str, what: str) -> Any:
         raise WikimapError(f"{what} is not JSON ({error})") from None
 
 
-def require(request: Request, *keys: str) -> None:
+def require(args: Arguments, *keys: str) -> None:
     """Refuses a request that lacks these options, which only a batch can do without."""
-    missing = [f"--{key}" for key in keys if not getattr(request.args, key)]
+    missing = [f"--{key}" for key in keys if not getattr(args, key)]
     if missing:
         hint = f"; {NO_SOURCES}" if missing == ["--sources"] else ""
-        raise WikimapError(f"{request.command.name} needs {' and '.join(missing)}{hint}", USAGE)
+        raise WikimapError(
+            f"{args.request.command.name} needs {' and '.join(missing)}{hint}", USAGE
+        )
 
 
 def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
@@ -22725,8 +22677,8 @@ def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
     return entries
 
 
-def given_vector(request: Request, given: str | None) -> list[float]:
-    text = request.stdin if given in (None, "-") else given
+def given_vector(args: Arguments, given: str | None) -> list[float]:
+    text = args.request.stdin if given in (None, "-") else given
     if not text or not text.strip():
         raise WikimapError("no vector; give --vector '[0.1, 0.2]', or --stdin")
     return checked_vector(parsed_json(text, "the vector"))
@@ -22778,7 +22730,26 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     return changes
 
 
-UPDATE_MANUAL = """\
+@command(
+    "update",
+    "Index what has changed, and rewrite the map.",
+    Option("--ignore", "texts", "also ignore this pattern, until the next update"),
+    Option("--map-path", "text", "write the map here (saved)"),
+    flag("--no-map", "write no map (saved)"),
+    flag("--gitignore", "honour .gitignore files (saved)"),
+    flag("--no-gitignore", "stop honouring .gitignore files (saved)"),
+    flag("--follow-symlinks", "index what symlinks lead to (saved)"),
+    flag("--no-follow-symlinks", "stop following symlinks (saved)"),
+    Option("--encoding", "text", "the encoding of non-UTF-8 text, such as cp1250 (saved)"),
+    flag("--no-encoding", "go back to guessing the encoding (saved)"),
+    Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
+    flag("--after-commit", "for git's hook: change nothing that git would notice"),
+    example="--ignore drafts",
+    group=ESSENTIAL,
+    reads=NOTHING,
+    writes=always,
+    show=show_update,
+    manual="""\
 `update` indexes these formats, and divides them as follows:
   .md (.markdown, .qmd, …) .mdx .org .rst .adoc .html .docx .epub .ipynb   by heading
   .txt                                  by blocks of paragraphs
@@ -22809,32 +22780,9 @@ Indexing has these limits, and refuses XML entities:
   size of a file                        256 MiB, and 32 MiB for its text
   decompressed data                     64 MiB for a stream, and 256 MiB for a file
   parsing steps for PDF and Office      1,000,000, plus 12 for each byte
-  depth of nesting                      64 in PDF, and 256 in XML"""
-
-
-@command(
-    "update",
-    "Index what has changed, and rewrite the map.",
-    Option("--ignore", "texts", "also ignore this pattern, until the next update"),
-    Option("--map-path", "text", "write the map here (saved)"),
-    flag("--no-map", "write no map (saved)"),
-    flag("--gitignore", "honour .gitignore files (saved)"),
-    flag("--no-gitignore", "stop honouring .gitignore files (saved)"),
-    flag("--follow-symlinks", "index what symlinks lead to (saved)"),
-    flag("--no-follow-symlinks", "stop following symlinks (saved)"),
-    Option("--encoding", "text", "the encoding of non-UTF-8 text, such as cp1250 (saved)"),
-    flag("--no-encoding", "go back to guessing the encoding (saved)"),
-    Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
-    flag("--after-commit", "for git's hook: change nothing that git would notice"),
-    example="--ignore drafts",
-    group=ESSENTIAL,
-    reads=NOTHING,
-    writes=always,
-    show=show_update,
-    manual=UPDATE_MANUAL,
+  depth of nesting                      64 in PDF, and 256 in XML""",
 )
-def run_update(workspace: Workspace, request: Request) -> Update:
-    args = request.args
+def run_update(workspace: Workspace, args: Arguments) -> Update:
     if args.no_map and args.map_path:
         raise WikimapError("give --map-path or --no-map, not both", USAGE)
     after_commit = args.after_commit or is_run_by_old_hook(workspace.vault)
@@ -22854,14 +22802,14 @@ def _saves_map(args: Arguments) -> bool:
     example="--print --folder specs",
     group=SURVEYING,
     writes=_saves_map,
-    show=lambda result, args: result.text.split("\n"),
+    show=lambda overview, args: overview.text.split("\n"),
     is_tool=True,
 )
-def run_map(view: View, request: Request) -> Overview | Done:
-    if _saves_map(request.args):
+def run_map(view: View, args: Arguments) -> Overview | Done:
+    if _saves_map(args):
         return Done(inline(save_map(view.memory, force=True)))
-    folder = view.finder.folder(request.args.folder)
-    return FolderMap(view.memory, folder).fullest(request.budget(DEFAULT_BUDGET))
+    folder = view.finder.folder(args.folder)
+    return FolderMap(view.memory, folder).fullest(args.request.budget(DEFAULT_BUDGET))
 
 
 def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
@@ -22887,7 +22835,7 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     show=show_doctor,
     manual="`doctor` has every warning of `lint`. In JSON, `orphans` have no link in or out.",
 )
-def run_doctor(workspace: Workspace, request: Request) -> Checkup:
+def run_doctor(workspace: Workspace, args: Arguments) -> Checkup:
     return workspace.examine()
 
 
@@ -22992,11 +22940,12 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
         yield f"  why: {parts}; weight×uses: {terms}"
 
 
-def _scope(view: View, request: Request) -> Scope:
-    args = request.args
+def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
     scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
-    return scope._replace(order=args.sort or "", conditions=args.where or (), pool=request.pool)
+    return scope._replace(
+        order=args.sort or "", conditions=args.where or (), pool=args.request.pool
+    )
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -23023,7 +22972,29 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
         yield "no results"
 
 
-SEARCH_MANUAL = """\
+@essential_tool(
+    "search",
+    "Find the passages that answer a question.",
+    needed("query", PHRASINGS_HELP, "texts")._replace(takes_dashes=True),
+    count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
+    WHERE._replace(is_obvious=False),
+    SORT,
+    PURPOSE,
+    Option("-C --context", "number", "each result's best line, with lines around it"),
+    obvious_option("--full", "flag", "each result's whole section"),
+    obvious_option("--compact", "flag", "each result's best sentence"),
+    Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
+    budget_option(None),
+    flag("--explain", "show the parts of each score"),
+    VAULTS,
+    across=ask_across,
+    example='"refund after a storm"',
+    reads=FILES_QUICKLY,
+    reads_stdin=lambda args: args.hybrid == "-",
+    show=show_search,
+    advice="Give the question and two rewrites at once; one call for each part of a question. "
+    "If weak, it is probably not here. Use a NOTE only if its question is yours.",
+    manual="""\
 Each argument is a phrasing of one question, and their scores are summed; an argument with only
 filters applies to them all. `search` handles word forms, typos, camelCase, accents, unspaced
 scripts and the wrong Korean or English keyboard mode, and has no stop list. In a long query, only
@@ -23067,39 +23038,13 @@ In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` says w
 result that is only pointed at has its heading there. `line` and `heading` name the best block's
 section. `date_from` says where `date` is from, and `period` and `sort` say how time was read.
 `partial` marks a result that lacks some words, and PDFs have `page`. Saved notes and questions add
-`notes`, `answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`."""
-
-
-@essential_tool(
-    "search",
-    "Find the passages that answer a question.",
-    needed("query", PHRASINGS_HELP, "texts")._replace(takes_dashes=True),
-    count_option(None, f"results (default: {FEWEST_RESULTS} to {MOST_RESULTS})"),
-    WHERE._replace(is_obvious=False),
-    SORT,
-    PURPOSE,
-    Option("-C --context", "number", "each result's best line, with lines around it"),
-    obvious_option("--full", "flag", "each result's whole section"),
-    obvious_option("--compact", "flag", "each result's best sentence"),
-    Option("--hybrid", "maybe", "blend in a query vector (JSON; left out or -: from stdin)"),
-    budget_option(None),
-    flag("--explain", "show the parts of each score"),
-    VAULTS,
-    across=ask_across,
-    example='"refund after a storm"',
-    reads=FILES_QUICKLY,
-    reads_stdin=lambda args: args.hybrid == "-",
-    show=show_search,
-    advice="Give the question and two rewrites at once; one call for each part of a question. "
-    "If weak, it is probably not here. Use a NOTE only if its question is yours.",
-    manual=SEARCH_MANUAL,
+`notes`, `answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`.""",
 )
-def run_search(view: View, request: Request) -> Found:
-    args = request.args
-    meaning = view.meaning(given_vector(request, args.hybrid) if args.hybrid else ())
+def run_search(view: View, args: Arguments) -> Found:
+    meaning = view.meaning(given_vector(args, args.hybrid) if args.hybrid else ())
     display = Display(args.n, args.context, args.full, args.compact, args.explain, args.budget)
-    ranking = rank(view.index, args.query, _scope(view, request), meaning)
-    return search(view.memory, ranking, display, request.budget())
+    ranking = rank(view.index, args.query, _scope(view, args), meaning)
+    return search(view.memory, ranking, display, args.request.budget())
 
 
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
@@ -23130,9 +23075,9 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     example='"refund after a storm" --budget 4000',
     show=show_context,
 )
-def run_context(view: View, request: Request) -> Context:
-    ranking = rank(view.index, request.args.question, _scope(view, request), view.meaning())
-    return build_context(view.memory, ranking, request.budget())
+def run_context(view: View, args: Arguments) -> Context:
+    ranking = rank(view.index, args.question, _scope(view, args), view.meaning())
+    return build_context(view.memory, ranking, args.request.budget())
 
 
 def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
@@ -23153,9 +23098,9 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     across=in_its_vault,
     show=show_outline,
 )
-def run_outline(view: View, request: Request) -> Outline:
-    file = view.finder.file(request.args.doc, may_be_begun=True)
-    return outline(view.index, file, request.args.n)
+def run_outline(view: View, args: Arguments) -> Outline:
+    file = view.finder.file(args.doc, may_be_begun=True)
+    return outline(view.index, file, args.n)
 
 
 def show_read(read: Passages, args: Arguments) -> Iterator[str]:
@@ -23191,8 +23136,8 @@ A document is looked up by vault path, path from the current folder, unique name
 `read`, a unique beginning of a name or heading will do. A section comes with its subsections.
 DOC:10-40+500 skips the first 500 characters, and DOC#page=2- runs to the last page or slide.""",
 )
-def run_read(view: View, request: Request) -> Passages:
-    read = read_passages(view.finder, view.memory, request.args.doc, request.budget())
+def run_read(view: View, args: Arguments) -> Passages:
+    read = read_passages(view.finder, view.memory, args.doc, args.request.budget())
     for shown in read.passages:
         if view.remote:
             view.remote.saw(shown.path, view.finder.file(shown.path).sha, shown.text.split("\n"))
@@ -23212,14 +23157,6 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
 
 
 FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
-QUERY_MANUAL = """\
-A filter, here or as --where, is a list of conditions joined by commas. A condition is a bare key,
-or a key with : = != < <= > >= and a value. Numbers and dates compare as such, and lists by member.
-The keys are the properties, and also path, title, tag, date (a document's own, or its entries') and
-modified (its file's time), unless a property has that name. A date may be a month, a year,
-`last week`, or -7d for seven days ago; h, w, m and y work as d does. An unknown key or folder is
-reported with the nearest known ones: --where then refuses, and `query` lists it in `unknown`. A
-value that cannot be compared is reported too."""
 
 
 @finding_tool(
@@ -23229,14 +23166,20 @@ value that cannot be compared is reported too."""
     Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
     obvious_option("--fields", "texts", "the properties to show"),
     Option("--count-by", "text", "a property, or tags", OFFERED),
-    count_option(50, "notes or values"),
+    rows_option(0, 50, "notes or values"),
     example='"status:approved" --fields tags',
-    rows=0,
     show=show_query,
-    manual=QUERY_MANUAL,
+    manual="""\
+A filter, here or as --where, is a list of conditions joined by commas. A condition is a bare key,
+or a key with : = != < <= > >= and a value. Numbers and dates compare as such, and lists by member.
+The keys are the properties, and also path, title, tag, date (a document's own, or its entries') and
+modified (its file's time), unless a property has that name. A date may be a month, a year,
+`last week`, or -7d for seven days ago; h, w, m and y work as d does. An unknown key or folder is
+reported with the nearest known ones: --where then refuses, and `query` lists it in `unknown`. A
+value that cannot be compared is reported too.""",
 )
-def run_query(view: View, request: Request) -> Table | Tally:
-    args, text = request.args, ", ".join(request.args.filter)
+def run_query(view: View, args: Arguments) -> Table | Tally:
+    text = ", ".join(args.filter)
     if args.count_by:
         return count_values(view.index, text, args.count_by)
     if not (args.filter or args.sort):
@@ -23275,8 +23218,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     show=show_grep,
     manual="A pattern may run for at most 5 s on each 500 documents.",
 )
-def run_grep(view: View, request: Request) -> GrepHits:
-    args = request.args
+def run_grep(view: View, args: Arguments) -> GrepHits:
     regex = grep_expression(args.pattern, args.fixed_strings, args.word_regexp, args.ignore_case)
     folder, allowed = view.finder.folder(args.folder), files_where(view.index, args.where)
     files = [file for file in view.index.files() if is_under(file.path, folder)]
@@ -23303,9 +23245,8 @@ def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
     obvious_option("words", "texts", "only tasks with these words"),
     WHERE,
     obvious_option("--done", "flag", "closed ones instead"),
-    ROWS,
+    rows_option(TEXT_ROWS),
     example="--done",
-    rows=TEXT_ROWS,
     show=show_tasks,
     manual="""\
 A task is a checkbox, or TODO and the like in Logseq and Org, unless it is in code, a comment or a
@@ -23313,8 +23254,7 @@ folder of templates. A task that is carried from one dated note or entry to the 
 with its first and last date, and is closed if its latest copy is. Due dates are read as the Tasks
 plugin, Dataview and Org write them. Due tasks come first, then those last written down.""",
 )
-def run_tasks(view: View, request: Request) -> TaskList:
-    args = request.args
+def run_tasks(view: View, args: Arguments) -> TaskList:
     return list_tasks(view.index, " ".join(args.words), args.where or (), args.done)
 
 
@@ -23330,16 +23270,9 @@ STALE = (
 )
 
 
-class Saved(Record):
-    key: str
-    text: str
-    keys: list[str] | None = None  # of every new note
-    tags: list[str] | None = None
-
-
-def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str) -> Saved:
+def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str, **details: object) -> Done:
     view.save([entry])
-    return Saved(entry.key, f"{entry.key} {outcome}")
+    return Done(f"{entry.key} {outcome}", {"key": entry.key, **details})
 
 
 def _weighed(view: View, entries: Sequence[E]) -> list[E]:
@@ -23354,17 +23287,6 @@ def _pinned_to(note: NoteEntry) -> str:
         heading = f" [{guard.heading}]" if guard and guard.heading else ""
         names.append(f"{path}:{line_range(*guard.lines)}{heading}" if guard else f"all of {path}")
     return ", ".join(names)
-
-
-NOTE_MANUAL = """\
-DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
-every byte. A citation follows its section as lines shift. If the file is gone, the citation follows
-the only file that has the same content, or whose sections pass its guards. The log keeps a quote of
-up to 1,200 characters for `note show`, but keeps none for a longer file that is cited whole.
-
-The fields of a batch are named as the options are. A note keeps the hashes of the best results for
-its question, so that it can tell when a newer document outranks its sources. The notes of a batch
-of over 50 go by file times instead, which a clone resets."""
 
 
 @log_tool(
@@ -23386,21 +23308,28 @@ of over 50 go by file times instead, which a clone resets."""
     reads_stdin=attrgetter("batch"),
     across=in_its_vault,
     advice="It is served until a cited section changes.",
-    manual=NOTE_MANUAL,
+    manual="""\
+DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
+every byte. A citation follows its section as lines shift. If the file is gone, the citation follows
+the only file that has the same content, or whose sections pass its guards. The log keeps a quote of
+up to 1,200 characters for `note show`, but keeps none for a longer file that is cited whole.
+
+The fields of a batch are named as the options are. A note keeps the hashes of the best results for
+its question, so that it can tell when a newer document outranks its sources. The notes of a batch
+of over 50 go by file times instead, which a clone resets.""",
 )
-def run_note_add(view: View, request: Request) -> Saved:
+def run_note_add(view: View, args: Arguments) -> Done:
     def build(fields: Json) -> list[Entry]:
         pins = cited_pins(view.finder, view.memory, texts_of(fields, "sources"))
         name = text_of(fields, "purpose")
         return new_note(view.memory, fields, pins, view.purposes().named(name) if name else "")
 
-    args = request.args
     if args.batch:
-        entries = batch_entries(request.stdin, build)
+        entries = batch_entries(args.request.stdin, build)
     else:
-        require(request, "insight", "sources")
+        require(args, "insight", "sources")
         if args.question is None and not (args.answers or args.supersedes):
-            require(request, "question")
+            require(args, "question")
         entries = build(vars(args))
     notes = [entry for entry in entries if isinstance(entry, NoteEntry)]
     view.save(_weighed(view, entries))
@@ -23409,7 +23338,7 @@ def run_note_add(view: View, request: Request) -> Saved:
         text = f"{len(notes)} notes saved ({pinned} pinned)"
     else:
         text = f"note {notes[0].key} saved, pinned to {_pinned_to(notes[0])}"
-    return Saved(notes[0].key, text, [note.key for note in notes])
+    return Done(text, {"key": notes[0].key, "keys": [note.key for note in notes]})
 
 
 def _note_lines(note: Note) -> Iterator[str]:
@@ -23460,15 +23389,13 @@ out of reach: evicted by a cloud drive, unreadable, empty, ignored, or in an emp
     Option("--source", "text", "only those that cite this document"),
     PURPOSE,
     BY_TOPIC,
-    ROWS,
+    rows_option(TEXT_ROWS // 2),
     example="--tag fares",
     writes=attrgetter("prune"),
-    rows=TEXT_ROWS // 2,
     show=show_notes,
     manual=PRUNE_MANUAL,
 )
-def run_notes(view: View, request: Request) -> NoteList:
-    args = request.args
+def run_notes(view: View, args: Arguments) -> NoteList:
     view.memory.mention_unreadable_lines()
     pruned = view.prune(NoteEntry) if args.prune else 0
     notes = view.memory.notes()
@@ -23504,8 +23431,8 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
 @memory_tool(
     "note show", "A note, and what changed in its sources.", KEY, example="KEY", show=show_note
 )
-def run_note_show(view: View, request: Request) -> TiedNote:
-    return tied_note(view.memory, request.args.key)
+def run_note_show(view: View, args: Arguments) -> TiedNote:
+    return tied_note(view.memory, args.key)
 
 
 @log_command(
@@ -23519,14 +23446,13 @@ def run_note_show(view: View, request: Request) -> TiedNote:
     flag("--clear", "remove all its tags"),
     example="KEY fares weather",
 )
-def run_note_tag(view: View, request: Request) -> Saved:
-    args = request.args
+def run_note_tag(view: View, args: Arguments) -> Done:
     note, given = view.memory.keyed(args.key, NoteEntry), args.tags + args.tag
     if not (given or args.add or args.remove or args.clear):
         raise WikimapError("give the new tags, or --add, --remove or --clear", USAGE)
     tags = changed_tags(given if given or args.clear else note.tags, args.add, args.remove)
-    saved = _saved(view, Amendment.new(note.key, tags=tags), f"tags: {', '.join(tags) or 'none'}")
-    return saved._replace(tags=tags)
+    outcome = f"tags: {', '.join(tags) or 'none'}"
+    return _saved(view, Amendment.new(note.key, tags=tags), outcome, tags=tags)
 
 
 @log_tool(
@@ -23536,8 +23462,8 @@ def run_note_tag(view: View, request: Request) -> Saved:
     SOURCES.obvious(),
     example="KEY --sources refund-policy#Weather",
 )
-def run_note_repin(view: View, request: Request) -> Saved:
-    memory, args = view.memory, request.args
+def run_note_repin(view: View, args: Arguments) -> Done:
+    memory = view.memory
     notes = {note.key: note for note in (memory.keyed(key, NoteEntry) for key in args.key)}
     pins, lines, changed = cited_pins(view.finder, memory, args.sources), [], []
     for note in _weighed(view, [repinned_note(memory, note, pins) for note in notes.values()]):
@@ -23550,14 +23476,14 @@ def run_note_repin(view: View, request: Request) -> Saved:
             lines.append(f"{note.key} repinned to {_pinned_to(note)}{remark}")
             changed.append(note)
     view.save(changed)
-    return Saved(next(iter(notes)), "; ".join(lines), list(notes))
+    return Done("; ".join(lines), {"key": next(iter(notes)), "keys": list(notes)})
 
 
 @retraction("note rm", "Retract a note.", KEY, example="KEY")
-def run_note_rm(view: View, request: Request) -> Saved:
-    note = view.memory.keyed(request.args.key, NoteEntry)
+def run_note_rm(view: View, args: Arguments) -> Done:
+    note = view.memory.keyed(args.key, NoteEntry)
     view.save(retracted_note(view.memory, note))
-    return Saved(note.key, f"{note.key} removed")
+    return Done(f"{note.key} removed", {"key": note.key})
 
 
 @log_tool(
@@ -23569,12 +23495,11 @@ def run_note_rm(view: View, request: Request) -> Saved:
     GIVEN_PURPOSE,
     example='"Are hotel costs covered?"',
 )
-def run_question_add(view: View, request: Request) -> Saved:
-    args = request.args
+def run_question_add(view: View, args: Arguments) -> Done:
     text = required_text(" ".join(args.text) or args.question or "", "question")
     known = open_question(view.memory, text)
     if known:
-        return Saved(known.key, f"{known.key} is already open")
+        return Done(f"{known.key} is already open", {"key": known.key})
     sources = unique(file.path for file in cited_files(view.finder, args.sources))
     entry = view.memory.with_free_key(QuestionEntry.new(text, sources))
     if args.purpose:
@@ -23602,13 +23527,12 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     flag("--all", "answered and buried ones too"),
     PURPOSE,
     BY_TOPIC,
-    ROWS,
+    rows_option(TEXT_ROWS),
     example="--by-topic",
-    rows=TEXT_ROWS,
     show=show_questions,
 )
-def run_questions(view: View, request: Request) -> QuestionList:
-    args, questions = request.args, view.memory.questions()
+def run_questions(view: View, args: Arguments) -> QuestionList:
+    questions = view.memory.questions()
     if args.purpose:
         questions = view.purposes().filed(questions, QuestionEntry, args.purpose)
     listing = question_list(questions, closed=args.all)
@@ -23620,15 +23544,15 @@ def run_questions(view: View, request: Request) -> QuestionList:
 @log_command(
     "question bury", "Set a question aside.", KEY, flag("--undo", "open it again"), example="KEY"
 )
-def run_question_bury(view: View, request: Request) -> Saved:
-    question, undo = view.memory.keyed(request.args.key, QuestionEntry), request.args.undo
+def run_question_bury(view: View, args: Arguments) -> Done:
+    question, undo = view.memory.keyed(args.key, QuestionEntry), args.undo
     outcome = "is open again" if undo else "buried; --undo brings it back"
     return _saved(view, Amendment.new(question.key, buried=not undo), outcome)
 
 
 @retraction("question rm", "Retract a question.", KEY, example="KEY")
-def run_question_rm(view: View, request: Request) -> Saved:
-    question = view.memory.keyed(request.args.key, QuestionEntry)
+def run_question_rm(view: View, args: Arguments) -> Done:
+    question = view.memory.keyed(args.key, QuestionEntry)
     return _saved(view, Amendment.new(question.key, removed=True), "removed")
 
 
@@ -23644,8 +23568,8 @@ PURPOSE_NAME = needed("name", "what you call it").obvious()
     needed("--description", "a sentence, in the documents' likely words"),
     example='fares --description "Ticket prices, refunds and vouchers."',
 )
-def run_purpose_add(view: View, request: Request) -> Done:
-    entry = new_purpose(request.args.name, request.args.description)
+def run_purpose_add(view: View, args: Arguments) -> Done:
+    entry = new_purpose(args.name, args.description)
     verb = "replaced" if caseless(entry.name) in view.purposes().entries else "saved"
     view.save([entry])
     return Done(f"purpose {entry.name} {verb}; `purposes` shows what falls under it")
@@ -23672,8 +23596,8 @@ def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
     example="fares",
     show=show_purposes,
 )
-def run_purposes(view: View, request: Request) -> PurposeList:
-    return view.purposes().report(request.args.name)
+def run_purposes(view: View, args: Arguments) -> PurposeList:
+    return view.purposes().report(args.name)
 
 
 @retraction(
@@ -23682,9 +23606,9 @@ def run_purposes(view: View, request: Request) -> PurposeList:
     PURPOSE_NAME,
     example="fares",
 )
-def run_purpose_rm(view: View, request: Request) -> Done:
+def run_purpose_rm(view: View, args: Arguments) -> Done:
     purposes = view.purposes()
-    entry = purposes.entries.get(caseless(purposes.named(request.args.name)))
+    entry = purposes.entries.get(caseless(purposes.named(args.name)))
     if not entry:
         raise WikimapError(f"{NO_TOPIC} is for what has no purpose, and cannot be removed")
     view.save([entry.retracted()])
@@ -23703,25 +23627,20 @@ EDGE = (
 VECTOR = Option("--vector", "text", "a JSON list of numbers"), flag("--stdin", "read it from stdin")
 
 
-class SavedCount(Record):
-    saved: int
-    text: str
-
-
 def _save_edges(
-    view: View, request: Request, make: Callable[[File, File, Json], list[EdgeEntry]], verb: str
-) -> SavedCount:
+    view: View, args: Arguments, make: Callable[[File, File, Json], list[EdgeEntry]], verb: str
+) -> Done:
     def build(fields: Json) -> list[EdgeEntry]:
         src, dst = (required_text(text_of(fields, end), end) for end in ("src", "dst"))
         return make(view.finder.file(src), view.finder.file(dst), fields)
 
-    if request.args.batch:
-        edges = batch_entries(request.stdin, build)
+    if args.batch:
+        edges = batch_entries(args.request.stdin, build)
     else:
-        require(request, "src", "dst")
-        edges = build(vars(request.args))
+        require(args, "src", "dst")
+        edges = build(vars(args))
     view.save(edges)
-    return SavedCount(len(edges), f"{plural(len(edges), 'edge')} {verb}")
+    return Done(f"{plural(len(edges), 'edge')} {verb}", {"saved": len(edges)})
 
 
 @log_tool(
@@ -23731,12 +23650,12 @@ def _save_edges(
     example='--src storm-day --dst refund-policy --rationale "Storms cause refunds."',
     reads_stdin=attrgetter("batch"),
 )
-def run_edge_add(view: View, request: Request) -> SavedCount:
+def run_edge_add(view: View, args: Arguments) -> Done:
     def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
         relation, rationale = text_of(fields, "relation"), text_of(fields, "rationale")
         return [new_edge(src, dst, relation, rationale, origin="claude")]  # as 1.x calls any agent
 
-    return _save_edges(view, request, make, "saved")
+    return _save_edges(view, args, make, "saved")
 
 
 @log_command(
@@ -23746,12 +23665,12 @@ def run_edge_add(view: View, request: Request) -> SavedCount:
     example="--src storm-day --dst refund-policy",
     reads_stdin=attrgetter("batch"),
 )
-def run_edge_repin(view: View, request: Request) -> SavedCount:
+def run_edge_repin(view: View, args: Arguments) -> Done:
     def make(src: File, dst: File, fields: Json) -> list[EdgeEntry]:
         relation = None if fields.get("relation") is None else text_of(fields, "relation")
         return repinned_edges(view.memory, src, dst, relation, text_of(fields, "rationale"))
 
-    return _save_edges(view, request, make, "repinned")
+    return _save_edges(view, args, make, "repinned")
 
 
 @retraction(
@@ -23761,12 +23680,11 @@ def run_edge_repin(view: View, request: Request) -> SavedCount:
     obvious_option("--relation", "text", "only of this relation"),
     example="--src storm-day --dst refund-policy",
 )
-def run_edge_rm(view: View, request: Request) -> SavedCount:
-    args = request.args
-    require(request, "src", "dst")
+def run_edge_rm(view: View, args: Arguments) -> Done:
+    require(args, "src", "dst")
     edges = retracted_edges(view.finder, view.memory, [args.src, args.dst], args.relation)
     view.save(edges)
-    return SavedCount(len(edges), f"{plural(len(edges), 'edge')} removed")
+    return Done(f"{plural(len(edges), 'edge')} removed", {"saved": len(edges)})
 
 
 def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
@@ -23781,17 +23699,16 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
     "edges",
     "List the saved edges.",
     *STALE,
-    ROWS,
+    rows_option(TEXT_ROWS),
     example="--all",
     writes=attrgetter("prune"),
-    rows=TEXT_ROWS,
     show=show_edges,
     manual=PRUNE_MANUAL,
 )
-def run_edges(view: View, request: Request) -> EdgeList:
+def run_edges(view: View, args: Arguments) -> EdgeList:
     view.memory.mention_unreadable_lines()
-    pruned = view.prune(EdgeEntry) if request.args.prune else 0
-    return edge_list(view.memory, stale=request.args.all)._replace(pruned=pruned)
+    pruned = view.prune(EdgeEntry) if args.prune else 0
+    return edge_list(view.memory, stale=args.all)._replace(pruned=pruned)
 
 
 @log_command(
@@ -23804,38 +23721,27 @@ def run_edges(view: View, request: Request) -> EdgeList:
     reads_stdin=lambda args: args.batch or args.stdin or args.vector == "-",
     manual="A batch has the fields path and vector. These vectors are kept in the log.",
 )
-def run_embed_set(view: View, request: Request) -> SavedCount:
+def run_embed_set(view: View, args: Arguments) -> Done:
     def build(fields: Json) -> list[VectorEntry]:
         vector = checked_vector(fields.get("vec", fields.get("vector")))
         name = text_of(fields, "doc") or required_text(text_of(fields, "path"), "path")
         return [VectorEntry.new(view.finder.file(name).pin(), vector)]
 
-    args = request.args
     if args.batch or (args.stdin and not args.doc):
-        vectors = batch_entries(request.stdin, build)
+        vectors = batch_entries(args.request.stdin, build)
     elif args.doc:
-        vectors = build({"doc": args.doc, "vec": given_vector(request, args.vector)})
+        vectors = build({"doc": args.doc, "vec": given_vector(args, args.vector)})
     else:
         raise WikimapError("embed set needs a document, or --batch", USAGE)
     mention_mixed_dimensions(view.memory, vectors)
     view.save(vectors)
     text = f"{plural(len(vectors), 'vector')} saved ({len(vectors[0].vector)} dimensions)"
-    return SavedCount(len(vectors), text)
+    return Done(text, {"saved": len(vectors)})
 
 
 def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     done = f"{plural(synced.embedded, 'document')} embedded by {synced.model}"
     return [f"{done} ({synced.dims} dimensions); {synced.cached:,} unchanged"]
-
-
-SYNC_MANUAL = """\
-A sync can be stopped, and goes on from there. The vectors are a cache in .wikimap/local/, keyed by
-what is sent: nomic-embed-text, E5, BGE and a few more get the task prefixes that they need.
-A rate limit is waited out for up to two minutes at a time, a slow batch is halved, a passage that
-is too long is cut, and one that the server refuses is named and skipped. A batch may take 45 s and
-a question 5 s, unless WIKIMAP_EMBED_TIMEOUT gives other seconds. No redirect is followed. If the
-endpoint fails, `search` says so and answers from the words; after a timeout it also runs --wake in
-the background."""
 
 
 @memory_command(
@@ -23846,10 +23752,17 @@ the background."""
     writes=always,
     show=show_embed_sync,
     advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
-    manual=SYNC_MANUAL,
+    manual="""\
+A sync can be stopped, and goes on from there. The vectors are a cache in .wikimap/local/, keyed by
+what is sent: nomic-embed-text, E5, BGE and a few more get the task prefixes that they need.
+A rate limit is waited out for up to two minutes at a time, a slow batch is halved, a passage that
+is too long is cut, and one that the server refuses is named and skipped. A batch may take 45 s and
+a question 5 s, unless WIKIMAP_EMBED_TIMEOUT gives other seconds. No redirect is followed. If the
+endpoint fails, `search` says so and answers from the words; after a timeout it also runs --wake in
+the background.""",
 )
-def run_embed_sync(workspace: Workspace, request: Request) -> Synced:
-    return Endpoint().load_model() if request.args.wake else workspace.sync_vectors()
+def run_embed_sync(workspace: Workspace, args: Arguments) -> Synced:
+    return Endpoint().load_model() if args.wake else workspace.sync_vectors()
 
 
 def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
@@ -23863,9 +23776,9 @@ def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
 
 
 @memory_command(
-    "embed status", "Which documents have a fresh vector.", ROWS, rows=10, show=show_embed_status
+    "embed status", "Which documents have a fresh vector.", rows_option(10), show=show_embed_status
 )
-def run_embed_status(view: View, request: Request) -> Coverage:
+def run_embed_status(view: View, args: Arguments) -> Coverage:
     return view.meaning().coverage()
 
 
@@ -23884,11 +23797,11 @@ def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
     reads_stdin=lambda args: args.stdin or args.vector == "-",
     show=show_semsearch,
 )
-def run_semsearch(view: View, request: Request) -> Neighbours:
-    args, question = request.args, " ".join(request.args.question).strip()
+def run_semsearch(view: View, args: Arguments) -> Neighbours:
+    question = " ".join(args.question).strip()
     if question and (args.vector or args.stdin):
         raise WikimapError("give a question or a vector, not both", USAGE)
-    meaning = view.meaning(() if question else given_vector(request, args.vector))
+    meaning = view.meaning(() if question else given_vector(args, args.vector))
     if question:
         meaning.compare(well_formed(question))
     else:
@@ -23920,7 +23833,15 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     yield from more(links.omitted)
 
 
-LINKS_MANUAL = """\
+@link_tool(
+    "links",
+    "Links, backlinks and edges, or mentions of an ID.",
+    needed("target", "a document, or an ID such as REQ-12").obvious(),
+    SORT,
+    rows_option(TEXT_ROWS),
+    example="refund-policy",
+    show=show_links,
+    manual="""\
 Wikilinks resolve as in Obsidian: by the exact vault path, then the note's folder, then the shortest
 path, ignoring case. Markdown and HTML links try the path from their own file first, and /a/b/
 reaches a/b.md, index.md or .html, or the page that has it as its permalink, slug or redirect. As a
@@ -23936,25 +23857,13 @@ A marker file gives its folder, and all below, another program's rules:
   the settings of MkDocs, Hugo, Jekyll, Astro, Docusaurus, VitePress, mdBook, Eleventy and others
                           URLs as served: content folder, base path, pretty URLs and redirects
 The program's own folders and the built site are not indexed. Settings are read as text and never
-run, so pages and anchors that a plugin makes are unknown."""
-
-
-@link_tool(
-    "links",
-    "Links, backlinks and edges, or mentions of an ID.",
-    needed("target", "a document, or an ID such as REQ-12").obvious(),
-    SORT,
-    ROWS,
-    example="refund-policy",
-    rows=TEXT_ROWS,
-    show=show_links,
-    manual=LINKS_MANUAL,
+run, so pages and anchors that a plugin makes are unknown.""",
 )
-def run_links(view: View, request: Request) -> Links | Requirement:
-    target = request.args.target
+def run_links(view: View, args: Arguments) -> Links | Requirement:
+    target = args.target
     if pattern(REQUIREMENT_ID).fullmatch(target):
         return Requirement(target, view.index.requirements().get(target, []))
-    return links_of(view.memory, view.finder.file(target, unindexed=True), request.args.sort)
+    return links_of(view.memory, view.finder.file(target, unindexed=True), args.sort)
 
 
 def show_path(route: Route, args: Arguments) -> list[str]:
@@ -23972,8 +23881,8 @@ def show_path(route: Route, args: Arguments) -> list[str]:
     example="booking-flow refund-policy",
     show=show_path,
 )
-def run_path(view: View, request: Request) -> Route:
-    src, dst = view.finder.file(request.args.src), view.finder.file(request.args.dst)
+def run_path(view: View, args: Arguments) -> Route:
+    src, dst = view.finder.file(args.src), view.finder.file(args.dst)
     return shortest_path(view.memory, src, dst)
 
 
@@ -23989,27 +23898,19 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     "related",
     "The pages closest to one, by links and sources.",
     DOC,
-    count_option(10, "pages"),
+    rows_option(0, 10, "pages"),
     example="refund-policy",
-    rows=0,
     show=show_related,
     manual="""\
 A page scores 3 for each direction of a link, 4 for each shared source, 1.5 times the Adamic-Adar
 index, and up to 1.2 for the `type` property. That score is also the weight in the graph.""",
 )
-def run_related(view: View, request: Request) -> RelatedPages:
-    page = view.finder.file(request.args.doc)
+def run_related(view: View, args: Arguments) -> RelatedPages:
+    page = view.finder.file(args.doc)
     return WikiGraph(view.memory).related(page.path)
 
 
-class Rejected(Record):
-    rejected: tuple[str, str]
-
-
-def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[str]:
-    if isinstance(result, Rejected):
-        yield f"{' ↔ '.join(result.rejected)} will not be suggested until one of them changes"
-        return
+def show_suggest(result: Suggestions, args: Arguments) -> Iterator[str]:
     for pair in result.candidates:
         first, second = pair.wikilinks or (pair.a, pair.b)
         names = second if result.doc else f"{first} ↔ {second}"
@@ -24033,12 +23934,12 @@ def show_suggest(result: Suggestions | Rejected, args: Arguments) -> Iterator[st
     writes=attrgetter("reject"),
     show=show_suggest,
 )
-def run_suggest(view: View, request: Request) -> Suggestions | Rejected:
-    args = request.args
+def run_suggest(view: View, args: Arguments) -> Suggestions | Done:
     if args.reject:
         first, second = map(view.finder.file, args.reject)
         view.save([Rejection.between(first.pin(), second.pin())])
-        return Rejected((first.path, second.path))
+        text = f"{first.path} ↔ {second.path} will not be suggested until one of them changes"
+        return Done(text, {"rejected": [first.path, second.path]})
     page = view.finder.file(args.doc) if args.doc else None
     suggestions = suggest(view.memory, page, args.n, args.max_df)
     return with_wikilinks(view.index, suggestions) if args.wikilink else suggestions
@@ -24073,11 +23974,10 @@ def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
 @link_command(
     "fix-links",
     "List broken links, with likely targets. Never edits.",
-    ROWS,
-    rows=0,
+    rows_option(0),
     show=show_fix_links,
 )
-def run_fix_links(view: View, request: Request) -> LinkFaults:
+def run_fix_links(view: View, args: Arguments) -> LinkFaults:
     return link_faults(view.index)
 
 
@@ -24110,7 +24010,20 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     return Budget(0 if is_whole else LINT_CHARS, size_of_lines).fullest(lines_with, 0, len(groups))
 
 
-LINT_MANUAL = """\
+@link_tool(
+    "lint",
+    "Find broken links, contradictions and duplicates.",
+    obvious_option("path", "texts", "only findings in these files or folders"),
+    obvious_option("--rule", "texts", "only these: " + ", ".join(CHECKS)),
+    Option("--rules", "texts", "the same as --rule"),
+    Option("--skip", "texts", "all rules but these"),
+    Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
+    WHERE,
+    rows_option(0),
+    example="specs --skip orphan",
+    fails=lambda report, args: report.warnings,
+    show=show_lint,
+    manual="""\
 These rules give warnings, which make `lint` exit 1:
   broken-link, dead-anchor      a target, heading or block that is not there
   ambiguous-name, alias-only    a link that several files fit, or that Obsidian would not follow
@@ -24124,27 +24037,9 @@ These rules only inform, and the last three are only counted unless you ask for 
   unwritten-page                a Logseq page with no file
 
 A link within %% gives no finding, and a link in raw/ gives no warning. A finding in the baseline
-stays known when its line moves."""
-
-
-@link_tool(
-    "lint",
-    "Find broken links, contradictions and duplicates.",
-    obvious_option("path", "texts", "only findings in these files or folders"),
-    obvious_option("--rule", "texts", "only these: " + ", ".join(CHECKS)),
-    Option("--rules", "texts", "the same as --rule"),
-    Option("--skip", "texts", "all rules but these"),
-    Option("--baseline", "text", "leave out the findings in this file; made if it is missing"),
-    WHERE,
-    ROWS,
-    example="specs --skip orphan",
-    rows=0,
-    fails=lambda report, args: report.warnings,
-    show=show_lint,
-    manual=LINT_MANUAL,
+stays known when its line moves.""",
 )
-def run_lint(view: View, request: Request) -> LintReport:
-    args = request.args
+def run_lint(view: View, args: Arguments) -> LintReport:
     rules = chosen_rules(split_commas(args.rule + args.rules), split_commas(args.skip))
     findings = findings_in(view.finder, lint(view.memory, rules), args.path, args.where)
     if args.baseline:
@@ -24175,12 +24070,11 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
 @link_command(
     "clusters",
     "The vault's topics: groups of pages that link to each other.",
-    ROWS,
-    rows=TEXT_ROWS // 2,
+    rows_option(TEXT_ROWS // 2),
     show=show_clusters,
     manual="Clusters are Louvain communities, sparse below 0.15 cohesion and 2.5 links a page.",
 )
-def run_clusters(view: View, request: Request) -> Clusters:
+def run_clusters(view: View, args: Arguments) -> Clusters:
     graph = WikiGraph(view.memory)
     unlinked = sum(len(cluster.docs) == 1 for cluster in graph.clusters)
     return Clusters(round(graph.partition[0], 4), graph.clusters, unlinked)
@@ -24204,23 +24098,15 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
 @link_tool(
     "insights",
     "Surprising links, bridges and gaps.",
-    count_option(5, "of each"),
-    rows=0,
+    rows_option(0, 5, "of each"),
     show=show_insights,
     manual="`insights` calls no index page, template or dated note a bridge or isolated.",
 )
-def run_insights(view: View, request: Request) -> InsightReport:
+def run_insights(view: View, args: Arguments) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
 
 
-class Pinned(Record):
-    pinned: list[str]
-
-
-def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
-    if isinstance(queue, Pinned):
-        yield from (f"{page} is pinned to its sources" for page in queue.pinned)
-        return
+def show_sources(queue: IngestQueue, args: Arguments) -> Iterator[str]:
     changed = [f"{source} → {', '.join(pages)}" for source, pages in queue.changed]
     lost = [f"{page}: {source}" for page, source in queue.lost]
     yield from titled("cited by no page", queue.uncited)
@@ -24236,19 +24122,19 @@ def show_sources(queue: IngestQueue | Pinned, args: Arguments) -> Iterator[str]:
     "Uncited raw files, and pages whose sources changed.",
     obvious_option("folder", "text", "where the raw files are (default: raw)"),
     Option("--pin", "texts", "pin a page to its `sources` property as it is now"),
-    ROWS,
+    rows_option(TEXT_ROWS),
     example="specs",
     writes=attrgetter("pin"),
-    rows=TEXT_ROWS,
     show=show_sources,
 )
-def run_sources(view: View, request: Request) -> IngestQueue | Pinned:
-    finder, args = view.finder, request.args
+def run_sources(view: View, args: Arguments) -> IngestQueue | Done:
+    finder = view.finder
     if not args.pin:
         return ingest_queue(view.memory, finder.folder(args.folder))
     entries = [pinned_from_property(finder, view.memory, finder.file(name)) for name in args.pin]
     view.save(entries)
-    return Pinned([entry.page.path for entry in entries])
+    pages = [entry.page.path for entry in entries]
+    return Done("pinned", {"pinned": pages}, [f"{page} is pinned to its sources" for page in pages])
 
 
 def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
@@ -24267,8 +24153,8 @@ def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
     example="--html graph.html",
     show=show_graph,
 )
-def run_graph(view: View, request: Request) -> Drawing:
-    args, graph = request.args, WikiGraph(view.memory)
+def run_graph(view: View, args: Arguments) -> Drawing:
+    graph = WikiGraph(view.memory)
     centre = view.finder.file(args.doc) if args.doc else None
     drawing = graph.drawing(centre, args.depth)
     if args.html:
@@ -24309,15 +24195,6 @@ def edit_command(name: str, summary: str, *options: Option, **declared: Any) -> 
 
 
 TEXT = Option("--text", "text", "the text; in a shell, stdin will do", REQUIRED)
-MV_MANUAL = """\
-Every link keeps its target and style, or `mv` refuses. `mv` also rewrites `sources` properties. It
-does not rewrite links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is
-in there. It lists each place where the old path is still spelled, in settings and code too, names
-each file that it could not check, and warns if the new place is ignored. It refuses to move a page
-into another page's Hugo bundle. Names that differ only in case or Unicode form count as one name.
-
-A link to a renamed heading gets the anchor that its own program would make. `mv` cannot read links
-to a heading in Org, reStructuredText and AsciiDoc, so it only names them."""
 
 
 @edit_command(
@@ -24326,10 +24203,17 @@ to a heading in Org, reStructuredText and AsciiDoc, so it only names them."""
     needed("old", "what to move, or DOC#Heading"),
     needed("new", "its new path, or DOC#New"),
     example="runbooks/storm-day.md runbooks/storms.md",
-    manual=MV_MANUAL,
+    manual="""\
+Every link keeps its target and style, or `mv` refuses. `mv` also rewrites `sources` properties. It
+does not rewrite links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is
+in there. It lists each place where the old path is still spelled, in settings and code too, names
+each file that it could not check, and warns if the new place is ignored. It refuses to move a page
+into another page's Hugo bundle. Names that differ only in case or Unicode form count as one name.
+
+A link to a renamed heading gets the anchor that its own program would make. `mv` cannot read links
+to a heading in Org, reStructuredText and AsciiDoc, so it only names them.""",
 )
-def run_mv(view: View, request: Request) -> Edit:
-    args = request.args
+def run_mv(view: View, args: Arguments) -> Edit:
     return view.edit(propose_move(view.finder, args.old, args.new, view.finished), args.apply)
 
 
@@ -24347,8 +24231,8 @@ def run_mv(view: View, request: Request) -> Edit:
 --mentions and --inline touch only running prose, and write the kind of link that the vault uses
 most. --mentions skips raw/, and any page that links to DOC before its first mention.""",
 )
-def run_link_add(view: View, request: Request) -> Edit:
-    args, page = request.args, view.finder.file(request.args.doc)
+def run_link_add(view: View, args: Arguments) -> Edit:
+    page = view.finder.file(args.doc)
     if bool(args.targets) == args.mentions:
         raise WikimapError("link add needs either TARGETS or --mentions", USAGE)
     if args.mentions:
@@ -24365,8 +24249,7 @@ def run_link_add(view: View, request: Request) -> Edit:
     needed("new", "DOC, DOC#Heading, or #Heading in the same document"),
     example='"Storm Days" storm-day',
 )
-def run_link_retarget(view: View, request: Request) -> Edit:
-    args = request.args
+def run_link_retarget(view: View, args: Arguments) -> Edit:
     return view.edit(propose_retarget(view.finder, args.old, args.new, view.finished), args.apply)
 
 
@@ -24382,8 +24265,7 @@ end of the section with its headings or, if there is none, arrives in a whole ne
 titles count as one heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block
 would read differently afterwards, or if a link could no longer name its heading.""",
 )
-def run_merge(view: View, request: Request) -> Edit:
-    args = request.args
+def run_merge(view: View, args: Arguments) -> Edit:
     proposal = propose_merge(view.finder, view.memory, vars(args)["from"], args.into, view.finished)
     return view.edit(proposal, args.apply)
 
@@ -24395,8 +24277,8 @@ def run_merge(view: View, request: Request) -> Edit:
     reads=NOTHING,
     is_destructive=False,
 )
-def run_init(workspace: Workspace, request: Request) -> Edit:
-    return workspace.lay_out(request.args.apply)
+def run_init(workspace: Workspace, args: Arguments) -> Edit:
+    return workspace.lay_out(args.apply)
 
 
 @edit_command(
@@ -24409,10 +24291,10 @@ def run_init(workspace: Workspace, request: Request) -> Edit:
     advice="Read a page before you replace it.",
     manual="`write` never touches raw/, a dot-folder or a page's source. It warns of erased text.",
 )
-def run_write(view: View, request: Request) -> Edit:
-    sources = cited_files(view.finder, request.args.sources)
-    text = request.args.text or request.stdin
-    return view.edit(propose_pages(view.memory, text, sources), request.args.apply)
+def run_write(view: View, args: Arguments) -> Edit:
+    sources = cited_files(view.finder, args.sources)
+    text = args.text or args.request.stdin
+    return view.edit(propose_pages(view.memory, text, sources), args.apply)
 
 
 @edit_command(
@@ -24430,8 +24312,8 @@ Text for a section goes before its subsections, and goes on with a list that end
 named as Obsidian's or Logseq's settings say, or else as the other daily notes are. A note on lines
 of today's note stays fresh when `append today` adds to it.""",
 )
-def run_append(view: View, request: Request) -> Edit:
-    args, text = request.args, request.args.text or request.stdin
+def run_append(view: View, args: Arguments) -> Edit:
+    text = args.text or args.request.stdin
     proposal = propose_append(view.finder, view.memory, args.doc, text, args.replace, args.create)
     return view.edit(proposal, args.apply)
 
@@ -24445,17 +24327,9 @@ def run_append(view: View, request: Request) -> Edit:
     is_tool=False,
     manual="`migrate` keeps graphify-out/memory/.",
 )
-def run_migrate(view: View, request: Request) -> Edit:
-    args = request.args
+def run_migrate(view: View, args: Arguments) -> Edit:
     graph = view.finder.on_disk(args.graph) if args.graph else None
     return view.edit(propose_migration(view.memory, graph, args.no_import), args.apply)
-
-
-class Imported(Record):
-    edges: int
-    inferred: int
-    mapped: int
-    text: str
 
 
 @command(
@@ -24465,34 +24339,16 @@ class Imported(Record):
     example="graph.json",
     group=EDITING,
     writes=always,
-    show=show_text,
 )
-def run_import_graphify(view: View, request: Request) -> Imported:
-    places = view.finder.on_disk(request.args.file), view.vault.on_disk(request.args.file)
+def run_import_graphify(view: View, args: Arguments) -> Done:
+    places = view.finder.on_disk(args.file), view.vault.on_disk(args.file)
     found = import_graph(view.memory, next(filter(os.path.exists, places), places[0]))
     view.save(found.edges)
     edges, links = plural(len(found.edges), "new edge"), plural(found.inferred, "inferred link")
     text = f"{edges} saved; {found.mapped} of {links} between files join indexed documents"
-    return Imported(len(found.edges), found.inferred, found.mapped, text)
-
-
-class Installed(Record):
-    files: list[Step]
-
-
-def show_install(installed: Installed, args: Arguments) -> list[str]:
-    lines = [f"{step.path}: {step.action}" for step in installed.files]
-    return lines or ["nothing of ours is installed there"]
-
-
-INSTALL_MANUAL = """\
-Without options, the skills and the tool go into ~/.claude/skills (or under CLAUDE_CONFIG_DIR) and
-~/.agents/skills. A project gets one copy of the tool. --agents-md writes a marked block in
-./AGENTS.md, and in CLAUDE.md and GEMINI.md where those clients would not read that.
-
---hook writes a block in git's post-commit hook, or where husky or pre-commit will keep it. It
-has no path of this machine. It updates the index, and the map only if git does not track that. A
-hook that is not a shell script is moved aside and called."""
+    return Done(
+        text, {"edges": len(found.edges), "inferred": found.inferred, "mapped": found.mapped}
+    )
 
 
 @command(
@@ -24510,22 +24366,30 @@ hook that is not a shell script is moved aside and called."""
     group=ESSENTIAL,
     reads=NOTHING,
     writes=always,
-    show=show_install,
-    manual=INSTALL_MANUAL,
+    manual="""\
+Without options, the skills and the tool go into ~/.claude/skills (or under CLAUDE_CONFIG_DIR) and
+~/.agents/skills. A project gets one copy of the tool. --agents-md writes a marked block in
+./AGENTS.md, and in CLAUDE.md and GEMINI.md where those clients would not read that.
+
+--hook writes a block in git's post-commit hook, or where husky or pre-commit will keep it. It
+has no path of this machine. It updates the index, and the map only if git does not track that. A
+hook that is not a shell script is moved aside and called.""",
 )
-def run_install(workspace: Workspace, request: Request) -> Installed:
-    args = request.args
+def run_install(workspace: Workspace, args: Arguments) -> Done:
+    cwd = args.request.cwd
     if args.hook:
         if args.agents_md:
             workspace.notify("--hook does only its own job; run --agents-md by itself")
-        return Installed((uninstall_hook if args.uninstall else install_hook)(workspace.vault))
-    if args.agents_md and args.uninstall:
-        paths = agent_rules_paths(request.cwd, workspace.notify).values()
-        return Installed(list(chain.from_iterable(map(remove_agent_rules, paths))))
-    if args.agents_md:
-        return Installed(install_agent_rules(request.cwd, workspace.notify))
-    project = request.cwd if args.project else ""
-    return Installed(change_skills(project, args.target, args.uninstall, args.force))
+        steps = (uninstall_hook if args.uninstall else install_hook)(workspace.vault)
+    elif args.agents_md and args.uninstall:
+        paths = agent_rules_paths(cwd, workspace.notify).values()
+        steps = list(chain.from_iterable(map(remove_agent_rules, paths)))
+    elif args.agents_md:
+        steps = install_agent_rules(cwd, workspace.notify)
+    else:
+        steps = change_skills(cwd if args.project else "", args.target, args.uninstall, args.force)
+    lines = [f"{path}: {action}" for path, action in steps]
+    return Done("done" if steps else "nothing of ours is installed there", {"files": steps}, lines)
 
 
 # ==================================================================================================
@@ -24568,7 +24432,13 @@ def as_json(result: Any) -> str:
 def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
     """Returns what renders a result as text. Without -n it cuts lists, which JSON gives whole."""
     rows = command.rows if command.rows and args.n is None else None
-    return lambda result: "\n".join(map(inline, command.show(capped(result, rows), args)))
+
+    def rendered(result: Any) -> str:
+        if isinstance(result, Done):
+            return "\n".join(map(inline, result.shown or [result.text]))
+        return "\n".join(map(inline, command.show(capped(result, rows), args)))
+
+    return rendered
 
 
 PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as grep has them
@@ -24903,8 +24773,8 @@ SERVER_OPTIONS = (
 @server_command(
     "mcp", "Serve the vault to an MCP client over stdio.", *SERVER_OPTIONS, example="--read-only"
 )
-def run_mcp(workspace: Workspace, request: Request) -> None:
-    server = McpServer(served_toolbox(workspace, request))
+def run_mcp(workspace: Workspace, args: Arguments) -> None:
+    server = McpServer(served_toolbox(workspace, args.request))
     for line in sys.stdin.buffer:
         reply = server.answer(line) if line.strip() else None
         if reply:
@@ -25090,11 +24960,11 @@ Wikimap-Notice headers. /mcp is MCP's Streamable HTTP, without sessions. The sta
 wrong token, 403 for a Host or Origin that is not loopback, 400 for a wrong argument, and 422 for
 any other refusal. A body may have at most 4 MiB, and a client has 10 s to send it.""",
 )
-def run_serve(workspace: Workspace, request: Request) -> None:
+def run_serve(workspace: Workspace, args: Arguments) -> None:
     import signal
 
-    args, given = request.args, os.environ.get("WIKIMAP_TOKEN", "").strip()
-    toolbox, token = served_toolbox(workspace, request), given or os.urandom(24).hex()
+    given = os.environ.get("WIKIMAP_TOKEN", "").strip()
+    toolbox, token = served_toolbox(workspace, args.request), given or os.urandom(24).hex()
     with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
         with suppress(ValueError):  # only the main thread may set a signal's handler
             for stop in signal.SIGINT, signal.SIGTERM:
