@@ -1833,7 +1833,7 @@ class UpdateTest(VaultTest):
     def test_an_edit_that_stat_cannot_see_is_found_while_the_file_is_young(self):
         self.write({"a.md": DOC})
         self.text("update")
-        frozen = wikimap.Walk(wikimap.Vault(str(self.root), print))
+        frozen = wikimap.Walk(wikimap.Vault(str(self.root), print)).run()
         self.write({"a.md": DOC.replace("quokka", "wombat")})
         with mock.patch.object(wikimap, "Walk", return_value=frozen):
             self.assertEqual(self.hits("wombat"), ["a.md"])
@@ -7954,7 +7954,7 @@ class DocumentsTest(VaultTest):
 class ShapeTest(unittest.TestCase):
     def test_each_section_uses_only_those_above_it(self):
         source = (HERE / "wikimap.py").read_text("utf-8")
-        found = list(re.finditer(r"(?m)^# =+\n# (.+)\n# =+$", source))
+        found = list(re.finditer(r"(?m)^# ==== (.+?) =+$", source))
         listed = re.findall(r"(?m)^    ([A-Z]\w+(?: \w+)?)  +[a-z]", wikimap.__doc__)
         self.assertEqual([banner[1] for banner in found], listed)
         banners = [source.count("\n", 0, banner.start()) for banner in found]
@@ -7978,7 +7978,7 @@ class ShapeTest(unittest.TestCase):
 
     def test_no_section_knows_more_than_its_job(self):
         source = (HERE / "wikimap.py").read_text("utf-8")
-        parts = re.split(r"(?m)^# =+\n# (.+)\n# =+$", source)
+        parts = re.split(r"(?m)^# ==== (.+?) =+$", source)
         sections = dict(zip(parts[1::2], parts[2::2]))
         sections["Reading"] = sections["Reading"].replace(wikimap.GREP_PROGRAM, "")  # a child's
         for known, owners in {

@@ -35,13 +35,24 @@ Contents. Each section opens with a banner and uses only the sections above it.
     Commands    each command's declaration, handler and renderer; the validator
     Front ends  the command line, MCP and HTTP: each makes a Request and shows a Reply
 
-A search takes less time than many imports do, so modules that few commands need are imported
-where they are used, and patterns are compiled on first use.
+Glossary. A document's text is divided in four ways, from coarse to fine, and quoted in two.
+
+    section     a heading and the lines up to the next one; or a page, slide or sheet
+    block       whole lines of one kind: a paragraph, a list's item, a table's row, fenced code
+    unit        what a search weighs: a short block, or a few sentences or lines of a long one
+    word        a folded run of letters, or a pair of characters in a script without spaces
+    excerpt     units that follow one another, as `search` and `context` quote them
+    passage     lines that read as one: what `read` gives, or a paragraph or list in a search
+
+A search takes less time than many imports do, so modules that few commands need are imported,
+and patterns are compiled, on first use.
 """
 
 from __future__ import annotations
 
+import codecs
 import gc
+import io
 import json
 import marshal
 import math
@@ -68,14 +79,32 @@ __all__ = ["__version__", "main"]
 _IS_COLLECTING = gc.isenabled()
 gc.disable()  # until the end of this file, whose definitions make no garbage
 
-# ==================================================================================================
-# Records
-# ==================================================================================================
+# ==== Records =====================================================================================
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import base64
+    import decimal
+    import difflib
+    import fnmatch
+    import fractions
+    import hashlib
+    import hmac
+    import html
+    import multiprocessing
+    import pickle
+    import py_compile
+    import shlex
+    import shutil
+    import signal
+    import socketserver
+    import struct
+    import subprocess
+    import threading
+    import traceback
+    import zipfile
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-    from typing import Any, BinaryIO, Dict, Tuple, TypeVar
+    from typing import Any, BinaryIO, Dict, List, Tuple, TypeVar
     from typing import NamedTuple as Record
 
     from typing_extensions import Self
@@ -87,12 +116,34 @@ if TYPE_CHECKING:
     LineNow = Callable[[str, int], int]  # where a line of some page will stand after an edit
     Regex = re.Pattern[str]
     Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
+    Pairs = List[Tuple[str, str]]
+    Sites = Dict[str, "Site"]  # by their folders
+    Start = Tuple[str, str, str]  # a folder that a link may start in, the way from there, and how
+    Columns = Dict[int, int]  # where the first match is in each line that has one
+    TextMap = Callable[[str], str]
     Progress = Callable[[str, int, int], None]  # what is done to files, to how many, of how many
     T = TypeVar("T")
     E = TypeVar("E", bound="Entry")
     K = TypeVar("K", bound="KeyedEntry")
     Topical = TypeVar("Topical", "Note", "Question")
 else:
+
+    class _Module:
+        """Stands under a module's name until the module is first used, and then imports it."""
+
+        def __init__(self, name):
+            self._name = name
+
+        def __getattr__(self, name):
+            module = globals()[self._name] = __import__(self._name)
+            return getattr(module, name)
+
+    for _name in (
+        "base64 decimal difflib fnmatch fractions hashlib hmac html multiprocessing pickle "
+        "py_compile shlex shutil signal socketserver struct subprocess threading traceback zipfile"
+    ).split():
+        globals()[_name] = _Module(_name)
+
     # A named tuple's getters fit any tuple, and are faster than properties.
     _Widest = namedtuple("_Widest", ["_"] * 20, rename=True)
     _GETTERS = [getattr(_Widest, name) for name in _Widest._fields]
@@ -314,9 +365,7 @@ class Pin(Record):
     quote: str = ""  # of what was used, to compare with once it has changed
 
 
-# ==================================================================================================
-# Text
-# ==================================================================================================
+# ==== Text ========================================================================================
 
 
 @lru_cache(maxsize=None)
@@ -341,8 +390,6 @@ def sha256(data: bytes) -> str:
         with suppress(ImportError):
             own = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256")
             return str(own.sha256(data).hexdigest())
-    import hashlib
-
     return hashlib.sha256(data).hexdigest()
 
 
@@ -531,8 +578,6 @@ def is_utf8(data: bytes) -> bool:
 
 def text_codec(name: str) -> str:
     """Returns Python's name for an encoding of text files, or "" if none has that name."""
-    import codecs
-
     with suppress(LookupError, ValueError):
         codec = codecs.lookup(name).name
         is_for_text = "<a>".encode(codec).decode(codec, "replace") == "<a>"
@@ -580,19 +625,7 @@ def guess_codec(data: bytes) -> str:
 # ---- Folding and words ---------------------------------------------------------------------------
 
 # Marks that writers leave out at will (accents, Hebrew and Arabic vowels), and invisible ones.
-OPTIONAL_MARKS = (
-    (0x00AD, 0x00AD),
-    (0x0300, 0x036F),
-    (0x0591, 0x05BD),
-    (0x05BF, 0x05BF),
-    (0x05C1, 0x05C2),
-    (0x0640, 0x0640),
-    (0x064B, 0x065F),
-    (0x0670, 0x0670),
-    (0x093C, 0x093C),
-    (0x200C, 0x200F),
-    (0xFE00, 0xFE0F),
-)
+OPTIONAL_MARKS = "AD 300-36F 591-5BD 5BF 5C1-5C2 640 64B-65F 670 93C 200C-200F FE00-FE0F"
 LETTER_VARIANTS = "łl øo đd ıi æae œoe ’' ىي یي کك ةه ךכ םמ ןנ ףפ ץצ ँं"
 # Scripts written without spaces, and Hangul, whose words carry their particles.
 # Each block is two characters here: its first, and the first one after it.
@@ -617,7 +650,8 @@ ASCII_BREAKS = bytes(
 
 @lru_cache(maxsize=None)
 def _fold_table() -> dict[int, str]:
-    table = {code: "" for first, last in OPTIONAL_MARKS for code in range(first, last + 1)}
+    ranges = ([int(end, 16) for end in each.split("-")] for each in OPTIONAL_MARKS.split())
+    table = {code: "" for ends in ranges for code in range(ends[0], ends[-1] + 1)}
     table.update((ord(pair[0]), pair[1:]) for pair in LETTER_VARIANTS.split())
     return table
 
@@ -770,10 +804,10 @@ def one_edit_apart(first: str, second: str) -> bool:
 
 def closest(name: str, options: Iterable[str], count: int = 3) -> list[str]:
     """Returns the options that are most like a name, best first."""
-    from difflib import get_close_matches
-
     by_folded = {fold(option): option for option in sorted(options, reverse=True)}
-    return [by_folded[match] for match in get_close_matches(fold(name), by_folded, count, 0)]
+    return [
+        by_folded[match] for match in difflib.get_close_matches(fold(name), by_folded, count, 0)
+    ]
 
 
 # ---- The two-set Korean keyboard -----------------------------------------------------------------
@@ -814,9 +848,7 @@ def other_keyboard(typed: str) -> str:
     return other if "".join(chain.from_iterable(syllables)) == keys else ""
 
 
-# ==================================================================================================
-# Formats
-# ==================================================================================================
+# ==== Formats =====================================================================================
 
 # Parsers are pure: the same bytes give the same Document, which is why the index can be keyed by
 # content. A pattern here meets any text at all, so it must have only one way to match a stretch
@@ -925,9 +957,7 @@ def percent_encoded(text: str, unsafe: str) -> str:
 def entities_decoded(text: str) -> str:
     if "&" not in text:
         return text
-    from html import unescape
-
-    return unescape(pattern(r"&#[0-9]{9,}").sub("", text))  # int() refuses endless digits
+    return html.unescape(pattern(r"&#[0-9]{9,}").sub("", text))  # int() refuses endless digits
 
 
 # A URL up to its anchor or query: `a&#38;b.md` in `a&#38;b.md#top`, and all of `why?.md`.
@@ -1399,9 +1429,7 @@ def _subkey(parent: str, key: str) -> str:
     return f"{parent[:MAX_LABEL_CHARS]}.{key}" if parent else key
 
 
-def _flow_entries(
-    key: str, text: str, at: int, syntax: FlowSyntax
-) -> tuple[list[tuple[str, str]], int]:
+def _flow_entries(key: str, text: str, at: int, syntax: FlowSyntax) -> tuple[Pairs, int]:
     """Returns the keys and values within the value that starts at an offset, and its end."""
     found = []
     opened: list[tuple[str, str]] = []  # each open bracket, with the key that owns it
@@ -1482,7 +1510,7 @@ class YamlReader:
                 return [self._lines.popleft() for _ in range(count)]
         return []
 
-    def _values(self, key: str, first: str, indent: int, is_item: bool) -> list[tuple[str, str]]:
+    def _values(self, key: str, first: str, indent: int, is_item: bool) -> Pairs:
         """Returns the entries of the value that `first` starts, taking the deeper lines too."""
         prefix = first.startswith(("!", "&")) and pattern(YAML_PREFIX).match(first)
         name, first = (prefix[1], first[prefix.end() :]) if prefix else ("", first)
@@ -1569,8 +1597,6 @@ def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
         items.append(one_line(value[1:-1] if is_quoted else value))
     return items
 
-
-# ---- Words and forms that properties use ---------------------------------------------------------
 
 RETIRED = ("deprecated", "superseded", "outdated", "obsolete", "archived", "withdrawn", "draft")
 STATUS_KEYS = ("status", "state", "lifecycle")
@@ -2458,9 +2484,6 @@ class Package:
     """The zip of XML parts that an Office file or an EPUB is."""
 
     def __init__(self, data: bytes) -> None:
-        import io
-        import zipfile
-
         if data.startswith(b"\xd0\xcf\x11\xe0"):
             raise WikimapError("needs a password, or is in the old binary Office format")
         self._zip = zipfile.ZipFile(io.BytesIO(data))
@@ -2949,10 +2972,8 @@ def _shown_time(days: float, tokens: Sequence[str], epoch: int) -> str:
 
 def _shown_fraction(number: float, digits: str) -> str:
     """Formats a number as a fraction: the nearest for `# ??/??`, or in eighths for `# ?/8`."""
-    from fractions import Fraction
-
     whole, below = int(number) if " " in digits else 0, digits.partition("/")[2]
-    part = Fraction(number - whole).limit_denominator(10 ** len(below) - 1)
+    part = fractions.Fraction(number - whole).limit_denominator(10 ** len(below) - 1)
     top, bottom = part.numerator, part.denominator
     if below.isdigit() and int(below):
         top, bottom = round((number - whole) * int(below)), int(below)
@@ -2961,8 +2982,6 @@ def _shown_fraction(number: float, digits: str) -> str:
 
 def _shown_digits(number: float, tokens: Sequence[str]) -> str:
     """Formats a number that is not negative by a code like `#,##0.0#`, `0.0E+00` or `000-0000`."""
-    from decimal import ROUND_HALF_UP, Decimal
-
     digits = "".join(token for token in tokens if len(token) == 1)
     if "/" in digits:
         return _shown_fraction(number, digits)
@@ -2971,8 +2990,8 @@ def _shown_digits(number: float, tokens: Sequence[str]) -> str:
     if not {"e+", "e-"}.isdisjoint(map(str.lower, tokens)):
         return f"{number:.{len(after)}E}"
     thousands = len(digits) - len(digits.rstrip(","))  # each last comma divides by 1,000
-    exact = Decimal(f"{number / 1000**thousands:.15g}")
-    rounded = exact.quantize(Decimal(10) ** -len(after), ROUND_HALF_UP)
+    exact = decimal.Decimal(f"{number / 1000**thousands:.15g}")
+    rounded = exact.quantize(decimal.Decimal(10) ** -len(after), decimal.ROUND_HALF_UP)
     is_grouped = "," in "".join(before).rstrip(",") and "," in before
     integer, _, decimals = format(rounded, ",f" if is_grouped else "f").partition(".")
     decimals = decimals.rstrip("0").ljust(after.count("0"), "0")
@@ -3394,10 +3413,10 @@ def apply_filter(name: str, data: bytes, options: Json, allowance: Allowance) ->
         allowance.step(len(data))
         data = lzw_decode(data, int(options.get("EarlyChange", 1)))
     elif name in ("ASCII85Decode", "A85"):
-        from base64 import a85decode
-
         allowance.step(len(data) // 4)
-        data = a85decode(data.replace(b"<~", b"").partition(b"~")[0], ignorechars=b" \t\n\r\f\0")
+        data = base64.a85decode(
+            data.replace(b"<~", b"").partition(b"~")[0], ignorechars=b" \t\n\r\f\0"
+        )
     elif name in ("ASCIIHexDecode", "AHx"):
         data = pdf_hex(data.partition(b">")[0])
     elif name in ("RunLengthDecode", "RL"):
@@ -3520,8 +3539,6 @@ def aes_cbc(key: bytes, vector: bytes, data: bytes, decrypt: bool) -> bytes:
 
 def _salted_hash(salt: bytes, revision: int) -> bytes:
     """Returns the hash of the empty password for AES-256 (ISO 32000-2, algorithm 2.B)."""
-    import hashlib
-
     digest, rounds = hashlib.sha256(salt).digest(), 0
     while revision >= 6:
         scrambled = aes_cbc(digest[:16], digest[16:32], digest * 64, decrypt=False)
@@ -3534,8 +3551,6 @@ def _salted_hash(salt: bytes, revision: int) -> bytes:
 
 
 def _md5(data: bytes) -> bytes:
-    import hashlib
-
     return hashlib.md5(data).digest()
 
 
@@ -3976,8 +3991,6 @@ class CMap:
 
 def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], dict[int, int]]:
     """Returns the glyph of each code in a TrueType font's cmaps, by platform and encoding."""
-    import struct
-
     tables = {}
     with suppress(struct.error, *PDF_DAMAGE):
         directory = font[12 : 12 + 16 * struct.unpack_from(">H", font, 4)[0]]
@@ -3991,12 +4004,11 @@ def truetype_cmaps(font: bytes, allowance: Allowance) -> dict[tuple[int, int], d
 
 def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[tuple[int, int]]:
     """Yields each code of one cmap table, with its glyph."""
-    from struct import unpack_from
 
     def number(at: int) -> int:
-        return int(unpack_from(">H", font, at)[0])
+        return int(struct.unpack_from(">H", font, at)[0])
 
-    layout, _, _, first, count = unpack_from(">5H", font, start)
+    layout, _, _, first, count = struct.unpack_from(">5H", font, start)
     if layout == 0:  # a byte for each of 256 codes
         yield from enumerate(font[start + 6 : start + 262])
     elif layout == 4:  # four arrays give the last code, first code, delta and offset of each run
@@ -4010,10 +4022,10 @@ def _truetype_glyphs(font: bytes, start: int, allowance: Allowance) -> Iterator[
                 glyph = number(offset_at + offset + 2 * (code - low)) if offset else code
                 yield code, (glyph + delta) & 0xFFFF if glyph else 0
     elif layout == 6:  # one run of codes
-        yield from enumerate(unpack_from(f">{count}H", font, start + 10), first)
+        yield from enumerate(struct.unpack_from(f">{count}H", font, start + 10), first)
     elif layout == 12:  # runs of 32-bit codes
-        for group in range(unpack_from(">I", font, start + 12)[0]):
-            low, high, glyph = unpack_from(">3I", font, start + 16 + 12 * group)
+        for group in range(struct.unpack_from(">I", font, start + 12)[0]):
+            low, high, glyph = struct.unpack_from(">3I", font, start + 16 + 12 * group)
             allowance.step(max(1, high - low))
             yield from zip(range(low, high + 1), range(glyph, 1 << 16))
 
@@ -5016,8 +5028,6 @@ def parse_document(
     except WikimapError as error:
         return name_only(str(error))
     except Exception as error:  # whatever a file sets off, it costs only that file
-        import traceback
-
         # The fault is the file's if a library refused it, and otherwise ours.
         place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
         is_refusal = type(error).__module__ != "builtins" or "zipfile" in place.filename
@@ -5028,9 +5038,7 @@ def parse_document(
         return name_only(f"wikimap failed on it ({kind} in {place.name}); please report this")
 
 
-# ==================================================================================================
-# Layout
-# ==================================================================================================
+# ==== Layout ======================================================================================
 # A Layout says where things are in one document. The sections below ask it, and have no pattern of
 # their own for a block, a heading's place or a property. Each answer is worked out on first use.
 
@@ -5765,6 +5773,7 @@ DATE_KEYS = (  # in order of how well each says when a document was last true
     "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
     "publishdate publish_date created date_created creation_date created_at 작성일".split()
 )
+KEY_SEPARATORS = str.maketrans("- ", "__")
 MADE_KEYS = DATE_KEYS[DATE_KEYS.index("date") :]  # those that a later edit leaves alone
 STOCK_DATES = ("2013-12-23T23:15", "2013-01-27T09:1")  # of the templates of two Office libraries
 OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
@@ -5829,9 +5838,7 @@ def _opening(layout: Layout) -> list[str]:
 def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
     """Yields each date that a document may have with its source, the most trusted first."""
     document, named = layout.document, _name_date(path, daily)
-    values = {
-        k.lower().replace("-", "_").replace(" ", "_"): x[0] for k, x in document.properties if x
-    }
+    values = {k.lower().translate(KEY_SEPARATORS): x[0] for k, x in document.properties if x}
     if named and named.unit == "day":  # a note that is named for a day stays that day's
         for key in ["date"] if whole_date(stem_of(path)) else MADE_KEYS:
             yield first_date(values.get(key, "")), "property"
@@ -5950,9 +5957,7 @@ def standing_of(layout: Layout) -> Standing:
     return Standing(retired, one_line(successor) if retired != "draft" else "", stated)
 
 
-# ==================================================================================================
-# Vault
-# ==================================================================================================
+# ==== Vault =======================================================================================
 
 STATE_FOLDER = ".wikimap"
 INDEX_FILE = ".wikimap/index.db"
@@ -5982,8 +5987,6 @@ SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/
 USERS_TRASH = r"\.Trash-\d+"  # on a drive that a Linux desktop has mounted
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
-
-# ---- Styles of link ------------------------------------------------------------------------------
 
 
 class LinkStyle(Record):
@@ -6432,7 +6435,7 @@ def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
     return None
 
 
-def site_of(sites: dict[str, Site], path: str) -> Site:
+def site_of(sites: Sites, path: str) -> Site:
     """Returns the innermost site that holds a file. `sites` are keyed by their folders."""
     while sites and path:
         path = path[: path.rfind("/", 0, -1) + 1]
@@ -6527,15 +6530,13 @@ def vault_rules(lines: Iterable[str]) -> list[Rule]:
         if line.lstrip("!").startswith("/"):
             rules += git_rules([line], "")
         elif any(char in name for char in "/*?["):
-            from fnmatch import translate
-
             stretches = [""]  # joined here, as Python 3.8's fnmatch can take for ever over stars
             for token in pattern(r"(?s)\*+|\[!?\]?[^\]]*\]|.").findall(name):
                 if token.startswith("*"):
                     stretches.append("")
                 else:
                     stretches[-1] += token
-            sources = [translate(stretch)[: -len(r"\Z")] for stretch in stretches]
+            sources = [fnmatch.translate(stretch)[: -len(r"\Z")] for stretch in stretches]
             rules.append(Rule(re.compile(_with_stars(sources, ".*"), re.DOTALL).fullmatch, ignores))
         else:
             rules.append(Rule(re.compile(rf"(?:^|/){re.escape(name)}\Z").search, ignores))
@@ -7273,9 +7274,7 @@ class IgnoreRules:
         flags = rules.checkout.flags if rules.checkout else 0
         return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
-    def why(
-        self, path: str, is_folder: bool = False, now: Callable[[str], str] | None = None
-    ) -> str:
+    def why(self, path: str, is_folder: bool = False, now: TextMap | None = None) -> str:
         """Says why a path is not indexed, if so. Before a move, `now` says where a folder is."""
         rules, folder = None, ""
         for name in path.split("/"):
@@ -7304,14 +7303,17 @@ class Walk:
         self.skipped: Counter[str] = Counter()  # by reason
         self.unreadable: list[Problem] = []
         self.side_files: list[str] = []
-        self.sites: dict[str, Site] = {}  # by folder
+        self.sites: Sites = {}  # by folder
         self.daily_format = obsidian_setting(vault, "daily-notes.json", "format")
         self._vault = vault
         self._rules = IgnoreRules(vault, patterns)
         self._entered = {vault.root}
         self._pending: deque[tuple[str, FolderRules | None]] = deque([("", None)])
+
+    def run(self) -> Walk:
         while self._pending:
             self._visit(*self._pending.popleft())
+        return self
 
     def digest(self) -> str:
         """Returns a digest that changes whenever any name or stamp does."""
@@ -7484,7 +7486,7 @@ def _joined(base: str, rest: str) -> str:
 class Resolver:
     """Says where a link points. `lookup` gives the path, name and how of each name with a key."""
 
-    def __init__(self, lookup: Callable[[str], FileNames], sites: dict[str, Site]) -> None:
+    def __init__(self, lookup: Callable[[str], FileNames], sites: Sites) -> None:
         self._lookup, self.sites = lookup, sites
         self._loaded: set[str] = set()
         self._known: set[str] = set()
@@ -7500,9 +7502,7 @@ class Resolver:
         documents = {path: Document(aliases=aliases) for path, aliases in files.items()}
         return cls(lambda key: (), {}).changed((), documents, {})
 
-    def changed(
-        self, gone: Collection[str], added: dict[str, Document], sites: dict[str, Site]
-    ) -> Resolver:
+    def changed(self, gone: Collection[str], added: dict[str, Document], sites: Sites) -> Resolver:
         """Returns a resolver for the vault as it will be once some files go and others come."""
         names = defaultdict(list)
         for path, document in added.items():
@@ -7619,10 +7619,8 @@ class Resolver:
         self._load(name_key(page))
         return self._own_starts.get(page, site_of(self.sites, page).page_folder(page))
 
-    def _starts(
-        self, site: Site, source: str, target: str, syntax: str
-    ) -> Iterator[tuple[str, str, str]]:
-        """Yields in turn each folder that a link may start in, the way from there, and how."""
+    def _starts(self, site: Site, source: str, target: str, syntax: str) -> Iterator[Start]:
+        """Yields the places that a link may start in, in the order in which they are tried."""
         folder, is_url = source.rpartition("/")[0], style_of(syntax).is_url
         lead, roots = site.lead_of(target) if is_url else "", site.roots()
         if syntax == "bare":  # Hugo looks in the page's own language first
@@ -7713,9 +7711,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
     return ""
 
 
-# ==================================================================================================
-# Index
-# ==================================================================================================
+# ==== Index =======================================================================================
 
 # The index holds nothing that the files and the log do not, so it is never migrated: one that is
 # damaged, foreign or of another version is built again. Contents are stored by their hash, so a
@@ -8073,8 +8069,6 @@ def read_content(root: str, path: str, size: int, settings: Settings) -> Content
                 raw = sha256(data)
                 key = settings.read_as(path) + raw[:32] + settings.encoding
                 return Content(key, pin_of(path, data, raw), data, "")
-            import hashlib
-
             digest = hashlib.sha256()
             for block in iter(lambda: file.read(MIB), b""):
                 digest.update(block)
@@ -8115,9 +8109,6 @@ def _weight(job: Job) -> int:
 
 def _start_worker() -> None:
     """Makes a worker leave Ctrl-C to its parent, and end when that does."""
-    import multiprocessing
-    import signal
-    import threading
 
     def watch_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -8359,9 +8350,7 @@ class Index:
     That snapshot keeps other writers waiting, so an Index lives no longer than one request.
     """
 
-    def __init__(
-        self, vault: Vault, db: Database, cache: dict[str, Stored], is_copy: bool = False
-    ) -> None:
+    def __init__(self, vault: Vault, db: Database, cache: dict[str, Stored], is_copy: bool) -> None:
         self.vault = vault
         self.is_copy = is_copy
         self.is_checked = False  # against the files, since it was opened
@@ -8482,7 +8471,7 @@ class Index:
         """
         began = time.time_ns()
         patterns = self._patterns() if patterns is None else list(patterns)
-        walk, unproven = Walk(self.vault, patterns), self._unproven()
+        walk, unproven = Walk(self.vault, patterns).run(), self._unproven()
         hidden, digest = [*self._hidden_changes(unproven), *misread], walk.digest()
         changes = Changes(0, 0, walk)
         if hidden or digest != self._state("listing") or patterns != self._patterns():
@@ -8512,7 +8501,7 @@ class Index:
         if self.file_count() < BACKGROUND_FILES:
             return None
         began, patterns, digest = time.time_ns(), self._patterns(), self._state("listing")
-        has_same_digest = forked(lambda: Walk(self.vault, patterns).digest() == digest)
+        has_same_digest = forked(lambda: Walk(self.vault, patterns).run().digest() == digest)
         if not has_same_digest:
             return None
 
@@ -8752,7 +8741,7 @@ class Index:
 
     # Links
 
-    def sites(self) -> dict[str, Site]:
+    def sites(self) -> Sites:
         return _sites_in(self._state("conventions") or "[[]]")
 
     def resolver(self) -> Resolver:
@@ -8932,7 +8921,7 @@ class Index:
 
 
 @lru_cache(maxsize=1)
-def _sites_in(conventions: str) -> dict[str, Site]:
+def _sites_in(conventions: str) -> Sites:
     return {site.folder: site for site in starmap(Site, json.loads(conventions)[-1])}
 
 
@@ -8946,8 +8935,7 @@ def _fts_term(word: str, as_prefix: bool) -> str:
 
 def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
     """Runs a test in a child process, if we can. The function that is returned waits for it."""
-    threading = sys.modules.get("threading")  # a process with threads must not fork
-    has_threads = threading and threading.active_count() > 1
+    has_threads = "threading" in sys.modules and threading.active_count() > 1  # then it is unsafe
     if sys.platform == "win32" or worker_count() < 2 or has_threads:
         return None
     try:
@@ -9013,7 +9001,7 @@ class WordWriter:
 class LinkWriter:
     """Keeps names and links in step. Links wait until every name is known."""
 
-    def __init__(self, db: Database, sites: dict[str, Site]) -> None:
+    def __init__(self, db: Database, sites: Sites) -> None:
         self.db, self._sites = db, sites
         self._names: set[tuple[str, int, str, str]] = set()  # those that came or went
         self._waiting: list[tuple[int, str, bytes]] = []  # source id and path, links
@@ -9194,9 +9182,8 @@ class Refresh:
             said, unsaid = said_and_unsaid_words(document)
             fields = fields_of(file.path, document, said, unsaid)
             # FTS5 must be told the very words that it was given, and Unicode tables do change.
-            [(checksum, claim)] = self.db.run(
-                "SELECT checksum, claim FROM detail WHERE id = ?", file.id
-            )
+            query = "SELECT checksum, claim FROM detail WHERE id = ?"
+            [(checksum, claim)] = self.db.run(query, file.id)
             if checksum != checksum_of(fields):
                 raise IndexDamaged
             self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
@@ -9300,9 +9287,7 @@ class Finder:
         return "" if path == "." else path
 
 
-# ==================================================================================================
-# Log
-# ==================================================================================================
+# ==== Log =========================================================================================
 # One JSON object a line. 1.x knows the types note, edge and embed, and keeps the lines of others.
 # People edit the file and git merges it, so a line may hold anything: one that we cannot read is
 # kept as it is, and so is every field that we do not know.
@@ -10053,9 +10038,7 @@ def rescue(vault: Vault, salvage: Salvage) -> None:
     vault.notify(f"moved {counts} from an old index to {LOG_FILE}")
 
 
-# ==================================================================================================
-# Memory
-# ==================================================================================================
+# ==== Memory ======================================================================================
 # Nothing is marked stale in the log. Freshness is worked out on each reading, from the pins and
 # the files as they are, so undoing an edit or switching branches brings a note back.
 
@@ -11134,15 +11117,13 @@ def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[st
 
 def _quote_diff(quote: str, now: str) -> list[str]:
     """Returns what has changed of a quote. Where it was cut, the lines beyond it are no change."""
-    from difflib import SequenceMatcher
-
     old, new = ([line for line in text.split("\n") if line.strip()] for text in (quote, now))
     is_headless, is_tailless = old[:1] == [CUT], old[-1:] == [CUT]
     old = old[1:] if is_headless else old
     old = old[:-1] if is_tailless else old
     before, after = ([" ".join(line.split()) for line in each] for each in (old, new))
     lines = []
-    for kind, start, end, first, last in SequenceMatcher(None, before, after).get_opcodes():
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if kind == "equal":
             same = ["  " + one_line(line, DIFF_CONTEXT_CHARS) for line in new[first:last]]
             lines += same if len(same) <= 3 else [same[0], "  " + CUT, same[-1]]
@@ -11241,7 +11222,7 @@ def open_question(memory: Memory, text: str) -> Question | None:
     return None
 
 
-# ---- Edges ---------------------------------------------------------------------------------------
+# ---- Edges and vectors ---------------------------------------------------------------------------
 
 
 class EdgeList(Record):
@@ -11289,9 +11270,6 @@ def edge_list(memory: Memory, stale: bool) -> EdgeList:
     edges = memory.edges()
     shown = [edge for edge in edges if stale or edge.fresh]
     return EdgeList(shown, hidden=len(edges) - len(shown))
-
-
-# ---- Vectors -------------------------------------------------------------------------------------
 
 
 def checked_vector(vector: Any) -> list[float]:
@@ -11387,9 +11365,7 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Rep
     return [*entries, Relinking.new(changes)] if changes else entries
 
 
-# ==================================================================================================
-# Embedding
-# ==================================================================================================
+# ==== Embedding ===================================================================================
 # Vectors that a caller gives are in the log. Those from an endpoint are a cache, which costs time
 # or money to fill, and so is kept apart from the index. Nothing else makes a connection.
 
@@ -11447,8 +11423,6 @@ def own_command(*words: str) -> list[str]:
 
 def within(seconds: float, work: Callable[[], T]) -> T | None:
     """Returns the result, or None if late. A socket's timeout bounds no look-up and no trickle."""
-    import threading
-
     outcome: list[Any] = []
 
     def run() -> None:
@@ -11615,8 +11589,6 @@ class Endpoint:
                 self._last = text, self._vectors([text], QUESTION_SECONDS)[0]
         except EndpointError as error:
             if error.code == TIMED_OUT:
-                import subprocess
-
                 # Ollama loads a model only while asked, so a process that outlives ours asks again.
                 words, none = own_command("embed", "sync", "--wake"), subprocess.DEVNULL
                 with suppress(OSError):
@@ -11634,13 +11606,13 @@ VECTOR_FILES = f"{LOCAL_FOLDER}/vectors-"  # how their paths begin
 KEY_CHARS, HEAD_BYTES = 24, 32  # of a record; the rest of its head is two counts
 
 
-class Chunk(Record):
+class ModelInput(Record):
     first: int  # lines of the document's text
     last: int
     text: str
 
 
-def chunks_of(file: File, document: Document) -> list[Chunk]:
+def chunks_of(file: File, document: Document) -> list[ModelInput]:
     """Returns what a reader sees of a document, in pieces that each start with its title."""
     lines, chunks = Layout(document, file.format), []
     said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
@@ -11648,7 +11620,7 @@ def chunks_of(file: File, document: Document) -> list[Chunk]:
     first, size, starts = 0, 0, {section.line for section in document.sections}
     for number in range(lines.body, len(lines) + 1):
         if number in starts and len(words) >= CHUNK_WORDS / 2:
-            chunks.append(Chunk(first, number - 1, " ".join(words)))
+            chunks.append(ModelInput(first, number - 1, " ".join(words)))
             words, size = [], 0
         line = without_urls(plain_prose(said[number - 1])) if said[number - 1].strip() else ""
         for word in pattern(r"[^\s#*|`=_]{1,80}").findall(line):
@@ -11656,10 +11628,10 @@ def chunks_of(file: File, document: Document) -> list[Chunk]:
             words.append(word)
             size += len(word.encode()) + 1
             if len(words) == CHUNK_WORDS or size >= CHUNK_CHARS:
-                chunks.append(Chunk(first, number, " ".join(words)))
+                chunks.append(ModelInput(first, number, " ".join(words)))
                 words, size = [], 0
     if words or not chunks:
-        chunks.append(Chunk(first or 1, len(lines), " ".join(words)))
+        chunks.append(ModelInput(first or 1, len(lines), " ".join(words)))
     step = math.ceil(len(chunks) / MAX_CHUNKS)
     return [x._replace(text=f"{file.title}. {x.text}".strip()) for x in chunks[::step]]
 
@@ -11813,9 +11785,7 @@ class Neighbours(Record):
 
 def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, float]:
     """Returns a vector's cosine with each unit vector, from their distance, which C finds."""
-    from struct import Struct
-
-    query, unpack = tuple(unit_vector(vector)), Struct(f"{len(vector)}f").unpack
+    query, unpack = tuple(unit_vector(vector)), struct.Struct(f"{len(vector)}f").unpack
     found = {}
     for key, unit in units.items():
         if dimensions(unit) == len(query) and any(unit):
@@ -11960,9 +11930,7 @@ class Meaning:
         )
 
 
-# ==================================================================================================
-# Ranking
-# ==================================================================================================
+# ==== Ranking =====================================================================================
 # A query word stands for a family of indexed words, and a family is scored as one term. There is
 # no stop list: how much a word matters comes from the vault. For one phrasing and one file,
 #
@@ -13236,7 +13204,7 @@ def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[i
 class Phrasing:
     """A phrasing is one wording of a question, scored against every file."""
 
-    def __init__(self, corpus: Corpus, query: Query, is_alone: bool, when: When) -> None:
+    def __init__(self, corpus: Corpus, query: Query, when: When) -> None:
         self.corpus, self.query, self.when = corpus, query, when
         self.terms, self.matches = match_keywords(corpus, query.keywords)
         for word in unique(words_of(" ".join(keyword.text for keyword in query.asides))):
@@ -13250,24 +13218,28 @@ class Phrasing:
             having = set.intersection(*phrases) or set.union(*phrases)
             self.allowed = having if self.allowed is None else self.allowed & having
         # The parts of the score, by file.
-        self.documents = self._bm25()
         self.windows: dict[int, float] = {}  # the score of the best PASSAGE_WORDS words in a row
         self._starts: dict[int, int] = {}  # and the offset of the first of them
         self.feedback: dict[int, float] = {}
+        self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
+
+    def scored(self, is_alone: bool) -> Phrasing:
+        """Scores the files. Without rewrites, the best passages' other words are sought too."""
+        self.documents = self._bm25()
         if self.terms and self.documents:
             self._rerank()
         self.scores = self._combined()
-        if is_alone and len(self.terms) > 1:  # rewrites are better than feedback
+        if is_alone and len(self.terms) > 1:
             self.feedback = self._feedback()
             self.scores = self._combined()
-        if query.conditions or any(name in ("heading", "date") for name, _ in query.filters):
+        if self.query.conditions or any(x in ("heading", "date") for x, _ in self.query.filters):
             self._keep_to_parts()
-        self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
-        if when.near:
+        if self.when.near:
             self._lift()
         self.named, self.quoted = self._called_by_name(), self._quoted()
         self.is_weak = not (self.named or self.quoted) and self._is_weak()
         self._add_standing()
+        return self
 
     def _bm25(self) -> dict[int, float]:
         scores: dict[int, float] = {}
@@ -13690,7 +13662,7 @@ def rank(
     when = when._replace(order=scope.order or when.order)
     # The question's period holds for its rewrites. If it has none, each may have its own.
     whens = [when if when.words else own._replace(order=when.order) for _, own in timed]
-    phrasings = [Phrasing(corpus, x, len(queries) == 1, own) for x, own in zip(queries, whens)]
+    phrasings = [Phrasing(corpus, *each).scored(len(queries) == 1) for each in zip(queries, whens)]
     fits = [corpus.most(("fit", x.query.text), [x.fit]) if queries[1:] else 1.0 for x in phrasings]
     votes = [min(1.0, fit / (max(fits) * FULL_VOTE)) if any(fits) else 1.0 for fit in fits]
     parts = [{k: v * vote for k, v in x.scores.items()} for x, vote in zip(phrasings, votes)]
@@ -13715,9 +13687,7 @@ def rank(
     return _in_order(ranking) if when.order and ranking.scores else ranking
 
 
-# ==================================================================================================
-# Passages
-# ==================================================================================================
+# ==== Passages ====================================================================================
 
 # ---- Units of meaning ----------------------------------------------------------------------------
 # A reply quotes whole units: a paragraph, a list item, a table's row, a few lines of code; or, of a
@@ -13761,14 +13731,16 @@ def size_of(units: Iterable[Unit]) -> int:
 class UnitReader:
     """Divides the blocks in some lines of one section into units, each with its lead."""
 
-    def __init__(self, lines: Layout, first: int, last: int, whole: int = WHOLE_CHARS) -> None:
+    def __init__(self, lines: Layout, whole: int) -> None:
         self.units: list[Unit] = []
         self._lines, self._whole = lines, whole
-        self._base = lines.offsets[first - 1]
-        self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
         self._leads: list[tuple[int, Unit]] = []  # the open items and their opening, by indent
         self._header: Unit | None = None
-        top = first
+
+    def read(self, first: int, last: int) -> None:
+        lines, top = self._lines, first
+        self._base = lines.offsets[first - 1]
+        self._said = lines.without_asides(self._base, lines.offsets[last] - 1)
         while top > 1 and lines.is_row(top - 1):
             top -= 1
         if top < first:  # the first line is in the middle of a table
@@ -13922,7 +13894,7 @@ class Cues(Record):
 CUE_WEIGHTS = Cues()  # fitted by maximum likelihood; golden/README.md says to what
 
 
-class Candidate(Record):
+class RatedUnit(Record):
     odds: float
     unit: Unit
     excerpter: Excerpter
@@ -14064,7 +14036,8 @@ class Excerpter:
         return first, last
 
     def _reader(self, first: int, last: int, whole: int = WHOLE_CHARS) -> UnitReader:
-        reader = UnitReader(self.lines, first, last, whole)
+        reader = UnitReader(self.lines, whole)
+        reader.read(first, last)
         self.following.update(zip(reader.units, reader.units[1:]))
         self._passages.update((unit, passage) for passage in reader.passages() for unit in passage)
         return reader
@@ -14091,7 +14064,7 @@ class Excerpter:
                 stretches[self._stretch_at(line)] = None
         return list(stretches)
 
-    def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[Candidate]:
+    def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[RatedUnit]:
         """Returns the stretches' units with odds; properties that add nothing, only if alone."""
         found = {}
         for first, last in stretches:
@@ -14100,7 +14073,7 @@ class Excerpter:
                 odds = math.exp(sum(map(mul, cues, CUE_WEIGHTS)))
                 if unit.first < self._near.stop and self._near.start <= unit.last:
                     odds *= self._near_odds
-                found[unit.start] = Candidate(odds, unit, self, share)
+                found[unit.start] = RatedUnit(odds, unit, self, share)
         telling = [x for x in found.values() if x.unit.kind != PROPERTY or self._adds(x.unit)]
         return telling or list(found.values())
 
@@ -14119,13 +14092,13 @@ class Excerpter:
                 found = max(found, named / sum(term.weight for term in terms))
         return found
 
-    def candidates(self, breadth: float, whole: int) -> list[Candidate]:
+    def candidates(self, breadth: float, whole: int) -> list[RatedUnit]:
         """Returns the units of the likeliest sections: `breadth` of them, for the best result."""
         in_name, spots = self._in_name(), self._spots()
         is_found = bool(self._present or in_name or self._near)
         unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
         if unsaid and not is_found:
-            return [Candidate(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
+            return [RatedUnit(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
         count = max(1, round(breadth * self.rank**SECTIONS_POWER))
         near = [*(line for line in spots if line in self._near), *self._near]
         stretches = self._stretches(spots, count) + self._stretches(near, 2)
@@ -14134,7 +14107,7 @@ class Excerpter:
             stretches = self._stretches(range(self.lines.body, len(self.lines) + 1), 2) + stretches
         found = self._weighed(unique(stretches), whole)
         if unsaid and found and self._is_kept(unsaid.first):
-            found.append(Candidate(max(each.odds for each in found), unsaid, self))
+            found.append(RatedUnit(max(each.odds for each in found), unsaid, self))
         if is_named and in_name >= WHOLE_QUERY and not self._near:
             # Whoever asks for a page by name wants its opening, or its first amount.
             said = [each for each in found if each.unit.kind in (PROSE, ITEM)]
@@ -14414,10 +14387,13 @@ def _undated(text: str) -> str:
 class Gleaning:
     """A gleaning holds the units of all the results, in the order in which a reply takes them."""
 
-    def __init__(
-        self, ranking: Ranking, files: Sequence[File], limit: int | None, whole: int = WHOLE_CHARS
-    ) -> None:
-        """Weighs the units of some files. `limit` is the budget, if one is given."""
+    def __init__(self) -> None:
+        self.best: dict[File, Unit] = {}
+        self._candidates: list[RatedUnit] = []
+        self._certain: list[RatedUnit] = []  # those that are shown whatever their chance
+
+    def weigh(self, ranking: Ranking, files: list[File], limit: int | None, whole: int) -> Gleaning:
+        """Weighs some files' units, within any budget. A paragraph over `whole` is divided."""
         self.spending, breadth = CONFIDENT, float(SECTIONS_READ)
         if limit is not None:
             self.spending = UNSTINTED
@@ -14426,9 +14402,6 @@ class Gleaning:
             self.spending, breadth = RETRIED, RETRIED_SECTIONS
         elif ranking.is_weak:
             self.spending = DOUBTFUL
-        self.best: dict[File, Unit] = {}
-        self._candidates: list[Candidate] = []
-        self._certain: list[Candidate] = []  # those that are shown whatever their chance
         shares, corpus = term_shares(ranking.phrasings), ranking.corpus
         top = corpus.most("score", ranking.scores.values()) or 1
         for file in files:
@@ -14440,7 +14413,7 @@ class Gleaning:
         if ranking.when.is_listing:
             self._certain = self._digest(ranking)
             self.best = {x.excerpter.file: x.unit for x in reversed(self._certain)}
-            return
+            return self
         for file, excerpter in self.excerpters.items():
             is_unlikely = excerpter.rank < READ_RANK and limit is None and whole
             line = excerpter.likeliest_line() if is_unlikely and self._candidates else None
@@ -14454,8 +14427,9 @@ class Gleaning:
                 self.best[file] = best.unit
                 if not self._certain or file.id in ranking.ordered[:QUOTED_IN_ORDER]:
                     self._certain.append(best)
+        return self
 
-    def _digest(self, ranking: Ranking) -> list[Candidate]:
+    def _digest(self, ranking: Ranking) -> list[RatedUnit]:
         """Returns what each note of a period says, by turns, without what templates repeat."""
         index, inside = ranking.corpus.index, ranking.when.inside() or list(ranking.focus.values())
         others = [x.file for x in ranking.when.near if x.file not in ranking.scores]
@@ -14467,17 +14441,17 @@ class Gleaning:
             spans = [x.lines for x in inside if x.file == file.id and x.lines] or [EVERYWHERE]
             for lines in spans:
                 units = excerpter.own_units(lines, counts)
-                turns.append([Candidate(1.0, unit, excerpter) for unit in units])
+                turns.append([RatedUnit(1.0, unit, excerpter) for unit in units])
         return [each for _, each in sorted(chain(*map(enumerate, turns)), key=itemgetter(0))]
 
-    def _by_worth(self, likeliest: Candidate) -> list[Candidate]:
+    def _by_worth(self, likeliest: RatedUnit) -> list[RatedUnit]:
         """Returns the best unit of each passage that is worth its length, the worthiest first."""
         rivals = self._candidates
         if likeliest.share >= WHOLE_QUERY and self.spending is not UNSTINTED:
             # Only the units with a part of the query can rival it, and the one that follows it.
             following = likeliest.excerpter.following.get(likeliest.unit)
             rivals = [each for each in rivals if each.share or each.unit is following]
-        passages: dict[tuple[Excerpter, Unit], list[Candidate]] = defaultdict(list)
+        passages: dict[tuple[Excerpter, Unit], list[RatedUnit]] = defaultdict(list)
         for each in rivals:
             passages[each.excerpter, each.excerpter.passage_of(each.unit)[0]].append(each)
         whole, found = sum(each.odds for each in self._candidates), []
@@ -14488,7 +14462,7 @@ class Gleaning:
                 found.append((worth, max(own, key=attrgetter("odds"))))
         return [best for _, best in sorted(found, key=itemgetter(0), reverse=True)]
 
-    def worthwhile(self, is_completed: bool = False) -> list[Candidate]:
+    def worthwhile(self, is_completed: bool = False) -> list[RatedUnit]:
         """Returns the likeliest unit and the first result's best, then those there is room for.
 
         Each comes with the rest of its passage and with what that announces. If `is_completed`,
@@ -14500,9 +14474,9 @@ class Gleaning:
         certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
         rest, winner = self._by_worth(likeliest), self._certain[0].excerpter
         if is_completed and self._standing == 1:
-            rest[:0] = [Candidate(0.0, unit, winner, 0.0) for unit in winner.if_short()]
+            rest[:0] = [RatedUnit(0.0, unit, winner, 0.0) for unit in winner.if_short()]
         odds = {(each.excerpter, each.unit): each for each in self._candidates}
-        chosen: dict[tuple[Excerpter, Unit], Candidate] = {}
+        chosen: dict[tuple[Excerpter, Unit], RatedUnit] = {}
         places: set[object] = set()  # the files and sections that are cited already
         texts, spent, room = set(), 0, self.spending.room * self._standing**CUE_WEIGHTS.rank
         for each in certain + rest:
@@ -14515,7 +14489,7 @@ class Gleaning:
             is_repeated = text in texts and each not in self._certain[1:]
             if not is_repeated and (each in certain or spent + cost <= room):
                 for unit in units:
-                    idle = Candidate(0.0, unit, excerpter, 0.0)
+                    idle = RatedUnit(0.0, unit, excerpter, 0.0)
                     chosen[excerpter, unit] = odds.get((excerpter, unit), idle)
                 texts.add(text)
                 places |= place
@@ -14523,7 +14497,7 @@ class Gleaning:
         return list(chosen.values())
 
 
-def excerpts_by_file(chosen: Iterable[Candidate]) -> dict[File, list[Excerpt]]:
+def excerpts_by_file(chosen: Iterable[RatedUnit]) -> dict[File, list[Excerpt]]:
     units = defaultdict(list)
     for candidate in chosen:
         units[candidate.excerpter].append(candidate.unit)
@@ -14535,9 +14509,7 @@ def cut_around(line: str, column: int, width: int) -> str:
     return line[start : start + width]
 
 
-# ==================================================================================================
-# Recall
-# ==================================================================================================
+# ==== Recall ======================================================================================
 
 # ---- Saved notes ---------------------------------------------------------------------------------
 # A note is near a query by the share of the query's weight that it has, and must share a subject
@@ -14757,7 +14729,7 @@ def _searched_text(phrasing: Phrasing) -> str:
 class Recall:
     """Finds the notes and open questions for a query, given the units that its reply quotes."""
 
-    def __init__(self, memory: Memory, ranking: Ranking, quoted: Iterable[Candidate]) -> None:
+    def __init__(self, memory: Memory, ranking: Ranking, quoted: Iterable[RatedUnit]) -> None:
         self.memory, self.index, self.ranking = memory, memory.index, ranking
         self._top = [file.path for file in ranking.best(TOP_RESULTS)]
         self._sections: dict[str, set[tuple[int, ...]]] = defaultdict(set)  # their lines, by path
@@ -14905,7 +14877,7 @@ class Recall:
         return FoundNote(*named, note.citations, near.differs, doubts or None)
 
 
-# ---- Doubts --------------------------------------------------------------------------------------
+# ---- Doubts, and pages' sources ------------------------------------------------------------------
 
 WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
@@ -14970,8 +14942,6 @@ def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[D
         text = f"{file.path} is newer than this note and outranks its source"
         yield Doubt("newer-document", file.path, f"{text}; if the note still holds, `note repin`")
 
-
-# ---- Pages and their sources ---------------------------------------------------------------------
 
 COMPILED_SHARE = 0.6  # of what a source has of a query, which its page needs to rank above it
 COMPILED_LEAD = 1.02
@@ -15160,7 +15130,7 @@ class Results:
         if display.results is None:
             files = list(filter(self._is_to_the_point, files)) or files
         whole = 0 if display.is_even else WHOLE_CHARS
-        self._gleaning = Gleaning(ranking, files, None if display.is_even else display.limit, whole)
+        self._gleaning = Gleaning().weigh(ranking, files, display.limit if whole else None, whole)
         self.likeliest = self._gleaning.worthwhile() if self._has_words else []
         self.chosen = [] if display.is_even else self.likeliest and self._gleaning.worthwhile(True)
         self.files = files if display.results is not None else self._usual(files)
@@ -15349,9 +15319,7 @@ def search(memory: Memory, ranking: Ranking, display: Display, budget: Budget) -
     return _within(found, results, budget)
 
 
-# ==================================================================================================
-# Links
-# ==================================================================================================
+# ==== Links =======================================================================================
 
 # ---- Links and paths -----------------------------------------------------------------------------
 
@@ -15616,15 +15584,13 @@ class AlikeNames:
         return unique(f" {name} "[at : at + 3] for at in range(len(name)))
 
     def _names_like(self, name: str) -> list[str]:
-        from difflib import SequenceMatcher
-
         # Comparing is slow, so only the few names that share most of its rarest triples are.
         rarest = sorted((self._names.get(triple, []) for triple in self._triples(name)), key=len)
         shared = Counter(chain.from_iterable(names[:200] for names in rarest[:24]))
         others = {other for other, _ in shared.most_common(8)} | (self._paths.keys() & {name})
         likeness = {}
         for other in others:
-            likeness[other] = SequenceMatcher(None, name, other).ratio()
+            likeness[other] = difflib.SequenceMatcher(None, name, other).ratio()
             short, long = sorted((name, other), key=len)
             if len(short) >= max(4, len(long) / 3) and re.search(rf"\b{re.escape(short)}", long):
                 likeness[other] = max(likeness[other], CONTAINED_LIKENESS)
@@ -16134,9 +16100,7 @@ def lint_report(findings: list[Finding], known: Counter[tuple[str, ...]] | None)
     return LintReport(new, counts, warnings, None if known is None else len(findings) - len(new))
 
 
-# ==================================================================================================
-# Topics
-# ==================================================================================================
+# ==== Topics ======================================================================================
 
 # ---- Suggested links -----------------------------------------------------------------------------
 # Two documents score the cosine of their most telling words, plus something for each that names
@@ -17465,9 +17429,7 @@ def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location
     return GRAPH_START.decode() + GRAPH_PAGE.replace("DATA", script)
 
 
-# ==================================================================================================
-# Reading
-# ==================================================================================================
+# ==== Reading =====================================================================================
 
 DEFAULT_BUDGET = 6000
 RAISE_BUDGET = "raise --budget (0: no cap)"
@@ -17496,7 +17458,7 @@ class Outline(Record):
     omitted: int
 
 
-class Selection(Record):
+class Addressed(Record):
     file: File
     document: Document
     first: int  # lines of the document's text
@@ -17547,7 +17509,7 @@ def outline(index: Index, file: File, count: int) -> Outline:
     return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
 
 
-def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Selection:
+def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Addressed:
     """Returns the selection whose text comes from a LINE_RANGE of the source."""
     start, dash, end, skip = numbers.groups("")
     origins = document.origins or range(1, document.line_count() + 1)
@@ -17560,7 +17522,7 @@ def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> S
     if first > last:
         ending = f"it ends at line {origins[-1]}" if origins else "it is empty"
         raise WikimapError(f"{file.path} has no text in lines {numbers[0][1:]}; {ending}")
-    return Selection(file, document, first, last, skipped)
+    return Addressed(file, document, first, last, skipped)
 
 
 def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
@@ -17600,20 +17562,20 @@ def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]
     raise WikimapError(f"{file.path} has {fault} “{anchor}”; nearest: {'; '.join(nearest)}")
 
 
-def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection:
+def select(finder: Finder, address: str, may_be_begun: bool = True) -> Addressed:
     """Returns the lines that DOC, DOC#Heading, DOC#^block, DOC#page=3 or DOC:10-40 names."""
     file, part = finder.address(address, may_be_begun)
     document = finder.index.load(file).document
     numbers = pattern(LINE_RANGE).match(part)
     if part in ("", "#") or (numbers and not document.text):  # an image is cited as `a.png:1`
-        return Selection(file, document, 1, document.line_count(), is_whole=True)
+        return Addressed(file, document, 1, document.line_count(), is_whole=True)
     if numbers:
         return _numbered_lines(file, document, numbers)
     anchors = finder.index.anchors(file)
     if part.startswith("#^"):
         layout, block = anchors.layout, part[2:]
         if block.lower() in layout.block_ids:
-            return Selection(file, document, *layout.named_lines(block))
+            return Addressed(file, document, *layout.named_lines(block))
         blocks = ["^" + name for name in closest(block, layout.block_ids, 5)]
         hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
         raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
@@ -17624,10 +17586,10 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Selection
         for position, section in enumerate(document.sections):
             if section.line > last and letters_of(section.heading) == name:
                 repeats.append(anchors.layout.nested_lines(position))
-    return Selection(file, document, first, last, repeats=repeats)
+    return Addressed(file, document, first, last, repeats=repeats)
 
 
-def select_each(finder: Finder, lists: Iterable[str]) -> list[Selection]:
+def select_each(finder: Finder, lists: Iterable[str]) -> list[Addressed]:
     """Selects each address in comma-separated lists. A path or heading may itself hold commas."""
     found = []
     for listed in lists:
@@ -17656,7 +17618,7 @@ def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin
     ]
 
 
-def _address_from(selection: Selection, line: int, column: int) -> str:
+def _address_from(selection: Addressed, line: int, column: int) -> str:
     """Returns the address of the rest of a selection, from a line and column of its text.
 
     That may be within a line of the source, which in HTML may be a whole page: `a.html:1-1+600`.
@@ -17668,7 +17630,7 @@ def _address_from(selection: Selection, line: int, column: int) -> str:
     return f"{file.path}:{start}-{end}+{skipped}" if skipped else f"{file.path}:{start}-{end}"
 
 
-def _passage(selection: Selection, whole: str, chars: int) -> Passage:
+def _passage(selection: Addressed, whole: str, chars: int) -> Passage:
     """Returns the selected text, cut at the last line end within `chars`, or else at `chars`."""
     file, document, first, _, skipped, _, repeats = selection
     text, rest = whole, None
@@ -17819,13 +17781,11 @@ pickle.dump(columns, sys.stdout.buffer)
 """
 
 
-def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[dict[int, int]]:
+def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[Columns]:
     """Returns, for each text, the column of the first match by the number of its line.
 
     A pattern may never end, so it runs under an alarm or, where there is none, in a process.
     """
-    import signal
-    import threading
 
     def give_up(*_: object) -> Any:
         cause = f"the pattern ran past the limit of {MAX_GREP_SECONDS:g} s"
@@ -17840,9 +17800,6 @@ def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[d
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, previous)
-    import pickle
-    import subprocess
-
     child = [sys.executable, "-I", "-S", "-c", GREP_PROGRAM]
     work = pickle.dumps((expression, texts))
     try:
@@ -17857,9 +17814,7 @@ def _grep_lines(document: Document) -> list[str]:
     return lines if lines[-1] else lines[:-1]
 
 
-def _grep_hits(
-    file: File, document: Document, columns: dict[int, int], context: int
-) -> Iterator[GrepHit]:
+def _grep_hits(file: File, document: Document, columns: Columns, context: int) -> Iterator[GrepHit]:
     """Yields the hits in one document. A line near two hits is given once, with the first."""
     lines, given = _grep_lines(document), set(columns)
     for number, column in columns.items():
@@ -17884,23 +17839,20 @@ def grep_expression(source: str, is_fixed: bool, whole_words: bool, any_case: bo
         raise WikimapError(f"not a regular expression ({error}); for plain text use -F") from None
 
 
-def _grepped(
-    index: Index, files: Sequence[File], expression: Regex
-) -> Iterator[tuple[File, Document, dict[int, int]]]:
-    for start in range(0, len(files), GREP_BATCH):
-        batch = files[start : start + GREP_BATCH]
-        documents = list(map(index.document, batch))
-        found = _matching_lines(expression, list(map(_grep_lines, documents)))
-        yield from filter(itemgetter(2), zip(batch, documents, found))
-
-
 def grep(
     index: Index, expression: Regex, files: list[File], context: int | None, most: int, scope: Scope
 ) -> GrepHits:
     """Finds the matching lines with some lines of context or, if that is None, only their files."""
     timeline, total, order = Timeline(index), 0, scope.order
     found: list[tuple[Dated | None, Any]] = []
-    for file, document, columns in _grepped(index, files, expression):
+
+    def matching() -> Iterator[tuple[File, Document, Columns]]:
+        for start in range(0, len(files), GREP_BATCH):
+            documents = list(map(index.document, files[start : start + GREP_BATCH]))
+            columns = _matching_lines(expression, list(map(_grep_lines, documents)))
+            yield from filter(itemgetter(2), zip(files[start:], documents, columns))
+
+    for file, document, columns in matching():
         entries = entries_where(timeline, file, scope.conditions) or [EVERYWHERE]
         columns = {line: at for line, at in columns.items() if any(line in x for x in entries)}
         if not columns:
@@ -18043,9 +17995,7 @@ EXCERPT_SHARE = 0.75  # the budget's share for the best units, before any sectio
 LINKED_DOCUMENTS = 3
 
 
-class Cutting(Record):
-    """A cutting is a section, or the best parts of it."""
-
+class QuotedSection(Record):
     path: str
     heading: str
     line: int
@@ -18060,7 +18010,7 @@ class Cutting(Record):
 
 class Context(Record):
     details: Recalled
-    sections: list[Cutting]  # best first
+    sections: list[QuotedSection]  # best first
     weak: bool
     omitted: int  # the notes that are left out, and the sections that are not whole
     marks: Marks
@@ -18077,11 +18027,13 @@ class ContextBuilder:
         self._memory, self._ranking, self._index = memory, ranking, memory.index
         self._context, self._budget = context, budget
         self._excerpters: dict[str, Excerpter] = {}
-        self._cuttings: list[Cutting] = []
+        self._cuttings: list[QuotedSection] = []
 
-    def _cutting(self, file: File, excerpts: Sequence[Excerpt], whole: bool = False) -> Cutting:
+    def _cutting(
+        self, file: File, excerpts: Sequence[Excerpt], whole: bool = False
+    ) -> QuotedSection:
         excerpts = sorted(excerpts, key=attrgetter("line"))
-        return Cutting(
+        return QuotedSection(
             path=file.path,
             heading=self._index.load(file).document.sections[excerpts[0].section].heading,
             line=excerpts[0].line,
@@ -18092,7 +18044,7 @@ class ContextBuilder:
             shown=excerpts,
         )
 
-    def _cuttings_of(self, chosen: Sequence[Candidate]) -> list[Cutting]:
+    def _cuttings_of(self, chosen: Sequence[RatedUnit]) -> list[QuotedSection]:
         sections: dict[tuple[File, int], list[Excerpt]] = {
             (each.excerpter.file, each.excerpter.document.section_at(each.unit.first)): []
             for each in chosen
@@ -18108,7 +18060,7 @@ class ContextBuilder:
             return dated + [x for x in cuttings if x not in dated]
         return cuttings
 
-    def _with(self, cuttings: list[Cutting]) -> Context:
+    def _with(self, cuttings: list[QuotedSection]) -> Context:
         omitted = self._context.omitted + sum(not cutting.whole for cutting in cuttings)
         firsts = {cutting.path: cutting for cutting in reversed(cuttings)}
         sections = [
@@ -18117,11 +18069,11 @@ class ContextBuilder:
         ]
         return self._context._replace(sections=sections, omitted=omitted)
 
-    def _try(self, cuttings: list[Cutting]) -> None:
+    def _try(self, cuttings: list[QuotedSection]) -> None:
         if self._budget.fits(self._with(cuttings)):
             self._cuttings = cuttings
 
-    def add_best(self, chosen: Sequence[Candidate]) -> None:
+    def add_best(self, chosen: Sequence[RatedUnit]) -> None:
         self._excerpters.update((each.excerpter.file.path, each.excerpter) for each in chosen)
         part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
 
@@ -18132,8 +18084,8 @@ class ContextBuilder:
         if chosen and not self._cuttings:  # there is an answer, but no room for it
             self._context = self._context._replace(omitted=self._context.omitted + 1)
 
-    def _add_one_of_each(self, files: Sequence[File]) -> None:
-        gleaning = Gleaning(self._ranking, files[:LINKED_DOCUMENTS], None)
+    def _add_one_of_each(self, files: list[File]) -> None:
+        gleaning = Gleaning().weigh(self._ranking, files[:LINKED_DOCUMENTS], None, WHOLE_CHARS)
         for file, unit in gleaning.best.items():
             self._excerpters[file.path] = gleaning.excerpters[file]
             cutting = self._cutting(file, gleaning.excerpters[file].excerpts([unit]))
@@ -18178,7 +18130,7 @@ def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
     """Fills a budget with notes, then the units that a search gives, then their sections."""
     ranking = with_pages_first(memory, ranking)
     files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
-    gleaning = Gleaning(ranking, files, budget.limit)
+    gleaning = Gleaning().weigh(ranking, files, budget.limit, WHOLE_CHARS)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
     recalled, _ = Recall(memory, ranking, gleaning.worthwhile()).recalled()
     gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
@@ -18300,9 +18252,7 @@ class Survey:
                 break
         return lines
 
-    def folders(
-        self, most: int, room: float, as_name: Callable[[str], str], as_words: Callable[[str], str]
-    ) -> tuple[list[str], int]:
+    def folders(self, most: int, room: int, name: TextMap, text: TextMap) -> tuple[list[str], int]:
         """Returns a row for each folder, escaped by the given functions, and how many have none.
 
         A folder's share of the room grows with its undated pages, but more slowly.
@@ -18316,8 +18266,8 @@ class Survey:
             lines = self._contents(folder, groups[folder], max(0, share))
             room -= sum(len(line) + 3 for line in lines)
             del worth[folder]
-            head = f"{as_name(folder or './')} ({len(groups[folder]):,}): {as_words(lines[0])}"
-            rows[folder] = "\n  - ".join([head.rstrip(), *map(as_words, lines[1:])])
+            head = f"{name(folder or './')} ({len(groups[folder]):,}): {text(lines[0])}"
+            rows[folder] = "\n  - ".join([head.rstrip(), *map(text, lines[1:])])
         return [rows[folder] for folder in sorted(rows)], left_out
 
     def names(self, count: int, rows: Sequence[str]) -> list[str]:
@@ -18431,9 +18381,7 @@ class MapWriter:
 
     def _purposes(self) -> list[str]:
         entries = self.memory.purposes()
-        rows = [
-            f"{as_code(x.name)}: {as_text(x.description, 2 * MAP_LABEL_CHARS)}" for x in entries
-        ]
+        rows = [f"{as_code(x.name)}: {as_text(x.description, SUMMARY_CHARS)}" for x in entries]
         heading = "Purposes (`search --purpose`)"
         return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
 
@@ -18568,9 +18516,7 @@ class FolderMap:
         lines = ["Folders:", *("  " + row for row in rows)]
         if smaller:
             lines.append(f"  … {smaller} smaller folders")
-        names = (
-            [] if self.folder else survey.names(min(NAMES_SHOWN, room // CHARS_PER_FOLDER), rows)
-        )
+        names = not self.folder and survey.names(min(NAMES_SHOWN, room // CHARS_PER_FOLDER), rows)
         if names:
             lines.append(inline(f"Recurring names: {' · '.join(names)}"))
         counts, files = survey.backlinks, {file.path: file for file in self.files}
@@ -18583,9 +18529,7 @@ class FolderMap:
         return self._overview("folders", kept, left_out)
 
 
-# ==================================================================================================
-# Edits
-# ==================================================================================================
+# ==== Edits =======================================================================================
 
 SET_ASIDE_JOURNAL = f"{LOCAL_FOLDER}/journal-of-another-copy.json"
 TRASH_FOLDER = ".trash"
@@ -18642,13 +18586,11 @@ COMPARED_LINES = 1000  # difflib's time grows with the square of their number
 
 def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
     """Yields the start and end, in the old lines and in the new, of each stretch that differs."""
-    from difflib import SequenceMatcher
-
     head = shared_prefix(old, new)
     tail = shared_prefix(old[head:][::-1], new[head:][::-1])
     before, after = old[head : len(old) - tail], new[head : len(new) - tail]
     if len(before) * len(after) <= COMPARED_LINES**2:
-        for kind, *bounds in SequenceMatcher(None, before, after).get_opcodes():
+        for kind, *bounds in difflib.SequenceMatcher(None, before, after).get_opcodes():
             if kind != "equal":
                 start, end, first, last = (head + bound for bound in bounds)
                 yield start, end, first, last
@@ -18918,8 +18860,6 @@ def _update_log(vault: Vault, entries: Sequence[Entry]) -> None:
 
 def _remove_artifact(vault: Vault, path: str) -> None:
     """Deletes an artifact of graphify. It is not ours, so the path is checked once more."""
-    import shutil
-
     folder, name = posixpath.split(path)
     is_inside = posixpath.basename(folder) == GRAPHIFY_FOLDER and name not in ("", ".", "..")
     if not is_inside and name not in (GRAPHIFY_FOLDER, GRAPHIFY_IGNORE):
@@ -19417,7 +19357,7 @@ def _check_move(index: Index, move: Move) -> None:
         raise WikimapError(f"{path} would be in another page's bundle, and so no page of the site")
 
 
-def _mere_resources(sites: dict[str, Site], paths: Collection[str]) -> Iterator[str]:
+def _mere_resources(sites: Sites, paths: Collection[str]) -> Iterator[str]:
     """Yields the pages that a site does not serve, as they are in another's bundle."""
     for path in paths:
         name, folder = site_of(sites, path).dialect.bundle, posixpath.dirname(path)
@@ -20615,10 +20555,12 @@ class StreamBlock(Record):
 class Stream:
     """Parses a model's output into its whole blocks, with a warning for all else that it holds."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self) -> None:
         self.blocks: dict[str, list[StreamBlock]] = {"FILE": [], "REVIEW": []}
         self.warnings: list[str] = []
         self._open: StreamBlock | None = None
+
+    def read(self, text: str) -> None:
         fence, stray_lines = "", 0  # within an open code fence, marks are text
         for line in unix_lines(text).split("\n"):
             opener = pattern(BLOCK_OPENER).fullmatch(line)
@@ -20786,7 +20728,8 @@ def _review_questions(memory: Memory, blocks: Iterable[StreamBlock]) -> Iterator
 
 def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposal:
     """Saves the FILE blocks of a stream as pages, and its REVIEW blocks as open questions."""
-    stream, drafts, resolver = Stream(text), Drafts(memory.vault), memory.index.resolver()
+    stream, drafts, resolver = Stream(), Drafts(memory.vault), memory.index.resolver()
+    stream.read(text)
     texts = _page_texts(memory, stream, sources)
     if not texts and not stream.blocks["REVIEW"]:
         usage = "no page to write: give ---FILE: path--- … ---END FILE--- blocks on stdin"
@@ -21116,8 +21059,6 @@ def map_location(vault: Vault) -> str:
 
 def is_map_gits(vault: Vault) -> bool:
     """Says whether writing the map would change what `git status` shows. Only a hook asks."""
-    import subprocess
-
     path = map_location(vault)
     if not path or (path != FALLBACK_MAP and not vault.exists(path)):
         return bool(path)
@@ -21177,7 +21118,7 @@ def save_map(memory: Memory, force: bool = False) -> str:
     return f"{path} {outcome}"
 
 
-def warn_of_publishing(vault: Vault, sites: dict[str, Site]) -> None:
+def warn_of_publishing(vault: Vault, sites: Sites) -> None:
     """Tells the user if a site generator would publish the map, which names drafts too."""
     path = map_location(vault)
     site, inside = site_of(sites, path), path
@@ -21213,9 +21154,7 @@ def save_graph_page(location: str, page: str) -> None:
     replace_file(os.path.realpath(location), page.encode())
 
 
-# ==================================================================================================
-# Agents
-# ==================================================================================================
+# ==== Agents ======================================================================================
 
 # ---- Skills --------------------------------------------------------------------------------------
 # A copied wikimap.py must install these alone. skills/ has the same text, and a test compares them.
@@ -21527,8 +21466,6 @@ INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
 
 
 def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
-    import py_compile
-
     program, launcher = (os.path.join(folder, "wikimap", x) for x in ("wikimap.py", "run.py"))
     steps = [_put(program, source), _put(launcher, LAUNCHER.encode())]
     with suppress(FileExistsError):  # it refuses to write through a symlink
@@ -21540,8 +21477,6 @@ def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
 
 def uninstall_skills(folder: str) -> list[Step]:
     """Removes our files, but none that the user has changed or added."""
-    import shutil
-
     steps = []
     for name in INSTALLED_FILES:
         path = os.path.join(folder, *name.split("/"))
@@ -21717,8 +21652,6 @@ class Repository(Record):
 
 
 def find_repository(root: str) -> Repository:
-    import subprocess
-
     def ask(*question: str) -> str:
         words = ["git", "rev-parse", *question]
         try:
@@ -21765,8 +21698,6 @@ class Hook:
 
     def install(self) -> list[Step]:
         """Puts our block first, before any `exit`. A hook that we cannot edit is moved aside."""
-        from shlex import quote
-
         text, steps = self._rest or NEW_HOOK, []
         is_script = pattern(SHELL_SHEBANG).match(self._rest) and not os.path.islink(self.path)
         is_enabled = self._has_block or os.access(self.path, os.X_OK)
@@ -21779,7 +21710,7 @@ class Hook:
             steps.append(Step(self._aside, "your hook is now here, and ours calls it"))
             text = CHAINING_HOOK
         shebang, _, rest = text.partition("\n")
-        root, state = quote(self._root), quote(f"{self._root}/{STATE_FOLDER}")
+        root, state = shlex.quote(self._root), shlex.quote(f"{self._root}/{STATE_FOLDER}")
         block = self._start + HOOK_BLOCK.format(root=root, state=state) + self._end
         script = f"{shebang}\n{block}{rest}" if text.startswith("#!") else block + text
         mode = None if os.access(self.path, os.X_OK) else 0o755
@@ -21789,8 +21720,6 @@ class Hook:
         if not self._has_block:
             return []
         if self._rest == CHAINING_HOOK and os.path.lexists(self._aside):
-            import shutil
-
             shutil.rmtree(os.path.join(self._repository.store, HOOK_LINKS), ignore_errors=True)
             os.replace(self._aside, self.path)
             return [Step(self.path, "your own hook is back")]
@@ -21802,8 +21731,6 @@ class Hook:
 
 def install_hook(vault: Vault) -> list[Step]:
     """Puts our block where it lasts, and takes it out of any other hook."""
-    from shlex import join
-
     repository = find_repository(vault.root)
     hook, *others = (Hook(vault, repository, path) for path in repository.hook_places())
     with vault.lock():  # which also marks the folder as a vault
@@ -21811,7 +21738,7 @@ def install_hook(vault: Vault) -> list[Step]:
     words = own_command()  # this machine's paths, for a script that stays in git's own folder
     if is_inside(os.path.realpath(__file__), repository.top):  # keep __pycache__ out of commits
         words[1:1] = "-X", "pycache_prefix=" + os.path.join(repository.store, "wikimap-cache")
-    runner = os.fsencode(f'{NEW_HOOK}exec {join(words)} "$@"\n')
+    runner = os.fsencode(f'{NEW_HOOK}exec {shlex.join(words)} "$@"\n')
     steps.append(_put(os.path.join(repository.store, HOOK_RUNNER), runner, 0o755))
     if map_location(vault) not in ("", FALLBACK_MAP):
         how = f"run `wikimap update && git add {map_location(vault)}`, by hand or in pre-commit"
@@ -21831,9 +21758,7 @@ def uninstall_hook(vault: Vault) -> list[Step]:
     return steps
 
 
-# ==================================================================================================
-# Workspace
-# ==================================================================================================
+# ==== Workspace ===================================================================================
 # A command never opens the index itself. It is given a View, and may be run a second time if the
 # index turns out to be damaged or out of date before it has changed anything.
 
@@ -22234,9 +22159,7 @@ class Workspace:
         return checkup(Memory(index), IndexHealth(files, pending, deleted), known)
 
 
-# ==================================================================================================
-# Commands
-# ==================================================================================================
+# ==== Commands ====================================================================================
 # To add a command, add its handler here under `@command`, with its renderer above it. The handler
 # turns a Request into a record, which is what --json prints; the renderer turns that into strings.
 # Each string is printed as one line, even if it holds a line break.
@@ -22535,7 +22458,7 @@ def ask_across(workspaces: list[Workspace], request: Request) -> Reply:
     notices += [f"a vault is left out: {failure_of(x.error)}" for x in replies if x.error]
     field = "results" if isinstance(results[0], Found) else "sections"
 
-    def score(entry: Hit | Cutting) -> float:
+    def score(entry: Hit | QuotedSection) -> float:
         return pool.scores.get(entry.path, 0)
 
     best = max(results, key=lambda x: max(map(score, getattr(x, field)), default=-1))
@@ -22651,12 +22574,10 @@ def parsed_json(text: str, what: str) -> Any:
 
 def require(args: Arguments, *keys: str) -> None:
     """Refuses a request that lacks these options, which only a batch can do without."""
-    missing = [f"--{key}" for key in keys if not getattr(args, key)]
+    missing = " and ".join(f"--{key}" for key in keys if not getattr(args, key))
     if missing:
-        hint = f"; {NO_SOURCES}" if missing == ["--sources"] else ""
-        raise WikimapError(
-            f"{args.request.command.name} needs {' and '.join(missing)}{hint}", USAGE
-        )
+        hint = f"; {NO_SOURCES}" if missing == "--sources" else ""
+        raise WikimapError(f"{args.request.command.name} needs {missing}{hint}", USAGE)
 
 
 def batch_entries(stdin: str, build: Callable[[Json], Sequence[E]]) -> list[E]:
@@ -22943,9 +22864,7 @@ def _hit_lines(hit: Hit, found: Found, args: Arguments) -> Iterator[str]:
 def _scope(view: View, args: Arguments) -> Scope:
     where = files_where(view.index, args.where)
     scope = view.purposes().scope(args.purpose, where) if args.purpose else Scope(where)
-    return scope._replace(
-        order=args.sort or "", conditions=args.where or (), pool=args.request.pool
-    )
+    return scope._replace(order=args.sort or "", conditions=args.where, pool=args.request.pool)
 
 
 def show_search(found: Found, args: Arguments) -> Iterator[str]:
@@ -24346,9 +24265,7 @@ def run_import_graphify(view: View, args: Arguments) -> Done:
     view.save(found.edges)
     edges, links = plural(len(found.edges), "new edge"), plural(found.inferred, "inferred link")
     text = f"{edges} saved; {found.mapped} of {links} between files join indexed documents"
-    return Done(
-        text, {"edges": len(found.edges), "inferred": found.inferred, "mapped": found.mapped}
-    )
+    return Done(text, {**found._asdict(), "edges": len(found.edges)})
 
 
 @command(
@@ -24392,9 +24309,7 @@ def run_install(workspace: Workspace, args: Arguments) -> Done:
     return Done("done" if steps else "nothing of ours is installed there", {"files": steps}, lines)
 
 
-# ==================================================================================================
-# Front ends
-# ==================================================================================================
+# ==== Front ends ==================================================================================
 # Each front end makes a Request and shows a Reply. Only they know whether it is as text or as JSON.
 
 # ---- The two forms of a result -------------------------------------------------------------------
@@ -24808,15 +24723,13 @@ class HttpRoutes:
 
     def refusal(self, method: str, headers: dict[str, str]) -> HttpReply | None:
         """Returns the refusal, if any, that a request earns before its body is read."""
-        from hmac import compare_digest
-
         # A web page must not reach us, even by a name of its own that resolves to loopback.
         is_own_host = pattern(LOOPBACK_HOST).fullmatch(headers.get("host", ""))
         origin = headers.get("origin", "http://localhost")
         if not (is_own_host and pattern(f"https?://{LOOPBACK_HOST}").fullmatch(origin)):
             return http_error(403, "Host and Origin must be localhost or 127.0.0.1")
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        is_known = compare_digest(token.strip().encode("latin-1"), os.fsencode(self._token))
+        is_known = hmac.compare_digest(token.strip().encode("latin-1"), os.fsencode(self._token))
         if not (is_known and scheme.lower() == "bearer"):
             challenge = "WWW-Authenticate", "Bearer"
             return http_error(401, "send Authorization: Bearer TOKEN", challenge)
@@ -24889,7 +24802,6 @@ class Connections:
 def http_server(routes: HttpRoutes, port: int) -> Any:
     """Returns a threaded server. Its classes are made here, as their bases import slowly."""
     from http.server import BaseHTTPRequestHandler
-    from socketserver import ThreadingTCPServer
 
     connections = Connections()
 
@@ -24930,7 +24842,7 @@ def http_server(routes: HttpRoutes, port: int) -> Any:
         def log_message(self, *_: object) -> None:
             """Logs nothing, since a request is the user's own business."""
 
-    class Server(ThreadingTCPServer):
+    class Server(socketserver.ThreadingTCPServer):
         daemon_threads, request_queue_size = True, 128
         allow_reuse_address = sys.platform != "win32"  # there, it lets others take our port
 
@@ -24961,8 +24873,6 @@ wrong token, 403 for a Host or Origin that is not loopback, 400 for a wrong argu
 any other refusal. A body may have at most 4 MiB, and a client has 10 s to send it.""",
 )
 def run_serve(workspace: Workspace, args: Arguments) -> None:
-    import signal
-
     given = os.environ.get("WIKIMAP_TOKEN", "").strip()
     toolbox, token = served_toolbox(workspace, args.request), given or os.urandom(24).hex()
     with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
@@ -24992,6 +24902,8 @@ class CommandLine:
         self._words = deque(argv)
         self._positional: list[str] = []
         self._dashed: list[str] = []  # the positional words that look like a mistyped option
+
+    def read(self) -> None:
         while self._words:
             self._take(self._words.popleft())
         # A `--word` may be a query, as in `search --quokka` but not `search --x 5`.
@@ -25206,6 +25118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # In this locale Python would misread every other name and argument.
             os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *sys.argv[1:]])
         line = CommandLine(sys.argv[1:] if argv is None else argv)
+        line.read()
         if "version" in line.given:
             emit(sys.stdout, f"wikimap {__version__}")
         elif "help" in line.given:
