@@ -384,6 +384,11 @@ def leading(source: str, text: str) -> str:
     return match[0] if match else ""
 
 
+def holds(text: str, part: str) -> bool:
+    """Says whether a part is in a long text. Its first character is ruled out ten times sooner."""
+    return part[0] in text and part in text
+
+
 def sha256(data: bytes) -> str:
     # Loading OpenSSL takes longer than Python's own code needs for a few small files.
     if len(data) < MIB and "hashlib" not in sys.modules:
@@ -762,7 +767,7 @@ _SPACED_WORDS = _SpacedWords()
 
 def spaced_words(text: str) -> str:
     """Returns a text's indexed words, each followed by a space, on the lines they came from."""
-    if "\x1b[" in text:  # the colour codes of a pasted terminal log
+    if "\x1b" in text:  # the colour codes of a pasted terminal log
         text = pattern(COLOUR_CODE).sub(" ", text)
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
@@ -1033,7 +1038,7 @@ def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link |
 
 def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
     """Yields the links in template tags. `prose` is the text with its code hidden."""
-    has_tags = "{" in prose or "{{#" in text or "@include" in text or "<<<" in text
+    has_tags = "{" in prose or any(holds(text, sign) for sign in ("{{#", "@include", "<<<"))
     for source, syntax, is_rooted, is_in_code in TEMPLATE_LINKS if has_tags else ():
         for match in pattern(source).finditer(text if is_in_code else prose):
             line = lines.line(match.start(1))
@@ -1121,7 +1126,7 @@ def html_ids(text: str) -> list[tuple[str, int]]:
     if "{" in text:  # {#top}, {: .wide #top } or {/* #top */}
         attributes = r"\{(?::|/\*)? ?(?:\.[\w-]+ )*#([^\s{}\\]+)(?:[\s\\][^{}\n]{0,200})?\}"
         matches += pattern(attributes).finditer(text)
-    if ")=" in text:
+    if "=" in text and ")=" in text:
         matches += pattern(MYST_LABEL).finditer(text)
     lines = LineFinder(text)
     return [(match[1], lines.line(match.start())) for match in matches]
@@ -1722,7 +1727,7 @@ def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yields the spans of fenced code. An unclosed block ends with its quote, item or text."""
-    if "```" not in text and "~~~" not in text:
+    if not (holds(text, "```") or holds(text, "~~~")):
         return
     padded, at = "\n" + text, 0
     while True:
@@ -1818,7 +1823,7 @@ def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
     """Returns the spans of scripts, styles and MDX statements. A script's `src` stays a link."""
     spans = []
     for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
-        if closer in body:
+        if holds(body, closer):
             for start, end in enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
                 inside = body.find(">", start) + 1
                 spans.append((inside if "src=" in body[start:inside] else start, end))
@@ -1855,7 +1860,7 @@ class MarkdownScan:
             self._comments = merged([*self._comments, *enclosed_spans(body, "{/*", "*/}")])
         body = hidden_spans(body, self._comments)
         for opener, closer in VERBATIM_MARKS:
-            if closer in body:
+            if holds(body, closer):
                 body = hidden_spans(body, enclosed_spans(body, opener, closer))
         self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
 
@@ -1915,7 +1920,7 @@ class MarkdownScan:
 
     def links(self) -> list[Link]:
         found = [*self._wikilinks(), *self._inline_links(), *self._definitions()]
-        if "href" in self.prose or "src" in self.prose or "<Link" in self.prose:
+        if "<" in self.prose and any(sign in self.prose for sign in ("href", "src", "<Link")):
             for tag in pattern(HTML_TAG).finditer(self.prose, self.body):
                 if "=" in tag[3] and not tag[1] and not self._is_escaped(tag.start()):
                     found += html_links(tag, self._lines)
@@ -1924,7 +1929,7 @@ class MarkdownScan:
                 line = self._lines.line(path.start())
                 found.append(path_link(self.text, *path.span(1), line, "bare"))
         links = in_order(chain(found, template_links(self.text, self.prose, self._lines)))
-        if "%%" in self.prose:
+        if holds(self.prose, "%%"):
             comments = pattern(ASIDES["%%"]).finditer(self.prose, self.body)
             bounds = bounds_of(comment.span() for comment in comments)
             for at, link in enumerate(links):
@@ -2026,7 +2031,7 @@ class MarkdownScan:
         """Returns the spans of link destinations, comments, and template and component tags."""
         spans = [(self.body + start, self.body + end) for start, end in self._comments]
         for sign, source in ASIDES.items():
-            if sign in self.prose:
+            if holds(self.prose, sign):
                 matches = pattern(source).finditer(self.prose, max(0, self.body - 1))
                 spans += [match.span() for match in matches]
         return spans + [tag.span() for tag in self._components()]
@@ -2037,7 +2042,7 @@ class MarkdownScan:
     def muted(self) -> list[tuple[int, int]]:
         """Returns the spans of scripts, styles, a drawing, and components less their strings."""
         spans = [(self.body + start, self.body + end) for start, end in self._scripts]
-        may_be_drawing = "json\n" in self.text and "excalidraw" in self.text
+        may_be_drawing = "excalidraw" in self.text and "json\n" in self.text
         scene = may_be_drawing and re.search(DRAWING, self.text)
         if scene:
             spans.append(scene.span())
@@ -2060,10 +2065,9 @@ def _heading_title(document: Document, body: int) -> str:
     body_line = document.text.count("\n", 0, body)
     if not "".join(document.text.split("\n", first.line)[body_line : first.line - 1]).strip():
         return first.heading
-    said = document.said_and_unsaid()[0].split("\n")
-    above = len(" ".join(said[body_line : first.line - 1]).split())
-    below = " ".join(said[first.line :])
-    if above > max(BANNER_WORDS, TITLE_DEPTH * (above + len(below.split()))):
+    *said, below = (document.said_and_unsaid()[0] + "\n").split("\n", first.line)
+    above = len(" ".join(said[body_line:-1]).split())
+    if above > BANNER_WORDS and above > TITLE_DEPTH * (above + len(below.split())):
         return ""
     # Under a footer there is nothing but a row of links out of the vault.
     rest = document.text.split("\n", first.line)[-1].strip()
@@ -2087,8 +2091,8 @@ def with_properties(document: Document, properties: dict[str, list[str]]) -> Doc
 
 def first_value(document: Document, *keys: str) -> str:
     """Returns the first value of the first of some properties that a document has, or ""."""
-    properties = {key.lower(): values for key, values in document.properties}
-    return next(chain.from_iterable(properties.get(key, ()) for key in keys), "")
+    found = {key.lower(): values for key, values in document.properties if key.lower() in keys}
+    return next(chain.from_iterable(found.get(key, ()) for key in keys), "") if found else ""
 
 
 def parse_markdown(text: str, is_mdx: bool = False) -> Document:
@@ -5597,9 +5601,8 @@ def plain_title(markdown: str) -> str:
     """Returns a title without markup or escapes: `*A* [b](c.md) &amp; d` is `A b & d`."""
     if not pattern(r"[\\`*_=\[<&%{^]").search(markdown):
         return markdown
-    unadorned = pattern(rf"\[?!\[[^\[\]]*(?:{DESTINATION}){{1,2}}|\[\^\w+\]").sub(
-        "", markdown
-    )  # logos, footnotes
+    logo_or_footnote = rf"\[?!\[[^\[\]]*(?:{DESTINATION}){{1,2}}|\[\^\w+\]"
+    unadorned = pattern(logo_or_footnote).sub("", markdown)
     parts = pattern("`+([^`]+)`+").split(plain_prose(unadorned).replace("(image)", ""))
     emphasis = pattern(r"(?<![\w\\*])(\*{1,3}|_{1,3}|==)(?=\S)(.+?)(?<=[^\s\\])\1(?![\w*])")
     for at in range(0, len(parts), 2):  # the others are code, in which every sign is text
@@ -5747,7 +5750,8 @@ def without_milliseconds(value: str) -> str:
 
 def has_year(text: str) -> bool:
     """Says whether a text may hold a year. Two patterns that start plainly are faster than one."""
-    return bool(pattern(r"20\d\d").search(text) or pattern(r"19\d\d").search(text))
+    is_recent = "0" in text and pattern(r"20\d\d").search(text)
+    return bool(is_recent or ("9" in text and pattern(r"19\d\d").search(text)))
 
 
 def first_date(text: str) -> WrittenDate | None:
@@ -5773,7 +5777,6 @@ DATE_KEYS = (  # in order of how well each says when a document was last true
     "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
     "publishdate publish_date created date_created creation_date created_at 작성일".split()
 )
-KEY_SEPARATORS = str.maketrans("- ", "__")
 MADE_KEYS = DATE_KEYS[DATE_KEYS.index("date") :]  # those that a later edit leaves alone
 STOCK_DATES = ("2013-12-23T23:15", "2013-01-27T09:1")  # of the templates of two Office libraries
 OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
@@ -5835,10 +5838,15 @@ def _opening(layout: Layout) -> list[str]:
     return [line for line in lines if line.strip()][:OPENING_LINES]
 
 
+@lru_cache(maxsize=1000)
+def _date_key(key: str) -> str:
+    return key.lower().replace("-", "_").replace(" ", "_")
+
+
 def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
     """Yields each date that a document may have with its source, the most trusted first."""
     document, named = layout.document, _name_date(path, daily)
-    values = {k.lower().translate(KEY_SEPARATORS): x[0] for k, x in document.properties if x}
+    values = {_date_key(key): given[0] for key, given in document.properties if given}
     if named and named.unit == "day":  # a note that is named for a day stays that day's
         for key in ["date"] if whole_date(stem_of(path)) else MADE_KEYS:
             yield first_date(values.get(key, "")), "property"
@@ -5846,7 +5854,7 @@ def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenD
     yield from ((first_date(values[key]), "property") for key in DATE_KEYS if key in values)
     lines = _opening(layout) if has_year(document.text[: 3 * OPENING_CHARS]) else []
     opening = "\n".join(lines)
-    for lead in pattern(DATE_LEAD).finditer(opening):
+    for lead in pattern(DATE_LEAD).finditer(opening) if has_year(opening) else ():
         written = first_date(opening[lead.end() :].partition("\n")[0])
         yield written if written and written.start <= len("Wednesday, the ") else None, "text"
     yield named, "name"
@@ -5921,7 +5929,7 @@ def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
             found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
         elif key in STATUS_KEYS:
             found += [leading("[a-z]*", value.lower()) for value in values]
-        elif first not in ("", "false", "no", "off", "0"):
+        elif key.startswith(RETIRED) and first not in ("", "false", "no", "off", "0"):
             found.append(pattern("[-_ ]?by$").sub("", key))
     return next((status for status in RETIRED if status in found), "")
 
@@ -5934,9 +5942,10 @@ def _status_lines(layout: Layout) -> list[str]:
         first, last = layout.document.section_lines(headed[0])
         blocks = [x for x in layout.blocks(first, last) if x.kind in (PROSE, ITEM)]
         return "\n".join(map(layout.text_of, blocks[:3])).split("\n")
-    is_near = any(x in layout.text[: 3 * OPENING_CHARS] for x in ("tatus", "STATUS", "상태"))
-    is_opening = pattern(STATUS_LINE + "|(?!##)").match
-    opening = takewhile(is_opening, _opening(layout) if is_near else ())
+    near = layout.text[: 3 * OPENING_CHARS]
+    if not ("tatus" in near or "STATUS" in near or "상태" in near):
+        return []
+    opening = takewhile(pattern(STATUS_LINE + "|(?!##)").match, _opening(layout))
     stated = [x[1] for x in map(pattern(STATUS_LINE).match, opening) if x]
     return stated if len(stated) == 1 else []
 
@@ -5946,6 +5955,8 @@ def standing_of(layout: Layout) -> Standing:
     given = first_value(document, *STATUS_KEYS)
     retired, lines = status_of(document.properties), [given] if given else _status_lines(layout)
     successor = first_value(document, "superseded_by", "superseded-by", "replaced_by")
+    if not (lines or successor):
+        return Standing(retired)
     lines = [pattern(r"~~.*?~~|.*(?:→|->)").sub("", line).strip() for line in lines]  # what it was
     stated = lines[0] if lines else ""
     for line in lines:
@@ -7788,6 +7799,7 @@ BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 i
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
+WORD_BYTES = bytes(range(33, 256))  # without these, a line of words is a space for each
 TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
 NOUN_CHARS = 5000  # proper names are looked for in so much of each text
 NOUN = (  # `Anna de Vries`, `GitHub` or, within a sentence, `Anna`
@@ -7966,12 +7978,9 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
     ]
 
 
-_remembered_words = lru_cache(maxsize=2000)(words_of)  # templates' comments can be most of a vault
-
-
 def said_and_unsaid_words(document: Document) -> tuple[str, list[str]]:
-    said, unsaid = document.said_and_unsaid()
-    return said, list(chain.from_iterable(map(_remembered_words, unsaid)))
+    said, asides = document.said_and_unsaid()
+    return said, words_of(" ".join(asides))
 
 
 def checksum_of(fields: Sequence[str]) -> int:
@@ -8011,7 +8020,7 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
     said, unsaid = said_and_unsaid_words(document)
     fields = fields_of(file.path, document, said, unsaid)
-    line_words = list(map(str.count, fields[BODY].split("\n"), repeat(" ")))
+    line_words = list(map(len, fields[BODY].encode().translate(None, WORD_BYTES).split(b"\n")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
     title, claim = _title_and_claim(file, document, names)
     sections = chain(document.sections, document.bookmarks)
@@ -8607,8 +8616,8 @@ class Index:
 
     def backlink_counts(self) -> dict[int, int]:
         """Counts the other files that link to each file, by its id."""
-        pairs = "SELECT DISTINCT dest, source FROM link WHERE dest > 0 AND dest != source"
-        return dict(self._db.run(f"SELECT dest, count(*) FROM ({pairs}) GROUP BY dest"))
+        links = "link WHERE dest > 0 AND dest != source"
+        return dict(self._db.run(f"SELECT dest, count(DISTINCT source) FROM {links} GROUP BY dest"))
 
     def nouns(self, count: int, most: float) -> dict[str, int]:
         """Counts the files that write each of the commonest proper names, up to `most` files."""
