@@ -3381,9 +3381,9 @@ class SearchTest(VaultTest):
             query, expected = line.split("\t")
             paths = map(wikimap.composed, self.hits(query))
             ranks.append(next((n for n, path in enumerate(paths, 1) if expected in path), 99))
-        self.assertEqual(len(ranks), 48)
-        self.assertGreaterEqual(sum(rank == 1 for rank in ranks), 41)
-        self.assertGreaterEqual(sum(rank <= 5 for rank in ranks), 42)
+        self.assertEqual(len(ranks), 58)
+        self.assertGreaterEqual(sum(rank == 1 for rank in ranks), 50)
+        self.assertGreaterEqual(sum(rank <= 5 for rank in ranks), 52)
 
 
 class PassageTest(VaultTest):
@@ -4175,6 +4175,20 @@ class TimeTest(VaultTest):
             )
         hits = self.json("grep", "-i", "pump", "--sort", "-date")["hits"]
         self.assertEqual(pick(hits, "line"), [8, 5, 3])
+
+    def test_every_entry_of_a_log_is_about_its_title(self):
+        entries = (
+            "## 2025-02-04\nThe council made Ann its chair.\n"
+            "## 2025-09-09\nBo is the chair.\n## 2026-03-10\nA kettle is bought.\n"
+        )
+        self.write({"minutes.md": "# Crew council\n" + entries})
+        for question, text in (
+            ("who chairs the crew council now?", "Bo is the chair."),
+            ("latest from the crew council", "A kettle is bought."),
+        ):
+            self.assertEqual(self.json("search", question)["results"][0]["matched"][0], text)
+        self.write({"minutes.md": "# 2025-01-01 Pump\nIt leaks.\n# 2025-02-01 Gate\nIt creaks."})
+        self.assertEqual(self.json("search", "latest on the pump")["results"][0]["line"], 1)
 
     def test_a_filter_on_date_leaves_only_those_entries_of_a_log(self):
         self.write({"log.md": "## 2024-03-04\nPump leaks.\n## 2025-01-20\nPump sold."})
@@ -6748,6 +6762,21 @@ class MigrateTest(VaultTest):
 
 
 class InstallTest(VaultTest):
+    @posix_only
+    def test_the_script_tells_a_terminal_once_how_to_start_fast(self):
+        def told(command, to_terminal=True):
+            ours, theirs = os.openpty() if to_terminal else os.pipe()
+            subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+            os.write(theirs, b".")  # so that there is something to read
+            said = os.read(ours, 4096).decode()
+            os.close(ours)
+            os.close(theirs)
+            return f"put {HERE} on PYTHONPATH and run `python3 -m wikimap`" in said
+
+        script = [sys.executable, str(HERE / "wikimap.py"), "--root", str(self.root), "update"]
+        times = told(script, False), told(self.command("update")), told(script), told(script)
+        self.assertEqual(times, (False, False, True, False))
+
     def test_skills(self):
         folder = self.base / "home/.claude/skills"
         skill = folder / "wikimap/SKILL.md"
@@ -6758,7 +6787,7 @@ class InstallTest(VaultTest):
             [sys.executable, str(folder / "wikimap/run.py"), "--version"], capture_output=True
         )
         self.assertEqual(
-            (done.stdout.strip(), len(list(folder.rglob("*.pyc")))), (b"wikimap 1.1.0", 1)
+            (done.stdout.strip(), len(list(folder.rglob("*.pyc")))), (b"wikimap 1.2.0", 1)
         )
         skill.write_text("mine")
         self.assertIn("kept: it differs from ours", self.text("install"))
@@ -7117,7 +7146,9 @@ class ReleasedTest(VaultTest):
         super().setUp()
         self.root = Path(shutil.copytree(self.VAULT, self.base / "golden"))
         shutil.rmtree(self.root / ".wikimap", ignore_errors=True)
-        (self.root / "MAP.md").unlink(missing_ok=True)
+        shutil.rmtree(self.root / "daily", ignore_errors=True)  # 1.0.0 saw none of these
+        for name in "MAP.md", "meetings/crew-council.md":
+            (self.root / name).unlink(missing_ok=True)
         self.write({name: (self.STORED / Path(name).name).read_bytes() for name in (LOG, CONFIG)})
         self.prepare()
 

@@ -44,6 +44,11 @@ Glossary. A document's text is divided in four ways, from coarse to fine, and qu
     excerpt     units that follow one another, as `search` and `context` quote them
     passage     lines that read as one: what `read` gives, or a paragraph or list in a search
 
+A phrasing is one wording of a question, and a term is a word of it with its other forms. A note is
+a saved answer. Its pins are the hashes of the files that it cites, and a pin's guard says what
+must stay the same in the cited sections. "The log" is semantics.jsonl; "a log" is a document whose
+headings are dates.
+
 A search takes less time than many imports do, so modules that few commands need are imported,
 and patterns are compiled, on first use.
 """
@@ -74,7 +79,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, takewhile
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = ["__version__", "main"]
 _IS_COLLECTING = gc.isenabled()
 gc.disable()  # until the end of this file, whose definitions make no garbage
@@ -2020,7 +2025,7 @@ class MarkdownScan:
         return url_link(kind, url, label, self._lines.line(start), start, syntax)
 
     def mentions(self) -> list[Link]:
-        """Returns the mentions outside code blocks. Code spans count, as they often name files."""
+        """Returns requirement IDs and source file names, in code spans but not in code blocks."""
         if HIDDEN not in self.unfenced:
             return find_mentions(self.unfenced)
         code = pattern(f"{HIDDEN}{HIDDEN}*")  # of which only the line ends are kept
@@ -2058,7 +2063,7 @@ BANNER_WORDS = 12  # may stand above a title however short the page is
 
 
 def _heading_title(document: Document, body: int) -> str:
-    """Returns the first level-1 heading, if it stands over the page and is no template's tag."""
+    """Returns the first level-1 heading if it is near the top and is not a template's tag."""
     first = next((section for section in document.sections if section.level == 1), None)
     if not first or pattern(TEMPLATE_TAG).fullmatch(first.heading):
         return ""
@@ -5921,7 +5926,7 @@ class Standing(Record):
 
 
 def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
-    """Returns which of RETIRED is stated: `status: Draft`, `draft: true`, `superseded_by: a`."""
+    """Returns the RETIRED status that a tag or property gives, as `draft: true` does, if any."""
     found = []
     for key, values in properties:
         key, first = key.lower(), "".join(values[:1]).lower()
@@ -7163,6 +7168,15 @@ class Vault:
         elif is_inside(caseless(real), caseless(os.path.realpath(self.on_disk(STATE_FOLDER)))):
             raise WikimapError(f"{path} leads into {STATE_FOLDER}; choose another path")
         return real
+
+    def is_first_time(self, occasion: str) -> bool:
+        """Says whether this copy of the vault has not yet met an occasion, and remembers it."""
+        mark = f"{LOCAL_FOLDER}/{occasion}"
+        is_first = not self.exists(mark)
+        if is_first and self.exists(LOCAL_FOLDER):
+            with suppress(OSError, WikimapError):  # it is then merely said again
+                self.write(mark, b"", durable=False)
+        return is_first
 
     def write(self, path: str, data: bytes, durable: bool = True) -> None:
         replace_file(self.writable(path), data, durable=durable)
@@ -13363,11 +13377,18 @@ class Phrasing:
                 gains[file] += weight * saturated(uses / corpus.length_factor(file))
         return gains
 
-    def share_in(self, file: int, words: range) -> float:
-        """Returns the most of the question's weight that one passage has, among some words."""
+    def share_in(self, file: int, words: range, is_entry: bool = False) -> float:
+        """Returns the most of the question's weight that one passage has, among some words.
+
+        Every entry of a log is about the log's name, so for `is_entry` those terms do not count.
+        """
         whole = 0.0
         gains: dict[int, float] = defaultdict(float)
         terms = unique(term for match in self.matches for term in match.terms)
+        if is_entry and any(file in x.named and not is_small(x.word) for x in terms):
+            terms = [x for x in terms if x.uses and not (file in x.named or is_small(x.word))]
+            if not terms:
+                return 1.0
         for term in [x for x in terms if x.word not in ASKING_WORDS] or terms:
             places = [(at, closeness) for at, closeness in term.places(file) if at in words]
             for window, closeness in _closest_by_window(places, NEAR_PASSAGE_WORDS).items():
@@ -13640,9 +13661,12 @@ def _in_order(ranking: Ranking) -> Ranking:
     shares: list[tuple[int, Dated | None, float]] = []
     for file in files:
         own: Sequence[Dated | None] = ranking.corpus.timeline.of_file(file)
-        for dated in [x for x in own if x and x.lines] or own or [None]:
+        entries = [x for x in own if x and x.lines]
+        is_titled = bool(entries and entries[0].words.start)  # else its title is its first entry's
+        for dated in entries or own or [None]:
             if not ranking.when.near or (dated and ranking.when.near.get(dated, 0) > 0.5):
-                each = [x.share_in(file, dated.words if dated else EVERYWHERE) for x in phrasings]
+                words = dated.words if dated else EVERYWHERE
+                each = [phrasing.share_in(file, words, is_titled) for phrasing in phrasings]
                 shares.append((file, dated, (each[0] + sum(each) / len(each)) / 2))
     best = max((share for _, _, share in shares), default=0)
     good: dict[int, Dated | None] = {}
@@ -22289,6 +22313,7 @@ class Command(Record):
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
     rows: int | None = None  # as its option -n has it
     across: Callable[[list[Workspace], Request], Reply] | None = None  # runs it on several vaults
+    is_setup: bool = False  # a user runs it first, so it is where to say how to start fast
     is_tool: bool = False  # remote callers are offered it
     is_destructive: bool = False  # as a tool, it takes away rather than adds
     advice: str = ""  # for its help, and for an agent that reads the tool list
@@ -22662,7 +22687,7 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
 
 @command(
     "update",
-    "Index what has changed, and rewrite the map.",
+    "Index what has changed, and rewrite MAP.md.",
     Option("--ignore", "texts", "also ignore this pattern, until the next update"),
     Option("--map-path", "text", "write the map here (saved)"),
     flag("--no-map", "write no map (saved)"),
@@ -22675,6 +22700,7 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
     flag("--after-commit", "for git's hook: change nothing that git would notice"),
     example="--ignore drafts",
+    is_setup=True,
     group=ESSENTIAL,
     reads=NOTHING,
     writes=always,
@@ -22700,13 +22726,13 @@ lists each one, and edits write only ASCII into such a file.
 
 `update` skips .git, .obsidian, .trash, node_modules and the like; build, dist, target and vendor
 beside a manifest such as package.json; and side files such as ._a.md and ~$a.docx. In
-.wikimapignore, a plain name matches at any depth, a pattern with /*?[ matches the whole path (*
-crosses /), a leading / anchors as in git, and ! takes a file back. --gitignore leaves out what
-`git check-ignore` does, unless git ignores the whole vault. --follow-symlinks also gives your
+.wikimapignore, a plain name matches at any depth, a pattern that has /, *, ? or [ matches the whole
+path (* crosses /), a leading / anchors as in git, and ! takes a file back. --gitignore leaves out
+what `git check-ignore` does, unless git ignores the whole vault. --follow-symlinks also gives your
 consent, for this copy of the vault, to symlinks that lead out of it. If MAP.md is a file of your
-own, the map goes in .wikimap/ instead.
+own, the map goes in .wikimap/ instead. A saved option is kept in .wikimap/config.json.
 
-Indexing has these limits, and refuses XML entities:
+XML entities are refused. Indexing has these limits:
   size of a file                        256 MiB, and 32 MiB for its text
   decompressed data                     64 MiB for a stream, and 256 MiB for a file
   parsing steps for PDF and Office      1,000,000, plus 12 for each byte
@@ -23094,7 +23120,7 @@ FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
     Option("--sort", "text", "a property; -name sorts downwards", OFFERED),
     obvious_option("--fields", "texts", "the properties to show"),
     Option("--count-by", "text", "a property, or tags", OFFERED),
-    rows_option(0, 50, "notes or values"),
+    rows_option(0, 50, "documents or values"),
     example='"status:approved" --fields tags',
     show=show_query,
     manual="""\
@@ -23102,9 +23128,9 @@ A filter, here or as --where, is a list of conditions joined by commas. A condit
 or a key with : = != < <= > >= and a value. Numbers and dates compare as such, and lists by member.
 The keys are the properties, and also path, title, tag, date (a document's own, or its entries') and
 modified (its file's time), unless a property has that name. A date may be a month, a year,
-`last week`, or -7d for seven days ago; h, w, m and y work as d does. An unknown key or folder is
-reported with the nearest known ones: --where then refuses, and `query` lists it in `unknown`. A
-value that cannot be compared is reported too.""",
+`last week`, or -7d for seven days ago (also h, w, m and y: hours, weeks, months and years). An
+unknown key or folder is reported with the nearest known ones: --where then refuses, and `query`
+lists it in `unknown`. A value that cannot be compared is reported too.""",
 )
 def run_query(view: View, args: Arguments) -> Table | Tally:
     text = ", ".join(args.filter)
@@ -23180,7 +23206,7 @@ def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
 A task is a checkbox, or TODO and the like in Logseq and Org, unless it is in code, a comment or a
 folder of templates. A task that is carried from one dated note or entry to the next is listed once,
 with its first and last date, and is closed if its latest copy is. Due dates are read as the Tasks
-plugin, Dataview and Org write them. Due tasks come first, then those last written down.""",
+plugin, Dataview and Org write them. Due tasks come first, then the rest, newest first.""",
 )
 def run_tasks(view: View, args: Arguments) -> TaskList:
     return list_tasks(view.index, " ".join(args.words), args.where or (), args.done)
@@ -23223,7 +23249,7 @@ def _pinned_to(note: NoteEntry) -> str:
     Option("--question", "text", "what was asked", REQUIRED).obvious(),
     Option("--insight", "text", "the answer", REQUIRED).obvious(),
     SOURCES._replace(remote=REQUIRED),
-    Option("--kind", "text", "what it is", OFFERED, choices=NOTE_KINDS),
+    Option("--kind", "text", "the kind of note", OFFERED, choices=NOTE_KINDS),
     obvious_option("--tag", "texts", "a tag"),
     Option("--supersedes", "texts", "a note's key", OFFERED),
     Option("--supports", "texts", "the key of what it supports"),
@@ -23239,7 +23265,7 @@ def _pinned_to(note: NoteEntry) -> str:
     manual="""\
 DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
 every byte. A citation follows its section as lines shift. If the file is gone, the citation follows
-the only file that has the same content, or whose sections pass its guards. The log keeps a quote of
+the only file that has the same content, or the same cited sections. The log keeps a quote of
 up to 1,200 characters for `note show`, but keeps none for a longer file that is cited whole.
 
 The fields of a batch are named as the options are. A note keeps the hashes of the best results for
@@ -23625,7 +23651,7 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
 
 @memory_command(
     "edges",
-    "List the saved edges.",
+    "List the connections that `edge add` saved; each is stale once a document of it changes.",
     *STALE,
     rows_option(TEXT_ROWS),
     example="--all",
@@ -23681,12 +23707,12 @@ def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     show=show_embed_sync,
     advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
     manual="""\
-A sync can be stopped, and goes on from there. The vectors are a cache in .wikimap/local/, keyed by
-what is sent: nomic-embed-text, E5, BGE and a few more get the task prefixes that they need.
+An interrupted sync resumes where it stopped. The vectors are a cache in .wikimap/local/, keyed by
+the text sent. nomic-embed-text, E5, BGE and a few more get the task prefixes that they need.
 A rate limit is waited out for up to two minutes at a time, a slow batch is halved, a passage that
 is too long is cut, and one that the server refuses is named and skipped. A batch may take 45 s and
 a question 5 s, unless WIKIMAP_EMBED_TIMEOUT gives other seconds. No redirect is followed. If the
-endpoint fails, `search` says so and answers from the words; after a timeout it also runs --wake in
+endpoint fails, `search` says so and falls back on keywords; after a timeout it also runs --wake in
 the background.""",
 )
 def run_embed_sync(workspace: Workspace, args: Arguments) -> Synced:
@@ -24025,10 +24051,12 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
 
 @link_tool(
     "insights",
-    "Surprising links, bridges and gaps.",
+    "Surprising links, bridges and isolated pages.",
     rows_option(0, 5, "of each"),
     show=show_insights,
-    manual="`insights` calls no index page, template or dated note a bridge or isolated.",
+    manual="""\
+A surprising link joins pages of different clusters or types. A bridge links to several clusters.
+An isolated page has one link or none. Index pages, templates and dated notes are never either.""",
 )
 def run_insights(view: View, args: Arguments) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
@@ -24147,12 +24175,12 @@ def run_mv(view: View, args: Arguments) -> Edit:
 
 @edit_command(
     "link add",
-    "Link a note to other documents.",
+    "Add links from DOC to other documents.",
     DOC,
     Option("targets", "texts", "what to link to", OFFERED),
     flag("--mentions", "instead, link the first mention of DOC on every other page", OFFERED),
     Option("--section", "text", "under this heading (default: Related)", OFFERED),
-    flag("--inline", "turn the first mention into the link", OFFERED),
+    flag("--inline", "link each target where DOC first mentions it", OFFERED),
     is_destructive=False,
     example="storm-day refund-policy --inline",
     manual="""\
@@ -24289,6 +24317,7 @@ def run_import_graphify(view: View, args: Arguments) -> Done:
     flag("--force", "replace a SKILL.md that differs, keeping a backup"),
     flag("--uninstall", "remove what the same options install"),
     example="--project --target claude",
+    is_setup=True,
     group=ESSENTIAL,
     reads=NOTHING,
     writes=always,
@@ -24899,6 +24928,10 @@ def run_serve(workspace: Workspace, args: Arguments) -> None:
 # ---- The command line ----------------------------------------------------------------------------
 # argparse would add a sixth to a search's time, and would take `-quokka` or `--sort -due` amiss.
 
+FAST_START = (
+    "wikimap: run as a script, this file is compiled every time; to start fast, "
+    "put {} on PYTHONPATH and run `python3 -m wikimap`"
+)
 LONG_OPTION = r"--[a-z][\w-]*(?:=.*)?"  # `--limit`, or `--limit=5`
 
 
@@ -25115,6 +25148,10 @@ def _run_command(command: Command, args: Arguments) -> int:
         if marks and not is_plain and sys.stdout and sys.stdout.isatty():
             text = coloured(text, marks)
         emit(sys.stdout, text)
+    is_script = __name__ == "__main__" and not __spec__  # which Python does not keep compiled
+    is_watched = is_script and sys.stderr and sys.stderr.isatty()
+    if command.is_setup and is_watched and own.vault.is_first_time(f"told-at-{command.name}"):
+        emit(sys.stderr, inline(FAST_START.format(os.path.dirname(os.path.realpath(__file__)))))
     return reply.status
 
 
