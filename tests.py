@@ -7940,10 +7940,10 @@ class DocumentsTest(VaultTest):
                 with self.subTest(line):
                     self.assertTrue(self.text(*shlex.split(line)))
 
-    def test_the_exchange_that_opens_the_readme_is_real(self):
+    def test_the_exchanges_in_the_readme_are_real(self):
         self.use_golden_vault("golden")
-        exchange = re.search(r"(?s)```console\n(.*?)```", (HERE / "README.md").read_text("utf-8"))
-        steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", exchange[1])
+        blocks = re.findall(r"(?s)```console\n(.*?)```", (HERE / "README.md").read_text("utf-8"))
+        steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks[:2]))
         self.assertEqual(len(steps), 4)
         for command, shown in steps:
             program, *words = shlex.split(command)
