@@ -64,6 +64,16 @@ def sections(document):
     return [section[:3] for section in document.sections]
 
 
+def resolver_over(files):
+    """Returns a resolver for the given paths, each with its aliases."""
+    documents = {path: wikimap.Document(aliases=aliases) for path, aliases in files.items()}
+    return wikimap.Resolver(lambda key: (), {}).changed((), documents, {})
+
+
+def parsed(data, extension):
+    return wikimap.parse_document(data, wikimap.FORMATS[extension])
+
+
 def layout_of(text, name="a.md"):
     return wikimap.SourceText(name, text.encode(), wikimap.Settings()).layout
 
@@ -247,7 +257,7 @@ class TextTest(unittest.TestCase):
 
     def test_declared_charset(self):
         page = '<meta charset="koi8-r"><p>Привет</p>'
-        self.assertEqual(wikimap.parse_document(page.encode("koi8-r"), ".html").text, "Привет")
+        self.assertEqual(parsed(page.encode("koi8-r"), ".html").text, "Привет")
 
     def test_pins_use_the_1x_hash(self):
         def sha(data):
@@ -509,7 +519,7 @@ class OtherTextFormatsTest(VaultTest):
         self.assertEqual((document.title, document.text), ("Tales", "start here\nTwo\nend"))
         self.assertEqual(sections(document), [(1, 0, "(b)"), (2, 2, "Two")])
         parts["META-INF/encryption.xml"] = '<e><CipherReference URI="o/b.xhtml"/></e>'
-        self.assertIn("DRM", wikimap.parse_document(office(parts), ".epub").problem)
+        self.assertIn("DRM", parsed(office(parts), ".epub").problem)
 
     def test_org(self):
         text = (
@@ -582,7 +592,7 @@ class AmbiguityTest(VaultTest):
                 self.assertEqual(len(layout_of(page).prose), len(page), text)
             for parse, head in (
                 (wikimap.parse_plain_text, "First"),
-                (wikimap.parse_mdx, "# First"),
+                (wikimap.FORMATS[".mdx"].from_text, "# First"),
                 (wikimap.parse_org, "#+title: First"),
                 (wikimap.parse_asciidoc, "= First"),
                 (wikimap.parse_markdown, f"+++\ntitle = 'First'\n{text}\n+++"),
@@ -782,7 +792,7 @@ class PdfTest(unittest.TestCase):
                 self.assertEqual((document.text, document.problem), (text, ""))
 
     def problem(self, data):
-        document = wikimap.parse_document(data, ".pdf")
+        document = parsed(data, ".pdf")
         self.assertEqual(document.text, "")
         return document.problem
 
@@ -987,7 +997,7 @@ class PdfTest(unittest.TestCase):
                 data[at : at + chance.randint(0, 6)] = chance.choice(
                     [b"", b"0", b"[", b"(", b"/A", b"-1", b" 2 0 R"]
                 )
-            document = wikimap.parse_document(bytes(data), ".pdf")
+            document = parsed(bytes(data), ".pdf")
             self.assertTrue(document.text or document.problem)
             self.assertNotIn("wikimap failed", document.problem, bytes(data))
 
@@ -1019,7 +1029,7 @@ class OfficeTest(unittest.TestCase):
             (" " * (2 << 20), "inflates past the limit of 1 MiB"),
         ):
             with mock.patch.object(wikimap, "MAX_INFLATED_BYTES", 1 << 20):
-                document = wikimap.parse_document(office({"word/document.xml": text}), ".docx")
+                document = parsed(office({"word/document.xml": text}), ".docx")
             self.assertRegex(document.problem, problem)
 
     def test_mutated_parts_give_text_or_say_that_the_xml_is_damaged(self):
@@ -1031,14 +1041,14 @@ class OfficeTest(unittest.TestCase):
             text = parts[name]
             at = chance.choice([mark.end() for mark in re.finditer('[>"]', text)])
             mutated = text[:at] + chance.choice(scraps) + text[at + chance.randint(0, 1) :]
-            document = wikimap.parse_document(office({**parts, name: mutated}), extension)
+            document = parsed(office({**parts, name: mutated}), extension)
             self.assertNotEqual(bool(document.text), bool(document.problem), mutated)
             problems.append(document.problem)
         self.assertEqual(set(problems) - {"no text"}, {"", "damaged (ExpatError)"})
 
     def test_a_cut_file_gives_a_reason(self):
         for extension, parts in (".docx", DOCX), (".pptx", PPTX), (".xlsx", XLSX):
-            cut = wikimap.parse_document(office(parts)[:-30], extension)
+            cut = parsed(office(parts)[:-30], extension)
             self.assertEqual((cut.text, cut.problem), ("", "damaged (BadZipFile)"))
 
     def test_numbers_are_shown_as_the_sheet_shows_them(self):
@@ -1244,7 +1254,7 @@ class LooksTest(unittest.TestCase):
 
     def test_a_fault_of_ours_is_called_ours(self):
         with mock.patch.object(wikimap, "_heading_styles", None):
-            problem = wikimap.parse_document(office(DOCX), ".docx").problem
+            problem = parsed(office(DOCX), ".docx").problem
         self.assertEqual(
             problem, "wikimap failed on it (TypeError in parse_docx); please report this"
         )
@@ -4630,9 +4640,7 @@ class LinksTest(VaultTest):
             "Budget.md todo.md a/todo.md a/plan.md work/plan.md work/deep/x.md "
             "guide/intro.md site/index.html a/t.txt a/p.png v1.2.md"
         )
-        resolver = wikimap.Resolver.over(
-            {**dict.fromkeys(paths.split(), ()), "n.md": ["Nick", "Budget"]}
-        )
+        resolver = resolver_over({**dict.fromkeys(paths.split(), ()), "n.md": ["Nick", "Budget"]})
         for source, target, syntax, expected in (
             ("z.md", "budget", "wiki", ("Budget.md", "root")),
             ("a/y.md", "todo", "wiki", ("todo.md", "root")),
@@ -5908,7 +5916,7 @@ class MoveTest(VaultTest):
     def resolved(self):
         """For each note, by its first line: its text without link targets, and where they lead."""
         files = {path: data.decode() for path, data in self.snapshot().items()}
-        resolver, found = wikimap.Resolver.over(dict.fromkeys(files, ())), {}
+        resolver, found = resolver_over(dict.fromkeys(files, ())), {}
         for path, text in files.items():
             links = wikimap.parse_markdown(text).links
             ends = [resolver.resolve(path, link.target, link.syntax) for link in links]
@@ -6353,7 +6361,7 @@ class RepairTest(VaultTest):
         """For each marked link, the marked paragraph that it leads to."""
         found = {}
         files = {k: v.decode() for k, v in self.snapshot().items() if not k.startswith(".trash")}
-        resolver = wikimap.Resolver.over(dict.fromkeys(files, ()))
+        resolver = resolver_over(dict.fromkeys(files, ()))
         for path, text in files.items():
             for link in wikimap.parse_markdown(text).links:
                 end = resolver.resolve(path, link.target, link.syntax)

@@ -120,7 +120,7 @@ if TYPE_CHECKING:
     HeadingPath = Tuple[Tuple[str, str, int], ...]  # each heading with its id and its occurrence
     LineNow = Callable[[str, int], int]  # where a line of some page will stand after an edit
     Regex = re.Pattern[str]
-    Places = Sequence[Tuple[int, float]]  # offsets in a text's words, each with a weight
+    Unresolved = List["Reference"]  # the links in one file that name the same target, in order
     Pairs = List[Tuple[str, str]]
     Sites = Dict[str, "Site"]  # by their folders
     Start = Tuple[str, str, str]  # a folder that a link may start in, the way from there, and how
@@ -128,6 +128,7 @@ if TYPE_CHECKING:
     TextMap = Callable[[str], str]
     Progress = Callable[[str, int, int], None]  # what is done to files, to how many, of how many
     T = TypeVar("T")
+    Key = TypeVar("Key")
     E = TypeVar("E", bound="Entry")
     K = TypeVar("K", bound="KeyedEntry")
     Topical = TypeVar("Topical", "Note", "Question")
@@ -270,8 +271,6 @@ class Document(Record):
 
     def unmuted(self) -> str:
         """Returns the text with spaces for what is muted; offsets and lines stay as they are."""
-        if not self.muted:
-            return self.text
         bounds = [0, *self.muted, len(self.text)]
         pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
         for at in range(1, len(pieces), 2):
@@ -432,6 +431,14 @@ def line_range(first: int, last: int) -> str:
 
 def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
+
+
+def grouped(pairs: Iterable[tuple[Key, T]]) -> dict[Key, list[T]]:
+    """Returns the values that are paired with each key. Keys and values keep their order."""
+    groups: dict[Key, list[T]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def split_commas(values: Iterable[str]) -> list[str]:
@@ -2116,10 +2123,6 @@ def parse_markdown(text: str, is_mdx: bool = False) -> Document:
     )
     document = with_properties(document, properties)
     return document._replace(title=document.title or _heading_title(document, scan.body))
-
-
-def parse_mdx(text: str) -> Document:
-    return parse_markdown(text, is_mdx=True)
 
 
 # ---- Links in other programs' markdown -----------------------------------------------------------
@@ -4815,16 +4818,16 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_dra
         typed = unique(one_line(pdf_text(value), 10_000) for value in values)
     except PDF_DAMAGE as error:
         problem = f"read only in part: {UNSURE_FAILURE.format(type(error).__name__)}"
-    grouped = list(group_lines(reader.runs))
-    grouped = grouped if as_drawn else by_columns(grouped)
-    shown = list(map(line_text, grouped))
+    lined_up = list(group_lines(reader.runs))
+    lined_up = lined_up if as_drawn else by_columns(lined_up)
+    shown = list(map(line_text, lined_up))
     # In a line that is largely unmapped, what seems to be mapped is chance.
     sound = [line for line in shown if line.count(UNMAPPED) <= 0.4 * len(line)]
     lines = [" ".join(line.replace(UNMAPPED, " ").split()) for line in sound + typed]
     lines = list(filter(None, lines))
     if sum(map(len, sound)) < sum(map(len, shown)) / 2:
         return Page(lines, "its fonts do not say what their glyphs mean")
-    heights = [runs[0].baseline for runs, line in zip(grouped, shown) if line]
+    heights = [runs[0].baseline for runs, line in zip(lined_up, shown) if line]
     is_scan = reader.has_image and not lines
     return Page(lines, "no text layer (a scan?)" if is_scan else problem, heights)
 
@@ -4968,7 +4971,7 @@ PICTURE = Format("image", from_bytes=parse_image, is_image=True)
 UNINDEXED = Format("")
 FORMATS = {
     **dict.fromkeys(".md .markdown .mdown .mkd .mkdn .mdwn .mdoc .qmd .rmd".split(), MARKDOWN),
-    ".mdx": MARKDOWN._replace(from_text=parse_mdx, is_mdx=True),
+    ".mdx": MARKDOWN._replace(from_text=partial(parse_markdown, is_mdx=True), is_mdx=True),
     ".txt": PLAIN_TEXT,
     ".org": PLAIN_TEXT._replace(from_text=parse_org, is_note=True, has_anchors=True),
     ".rst": PLAIN_TEXT._replace(from_text=parse_rst),
@@ -5016,11 +5019,8 @@ def name_only(problem: str) -> Document:
     return Document(sections=[Section(1, 0, INTRO)], problem=problem)
 
 
-def parse_document(
-    data: bytes, extension: str, saved_codec: str = "", entry: Format | None = None
-) -> Document:
+def parse_document(data: bytes, entry: Format, saved_codec: str = "") -> Document:
     """Parses a file, and never fails: one that cannot be read is known by name, and says why."""
-    entry = entry or FORMATS[extension]
     try:
         if entry.from_bytes:
             document = entry.from_bytes(data)
@@ -5096,18 +5096,12 @@ class Block(Record):
     indent: int  # in columns, quote marks aside
 
 
-class Value(Record):
-    text: str  # as it reads
-    start: int  # where it is written, with its quotes
-    end: int
-
-
 class Property(Record):
     key: str
     style: str  # yaml, toml, or field (`key:: value`)
     start: int  # where all of its values are written, from just after its key's sign
     end: int
-    values: list[Value]
+    values: list[tuple[str, int, int]]  # each as it reads, and where it is written, with its quotes
 
 
 def announces(text: str) -> bool:
@@ -5244,14 +5238,14 @@ class Layout:
         return "|" in text and (text.lstrip("> \t").startswith("|") or line in self._bare_rows)
 
     @cached_property
-    def _heading_lines(self) -> set[int]:
+    def heading_lines(self) -> set[int]:
         return {section.line for section in self.document.sections if section.level}
 
     def _kind_of(self, line: int, said: str, marker: str | None) -> str:
         """Returns the kind of block that a line would start; nothing for a blank one."""
         if self.is_code(line):
             return CODE
-        if line in self._heading_lines:
+        if line in self.heading_lines:
             return HEADED
         if "<" in said:
             said = pattern(r"</?\w+ ?/?>").sub("", said)
@@ -5269,7 +5263,7 @@ class Layout:
         if opened == CODE:
             return kind == CODE and self.fence_lines(line)[0] < line
         if opened == HEADED:
-            is_marked = line - 1 not in self._heading_lines or above.lstrip().startswith("#")
+            is_marked = line - 1 not in self.heading_lines or above.lstrip().startswith("#")
             return kind == MARKUP and not is_marked and bool(re.fullmatch(UNDERLINE, self[line]))
         if kind != PROSE or opened not in (PROSE, ITEM):
             return False
@@ -5399,9 +5393,6 @@ class Layout:
             text = hidden_matches(source, text)
         return text
 
-    def is_heading(self, line: int) -> bool:
-        return line in self._heading_lines
-
     def is_live(self, line: int) -> bool:
         """Says whether a line starts outside any code, of whatever kind."""
         return self._scan.unfenced[self.offsets[line - 1]] != HIDDEN
@@ -5437,7 +5428,7 @@ class Layout:
                 whole = re.compile(rf"(?<![^\s\[,:=#])(?:{'|'.join(forms)})(?![^\s\]),])")
                 written = whole.search(self.text, at, end)
                 if written:
-                    values.append(Value(value, *written.span()))
+                    values.append((value, *written.span()))
                     at = written.end()
             found.append(Property(key, style, start, end, values))
         return found
@@ -6426,10 +6417,7 @@ def _redirects(text: str, base: str) -> dict[str, list[str]]:
 
     pairs = [pair for source in REDIRECTS for pair in pattern(source).findall(text)]
     pairs += [(old, new) for new, old in pattern(BACKWARD_REDIRECT).findall(text)]
-    found = defaultdict(list)
-    for old, new in pairs:
-        found[caseless(address(new))].append(address(old))
-    return found
+    return grouped((caseless(address(new)), address(old)) for old, new in pairs)
 
 
 def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
@@ -6650,8 +6638,7 @@ def text_of_file(location: str) -> str:
     """Returns a file's text, or "" unless it is a regular file that can be read."""
     with suppress(OSError):
         if os.path.isfile(location):
-            with open(location, "rb") as file:
-                return unix_lines(file.read().decode("utf-8-sig", "replace"))
+            return unix_lines((read_file(location) or b"").decode("utf-8-sig", "replace"))
     return ""
 
 
@@ -6701,9 +6688,8 @@ class Checkout:
         with suppress(OSError, ValueError, IndexError):
             location = os.path.join(self.store, "index")
             if os.path.isfile(location):
-                with open(location, "rb") as file:
-                    paths = _tracked_paths(file.read())
-                    return sorted(composed(path.decode("utf-8", "replace")) + "/" for path in paths)
+                paths = _tracked_paths(read_file(location) or b"")
+                return sorted(composed(path.decode("utf-8", "replace")) + "/" for path in paths)
         return []
 
     def tracks(self, path: str) -> bool:
@@ -7018,7 +7004,7 @@ class Consent:
         user = 0 if sys.platform == "win32" else os.getuid()
         self._file = os.path.join(root, *LOCAL_FOLDER.split("/"), f"consent-{user}")
         self._lock = os.path.join(root, *LOCK_FILE.split("/"))
-        self._granted: bool | None = None
+        self.granted: bool | None = None  # the answer for this request, until it can be recorded
 
     def seal(self) -> str:
         """Returns a mark of this copy alone: git cannot set a time, nor an archive an inode."""
@@ -7046,13 +7032,9 @@ class Consent:
         location = write_target(self._file, self._state, STATE_FOLDER)
         replace_file(location, self._line(follows).encode(), durable=False)
 
-    def grant(self, follows: bool) -> None:
-        """Sets the answer for this request, until it can be recorded."""
-        self._granted = follows
-
     def given(self) -> bool | None:
         """Says whether links may be followed; None if the user has never used this copy."""
-        answer = self.recorded() if self._granted is None else self._granted
+        answer = self.recorded() if self.granted is None else self.granted
         if answer is not None:
             return answer
         # 1.0.0 kept no record, but it made its lock here and then wrote the setting here.
@@ -7520,12 +7502,6 @@ class Resolver:
         self._others: dict[tuple[str, str], list[str]] = defaultdict(list)  # by how, and name
         self._own_starts: dict[str, str] = {}  # by path, for the pages that are served elsewhere
         self._by_name: dict[tuple[str, str], Resolution | None] = {}
-
-    @classmethod
-    def over(cls, files: dict[str, Sequence[str]]) -> Resolver:
-        """Returns a resolver for the given paths, each with its aliases."""
-        documents = {path: Document(aliases=aliases) for path, aliases in files.items()}
-        return cls(lambda key: (), {}).changed((), documents, {})
 
     def changed(self, gone: Collection[str], added: dict[str, Document], sites: Sites) -> Resolver:
         """Returns a resolver for the vault as it will be once some files go and others come."""
@@ -8112,7 +8088,7 @@ def prepare_file(root: str, job: Job) -> Prepared:
     if key in job.known:
         return Prepared(file)
     codec = job.settings.encoding
-    document = name_only(problem) if problem else parse_document(data, extension, codec)
+    document = name_only(problem) if problem else parse_document(data, FORMATS[extension], codec)
     return prepare(file, document, job.site, job.daily_format)
 
 
@@ -8607,9 +8583,9 @@ class Index:
         """Counts the dates such as 25/03/2025, by whether they have the day or the month first."""
         return dict(self._db.run("SELECT ordering, count(*) FROM dated GROUP BY 1"))
 
-    def file_seconds(self) -> dict[int, int]:
+    def mtimes(self) -> dict[int, int]:
         """Returns when each indexed file was last changed, by its id."""
-        query = "SELECT id, mtime / 1000000000 FROM seen JOIN file USING (path) WHERE kind != ''"
+        query = "SELECT id, mtime FROM seen JOIN file USING (path) WHERE kind != ''"
         return dict(self._db.run(query))
 
     def files_changed(self, second: int, within: float, most: int = -1) -> int:
@@ -8620,9 +8596,6 @@ class Index:
     def stamp(self, path: str) -> Stamp | None:
         rows = self._db.run("SELECT size, mtime, ctime, inode FROM seen WHERE path = ?", path)
         return Stamp(*rows[0]) if rows else None
-
-    def mtimes(self) -> dict[str, int]:
-        return dict(self._db.run("SELECT path, mtime FROM seen"))
 
     def listing(self) -> list[tuple[str, str, int, str, str]]:
         """Returns the path, title, id, kind and tags of every indexed file, as rows for speed."""
@@ -8828,10 +8801,8 @@ class Index:
 
     def requirements(self) -> dict[str, list[str]]:
         """Returns the files that mention each requirement ID."""
-        found = defaultdict(list)
-        for mention in self._references("dest = ?", MENTIONS["req"]):
-            found[mention.target].append(mention.source)
-        return dict(found)
+        mentions = self._references("dest = ?", MENTIONS["req"])
+        return grouped((mention.target, mention.source) for mention in mentions)
 
     # The folded log
 
@@ -8898,10 +8869,10 @@ class Index:
             WHERE own.identity = ? AND (entry.rank, entry.id) <= (own.rank, own.id)"""
         return int(self._db.value(query, identity))
 
-    def entries_with(self, word: str, as_prefix: bool = False) -> tuple[set[int], set[int]]:
-        """Returns the entries with a form of a word in their first text, and in their second."""
+    def entries_with(self, word: str, as_prefix: bool = False) -> set[int]:
+        """Returns the entries with a form of a word in either of their texts."""
         rows = self._db.column("SELECT rowid FROM note_posting(?)", _fts_term(word, as_prefix))
-        return {row // 2 for row in rows if not row % 2}, {row // 2 for row in rows if row % 2}
+        return {row // 2 for row in rows}
 
     def vectors(self) -> list[tuple[Json, bytes]]:
         """Returns the other fields and the numbers of each vector, oldest first."""
@@ -9153,10 +9124,8 @@ class Refresh:
                     self.db.run("UPDATE file SET title = ? WHERE path = ?", title, path)
 
     def _jobs(self, sizes: dict[str, int]) -> Iterator[Job]:
-        known = defaultdict(list)
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
-        for size, key in self.db.among(query, set(sizes.values())):
-            known[size].append(key)
+        known = grouped(self.db.among(query, set(sizes.values())))
         settings, sites, daily = self.index.vault.settings, self.walk.sites, self.walk.daily_format
         for path, size in sizes.items():
             yield Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
@@ -10097,9 +10066,7 @@ class GuardedDocument:
     def __init__(self, layout: Layout) -> None:
         self.document, self.lines, self._above = layout.document, layout, layout.ancestors
         self._block_counts: dict[int, int] = {}
-        self._named: dict[str, list[int]] = defaultdict(list)
-        for position in range(len(self.document.sections)):
-            self._named[self._name(position)].append(position)
+        self._named = grouped((self._name(at), at) for at in range(len(self.document.sections)))
         headed = (at for at, section in enumerate(self.document.sections) if section.level)
         self._first = next(headed, None)
 
@@ -10661,17 +10628,14 @@ class Memory:
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
         self._located: dict[Pin, Located] = {}
-        self._guarded: dict[str, GuardedMeaning] = {}  # by content key
+        self.guarded = lru_cache(maxsize=None)(lambda file: GuardedMeaning(index.layout(file)))
         self._as_released = lru_cache(maxsize=None)(self._read_as_released)
         self._read: set[str] = set()  # the files that have been compared with the index
         self.misread: set[str] = set()  # the files in `_read` that differ from it
         self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
         self._retired = lru_cache(maxsize=None)(self._retirement)
         self._new_keys: set[str] = set()
-        self.sync()
-
-    def sync(self) -> None:
-        LogCache(self.index).sync()
+        LogCache(index).sync()
 
     def in_order(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns new entries, each ordered after those it follows, even if a clock was fast."""
@@ -10698,17 +10662,12 @@ class Memory:
 
     # Pins
 
-    def guarded(self, file: File) -> GuardedMeaning:
-        if file.content not in self._guarded:
-            self._guarded[file.content] = GuardedMeaning(self.index.layout(file))
-        return self._guarded[file.content]
-
     def _read_as_released(self, file: File) -> GuardedDocument:
         """Returns a file as 1.1.0 read it, which for some formats means reading it again."""
         layout, entry = self.index.layout(file), AS_RELEASED.get(file.kind)
         if entry:
             data, codec = self.vault.read(file.path) or b"", self.vault.settings.encoding
-            layout = Layout(parse_document(data, "", codec, entry), entry)
+            layout = Layout(parse_document(data, entry, codec), entry)
         return GuardedDocument(layout)
 
     def judge_of(self, file: File, guard: Guard) -> GuardedDocument:
@@ -10758,12 +10717,9 @@ class Memory:
         return Located(file.path, [OUT_OF_REACH] if is_pointer else breaches)
 
     @cached_property
-    def _relinked(self) -> dict[str, set[str]]:
-        found = defaultdict(set)
-        for entry in self.entries(Relinking):
-            for before, after in zip(entry.before, entry.after):
-                found[before].add(after)
-        return found
+    def _relinked(self) -> dict[str, list[str]]:
+        entries = self.entries(Relinking)
+        return grouped(pair for entry in entries for pair in zip(entry.before, entry.after))
 
     def equivalents(self, sha: str) -> set[str]:
         """Returns the short hashes of a content, and of what edits of its links have made of it."""
@@ -10874,9 +10830,6 @@ class Memory:
         numbered = enumerate(self._located_entries(NoteEntry), 1)
         return [self.served(entry, number) for number, entry in numbered][::-1]
 
-    def current_notes(self) -> list[Note]:
-        return [note for note in self.notes() if not note.superseded_by]
-
     def note_freshness(self) -> Freshness:
         """Counts the current notes, fresh and stale. It checks only those whose files changed."""
         if self.index.entries_to_check():
@@ -10932,10 +10885,8 @@ class Memory:
 
     def edges(self, having: str = "") -> list[Edge]:
         """Returns the edges, newest first. Of the entries for one edge, the newest counts."""
-        found: dict[tuple[str, ...], Edge] = {}
-        for edge, _ in self.edge_entries(having):
-            found.setdefault((edge.src, edge.dst, edge.relation), edge)
-        return list(found.values())
+        found = grouped(((x.src, x.dst, x.relation), x) for x, _ in self.edge_entries(having))
+        return [versions[0] for versions in found.values()]
 
     def fresh_edges(self) -> list[Edge]:
         return [edge for edge in self.edges() if edge.fresh]
@@ -11198,10 +11149,8 @@ def tied_note(memory: Memory, key: str) -> TiedNote:
 
 def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]:
     """Returns the notes that cite a source. One that is gone can still be named by its path."""
-    citing = [note for note in notes if name in note.sources]
-    if citing:
-        return citing
-    path = finder.file(name).path
+    is_cited = any(name in note.sources for note in notes)
+    path = name if is_cited else finder.file(name).path
     return [note for note in notes if path in note.sources]
 
 
@@ -11225,10 +11174,8 @@ def question_key(question: str) -> str:
 
 def rival_answers(notes: Iterable[Note]) -> list[list[Note]]:
     """Returns the groups of fresh notes that answer one question differently, as after a merge."""
-    by_question = defaultdict(list)
-    for note in notes:
-        if note.fresh and not note.superseded_by:
-            by_question[question_key(note.question)].append(note)
+    current = [note for note in notes if note.fresh and not note.superseded_by]
+    by_question = grouped((question_key(note.question), note) for note in current)
     found = []
     for group in by_question.values():
         keys = {note.key for note in group}
@@ -11331,7 +11278,7 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
         vault.notify(f"kept {kept} with a source that is out of reach; {remedy}")
     if doomed:
         drop_from_log(vault, doomed)
-        memory.sync()
+        LogCache(memory.index).sync()
     return len(doomed)
 
 
@@ -11477,16 +11424,13 @@ class Endpoint:
         names = "URL", "MODEL", "KEY", "TIMEOUT"
         values = (os.environ.get(f"WIKIMAP_EMBED_{name}", "").strip() for name in names)
         self._url, self.model, self._key, self._timeout = values
+        self.is_named = bool(self._url)
         self.cut_inputs, self.batch_size = 0, BATCH_CHUNKS
         self.too_slow: set[str] = set()  # the passages that timed out, which a later sync tries
         model = self.model.lower()
         known = (x for name, x in TASK_PREFIXES.items() if model and pattern(name).search(model))
         self.document_prefix, self._question_prefix = next(known, ("", ""))
         self._last: tuple[str, Sequence[float]] = "", ()  # a request may be run twice
-
-    @property
-    def is_named(self) -> bool:
-        return bool(self._url)
 
     def require(self) -> None:
         if not (self.model and pattern(r"https?://[^\s@/]+(?:/[!-~]*)?").fullmatch(self._url)):
@@ -11637,13 +11581,13 @@ class ModelInput(Record):
 
 def chunks_of(file: File, document: Document) -> list[ModelInput]:
     """Returns what a reader sees of a document, in pieces that each start with its title."""
-    lines, chunks = Layout(document, file.format), []
+    lines, inputs = Layout(document, file.format), []
     said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
     words: list[str] = []
     first, size, starts = 0, 0, {section.line for section in document.sections}
     for number in range(lines.body, len(lines) + 1):
         if number in starts and len(words) >= CHUNK_WORDS / 2:
-            chunks.append(ModelInput(first, number - 1, " ".join(words)))
+            inputs.append(ModelInput(first, number - 1, " ".join(words)))
             words, size = [], 0
         line = without_urls(plain_prose(said[number - 1])) if said[number - 1].strip() else ""
         for word in pattern(r"[^\s#*|`=_]{1,80}").findall(line):
@@ -11651,12 +11595,12 @@ def chunks_of(file: File, document: Document) -> list[ModelInput]:
             words.append(word)
             size += len(word.encode()) + 1
             if len(words) == CHUNK_WORDS or size >= CHUNK_CHARS:
-                chunks.append(ModelInput(first, number, " ".join(words)))
+                inputs.append(ModelInput(first, number, " ".join(words)))
                 words, size = [], 0
-    if words or not chunks:
-        chunks.append(ModelInput(first or 1, len(lines), " ".join(words)))
-    step = math.ceil(len(chunks) / MAX_CHUNKS)
-    return [x._replace(text=f"{file.title}. {x.text}".strip()) for x in chunks[::step]]
+    if words or not inputs:
+        inputs.append(ModelInput(first or 1, len(lines), " ".join(words)))
+    step = math.ceil(len(inputs) / MAX_CHUNKS)
+    return [x._replace(text=f"{file.title}. {x.text}".strip()) for x in inputs[::step]]
 
 
 def has_vector_text(file: File) -> bool:
@@ -11837,12 +11781,8 @@ class Meaning:
     def __init__(self, memory: Memory, endpoint: Endpoint, given: Sequence[float] = ()) -> None:
         self._memory, self._endpoint, self._vector = memory, endpoint, given
         self.is_given = bool(given)
+        self.model = endpoint.model  # whose vectors are in the cache that is used
         self.cosines: dict[str, float] = {}  # by path, once they are known
-
-    @property
-    def model(self) -> str:
-        """Returns the model whose vectors are in the cache that is used."""
-        return self._endpoint.model
 
     @cached_property
     def cache(self) -> VectorCache:
@@ -11931,10 +11871,10 @@ class Meaning:
     def nearest_lines(self, file: File) -> range:
         """Returns the lines of a file's chunk that is most like the question, if that is known."""
         cosines = self._chunk_cosines(file)
-        chunks = chunks_of(file, self._memory.index.load(file).document) if cosines else []
-        if not chunks or len(chunks) != len(cosines):  # another version may have divided it
+        inputs = chunks_of(file, self._memory.index.load(file).document) if cosines else []
+        if not inputs or len(inputs) != len(cosines):  # another version may have divided it
             return range(0)
-        first, last, _ = chunks[cosines.index(max(cosines))]
+        first, last, _ = inputs[cosines.index(max(cosines))]
         return range(first, last + 1)
 
     def coverage(self) -> Coverage:
@@ -12048,7 +11988,8 @@ class Timeline:
     def changed_in(self, periods: Sequence[Period]) -> Iterator[Dated]:
         """Yields the files that have no date of their own, but were changed in some periods."""
         dated, epoch = {each.file for each in self.all}, date(1970, 1, 1).toordinal()
-        for file, second in self.index.file_seconds().items():
+        for file, mtime in self.index.mtimes().items():
+            second = mtime // 10**9
             about = Period(epoch + second // 86400 - 1, epoch + second // 86400 + 1)
             if file not in dated and any(map(about.overlaps, periods)):
                 day = self.changed_on(second)
@@ -12510,7 +12451,7 @@ class Catalogue:
                 fields = self.properties[file] = properties.get(file.id, {})
                 fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
                 # A property of that name outlives a clone, as a file's own time does not.
-                fields["modified"] = fields.get("modified") or [local_time(mtimes[file.path])]
+                fields["modified"] = fields.get("modified") or [local_time(mtimes[file.id])]
                 if not any(map(whole_date, fields.get("date", ()))):
                     fields["date"] = dates.get(file.id) or fields.get("date", [])
 
@@ -13016,7 +12957,7 @@ class Term:
             return self.uses
         return {row // FIELDS for row in set(chain.from_iterable(rows))}
 
-    def places(self, file: int) -> Places:
+    def places(self, file: int) -> Sequence[tuple[int, float]]:
         """Returns each offset in a file's text at which the family occurs, with its closeness."""
         if file not in self.uses:
             return ()
@@ -13234,6 +13175,7 @@ class Phrasing:
             self.terms.append(corpus.term(Sought(word, {word: 1.0}, TIME_WORD_WEIGHT)))
         whole = sum(term.weight for term in self.terms)
         self.shares = {term: term.weight / whole for term in self.terms}
+        self._asked = {word for term in self.terms for word in term.family}
         self._searched = [match for match in self.matches if match.terms or match.keyword.is_phrase]
         self.allowed = allowed_files(corpus.index, query)
         phrases = [set(m.files) for m in self.matches if m.keyword.is_phrase and m.files]
@@ -13356,9 +13298,8 @@ class Phrasing:
             say = self.scores[file.id] ** FEEDBACK_POWER
             for word, count in Counter(words).items():
                 support[word].append(say * passage_saturated(count))
-        asked = {word for term in self.terms for word in term.family}
         shared = [word for word in support if len(support[word]) > 1 and len(word) > 1]
-        return {word: math.fsum(support[word]) for word in shared if word not in asked}
+        return {word: math.fsum(support[word]) for word in shared if word not in self._asked}
 
     def _feedback(self) -> dict[int, float]:
         """Returns what each file gains for having the rare words that the best passages share."""
@@ -13478,9 +13419,8 @@ class Phrasing:
                     self.scores[file] += ALL_NAMED_BONUS
         for file in [*self.named, *self.quoted]:
             self.scores[file] = self.scores.get(file, 0.0) + WHOLE_NAME_BONUS
-        asked = {word for term in self.terms for word in term.family}
         for file, status in self.corpus.index.statuses().items():
-            if file in self.scores and status not in asked:
+            if file in self.scores and status not in self._asked:
                 self.scores[file] *= RETIRED_FACTOR
         self.corpus.put_excluded_last(self.scores)
 
@@ -13682,11 +13622,8 @@ def _in_order(ranking: Ranking) -> Ranking:
     return ranking._replace(scores=scores, ordered=ordered, focus={**ranking.focus, **focus})
 
 
-def rank(
-    index: Index, texts: Sequence[str], scope: Scope | None = None, meaning: Meaning | None = None
-) -> Ranking:
+def rank(index: Index, texts: Sequence[str], scope: Scope, meaning: Meaning | None) -> Ranking:
     """Ranks files by summing the phrasings' scaled scores and, if they are weak, the vectors'."""
-    scope = scope or Scope()
     corpus = Corpus(index, scope.pool)
     queries = _queries(index, texts)
     queries = [x._replace(where=scope.files, conditions=scope.conditions) for x in queries]
@@ -13991,8 +13928,7 @@ class Excerpter:
         self.document, line_words = ranking.corpus.index.load(file)
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
-        self._present = self._presences()
-        self.has_terms = bool(self._present)
+        self.present = self._presences()
         kept = (kept_lines(ranking.corpus, file, each.query) for each in ranking.phrasings)
         self.kept = unique(chain.from_iterable(kept)) or [EVERYWHERE]
         self._near, self._near_odds = self._favoured()
@@ -14032,7 +13968,7 @@ class Excerpter:
         """Returns the lines with most of the query around them, best first; then the start."""
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
-        for term in sorted(self._present, key=lambda term: -term.telling):
+        for term in sorted(self.present, key=lambda term: -term.telling):
             for at in term.offsets:
                 centres.setdefault(at // SPOT_WORDS, at)
                 centres.setdefault(at // SPOT_WORDS - 1, at)
@@ -14113,7 +14049,7 @@ class Excerpter:
     def _adds(self, unit: Unit) -> bool:
         """Says whether a unit has a term that the document's name lacks."""
         words = self._words_of(unit.first, unit.last)
-        return any(term.between(*words) and not term.named for term in self._present)
+        return any(term.between(*words) and not term.named for term in self.present)
 
     def _in_name(self) -> float:
         """Returns how much of a phrasing, without its small words, the document's name has."""
@@ -14128,7 +14064,7 @@ class Excerpter:
     def candidates(self, breadth: float, whole: int) -> list[RatedUnit]:
         """Returns the units of the likeliest sections: `breadth` of them, for the best result."""
         in_name, spots = self._in_name(), self._spots()
-        is_found = bool(self._present or in_name or self._near)
+        is_found = bool(self.present or in_name or self._near)
         unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
         if unsaid and not is_found:
             return [RatedUnit(self.rank**CUE_WEIGHTS.rank, unsaid, self)]
@@ -14154,7 +14090,7 @@ class Excerpter:
     def likeliest_line(self) -> Unit | None:
         """Returns a line to point at, without reading its section; None if that has no heading."""
         line = min(self._spots()[0], len(self.lines))
-        if self._near or not self._present or not self.lines.headings_over(line):
+        if self._near or not self.present or not self.lines.headings_over(line):
             return None
         start = self.lines.offsets[line - 1]
         return Unit(start, start, line, line, PROSE, start, None, 0)
@@ -14170,7 +14106,7 @@ class Excerpter:
     def if_short(self) -> list[Unit]:
         """Returns all of the document's text, if it is short and no one entry of it is meant."""
         is_short = self.file.words < SHORT_DOCUMENT_CHARS / 3 and self._near_odds < TIMELY_ODDS
-        if not (is_short and (self._present or self._in_name() or self._near)):
+        if not (is_short and (self.present or self._in_name() or self._near)):
             return []
         units = [x for _, own in self._sections(0, len(self.document.sections)) for x in own]
         return units if size_of(units) <= SHORT_DOCUMENT_CHARS else []
@@ -14206,7 +14142,7 @@ class Excerpter:
         first, last = (self.document.section_at(line) for line in (lines[0], lines[-1]))
         for section, units in self._sections(first, last + 1):
             heading = self._words_of(section.line, section.line)
-            is_asked = section.level and any(term.between(*heading) for term in self._present)
+            is_asked = section.level and any(term.between(*heading) for term in self.present)
             for unit in units:
                 line = self.lines[unit.first]
                 is_plan = "[ ]" in line  # an open task says nothing of what was done
@@ -14233,15 +14169,15 @@ class Excerpter:
         bounds = spans[0][0], spans[-1][1]
         over = self.lines.headings_over(reader.units[0].first)
         headings = [self._words_of(section.line, section.line) for section in over] or [(0, 0)]
-        in_headings = [max(starmap(term.between, headings)) for term in self._present]
+        in_headings = [max(starmap(term.between, headings)) for term in self.present]
         own_words = max(1, headings[-1][1] - headings[-1][0])
-        fit = min(1.0, sum(term.between(*headings[-1]) for term in self._present) / own_words)
-        section = sum(term.share * term.between(*bounds) for term in self._present)
+        fit = min(1.0, sum(term.between(*headings[-1]) for term in self.present) / own_words)
+        section = sum(term.share * term.between(*bounds) for term in self.present)
         top = reader.units[0].lead or reader.units[0]  # a table's header may be further up
         reach = min(bounds[0], self._starts[top.first - 1]), bounds[1]
         at_hand = [
             (term, above)
-            for term, above in zip(self._present, in_headings)
+            for term, above in zip(self.present, in_headings)
             if above or term.named or term.between(*reach)
         ]
         for unit, span in zip(reader.units, spans):
@@ -14371,7 +14307,7 @@ class Excerpter:
 
         def share_in(line: int) -> float:
             words = self._words_of(line, line)
-            return sum(term.share * term.between(*words) for term in self._present)
+            return sum(term.share * term.between(*words) for term in self.present)
 
         def is_short(line: int) -> bool:
             is_there = 1 <= line <= len(self.lines) and self._is_kept(line)
@@ -14422,7 +14358,7 @@ class Gleaning:
 
     def __init__(self) -> None:
         self.best: dict[File, Unit] = {}
-        self._candidates: list[RatedUnit] = []
+        self._rated: list[RatedUnit] = []
         self._certain: list[RatedUnit] = []  # those that are shown whatever their chance
 
     def weigh(self, ranking: Ranking, files: list[File], limit: int | None, whole: int) -> Gleaning:
@@ -14449,12 +14385,12 @@ class Gleaning:
             return self
         for file, excerpter in self.excerpters.items():
             is_unlikely = excerpter.rank < READ_RANK and limit is None and whole
-            line = excerpter.likeliest_line() if is_unlikely and self._candidates else None
+            line = excerpter.likeliest_line() if is_unlikely and self._rated else None
             if line:
                 self.best[file] = line
                 continue
             found = excerpter.candidates(breadth, whole)
-            self._candidates += found
+            self._rated += found
             if found:
                 best = max(found, key=attrgetter("odds"))
                 self.best[file] = best.unit
@@ -14479,15 +14415,13 @@ class Gleaning:
 
     def _by_worth(self, likeliest: RatedUnit) -> list[RatedUnit]:
         """Returns the best unit of each passage that is worth its length, the worthiest first."""
-        rivals = self._candidates
+        rivals = self._rated
         if likeliest.share >= WHOLE_QUERY and self.spending is not UNSTINTED:
             # Only the units with a part of the query can rival it, and the one that follows it.
             following = likeliest.excerpter.following.get(likeliest.unit)
             rivals = [each for each in rivals if each.share or each.unit is following]
-        passages: dict[tuple[Excerpter, Unit], list[RatedUnit]] = defaultdict(list)
-        for each in rivals:
-            passages[each.excerpter, each.excerpter.passage_of(each.unit)[0]].append(each)
-        whole, found = sum(each.odds for each in self._candidates), []
+        passages = grouped(((x.excerpter, x.excerpter.passage_of(x.unit)[0]), x) for x in rivals)
+        whole, found = sum(each.odds for each in self._rated), []
         for (excerpter, first), own in passages.items():
             size = size_of(excerpter.passage_of(first)) + PASSAGE_OVERHEAD
             worth = sum(each.odds for each in own) / whole / size
@@ -14501,14 +14435,14 @@ class Gleaning:
         Each comes with the rest of its passage and with what that announces. If `is_completed`,
         a short document that wins comes whole.
         """
-        if not self._candidates:
+        if not self._rated:
             return self._certain
-        likeliest = max(self._candidates, key=attrgetter("odds"))
+        likeliest = max(self._rated, key=attrgetter("odds"))
         certain = [*self._certain, likeliest] if self._certain[1:] else [likeliest, *self._certain]
         rest, winner = self._by_worth(likeliest), self._certain[0].excerpter
         if is_completed and self._standing == 1:
             rest[:0] = [RatedUnit(0.0, unit, winner, 0.0) for unit in winner.if_short()]
-        odds = {(each.excerpter, each.unit): each for each in self._candidates}
+        odds = {(each.excerpter, each.unit): each for each in self._rated}
         chosen: dict[tuple[Excerpter, Unit], RatedUnit] = {}
         places: set[object] = set()  # the files and sections that are cited already
         texts, spent, room = set(), 0, self.spending.room * self._standing**CUE_WEIGHTS.rank
@@ -14531,9 +14465,7 @@ class Gleaning:
 
 
 def excerpts_by_file(chosen: Iterable[RatedUnit]) -> dict[File, list[Excerpt]]:
-    units = defaultdict(list)
-    for candidate in chosen:
-        units[candidate.excerpter].append(candidate.unit)
+    units = grouped((rated.excerpter, rated.unit) for rated in chosen)
     return {excerpter.file: excerpter.excerpts(own) for excerpter, own in units.items()}
 
 
@@ -14566,12 +14498,6 @@ CONTRASTS = (
     ("when", "how where", "why", "who"),
 )
 SIGNS = r"(?<![\w-])--?[A-Za-z][\w-]*|[$€£¥₩]|\b[A-Z]{2}\b"  # `-D`, `€`, `US`: lost in folding
-
-
-class NoteTerm(Record):
-    word: str
-    weight: float
-    holders: set[int]  # the entries of the notes that have it
 
 
 class Difference(Record):
@@ -14722,7 +14648,10 @@ def _tells(word: str) -> bool:
 class Comparison:
     """A comparison sets a query beside a saved question that is near it."""
 
-    def __init__(self, index: Index, query: str, entry: KeyedEntry) -> None:
+    def __init__(self, index: Index, phrasing: Phrasing, entry: KeyedEntry) -> None:
+        # The query is taken without its filters, and with its typos mended.
+        mended = {match.keyword: match.repaired for match in phrasing.matches}
+        query = " ".join(mended.get(keyword) or keyword.text for keyword in phrasing.query.keywords)
         self.asked, self.saved = Wording(index, query), Wording(index, entry.question)
         self.added = list(filter(_tells, self.asked.beyond(self.saved)))
         self.dropped = list(filter(_tells, self.saved.beyond(self.asked)))
@@ -14753,12 +14682,6 @@ class Comparison:
         return bool(self.new or (self.dropped and (self.added or asked.is_sentence)))
 
 
-def _searched_text(phrasing: Phrasing) -> str:
-    """Returns a phrasing's text without its filters, and with its typos mended."""
-    mended = {match.keyword: match.repaired for match in phrasing.matches}
-    return " ".join(mended.get(keyword) or keyword.text for keyword in phrasing.query.keywords)
-
-
 class Recall:
     """Finds the notes and open questions for a query, given the units that its reply quotes."""
 
@@ -14782,19 +14705,18 @@ class Recall:
     def _scored(self, phrasing: Phrasing) -> Iterator[tuple[float, KeyedEntry]]:
         note_count = self.index.line_counts().get(NoteEntry.type_name, 0)
         searched = unique(chain.from_iterable(match.terms for match in phrasing.matches))
-        corpus, terms = phrasing.corpus, []
+        weights, having = {}, {}  # by word: how much it tells, and the entries that have it
         for term in searched:
             word = term.word
-            holders = set().union(*corpus.index.entries_with(word))
-            if len(word) > 4 and word.isalpha() and not holders:
+            having[word] = self.index.entries_with(word)
+            if len(word) > 4 and word.isalpha() and not having[word]:
                 start = word[: max(5, len(word) * 3 // 5)]  # a form that the stemmer does not know
-                holders = set().union(*corpus.index.entries_with(start, as_prefix=True))
-            count = max(1, len(term.holders) + len(holders))
-            weight = term_weight(word, count, 0, corpus.size + note_count + 1)
-            terms.append(NoteTerm(word, weight, holders))
-        rows = set().union(*(term.holders for term in terms))
-        whole = sum(term.weight for term in terms)
-        shares = {row: sum(x.weight for x in terms if row in x.holders) / whole for row in rows}
+                having[word] = self.index.entries_with(start, as_prefix=True)
+            count = max(1, len(term.holders) + len(having[word]))
+            weights[word] = term_weight(word, count, 0, phrasing.corpus.size + note_count + 1)
+        words = grouped((row, word) for word in having for row in having[word])
+        whole = sum(weights.values())
+        shares = {row: sum(weights[word] for word in words[row]) / whole for row in words}
         best = sorted(shares, key=lambda row: (-shares[row], -row))[:NOTES_EXAMINED]
         admits = self.ranking.scope.admits
         is_filtered = phrasing.query.filters or not (admits or phrasing.query.where is None)
@@ -14806,7 +14728,7 @@ class Recall:
             ids = {file.id for file in self.index.files_at(paths).values()}
             if is_filtered and ids.isdisjoint(phrasing.allowed or ()):
                 continue
-            has_subject = any(row in x.holders and not is_small(x.word) for x in terms)
+            has_subject = not all(map(is_small, words[row]))
             is_quoted = self._is_quoted(entry, self._top)
             score = shares[row] + (0 if paths.isdisjoint(self._top) else SOURCE_BONUS)
             score += SECTION_BONUS if is_quoted else 0
@@ -14819,7 +14741,7 @@ class Recall:
     def _nearness(self, phrasing: Phrasing, score: float, entry: KeyedEntry) -> Nearness:
         if question_key(entry.question) == question_key(phrasing.query.text):
             return Nearness(score, entry, None, is_asked=True)
-        compared = Comparison(self.index, _searched_text(phrasing), entry)
+        compared = Comparison(self.index, phrasing, entry)
         if score < NOTE_COVERAGE or compared.is_other_question():
             return Nearness(score, entry, compared.differs())
         # Words of the asker's own may be synonyms, if they lead to the very text that it cites.
@@ -14839,8 +14761,7 @@ class Recall:
         beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
         beside = list(filter(self.ranking.scope.admits, beside))
         for entry in sorted(beside, key=attrgetter("created"))[-MAX_RELATED:]:
-            compared = Comparison(self.index, _searched_text(phrasing), entry)
-            yield Nearness(0.0, entry, compared.differs())
+            yield Nearness(0.0, entry, Comparison(self.index, phrasing, entry).differs())
 
     def _near(self) -> list[Nearness]:
         """Returns each near entry once: those with this question first, and then by score."""
@@ -14944,7 +14865,7 @@ def with_weighed(index: Index, note: K) -> K:
     if not parse_query(note.question).keywords:
         return note
     words = " ".join(runs_of(note.question)) or note.question  # and no filter that it may spell
-    best = rank(index, [words]).best(WEIGHED_RESULTS)
+    best = rank(index, [words], Scope(), meaning=None).best(WEIGHED_RESULTS)
     hashes = [file.sha[:SHORT_HASH] for file in best] + [x.sha[:SHORT_HASH] for x in note.pins()]
     return note.changed(weighed=unique(hashes))
 
@@ -15194,7 +15115,7 @@ class Results:
 
     def _best_of(self, file: File) -> Excerpt:
         excerpter, unit = self._gleaning.excerpters[file], self._gleaning.best.get(file)
-        if file.format.is_image and not excerpter.has_terms:  # found by its name or alt texts
+        if file.format.is_image and not excerpter.present:  # found by its name or alt texts
             labels = list(filter(None, self._ranking.corpus.index.labels(file.id)))[:1]
             return Excerpt(1, 1, "", "".join(labels), labels, 0)
         if not unit or not self._has_words:
@@ -15514,11 +15435,6 @@ MAX_REPAIRS = 3
 IGNORED_FOLDERS_SEEN = 500  # under each ignored path; it may be a whole dependency tree
 
 
-class Unresolved(Record):
-    link: Reference  # the first of those in one file that name the same target
-    lines: list[int]
-
-
 class LinkFault(Record):
     link: str
     in_: str
@@ -15593,24 +15509,17 @@ def unresolved_links(index: Index) -> tuple[list[Unresolved], list[Unresolved]]:
 
 
 def _once_each(links: Iterable[Reference]) -> list[Unresolved]:
-    found: dict[tuple[str, str], Unresolved] = {}
-    for link in sorted(links, key=lambda link: (link.source, link.line)):
-        found.setdefault((link.source, written(link)), Unresolved(link, [])).lines.append(link.line)
-    return list(found.values())
+    ordered = sorted(links, key=lambda link: (link.source, link.line))
+    return list(grouped(((link.source, written(link)), link) for link in ordered).values())
 
 
 class AlikeNames:
     """Finds the files whose names are like one, by their letter triples."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._paths: dict[str, list[str]] = defaultdict(list)
-        self._names: dict[str, list[str]] = defaultdict(list)
+        self._paths = grouped((fold(stem_of(path)), path) for path in paths)
+        self._names = grouped((part, name) for name in self._paths for part in self._triples(name))
         self._alike = lru_cache(maxsize=None)(self._names_like)
-        for path in paths:
-            self._paths[fold(stem_of(path))].append(path)
-        for name in self._paths:
-            for triple in self._triples(name):
-                self._names[triple].append(name)
 
     @staticmethod
     def _triples(name: str) -> list[str]:
@@ -15649,8 +15558,8 @@ def _sort_of(path: str) -> str:
 
 def link_faults(index: Index) -> LinkFaults:
     def fault(each: Unresolved, candidates: list[str] | None) -> LinkFault:
-        link = each.link
-        return LinkFault(written(link), link.source, link.line, unique(each.lines), candidates)
+        lines = unique(link.line for link in each)
+        return LinkFault(written(each[0]), each[0].source, lines[0], lines, candidates)
 
     def repairs(link: Reference) -> list[str]:
         """Returns the files that a link may have meant, by likeness of name and then nearness."""
@@ -15665,15 +15574,15 @@ def link_faults(index: Index) -> LinkFaults:
         return found[:MAX_REPAIRS]
 
     broken, unindexed = unresolved_links(index)
-    paths = defaultdict(list)
-    for file in index.files(unindexed=True) if broken else ():
-        paths[_sort_of(file.path)].append(file.path)
-    names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths[sort]))
-    for links in broken, unindexed:
-        counts = Counter(caseless(written(each.link)) for each in links for _ in set(each.lines))
-        links.sort(key=lambda x: (-counts[caseless(written(x.link))], caseless(written(x.link))))
-    faults = [fault(each, repairs(each.link)) for each in broken]
-    return LinkFaults(broken=faults, unindexed=[fault(each, None) for each in unindexed])
+    files = index.files(unindexed=True) if broken else []
+    paths = grouped((_sort_of(file.path), file.path) for file in files)
+    names = lru_cache(maxsize=None)(lambda sort: AlikeNames(paths.get(sort, ())))
+    mendable = [fault(each, repairs(each[0])) for each in broken]
+    elsewhere = [fault(each, None) for each in unindexed]
+    for faults in mendable, elsewhere:
+        counts = Counter(caseless(each.link) for each in faults for _ in each.lines)
+        faults.sort(key=lambda each: (-counts[caseless(each.link)], caseless(each.link)))
+    return LinkFaults(broken=mendable, unindexed=elsewhere)
 
 
 # ---- Health --------------------------------------------------------------------------------------
@@ -15733,7 +15642,7 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
     log = LogHealth(lines, malformed, by_type, unknown)
     broken, unindexed = unresolved_links(memory.index)
     links = LinkHealth(len(broken), len(unindexed), len(unlinked_pages(memory)))
-    notes = memory.current_notes()
+    notes = [note for note in memory.notes() if not note.superseded_by]
     stale = Staleness(
         notes=sum(not note.fresh for note in notes),
         edges=memory.edge_freshness().stale,
@@ -15782,9 +15691,8 @@ def is_content_page(path: str) -> bool:
 
 def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
     """Returns titles by path, where those that are equal have their folders or names added."""
-    twins, found = defaultdict(list), dict(titles)
-    for path, title in titles.items():
-        twins[title].append(path)
+    found = dict(titles)
+    twins = grouped((title, path) for path, title in titles.items())
     for title, paths in twins.items():
         for places in (
             [posixpath.basename(posixpath.dirname(path)) or "./" for path in paths],
@@ -16213,13 +16121,13 @@ def find_mention(layout: Layout, names: list[str], rivals: Iterable[str] = ()) -
         prose = hidden_matches(rival, prose)
     sources = filter(None, map(name_pattern, sorted(names, key=len, reverse=True)))
     for match in re.finditer("|".join(sources) or "(?!)", prose):
-        if not layout.is_heading(layout.line_at(match.start())):
+        if layout.line_at(match.start()) not in layout.heading_lines:
             return Mention(layout.line_at(match.start()), *match.span())
     return None
 
 
-def mention_names(file: File, aliases: Iterable[str]) -> list[str]:
-    return unique([stem_of(file.path), file.title, *aliases])
+def mention_names(file: File, aliases: dict[int, list[str]]) -> list[str]:
+    return unique([stem_of(file.path), file.title, *aliases.get(file.id, ())])
 
 
 def folder_relation(first: str, second: str) -> str:
@@ -16259,11 +16167,9 @@ class Profiler:
         self.names = self._names_by_rarest_word()
         self.profile = lru_cache(maxsize=None)(self._profile)
 
-    def names_of(self, file: File) -> list[str]:
-        return mention_names(file, self.aliases.get(file.id, ()))
-
     def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
-        named = [(path, name) for path, file in self.files.items() for name in self.names_of(file)]
+        files = self.files.values()
+        named = [(file.path, name) for file in files for name in mention_names(file, self.aliases)]
         spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
         owners: dict[str, dict[str, str]] = defaultdict(dict)  # how each file writes a phrase
         for (path, name), phrase in zip(named, spaced):
@@ -16372,7 +16278,7 @@ class Suggester:
         if file.path not in self.graph.files:
             return set()
         files = {other.id: other for other in self.graph.files.values()}
-        names = [(name, 1.0) for name in self.profiler.names_of(file)]
+        names = [(name, 1.0) for name in mention_names(file, self.profiler.aliases)]
         shares: dict[str, float] = defaultdict(float)
         for clue, weight in self._clues(file.path) + names:
             phrase = " ".join(name_words(spaced_words(clue)))
@@ -16739,9 +16645,8 @@ class WikiGraph(LinkGraph):
         """Returns the modularity, and the pages of each community, largest first."""
         numbers = {path: number for number, path in enumerate(self.files)}
         edges = [(numbers[a], numbers[b], weight) for (a, b), weight in self.weights.items()]
-        membership, groups = louvain(len(numbers), edges), defaultdict(list)
-        for path, group in zip(self.files, membership):
-            groups[group].append(path)
+        membership = louvain(len(numbers), edges)
+        groups = grouped(zip(membership, self.files))
         communities = sorted(groups.values(), key=lambda docs: (-len(docs), docs[0]))
         return modularity(membership, edges), communities
 
@@ -17127,10 +17032,6 @@ class Purposes:
 
     # Notes and questions
 
-    @cached_property
-    def _by_path(self) -> dict[str, str]:
-        return {file.path: purpose for file, purpose in self.pages.items()}
-
     def of_entry(self, entry: KeyedEntry) -> str:
         """Returns an entry's purpose: as given, or by its words and by the pages that it cites."""
         given = self._given([entry.purpose])
@@ -17138,7 +17039,7 @@ class Purposes:
             return given or NO_TOPIC
         paths = entry.sources if isinstance(entry, QuestionEntry) else []
         paths += [place.path for place in self.memory.locate(entry.pins())]
-        cited = Counter(map(self._by_path.get, paths))
+        cited = Counter(map(self.pages.get, filter(None, map(self.index.file, paths))))
         words = self._words_of_text(f"{entry.question} {text_of(entry.fields, 'insight')}")
         likenesses = {}
         for name, profile in self._profiles.items():
@@ -17641,7 +17542,7 @@ def select_each(finder: Finder, lists: Iterable[str]) -> list[Addressed]:
 
 
 def cited_files(finder: Finder, lists: Iterable[str]) -> list[File]:
-    return [selection.file for selection in select_each(finder, lists)]
+    return [addressed.file for addressed in select_each(finder, lists)]
 
 
 def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin]:
@@ -17651,30 +17552,30 @@ def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin
     ]
 
 
-def _address_from(selection: Addressed, line: int, column: int) -> str:
+def _address_from(addressed: Addressed, line: int, column: int) -> str:
     """Returns the address of the rest of a selection, from a line and column of its text.
 
     That may be within a line of the source, which in HTML may be a whole page: `a.html:1-1+600`.
     """
-    file, document = selection.file, selection.document
-    start, end = document.source_line(line), document.source_line(selection.last)
+    file, document = addressed.file, addressed.document
+    start, end = document.source_line(line), document.source_line(addressed.last)
     before = document.text.split("\n", line)[document.text_line(start) - 1 : line - 1]
     skipped = sum(len(text) + 1 for text in before) + column
     return f"{file.path}:{start}-{end}+{skipped}" if skipped else f"{file.path}:{start}-{end}"
 
 
-def _passage(selection: Addressed, whole: str, chars: int) -> Passage:
+def _passage(addressed: Addressed, whole: str, chars: int) -> Passage:
     """Returns the selected text, cut at the last line end within `chars`, or else at `chars`."""
-    file, document, first, _, skipped, _, repeats = selection
+    file, document, first, _, skipped, _, repeats = addressed
     text, rest = whole, None
     if len(whole) > chars:
         line_end = whole.rfind("\n", 0, chars + 1)
         if line_end >= 0:
             text = whole[:line_end]
-            rest = _address_from(selection, first + text.count("\n") + 1, 0)
+            rest = _address_from(addressed, first + text.count("\n") + 1, 0)
         else:
             text = whole[:chars]
-            rest = _address_from(selection, first, skipped + chars)
+            rest = _address_from(addressed, first, skipped + chars)
     last, omitted = first + text.count("\n"), len(whole) - len(text)
     heading = document.sections[document.section_at(first)].heading
     line, end = document.source_line(first), document.source_line(last)
@@ -17687,13 +17588,13 @@ def _passage(selection: Addressed, whole: str, chars: int) -> Passage:
 
 def read_passages(finder: Finder, memory: Memory, addresses: list[str], budget: Budget) -> Passages:
     """Returns short selections whole. The long ones share alike what is left of the budget."""
-    selections = [select(finder, address) for address in addresses]
+    selected = [select(finder, address) for address in addresses]
     texts = []
-    for _, document, first, last, skipped, *_ in selections:
+    for _, document, first, last, skipped, *_ in selected:
         texts.append("\n".join(document.text.split("\n")[first - 1 : last])[skipped:])
 
     def cut_to(chars: int) -> Passages:
-        passages = map(_passage, selections, texts, repeat(chars))
+        passages = map(_passage, selected, texts, repeat(chars))
         return Passages([x._replace(doubts=file_doubts(memory, x.path)) for x in passages])
 
     return budget.fullest(cut_to, min(budget.limit, LEAST_READ_CHARS), max(map(len, texts)))
@@ -18060,11 +17961,9 @@ class ContextBuilder:
         self._memory, self._ranking, self._index = memory, ranking, memory.index
         self._context, self._budget = context, budget
         self._excerpters: dict[str, Excerpter] = {}
-        self._cuttings: list[QuotedSection] = []
+        self._sections: list[QuotedSection] = []
 
-    def _cutting(
-        self, file: File, excerpts: Sequence[Excerpt], whole: bool = False
-    ) -> QuotedSection:
+    def _quoted(self, file: File, excerpts: Sequence[Excerpt]) -> QuotedSection:
         excerpts = sorted(excerpts, key=attrgetter("line"))
         return QuotedSection(
             path=file.path,
@@ -18072,61 +17971,61 @@ class ContextBuilder:
             line=excerpts[0].line,
             end=excerpts[-1].end,
             text="\n…\n".join(excerpt.text for excerpt in excerpts),
-            whole=whole,
+            whole=False,
             details=currency_of(self._ranking.corpus, file, excerpts[0].line),
             shown=excerpts,
         )
 
-    def _cuttings_of(self, chosen: Sequence[RatedUnit]) -> list[QuotedSection]:
-        sections: dict[tuple[File, int], list[Excerpt]] = {
+    def _sections_of(self, chosen: Sequence[RatedUnit]) -> list[QuotedSection]:
+        by_section: dict[tuple[File, int], list[Excerpt]] = {
             (each.excerpter.file, each.excerpter.document.section_at(each.unit.first)): []
             for each in chosen
         }
         for file, excerpts in excerpts_by_file(chosen).items():
             for excerpt in excerpts:
-                sections.setdefault((file, excerpt.section), []).append(excerpt)
-        cuttings = [self._cutting(file, excerpts) for (file, _), excerpts in sections.items()]
+                by_section.setdefault((file, excerpt.section), []).append(excerpt)
+        sections = [self._quoted(file, excerpts) for (file, _), excerpts in by_section.items()]
         if self._ranking.ordered:
             ordered = self._index.paths(self._ranking.ordered).values()
-            dated = [x for x in cuttings if x.path in ordered and x.details.date_from != "file"]
+            dated = [x for x in sections if x.path in ordered and x.details.date_from != "file"]
             dated.sort(key=lambda x: x.details.date, reverse=self._ranking.sort == "-date")
-            return dated + [x for x in cuttings if x not in dated]
-        return cuttings
+            return dated + [x for x in sections if x not in dated]
+        return sections
 
-    def _with(self, cuttings: list[QuotedSection]) -> Context:
-        omitted = self._context.omitted + sum(not cutting.whole for cutting in cuttings)
-        firsts = {cutting.path: cutting for cutting in reversed(cuttings)}
-        sections = [
+    def _with(self, sections: list[QuotedSection]) -> Context:
+        omitted = self._context.omitted + sum(not section.whole for section in sections)
+        firsts = {section.path: section for section in reversed(sections)}
+        doubted = [
             x._replace(doubts=file_doubts(self._memory, x.path)) if firsts[x.path] is x else x
-            for x in cuttings
+            for x in sections
         ]
-        return self._context._replace(sections=sections, omitted=omitted)
+        return self._context._replace(sections=doubted, omitted=omitted)
 
-    def _try(self, cuttings: list[QuotedSection]) -> None:
-        if self._budget.fits(self._with(cuttings)):
-            self._cuttings = cuttings
+    def _try(self, sections: list[QuotedSection]) -> None:
+        if self._budget.fits(self._with(sections)):
+            self._sections = sections
 
     def add_best(self, chosen: Sequence[RatedUnit]) -> None:
         self._excerpters.update((each.excerpter.file.path, each.excerpter) for each in chosen)
         part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
 
         def with_units(count: int) -> Context:
-            return self._with(self._cuttings_of(chosen[:count]))
+            return self._with(self._sections_of(chosen[:count]))
 
         self._try(part.fullest(with_units, min(1, len(chosen)), len(chosen)).sections)
-        if chosen and not self._cuttings:  # there is an answer, but no room for it
+        if chosen and not self._sections:  # there is an answer, but no room for it
             self._context = self._context._replace(omitted=self._context.omitted + 1)
 
     def _add_one_of_each(self, files: list[File]) -> None:
         gleaning = Gleaning().weigh(self._ranking, files[:LINKED_DOCUMENTS], None, WHOLE_CHARS)
         for file, unit in gleaning.best.items():
             self._excerpters[file.path] = gleaning.excerpters[file]
-            cutting = self._cutting(file, gleaning.excerpters[file].excerpts([unit]))
-            self._try([*self._cuttings, cutting._replace(linked=True)])
+            section = self._quoted(file, gleaning.excerpters[file].excerpts([unit]))
+            self._try([*self._sections, section._replace(linked=True)])
 
     def add_opposed(self) -> None:
         """Adds the other side of each contradiction, whatever the filters say."""
-        paths = unique(cutting.path for cutting in self._cuttings)
+        paths = unique(section.path for section in self._sections)
         cited = [path for note in self._context.details.notes for path in note.sources]
         doubts = [doubt for path in paths + cited for doubt in edge_doubts(self._memory, [path])]
         others = unique(doubt.other for doubt in doubts if doubt.other not in paths)
@@ -18135,10 +18034,10 @@ class ContextBuilder:
     def add_linked(self) -> None:
         """Adds a unit from other documents that the cuttings link to, the best-scored first."""
         paths: set[str] = set()
-        for cutting in self._cuttings:
-            links = self._index.links_from(self._excerpters[cutting.path].file)
-            paths.update(link.dest for link in links if cutting.line <= link.line <= cutting.end)
-        paths -= {cutting.path for cutting in self._cuttings}
+        for section in self._sections:
+            links = self._index.links_from(self._excerpters[section.path].file)
+            paths.update(link.dest for link in links if section.line <= link.line <= section.end)
+        paths -= {section.path for section in self._sections}
         files = [file for file in map(self._index.file, sorted(paths)) if file and file.words]
         allowed = allowed_files(self._index, self._ranking.phrasings[0].query)
         files = [file for file in files if allowed is None or file.id in allowed]
@@ -18146,17 +18045,17 @@ class ContextBuilder:
 
     def make_whole(self) -> None:
         """Grows each cutting to its section, best first, if there is room."""
-        for place, cutting in enumerate(self._cuttings):
-            excerpter, position = self._excerpters[cutting.path], cutting.shown[0].section
+        for place, section in enumerate(self._sections):
+            excerpter, position = self._excerpters[section.path], section.shown[0].section
             first, last = excerpter.document.section_lines(position)
             size = excerpter.lines.offsets[last] - excerpter.lines.offsets[first - 1]
             if size < 2 * (self._budget.limit or math.inf):  # else it is not worth reading through
-                whole = self._cutting(excerpter.file, [excerpter.whole_section(position)], True)
-                whole = whole._replace(linked=cutting.linked)
-                self._try([*self._cuttings[:place], whole, *self._cuttings[place + 1 :]])
+                whole = self._quoted(excerpter.file, [excerpter.whole_section(position)])
+                whole = whole._replace(whole=True, linked=section.linked)
+                self._try([*self._sections[:place], whole, *self._sections[place + 1 :]])
 
     def context(self) -> Context:
-        return self._with(self._cuttings)
+        return self._with(self._sections)
 
 
 def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
@@ -18240,9 +18139,8 @@ class Survey:
 
         The topmost folders come first. A run of dated notes is not split by year or month.
         """
-        own, ways, groups = defaultdict(list), {}, defaultdict(list)
-        for path in self.titles:
-            own[path.rpartition("/")[0]].append(path)
+        own = grouped((path.rpartition("/")[0], path) for path in self.titles)
+        ways, groups = {}, defaultdict(list)
         sizes: Counter[str] = Counter()
         for folder, paths in own.items():
             way = list(accumulate(name + "/" for name in folder.split("/") if name))
@@ -18457,7 +18355,7 @@ class MapWriter:
 
     @staticmethod
     def _place(each: Unresolved) -> str:
-        return f"{as_code(written(each.link))} in {as_code(each.link.source)}"
+        return f"{as_code(written(each[0]))} in {as_code(each[0].source)}"
 
     @staticmethod
     def _count(label: str, items: Sequence[T], show: Callable[[T], str]) -> str:
@@ -18728,17 +18626,11 @@ def _check_ready(vault: Vault, plan: Plan) -> None:
         _check_place(vault, path)
 
 
-class PendingRewrite(Record):
-    path: str  # before any move
-    expected: str | None  # the hash of the bytes that may be replaced; None for a new file
-    after: bytes
-
-
 class Journal(Record):
     """A journal is a plan as it waits on disk, until all of it is done."""
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
-    rewrites: Sequence[PendingRewrite]
+    rewrites: Sequence[tuple[str, str | None, bytes]]  # each with only the hash of its old bytes
     inode: int  # of what is to move, to tell it from a file that takes its place afterwards
 
     def encoded(self, seal: str) -> bytes:
@@ -18760,17 +18652,15 @@ class Journal(Record):
         move = Move(*fields["move"]) if fields["move"] else None
         entries = list(map(Entry, fields["records"]))
         plan = Plan(str(fields["title"]), move=move, entries=entries, removals=fields["removals"])
-        rows = fields["rewrites"]
-        rewrites = [PendingRewrite(path, old, new.encode("latin-1")) for path, old, new in rows]
+        rewrites = [(path, old, new.encode("latin-1")) for path, old, new in fields["rewrites"]]
         return Journal(plan, rewrites, fields["inode"])
 
 
 def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     @lru_cache(maxsize=None)
     def document() -> GuardedMeaning:
-        extension = settings.read_as(path)
-        parsed = parse_document(after, extension, settings.encoding)
-        return GuardedMeaning(Layout(parsed, FORMATS[extension]))
+        entry = FORMATS[settings.read_as(path)]
+        return GuardedMeaning(Layout(parse_document(after, entry, settings.encoding), entry))
 
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
@@ -18784,7 +18674,7 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
         is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
         carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
         entries = [*carried, *memory.in_order(plan.entries)]
-        pending = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
+        pending = [(path, _hash_of(old), new) for path, old, new in plan.rewrites]
         stamp = vault.stamp(plan.move.old) if plan.move else None
         rest = plan._replace(rewrites=(), entries=entries)
         journal = Journal(rest, pending, stamp.inode if stamp else 0)
@@ -19562,7 +19452,8 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
     if now:  # only its alias, or a name that it has kept, can still mean the moved file
         is_old = now == {move.new}
     else:
-        by_name = Resolver.over({move.old: ()}).candidates(old_name.replace("\\", "/"))
+        alone = Resolver(lambda key: (), {}).changed((), {move.old: Document()}, {})
+        by_name = alone.candidates(old_name.replace("\\", "/"))
         is_old = bool(by_name) or move.old in (finder.path(old_name), finder.from_here(old_name))
     spellings = {move.new, move.new[: len(move.new) - len(extension_of(move.new))]}
     if posixpath.basename(move.old) == posixpath.basename(move.new):
@@ -19705,11 +19596,6 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
 # Between a link's target and its anchor: `#`, `?a=b#`, Org's `::*`, a canvas's key, a tag's end.
 ANCHOR_MARK = rf"(?:::)?\*|::#| *#|\?[^#\s]*#|{CANVAS_SUBPATH}|{TAG_ANCHOR}"
 UNTOLD_HEADING = "the link in {} could not tell the heading “{}” from another; rename one first"
-
-
-class Mended(Record):
-    old: str
-    new: str
 
 
 def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
@@ -19893,7 +19779,7 @@ class Retargeting:
 def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) -> Proposal:
     title = f"link retarget {old} {new}"
     if finished and finished.title == title:
-        return Proposal(Plan(title), Mended(old, new))
+        return Proposal(Plan(title), {"old": old, "new": new})
     retargeting, drafts = Retargeting(finder, old, new), Drafts(finder.vault)
     for path in retargeting.sources():
         count = len(drafts[path].document.links)
@@ -19903,7 +19789,7 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
     if not drafts.rewrites():
         raise WikimapError(f"no faulty link is spelled {old}; `fix-links` and `lint` list them")
     rewrites, remarks = without_sources(drafts.rewrites())
-    return Proposal(Plan(title, rewrites, links_only=True), Mended(old, new), remarks)
+    return Proposal(Plan(title, rewrites, links_only=True), {"old": old, "new": new}, remarks)
 
 
 # ---- link add ------------------------------------------------------------------------------------
@@ -19953,7 +19839,7 @@ def propose_links(
     remarks = [f"{page.path} already links to {target.path}" for target in known]
     speller, edited = Speller(index), source
     for target in new if inline else ():  # one at a time, since two names may share their words
-        names = mention_names(target, index.aliases().get(target.id, ()))
+        names = mention_names(target, index.aliases())
         mention = find_mention(edited.layout, names)
         if not mention:
             raise WikimapError(f"{page.path} has no prose that names {names[0]}; omit --inline")
@@ -19972,9 +19858,9 @@ def propose_links(
 def propose_mentions(index: Index, target: File) -> Proposal:
     """Links the first mention of a document on every other page."""
     aliases, speller, drafts = index.aliases(), Speller(index), Drafts(index.vault)
-    names, remarks = mention_names(target, aliases.get(target.id, ())), []
+    names, remarks = mention_names(target, aliases), []
     holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
-    others = (name for x in index.files() for name in mention_names(x, aliases.get(x.id, ())))
+    others = (name for x in index.files() for name in mention_names(x, aliases))
     longer = [name for name in others if holds_name.search(name) and not holds_name.fullmatch(name)]
     phrases = filter(None, (name_words(spaced_words(name)) for name in names))
     ids = set(chain.from_iterable(index.holders(words, as_prefix=True) for words in phrases))
@@ -21102,12 +20988,10 @@ def is_map_gits(vault: Vault) -> bool:
 
 
 def checked_map_path(vault: Vault, given: str) -> str:
-    path = posixpath.normpath(given.replace("\\", "/"))
-    if os.path.isabs(given):
-        inside = vault.relative(given)
-        if not inside:
-            raise WikimapError(f"{given} is outside the vault; choose a path inside it")
-        path = inside
+    slashed = given.replace("\\", "/")
+    path = vault.relative(given) if os.path.isabs(given) else posixpath.normpath(slashed)
+    if not path:
+        raise WikimapError(f"{given} is outside the vault; choose a path inside it")
     vault.writable(path)
     is_ours = path.startswith(STATE_FOLDER + "/") and extension_of(path) != ".md"
     if is_ours or stem_of(path).startswith("."):
@@ -21117,8 +21001,6 @@ def checked_map_path(vault: Vault, given: str) -> str:
 
 def change_settings(vault: Vault, settings: Settings) -> None:
     """Saves new settings. A map that they move or turn off is deleted, if it is ours."""
-    if settings == vault.settings:
-        return
     old, new = map_location(vault), settings.map_path
     if new not in (vault.settings.map_path, DEFAULT_MAP, "") and _is_users_file(vault, new):
         raise WikimapError(f"{new} exists and is not a generated map; choose another --map-path")
@@ -21474,15 +21356,10 @@ def _put(path: str, data: bytes, mode: int | None = None) -> Step:
     return Step(path, "created" if old is None else "updated")
 
 
-def _is_our_text(data: bytes, text: str) -> bool:
-    """Says whether a file has our text, though perhaps with other line ends or a BOM."""
-    return unix_lines(data.decode("utf-8-sig", "replace")) == text
-
-
 def _install_skill_file(path: str, text: str, force: bool) -> Step:
     """Installs a file. One that a user has edited is replaced only on request, with a backup."""
     old = read_file(path)
-    if old is None or _is_our_text(old, text):
+    if old is None or text_of_file(path) == text:  # perhaps with other line ends, or a BOM
         return _put(path, old or text.encode())
     if not force:
         return Step(path, "kept: it differs from ours; --force replaces it and keeps a backup")
@@ -21514,7 +21391,7 @@ def uninstall_skills(folder: str) -> list[Step]:
     for name in INSTALLED_FILES:
         path = os.path.join(folder, *name.split("/"))
         old, text = read_file(path), INSTALLED_TEXTS.get(name)
-        if old is not None and text and not _is_our_text(old, text):
+        if old is not None and text and text_of_file(path) != text:
             steps.append(Step(path, "kept: it differs from ours"))
         elif old is not None:
             os.unlink(path)
@@ -21926,7 +21803,6 @@ class Workspace:
         self._turn = RLock()
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
-        self._vault: Vault | None = None
         self.endpoint = Endpoint()
         self.remote: RemoteEdits | None = None  # if a server lets its callers edit
 
@@ -21934,11 +21810,9 @@ class Workspace:
     def root(self) -> Root:
         return find_root(*self._given)
 
-    @property
+    @cached_property
     def vault(self) -> Vault:
-        if not self._vault:
-            self._vault = Vault(self.root.folder, self.notify)
-        return self._vault
+        return Vault(self.root.folder, self.notify)
 
     def notify(self, notice: str) -> None:
         if notice not in self._notices:  # work that is run again says the same again
@@ -21949,7 +21823,7 @@ class Workspace:
         """Holds the workspace for one request. The list gathers what the user should be told."""
         with self._turn:
             self._notices = []
-            self._vault = None  # so that the settings are read again
+            vars(self).pop("vault", None)  # so that the settings are read again
             if len(self._documents) > CACHED_DOCUMENTS:
                 self._documents.clear()
             yield self._notices
@@ -22090,7 +21964,7 @@ class Workspace:
         if after_commit and not all(map(self.vault.exists, (ATTRIBUTES_FILE, STATE_IGNORE_FILE))):
             raise WikimapError("after a commit no file is made, as git may yet bring it")
         if "follow_symlinks" in changes:
-            self.vault.consent.grant(changes["follow_symlinks"])
+            self.vault.consent.granted = changes["follow_symlinks"]
             with self.vault.lock():
                 self.vault.consent.record(changes["follow_symlinks"])
         try:
@@ -22144,8 +22018,8 @@ class Workspace:
         def texts_of(view: View) -> dict[str, list[str]]:
             """Returns the passages of the batch's files as they are by now, by each file's hash."""
             now = filter(has_vector_text, view.index.files_at(x.path for x in batch).values())
-            chunks = {file.sha: chunks_of(file, view.index.document(file)) for file in now}
-            return {sha: [chunk.text for chunk in own] for sha, own in chunks.items()}
+            inputs = {file.sha: chunks_of(file, view.index.document(file)) for file in now}
+            return {sha: [each.text for each in own] for sha, own in inputs.items()}
 
         refused: list[str] = []
         try:
@@ -22291,10 +22165,6 @@ class Arguments:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def never(args: Arguments) -> bool:
-    return False
-
-
 def always(args: Arguments) -> bool:
     return True
 
@@ -22308,8 +22178,8 @@ class Command(Record):
     example: str = ""  # the arguments of the example in its help
     options: Sequence[Option] = ()
     reads: str = FILES
-    writes: Callable[[Arguments], object] = never
-    reads_stdin: Callable[[Arguments], object] = never
+    writes: Callable[[Arguments], object] = lambda args: False
+    reads_stdin: Callable[[Arguments], object] = lambda args: False
     fails: Callable[[Any, Arguments], object] | None = None  # whether a result makes it exit 1
     rows: int | None = None  # as its option -n has it
     across: Callable[[list[Workspace], Request], Reply] | None = None  # runs it on several vaults
@@ -22472,9 +22342,7 @@ def _placed(value: Any, root: str, is_address: bool = False) -> Any:
 
 def _summed_terms(replies: Iterable[Found | Asked]) -> list[KeywordCount]:
     """Returns each keyword as it fared in the vault that has it most, with its count in all."""
-    counts = defaultdict(list)
-    for count in (count for reply in replies for count in reply.terms):
-        counts[count.term].append(count)
+    counts = grouped((count.term, count) for reply in replies for count in reply.terms)
     best = (max(each, key=lambda x: (x.df and not x.relative, x.df)) for each in counts.values())
     return [count._replace(df=sum(x.df for x in counts[count.term])) for count in best]
 
@@ -23004,12 +22872,12 @@ def run_search(view: View, args: Arguments) -> Found:
 def show_context(context: Context, args: Arguments) -> Iterator[str]:
     yield from _found_notes(context.details)
     yield from _weakness(context, is_retried=len(args.question) > 1)
-    for cutting in context.sections:
-        remarks = cutting.details.remarks()
-        remarks += "linked" if cutting.linked else None, None if cutting.whole else "excerpt"
-        yield _citation(cutting.path, cutting.shown[0]._replace(end=cutting.end), remarks)
-        yield from _doubt_lines(cutting.doubts)
-        yield from _excerpt_lines(cutting.shown)
+    for section in context.sections:
+        remarks = section.details.remarks()
+        remarks += "linked" if section.linked else None, None if section.whole else "excerpt"
+        yield _citation(section.path, section.shown[0]._replace(end=section.end), remarks)
+        yield from _doubt_lines(section.doubts)
+        yield from _excerpt_lines(section.shown)
     if context.omitted:
         yield f"… {plural(context.omitted, 'section')} not given whole; {RAISE_BUDGET}"
     elif not context.sections:
@@ -23053,8 +22921,7 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     show=show_outline,
 )
 def run_outline(view: View, args: Arguments) -> Outline:
-    file = view.finder.file(args.doc, may_be_begun=True)
-    return outline(view.index, file, args.n)
+    return outline(view.index, view.finder.file(args.doc, may_be_begun=True), args.n)
 
 
 def show_read(read: Passages, args: Arguments) -> Iterator[str]:
@@ -23180,7 +23047,7 @@ def run_grep(view: View, args: Arguments) -> GrepHits:
         return GrepHits([], 0, 0, unknown=(unknown_folder(view.index, folder),))
     files = [file for file in files if allowed is None or file.id in allowed]
     context = None if args.files_with_matches or args.count else args.context or 0
-    scope = Scope(order=args.sort or "", conditions=args.where or ())
+    scope = Scope(order=args.sort or "", conditions=args.where)
     return grep(view.index, regex, files, context, args.n, scope)
 
 
@@ -23209,7 +23076,7 @@ with its first and last date, and is closed if its latest copy is. Due dates are
 plugin, Dataview and Org write them. Due tasks come first, then the rest, newest first.""",
 )
 def run_tasks(view: View, args: Arguments) -> TaskList:
-    return list_tasks(view.index, " ".join(args.words), args.where or (), args.done)
+    return list_tasks(view.index, " ".join(args.words), args.where, args.done)
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
