@@ -7939,7 +7939,10 @@ class DocumentsTest(VaultTest):
         ):
             self.use_golden_vault(str(number))
             self.git("init", "-q")
-            blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("; ", "\n")
+            # The skills also give whole commands inline. A word in capitals is a placeholder.
+            inline = r"|`(wikimap (?![^`]*[A-Z]{3})[^`]+)`" if number else "()"
+            found = re.findall(r"(?s)```sh\n(.*?)```" + inline, text)
+            blocks = "\n".join(map("".join, found)).replace("; ", "\n")
             lines = re.findall(
                 r"(?m)^ *(?:wikimap|python3 -m wikimap --root golden/vault) (.*)", blocks
             )

@@ -9741,8 +9741,6 @@ class Rejection(PairEntry):
 
 
 class VectorEntry(Entry):
-    """A document's embedding."""
-
     type_name = "embed"
     required = ("path", "sha")
     digest = Text()  # of its line, in place of its numbers, once those are stored apart
@@ -12239,8 +12237,6 @@ def is_small(word: str) -> bool:
 
 
 class Keyword(Record):
-    """A keyword is a word or a quoted phrase of a query."""
-
     text: str
     is_phrase: bool
 
@@ -12971,8 +12967,6 @@ class Term:
 
 
 class Match(Record):
-    """A match holds a keyword, and the files that have it."""
-
     keyword: Keyword
     terms: list[Term]  # none if it is too common to search for
     files: Collection[int]
@@ -13166,8 +13160,6 @@ def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[i
 
 
 class Phrasing:
-    """A phrasing is one wording of a question, scored against every file."""
-
     def __init__(self, corpus: Corpus, query: Query, when: When) -> None:
         self.corpus, self.query, self.when = corpus, query, when
         self.terms, self.matches = match_keywords(corpus, query.keywords)
@@ -13872,8 +13864,6 @@ class RatedUnit(Record):
 
 
 class Excerpt(Record):
-    """An excerpt quotes units that follow one another."""
-
     line: int  # in the source
     end: int
     place: str  # the headings over it
@@ -14568,8 +14558,6 @@ class Nearness(Record):
 
 
 class Wording:
-    """A wording holds the words of a question, to compare with another's."""
-
     def __init__(self, index: Index, text: str) -> None:
         self.words = [run.lower() for run in runs_of(text)][:MOST_COMPARED_WORDS]
         self.is_negated = not NEGATIONS.isdisjoint(self.words)
@@ -14646,8 +14634,6 @@ def _tells(word: str) -> bool:
 
 
 class Comparison:
-    """A comparison sets a query beside a saved question that is near it."""
-
     def __init__(self, index: Index, phrasing: Phrasing, entry: KeyedEntry) -> None:
         # The query is taken without its filters, and with its typos mended.
         mended = {match.keyword: match.repaired for match in phrasing.matches}
@@ -18474,8 +18460,6 @@ class Rewrite(Record):
 
 
 class Move(Record):
-    """A move gives a file or a folder another path."""
-
     old: str
     new: str
 
@@ -18505,8 +18489,6 @@ class Plan(Record):
 
 
 class Proposal(Record):
-    """A proposal is a plan, with what the user is told of it."""
-
     plan: Plan
     details: object  # the command's own fields in JSON, as a record or a dict
     remarks: Sequence[str] = ()
@@ -20325,8 +20307,6 @@ def _id_counts(page: SourceText) -> Counter[str]:
 
 
 class Merger:
-    """Folds one page into another."""
-
     def __init__(self, memory: Memory, old: File, into: File) -> None:
         self._memory, self._index, self._old, self._into = memory, memory.index, old, into
         self._before = {file.path: self._index.document(file) for file in (old, into)}
@@ -21110,23 +21090,17 @@ as they are. All commands take `--json` and `--help`.
    wikimap search "what did we do in May 2025?"
    wikimap tasks
    ```
-4. For more, read lines or a section, not a file. A name's or heading's beginning will do.
-   ```sh
-   wikimap read refund-policy:10-20 "refund-policy#Weather"
-   ```
+4. For more, read lines or a section, not a file. A name's or heading's beginning will do:
+   `wikimap read refund-policy:10-20 "refund-policy#Weather"`.
 5. Cite `path:line`. If the answer took work, save it with every place that it rests on. Give lines
    or `DOC#Heading`: a note on a whole file goes stale with any edit.
    ```sh
    wikimap note add --question "Is a storm refunded?" --insight "Yes." --sources refund-policy:22-24
    ```
-6. To remember what the user tells you, write it down, and cite the address that this prints.
-   ```sh
-   wikimap append today --text "I use Helix." --apply
-   ```
-7. If the vault could not answer, say so and record it. A note with `--answers KEY` closes it.
-   ```sh
-   wikimap question add "Are hotel costs covered after a cancellation?"
-   ```
+6. To remember what the user tells you, write it down, and cite the address that this prints:
+   `wikimap append today --text "I use Helix." --apply`.
+7. If the vault could not answer, say so and record it, until a note with `--answers KEY` closes it:
+   `wikimap question add "Are hotel costs covered after a cancellation?"`.
 
 ## Look around
 
@@ -21171,9 +21145,7 @@ Edit no file by hand. Over MCP, start the server with `--allow-edits`: `link add
 
 ## Start
 
-```sh
-wikimap init --apply
-```
+Run `wikimap init --apply`.
 
 | Path | Holds |
 | --- | --- |
@@ -21189,10 +21161,7 @@ no page the name of a raw file, since `[[name]]` could then mean either.
 
 ## Ingest
 
-1. List the work: sources that no page cites, and pages whose sources changed or are gone.
-   ```sh
-   wikimap sources
-   ```
+1. `wikimap sources` lists the work: uncited sources, and pages whose sources changed or are gone.
 2. `read` a source, and `search` for the pages that it bears on. Extend those before you add one.
 3. Pipe whole pages to `wikimap write --sources raw/FILE`, which pins them to that source. Link each
    to another. Check the diff and its warnings, then repeat with `--apply`. A page that you send
@@ -21275,22 +21244,14 @@ Run `wikimap`; if it is not on PATH, run `python3 THIS_SKILL_FOLDER/../wikimap/r
 2. `graphify-out/memory/` is kept, since saved answers cannot be rebuilt. Save each that still holds
    with `note add`, and ask before you delete the folder.
 3. Agent rules: remove the `## graphify` sections of `CLAUDE.md`, `AGENTS.md` and `GEMINI.md`, and
-   hooks that call graphify in `.claude/settings.json`. Then:
-   ```sh
-   wikimap install --agents-md
-   ```
+   hooks that call graphify in `.claude/settings.json`. Then run `wikimap install --agents-md`.
 4. Git hooks: remove the blocks from `# graphify-hook-start` to `# graphify-hook-end` (post-commit)
    and from `# graphify-checkout-hook-start` to `# graphify-checkout-hook-end` (post-checkout).
-   ```sh
-   wikimap install --hook
-   ```
+   Then run `wikimap install --hook`.
 5. Leftovers: ask about `.graphifyinclude`, `.graphify_*` files, and an output folder renamed with
    `GRAPHIFY_OUT`. The user's own documents that mention graphify are content: leave them.
 6. Git: stage the deletions, drop graphify's lines from `.gitignore`, and track `.wikimap/`, which
-   ignores its own cache. Finish with:
-   ```sh
-   wikimap doctor
-   ```
+   ignores its own cache. Finish with `wikimap doctor`.
 """
 
 SKILL_FILES = {
@@ -21342,8 +21303,6 @@ Run it as `wikimap`{launcher}. Start with `wikimap update`.
 
 
 class Step(Record):
-    """A step says what `install` did about one file."""
-
     path: str
     action: str
 
@@ -21750,8 +21709,6 @@ class RemoteEdits:
 
 
 class View:
-    """A view is the vault as one request sees it, with the ways in which that may change it."""
-
     def __init__(self, memory: Memory, cwd: str, workspace: Workspace) -> None:
         self.memory, self.index, self.vault = memory, memory.index, memory.vault
         self._endpoint, self.remote = workspace.endpoint, workspace.remote
@@ -24342,21 +24299,17 @@ def _is_writer(command: Command) -> bool:
 
 
 class Toolbox:
-    """A toolbox holds some vaults, and the tools that may be called on them."""
-
     def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
         self._workspaces = {each.root.folder: each for each in workspaces}
         self._cwd = cwd
+        names = list(map(os.path.basename, self._workspaces))
+        self.vault_names = names if len(names) > 1 else []  # those that a call may choose from
         offered = [x for x in (*COMMANDS.values(), PIN_SOURCES) if x.is_tool]
         if not workspaces[0].remote:
             offered = [command for command in offered if command.group != EDITING]
         if read_only:
             offered = [command for command in offered if not _is_writer(command)]
         self.tools = {command.name.replace(" ", "_"): command for command in offered}
-
-    def vault_names(self) -> list[str]:
-        """Returns the vaults that a call may choose from; none if there is no choice."""
-        return list(map(os.path.basename, self._workspaces)) if len(self._workspaces) > 1 else []
 
     def described(self, name: str) -> Json:
         command = self.tools[name]
@@ -24371,7 +24324,7 @@ class Toolbox:
             elif not option.is_obvious:
                 own["description"] = option.help
             schema["properties"][option.key] = own
-        if self.vault_names():
+        if self.vault_names:
             schema["properties"]["vault"] = {"type": "string"}
         required = [option.key for option in options if option.required]
         if required:
@@ -24476,8 +24429,6 @@ def _check_headers(headers: Json, method: str, params: Json, revision: object) -
 
 
 class McpServer:
-    """An MCP server answers one JSON-RPC message, or one batch of them, at a time."""
-
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
 
@@ -24547,7 +24498,7 @@ class McpServer:
     def _tools_result(self, method: str, params: Json) -> Json:
         if method == "tools/list":
             tools = list(map(self.toolbox.described, self.toolbox.tools))
-            vaults = ", ".join(self.toolbox.vault_names())
+            vaults = ", ".join(self.toolbox.vault_names)
             if vaults:  # said once, since an agent reads the whole list
                 remark = f" In every tool, vault may be: {vaults}; or * to search all."
                 tools[0]["description"] += remark
