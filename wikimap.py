@@ -205,9 +205,6 @@ class WikimapError(Exception):
         self.status = status
 
 
-USAGE = 2  # the exit status of a command line that makes no sense
-
-
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         name = error.filename2 or error.filename  # a rename has two; the user knows the second
@@ -228,6 +225,7 @@ MAX_LABEL_CHARS = 200  # headings, titles and link labels
 MAX_QUERY_TERMS = 64  # of a longer query, the rarest words are used
 MAX_GREP_SECONDS = 5.0
 COMPARISONS = {":": eq, "=": eq, "<": lt, "<=": le, ">": gt, ">=": ge}  # in filters and in sheets
+USAGE = 2  # the exit status of a command line that makes no sense
 
 
 class Section(Record):
@@ -875,6 +873,9 @@ INTRO = "(intro)"
 HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
 URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
+# A URL up to its anchor or query: `a&#38;b.md` in `a&#38;b.md#top`, and all of `why?.md`.
+URL_PATH = r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?"
+COMPUTED_URL = r"\{[{%]|\$\{|\A\{(?!\w+\}/)"  # {{ a }}, ${a} or {a}; but not {filename}/a.md
 MENTION_KINDS = ("req", "code")
 OPTIONAL_KINDS = ("tag", "day")  # links to pages that need have no file
 NO_TARGET = r"(?i)\A_?toc_?\Z|<%|\{\{"  # a table of contents, or what a template will fill in
@@ -975,11 +976,6 @@ def entities_decoded(text: str) -> str:
     if "&" not in text:
         return text
     return html.unescape(pattern(r"&#[0-9]{9,}").sub("", text))  # int() refuses endless digits
-
-
-# A URL up to its anchor or query: `a&#38;b.md` in `a&#38;b.md#top`, and all of `why?.md`.
-URL_PATH = r"(?:&#\w+;|[^#?])*(?:\?[^#=]*\.[A-Za-z]+(?=#|\Z))?"
-COMPUTED_URL = r"\{[{%]|\$\{|\A\{(?!\w+\}/)"  # {{ a }}, ${a} or {a}; but not {filename}/a.md
 
 
 def url_link(kind: str, url: str, label: str, line: int, start: int, syntax: str) -> Link | None:
@@ -1404,6 +1400,12 @@ WORD_LIST_KEYS = ("tags", "tag")  # Jekyll splits `tags: a b` at the space
 TOML_STRING = r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:[^"\\\n]|\\.)*"|'[^'\n]*\''''
 # `[table]`, `key = `, or a line of anything else.
 TOML_LINE = r"""[ \t]*(?:\[\[?([^\[\]\n]+)\]\]?|([\w."'-][\w."' -]*)=[ \t]*|[^\n]*\n?)"""
+RETIRED = ("deprecated", "superseded", "outdated", "obsolete", "archived", "withdrawn", "draft")
+STATUS_KEYS = ("status", "state", "lifecycle")
+DATE = (  # 2026-3-1T9:30Z, or 2026-03-01 09:30:00 +0100
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
+    r"(?:(?:[Tt]| +)(\d\d?):(\d\d)(?::(\d\d))?\S*(?: +(?:[-+]\d[\d:]*|Z|UTC))?)?"
+)
 
 
 class FlowSyntax(Record):
@@ -1615,14 +1617,6 @@ def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
     return items
 
 
-RETIRED = ("deprecated", "superseded", "outdated", "obsolete", "archived", "withdrawn", "draft")
-STATUS_KEYS = ("status", "state", "lifecycle")
-DATE = (  # 2026-3-1T9:30Z, or 2026-03-01 09:30:00 +0100
-    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
-    r"(?:(?:[Tt]| +)(\d\d?):(\d\d)(?::(\d\d))?\S*(?: +(?:[-+]\d[\d:]*|Z|UTC))?)?"
-)
-
-
 # ---- Markdown ------------------------------------------------------------------------------------
 
 LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"  # `- ` or `12. `
@@ -1663,6 +1657,7 @@ INLINE_FIELD = (
 )
 PAGE_FIELDS = rf"\s*(?:(?:{LIST_MARKER})?[\w.-]+::[^\n]*\n?[ \t]*)*"  # those that open a page
 LIST_KEYS = ("alias", "aliases", "tags", "tag")
+SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is another property
 # The scene of an Excalidraw drawing.
 DRAWING = r"\n#+ Drawing\n+```(?:compressed-)?json\n[^`]*(?:`(?<!\n`)[^`]*)*"
 MDX_STATEMENTS = r"\n\n(?:import|export)[ {][^\n]*(?:\n(?:\n(?=[ \t}\]]))?[^\n]+)*"
@@ -1725,6 +1720,8 @@ VERBATIM_MARKS = (
     *((f"{{% {name}", f"{{% end{name} %}}") for name in ("raw", "comment", "highlight")),
 )
 LOOK_AROUND = 1000  # characters; how far a label or a string is looked for, so that cost is bounded
+TITLE_DEPTH = 0.4  # of a page's words: a heading further down is a part's, or a footer's
+BANNER_WORDS = 12  # may stand above a title however short the page is
 
 
 def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
@@ -2065,10 +2062,6 @@ class MarkdownScan:
         return spans
 
 
-TITLE_DEPTH = 0.4  # of a page's words: a heading further down is a part's, or a footer's
-BANNER_WORDS = 12  # may stand above a title however short the page is
-
-
 def _heading_title(document: Document, body: int) -> str:
     """Returns the first level-1 heading if it is near the top and is not a template's tag."""
     first = next((section for section in document.sections if section.level == 1), None)
@@ -2131,6 +2124,11 @@ def parse_markdown(text: str, is_mdx: bool = False) -> Document:
 DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
 DAY_CODE = r"yyyy|M+|do|d+|E+"
 BLOCK_REFERENCE = r"\(\(([0-9a-f]{8}-[0-9a-f-]{27})\)\)"
+NAMED_VAULT = r"dendron://([^/]*)/"
+DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
+DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
+# The inside of `[[label|note#anchor]]`
+LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\]"
 
 
 def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
@@ -2155,13 +2153,6 @@ def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
         yield Link("tag", tag[1], "", "", lines.line(tag.start()), *tag.span(1), "wiki", "")
     for block in pattern(BLOCK_REFERENCE).finditer(prose):
         yield Link("wiki", block[1], "", "", lines.line(block.start()), *block.span(1), "id", "")
-
-
-NAMED_VAULT = r"dendron://([^/]*)/"
-DENDRON_SIGNS = {"#": "tags.", "@": "user."}  # `#a.b` is a link to the note `tags.a.b`
-DENDRON_TAG = r"(?<!\S)([#@])([^\W\d][\w-]*(?:\.[\w-]+)*)"
-# The inside of `[[label|note#anchor]]`
-LABEL_FIRST = r"(?:([^\[\]|\n]*)\|)? *((?: *[^\[\]#\s])*) *(?:#([^\[\]\n]*))?\]\]"
 
 
 def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
@@ -2191,6 +2182,10 @@ def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
 # ---- Plain text, Org, reStructuredText and AsciiDoc ----------------------------------------------
 
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
+RST_RULE = r"([!-/:-@\[-`{-~])\1+"
+ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
+# [[id]] or [#id], over what it names
+ADOC_ANCHOR = r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"
 
 
 def paragraph_blocks(text: str, size: int = PARAGRAPH_BLOCK_LINES) -> list[Section]:
@@ -2218,9 +2213,6 @@ def parse_plain_text(text: str) -> Document:
     return _plain_document(scan, [], scan.links())
 
 
-RST_RULE = r"([!-/:-@\[-`{-~])\1+"
-
-
 def parse_rst(text: str) -> Document:
     """Parses reStructuredText, where each new style of underline or overline is the next level."""
     lines, is_rule = ["", *map(str.rstrip, text.split("\n"))], pattern(RST_RULE).fullmatch
@@ -2236,11 +2228,6 @@ def parse_rst(text: str) -> Document:
             headings.append(Section(number, min(level, 6), one_line(title)))
     scan = MarkdownScan(text, plain=True)
     return _plain_document(scan, headings, scan.links())
-
-
-ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
-# [[id]] or [#id], over what it names
-ADOC_ANCHOR = r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"
 
 
 def parse_asciidoc(text: str) -> Document:
@@ -2470,6 +2457,8 @@ class Allowance:
 UNSHOWN_ELEMENTS = frozenset(
     "Fallback rPh del moveFrom pPrChange rPrChange tcPrChange trPrChange".split()
 )
+CHART_KINDS = ("chart", "chartEx", "chartUserShapes")
+ATTACHED_KINDS = ("drawing", *CHART_KINDS, "diagramData", "comments", "threadedComment")
 PLACEHOLDER_TITLE = (  # what a program puts there when nobody gives one
     r"(?i)\A(?=.*powerpoint)(?=.*(?:pr.[sz]ent|презент|演示|簡報|프레젠|プレゼン))(?:\S+ ?){1,4}\Z"
     r"|\A(?:(?:microsoft )?word document|(?:document|presentation|book|slide|sheet) ?\d*|title)\Z"
@@ -2486,10 +2475,6 @@ class XmlEvent(Record):
     name: str  # a local name that opens; "/name" as it closes; empty for text
     attributes: dict[str, str]  # by local name; one with a prefix also as ":name"
     text: str
-
-
-CHART_KINDS = ("chart", "chartEx", "chartUserShapes")
-ATTACHED_KINDS = ("drawing", *CHART_KINDS, "diagramData", "comments", "threadedComment")
 
 
 class Package:
@@ -2628,13 +2613,6 @@ SYMBOL_LETTERS = "ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_ 
 SYMBOL_FONT = dict([*enumerate(SYMBOL_LETTERS, 0x41), *zip(b"\xa3\xb3\xb1\xb4\xb0\xb9", "≤≥±×°≠")])
 OUTLINE_LEVELS = {str(level): level + 1 for level in range(9)}  # Word counts from 0; 9 is body text
 RAISED = r"vertAlign superscript|position (?:[4-9]|\d\d)"  # the second is in half points
-
-
-def table_row(cells: Iterable[str]) -> str:
-    """Joins cells into a row. Blank cells stay and bars are escaped, so that columns line up."""
-    return " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells)
-
-
 NUMERALS = {  # of the ways of counting that take one letter after another
     "lowerLetter": "abcdefghijklmnopqrstuvwxyz",
     "upperLetter": "ABCDEFGHIJKLMNOPQRSTUVWXYZ",
@@ -2644,6 +2622,11 @@ NUMERALS = {  # of the ways of counting that take one letter after another
     "decimalEnclosedCircle": "①②③④⑤⑥⑦⑧⑨⑩⑪⑫⑬⑭⑮⑯⑰⑱⑲⑳",
 }
 ROMAN_DIGITS = ("", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX")
+
+
+def table_row(cells: Iterable[str]) -> str:
+    """Joins cells into a row. Blank cells stay and bars are escaped, so that columns line up."""
+    return " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells)
 
 
 def _numeral(number: int, style: str) -> str:
@@ -2934,6 +2917,7 @@ SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 FORMAT_CONDITION = r"\[([<>=]+)(-?[\d.]+)\]"  # [<=9999]
 NAME_CODES = {"mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a"}  # formats that show no date
 CLOCK_CODE = r"(?i:\[(?:h+|m+|s+)\]|h+|s+(?:\.0+)?|am/pm|a/p)"  # `m` alone may be a month
+KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left out
 
 
 def _literal(token: str) -> str:
@@ -3079,9 +3063,6 @@ def _label_rows(merged_cells: str, rows: Sequence[dict[int, str]], numbers: Sequ
         if label:
             for cells in rows[first + 1 : bisect_right(numbers, int(ends[2]))]:
                 cells[column] = one_line(label, MERGED_CHARS)
-
-
-KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left out
 
 
 class Workbook(Record):
@@ -3874,8 +3855,6 @@ CMAP_CODECS = (
     ("B5", "cp950"),
     ("EUC", "euc_jp"),
 )
-
-
 # The parts of Adobe's character collections that follow ASCII and a national standard. Each has the
 # CID of its half-width space, a codec, and stretches: a first CID, its bytes, and how many follow.
 JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
@@ -3886,6 +3865,17 @@ COLLECTIONS: dict[bytes, tuple[int, str, Sequence[tuple[int, int, int]]]] = {
     b"GB1": (813, "gb2312", GB_STRETCHES),
     b"CNS1": (13648, "", ()),
 }
+# The text of the standard strings of a CFF font, by their number.
+CFF_STANDARD = (
+    " "
+    + "".join(map(chr, range(32, 127))).replace("'", "’").replace("`", "‘")
+    + STANDARD_HIGH.replace(" ", "")
+    + "¹¬µ™Ð½±Þ¼÷¦°þ¾²®−ð×³©ÁÂÄÀÅÃÇÉÊËÈÍÎÏÌÑÓÔÖÒÕŠÚÛÜÙÝŸŽáâäàåãçéêëèíîïìñóôöòõšúûüùýÿž"
+)
+CFF_LIGATURES, CFF_STANDARD_COUNT = {266: "ﬀ", 267: "ﬃ", 268: "ﬄ"}, 391
+CFF_DICT_TOKEN = (  # an integer of 2 or 4 bytes, a real number up to its end mark, 2 bytes, or 1
+    r"\x1c..|\x1d....|\x1e.*?[\x0f\x1f/?O_o\x7f\x8f\x9f\xaf\xbf\xcf\xdf\xef\xff]|[\x0c\xf7-\xfe].|."
+)
 
 
 @lru_cache(maxsize=None)
@@ -4052,19 +4042,6 @@ def truetype_text(tables: dict[tuple[int, int], dict[int, int]]) -> dict[int, st
                 if glyphs[code] and 32 <= code < 0x110000:
                     found[glyphs[code]] = chr(code)
     return found
-
-
-# The text of the standard strings of a CFF font, by their number.
-CFF_STANDARD = (
-    " "
-    + "".join(map(chr, range(32, 127))).replace("'", "’").replace("`", "‘")
-    + STANDARD_HIGH.replace(" ", "")
-    + "¹¬µ™Ð½±Þ¼÷¦°þ¾²®−ð×³©ÁÂÄÀÅÃÇÉÊËÈÍÎÏÌÑÓÔÖÒÕŠÚÛÜÙÝŸŽáâäàåãçéêëèíîïìñóôöòõšúûüùýÿž"
-)
-CFF_LIGATURES, CFF_STANDARD_COUNT = {266: "ﬀ", 267: "ﬃ", 268: "ﬄ"}, 391
-CFF_DICT_TOKEN = (  # an integer of 2 or 4 bytes, a real number up to its end mark, 2 bytes, or 1
-    r"\x1c..|\x1d....|\x1e.*?[\x0f\x1f/?O_o\x7f\x8f\x9f\xaf\xbf\xcf\xdf\xef\xff]|[\x0c\xf7-\xfe].|."
-)
 
 
 def _cff_index(font: bytes, at: int) -> tuple[list[bytes], int]:
@@ -4599,6 +4576,7 @@ COMBINING_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030
 SPACING_ACCENTS = dict(zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛", COMBINING_ACCENTS))
 HAN_AND_KANA = "\u2e80-\u2fdf\u3001-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff01-\uff60"
 COMPATIBILITY_FORMS = "[\u2e80-\u2fdf\ufb00-\ufdff\ufe10-\ufe4f\ufe70-\ufefc]+"
+COLUMN_LINES, COLUMN_CHARS = 4, 20  # the least that a column has, and that a full line of it has
 
 
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
@@ -4623,9 +4601,6 @@ def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
             line.append(run)
     if line:
         yield line
-
-
-COLUMN_LINES, COLUMN_CHARS = 4, 20  # the least that a column has, and that a full line of it has
 
 
 def _after_gaps(line: Sequence[Run]) -> list[int]:
@@ -5639,6 +5614,33 @@ DATE_FORMS = (  # where two overlap, the first counts
 )
 MONTHS_IN = {"month": 1, "quarter": 3, "year": 12}
 DAY_FIRST, MONTH_FIRST, EITHER = "day first", "month first", "either"
+BESIDE_DATE = (  # a weekday, a time, a link's label, and signs
+    r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|.요일"
+    r"|\b(?:at|the|[ap]m|utc)\b|t?\d\d?[:_h]\d\S*|[-+]\d{4}|\|.*\]\]|[\W_]"
+)
+DATE_KEYS = (  # in order of how well each says when a document was last true
+    "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
+    "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
+    "publishdate publish_date created date_created creation_date created_at 작성일".split()
+)
+MADE_KEYS = DATE_KEYS[DATE_KEYS.index("date") :]  # those that a later edit leaves alone
+STOCK_DATES = ("2013-12-23T23:15", "2013-01-27T09:1")  # of the templates of two Office libraries
+OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
+# What stands before a document's own date: `**Date:** `, `| Date | `, `held on this `.
+DATE_LEAD = (
+    r"(?im)^[\W_]*(?:(?:start|meeting|publication|decision|last) )?(?:date(?: ?(?:&|and|/) ?time)?"
+    r"|datum|when|created|published|updated|날짜|일자|작성일|(?:회의 ?)?일시)[ *_]*[:：|]+[ *_\[]*"
+    r"|\b(?<!be )(?:held|convened|adopted|posted|written)\b[^.\n]{0,40}?\bon (?:this |the )?"
+    r"|^[\W_]*(?:dated|published on) "
+)
+SPOKEN_OF = r"(?i)\b(?:before|after|by|until|since|due|deadline)\b[\s:]*(?:the )?\Z"
+DAY_PATTERNS = {  # for the codes of a daily note's format, in Obsidian's and Logseq's settings
+    **dict.fromkeys(("YYYY", "yyyy"), r"(?P<year>\d{4})"),
+    **dict.fromkeys(("YY", "yy"), r"(?P<year>\d\d)"),
+    **dict.fromkeys(("MMMM", "MMM"), r"(?P<name>[^\W\d]+)"),
+    **dict.fromkeys(("MM", "M"), r"(?P<month>\d\d?)"),
+    **dict.fromkeys(("DD", "D", "Do", "dd", "d", "do"), r"(?P<day>\d\d?)(?:st|nd|rd|th)?"),
+}
 
 
 class Period(Record):
@@ -5762,35 +5764,6 @@ def whole_date(text: str) -> WrittenDate | None:
     written = first_date(text)
     rest = written and text[: written.start] + " " + text[written.end :]
     return written if rest and not pattern(BESIDE_DATE).sub("", rest.lower()) else None
-
-
-BESIDE_DATE = (  # a weekday, a time, a link's label, and signs
-    r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|.요일"
-    r"|\b(?:at|the|[ap]m|utc)\b|t?\d\d?[:_h]\d\S*|[-+]\d{4}|\|.*\]\]|[\W_]"
-)
-DATE_KEYS = (  # in order of how well each says when a document was last true
-    "updated modified lastmod last_modified_at last_modified last_updated last_reviewed_on "
-    "date_modified date_updated updated_at modified_at 수정일 date 날짜 published pubdate "
-    "publishdate publish_date created date_created creation_date created_at 작성일".split()
-)
-MADE_KEYS = DATE_KEYS[DATE_KEYS.index("date") :]  # those that a later edit leaves alone
-STOCK_DATES = ("2013-12-23T23:15", "2013-01-27T09:1")  # of the templates of two Office libraries
-OPENING_LINES, OPENING_CHARS = 12, 1500  # in which a document may state its date and its status
-# What stands before a document's own date: `**Date:** `, `| Date | `, `held on this `.
-DATE_LEAD = (
-    r"(?im)^[\W_]*(?:(?:start|meeting|publication|decision|last) )?(?:date(?: ?(?:&|and|/) ?time)?"
-    r"|datum|when|created|published|updated|날짜|일자|작성일|(?:회의 ?)?일시)[ *_]*[:：|]+[ *_\[]*"
-    r"|\b(?<!be )(?:held|convened|adopted|posted|written)\b[^.\n]{0,40}?\bon (?:this |the )?"
-    r"|^[\W_]*(?:dated|published on) "
-)
-SPOKEN_OF = r"(?i)\b(?:before|after|by|until|since|due|deadline)\b[\s:]*(?:the )?\Z"
-DAY_PATTERNS = {  # for the codes of a daily note's format, in Obsidian's and Logseq's settings
-    **dict.fromkeys(("YYYY", "yyyy"), r"(?P<year>\d{4})"),
-    **dict.fromkeys(("YY", "yy"), r"(?P<year>\d\d)"),
-    **dict.fromkeys(("MMMM", "MMM"), r"(?P<name>[^\W\d]+)"),
-    **dict.fromkeys(("MM", "M"), r"(?P<month>\d\d?)"),
-    **dict.fromkeys(("DD", "D", "Do", "dd", "d", "do"), r"(?P<day>\d\d?)(?:st|nd|rd|th)?"),
-}
 
 
 class Dating(Record):
@@ -5994,6 +5967,9 @@ SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/
 USERS_TRASH = r"\.Trash-\d+"  # on a drive that a Linux desktop has mounted
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
+# These are by root, since a process may open one vault many times.
+_THREAD_LOCKS: dict[str, RLock] = {}  # the system's lock on the file does not tell threads apart
+_LOCKED_ROOTS: set[str] = set()
 
 
 class LinkStyle(Record):
@@ -6120,6 +6096,11 @@ REDIRECT_FILES = ("_redirects", "public/_redirects", "static/_redirects", "netli
 POST_NAME = r"(?:(\d{4})-(\d\d)-(\d\d)-)?(.*)"
 LANGUAGE = r"[a-z]{2}(?:-[a-z]{2,4})?"
 POST_PERMALINK = "/:categories/:year/:month/:day/:title"
+ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, or zk's `w3xy`
+MYST_REFERENCE = (
+    r"\]\((?:#([\w:-]+)|((?!mailto:|tel:|sms:|doi:)[\w-]+(?::[\w-]+)+))\)"
+    r"|\{ref\}`(?:[^`<>\n]*<)?([\w:-]+)>?`"
+)
 
 
 def bare_address(url: str) -> str:
@@ -6238,12 +6219,6 @@ def _logseq_names(site: Site, path: str, document: Document) -> Names:
     yield from ((id_, "id") for id_ in document.values_of("id"))
 
 
-MYST_REFERENCE = (
-    r"\]\((?:#([\w:-]+)|((?!mailto:|tel:|sms:|doi:)[\w-]+(?::[\w-]+)+))\)"
-    r"|\{ref\}`(?:[^`<>\n]*<)?([\w:-]+)>?`"
-)
-
-
 def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
     """Yields a page's links, with those to a label in any page: `[](a:b)`, `[](#a)`, {ref}`a`."""
     lines, own, starts = LineFinder(document.text), dict(document.anchors), set()
@@ -6260,9 +6235,6 @@ def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
 def _myst_names(site: Site, path: str, document: Document) -> Names:
     yield from _addresses(site, path, document)
     yield from ((name, "id") for name, _ in document.anchors)
-
-
-ZETTEL_ID = r"(?:(?=[a-z]*\d)[0-9a-z]{4,}|[a-z]{4})(?=[ _-])"  # 202601020304, or zk's `w3xy`
 
 
 def _title_names(site: Site, path: str, document: Document) -> Names:
@@ -6496,15 +6468,32 @@ BUILD_FOLDERS = frozenset(
     "build dist target vendor Pods _build .build .tox .nox .next .nuxt .gradle .dart_tool "
     ".mypy_cache .pytest_cache .ruff_cache htmlcov".split()
 )
+ANY_FOLDERS = "(?:.*/)?"  # what `**/` stands for
+# The parts of a .gitignore pattern: `**/`, a last `/**`, `*`, `[a-z]`, `\#`, or any character.
+GIT_TOKEN = (
+    r"(?s)(?<![^/])(?:\*\*+/)+|(?<![^/])\*\*+\Z|\*+"
+    r"|\[[!^]?(?:\[:\w+:\]|\\.|[^\\])(?:\[:\w+:\]|\\.|[^\]\\])*\]|\\.|."
+)
+GIT_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": r" \t",
+    "cntrl": r"\0-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r" \t\n\r",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
 
 
 class Rule(Record):
     matches: Callable[[str], object]  # given a vault path
     ignores: bool  # false for a `!` rule
     folders_only: bool = False
-
-
-ANY_FOLDERS = "(?:.*/)?"  # what `**/` stands for
 
 
 def _with_stars(stretches: Sequence[str], star: str) -> str:
@@ -6545,27 +6534,6 @@ def vault_rules(lines: Iterable[str]) -> list[Rule]:
         else:
             rules.append(Rule(re.compile(rf"(?:^|/){re.escape(name)}\Z").search, ignores))
     return rules
-
-
-# The parts of a .gitignore pattern: `**/`, a last `/**`, `*`, `[a-z]`, `\#`, or any character.
-GIT_TOKEN = (
-    r"(?s)(?<![^/])(?:\*\*+/)+|(?<![^/])\*\*+\Z|\*+"
-    r"|\[[!^]?(?:\[:\w+:\]|\\.|[^\\])(?:\[:\w+:\]|\\.|[^\]\\])*\]|\\.|."
-)
-GIT_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "blank": r" \t",
-    "cntrl": r"\0-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r" \t\n\r",
-    "upper": "A-Z",
-    "xdigit": "0-9A-Fa-f",
-}
 
 
 def _bytewise(text: str) -> str:
@@ -6944,11 +6912,6 @@ def sync_folder(path: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-# These are by root, since a process may open one vault many times.
-_THREAD_LOCKS: dict[str, RLock] = {}  # the system's lock on the file does not tell threads apart
-_LOCKED_ROOTS: set[str] = set()
 
 
 @contextmanager
@@ -11361,6 +11324,9 @@ MAX_REPLY_BYTES = 32 * MIB
 BATCH_CHUNKS = 32
 SHORTEST_INPUT = 40  # characters; one that is too long is not cut beyond this
 TOO_LONG = r"(?i)too (?:large|long|big|many tokens)|context (?:length|size|window)|max\w* .*tokens?"
+HOOK_PROGRAM = (
+    "import sys; sys.path[0] = sys.argv.pop(1); sys.exit(__import__(sys.argv.pop(1)).main())"
+)
 
 
 class EndpointError(WikimapError):
@@ -11373,11 +11339,6 @@ class EndpointError(WikimapError):
         """Says whether an input was too long: a 400 from OpenAI or Ollama, a 500 from llama.cpp."""
         says_so = self.code in (400, 422, 500) and pattern(TOO_LONG).search(str(self))
         return bool(says_so or self.code == 413)
-
-
-HOOK_PROGRAM = (
-    "import sys; sys.path[0] = sys.argv.pop(1); sys.exit(__import__(sys.argv.pop(1)).main())"
-)
 
 
 def own_command(*words: str) -> list[str]:
@@ -12081,6 +12042,13 @@ LATEST_WORDS = (
 FIRST_WORDS = "earliest|originally|initially|first time|처음(?:으로)?|최초로?"
 ORDER_WORDS = {"date": (FIRST_WORDS, "first|initial|original"), "-date": (LATEST_WORDS, "last")}
 ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:first|last) \w+ed\b"
+# Words with which a question asks for all that there is of a time.
+LISTING_WORDS = (
+    r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
+    r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
+    r"|minutes|(?:every|any)thing|[에의은는]|에는|뭐|뭘|무엇을?|무슨|[내제]가|나는|우리[가는]?|한"
+    r"|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
+)
 
 
 class Spoken(Record):
@@ -13101,15 +13069,6 @@ def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
         if closeness > 0.1:
             near[each] = closeness * (FILE_TIME_LIFT if each.source == "file" else 1)
     return When(words, periods, near)
-
-
-# Words with which a question asks for all that there is of a time.
-LISTING_WORDS = (
-    r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
-    r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
-    r"|minutes|(?:every|any)thing|[에의은는]|에는|뭐|뭘|무엇을?|무슨|[내제]가|나는|우리[가는]?|한"
-    r"|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
-)
 
 
 def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
@@ -14823,6 +14782,9 @@ WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
 CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
 MOST_DOUBTS = 3  # of one kind
+COMPILED_SHARE = 0.6  # of what a source has of a query, which its page needs to rank above it
+COMPILED_LEAD = 1.02
+COMPILED_RESULTS = 12  # pages and their sources are looked for among so many results
 
 
 def edge_doubts(memory: Memory, paths: Collection[str]) -> list[Doubt]:
@@ -14881,11 +14843,6 @@ def _newer_documents(memory: Memory, ranking: Ranking, note: Note) -> Iterator[D
     for file in rivals:
         text = f"{file.path} is newer than this note and outranks its source"
         yield Doubt("newer-document", file.path, f"{text}; if the note still holds, `note repin`")
-
-
-COMPILED_SHARE = 0.6  # of what a source has of a query, which its page needs to rank above it
-COMPILED_LEAD = 1.02
-COMPILED_RESULTS = 12  # pages and their sources are looked for among so many results
 
 
 def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
@@ -17660,6 +17617,14 @@ def count_values(index: Index, text: str, key: str) -> Tally:
 
 GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 400
+# Does the work of _matching_lines for a parent that has no alarm.
+GREP_PROGRAM = """
+import pickle, sys
+expression, texts = pickle.load(sys.stdin.buffer)
+found = (enumerate(map(expression.search, lines), 1) for lines in texts)
+columns = [{number: match.start() for number, match in each if match} for each in found]
+pickle.dump(columns, sys.stdout.buffer)
+"""
 
 
 class NearLine(Record):
@@ -17689,16 +17654,6 @@ class GrepHits(Record):
     files: list[FileCount] | None = None  # instead of the hits
     unknown: tuple[str, ...] | None = None
     marks: Marks | None = None
-
-
-# Does the work of _matching_lines for a parent that has no alarm.
-GREP_PROGRAM = """
-import pickle, sys
-expression, texts = pickle.load(sys.stdin.buffer)
-found = (enumerate(map(expression.search, lines), 1) for lines in texts)
-columns = [{number: match.start() for number, match in each if match} for each in found]
-pickle.dump(columns, sys.stdout.buffer)
-"""
 
 
 def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[Columns]:
@@ -18451,6 +18406,7 @@ class FolderMap:
 SET_ASIDE_JOURNAL = f"{LOCAL_FOLDER}/journal-of-another-copy.json"
 TRASH_FOLDER = ".trash"
 GRAPHIFY_FOLDER, GRAPHIFY_IGNORE, GRAPHIFY_ANSWERS = "graphify-out", ".graphifyignore", "memory"
+COMPARED_LINES = 1000  # difflib's time grows with the square of their number
 
 
 class Rewrite(Record):
@@ -18492,9 +18448,6 @@ class Proposal(Record):
     plan: Plan
     details: object  # the command's own fields in JSON, as a record or a dict
     remarks: Sequence[str] = ()
-
-
-COMPARED_LINES = 1000  # difflib's time grows with the square of their number
 
 
 def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
@@ -18921,9 +18874,6 @@ def without_sources(rewrites: Sequence[Rewrite]) -> tuple[list[Rewrite], list[st
     return [rewrite for rewrite in rewrites if not is_raw(rewrite.path)], warnings
 
 
-SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is another property
-
-
 def _spelled_value(value: str, style: str, quote: str = "") -> str:
     """Spells a value for a style of property, in quotes if `quote` is given or it needs them."""
     if style == "field":
@@ -19217,6 +19167,7 @@ class Speller:
 # ---- mv ------------------------------------------------------------------------------------------
 
 MAX_WARNINGS = 10
+SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write paths there
 
 
 def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
@@ -19449,9 +19400,6 @@ class Leftover(Record):
     path: str
     line: int
     text: str
-
-
-SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write paths there
 
 
 class OldSpellings:
@@ -20010,8 +19958,6 @@ def log_additions(old: str, new: str) -> str:
 # ---- merge ---------------------------------------------------------------------------------------
 
 MERGED_KEYS = ("sources", "tags", "aliases", "related")
-
-
 LABEL = r"(?<![\[\\])\[([^\[\]]{1,200})\](?:\[\]|(?![\[(]))"  # `[^1]`, `[name]` or `[name][]`
 LABEL_DEFINITION = r"(?m)^[ >]*\[([^\[\]]{1,200})\]:(.*(?:\n+[ \t]+\S.*|\n(?![ >]*\[).+)*)"
 HEADING_LABEL = r"<a (?:id|name)=[^<>]*>(?:</a>)?|\([\w:.-]+\)="  # which names the heading below it
@@ -21259,6 +21205,8 @@ SKILL_FILES = {
     "wikimap/references/llm-wiki.md": WIKI_REFERENCE,
     "graphify-to-wikimap/SKILL.md": MIGRATION_SKILL,
 }
+INSTALLED_TEXTS = {**SKILL_FILES, "wikimap/.gitignore": "__pycache__/\n"}  # which users may edit
+INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
 LAUNCHER = '''\
 """Runs wikimap.py through an import, so that Python compiles it once and not on every run."""
 import sys
@@ -21328,10 +21276,6 @@ def _install_skill_file(path: str, text: str, force: bool) -> Step:
         backup = f"{path}.bak{number}"
     replace_file(backup, old)
     return _put(path, text.encode())._replace(action=f"replaced; yours is now {backup}")
-
-
-INSTALLED_TEXTS = {**SKILL_FILES, "wikimap/.gitignore": "__pycache__/\n"}  # which users may edit
-INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
 
 
 def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
@@ -22625,6 +22569,7 @@ def run_doctor(workspace: Workspace, args: Arguments) -> Checkup:
 WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
 STILL_WEAK = "weak match: unless a passage below answers, the vault probably does not say"
 PHRASINGS_HELP = 'phrasings; may hold "a phrase", title: path: heading: tag: type: not:'
+FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
 
 
 def _weakness(found: Found | Context, is_retried: bool) -> Iterator[str]:
@@ -22934,9 +22879,6 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
     yield from more(result.omitted)
 
 
-FILTER_HELP = "such as status:draft, owner!=kim, modified>-7d, tag:ops, path:x"
-
-
 @finding_tool(
     "query",
     "List or count documents by their properties.",
@@ -23046,6 +22988,9 @@ STALE = (
     obvious_option("--all", "flag", "stale ones too"),
     flag("--prune", "delete the stale ones from the log"),
 )
+PRUNE_MANUAL = """\
+--prune deletes nothing during an interrupted edit. It also keeps whatever cites a source that is
+out of reach: evicted by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
 def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str, **details: object) -> Done:
@@ -23151,11 +23096,6 @@ def _listing_end(
 def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
     yield from _under_topics(listing.notes, _note_lines)
     yield from _listing_end(listing, "notes", "stale or superseded", listing.pruned)
-
-
-PRUNE_MANUAL = """\
---prune deletes nothing during an interrupted edit. It also keeps whatever cites a source that is
-out of reach: evicted by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
 @memory_tool(
