@@ -7040,6 +7040,9 @@ class GuestTest(VaultTest):
         options = "note", "add", "--question", "q", "--insight", "i", "--sources"
         self.refused("`wikimap update --as .tf=text` indexes it", *options, "a.tf:1")
         self.refused("because of .wikimapignore", *options, "old.md")
+        self.write({"secret.md": DOC})
+        self.text("update", "--ignore", "secret.md")
+        self.refused("because of .wikimapignore or --ignore", "read", "secret.md")
 
     def test_what_models_send_for_options_that_they_do_not_want(self):
         self.write({"a.md": "# A\n" + "A quokka is here.\n" * 5000})

@@ -47,7 +47,7 @@ Glossary. A document's text is divided in four ways, from coarse to fine, and qu
 A phrasing is one wording of a question, and a term is a word of it with its other forms. A note is
 a saved answer. Its pins are the hashes of the files that it cites, and a pin's guard says what
 must stay the same in the cited sections. "The log" is semantics.jsonl; "a log" is a document whose
-headings are dates.
+headings are dates. A chunk is a piece of a document that is sent to an embedding model.
 
 A search takes less time than many imports do, so modules that few commands need are imported,
 and patterns are compiled, on first use.
@@ -135,7 +135,7 @@ if TYPE_CHECKING:
 else:
 
     class _Module:
-        """Stands under a module's name until the module is first used, and then imports it."""
+        """Stands in for a module, and imports the real module on first attribute access."""
 
         def __init__(self, name):
             self._name = name
@@ -155,7 +155,7 @@ else:
     _GETTERS = [getattr(_Widest, name) for name in _Widest._fields]
 
     class Record(tuple):
-        """A typing.NamedTuple that is cheap to define: the real one adds a third to a search."""
+        """Replaces typing.NamedTuple, whose class creation adds a third to a search's time."""
 
         def __init_subclass__(cls):
             cls._fields = tuple(cls.__annotations__)
@@ -198,7 +198,7 @@ else:
 
 
 class WikimapError(Exception):
-    """A refusal or failure, worded for the user: the cause, then the next step."""
+    """Reports a refusal or failure to the user: the cause, then the next step."""
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
@@ -249,7 +249,7 @@ class Link(Record):
 
 
 class Document(Record):
-    """What a file says. It depends on the file's bytes and kind alone, never on its path."""
+    """Holds a parsed file. It depends only on the file's bytes and format, never on its path."""
 
     text: str = ""  # the source of markdown and plain text; what a reader sees of other kinds
     sections: Sequence[Section] = ()
@@ -268,7 +268,7 @@ class Document(Record):
     bookmarks: Sequence[Section] = ()  # of a PDF, whose sections are its pages
 
     def unmuted(self) -> str:
-        """Returns the text with spaces for what is muted; offsets and lines stay as they are."""
+        """Returns the text with muted spans blanked out, keeping all offsets and lines."""
         bounds = [0, *self.muted, len(self.text)]
         pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
         for at in range(1, len(pieces), 2):
@@ -283,7 +283,7 @@ class Document(Record):
         return self._replace(sections=[*before, *self.bookmarks], bookmarks=())
 
     def said_and_unsaid(self) -> tuple[str, list[str]]:
-        """Returns the text without its asides, on the same lines, and then the asides."""
+        """Returns the text without its asides (line numbers are kept), and the asides."""
         text, bounds = self.unmuted(), [0, *self.asides, len(self.text)]
         pieces = [text[start:end] for start, end in zip(bounds, bounds[1:])]
         unsaid = pieces[1::2]
@@ -291,14 +291,14 @@ class Document(Record):
         return "".join(pieces), unsaid
 
     def values_of(self, key: str) -> Sequence[str]:
-        """Returns the values of the property that has exactly this name."""
+        """Returns the values of the property named exactly `key`."""
         return dict(self.properties).get(key, ())
 
     def source_line(self, line: int) -> int:
         return self.origins[line - 1] if self.origins else line
 
     def text_line(self, source_line: int) -> int:
-        """Returns the first line of the text that comes from this source line or a later one."""
+        """Returns the first line of `text` that comes from `source_line` or a later line."""
         return bisect_left(self.origins, source_line) + 1 if self.origins else source_line
 
     def line_count(self) -> int:
@@ -318,7 +318,7 @@ class Document(Record):
 
 
 class Stamp(Record):
-    """What `stat` says of a file. While that stays as it was, the file need not be read."""
+    """Holds a file's `stat` fields. While they are unchanged, the file need not be reread."""
 
     size: int
     mtime: int
@@ -327,14 +327,14 @@ class Stamp(Record):
 
 
 class Problem(Record):
-    """The reason why a file or folder is not fully indexed."""
+    """Records why a file or folder is not fully indexed."""
 
     path: str
     reason: str
 
 
 class Guard(Record):
-    """What must stay as it is for some sections of a file to say what they said."""
+    """Describes what must stay unchanged in a file for a citation of its sections to be fresh."""
 
     heading: str = ""  # of the first; empty where the name is ours
     sections: int = 1
@@ -358,7 +358,7 @@ class Guard(Record):
 
 
 class Pin(Record):
-    """A file as it was when something was learned from it."""
+    """Records a file's path and hashes at the time when it was cited."""
 
     path: str
     sha: str  # the 1.x hash
@@ -387,12 +387,12 @@ def leading(source: str, text: str) -> str:
 
 
 def holds(text: str, part: str) -> bool:
-    """Says whether a part is in a long text. Its first character is ruled out ten times sooner."""
+    """Returns `part in text`, testing `part[0]` first since that scan is ten times faster."""
     return part[0] in text and part in text
 
 
 def sha256(data: bytes) -> str:
-    # Loading OpenSSL takes longer than Python's own code needs for a few small files.
+    # Importing hashlib loads OpenSSL, which costs more than it saves on a few small files.
     if len(data) < MIB and "hashlib" not in sys.modules:
         with suppress(ImportError):
             own = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256")
@@ -415,7 +415,7 @@ def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
 
 
 def inline(text: str) -> str:
-    """Returns the text made unable to start another line of a reply, or to steer a terminal."""
+    """Replaces control characters with U+FFFD, so `text` cannot add lines or terminal escapes."""
     return pattern(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]").sub("\ufffd", text)
 
 
@@ -444,7 +444,7 @@ def split_commas(values: Iterable[str]) -> list[str]:
 
 
 def fitting(lines: Iterable[str], budget: float) -> list[str]:
-    """Returns as many of the first lines as fit a budget, their line ends included."""
+    """Returns the leading `lines` that fit in `budget` characters, counting newlines."""
     kept = []
     for line in lines:
         budget -= len(line) + 1
@@ -455,7 +455,7 @@ def fitting(lines: Iterable[str], budget: float) -> list[str]:
 
 
 class Budget(Record):
-    """A limit on a reply's length. Whoever prints it supplies the measure, so none is guessed."""
+    """Limits a reply's length. The front end supplies `size_of`, so sizes are never estimated."""
 
     limit: int  # characters; 0 for no cap
     size_of: Callable[[Any], int]
@@ -484,7 +484,7 @@ compact_json = _COMPACT_ENCODER.encode
 
 
 def well_formed(text: str) -> str:
-    """Returns the text without lone surrogates, which JSON escapes can spell but UTF-8 cannot."""
+    """Replaces lone surrogates with U+FFFD, since JSON can escape them but UTF-8 cannot."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -504,7 +504,7 @@ class Encoding(Record):
 
 
 class Legacy(Record):
-    """A legacy codec, and the signs that some bytes were meant in it."""
+    """Describes a legacy codec, and the evidence that suggests a file is encoded in it."""
 
     codec: str
     everyday: bytes  # a pattern for the bytes of a character in everyday use
@@ -545,7 +545,7 @@ LEGACY_CODECS = (
     ),
     Legacy("cp1251", rb"[\xb8\xe0-\xff]", "оеаинтсрвл"),
 )
-# Pages that declare one of these are read by browsers as the larger set that contains it.
+# Browsers decode a page that declares one of these charsets with the superset given here.
 CODEC_SUPERSETS = {
     "ascii": "cp1252",
     "iso8859-1": "cp1252",
@@ -561,7 +561,7 @@ DECLARED_CHARSET = rb"""(?i)<(?:meta[^<>]*charset|\?xml[^<>]*encoding)=["']?([\w
 
 
 def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
-    """Finds the encoding by the first that applies: BOM, UTF-8, declared charset, saved, guess."""
+    """Picks the first encoding that applies: BOM, UTF-8, declared charset, `saved`, a guess."""
     for encoding in BOMS:
         if data.startswith(encoding.bom):
             return encoding
@@ -579,7 +579,7 @@ def encoding_of(data: bytes, markup: bool = False, saved: str = "") -> Encoding:
 
 
 def decode(data: bytes) -> str:
-    """Decodes text that is no document as 1.0.0 did. New kinds of input should just be UTF-8."""
+    """Decodes non-document text, guessing as 1.0.0 did. New kinds of input should be UTF-8."""
     return encoding_of(data).decode(data)
 
 
@@ -592,7 +592,7 @@ def is_utf8(data: bytes) -> bool:
 
 
 def text_codec(name: str) -> str:
-    """Returns Python's name for an encoding of text files, or "" if none has that name."""
+    """Returns Python's name for the text encoding `name`, or "" if there is no such encoding."""
     with suppress(LookupError, ValueError):
         codec = codecs.lookup(name).name
         is_for_text = "<a>".encode(codec).decode(codec, "replace") == "<a>"
@@ -602,13 +602,13 @@ def text_codec(name: str) -> str:
 
 
 def guess_codec(data: bytes) -> str:
-    """Guesses a codec as 1.0.0 did. It is frozen: what it reads must stay as it was read.
+    """Guesses a codec as 1.0.0 did. Do not change it: files must keep decoding the same way.
 
-    It can be wrong, so `update` reports it, and no edit writes anything but ASCII through it.
+    The guess can be wrong, so `update` reports it, and edits write only ASCII to such a file.
     """
 
     def fit(legacy: Legacy) -> float:
-        """Scores how much like real writing the sample is in a codec: 2 at best."""
+        """Scores how plausible the sample is when decoded with `legacy.codec`: 2 at best."""
         runs = re.findall(r"[^\x00-\x7f]+", sample.decode(legacy.codec, "replace"))
         # Western text has its accents between plain letters; other scripts come in runs.
         if legacy.codec == "cp1252":
@@ -639,7 +639,7 @@ def guess_codec(data: bytes) -> str:
 
 # ---- Folding and words ---------------------------------------------------------------------------
 
-# Marks that writers leave out at will (accents, Hebrew and Arabic vowels), and invisible ones.
+# Optional marks (accents, Hebrew and Arabic vowels) and invisible characters, as hex ranges.
 OPTIONAL_MARKS = "AD 300-36F 591-5BD 5BF 5C1-5C2 640 64B-65F 670 93C 200C-200F FE00-FE0F"
 LETTER_VARIANTS = "łl øo đd ıi æae œoe ’' ىي یي کك ةه ךכ םמ ןנ ףפ ץצ ँं"
 # Scripts written without spaces, and Hangul, whose words carry their particles.
@@ -672,7 +672,7 @@ def _fold_table() -> dict[int, str]:
 
 
 def fold(text: str) -> str:
-    """Returns a text as it is searched: without case, accents, ligatures or width."""
+    """Normalises text for search: removes case, accents, ligatures and full-width forms."""
     if text.isascii():
         return text.lower()
     return composed(unicodedata.normalize("NFKD", text).casefold().translate(_fold_table()))
@@ -683,7 +683,7 @@ def composed(text: str) -> str:
 
 
 def caseless(name: str) -> str:
-    """Returns a name as links compare it: accents count, case and normal form do not."""
+    """Returns `name` case-folded and in NFC, as links compare names. Accents are kept."""
     return name.lower() if name.isascii() else composed(name).casefold()
 
 
@@ -697,7 +697,7 @@ def is_unspaced(word: str) -> bool:
 
 
 class _WordCharacters(dict):  # type: ignore[type-arg]
-    """A str.translate table that folds word characters, and turns the others into spaces.
+    """Serves as a str.translate table: folds word characters and maps the rest to spaces.
 
     Capitals that fold to ASCII stay capitals, so that camelCase can still be seen.
     """
@@ -737,7 +737,7 @@ def runs_of(text: str) -> list[str]:
 def words_of_run(run: str) -> list[str]:
     """Returns a run's indexed words: itself and its camelCase parts, or its character pairs.
 
-    The last character of an unspaced run is a word too, so that every character begins one.
+    The last character of an unspaced run is a word too, so every character starts a word.
     """
     if is_unspaced(run):
         return [*map(add, run, run[1:]), run[-1]]
@@ -753,7 +753,7 @@ def words_of_run(run: str) -> list[str]:
 
 
 class _SpacedWords(dict):  # type: ignore[type-arg]
-    """A cache of the words in each chunk of UTF-8, each word followed by a space."""
+    """Caches the words of each piece of UTF-8, as one string with a space after each word."""
 
     def __missing__(self, chunk: bytes) -> str:
         text = chunk.decode()
@@ -789,7 +789,7 @@ def words_of(text: str) -> list[str]:
 
 
 def is_telling(word: str) -> bool:
-    """Says whether a word can stand as a reason. In any language, short words say the least."""
+    """Says whether a word is long enough to be informative, in its script. Numbers never are."""
     if word.isdigit():
         return False
     if is_unspaced(word):
@@ -837,7 +837,7 @@ FIRST_SYLLABLE, FIRST_LETTER = 0xAC00, 0x3131
 
 
 def other_keyboard(typed: str) -> str:
-    """Returns what the same keys give in the other input mode (dkssud is 안녕), or else ""."""
+    """Maps keystrokes between the Korean and Latin layouts (dkssud is 안녕), or returns ""."""
     initials, vowels, finals = KEYS_INITIAL.split(), KEYS_VOWEL.split(), KEYS_FINAL.split(" ")
     letters, other = KEYS_LETTER.split(), ""
     if not typed.isascii():
@@ -853,7 +853,7 @@ def other_keyboard(typed: str) -> str:
         return other
     any_vowel = "hk|ho|hl|nj|np|nl|ml|[koiOjpuPhynbml]"
     any_final = "|".join(sorted(finals, key=len, reverse=True))
-    # A consonant before a vowel begins the next syllable, and is no final.
+    # A consonant before a vowel is the next syllable's initial, not this syllable's final.
     syllable = f"([{''.join(initials)}])({any_vowel})({any_final})(?!{any_vowel})"
     keys = "".join(key if key in "REQTWOP" else key.lower() for key in typed)  # Shift matters there
     syllables = pattern(syllable).findall(keys)
@@ -866,8 +866,8 @@ def other_keyboard(typed: str) -> str:
 # ==== Formats =====================================================================================
 
 # Parsers are pure: the same bytes give the same Document, which is why the index can be keyed by
-# content. A pattern here meets any text at all, so it must have only one way to match a stretch
-# of it; and where it can, it starts with a fixed character, which Python finds fastest.
+# content. A regex here runs on arbitrary text, so it must be unambiguous to limit backtracking.
+# Where possible it starts with a literal character, which Python's `re` scans for fastest.
 
 INTRO = "(intro)"
 HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
@@ -884,7 +884,7 @@ REQUIREMENT_ID = r"REQ-(?<!\wREQ-)\d+\b"  # `REQ-12`, but not `PREREQ-12`
 
 
 class LineFinder:
-    """A finder of offsets' line numbers, which is fast when they come roughly in order."""
+    """Converts offsets to line numbers. It is fast when the offsets come roughly in order."""
 
     def __init__(self, text: str) -> None:
         self._text, self._offset, self._line = text, 0, 1
@@ -899,7 +899,7 @@ class LineFinder:
 
 
 class TextBuilder:
-    """A collector of the text and sections of a document that is not stored as lines of text."""
+    """Collects the extracted text and sections of a format such as HTML, Office or PDF."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -964,7 +964,7 @@ def percent_decoded(text: str) -> str:
 
 
 def percent_encoded(text: str, unsafe: str) -> str:
-    """Escapes control characters, and those of `unsafe`, the inside of a character class."""
+    """Percent-encodes control characters and `unsafe`, the body of a regex character class."""
 
     def escaped(char: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in char[0].encode())
@@ -1037,7 +1037,7 @@ TEMPLATE_LINKS = (
 
 
 def path_link(text: str, start: int, end: int, line: int, syntax: str) -> Link | None:
-    """Returns the link for a path and its anchor, which are written without escapes."""
+    """Returns the link for `text[start:end]`, an unescaped `path#anchor`; None if external."""
     target, _, anchor = text[start:end].partition("#")
     if pattern(URL_SCHEME).match(target) or not (target or anchor):
         return None
@@ -1070,7 +1070,7 @@ def template_links(text: str, prose: str, lines: LineFinder) -> Iterator[Link]:
 
 
 def in_order(links: Iterable[Link | None]) -> list[Link]:
-    """Sorts links by their place in the text. Of two that start together, it keeps the first."""
+    """Sorts links by offset, dropping None. If two have the same offset, the first is kept."""
     by_start: dict[int, Link] = {}
     for link in filter(None, links):
         by_start.setdefault(link.start, link)
@@ -1079,8 +1079,8 @@ def in_order(links: Iterable[Link | None]) -> list[Link]:
 
 # ---- HTML and SVG --------------------------------------------------------------------------------
 
-# All between a tag's name and its `>`, such as ` src="a>b.png" alt='a "b"' title=it's`. An
-# apostrophe opens a string only after `=` and only if it is closed, so each is read in one way.
+# Everything between a tag's name and its `>`, such as ` src="a>b.png" alt='a "b"' title=it's`. An
+# apostrophe opens a string only after `=` and only if it is closed, so the match is unambiguous.
 HTML_ATTRIBUTES = (
     r"""[^<>"']*(?:(?:"[^"]*"|(?:(?<==)|(?<== ))'[^'<>]*'|'(?!(?:(?<==')|(?<== '))[^'<>]*'))"""
     r"""[^<>"']*){0,200}?"""
@@ -1099,7 +1099,7 @@ ROW_CHARS = 400  # a table's row stays on one line up to here; a longer one is a
 TABLE_COLUMNS = {str(count): count for count in range(1, 64)}  # that one cell may span
 HTML_LINK_ATTRIBUTES = ("href", "xlink:href", "src", "srcset", "poster", "data", "to")
 HTML_ATTRIBUTE_OWNERS = {"data": "object", "to": "link"}  # in other tags these are no links
-# The last part of a <meta> tag's name, as in `article:modified_time`. The first one there counts.
+# The last part of a date <meta> tag's name, as in `article:modified_time`, in order of priority.
 META_DATES = "updated modified modified_time datemodified date published_time datepublished created"
 HTML_HEADINGS = {f"h{level}": level for level in range(1, 7)}
 
@@ -1127,7 +1127,7 @@ def html_links(tag: re.Match[str], lines: LineFinder) -> Iterator[Link | None]:
 
 
 def html_ids(text: str) -> list[tuple[str, int]]:
-    """Returns the anchors that a text names itself, each with its line."""
+    """Returns each explicit anchor (`id="a"`, `name=a`, `{#a}` or `(a)=`) with its line."""
     matches: list[re.Match[str]] = []
     if "<" in text:  # id="top" or name=top
         matches += pattern(r"""=(?:(?<=\sid=)|(?<=\sname=))["']?([^\s"'<>]+)""").finditer(text)
@@ -1141,7 +1141,7 @@ def html_ids(text: str) -> list[tuple[str, int]]:
 
 
 class HtmlReader:
-    """Gathers a page's text, a line for each block and for each source line within it."""
+    """Extracts an HTML page's text, starting a new line at each block and each source line."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -1265,7 +1265,7 @@ class MergedCell(Record):
 
 
 class StyledHtmlReader(HtmlReader):
-    """Also keeps what looks say: `~~struck~~`, `10^3`, `[x]`, and a merged cell in each row."""
+    """Also keeps meaningful styling (`~~struck~~`, `10^3`, `[x]`), and repeats rowspan cells."""
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -1300,7 +1300,7 @@ class StyledHtmlReader(HtmlReader):
 
     def _tag(self, tag: re.Match[str]) -> None:
         name, opens = tag[2].lower(), not tag[1]
-        # An end tag closes its element, and a start tag one that it leaves no room for.
+        # An end tag closes its element. A start tag may close one too: <li> closes an open <li>.
         ended, bounds = IMPLIED_ENDS.get(name, ("", "")) if opens else (name, "")
         for depth in reversed(range(len(self._open) if ended else 0)):
             if self._open[depth] in ended.split():
@@ -1348,7 +1348,7 @@ class StyledHtmlReader(HtmlReader):
             super()._end_line()
 
     def _cell_edge(self, tag: re.Match[str], name: str, opens: bool) -> None:
-        """Takes a table's tag, and before it fills in the cells that reach down from above."""
+        """Handles a table tag, first filling in any cells that span down from earlier rows."""
         if self._merging:
             column, line, first = self._merging
             text = one_line("".join(line[first:]), MERGED_CHARS)
@@ -1409,7 +1409,7 @@ DATE = (  # 2026-3-1T9:30Z, or 2026-03-01 09:30:00 +0100
 
 
 class FlowSyntax(Record):
-    """The patterns for the parts of a value such as `[a, {b: c}]`."""
+    """Holds the regexes for the parts of a flow value such as `[a, {b: c}]`."""
 
     scalar: str
     key: str  # with the `:` or `=` after it
@@ -1449,7 +1449,7 @@ def _subkey(parent: str, key: str) -> str:
 
 
 def _flow_entries(key: str, text: str, at: int, syntax: FlowSyntax) -> tuple[Pairs, int]:
-    """Returns the keys and values within the value that starts at an offset, and its end."""
+    """Parses the flow value at offset `at`; returns its (key, value) pairs and end offset."""
     found = []
     opened: list[tuple[str, str]] = []  # each open bracket, with the key that owns it
     gap, wants_key = pattern(r"(?:\s+|#[^\n]*)*"), False
@@ -1489,7 +1489,7 @@ def _toml_entries(text: str) -> Iterator[tuple[str, str]]:
 
 
 class YamlReader:
-    """A reader of the YAML in notes. It goes line by line, so a bad line costs only itself."""
+    """Parses frontmatter YAML line by line, so a bad line does not affect the other lines."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = deque(map(str.rstrip, lines))
@@ -1520,7 +1520,7 @@ class YamlReader:
                 yield from self._values(parent, rest, indent, is_item=bool(dashes))
 
     def _unindented_rest(self, start: str) -> list[str]:
-        """Takes and returns the next few lines, if they close a list or string left open."""
+        """Consumes and returns up to 20 lines, if they close a `[` or quote opened in `start`."""
         closer = {"[": "]", '"': '"', "'": "'"}.get(start[0])
         for count, line in enumerate(islice(self._lines, 20), 1):
             if not closer or closer in start[1:] or pattern(YAML_KEY).match(line):
@@ -1530,7 +1530,7 @@ class YamlReader:
         return []
 
     def _values(self, key: str, first: str, indent: int, is_item: bool) -> Pairs:
-        """Returns the entries of the value that `first` starts, taking the deeper lines too."""
+        """Parses the value that begins with `first`, consuming its indented continuation lines."""
         prefix = first.startswith(("!", "&")) and pattern(YAML_PREFIX).match(first)
         name, first = (prefix[1], first[prefix.end() :]) if prefix else ("", first)
         if not first or first.startswith("#"):
@@ -1561,7 +1561,7 @@ class YamlReader:
 
 
 def _scalar(value: str) -> str:
-    """Returns what one value of YAML or TOML means, on one line."""
+    """Parses a YAML or TOML scalar, without quotes or comment, joining its lines into one."""
     value = value.strip()
     if "\n" in value:
         joined = pattern(r"\\\n\s*(?:\\(?= ))?").sub("", value)  # a line end may be escaped
@@ -1575,7 +1575,7 @@ def _scalar(value: str) -> str:
 
 
 def unquoted(text: str, quote: str) -> str:
-    """Returns what the inside of a YAML or JSON string means."""
+    """Unescapes the contents of a YAML or JSON string that was delimited by `quote`."""
 
     def as_json(escape: re.Match[str]) -> str:  # JSON lacks \xE9 and \U0001F680
         return json.dumps(chr(int(escape[0][2:], 16)))[1:-1] if escape[0][2:] else escape[0]
@@ -1588,7 +1588,7 @@ def unquoted(text: str, quote: str) -> str:
 
 
 def quoted(text: str, quote: str) -> str:
-    """Returns a text as it must be written inside a YAML or JSON string."""
+    """Escapes `text` for use inside a YAML or JSON string delimited by `quote`."""
     if quote == '"':
         return compact_json(text)[1:-1]
     return text.replace("'", "''") if quote else text
@@ -1605,7 +1605,7 @@ def field_items(key: str, value: str) -> list[str]:
 
 
 def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
-    """Returns the values of some list properties, which may also be written `a, b`."""
+    """Returns the items of the list properties `keys`. A single value `a, b` gives two items."""
     found = []
     for key, values in properties.items():
         if key.lower() in keys:
@@ -1640,15 +1640,15 @@ PLAIN_CODE_BLOCK = ORG_CODE_BLOCK + (
     # reStructuredText: the indented lines after `::` or `.. code`
     r"|(?:::|^\.\. code[^\n]*)\n(?:\n|[ \t][^\n]*\n)*[ \t][^\n]*"
 )
-# `> - ## Title`, as what holds it, its marks and its text; or the `===` or `---` under a title.
+# Matches `> - ## Title` as prefix, hashes and text; or the `===` or `---` under a title.
 HEADING = (
     r"\n(?:(?=[ \t>*+\d.)-]*#)"  # which only rules most lines out sooner
     rf"([ \t>]*(?:{LIST_MARKER}[ \t>]*){{0,9}})(#{{1,6}})[ \t]([^\n]*)"
     r"| {0,3}(=+|--+)[ \t]*(?=\n|\Z))"
 )
 HEADING_ATTRIBUTES = r"\\?\{(?::|/\*)? ?(?:[#.][^\s{}]|[\w-]+=)[^{}]*\}\s*\Z"  # {#id}, {: .wide }
-# `status:: open` as a line or an item, or `[status:: open]` within one. `[status::open]` is one,
-# but not `(std::mem)` or the link `[std::mem](a.md)`.
+# `status:: open` as a line or an item, or `[status:: open]` within a line. `[status::open]` matches
+# too, but `(std::mem)` and the link `[std::mem](a.md)` do not.
 INLINE_FIELD = (
     rf"(?m)^[ \t>]*(?:{LIST_MARKER})?\**(\w[\w .-]{{0,60}}?)\**::(?:[ \t]([^\n]*))?$"
     r"|(?<!\[)[\[(](\w[\w -]{0,60})::"
@@ -1661,7 +1661,7 @@ SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is anot
 # The scene of an Excalidraw drawing.
 DRAWING = r"\n#+ Drawing\n+```(?:compressed-)?json\n[^`]*(?:`(?<!\n`)[^`]*)*"
 MDX_STATEMENTS = r"\n\n(?:import|export)[ {][^\n]*(?:\n(?:\n(?=[ \t}\]]))?[^\n]+)*"
-# The path in such a statement, if it is that of a page or a picture.
+# The path in an MDX import statement, if it names a page, an image or a PDF.
 MDX_IMPORT = r"""["']((?:\.|[@~]\w*/)[^"'\n]*\.(?:mdx?|png|jpe?g|gif|webp|svg|pdf))[?"']"""
 JSX_ATTRIBUTES = r"""(?:"[^"]*"|'[^'\n]*'|\{(?:[^{}]|\{[^{}]*\})*\}|[^<>"'{}]){0,2000}"""
 JSX_TAG = rf"</?[A-Z][\w.]*(?:\s{JSX_ATTRIBUTES}|/)?>"
@@ -1695,9 +1695,9 @@ LINK_DEFINITION = (  # a line `[name]: <a b.md>` or `[name]: a.md "title"`; not 
     rf"\n[ \t>]*(?:{LIST_MARKER}[ \t>]*)*\[(?!\^|\s*\])({_wrapped_text('][')})\]:{LINK_GAP}"
     rf"(?!https?:)(?:{ANGLE_URL}|([^\s<>]\S*)){LINK_TITLE}[ \t]*(?=\n|\Z)"
 )
-# What has an indented body that is not code: a list item, a footnote, or an MkDocs admonition.
+# Starts a block whose indented body is not code: a list item, footnote or MkDocs admonition.
 CONTAINER_START = rf"[ \t]*(?:{LIST_MARKER}|\[\^|!!! |\?\?\?|=== )"
-# What is in a page but is not what it says. Each is a pattern of its own, as that is faster.
+# Asides: markup that a reader does not see. Separate patterns are faster than one combined pattern.
 DESTINATION = (  # `](a.md)`, `](a(1).md)`, `]({% link a.md %})`, also when wrapped
     r"\]\([^()\n]{0,2000}(?:(?:\([^()\n]*\)|\n(?!\n))[^()\n]{0,2000}){0,9}\)"
 )
@@ -1735,7 +1735,7 @@ def hidden_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def fenced_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Yields the spans of fenced code. An unclosed block ends with its quote, item or text."""
+    """Yields the spans of fenced code. An unclosed fence runs to the end of its container."""
     if not (holds(text, "```") or holds(text, "~~~")):
         return
     padded, at = "\n" + text, 0
@@ -1789,7 +1789,7 @@ def hidden_matches(source: str, text: str) -> str:
 
 
 def enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
-    """Yields each span from opener to closer. One opened mid-line must close in its paragraph."""
+    """Yields each `opener`...`closer` span. A span opened mid-line must close in its paragraph."""
     start, end, blank = text.find(opener), -1, -1
     while start >= 0:
         if end < start + len(opener):
@@ -1807,13 +1807,13 @@ def enclosed_spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, i
 
 
 def _hidden_maths(maths: re.Match[str]) -> str:
-    """Hides maths unless it holds a link, as `$5 [a](b.md) 6$` does to CommonMark."""
+    """Masks maths, unless it contains a link: CommonMark sees one in `$5 [a](b.md) 6$`."""
     holds_link = pattern(r"\]\([^()\s]*\.[a-z]{2,4}[)#]").search(maths[0])
     return maths[0] if holds_link else HIDDEN * len(maths[0])
 
 
 def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Returns spans in order, with those that touch or overlap made one."""
+    """Returns `spans` sorted, merging any that touch or overlap."""
     found: list[tuple[int, int]] = []
     for start, end in sorted(spans):
         if found and start <= found[-1][1]:
@@ -1824,7 +1824,7 @@ def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def bounds_of(spans: Iterable[tuple[int, int]]) -> list[int]:
-    """Merges spans and returns their starts and ends in turn, as Document.asides has them."""
+    """Merges `spans` and flattens them to [start, end, start, end, ...], like Document.asides."""
     return list(chain.from_iterable(merged(spans)))
 
 
@@ -1843,10 +1843,10 @@ def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
 
 
 class MarkdownScan:
-    """One reading of a markdown text, shared by indexing and rewriting."""
+    """Scans a markdown text once, for both indexing and link rewriting."""
 
     def __init__(self, text: str, plain: bool = False, is_mdx: bool = False) -> None:
-        """Scans a text. `plain` text has no frontmatter; in it and MDX, indents make no code."""
+        """Scans `text`. `plain` text has no frontmatter; it and MDX have no indented code."""
         self.text, self._is_mdx = text, is_mdx
         self.body = 0 if plain else frontmatter_end(text)
         self._lines = LineFinder(text)
@@ -1989,7 +1989,7 @@ class MarkdownScan:
         return (len(before) - len(before.rstrip("\\"))) % 2 == 1
 
     def _opening_bracket(self, closer: int) -> int:
-        """Returns the offset of the `[` that a `]` closes, or -1."""
+        """Returns the offset of the `[` that matches the `]` at offset `closer`, or -1."""
         floor, at, depth = max(0, closer - LOOK_AROUND), closer, 1
         if self._is_escaped(closer):
             return -1
@@ -2020,7 +2020,7 @@ class MarkdownScan:
                 yield self._url("md" if alt is None else "img", match, 2, alt or "")
 
     def _url(self, kind: str, match: re.Match[str], group: int, label: str) -> Link | None:
-        """Returns the link for a match that has a <url> in `group` or a bare one in the next."""
+        """Returns the link for `match`, whose <url> is in `group` or bare URL in `group + 1`."""
         syntax, group = ("url", group + 1) if match[group] is None else ("angle", group)
         start = match.start(group) - (len(match.string) - len(self.prose))  # less any padding
         if HIDDEN in (match[group][:1], match[group][-1:]) or match[group].startswith("[["):
@@ -2029,7 +2029,7 @@ class MarkdownScan:
         return url_link(kind, url, label, self._lines.line(start), start, syntax)
 
     def mentions(self) -> list[Link]:
-        """Returns requirement IDs and source file names, in code spans but not in code blocks."""
+        """Returns mentions of requirement IDs and source files, skipping only code blocks."""
         if HIDDEN not in self.unfenced:
             return find_mentions(self.unfenced)
         code = pattern(f"{HIDDEN}{HIDDEN}*")  # of which only the line ends are kept
@@ -2049,7 +2049,7 @@ class MarkdownScan:
         return pattern(JSX_TAG).finditer(self.prose, self.body) if self._is_mdx else ()
 
     def muted(self) -> list[tuple[int, int]]:
-        """Returns the spans of scripts, styles, a drawing, and components less their strings."""
+        """Returns the spans of scripts, styles, Excalidraw data and JSX tags minus strings."""
         spans = [(self.body + start, self.body + end) for start, end in self._scripts]
         may_be_drawing = "excalidraw" in self.text and "json\n" in self.text
         scene = may_be_drawing and re.search(DRAWING, self.text)
@@ -2095,7 +2095,7 @@ def with_properties(document: Document, properties: dict[str, list[str]]) -> Doc
 
 
 def first_value(document: Document, *keys: str) -> str:
-    """Returns the first value of the first of some properties that a document has, or ""."""
+    """Returns the first value of the first of `keys` that the document sets, or ""."""
     found = {key.lower(): values for key, values in document.properties if key.lower() in keys}
     return next(chain.from_iterable(found.get(key, ()) for key in keys), "") if found else ""
 
@@ -2119,7 +2119,7 @@ def parse_markdown(text: str, is_mdx: bool = False) -> Document:
 
 
 # ---- Links in other programs' markdown -----------------------------------------------------------
-# Each function here reads a Document's links again, for the dialect that names the function.
+# Each function here reinterprets a Document's links for the dialect that lists it in DIALECTS.
 
 DAY_FORMAT = "MMM do, yyyy"  # of a journal's title, unless the graph has its own
 DAY_CODE = r"yyyy|M+|do|d+|E+"
@@ -2172,7 +2172,7 @@ def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
 
 
 def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
-    """Yields links as Hugo reads them: it runs its tags within code too."""
+    """Yields links as Hugo reads them: shortcodes such as `ref` count inside code too."""
     starts = {link.start for link in document.links}
     tags = template_links(document.text, document.text, LineFinder(document.text))
     yield from document.links
@@ -2184,7 +2184,7 @@ def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
 RST_RULE = r"([!-/:-@\[-`{-~])\1+"
 ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
-# [[id]] or [#id], over what it names
+# An anchor, [[id]] or [#id], which stands above the block that it names.
 ADOC_ANCHOR = r"\[(?:\[\[?|#)([\w:.-]+)(?:,[^\[\]\n]*)?\]+\n?"
 
 
@@ -2266,7 +2266,7 @@ ORG_VERBATIM = r"(?m)(?<![^\s(])([=~])(?!\s)[^\n]{1,200}?(?<!\s)\1(?!\w)|^[ \t]*
 
 
 def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link | None:
-    """Reads `[[file:a.org::*Heading][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Top]]` or a name."""
+    """Parses an Org link: `[[file:a.org::*Head][label]]`, `[[./a.png]]`, `[[id:1]]`, `[[*Top]]`."""
     scheme = leading("(?:file|id|roam):", match[1])
     target, _, anchor = match[1][len(scheme) :].partition("::")
     start, syntax = match.start(1) + len(scheme), "wiki"
@@ -2342,7 +2342,7 @@ JSON_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 # `"text": "A \"card\""`, as its key and the inside of its string.
 CANVAS_STRING = rf'"(file|text|label|url|background)"\s*:\s*{JSON_STRING}'
 CANVAS_SUBPATH = r'"\s*,\s*"subpath"\s*:\s*"#'  # after a file's name
-# What spells one character in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or itself.
+# One character as written in a JSON string: `\ud83d\ude80`, `\u00e9`, `\n`, or a literal.
 JSON_CHARACTER = r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|[^\\]"
 CELL_SOURCE = rf'"source"\s*:\s*({JSON_STRING}|\[\s*(?:{JSON_STRING}\s*(?:,\s*)?)*\])'
 OUTPUT_LINES = 20  # of what a notebook's cell printed, the first are read
@@ -2356,7 +2356,7 @@ def _checked_json(source: str) -> Any:
 
 
 class JsonText:
-    """A text that is written as one or more JSON strings."""
+    """Joins one or more JSON strings into a text, and maps its offsets back to the source."""
 
     def __init__(self, source: str, start: int, end: int, lines: LineFinder) -> None:
         self.text, self._lines = "", lines
@@ -2432,14 +2432,14 @@ def parse_notebook(source: str) -> Document:
 
 
 class Allowance:
-    """The work that one file may still cause, which makes a small hostile file fail fast."""
+    """Tracks the bytes and steps left for parsing a file, so a small hostile file fails fast."""
 
     def __init__(self, size: int) -> None:
         self._bytes = MAX_WORK_BYTES
         self._steps = MAX_STEPS + MAX_STEPS_PER_BYTE * size
 
     def spend(self, size: int) -> None:
-        """Accounts for a decompressed stream or part."""
+        """Charges `size` decompressed bytes to the file, and raises if that exceeds a limit."""
         self._bytes -= size
         if size > MAX_INFLATED_BYTES:
             raise WikimapError(f"a part inflates past the limit of {MAX_INFLATED_BYTES // MIB} MiB")
@@ -2453,7 +2453,7 @@ class Allowance:
             raise WikimapError("past the limit of parsing steps for a file of its size")
 
 
-# Elements whose text no reader sees: copies for older programs, and what tracked changes took out.
+# Elements with invisible text: fallbacks for older programs, ruby text, and tracked deletions.
 UNSHOWN_ELEMENTS = frozenset(
     "Fallback rPh del moveFrom pPrChange rPrChange tcPrChange trPrChange".split()
 )
@@ -2478,7 +2478,7 @@ class XmlEvent(Record):
 
 
 class Package:
-    """The zip of XML parts that an Office file or an EPUB is."""
+    """Reads the zip archive of XML parts that makes up an Office file or an EPUB."""
 
     def __init__(self, data: bytes) -> None:
         if data.startswith(b"\xd0\xcf\x11\xe0"):
@@ -2553,7 +2553,7 @@ class Package:
         return unique(target for kind, target in self.relations(part).values() if kind in kinds)
 
     def part(self, owner: str, kind: str, usual: str) -> str:
-        """Returns the part of some kind that `owner` names; failing that, the usual one."""
+        """Returns the first part of type `kind` that `owner` refers to, or else `usual`."""
         return next(iter(self.related(owner, kind)), usual)
 
     def main_part(self, usual: str) -> str:
@@ -2570,7 +2570,7 @@ class Package:
         return b"".join(self._blocks(part)) if part.lower() in self._parts else b""
 
     def finished(self, out: TextBuilder, part: str = "docProps/core.xml") -> Document:
-        """Returns the document that has been built, with the title and date of its metadata."""
+        """Returns the Document built in `out`, with the title and date from the metadata `part`."""
         given = {x.attributes.get("in"): x.text for x in list(self.events(part))[::-1] if x.text}
         stamped = given.get("modified") or given.get("created") or given.get("date", "")
         return out.document(real_title(given.get("title", "")))._replace(stamped=one_line(stamped))
@@ -2591,7 +2591,7 @@ class Package:
                     yield f"comment{' on ' + cell if cell else ''}: {' '.join(text.split())}"
 
     def attached_lines(self, owner: str) -> Iterator[str]:
-        """Yields the text of the figures and comments on a slide or sheet, and of theirs too."""
+        """Yields the text of a slide's or sheet's figures and comments, and of parts they embed."""
         parts = self.related(owner, *ATTACHED_KINDS)
         for part in list(parts):
             parts += self.related(part, *ATTACHED_KINDS)
@@ -2673,7 +2673,7 @@ class Numbering:
         return "abstractNum " + self._set[f"num {listed}", ""].get("abstractNumId", "")
 
     def next_label(self, style: str, given: dict[str, str]) -> str:
-        """Counts a paragraph, which may name its own list and level, and returns its number."""
+        """Counts a paragraph and returns its list label. `given` may set `numId` and `ilvl`."""
         listed = given.get("numId") or self._of_style(style, "numId")
         abstract = self._abstract(listed)
         shared = self._set[abstract, ""].get("numStyleLink")
@@ -2707,7 +2707,7 @@ class OpenParagraph:
         self.run = ""  # how the open run is set, if that changes what it says
 
     def add(self, text: str) -> None:
-        """Without a mark, 10³ would be 103, and a price that is struck out would join the next."""
+        """Appends `text` as `^3` or `~~$5~~`, so 10³ is not 103 and struck prices stay apart."""
         last = "".join(self.pieces[-1:])[-1:]
         is_after_digit = self.run == "superscript" and last.isdigit()
         if is_after_digit or (self.run == "raised" and last.isalnum()):
@@ -2716,10 +2716,10 @@ class OpenParagraph:
 
 
 class ParagraphReader:
-    """Reads paragraphs of Word or drawing markup. A table row is one, with `|` between cells."""
+    """Reads the paragraphs of Word or DrawingML. A table row becomes one paragraph: `a | b`."""
 
     def __init__(self, numbering: Numbering | None = None) -> None:
-        """Without `numbering` it reads as 1.1.0 did, with a merged cell in its first row only."""
+        """Without `numbering`, reads as 1.1.0 did: no list numbers, merged cells not repeated."""
         self._numbering = numbering
         self._rows_above: dict[int, list[str]] = {}  # by how deep their table lies
         self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
@@ -2910,7 +2910,7 @@ BUILT_IN_FORMATS = {  # by their ids; the signs of a currency and a date's order
     "47": "mm:ss.0",
     "48": "0.0E+0",
 }
-# The parts of a number format: "days", \d, padding, [Red] or [$€-407], and what stands for digits.
+# The tokens of a number format: "days", \d, padding, [Red] or [$€-407], and digit placeholders.
 FORMAT_TOKEN = r'(?i)"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+(?:\.0+)?|.'
 EXCEL_EPOCH, MAC_EXCEL_EPOCH = 693594, 695056  # the ordinals of 1899-12-30 and 1904-01-01
 SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
@@ -2921,7 +2921,7 @@ KEPT_COLUMNS = 26  # beyond these, a column in which no row has anything is left
 
 
 def _literal(token: str) -> str:
-    """Returns what a token of a number format shows, if it stands for no number."""
+    """Returns the literal text that a number format's token displays: `[$€-407]` gives `€`."""
     if token.startswith("["):
         return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
     if token[0] in '"\\':
@@ -2977,7 +2977,7 @@ def _shown_fraction(number: float, digits: str) -> str:
 
 
 def _shown_digits(number: float, tokens: Sequence[str]) -> str:
-    """Formats a number that is not negative by a code like `#,##0.0#`, `0.0E+00` or `000-0000`."""
+    """Formats a non-negative number with a code like `#,##0.0#`, `0.0E+00` or `000-0000`."""
     digits = "".join(token for token in tokens if len(token) == 1)
     if "/" in digits:
         return _shown_fraction(number, digits)
@@ -3001,7 +3001,7 @@ def _shown_digits(number: float, tokens: Sequence[str]) -> str:
 
 
 def _section_for(number: float, code: str) -> tuple[list[str], bool]:
-    """Returns the tokens of the part of a format that applies, and if it is for losses alone."""
+    """Returns the tokens of the `;` section for `number`, and whether it is the negative one."""
     sections: list[list[str]] = [[]]
     for token in pattern(FORMAT_TOKEN).findall(code):
         if token == ";":
@@ -3034,13 +3034,13 @@ def _shown_number(number: float, code: str, epoch: int) -> str:
     size = abs(number) * 100 ** tokens.count("%")
     is_general = tokens[first].isalpha()
     shown = f"{size:.15g}" if is_general else _shown_digits(size, tokens[first:last])
-    # Colour alone may mark a loss, and text has none.
+    # A format may mark a negative number by colour alone. Text has no colour, so add a minus.
     is_marked = is_loss and shown_value(str(-number), code) != (before + shown + after).strip()
     return ("-" if number < 0 and not is_marked else "") + before + shown + after
 
 
 def shown_value(value: str, code: str, epoch: int = EXCEL_EPOCH) -> str:
-    """Returns a cell's number as its format shows it; failing that, as it is."""
+    """Formats a cell's `value` with the number format `code`, or returns it as is on failure."""
     with suppress(ValueError, ArithmeticError):
         return _shown_number(float(value), code[:255], epoch).strip()
     return value
@@ -3055,7 +3055,7 @@ def _column_of(cell: str) -> int:
 
 
 def _label_rows(merged_cells: str, rows: Sequence[dict[int, str]], numbers: Sequence[int]) -> None:
-    """Repeats the text of a range such as `A2:A4` in each of its rows that has any text."""
+    """Copies the text of a merged range such as `A2:A4` into each non-blank row that it spans."""
     ends = pattern(r"[A-Z]+(\d{1,9}):[A-Z]+(\d{1,9})").fullmatch(merged_cells)
     if ends:
         first, column = bisect_left(numbers, int(ends[1])), _column_of(merged_cells)
@@ -3258,7 +3258,7 @@ def pdf_unescaped(text: bytes) -> bytes:
 
 
 def pdf_text(value: object) -> str:
-    """Decodes a string that is meant for people: a title, a comment or a form's value."""
+    """Decodes a PDF text string, such as a title, a comment or a form field's value."""
     if not isinstance(value, bytes):
         return ""
     if value.startswith((b"\xfe\xff", b"\xff\xfe", b"\xef\xbb\xbf")):
@@ -3273,7 +3273,7 @@ class PdfParser:
         self._token = byte_pattern(PDF_TOKEN).match
 
     def value(self, depth: int = 0) -> Any:
-        """Reads the next object. Anything else is a PdfKeyword, which is empty at the end."""
+        """Parses the next object. Any other token gives a PdfKeyword, empty at end of data."""
         self._allowance.step()
         match = self._token(self.data, self.at)
         while match and (match[4] or b"").startswith(b"%"):  # a comment
@@ -3321,7 +3321,7 @@ class PdfParser:
 
 
 def inflate(data: bytes) -> bytes:
-    """Inflates as much of a zlib stream as is sound, up to just past the limit."""
+    """Inflates a zlib stream until it ends, is corrupt or exceeds MAX_INFLATED_BYTES."""
     inflater, pieces, size = zlib.decompressobj(-15), [], 0
     body = data.lstrip(b"\r\n")[2:]  # without header or checksum, which writers get wrong
     with suppress(zlib.error):
@@ -3447,7 +3447,7 @@ def rc4(key: bytes, data: bytes) -> bytes:
 
 
 class AesTables(Record):
-    """The tables for one direction of AES. A round XORs a 128-bit entry for each byte."""
+    """Holds the tables for AES encryption or decryption. A round XORs one entry per byte."""
 
     box: list[int]
     rounds: list[list[int]]  # by position, then byte
@@ -3455,7 +3455,7 @@ class AesTables(Record):
 
 
 def _doubled(byte: int) -> int:
-    """Returns twice a byte, in the field of AES."""
+    """Multiplies `byte` by 2 in AES's field, GF(2^8)."""
     return byte << 1 ^ 0x11B if byte & 0x80 else byte << 1
 
 
@@ -3548,7 +3548,7 @@ def _md5(data: bytes) -> bytes:
 
 
 class PdfCipher:
-    """PDF's standard security handler, opened with the empty password."""
+    """Implements PDF's standard security handler, for the empty user password only."""
 
     def __init__(self, entries: Json, methods: dict[str, str], file_id: bytes) -> None:
         self.methods = methods  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
@@ -3621,7 +3621,7 @@ class PdfPlace(Record):
 
 
 class PdfFile:
-    """The objects of a PDF: found by its cross-references or, if `scan`, by looking for them."""
+    """Loads a PDF's objects via its cross-reference table or, if `scan`, by scanning the file."""
 
     def __init__(self, data: bytes, allowance: Allowance, scan: bool) -> None:
         self.data, self.allowance = data, allowance
@@ -3678,7 +3678,7 @@ class PdfFile:
         return dict(stream.entries)
 
     def _scan(self) -> list[tuple[int, int]]:
-        """Finds every object and trailer; later ones win. Returns where object streams are."""
+        """Finds all objects and trailers (later wins). Returns object streams' (offset, number)."""
         containers, last = [], None
         marks = rf"{PDF_OBJECT_HEADER}|trailer|/Type\s*/(ObjStm|XRef|Catalog)"
         for mark in byte_pattern(marks).finditer(self.data):
@@ -3787,7 +3787,7 @@ class PdfFile:
         return data
 
     def pages(self, or_strays: bool = False) -> list[Json]:
-        """Returns each page with the resources that it inherits; if asked, even without a tree."""
+        """Returns the pages, with inherited resources. `or_strays` copes with no page tree."""
         pages, seen = [], set()
         pending = [(self.entry(self.trailer.get("Root"), "Pages"), None)]
         while pending:
@@ -3856,7 +3856,7 @@ CMAP_CODECS = (
     ("EUC", "euc_jp"),
 )
 # The parts of Adobe's character collections that follow ASCII and a national standard. Each has the
-# CID of its half-width space, a codec, and stretches: a first CID, its bytes, and how many follow.
+# CID of its half-width space, a codec, and ranges given as (first CID, first code, length).
 JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
 GB_STRETCHES = (96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763)
 COLLECTIONS: dict[bytes, tuple[int, str, Sequence[tuple[int, int, int]]]] = {
@@ -3922,7 +3922,7 @@ def base_encoding(name: str) -> dict[int, str]:
 
 @lru_cache(maxsize=None)
 def collection_text(ordering: bytes) -> dict[int, str]:
-    """Returns the text of the everyday CIDs of an Adobe character collection."""
+    """Maps the common CIDs of the Adobe character collection `ordering` to their text."""
     if ordering not in COLLECTIONS:
         return {}
     half_width, codec, stretches = COLLECTIONS[ordering]
@@ -3937,7 +3937,7 @@ def collection_text(ordering: bytes) -> dict[int, str]:
 
 
 class CMap:
-    """A CMap stream: how strings divide into codes, and each code's text or CID."""
+    """Parses a CMap stream: how strings divide into codes, and each code's text or CID."""
 
     def __init__(self, data: bytes, allowance: Allowance) -> None:
         self.text: dict[int, str] = {}
@@ -4088,7 +4088,7 @@ def cff_encoding(font: bytes) -> dict[int, str]:
 # ---- PDF: fonts ----------------------------------------------------------------------------------
 
 RIGHT_TO_LEFT = "\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
-# The widths of the printable ASCII characters, for the standard fonts that need not give them.
+# ASCII glyph widths for the standard fonts, whose widths a PDF is allowed to omit.
 HELVETICA_WIDTHS = (
     "278 278 355 556 556 889 667 191 333 333 389 584 278 333 278 278 556 556 556 556 556 556 556 "
     "556 556 556 278 278 584 584 584 556 1015 667 667 722 722 667 611 778 722 278 500 667 556 833 "
@@ -4118,12 +4118,12 @@ class Glyph(Record):
 
 
 def visual_order(text: str) -> str:
-    """Returns a glyph's text as it stands on the page. Lines are put in reading order later."""
+    """Reverses a multi-letter right-to-left glyph, since `reading_order` later flips the line."""
     return text[::-1] if len(text) > 1 and pattern(f"[{RIGHT_TO_LEFT}]").match(text) else text
 
 
 class PdfFont:
-    """A font, which turns the strings shown in it into glyphs. It has two kinds, as subclasses."""
+    """Decodes a font's strings into glyphs. SimpleFont and CompositeFont are its subclasses."""
 
     is_vertical = False
     scale = 1.0  # of the font size; Type 3 fonts choose their own
@@ -4151,7 +4151,7 @@ class PdfFont:
         return string  # a byte each, unless the font says otherwise
 
     def own_text(self, code: Any) -> str:
-        """Returns a code's text by the font's encoding, for want of a ToUnicode entry."""
+        """Returns the text of `code` by the font's encoding, when ToUnicode has no usable entry."""
         raise NotImplementedError
 
     def width(self, code: Any, text: str) -> float:
@@ -4159,7 +4159,7 @@ class PdfFont:
 
 
 class SimpleFont(PdfFont):
-    """A font of one-byte codes."""
+    """Decodes a font whose codes are one byte each."""
 
     def __init__(self, pdf: PdfFile, entries: Json) -> None:
         super().__init__(pdf, entries)
@@ -4211,7 +4211,7 @@ class SimpleFont(PdfFont):
         text, glyphs = truetype_text(tables), tables.get((3, 0)) or tables.get((1, 0))
         if text and glyphs:
             return {code & 255: text.get(glyph, UNMAPPED) for code, glyph in glyphs.items()}
-        # A subset that numbers its glyphs in order of use has codes that mean nothing.
+        # In a subset font that numbers its glyphs in order of use, codes do not identify letters.
         is_renumbered = len(self.widths) < 224 and any(self.widths.get(code) for code in (1, 2, 3))
         return {} if is_renumbered else base_encoding("WinAnsiEncoding")
 
@@ -4233,7 +4233,7 @@ class SimpleFont(PdfFont):
 
 
 class CompositeFont(PdfFont):
-    """A Type 0 font, whose codes of one or more bytes lead through a CMap to CIDs."""
+    """Decodes a Type 0 font, whose codes of one or more bytes map through a CMap to CIDs."""
 
     def __init__(self, pdf: PdfFile, entries: Json) -> None:
         super().__init__(pdf, entries)
@@ -4331,7 +4331,7 @@ LEAP_BACK = -1.2  # further back than an accent goes: the pen has left for anoth
 
 
 class Run(Record):
-    """Glyphs that stand together, measured on the page along their line and across it."""
+    """Holds adjacent glyphs and their page position, along the line (start, end) and across it."""
 
     start: float
     end: float
@@ -4353,7 +4353,7 @@ def multiply(m: Sequence[float], n: Sequence[float]) -> tuple[float, ...]:
 
 
 class TextState(Record):
-    """The part of the graphics state that moves glyphs."""
+    """Holds the part of the PDF graphics state that positions glyphs."""
 
     font: PdfFont | None = None
     size: float = 1.0
@@ -4364,7 +4364,7 @@ class TextState(Record):
 
 
 class PageReader:
-    """An interpreter of a page's content, which keeps the runs of text that it shows."""
+    """Interprets a page's content stream, and collects the runs of text that it draws."""
 
     def __init__(self, pdf: PdfFile, fonts: dict[int, PdfFont | None]) -> None:
         self.pdf, self.fonts = pdf, fonts
@@ -4388,7 +4388,7 @@ class PageReader:
         self.resources = outer
 
     def _run_from(self, content: bytes, at: int, operands: list[Any]) -> int | None:
-        """Runs some tokens, up to one that needs its own parser, and returns where to resume."""
+        """Interprets a batch of tokens from `at`; returns the next offset, or None at the end."""
         count, resume, skip_nonsense = 0, None, suppress(*PDF_DAMAGE)  # as viewers do
         for match in byte_pattern(CONTENT_TOKEN).finditer(content, at):
             token, count = match[0], count + 1
@@ -4503,7 +4503,7 @@ class PageReader:
             for at, glyph in enumerate(glyphs):
                 if glyph.is_space and glyph.width * abs(size) + word_space + char_space < least:
                     glyphs[at] = glyph._replace(text="")
-        # Others make their spaces with wide character spacing.
+        # Other PDF writers separate words with wide character spacing instead of spaces.
         groups = [[glyph] for glyph in glyphs] if char_space > least else [glyphs]
         for group in filter(None, groups):
             texts, widths, spaces = zip(*group)
@@ -4580,7 +4580,7 @@ COLUMN_LINES, COLUMN_CHARS = 4, 20  # the least that a column has, and that a fu
 
 
 def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
-    """Groups runs into lines in the order of drawing, which is how writers give reading order."""
+    """Groups runs into lines in drawing order, which PDF writers use as the reading order."""
     line: list[Run] = []
     for run in runs:
         last = line[-1] if line else run
@@ -4592,7 +4592,7 @@ def group_lines(runs: Iterable[Run]) -> Iterator[list[Run]]:
         if line and run.text.startswith(" ") and last.start < run.start < last.end - 0.1 * run.size:
             is_ligature = pattern("(?:f[filt]|t[it]|Th|[ﬀ-ﬆ])$").search(last.text[-2:])
             run = run._replace(text=run.text[1:]) if is_ligature else run
-        # Others make a run bold by drawing it again just beside itself.
+        # Some writers fake bold by drawing a run twice, slightly offset. Skip the copy.
         near = 0.3 * min(run.size / 2, run.end - run.start)
         earlier = () if run.start >= last.end - near else line[-40:]
         if earlier and any(run.text == x.text and abs(run.start - x.start) < near for x in earlier):
@@ -4610,7 +4610,7 @@ def _after_gaps(line: Sequence[Run]) -> list[int]:
 
 
 def _is_running_text(lines: Sequence[list[Run]]) -> bool:
-    """Says whether some lines are sentences that were wrapped, as the cells of a table are not."""
+    """Says whether `lines` look like wrapped sentences rather than the cells of a table."""
     firsts = [line[: next(iter(_after_gaps(line)), None)] for line in lines if line]
     texts = list(map(line_text, firsts))
     widths = [runs[-1].end - runs[0].start for runs in firsts]
@@ -4628,7 +4628,7 @@ def _is_running_text(lines: Sequence[list[Run]]) -> bool:
 
 
 def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
-    """Returns a line's runs before and after the edge of a column; None if it runs across."""
+    """Splits `line` into the runs left and right of x = `edge`; None if text crosses the edge."""
     for at in [0, *_after_gaps(line), len(line)]:
         is_clear = all(run.end < edge or run.text.isspace() for run in line[:at])
         if is_clear and all(run.start >= edge for run in line[at:]) and not line[0].angle:
@@ -4637,7 +4637,7 @@ def _parted(line: list[Run], edge: float) -> tuple[list[Run], list[Run]] | None:
 
 
 def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
-    """Returns lines in reading order, where columns of running text were drawn row by row."""
+    """Reorders `lines` column by column, where columns of prose were drawn row by row."""
     starts = Counter(round(line[at].start) for line in lines for at in (0, *_after_gaps(line)))
     edges = sorted(start - 2 for start, count in starts.most_common(6) if count >= COLUMN_LINES)
     for edge in edges[1:]:
@@ -4664,7 +4664,7 @@ def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
 
 
 def _word_gap(line: list[Run]) -> float:
-    """Returns the gap that parts two words, which is wider if a line's letters are spaced out."""
+    """Returns the least gap that separates words in `line`; wider if its letters are spaced out."""
     pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
     letters = ((a, b) for a, b in pairs if (a.text + b.text).isalpha())
     gaps = sorted((b.start - a.end) / (b.size or 1) for a, b in letters)
@@ -4679,14 +4679,14 @@ def _is_word_break(left: Run, right: Run, gap: float, word_gap: float) -> bool:
         return True
     if gap > word_gap:  # justified Chinese and Japanese have gaps, but no spaces
         return not pattern(f"[{HAN_AND_KANA}]{{2}}").match(left.text[-1] + right.text[0])
-    # A footnote's number is small and raised, and no part of a word; an exponent's is.
+    # Small raised text is a footnote number and starts a new word, unless it is as short as x².
     smaller, larger = sorted((left.size, right.size))
     is_raised = abs(left.baseline - right.baseline) > 0.25 * smaller and smaller < 0.85 * larger
     return is_raised and len(left.text + right.text) > 3
 
 
 def _accented(before: str, after: str) -> tuple[str, str] | None:
-    """Returns two overlapping texts with TeX's accent joined to its letter; None without one."""
+    """Merges an accent that TeX drew over a letter: `caf´`, `e` give `caf`, `é`. Else None."""
     if before[-1:] in SPACING_ACCENTS and after[0].isalpha():
         letter = after[0].replace("ı", "i")
         return before[:-1], letter + SPACING_ACCENTS[before[-1]] + after[1:]
@@ -4721,11 +4721,11 @@ def line_text(line: list[Run]) -> str:
 
 
 def reading_order(shown: str) -> str:
-    """Returns a line with right-to-left script, given from left to right, in reading order."""
+    """Converts a line that has right-to-left script from visual order to reading order."""
     rtl, ltr = f"[{RIGHT_TO_LEFT}]", f"[^\\W{RIGHT_TO_LEFT}]"
 
     def read_backwards(text: str) -> str:
-        # What is read from left to right even there: a number such as 1948-1949, or Latin words.
+        # Numbers such as 1948-1949 and Latin words run left to right even in right-to-left text.
         forwards = rf"\d+(?:[-.,:/]\d+)*(?![\w.,:/]| [A-Za-z])|{ltr}(?:[^{RIGHT_TO_LEFT}]*{ltr})?"
         return pattern(forwards).sub(lambda match: match[0][::-1], text[::-1])
 
@@ -4735,7 +4735,7 @@ def reading_order(shown: str) -> str:
 
 
 def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
-    """Mends the words that line ends cut: at a hyphen, or anywhere in Chinese and Japanese."""
+    """Rejoins words split across lines: at a hyphen, or anywhere in Chinese and Japanese."""
     joined: list[str] = []
     previous = ""
     for line in lines:
@@ -4745,7 +4745,7 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
         if cut and (line[:1].islower() or in_capitals):  # the word goes on
             word, _, rest = line.partition(" ")
             first, second = cut[1].lower(), leading(r"\w*", word).lower()
-            # The document's other words tell whether the hyphen belongs to this one.
+            # Keep the hyphen only if the document's other words suggest a compound.
             are_words = all(len(part) > 3 and part in vocabulary for part in (first, second))
             is_compound = are_words or f"{first}-{second}" in vocabulary
             if joined[-1][-1] != "-" or first + second in vocabulary or not is_compound:
@@ -4762,7 +4762,7 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
 
 
 def _flows_on(previous: str, line: str) -> bool:
-    """Says whether unspaced text goes on: after a full line, or down a column of single glyphs."""
+    """Says whether `line` continues CJK text, after a full line or in a vertical column."""
     if not previous or line.isascii() or previous.endswith("。"):
         return False
     if not pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0]):
@@ -4796,7 +4796,7 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_dra
     lined_up = list(group_lines(reader.runs))
     lined_up = lined_up if as_drawn else by_columns(lined_up)
     shown = list(map(line_text, lined_up))
-    # In a line that is largely unmapped, what seems to be mapped is chance.
+    # Drop lines that are over 40% unmapped, since the rest is probably mapped wrongly too.
     sound = [line for line in shown if line.count(UNMAPPED) <= 0.4 * len(line)]
     lines = [" ".join(line.replace(UNMAPPED, " ").split()) for line in sound + typed]
     lines = list(filter(None, lines))
@@ -4822,7 +4822,7 @@ def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list
 
 
 def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
-    """Reads the pages by the cross-references or, if they fail or lie, by scanning for objects."""
+    """Reads the pages via the cross-references or, if those are broken, by scanning for objects."""
     allowance = Allowance(len(data))
     with suppress(*PDF_DAMAGE):
         pdf, pages = _read_pages(PdfFile(data, allowance, False), False, as_drawn)
@@ -4869,7 +4869,7 @@ def _bookmarks(pdf: PdfFile) -> Iterator[tuple[str, int, int, float]]:
 
 
 def _bookmarked_sections(pdf: PdfFile, pages: list[Page], document: Document) -> list[Section]:
-    """Returns a section for each bookmark: at the line with its title, or the first below it."""
+    """Returns a section per bookmark, at the line with its title or else below its target."""
     lines, found = document.text.split("\n"), []
     numbers = [section.page for section in document.sections]
     with suppress(WikimapError, *PDF_DAMAGE):  # the text is worth having without them
@@ -4895,7 +4895,7 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
     if header < 0:
         raise WikimapError("not a PDF")
     pdf, pages = _read_or_repair(data[header:], as_released)
-    # Words as they stand inside lines, where no line end has cut them.
+    # Collect the vocabulary from the middle of lines, where no word is split by a line break.
     inner = (line.partition(" ")[2].rpartition(" ")[0] for page in pages for line in page.lines)
     vocabulary = set(pattern(r"\w+(?:-\w+)?").findall(" ".join(inner).lower()))
     out = TextBuilder()
@@ -4921,7 +4921,7 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
 
 
 class Format(Record):
-    """A kind of file: how it is read, and what the rest of the program may assume of it."""
+    """Describes a file format: its parser, and what the rest of the program may assume about it."""
 
     kind: str  # as `type:` knows it
     from_text: Callable[[str], Document] | None = None
@@ -4962,7 +4962,7 @@ FORMATS = {
     ".xlsx": Format("xlsx", from_bytes=parse_xlsx),
     ".epub": Format("epub", from_bytes=parse_epub),
 }
-# These readers give the text that 1.1.0 did, which is what the guards that it stored describe.
+# These parsers extract the same text as 1.1.0, since guards saved by 1.1.0 describe that text.
 AS_RELEASED = {
     "html": HTML._replace(from_text=lambda source: HtmlReader(source).read()),
     "pdf": FORMATS[".pdf"]._replace(from_bytes=partial(parse_pdf, as_released=True)),
@@ -4995,7 +4995,7 @@ def name_only(problem: str) -> Document:
 
 
 def parse_document(data: bytes, entry: Format, saved_codec: str = "") -> Document:
-    """Parses a file, and never fails: one that cannot be read is known by name, and says why."""
+    """Parses a file and never raises: on failure, returns an empty Document with `problem` set."""
     try:
         if entry.from_bytes:
             document = entry.from_bytes(data)
@@ -5023,10 +5023,10 @@ def parse_document(data: bytes, entry: Format, saved_codec: str = "") -> Documen
 
 
 # ==== Layout ======================================================================================
-# A Layout says where things are in one document. The sections below ask it, and have no pattern of
-# their own for a block, a heading's place or a property. Each answer is worked out on first use.
+# A Layout locates things in one document. Later sections use it, and have no regexes of their own
+# for blocks, heading positions or properties. Each result is computed on first use.
 
-# The kinds of block. MARKUP says nothing: a rule, a comment, a lone tag, the line under a header.
+# The kinds of block. MARKUP has no content: a rule, a comment, a lone tag, a header's underline.
 HEADED, PROSE, ITEM, ROW, CODE = "heading", "prose", "item", "row", "code"
 PROPERTY, MARKUP = "property", "markup"
 WRAPPED_CHARS = 40  # an extracted line this long that ends no sentence goes on in the next
@@ -5035,7 +5035,7 @@ BARE_TABLE_RULE = r"\n[ \t>]*:?-+:? *\|[-|: ]*(?=\n)"  # `--- | ---`, with no ba
 UNDERLINE = r"\s*([^\w\s])\1*\s*"
 BLOCK_ID = r"(?m)(?:^|(?<=[\s\]]))\^([^\s^]+)[ \t]*$"
 # What opens or closes a container, which may hold blank lines: `<Tabs>`, `:::tip`, `{% if a %}`
-# and `{{< tab >}}`. Each has the groups that say whether it closes, and its name.
+# and `{{< tab >}}`. Group 1 marks a closing tag, and group 2 is the container's name.
 CONTAINER_MARKS = (
     rf"<(/?)([A-Za-z][\w.-]*)(?:\s{JSX_ATTRIBUTES})?(?<!/)>",
     r"(?m)^[ \t]*(?=:::+[ \t]*$()|:)(:::)",
@@ -5061,7 +5061,7 @@ NOT_PROSE = (
 
 
 class Block(Record):
-    """Some whole lines of one kind: a paragraph, an item's own text, a table's row, fenced code."""
+    """Locates whole lines of one kind: a paragraph, an item's text, a table row, fenced code."""
 
     kind: str
     first: int  # its lines
@@ -5080,12 +5080,12 @@ class Property(Record):
 
 
 def announces(text: str) -> bool:
-    """Says whether a text ends with a colon, even in bold, and so opens what follows."""
+    """Says whether `text` ends with a colon (`Steps:`, `**Steps:**`), introducing what follows."""
     return text.rstrip("*_ ").endswith((":", "："))
 
 
 class Layout:
-    """The lines, heading tree, blocks, prose and properties of a document. Lines count from 1."""
+    """Locates a document's lines, headings, blocks, prose and properties. Lines count from 1."""
 
     def __init__(self, document: Document, entry: Format) -> None:
         self.document, self.text = document, document.text
@@ -5123,7 +5123,7 @@ class Layout:
         return self.document.unmuted()
 
     def without_asides(self, start: int, end: int, keep_inline: bool = False) -> str:
-        """Returns some of the text with spaces for its comments and HIDDEN for other asides."""
+        """Returns `text[start:end]` with comments blanked and, unless kept, other asides HIDDEN."""
         asides, at = self.document.asides, start
         text = self._unmuted
         pieces: list[str] = []
@@ -5141,7 +5141,7 @@ class Layout:
 
     @cached_property
     def ancestors(self) -> list[tuple[int, ...]]:
-        """Lists for each section the sections that it is within, outermost first."""
+        """Lists, for each section, the positions of its enclosing sections, outermost first."""
         sections, found = self.document.sections, []
         above: tuple[int, ...] = ()
         for position, section in enumerate(sections):
@@ -5153,7 +5153,7 @@ class Layout:
 
     @cached_property
     def ends(self) -> list[int]:
-        """Lists for each section the first later one that is not within it."""
+        """Lists, for each section, the position just past its last subsection."""
         ends = list(range(1, len(self.ancestors) + 1))
         for position, above in enumerate(self.ancestors):
             for ancestor in above:
@@ -5161,7 +5161,7 @@ class Layout:
         return ends
 
     def headings_over(self, line: int) -> list[Section]:
-        """Returns a line's heading path: its heading and those above that, outermost first."""
+        """Returns the headings that `line` is under, outermost first, ending with its own."""
         position = self.document.section_at(line)
         path = (self.document.sections[at] for at in (*self.ancestors[position], position))
         return [section for section in path if section.level]
@@ -5172,7 +5172,7 @@ class Layout:
         return self.document.sections[position].line, last
 
     def heading_span(self, position: int) -> tuple[int, int] | None:
-        """Returns where a heading's words are written, unless hidden markup parts them."""
+        """Returns the span of a heading's text in the source, or None if markup interrupts it."""
         section = self.document.sections[position]
         line, start = self[section.line], self.offsets[section.line - 1]
         marks = leading(rf"[\s>]*(?:{LIST_MARKER}[\s>]*)*(?:[#*=]+\s+)?", line)
@@ -5190,7 +5190,7 @@ class Layout:
         return bisect_right(self._fences, self.offsets[line - 1]) % 2 == 1
 
     def fence_lines(self, line: int) -> tuple[int, int]:
-        """Returns the lines that open and close the code at a line; 0 if none closes it."""
+        """Returns the opening and closing fence lines around `line`; closing is 0 if absent."""
         place = bisect_right(self._fences, self.offsets[line - 1])
         first, last = map(self.line_at, self._fences[place - 1 : place + 1])
         return first, last if self[last].lstrip("> \t").startswith(("```", "~~~")) else 0
@@ -5217,7 +5217,7 @@ class Layout:
         return {section.line for section in self.document.sections if section.level}
 
     def _kind_of(self, line: int, said: str, marker: str | None) -> str:
-        """Returns the kind of block that a line would start; nothing for a blank one."""
+        """Returns the kind of block that `line` would start, or "" for a blank line."""
         if self.is_code(line):
             return CODE
         if line in self.heading_lines:
@@ -5233,7 +5233,7 @@ class Layout:
         return ITEM if marker else PROSE
 
     def _goes_on(self, opened: str, kind: str, line: int) -> bool:
-        """Says whether a line of some kind belongs to the block that ends on the line above."""
+        """Says whether `line`, of kind `kind`, continues the block of kind `opened` above it."""
         above = self[line - 1]
         if opened == CODE:
             return kind == CODE and self.fence_lines(line)[0] < line
@@ -5245,7 +5245,7 @@ class Layout:
         return self.is_typed or (len(above) >= WRAPPED_CHARS and above[-1] not in ".!?:。！？")
 
     def blocks(self, first: int, last: int) -> list[Block]:
-        """Returns the blocks in some lines. Each line that is not blank is in just one."""
+        """Returns the blocks in lines `first` to `last`. Each non-blank line is in exactly one."""
         found, offsets = [], self.offsets
         said = self.without_asides(offsets[first - 1], offsets[last] - 1).split("\n")
         opened, top, indent = "", first, 0
@@ -5309,7 +5309,7 @@ class Layout:
         return sorted(spans)
 
     def enclosing(self, line: int) -> list[str]:
-        """Returns how each comment or tag begins that opens above a line and closes below it."""
+        """Returns the opener (such as `<!--` or `<Tabs>`) of each comment or tag around `line`."""
         starts = (start for start, end in self._wrappers if start < self.offsets[line - 1] < end)
         opener = r"%%|<!--|\{/\*|\$\$|[^>}\n]*[>}]?"
         return [" ".join(leading(opener, self.text[x : x + 120]).split()) for x in starts]
@@ -5349,7 +5349,7 @@ class Layout:
         return {mark[1].lower(): self.line_at(mark.start()) for mark in marks}
 
     def named_lines(self, name: str) -> tuple[int, int]:
-        """Returns the lines that a `^id` names: its block or, if it is alone, the one above."""
+        """Returns the line range that `^name` labels: its block, or the block above a lone id."""
         line = self.block_ids[name.lower()]
         if self[line].strip().lower() != "^" + name.lower():
             return self.blocks(1, line)[-1].first, line
@@ -5362,18 +5362,18 @@ class Layout:
 
     @cached_property
     def prose(self) -> str:
-        """Returns the text with HIDDEN for all but running prose, where a link may be put."""
+        """Returns the text with everything HIDDEN except prose, where links may be added."""
         text = self._hidden_head + self._scan.prose[self._scan.body :]
         for source in NOT_PROSE + ((JSX_TAG, r"\{[^{}]*\}") if self.format.is_mdx else ()):
             text = hidden_matches(source, text)
         return text
 
     def is_live(self, line: int) -> bool:
-        """Says whether a line starts outside any code, of whatever kind."""
+        """Says whether `line` starts outside every code block, fenced or indented."""
         return self._scan.unfenced[self.offsets[line - 1]] != HIDDEN
 
     def _property_spans(self) -> Iterator[tuple[str, str, int, int]]:
-        """Yields the key, style, start and end of each property that is not within another."""
+        """Yields the key, style, start and end offset of each top-level property."""
         text, closer = self.text, self.text.rfind("\n", 0, max(0, self._scan.body - 1))
         at = text.find("\n") + 1
         while at < closer and text[0] == "+":
@@ -5411,13 +5411,13 @@ class Layout:
 
 # ---- Anchors -------------------------------------------------------------------------------------
 
-# What a heading's link or tag does not show: `](url)`, `[[target|` and `<b>`.
+# The invisible parts of a link or tag in a heading: `](url)`, `[[target|` and `<b>`.
 HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
 EMPHASIS = r"(?<![\w`])(_+)(?=[^\W_])([^`]*?[^\W_])\1(?![\w`])"  # `_a_`, but not `a_b_`
 
 
 class SlugRule(Record):
-    """How a program makes an anchor of a heading. The default is GitHub's, which most follow."""
+    """Describes how a program turns a heading into a slug. The default is GitHub's common rule."""
 
     steps: Sequence[tuple[str, str]] = ((r"[^\w -]", ""), (" ", "-"))  # replacements, in order
     drops_accents: bool = False
@@ -5444,7 +5444,7 @@ def slug_of(title: str) -> str:
 
 
 def obsidian_key(heading: str) -> str:
-    """Returns a heading as Obsidian compares it with an anchor: without case and most signs."""
+    """Normalises a heading as Obsidian does to match anchors: no case, little punctuation."""
     return " ".join(pattern(r"[!-&(-,./:-@\[-^`{-~]").sub(" ", caseless(heading)).split())
 
 
@@ -5462,7 +5462,7 @@ class Anchors:
 
     @cached_property
     def slugs(self) -> dict[str, int]:
-        """Maps each anchor that a site would have, a heading's id or its slug, to its section."""
+        """Maps each heading's site anchor (its `{#id}`, or else its slug) to its section."""
         own = {line: name for name, line in self.ids.items() if "{" in self.layout[line]}
         found: dict[str, int] = {}
         repeats: Counter[str] = Counter()
@@ -5481,7 +5481,7 @@ class Anchors:
 
     @cached_property
     def _by_name(self) -> dict[tuple[Callable[[str], str], str], list[int]]:
-        """Maps a way to compare and a name to the sections so headed, as written or as shown."""
+        """Maps (normaliser, normalised heading) to sections, both with and without markup."""
         found: dict[tuple[Callable[[str], str], str], list[int]] = defaultdict(list)
         for position, section in enumerate(self.document.sections):
             shown = pattern(HEADING_MARKUP).sub("", section.heading)
@@ -5492,12 +5492,12 @@ class Anchors:
 
     @cached_property
     def has_generated_headings(self) -> bool:
-        """Says whether a generator writes some headings, whose anchors we then cannot know."""
+        """Says whether a heading is a template tag or comment, so that its anchor is unknown."""
         generated = pattern(rf"<!--.*-->|{TEMPLATE_TAG}").fullmatch
         return any(generated(section.heading) for section in self.document.sections[1:])
 
     def nested(self, anchor: str, key: Callable[[str], str] = obsidian_key) -> int | None:
-        """Returns the first section that `Head#Sub` leads to, each heading inside the last."""
+        """Returns the first section that `Head#Sub` names, where Sub must be nested under Head."""
         found, start, end = None, 0, len(self.document.sections)
         for name in filter(None, anchor.split("#")):
             positions = self._by_name.get((key, key(name)), [])
@@ -5529,8 +5529,8 @@ class Anchors:
 # ---- What a reader sees --------------------------------------------------------------------------
 
 SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|strong|sub|sup"
-# Markup that says nothing: a sign without which it is not looked for, its pattern, and what is
-# shown in its place. The order matters: an image may stand in a link.
+# Markup to strip, as (substring that must be present, regex, replacement). The substring is a
+# fast pre-check. The order matters, since a link may contain an image.
 SILENT_MARKUP = (
     ("![[", r"(?i)!\[\[[^\[\]]*\.(?:png|jpe?g|gif|webp|svg)\b[^\[\]]*\]\]", "(image)"),
     ("[[", r"!?\[\[(?:[^\[\]|]*(?:\||\]\[))?([^\[\]]*)\]\]", r"\1"),  # [[target|label]]
@@ -5553,7 +5553,7 @@ CODE_STAND_IN = 0xF0000  # a private-use character for each code span, while mar
 
 
 def plain_prose(markdown: str) -> str:
-    """Returns some lines of one block as a reader sees them, on one line."""
+    """Strips the markup from the lines of one block, and joins them into one line."""
     spans: dict[int, str] = {}
 
     def set_aside(span: re.Match[str]) -> str:
@@ -5588,7 +5588,7 @@ def without_urls(text: str) -> str:
 
 
 # ---- Dates ---------------------------------------------------------------------------------------
-# One reader finds the dates in properties, names, headings, opening lines, filters and questions.
+# One parser finds the dates in properties, names, headings, opening lines, filters and questions.
 
 MONTH_NAMES = (
     "january february march april may june july august september october november december",
@@ -5644,14 +5644,14 @@ DAY_PATTERNS = {  # for the codes of a daily note's format, in Obsidian's and Lo
 
 
 class Period(Record):
-    """Some days, by the ordinals of the first and the last."""
+    """Holds an inclusive range of days, as date ordinals."""
 
     first: int
     last: int
 
     @staticmethod
     def of(day: date, unit: str = "day", shift: int = 0) -> Period:
-        """Returns the day, week, month, quarter or year that holds a day, or one so many later."""
+        """Returns the day, week, month, quarter or year that holds `day`, plus `shift` units."""
         if unit not in MONTHS_IN:
             size = 7 if unit == "week" else 1
             first = day.toordinal() - day.weekday() % size + shift * size
@@ -5665,7 +5665,7 @@ class Period(Record):
         return self.first <= other.last and other.first <= self.last
 
     def part(self, start: float, end: float) -> Period:
-        """Returns what lies between two shares of it; of a year, in whole months."""
+        """Returns a fraction: (0, 0.5) is the first half. Parts of a year snap to whole months."""
         days = self.last - self.first
         first, last = self.first + int(start * days), self.first + int(end * days)
         if days < 360:
@@ -5674,7 +5674,7 @@ class Period(Record):
         return Period(months[0].first, months[1].last)
 
     def label(self) -> str:
-        """Returns it as `2025-03-20`, `2025-03`, `2025`, or its first and last day."""
+        """Formats the period as `2025-03-20`, `2025-03`, `2025`, or a range of days."""
         first, last = map(date.fromordinal, self)
         for unit, size in ("day", 10), ("month", 7), ("year", 4):
             if self == Period.of(first, unit):
@@ -5694,7 +5694,7 @@ class WrittenDate(Record):
     order: str = ""  # for 03/04/2025: which comes first; if EITHER, it is stored as month first
 
     def period(self, year: int = 0, order: str = "") -> Period | None:
-        """Returns its days, given any year that it lacks and the vault's order of day and month."""
+        """Returns the Period, or None. `year` fills in a missing year; `order` settles 03/04."""
         month, day = self.month, self.day
         if self.order == EITHER and order != MONTH_FIRST:
             month, day = (day, month) if order else (0, 0)
@@ -5727,7 +5727,7 @@ def _written_date(match: re.Match[str]) -> WrittenDate:
 
 
 def dates_in(text: str) -> list[WrittenDate]:
-    """Returns the dates that a text spells, in order; also those that lack a year."""
+    """Returns the dates written in `text`, in order, including dates without a year."""
     found: list[WrittenDate] = []
     for form in DATE_FORMS:
         bounded = rf"(?i)(?<![a-z0-9])(?<!\d\.)(?:{form})(?!\d|\.\d|(?!t\d)[a-z])"
@@ -5741,25 +5741,25 @@ def dates_in(text: str) -> list[WrittenDate]:
 
 
 def without_milliseconds(value: str) -> str:
-    """Returns a count of milliseconds, as Dendron writes dates, as a time; other text as it is."""
+    """Converts Unix milliseconds, as Dendron writes dates, to ISO time. Other text is unchanged."""
     is_time = len(value) == 13 and pattern("1[0-9]*").fullmatch(value)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(value[:10]))) if is_time else value
 
 
 def has_year(text: str) -> bool:
-    """Says whether a text may hold a year. Two patterns that start plainly are faster than one."""
+    """Says whether `text` contains 19xx or 20xx. Two literal-prefix regexes are faster than one."""
     is_recent = "0" in text and pattern(r"20\d\d").search(text)
     return bool(is_recent or ("9" in text and pattern(r"19\d\d").search(text)))
 
 
 def first_date(text: str) -> WrittenDate | None:
-    """Returns the first date in a text that has a year."""
+    """Returns the first date in `text` that includes a year, or None."""
     text = without_milliseconds(text[:MAX_LABEL_CHARS]).rstrip()
     return next((each for each in dates_in(text) if each.year), None) if has_year(text) else None
 
 
 def whole_date(text: str) -> WrittenDate | None:
-    """Returns the date that a text is, perhaps as a link or with a weekday and a time."""
+    """Returns the date if `text` is only a date, allowing link brackets, a weekday and a time."""
     text = without_milliseconds(text)
     written = first_date(text)
     rest = written and text[: written.start] + " " + text[written.end :]
@@ -5767,7 +5767,7 @@ def whole_date(text: str) -> WrittenDate | None:
 
 
 class Dating(Record):
-    """The date of a document, or of one of its sections."""
+    """Holds the date of a document or of one of its sections, and where the date was found."""
 
     written: WrittenDate
     source: str  # property, name, text, metadata or heading
@@ -5786,7 +5786,7 @@ def _daily_pattern(form: str) -> re.Pattern[str]:
 
 
 def _name_date(path: str, daily_format: str) -> WrittenDate | None:
-    """Returns the date in a file's name, or else the exactest that its folders give."""
+    """Returns the date in a file's name, or else the most precise date in its folders' names."""
     bare = composed(path[: len(path) - len(extension_of(path))])
     daily = daily_format and _daily_pattern(daily_format).search(bare)
     if daily and "year" in daily.groupdict():
@@ -5799,7 +5799,7 @@ def _name_date(path: str, daily_format: str) -> WrittenDate | None:
 
 
 def _opening(layout: Layout) -> list[str]:
-    """Returns the first lines that say something, as a reader sees them."""
+    """Returns the first non-blank lines of the body, without comments, up to any code fence."""
     start = frontmatter_end(layout.text) if layout.is_typed else 0
     end = min(len(layout.text), start + OPENING_CHARS)
     text = layout.without_asides(start, end, keep_inline=True)
@@ -5813,7 +5813,7 @@ def _date_key(key: str) -> str:
 
 
 def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
-    """Yields each date that a document may have with its source, the most trusted first."""
+    """Yields each candidate for a document's date with its source, the most trusted first."""
     document, named = layout.document, _name_date(path, daily)
     values = {_date_key(key): given[0] for key, given in document.properties if given}
     if named and named.unit == "day":  # a note that is named for a day stays that day's
@@ -5872,7 +5872,7 @@ def datings_of(path: str, layout: Layout, daily_format: str = "") -> list[Dating
 
 STATUS_NAMES = ("status", "상태")
 STATUS_LINE = r"(?i)^[\W_]*(?:status|상태)[ *_]*[:：|]+[ *_]*(.*)"
-# A status, and not a sentence that starts with the same word, as "Draft the plan" does.
+# Matches a retired status, but not a sentence that starts with the same word: "Draft the plan".
 RETIRING = (
     r"(?i)[\W_]*(?:this (?:\w+ )?(?:is|was|has been)(?: now)? [*_]*)?"
     rf"({'|'.join(RETIRED)}|superceded|replaced(?= by))"
@@ -5882,7 +5882,7 @@ SUCCESSOR = r"(?i)\b(?:by|in favou?r of)[ *_:]+(.+)"
 
 
 class Standing(Record):
-    """A document's own word on whether it is in force."""
+    """Holds what a document says of its own status: whether it is retired, and its successor."""
 
     retired: str = ""  # one of RETIRED
     successor: str = ""  # as it is written
@@ -5962,18 +5962,18 @@ GIT_FILES = {
     f"{LOCAL_FOLDER}/.gitignore": "*\n",
 }
 TEMPORARY_NAME = rf"(?:\.(\d{{1,9}})-[0-9a-f]{{8}})?\{TEMPORARY_SUFFIX}"  # with its process's id
-# What programs keep beside a file: ours, macOS's attributes, and the locks of Office and Emacs.
+# Side files to skip: our temporary files, macOS's `._` files, and Office and Emacs lock files.
 SIDE_FILE = rf"(?:{TEMPORARY_NAME}|\._[^/]*|~\$[^/]*\.(?i:docx|xlsx|pptx)|\.#[^/]*)"
 USERS_TRASH = r"\.Trash-\d+"  # on a drive that a Linux desktop has mounted
 SKILL_NAMES = ("wikimap", "graphify-to-wikimap")
 LOCK_WAIT_SECONDS = 600
-# These are by root, since a process may open one vault many times.
+# These are keyed by vault root, since a process may open one vault many times.
 _THREAD_LOCKS: dict[str, RLock] = {}  # the system's lock on the file does not tell threads apart
 _LOCKED_ROOTS: set[str] = set()
 
 
 class LinkStyle(Record):
-    """How one style of link is spelled, by every edit that writes a link."""
+    """Describes how one style of link is written. Every edit that writes a link uses it."""
 
     is_url: bool = False  # it is followed from its page, and not by a vault path or a name
     unsafe: str = ""  # what its path has percent-encoded, as the inside of a character class
@@ -6001,12 +6001,12 @@ def style_of(syntax: str) -> LinkStyle:
 
 
 # ---- Dialects ------------------------------------------------------------------------------------
-# Other programs keep vaults by other rules. A marker file says that a folder, with all below it, is
-# a site of one of them. All that differs is in its row of DIALECTS, and no code tests its name.
+# Other programs have their own link rules. A marker file such as mkdocs.yml makes its folder tree a
+# site of that program. Every difference is in its row of DIALECTS; no code tests a dialect's name.
 
 
 class Site(Record):
-    """A folder that has a marker, and what the marker says."""
+    """Describes a folder with a marker file such as mkdocs.yml, and the settings read from it."""
 
     folder: str = ""  # empty, or ending with a slash
     name: str = ""  # of its dialect
@@ -6029,7 +6029,7 @@ class Site(Record):
         return next((root for root in self.roots() if is_under(path, root)), "")
 
     def start_page(self, page: str, syntax: str) -> str:
-        """Returns the page that a link starts from: its own, or its translation for `bare:fr`."""
+        """Returns the page to resolve a link from: `page`, or its French version for `bare:fr`."""
         language = syntax.partition(":")[2]
         if not language:
             return page
@@ -6039,14 +6039,14 @@ class Site(Record):
         return moved if is_by_folder else f"{posixpath.dirname(page)}/_{suffix}.md"
 
     def served(self, path: str) -> str:
-        """Returns a path, given without its extension, with its names as they stand in a URL."""
+        """Rewrites an extensionless `path` as the site's URLs do: Hugo's `A b` becomes `a-b`."""
         folder, rest = path[: len(self.folder)], path[len(self.folder) :]
         for source, replacement in self.dialect.served:
             rest = pattern(source).sub(replacement, rest)
         return folder + rest
 
     def page_folder(self, path: str) -> str:
-        """Returns what a page is where URLs are pretty: `a/b` for `a/b.md` and `a/b/index.md`."""
+        """Returns a page's pretty-URL folder: `a/b` for both `a/b.md` and `a/b/index.md`."""
         folder, stem = posixpath.dirname(path), stem_of(path)
         is_index = stem.lower().partition(".")[0] in self.dialect.index_stems
         return folder if is_index else posixpath.join(folder, stem)
@@ -6056,7 +6056,7 @@ class Site(Record):
         return GITHUB_SLUGS if self.setting("slugify") else self.dialect.slugs
 
     def lead_of(self, url: str) -> str:
-        """Returns the start of a URL that stands for the root: a base path, or an alias (`@`)."""
+        """Returns the prefix of `url` that means the site root: a base path or an alias (`@`)."""
         base, route = self.setting("base"), self.setting("route")
         for lead in base + route, base:
             if lead and (url + "/").startswith(lead + "/"):
@@ -6143,9 +6143,9 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
 
 
 def _addresses(site: Site, path: str, document: Document) -> Names:
-    """Yields the addresses at which a page is and was served, each after the folder that is `/`.
+    """Yields a page's current and former URLs, each prefixed with the folder served as `/`.
 
-    If it is not served where its file is, also yields the folder that its relative URLs start from.
+    If a permalink or slug moves the page, also yields the folder its relative URLs start from.
     """
     content = site.root_of(path)
     root, place = site.served(content), site.page_folder(path)
@@ -6196,7 +6196,7 @@ def _hugo_names(site: Site, path: str, document: Document) -> Names:
 
 
 def _day_title(stem: str, form: str) -> str:
-    """Returns the title of a journal such as `2026_03_04`; nothing for another page."""
+    """Formats a journal name such as `2026_03_04` as a title in `form`; "" for other names."""
     try:
         day = date.fromisoformat(stem.replace("_", "-") if len(stem) == 10 else "")
     except ValueError:
@@ -6220,7 +6220,7 @@ def _logseq_names(site: Site, path: str, document: Document) -> Names:
 
 
 def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
-    """Yields a page's links, with those to a label in any page: `[](a:b)`, `[](#a)`, {ref}`a`."""
+    """Yields a page's links, adding MyST cross-page references: `[](a:b)`, `[](#a)`, {ref}`a`."""
     lines, own, starts = LineFinder(document.text), dict(document.anchors), set()
     slugs = {slug_of(section.heading) for section in document.sections}
     prose = MarkdownScan(document.text).unfenced
@@ -6275,7 +6275,7 @@ DATED = (r"(?<![^/])(\d{4})-(\d\d)-(\d\d)-", r"\1/\2/\3/")
 UNNUMBERED = (r"(?<![^/])\d+[-_. ]+(?=[^\d/])", "")
 VERSIONED = (r"\Aversioned_docs/version-", "docs/")
 NAMED_AS_FOLDER = (r"(/[^/]+)\1\Z", r"\1")  # `a/b/b` is served as `a/b`
-# These generators make a dash of `--` outside code, and so leave it out of an anchor.
+# These generators turn `--` outside code into a dash, and so leave it out of an anchor.
 TYPOGRAPHIC_STEPS = ((r"---?(?=[^`]*(?:`[^`]*`[^`]*)*\Z)", ""), *GITHUB_SLUGS.steps)
 VITEPRESS_STEPS = ((r"[\u0300-\u036f]|^[\W_]+|[\W_]+$", ""), (r"[\W_]+", "-"), (r"^(?=\d)", "_"))
 DIALECTS = {  # of two in one folder, the first counts
@@ -6393,7 +6393,7 @@ def _redirects(text: str, base: str) -> dict[str, list[str]]:
 
 
 def site_at(vault: Vault, place: str, names: Collection[str]) -> Site | None:
-    """Returns the site whose marker is in a folder, if any. Only `names` are looked for there."""
+    """Returns the site whose marker file is in folder `place` and among `names`, or None."""
     markers = [marker for name in _markers() if name in names for marker in _markers()[name]]
     for _, name, paths in sorted(markers, key=itemgetter(0)):
         if all(vault.exists(place + path) for path in paths):
@@ -6429,7 +6429,7 @@ def links_in(site: Site, entry: Format, document: Document) -> Sequence[Link]:
 
 
 def obsidian_setting(vault: Vault, path: str, name: str) -> str:
-    """Returns a text from one of Obsidian's files of settings; nothing if it is not there."""
+    """Returns the string setting `name` from the JSON file `.obsidian/<path>`, or ""."""
     with suppress(ValueError, AttributeError, RecursionError):
         value = json.loads(vault.settings_text(f".obsidian/{path}") or "{}").get(name)
         return one_line(well_formed(value)) if isinstance(value, str) else ""
@@ -6437,7 +6437,7 @@ def obsidian_setting(vault: Vault, path: str, name: str) -> str:
 
 
 def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
-    """Returns Obsidian's "excluded files": starts of paths, and /patterns/ that cannot be slow."""
+    """Compiles Obsidian's "excluded files": path prefixes, and /regexes/ unless possibly slow."""
     found = []
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         for rule in json.loads(vault.settings_text(".obsidian/app.json"))["userIgnoreFilters"]:
@@ -6497,10 +6497,10 @@ class Rule(Record):
 
 
 def _with_stars(stretches: Sequence[str], star: str) -> str:
-    """Returns one pattern for some stretches of a glob, with a star between each two.
+    """Joins `stretches`, the regexes for the parts of a glob between its stars, with `star`.
 
-    Each inner stretch is taken where it first fits, and never tried elsewhere. That loses no
-    match, and keeps `*a*a*a*a*b` from trying every way to divide a name.
+    Each inner part matches atomically at its first possible position. That loses no match, and
+    keeps `*a*a*a*a*b` from backtracking through every way to split a name.
     """
     first, *rest = stretches
     source = first
@@ -6537,7 +6537,7 @@ def vault_rules(lines: Iterable[str]) -> list[Rule]:
 
 
 def _bytewise(text: str) -> str:
-    """Returns a text with a character for each byte, as git's `?` matches one byte."""
+    """Returns `text` with one character per UTF-8 byte, since git's `?` matches one byte."""
     return text if text.isascii() else composed(text).encode("utf-8", "replace").decode("latin-1")
 
 
@@ -6570,9 +6570,9 @@ def _git_source(glob: str) -> str:
 
 
 def git_rules(lines: Iterable[str], folder: str, above: str = "", flags: int = 0) -> list[Rule]:
-    """Returns the rules of a .gitignore in a vault's `folder`, or in one that `above` leads from.
+    """Compiles the lines of a .gitignore that is in the vault's `folder`, or above the vault.
 
-    Both are empty or end with a slash.
+    `above` is the path from that outer file down to the vault. Both are "" or end with a slash.
     """
 
     def rule(line: str) -> Rule:
@@ -6597,7 +6597,7 @@ def verdict(rules: Sequence[Rule], path: str, is_folder: bool) -> bool | None:
 
 
 def never_indexed(folder: str) -> Collection[str]:
-    """Returns the names in a folder that no rule takes back: programs' own files, and ours."""
+    """Returns the names in `folder` that even a `!` rule cannot include, such as `.git`."""
     skills = SKILL_NAMES if folder.endswith(".agents/skills/") else ()  # of `install --project`
     return ALWAYS_IGNORED.union([IGNORE_FILE], skills)
 
@@ -6629,7 +6629,7 @@ def _tracked_paths(data: bytes) -> Iterator[bytes]:
 
 
 class Checkout:
-    """A git work tree. Its files are read, since running git would run what its settings name."""
+    """Reads a git work tree's files directly, since running git could run configured commands."""
 
     def __init__(self, top: str, root: str) -> None:
         self.top, self._root = top, root
@@ -6661,7 +6661,7 @@ class Checkout:
         return []
 
     def tracks(self, path: str) -> bool:
-        """Says whether git has a vault path, or anything under it. It then never ignores that."""
+        """Says whether git tracks `path` or a file under it. Git never ignores tracked files."""
         wanted = os.path.relpath(os.path.join(self._root, path), self.top).replace(os.sep, "/")
         wanted = composed(wanted) + "/"
         at = bisect_left(self._tracked, wanted)
@@ -6685,7 +6685,7 @@ class Checkout:
         return re.IGNORECASE if self._setting("ignorecase") == "true" else 0
 
     def rules(self, folder: str) -> list[Rule]:
-        """Returns git's rules from outside the vault's .gitignore files, for a work tree's top."""
+        """Returns the rules of global excludes, info/exclude and .gitignores above the vault."""
         way = "" if folder else os.path.relpath(self._root, self.top).replace(os.sep, "/")
         names = [name for name in way.split("/") if name not in ("", ".")]
         excludes = os.path.expanduser(self._setting("excludesfile"))
@@ -6699,7 +6699,7 @@ class Checkout:
             lines = text_of_file(location).split("\n")
             inward += git_rules(lines, folder, "/".join([*names[depth:], ""]), self.flags)
             outer += git_rules(lines, "/".join([*names[:depth], ""]), flags=self.flags)
-        # A vault that git ignores whole, as in a home folder's repository, is no part of that.
+        # If git ignores the whole vault, as a home folder's repository may, drop these rules.
         is_ignored = any(verdict(outer, way, True) for way in accumulate(names, posixpath.join))
         return [] if is_ignored else inward
 
@@ -6716,7 +6716,7 @@ class FolderRules(Record):
         return self.is_excluded or bool(verdict(self.git, self.folder + name, is_folder))
 
     def why(self, name: str, is_folder: bool, has_manifest: bool) -> str:
-        """Returns the rule that leaves out a name in this folder, if one does."""
+        """Names the rule that excludes `name` in this folder, or returns "" if no rule does."""
         ours = verdict(self.own, self.folder + name, is_folder)
         if ours:
             return f"{IGNORE_FILE} or --ignore"
@@ -6743,7 +6743,7 @@ class Settings(Record):
     formats: tuple[tuple[str, str], ...] = ()  # extensions, each with the kind that it is read as
 
     def read_as(self, path: str) -> str:
-        """Returns the extension whose format a file is read in."""
+        """Returns the extension to parse `path` as: its own, unless `formats` overrides that."""
         extension = extension_of(path)
         for mapped, kind in self.formats:
             if mapped == extension and format_of(path).kind != kind:
@@ -6790,12 +6790,12 @@ def find_root(given: str | None, cwd: str) -> Root:
 
 
 def is_under(path: str, folder: str) -> bool:
-    """Says whether a vault path is a folder or is in it, in any letter case. "" is the root."""
+    """Says whether vault `path` is `folder` or is inside it, ignoring case. "" is the root."""
     return not folder or (caseless(path) + "/").startswith(caseless(folder) + "/")
 
 
 def is_inside(location: str, folder: str) -> bool:
-    """Says whether a resolved path on disk is a folder or is in it."""
+    """Says whether `location`, a resolved path on disk, is `folder` or is inside it."""
     return os.path.join(location, "").startswith(os.path.join(folder, ""))
 
 
@@ -6808,9 +6808,9 @@ def read_file(path: str) -> bytes | None:
 
 
 def write_target(location: str, base: str, name: str = "the project") -> str:
-    """Returns where a write would land, if that is inside a folder and outside git's own files.
+    """Returns the real path of `location`; raises if that is outside `base` or inside `.git`.
 
-    Every write to a path that someone else may have prepared is decided here.
+    Every write to a path where someone else may have put a symlink is checked here.
     """
     real, base = os.path.realpath(location), os.path.realpath(base)
     if real == base or not is_inside(real, base):
@@ -6821,13 +6821,13 @@ def write_target(location: str, base: str, name: str = "the project") -> str:
 
 
 def refuse_symlink(location: str) -> None:
-    """Refuses a link in place of a file of ours, as replacing it could cost someone a file."""
+    """Raises if one of our files is a symlink, since replacing it could destroy a user's file."""
     if os.path.islink(location):
         raise WikimapError(f"{location} is a symlink, and is not written through; delete it first")
 
 
 def _copy_attributes(path: str, new: BinaryIO) -> None:
-    """Gives a new file another's extended attributes and, where it can be set, creation time."""
+    """Copies the extended attributes of `path` and, where possible, its creation time to `new`."""
     old = os.stat(path)
     if sys.platform == "linux":
         for name in os.listxattr(path):
@@ -6853,9 +6853,9 @@ def _copy_attributes(path: str, new: BinaryIO) -> None:
 def replace_file(
     path: str, data: bytes, mode: int | None = None, durable: bool = True, old_data: bytes = b""
 ) -> None:
-    """Writes a file whole or not at all. It keeps its owner, attributes and, unless given, mode.
+    """Writes a file atomically. It keeps its owner, attributes and, unless given, its mode.
 
-    With `old_data`, it is left alone if it no longer holds that, once the slow part is done.
+    Raises FileExistsError if `old_data` is given and the file differs just before the rename.
     """
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
@@ -6905,7 +6905,7 @@ def is_abandoned(location: str) -> bool:
 
 
 def sync_folder(path: str) -> None:
-    """Makes new names in a folder last. Not every system can."""
+    """Calls fsync on a folder so that new names survive a crash, where the system supports it."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -6916,7 +6916,7 @@ def sync_folder(path: str) -> None:
 
 @contextmanager
 def _locked(root: str, location: str) -> Iterator[None]:
-    """Lets in one thread of one process at a time. It may be nested, and dies with the process."""
+    """Holds a reentrant lock across threads and processes. It is released if the process dies."""
     with _THREAD_LOCKS.setdefault(root, RLock()):
         if root in _LOCKED_ROOTS:
             yield
@@ -6950,16 +6950,16 @@ def _take_lock(descriptor: int) -> None:
 CONSENT_HINT = "if that is your own doing, allow it with `wikimap update --follow-symlinks`"
 PLACEHOLDERS = (".{}.icloud", "{}.cloud", "{}.cloudf", "{}.nextcloud", "{}.owncloud")
 IN_THE_CLOUD = "it is in the cloud, and is not downloaded just to be indexed"
-# The flags of a file whose reading would download it: macOS's, and Windows's three.
+# File flags which mean that reading would trigger a download: one on macOS, three on Windows.
 DATALESS, RECALLED = 0x40000000, 0x1000 | 0x40000 | 0x400000
 JUNCTION = 0xA0000003  # the reparse tag of Windows's other link to a folder
 IN_PLACE_NS = 5 * 10**9  # a file that was written here, and not unpacked, has its two times as near
 
 
 class Consent:
-    """What this user has allowed in this copy of a vault: to follow links that lead out of it.
+    """Tracks whether this user lets this copy of a vault follow symlinks that lead out of it.
 
-    Any file can be committed or packed, so a record that allows anything bears a seal.
+    A consent file could arrive by git or in an archive, so it must carry this copy's `seal`.
     """
 
     def __init__(self, root: str) -> None:
@@ -6970,7 +6970,7 @@ class Consent:
         self.granted: bool | None = None  # the answer for this request, until it can be recorded
 
     def seal(self) -> str:
-        """Returns a mark of this copy alone: git cannot set a time, nor an archive an inode."""
+        """Identifies this copy by an mtime, which git cannot set, and inodes, which tar cannot."""
         try:
             lock, root = os.lstat(self._lock), os.stat(self._root)
         except OSError:
@@ -6986,7 +6986,7 @@ class Consent:
         return f"follow links: {'yes' if follows else 'no'} {seal}\n"
 
     def recorded(self) -> bool | None:
-        """Returns what this copy's record allows; None if it has no record."""
+        """Returns the saved answer on following symlinks, or None if no valid answer is saved."""
         text = text_of_file(self._file) if self.seal() else ""
         return next((follows for follows in (False, True) if text == self._line(follows)), None)
 
@@ -7000,7 +7000,7 @@ class Consent:
         answer = self.recorded() if self.granted is None else self.granted
         if answer is not None:
             return answer
-        # 1.0.0 kept no record, but it made its lock here and then wrote the setting here.
+        # 1.0.0 saved no consent. Trust its setting if lock, then config, were written in place.
         if os.path.lexists(os.path.dirname(self._file)) or not os.path.isfile(self._lock):
             return None
         checkout = Checkout.around(self._root)
@@ -7016,14 +7016,14 @@ class Consent:
 
 
 def own_index() -> str:
-    """Returns where this machine's index goes if a synced folder has another's as index.db."""
+    """Returns this machine's own index path, for when a synced index.db is another machine's."""
     host = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
     machine = f"{host.partition('.')[0]} {os.path.expanduser('~')}"
     return f"{INDEX_FILE}-{zlib.crc32(os.fsencode(machine)):08x}"
 
 
 class Vault:
-    """A folder of documents. Paths are relative to it and use `/`."""
+    """Reads and writes a folder of documents. Paths are relative to it and use `/`."""
 
     def __init__(self, root: str, notify: Callable[[str], None]) -> None:
         self.root = root
@@ -7038,7 +7038,7 @@ class Vault:
         return os.path.lexists(self.on_disk(path))
 
     def read(self, path: str) -> bytes | None:
-        """Returns a file's bytes if we may read it and it is regular, as a pipe would never end."""
+        """Returns a file's bytes; None if forbidden or not regular (a pipe would block forever)."""
         location = self.on_disk(path)
         if not os.path.isfile(location):
             return None
@@ -7063,7 +7063,7 @@ class Vault:
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def relative(self, location: str) -> str | None:
-        """Returns the vault path of an absolute one, if that is inside the vault."""
+        """Converts the absolute `location` to a vault path, or None if it is outside the vault."""
         folder, name = os.path.split(os.path.normpath(location))
         with suppress(ValueError):  # another drive, or a NUL
             path = os.path.relpath(os.path.join(os.path.realpath(folder), name), self.root)
@@ -7072,7 +7072,7 @@ class Vault:
         return None
 
     def spelling(self, path: str) -> str:
-        """Returns a path with each name that exists, in any case or form, as it is on disk."""
+        """Returns `path` with each existing name in the case and Unicode form it has on disk."""
         found: list[str] = []
         for name in path.split("/"):
             names = []
@@ -7086,7 +7086,7 @@ class Vault:
     # What may be read and written
 
     def _base_of(self, path: str) -> str:
-        """Returns the folder that a path must stay in. With consent, ours may be elsewhere."""
+        """Returns the folder `path` must stay in: the root, or wherever .wikimap resolves to."""
         if not path.startswith(STATE_FOLDER + "/"):
             return self.root
         if self.consent.is_state_elsewhere and self.consent.given() is None:
@@ -7094,7 +7094,7 @@ class Vault:
         return os.path.realpath(self.on_disk(STATE_FOLDER))
 
     def may_read(self, path: str) -> bool:
-        """Says whether a path may be read. A link out, or to a program's files, needs consent."""
+        """Says whether `path` may be read. Symlinks to outside or hidden files need consent."""
         base, location = self._base_of(path), self.on_disk(path)
         real = os.path.realpath(location)
         if path.startswith(STATE_FOLDER + "/"):
@@ -7106,7 +7106,7 @@ class Vault:
         return is_plain or bool(self.consent.given())
 
     def writable(self, path: str) -> str:
-        """Returns where a path is on disk, once sure that writing there stays in the vault."""
+        """Returns the real path to write `path` to; raises if the write would leave the vault."""
         real = write_target(self.on_disk(path), self._base_of(path), "the vault")
         if path.startswith(STATE_FOLDER + "/"):
             refuse_symlink(self.on_disk(path))
@@ -7115,7 +7115,7 @@ class Vault:
         return real
 
     def is_first_time(self, occasion: str) -> bool:
-        """Says whether this copy of the vault has not yet met an occasion, and remembers it."""
+        """Returns True the first time this copy of the vault meets `occasion`, and records it."""
         mark = f"{LOCAL_FOLDER}/{occasion}"
         is_first = not self.exists(mark)
         if is_first and self.exists(LOCAL_FOLDER):
@@ -7172,7 +7172,7 @@ class Vault:
             self.settings = settings
 
     def remove_abandoned(self, paths: Iterable[str]) -> None:
-        """Deletes those of some files, and of our own folder, that a killed process left."""
+        """Deletes temporary files left by a killed process, among `paths` and in .wikimap."""
         names = os.listdir(self.on_disk(STATE_FOLDER))
         for path in [*paths, *(f"{STATE_FOLDER}/{name}" for name in names)]:
             with suppress(OSError, WikimapError):
@@ -7209,7 +7209,7 @@ class Vault:
 
 
 class IgnoreRules:
-    """Decides what is left out of the index, for the walk and for paths that are yet to be."""
+    """Decides what is left out of the index, both for the walk and for paths not yet created."""
 
     def __init__(self, vault: Vault, patterns: Sequence[str] = ()) -> None:
         self._vault = vault
@@ -7219,7 +7219,7 @@ class IgnoreRules:
     def entering(
         self, above: FolderRules | None, folder: str, place: str, names: Collection[str]
     ) -> FolderRules:
-        """Returns the rules in a folder whose files are now in `place`. Both end with a slash."""
+        """Returns the rules for `folder`, which is at `place` until a move. Both end with `/`."""
         rules, site = self._with_gits(above, folder, place), site_at(self._vault, place, names)
         if site:
             return rules._replace(site=site._replace(folder=folder))
@@ -7245,7 +7245,7 @@ class IgnoreRules:
         return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
     def why(self, path: str, is_folder: bool = False, now: TextMap | None = None) -> str:
-        """Says why a path is not indexed, if so. Before a move, `now` says where a folder is."""
+        """Says why `path` is ignored, or "". Before a move, `now` maps folders to current paths."""
         rules, folder = None, ""
         for name in path.split("/"):
             place = posixpath.join(now(folder.rstrip("/")), "") if now else folder
@@ -7265,7 +7265,7 @@ class IgnoreRules:
 
 
 class Walk:
-    """One pass over the vault: its files with their stamps, and what was passed over."""
+    """Walks the vault once, collecting its files with their stamps, and what was skipped."""
 
     def __init__(self, vault: Vault, patterns: Sequence[str] = ()) -> None:
         self.files: dict[str, tuple[int, ...]] = {}  # plain Stamps: this loop must be fast
@@ -7292,7 +7292,7 @@ class Walk:
         return f"{checksum} {hash(tuple(self.files.values()))}"
 
     def conventions(self) -> str:
-        """Returns all that a file's reading depends on, besides its path and bytes, as JSON."""
+        """Returns, as JSON, the settings and sites that affect how files are parsed and indexed."""
         settings = self._vault.settings
         formats = settings.encoding, settings.formats, self.daily_format
         return json.dumps([*formats, sorted(self.sites.values())])
@@ -7313,7 +7313,7 @@ class Walk:
         self._drop_ours(folder, entries)
         self._drop_ignored(rules, entries)
         files = self.files
-        # Of two symlinks to one folder, the same must win in every walk.
+        # Sort, so that when two symlinks lead to one folder, every walk picks the same symlink.
         for name in sorted(entries) if self._vault.settings.follow_symlinks else list(entries):
             entry = entries.pop(name)  # with its stat result, so that the memory is used again
             try:
@@ -7418,7 +7418,7 @@ def link_key(target: str) -> str:
 
 
 def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, str]]:
-    """Returns the key, name and how of each way to find a file; a path has no name or how."""
+    """Returns (key, name, how) for each way to link to a file. Its path gives (key, "", "")."""
     folder, _, name = path.rpartition("/")
     names = [(name_key(name), "", "")]
     if stem_of(name) in ("index", "_index"):  # a site serves it under the name of its folder
@@ -7426,7 +7426,7 @@ def names_of(path: str, document: Document, site: Site) -> list[tuple[str, str, 
     others = [(alias, "alias") for alias in document.aliases]
     is_page = format_of(path).is_typed or (site.dialect.is_served and format_of(path).has_anchors)
     if is_page and not format_of(path).has_pages:
-        # Addresses are slow to work out, so outside a site a page must show that it may have one.
+        # URLs are slow to compute, so outside a site skip pages with no sign of a custom URL.
         keys = {key.lower() for key, _ in document.properties}
         has_key = not keys.isdisjoint(("permalink", "slug", "redirect_from"))
         has_alias = any(alias[:1] == "/" for alias in document.aliases)
@@ -7454,20 +7454,20 @@ def _joined(base: str, rest: str) -> str:
 
 
 class Resolver:
-    """Says where a link points. `lookup` gives the path, name and how of each name with a key."""
+    """Resolves links to files. `lookup(key)` returns (path, name, how) for each matching name."""
 
     def __init__(self, lookup: Callable[[str], FileNames], sites: Sites) -> None:
         self._lookup, self.sites = lookup, sites
         self._loaded: set[str] = set()
         self._known: set[str] = set()
-        # By each caseless tail of the path; the whole of it also with a leading slash.
+        # Keyed by each caseless suffix of a path: `/a/b.md`, `a/b.md` and `b.md`.
         self._paths: dict[str, list[str]] = defaultdict(list)
         self._others: dict[tuple[str, str], list[str]] = defaultdict(list)  # by how, and name
         self._own_starts: dict[str, str] = {}  # by path, for the pages that are served elsewhere
         self._by_name: dict[tuple[str, str], Resolution | None] = {}
 
     def changed(self, gone: Collection[str], added: dict[str, Document], sites: Sites) -> Resolver:
-        """Returns a resolver for the vault as it will be once some files go and others come."""
+        """Returns a resolver for the vault with the paths `gone` removed and `added` added."""
         names = defaultdict(list)
         for path, document in added.items():
             for key, name, how in names_of(path, document, site_of(sites, path)):
@@ -7525,7 +7525,7 @@ class Resolver:
         return found
 
     def _called(self, source: str, name: str, how: str) -> Resolution | None:
-        """Returns the nearest file that its dialect gives a name. Only an id crosses sites."""
+        """Returns the file nearest `source` with `name` of type `how`. Only ids cross sites."""
         paths = self._others.get((how, caseless(name)), ())
         site = site_of(self.sites, source)
         paths = [path for path in paths if how == "id" or site_of(self.sites, path) == site]
@@ -7541,7 +7541,7 @@ class Resolver:
         return Resolution(paths[0], "name" if len(paths) == 1 else "ambiguous") if paths else None
 
     def _by_place(self, site: Site, source: str, target: str, syntax: str) -> Resolution | None:
-        """Tries a target from each folder that it may start in, as a path and as an address."""
+        """Resolves `target` from each possible base folder, as a file path and as a site URL."""
         is_url = style_of(syntax).is_url
         endings = self._endings(target) + (SITE_ENDINGS if is_url else ())
         starts = list(self._starts(site, source, target, syntax))
@@ -7569,7 +7569,7 @@ class Resolver:
         return None
 
     def is_generated(self, source: str, target: str) -> bool:
-        """Says whether a URL leads to a feed, or to a list that its site makes without a file."""
+        """Says whether `target` is a feed or a list page that the site generates without a file."""
         site, page = site_of(self.sites, source), pattern(FEED).sub("", target)
         for base, rest, _ in self._starts(site, source, page or ".", "url") if site.name else ():
             address = bare_address(_joined(site.served(base), rest))
@@ -7584,7 +7584,7 @@ class Resolver:
         return self._own_starts.get(page, site_of(self.sites, page).page_folder(page))
 
     def _starts(self, site: Site, source: str, target: str, syntax: str) -> Iterator[Start]:
-        """Yields the places that a link may start in, in the order in which they are tried."""
+        """Yields (base folder, rest of target, how) for each way to resolve a link, in order."""
         folder, is_url = source.rpartition("/")[0], style_of(syntax).is_url
         lead, roots = site.lead_of(target) if is_url else "", site.roots()
         if syntax == "bare":  # Hugo looks in the page's own language first
@@ -7617,7 +7617,7 @@ class Resolver:
         return ("", ".md") if extension_of(target) else (".md", "")
 
     def _at(self, place: str, endings: Iterable[str]) -> str:
-        """Returns the file at a place with one of some endings, preferring the same case."""
+        """Returns the file at `place` plus one of `endings`, preferring the same case; or ""."""
         self._load(name_key(place))
         place = place and "/" + place
         wanted = caseless(place)
@@ -7629,7 +7629,7 @@ class Resolver:
         return ""
 
     def _named(self, name: str, endings: Iterable[str]) -> list[str]:
-        """Returns the files whose path ends with a name; those in dot-folders only if no other."""
+        """Returns files whose path ends in `name` plus an ending; dot-folders are a last resort."""
         found = (self._paths.get(caseless(name) + ending) for ending in endings)
         paths = _shortest_first(next(filter(None, found), ()))
         return [path for path in paths if "/." not in "/" + posixpath.dirname(path)] or paths
@@ -7640,7 +7640,7 @@ class Resolver:
             bundles = ("/index.md", "/_index.md") if syntax == "bare" else ()
             found = self._named(name, self._endings(name) + bundles)
             how = "name" if len(found) == 1 else "ambiguous"
-            # Last, what 1.x follows and Obsidian does not: another format's stem, or an alias.
+            # Last, try what 1.x follows and Obsidian does not: another format's stem, or an alias.
             if not found and syntax == "wiki":
                 stems = self._named(name, FORMATS)
                 found = stems or _shortest_first(self._others.get(("alias", caseless(name)), ()))
@@ -7659,12 +7659,12 @@ class Resolver:
 
 
 def reaches(found: Resolution | None, path: str) -> bool:
-    """Says whether a link gets to a file in a way that its program follows and no twin upsets."""
+    """Says whether `found` is `path`, and was not matched ambiguously, by stem or by alias."""
     return bool(found and found.path == path and found.how not in ("ambiguous", "stem", "alias"))
 
 
 def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
-    """Returns what a wikilink to a file should say; nothing if its name cannot stand in one."""
+    """Returns the simplest wikilink target for `dest` from `source`, or "" if none can work."""
     bare = dest[:-3] if dest.endswith(".md") else dest
     site = site_of(resolver.sites, dest)
     pages = [name for _, name, how in names_of(dest, Document(), site) if how == "page"]
@@ -7677,13 +7677,13 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 
 # ==== Index =======================================================================================
 
-# The index holds nothing that the files and the log do not, so it is never migrated: one that is
-# damaged, foreign or of another version is built again. Contents are stored by their hash, so a
+# The index is derived from the files and the log, so it is never migrated: if it is damaged,
+# foreign or of another version, it is rebuilt. Contents are stored by their hash, so a
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
 READER_VERSION = 11  # raise it whenever a parser or the tokeniser changes
-# 1.x adds its own tables to an index.db that it finds, so none of these has one of its names.
+# 1.x adds its own tables to any index.db that it finds, so these names must differ from its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
 CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT, inode INT) WITHOUT ROWID;
@@ -7762,11 +7762,11 @@ NOUN = (  # `Anna de Vries`, `GitHub` or, within a sentence, `Anna`
 
 
 class IndexDamaged(Exception):
-    """The index contradicts itself, and must be built again."""
+    """Signals that the index is corrupt or inconsistent, and must be rebuilt."""
 
 
 class IndexUnavailable(OSError):
-    """The index is sound, but cannot be used: the disk is full, say, or read-only."""
+    """Signals that the index is intact but unusable, as on a full or read-only disk."""
 
 
 class File(Record):
@@ -7792,7 +7792,7 @@ class File(Record):
 
 
 class Reference(Record):
-    """A link with both of its ends."""
+    """Holds a link with the paths of its source and destination."""
 
     source: str
     kind: str
@@ -7806,7 +7806,7 @@ class Reference(Record):
 
 
 class Postings(Record):
-    """Every occurrence of a word, in order: its row, and its offset in that row's words."""
+    """Lists every occurrence of a word, in order: its row, and its word offset in that row."""
 
     rows: list[int]
     offsets: list[int]
@@ -7824,7 +7824,7 @@ class Guess(Record):
 
 
 class Salvage(Record):
-    """What only a foreign index holds: 1.x's map setting, and the notes and edges of 0.5.x."""
+    """Holds data to rescue from an old index: 1.x's map setting, and 0.5.x's notes and edges."""
 
     map_path: str | None
     notes: list[Json]
@@ -7832,7 +7832,7 @@ class Salvage(Record):
 
 
 class Folded(Record):
-    """A record of the log, as it stands."""
+    """Holds the current version of a log record, ready to be stored in the index."""
 
     id: int  # where its line starts
     type: str
@@ -7845,7 +7845,7 @@ class Folded(Record):
 
 
 class LogState(Record):
-    """A record of how much of the log has been folded."""
+    """Tracks how much of the log has been folded into the index."""
 
     version: str = ""  # if the file has this, nothing has changed
     size: int = 0
@@ -7878,7 +7878,7 @@ class Content(Record):
 
 
 class Prepared(Record):
-    """A file, ready to be inserted."""
+    """Holds a parsed file's rows, ready to be inserted into the index."""
 
     file: File
     names: Sequence[tuple[str, str, str]] = ()
@@ -7907,7 +7907,7 @@ def unpack(packed: bytes) -> Stored:
 
 
 def name_token(name: str) -> str:
-    """Returns a word that stands for a whole name, however that is spaced. No text has one."""
+    """Hashes a whole name, ignoring spacing, to a `#hex` token that no real word can equal."""
     letters = letters_of(name)
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
@@ -7916,7 +7916,7 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
     """Returns the words of a file's BODY, NAMES and HEADINGS, and then each UNSAID word once."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
-    # Some names mean just this file: `1859-try-trait.md` is `try trait` too.
+    # Whole-name tokens identify this file exactly: `1859-try-trait.md` also gets `try trait`.
     stem = stem_of(name)
     if stem.lower() in INDEX_STEMS and folder:
         stem = posixpath.basename(folder)
@@ -7941,7 +7941,7 @@ def checksum_of(fields: Sequence[str]) -> int:
 
 
 def _link_row(place: int, link: Link) -> tuple[object, ...]:
-    """Returns a link's row. Only an image keeps its label: labels proved no help to find text."""
+    """Returns a link's row. Only images keep their labels, as other labels did not help search."""
     kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
     if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
         label = ""
@@ -7950,14 +7950,14 @@ def _link_row(place: int, link: Link) -> tuple[object, ...]:
 
 
 def nouns_of(document: Document, said: str) -> str:
-    """Returns a line for each proper name in what a document says, and for each bare [[name]]."""
+    """Returns the proper names in `said` and the targets of unlabelled wikilinks, one per line."""
     found = pattern(NOUN).findall(pattern("\n#.*").sub("", "\n" + said[:NOUN_CHARS]))
     found += [link.target for link in document.links if link.syntax == "wiki" and not link.label]
     return "\n".join(unique(found))
 
 
 def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[str, str]:
-    """Returns a file's title, and then the same again if it may yet prove to be a template's."""
+    """Returns (title, claim). The claim repeats a title that may be a template's; else it is ""."""
     stem, page = stem_of(file.path), next((name for _, name, how in names if how == "page"), "")
     title = page or document.title
     title = one_line(plain_title(title) if file.format.is_typed else title)
@@ -8002,7 +8002,7 @@ def prepare(file: File, document: Document, site: Site, daily_format: str) -> Pr
 
 
 def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
-    """Returns the pin for a file's bytes, whose hash is `raw` if that is known."""
+    """Returns the pin for a file's `data`. Pass its SHA-256 as `raw` if that is already known."""
     raw = raw or sha256(data)
     entry = FORMATS.get(extension_of(path))
     if not entry or entry.from_bytes:
@@ -8013,7 +8013,7 @@ def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
 
 
 def is_in_the_cloud(location: str) -> bool:
-    """Says whether a sync client keeps only a file's name here, and fetches it when it is read."""
+    """Says whether a file is a cloud placeholder, which a sync client downloads when it is read."""
     if sys.platform == "linux":  # which has no such flag
         return False
     status = os.stat(location)
@@ -8062,7 +8062,7 @@ def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
 
 
 def _weight(job: Job) -> int:
-    """Returns about how much work a file is, in bytes of text."""
+    """Estimates the work of indexing a file, in equivalent bytes of text."""
     extension = job.settings.read_as(job.path)
     if extension in IMAGE_EXTENSIONS:
         return job.size // 50
@@ -8070,7 +8070,7 @@ def _weight(job: Job) -> int:
 
 
 def _start_worker() -> None:
-    """Makes a worker leave Ctrl-C to its parent, and end when that does."""
+    """Makes a worker ignore Ctrl-C, which its parent handles, and exit when the parent exits."""
 
     def watch_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -8090,7 +8090,7 @@ def worker_count() -> int:
 
 @contextmanager
 def _without_main_script() -> Iterator[None]:
-    """Hides the main script, which a spawned worker would run again though it may not expect to."""
+    """Hides a host program's `__main__`, which spawned workers would otherwise run again."""
     script = sys.modules["__main__"]
     if __name__ != "__main__":
         sys.modules["__main__"] = type(script)("__main__")
@@ -8101,7 +8101,7 @@ def _without_main_script() -> Iterator[None]:
 
 
 def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
-    """Yields prepared batches in order, from all cores if that pays and works, else from one."""
+    """Yields prepared batches in order, using worker processes if worthwhile and available."""
     batches: deque[list[Job]] = deque()
     total, workers = 0, worker_count()
     for job in jobs:
@@ -8129,7 +8129,7 @@ def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
 # ---- SQLite --------------------------------------------------------------------------------------
 
 
-# SQLite has one error for a full disk and for a broken table, so only its words tell them apart.
+# SQLite raises OperationalError for both a full disk and a broken table, so check the message.
 DAMAGE_SIGNS = ("no such", "malformed", "vtable constructor", "fts5", "file format", "to UTF-8")
 
 
@@ -8154,7 +8154,7 @@ def _our_errors() -> Iterator[None]:
 
 
 class Database:
-    """A connection to SQLite that raises only our errors. Without a location it is in memory."""
+    """Wraps an SQLite connection to raise only our errors. With no `location` it is in memory."""
 
     def __init__(self, location: str = "", mode: str = "rwc") -> None:
         path = location.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
@@ -8190,7 +8190,7 @@ class Database:
         return rows[0][0] if rows else None
 
     def among(self, query: str, values: Iterable[object]) -> list[Any]:
-        """Returns the rows of a query whose `IN ()` is filled with the values, however many."""
+        """Runs `query` with its `IN ()` filled from `values`, 500 at a time; returns all rows."""
         remaining, rows = iter(values), []
         for some in iter(lambda: list(islice(remaining, 500)), []):  # old SQLite takes 999 at most
             rows += self.run(query.replace("()", f"({','.join('?' * len(some))})"), *some)
@@ -8229,7 +8229,7 @@ def _index_files(vault: Vault) -> list[str]:
 
 
 def _index_version(vault: Vault) -> int:
-    """Returns a version for this copy alone, as an index that came with it could say anything."""
+    """Returns a version tied to the root's inode, since an index copied in cannot be trusted."""
     return zlib.crc32(f"{SCHEMA} {os.stat(vault.root).st_ino}".encode(), READER_VERSION) >> 1
 
 
@@ -8260,7 +8260,7 @@ def discard_index(vault: Vault) -> None:
 
 
 def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> Database:
-    """Opens the vault's index; or makes one if it is missing, or foreign and now rescued."""
+    """Opens the index, or creates it. A foreign index is passed to `rescue`, then replaced."""
     db = _open_existing(vault, "rw")
     if db:
         return db
@@ -8273,7 +8273,7 @@ def stored_database(vault: Vault, rescue: Callable[[Vault, Salvage], None]) -> D
                 owners = [row.get("name") for row in old.foreign_rows("owner") or ()]
                 meta = {x.get("key"): str(x.get("value")) for x in old.foreign_rows("meta") or ()}
                 notes = edges = None
-                # Later versions keep only a copy of the log there; a deleted log must stay deleted.
+                # Later versions only cache the log there; rescuing that would revive a deleted log.
                 if old.foreign_rows("embeds") is None:
                     notes, edges = old.foreign_rows("notes"), old.foreign_rows("edges")
             if vault.index_file == INDEX_FILE and owners not in ([], [own_index()]):
@@ -8307,7 +8307,7 @@ def _prepared(db: Database, fill: Callable[[Database], None]) -> Database:
 
 
 class Index:
-    """An open index. Between writes it reads one snapshot, whatever other processes do.
+    """Queries an open index. Between writes it reads one snapshot, whatever other processes do.
 
     That snapshot keeps other writers waiting, so an Index lives no longer than one request.
     """
@@ -8355,7 +8355,7 @@ class Index:
     def is_sound(self) -> bool:
         return bool(self._db.value("PRAGMA quick_check(1)") == "ok")
 
-    # What the index knows of itself
+    # The index's own state
 
     def _state(self, key: str) -> Any:
         return self._db.value("SELECT value FROM state WHERE key = ?", key)
@@ -8384,14 +8384,14 @@ class Index:
         return list(json.loads(self._state("ignored") or "[]"))
 
     def map_version(self) -> str | None:
-        """Returns the version of the map last written; None once what it shows has changed."""
+        """Returns the version of the last map written, or None if the index has changed since."""
         return self._state("map") or None
 
     def set_map_version(self, version: str | None) -> None:
         self._set_state("map", version)
 
-    # Keeping up with the files. The index is current if a walk has the digest that it stored, and
-    # no file has a change that its stamp cannot show.
+    # Keeping up with the files. The index is current if a walk's digest equals the stored digest,
+    # and no file has changed while keeping the same stamp.
 
     def _checked_at(self) -> int:
         """Returns when the files were last compared with the index.
@@ -8407,7 +8407,7 @@ class Index:
                 os.utime(self.vault.on_disk(self.vault.index_file), ns=(when, when))
 
     def _unproven(self) -> list[tuple[str, int, str]]:
-        """Returns the path, size and content key of each file seen while young or unreadable."""
+        """Returns (path, size, content key) of files unreadable or too new to trust their stamp."""
         query = """
             SELECT path, size, content FROM seen CROSS JOIN file USING (path)
             WHERE max(mtime, ctime) >= ? AND kind != ''
@@ -8428,7 +8428,7 @@ class Index:
     ) -> Changes:
         """Brings the index in line with the files.
 
-        `patterns` are ignored besides the vault's own; they hold until others are given. The
+        `patterns` are extra ignore patterns, which persist until others are given. The
         `misread` files are known to have changed, whatever their stamps say.
         """
         began = time.time_ns()
@@ -8456,7 +8456,7 @@ class Index:
         return changes
 
     def check_in_background(self) -> Callable[[], bool] | None:
-        """Starts the walk on another core, where that is possible and pays.
+        """Starts the walk in a forked process; returns None if that is impossible or no faster.
 
         The function that is returned waits, and says whether the index is current.
         """
@@ -8499,7 +8499,7 @@ class Index:
         return dict(self._db.among("SELECT id, path FROM file WHERE id IN ()", ids))
 
     def paths_starting(self, start: str) -> list[str]:
-        """Returns some of the paths that have a name or alias whose key begins with `start`."""
+        """Returns up to 200 paths that have a name or alias whose key begins with `start`."""
         start = well_formed(start)
         query = "SELECT path FROM name JOIN file ON id = file WHERE key BETWEEN ? AND ? LIMIT 200"
         return unique(self._db.column(query, start, start + LAST_CHARACTER))
@@ -8527,11 +8527,11 @@ class Index:
         return dict(Counter(sorted(filter(None, map(extension_of, paths)))).most_common(count))
 
     def statuses(self) -> dict[int, str]:
-        """Returns the status of each file that says that it is not current, by id."""
+        """Returns the status, such as "deprecated", of each retired file, by id."""
         return dict(self._db.run("SELECT id, status FROM detail WHERE status != ''"))
 
     def retirement(self, file: File) -> tuple[str | None, str | None]:
-        """Returns how a file is retired, if it is, and the path or name of any successor."""
+        """Returns a file's retired status and its successor's path or name; each may be None."""
         status, named = self._db.run("SELECT status, successor FROM detail WHERE id=?", file.id)[0]
         cited = MarkdownScan(named).links() if named else []
         target, syntax = (cited[0].target, cited[0].syntax) if cited else (named, "wiki")
@@ -8547,12 +8547,12 @@ class Index:
         return dict(self._db.run("SELECT ordering, count(*) FROM dated GROUP BY 1"))
 
     def mtimes(self) -> dict[int, int]:
-        """Returns when each indexed file was last changed, by its id."""
+        """Returns each indexed file's mtime in seconds, by id."""
         query = "SELECT id, mtime FROM seen JOIN file USING (path) WHERE kind != ''"
         return dict(self._db.run(query))
 
     def files_changed(self, second: int, within: float, most: int = -1) -> int:
-        """Counts the files last changed within some seconds of a time, up to `most` if given."""
+        """Counts the files whose mtime is `within` seconds of `second`, stopping at `most`."""
         query = "SELECT count(*) FROM (SELECT 1 FROM seen WHERE abs(mtime / 1e9 - ?) <= ? LIMIT ?)"
         return int(self._db.value(query, second, within, most))
 
@@ -8570,7 +8570,7 @@ class Index:
         return dict(self._db.run(f"SELECT dest, count(DISTINCT source) FROM {links} GROUP BY dest"))
 
     def nouns(self, count: int, most: float) -> dict[str, int]:
-        """Counts the files that write each of the commonest proper names, up to `most` files."""
+        """Maps the `count` commonest proper names in 3 to `most` files to their file counts."""
         query = "SELECT * FROM noun WHERE files BETWEEN 3 AND ? ORDER BY files DESC, noun LIMIT ?"
         return dict(self._db.run(query, most, count))
 
@@ -8600,13 +8600,13 @@ class Index:
         return {file: aliases.split("\n") for file, aliases in rows}
 
     def names_in(self, ids: Iterable[int]) -> dict[int, list[str]]:
-        """Returns the title, aliases and headings of each of some files."""
+        """Returns the title, aliases and headings of each file in `ids`, by id."""
         names = "title || x'0a' || aliases || x'0a' || headings"
         query = f"SELECT id, {names} FROM file JOIN detail USING (id) WHERE id IN ()"
         return {file: text.split("\n") for file, text in self._db.among(query, ids)}
 
     def properties(self, having: str = "") -> dict[int, dict[str, list[str]]]:
-        """Returns properties by file, keys caseless; given a key, of files that may have it."""
+        """Returns properties by file id, keys caseless. `having` roughly filters files by a key."""
         wanted = f'%"{having}":%' if having else "{%"
         rows = self._db.run("SELECT id, properties FROM detail WHERE properties LIKE ?", wanted)
         return _caseless_properties(rows)
@@ -8621,7 +8621,7 @@ class Index:
         return labels.split("\n") if labels else []
 
     def filtered(self, name: str, value: str) -> set[int]:
-        """Returns the files with a folded value in their title, path, heading, tag or type."""
+        """Returns the ids of files whose field `name` (title, path, tag...) contains `value`."""
         columns = {"path": "path", "heading": "headings", "tag": "tags", "type": "kind"}
         columns["title"] = "title || x'0a' || aliases"
         query = f"SELECT id, path, {columns[name]} FROM file JOIN detail USING (id) WHERE kind > ''"
@@ -8635,7 +8635,7 @@ class Index:
     def postings(self, word: str) -> Postings:
         """Returns the postings of a word, of a phrase, or for `ab*` of all that start with `ab`."""
         if " " in word:
-            # A phrase's longest words tell well enough where it starts in each row.
+            # Locate the phrase by its four longest words, which is accurate enough.
             holding, starts = self.phrase_rows(word), []
             parts = sorted(enumerate(word.split()), key=lambda each: -len(each[1]))
             for place, part in parts[:4] if holding else ():
@@ -8647,7 +8647,7 @@ class Index:
         if word.endswith("*"):
             source = "(SELECT * FROM occurrence WHERE term >= ? AND term <= ? ORDER BY doc, offset)"
             values = [word[:-1], word[:-1] + LAST_CHARACTER]
-        # As text that JSON parses in C, they reach Python several times faster than as rows.
+        # Fetching the numbers as one JSON text, parsed in C, is several times faster than as rows.
         query = f"SELECT group_concat(doc), group_concat(offset) FROM {source}"
         [(rows, offsets)] = self._db.run(query, *values)
         return Postings(*json.loads(f"[[{rows or ''}],[{offsets or ''}]]"))
@@ -8658,12 +8658,12 @@ class Index:
         return list(json.loads(f"[{rows or ''}]"))
 
     def holders(self, words: Iterable[str], as_prefix: bool = False) -> set[int]:
-        """Returns the files that have all of some words in one field."""
+        """Returns the ids of the files that have all of `words` in a single field."""
         query = " AND ".join(_fts_term(word, as_prefix) for word in words)
         return {row // FIELDS for row in self._db.column("SELECT rowid FROM posting(?)", query)}
 
     def phrase_rows(self, phrase: str) -> set[int]:
-        """Returns the rows in which some indexed words, with spaces between them, stand in turn."""
+        """Returns the rows that contain `phrase`: indexed words, separated by spaces, in order."""
         return set(self._db.column("SELECT rowid FROM posting(?)", _fts_term(phrase, False)))
 
     def frequencies(self, words: Iterable[str]) -> dict[str, int]:
@@ -8677,7 +8677,7 @@ class Index:
     def words_containing(
         self, parts: Sequence[str], shortest: int = 0, longest: int = MAX_WORD_CHARS
     ) -> dict[str, int]:
-        """Returns the frequency of each word, in about the parts' script, that contains one."""
+        """Maps words containing any of `parts` to file counts, within the parts' Unicode block."""
         block = ord(parts[0][0]) & ~0xFF
         query = f"""
             SELECT word, max(files, 1) FROM word WHERE word BETWEEN ? AND ?
@@ -8732,7 +8732,7 @@ class Index:
         return [link for link in links if not pattern(NO_TARGET).search(link.target)]
 
     def doubtful_links(self, commented: bool = False) -> list[Reference]:
-        """Returns the links that resolve, but that have an anchor, rivals or only an alias."""
+        """Returns resolved links that have an anchor, are ambiguous or match only an alias."""
         is_doubtful = "anchor != '' OR how IN ('ambiguous', 'alias')"
         return self._references(f"dest > 0 AND is_commented <= ? AND ({is_doubtful})", commented)
 
@@ -8759,7 +8759,7 @@ class Index:
         return sorted(self._db.column(query, inbound, outbound))
 
     def sources_using(self, keys: Iterable[str]) -> set[int]:
-        """Returns the files that have a link with one of some name keys."""
+        """Returns the ids of the files that have a link whose key is in `keys`."""
         return {row[0] for row in self._db.among("SELECT source FROM link WHERE key IN ()", keys)}
 
     def requirements(self) -> dict[str, list[str]]:
@@ -8784,7 +8784,7 @@ class Index:
             self._db.run(f"DELETE FROM {table}")
 
     def add_lines(self, lines: Iterable[tuple[str, int, str]]) -> None:
-        """Records lines of the log, each as a subject, where the line starts, and its version."""
+        """Stores lines of the log, each given as (subject, start offset, version)."""
         self._db.run_for("INSERT OR IGNORE INTO line VALUES (?, ?, ?)", lines)
 
     def lines_about(self, subjects: Iterable[str]) -> set[int]:
@@ -8811,7 +8811,7 @@ class Index:
         db.run_for("INSERT INTO citation (entry, path) VALUES (?, ?)", cited)
 
     def entries(self, kind: str, having: str = "") -> list[Json]:
-        """Returns one type's entries, oldest first; given some ASCII, those that may have it."""
+        """Returns entries of `kind`, oldest first. `having` is a rough ASCII substring filter."""
         query = "SELECT body FROM entry WHERE type = ? AND body LIKE ? ORDER BY rank, id"
         return list(json.loads("[" + ",".join(self._db.column(query, kind, f"%{having}%")) + "]"))
 
@@ -8820,7 +8820,7 @@ class Index:
         return {row: json.loads(body) for row, body in rows}
 
     def entries_named(self, kind: str, identity: str, as_prefix: bool = False) -> list[Json]:
-        """Returns the entries with an identity: two at most, enough to show a prefix ambiguous."""
+        """Returns at most two entries with `identity`, enough to detect an ambiguous prefix."""
         query = "SELECT body FROM entry WHERE identity BETWEEN ? AND ? AND +type = ? LIMIT 2"
         last = identity + LAST_CHARACTER if as_prefix else identity
         return list(map(json.loads, self._db.column(query, identity, last, kind)))
@@ -8842,7 +8842,7 @@ class Index:
         query = "SELECT body, unit FROM entry WHERE type = 'embed' ORDER BY rank, id"
         return [(json.loads(body), unit) for body, unit in self._db.run(query)]
 
-    # What notes cite. The verdicts serve only to count notes; one that is served is checked anew.
+    # Citations. Cached verdicts are used only for counts; a note is rechecked before it is served.
 
     def entries_citing(self, path: str, count: int) -> list[int]:
         """Returns the ids of the latest entries that cite a file."""
@@ -8850,14 +8850,14 @@ class Index:
         return self._db.column(query, path, count)
 
     def entries_to_check(self) -> list[int]:
-        """Returns the entries whose verdict is old. For a lost file, any change makes it so."""
+        """Returns entries with stale verdicts. If a cited file is missing, any change counts."""
         query = """
             SELECT DISTINCT entry FROM citation LEFT JOIN file USING (path)
             WHERE citation.content IS NOT ifnull(file.content, ?)"""
         return self._db.column(query, self._state("listing"))
 
     def store_verdicts(self, verdicts: dict[int, tuple[bool, Collection[str]]]) -> None:
-        """Stores for each entry whether it holds, and the paths on which that rests."""
+        """Stores whether each entry is still fresh, and the paths that the verdict depends on."""
         self._db.run_for("DELETE FROM citation WHERE entry = ?", zip(verdicts))
         listing, rows = self._state("listing"), []
         for entry, (holds, paths) in verdicts.items():
@@ -8891,7 +8891,7 @@ def _fts_term(word: str, as_prefix: bool) -> str:
 
 
 def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
-    """Runs a test in a child process, if we can. The function that is returned waits for it."""
+    """Forks to run `test`. Returns a function that waits for its result; None if we cannot fork."""
     has_threads = "threading" in sys.modules and threading.active_count() > 1  # then it is unsafe
     if sys.platform == "win32" or worker_count() < 2 or has_threads:
         return None
@@ -8921,7 +8921,7 @@ class WordWriter:
         self._in_names: Counter[str] = Counter()
 
     def write(self, rows: Iterable[tuple[int, str]], delete: bool = False) -> None:
-        """Adds or deletes rows of words. FTS5 is fastest when their numbers only ever rise."""
+        """Adds or deletes rows of words. FTS5 is fastest when the rowids are ascending."""
         command, values = "delete" if delete else None, []
         for row, words in rows:
             if not words:
@@ -8956,7 +8956,7 @@ class WordWriter:
 
 
 class LinkWriter:
-    """Keeps names and links in step. Links wait until every name is known."""
+    """Updates the name and link tables. Links are resolved last, once every name is known."""
 
     def __init__(self, db: Database, sites: Sites) -> None:
         self.db, self._sites = db, sites
@@ -8980,7 +8980,7 @@ class LinkWriter:
         self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
     def finish(self) -> None:
-        """Inserts the new links, and resolves again the old ones whose name came or went."""
+        """Inserts the new links, and re-resolves old links whose key gained or lost a name."""
         query = """
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax,
                 is_commented, key
@@ -9019,10 +9019,10 @@ class LinkWriter:
 
 
 class Refresh:
-    """One transaction that applies a walk's differences to the index."""
+    """Applies the differences between a walk and the index, within one transaction."""
 
     def __init__(self, index: Index, db: Database, walk: Walk, is_anew: bool) -> None:
-        """Starts one. With `is_anew`, every file is read again, by changed conventions."""
+        """With `is_anew`, every file is indexed again, because `Walk.conventions` has changed."""
         self.index, self.db, self.walk, self.is_anew = index, db, walk, is_anew
         self.words = WordWriter(db, is_first_build=not index.file_count())
         self.links = LinkWriter(db, walk.sites)
@@ -9074,7 +9074,7 @@ class Refresh:
         return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
 
     def _settle_titles(self) -> None:
-        """Gives each file the title that it claims or, if that is a template's, its own name."""
+        """Gives each file its claimed title, or its stem if TEMPLATE_TITLES stems share it."""
         query = """
             SELECT claim, path, title FROM detail JOIN file USING (id)
             WHERE claim != '' AND claim IN () ORDER BY claim, path"""
@@ -9094,7 +9094,7 @@ class Refresh:
             yield Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
 
     def _store(self, batch: Sequence[Prepared]) -> int:
-        """Replaces the files of a batch whose content changed, and counts those it indexes."""
+        """Stores the changed files of `batch`, and returns how many documents have new content."""
         changed, count = [], 0
         for prepared in batch:
             file = prepared.file
@@ -9131,12 +9131,12 @@ class Refresh:
         return count
 
     def _remove(self, file: File) -> None:
-        """Takes out all that came from a file's content. Its id and labels stay."""
+        """Deletes all rows derived from a file's content. Its id and image alt texts are kept."""
         if file.kind:
             document = self.index.document(file)
             said, unsaid = said_and_unsaid_words(document)
             fields = fields_of(file.path, document, said, unsaid)
-            # FTS5 must be told the very words that it was given, and Unicode tables do change.
+            # An FTS5 delete needs exactly the words inserted, and a Unicode update can change them.
             query = "SELECT checksum, claim FROM detail WHERE id = ?"
             [(checksum, claim)] = self.db.run(query, file.id)
             if checksum != checksum_of(fields):
@@ -9161,7 +9161,7 @@ class Refresh:
 # ---- What a user means by a name -----------------------------------------------------------------
 
 MAX_NAME_PARTS = 8  # how many commas, or `#`s, are tried as being part of a file's name
-# `:10`, `:10-40` or `:10-`, and perhaps `+500`: without so many characters at the start.
+# `:10`, `:10-40` or `:10-`, optionally with `+500` to skip the first 500 characters.
 LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
 
 
@@ -9179,7 +9179,7 @@ class Finder:
         return self.vault.relative(self.on_disk(given))
 
     def candidates(self, name: str, unindexed: bool = False) -> list[File]:
-        """Returns the file at a vault path or a path from here; else all of that name or alias."""
+        """Returns the file at path `name` (from the root or cwd), or else all with that name."""
 
         def files_at(paths: Iterable[str]) -> list[File]:
             files = filter(None, map(self.index.file, paths))
@@ -9190,7 +9190,7 @@ class Finder:
         return exact[:1] or files_at(self.index.resolver().candidates(slashed))
 
     def file(self, name: str, unindexed: bool = False, may_be_begun: bool = False) -> File:
-        """Returns the file of a name. No command that edits it should take a mere beginning."""
+        """Returns the one file for `name`. `may_be_begun` allows a prefix; not safe for edits."""
         found = self.candidates(name, unindexed)
         if not found and may_be_begun and name_key(name):
             start = "/" + caseless(name.replace("\\", "/"))
@@ -9207,7 +9207,7 @@ class Finder:
             remedy = f"`wikimap update --as {extension_of(other.path) or '.EXT'}=text` indexes it"
             raise WikimapError(f"{other.path} is not an indexed document; {remedy}")
         is_there = not pattern(r"\A/|\.\./|\0").search(slashed) and self.vault.exists(slashed)
-        reason = is_there and IgnoreRules(self.vault).why(slashed)
+        reason = is_there and self.index.ignore_rules().why(slashed)
         if reason:
             raise WikimapError(f"{name} is not an indexed document, because of {reason}")
         begun = self.index.files_at(self.index.paths_starting(name_key(slashed)[:3])).values()
@@ -9216,7 +9216,7 @@ class Finder:
         raise WikimapError(f"{name} is not an indexed document; {hint}")
 
     def address(self, address: str, may_be_begun: bool = False) -> tuple[File, str]:
-        """Splits an address into its file, whose name may hold `#` or `:`, and `#part` or `:9`."""
+        """Splits `address` into its file (whose name may hold `#` or `:`) and `#part` or `:9`."""
         cuts = [match.start() for match in pattern(f"#|{LINE_RANGE}").finditer(address)]
         shortest, *longer = [*cuts[:MAX_NAME_PARTS], len(address)]
         for cut in reversed(longer):
@@ -9226,7 +9226,7 @@ class Finder:
         return self.file(address[:shortest], may_be_begun=may_be_begun), address[shortest:]
 
     def path(self, given: str, from_here: bool = False) -> str:
-        """Returns a vault path that need not exist yet. `./a` and `../a` start from here."""
+        """Returns a vault path that need not exist yet. `./a` and `../a` start from the cwd."""
         slashed = given.replace("\\", "/")
         here = self.from_here(slashed)
         if here and (from_here or os.path.isabs(given) or slashed.startswith(("./", "../"))):
@@ -9247,9 +9247,9 @@ class Finder:
 # People edit the file and git merges it, so a line may hold anything: one that we cannot read is
 # kept as it is, and so is every field that we do not know.
 #
-# A change is a new line, and a merge may put lines in any order, so their place counts only where
-# their times are the same. The lines of one record share a lineage, and the latest version counts,
-# wherever a move has taken it. Then, of the records with one identity, the latest counts.
+# A change is a new line. A git merge may reorder lines, so line order only breaks ties in time.
+# All versions of a record share a lineage, even after a move, and the latest version wins.
+# Then, among the records that have the same identity, the latest wins.
 
 # ---- Fields --------------------------------------------------------------------------------------
 
@@ -9265,7 +9265,7 @@ def now() -> str:
 
 
 def next_version(version: str) -> str:
-    """Returns a version just after another, whatever the clock says, and before any later time."""
+    """Returns a version that sorts just after `version`, even if the clock has gone back."""
     usual = f"{version.partition(' ')[0]} {now()}"
     return usual if usual > version else f"{version} {now()}"
 
@@ -9276,7 +9276,7 @@ def text_of(fields: Json, name: str, default: str = "") -> str:
 
 
 def texts_of(fields: Json, name: str) -> list[str]:
-    """Returns a field that should be a list of strings as one, however it was edited."""
+    """Returns the strings in a list field. A lone string counts as a list; others are dropped."""
     value = fields.get(name)
     items = value if isinstance(value, list) else [value]
     return [well_formed(item) for item in items if isinstance(item, str)]
@@ -9306,7 +9306,7 @@ class Texts:
 
 
 class PinFields(Record):
-    """The names under which an object holds a pin."""
+    """Names the JSON fields in which a record stores a pin's path and hashes."""
 
     path: str = "path"
     sha: str = "sha"
@@ -9325,13 +9325,13 @@ class PinFields(Record):
 SHORT_HASH = 12  # characters; enough to tell the versions of a vault's files apart
 PIN = PinFields()
 ENDS = PinFields("src", "src_sha", "src_raw"), PinFields("dst", "dst_sha", "dst_raw")
-# The field that names a guard's file, by the guard's rules. A release that finds its own missing
-# goes by the whole file, and so serves no note that a guard which it does not know would withhold.
+# The field that holds the hash of a guard's file, by rules version. A release that does not find
+# its field checks the whole file, so it never serves a note that a newer guard would withhold.
 GUARD_OWNERS = {1: "of", 2: "on"}
 
 
 def _read_guard(fields: object, sha: str) -> Guard | None:
-    """Returns a stored guard, unless it is unsound or a release without guards has repinned it."""
+    """Parses a guard; None if it is malformed, or a release without guards has repinned it."""
     if not isinstance(fields, dict):
         return None
     values: list[Any] = []
@@ -9350,7 +9350,7 @@ def _read_guard(fields: object, sha: str) -> Guard | None:
 
 
 def vector_fault(vector: object) -> str:
-    """Returns what is wrong with a vector, if anything."""
+    """Returns a message that says why a vector is invalid, or "" if it is valid."""
     if not isinstance(vector, list) or not vector:
         return "must be a non-empty JSON list of numbers, such as [0.1, 0.2]"
     if not set(map(type, vector)) <= {int, float}:
@@ -9376,7 +9376,7 @@ DEFAULT_RELATION = "conceptually_related_to"
 
 
 class Folding:
-    """The state that a log amounts to, while it is worked out."""
+    """Holds the latest records and their amendments while the log is being folded."""
 
     def __init__(self) -> None:
         self.latest: dict[str, Entry] = {}  # by identity
@@ -9384,14 +9384,14 @@ class Folding:
 
 
 class Carry(Record):
-    """What an edit makes of the pins and the paths that records hold."""
+    """Holds the functions that map a record's pins and paths to their values after an edit."""
 
     pin: Callable[[Pin], Pin]
     path: Callable[[str], str]
 
 
 class Entry:
-    """A record, as a view of its line's fields. This class itself stands for an unknown type."""
+    """Wraps the fields of one log line. Records of an unknown type use this base class."""
 
     type_name = ""
     required: Sequence[str] = ()  # the fields that must hold text
@@ -9416,14 +9416,14 @@ class Entry:
         return all(isinstance(self.fields.get(name), str) for name in self.required)
 
     def about(self) -> Sequence[str]:
-        """Returns what it is about, if a later record of its type about the same replaces it."""
+        """Returns the record's subject. A later record of that type and subject replaces it."""
         return ()
 
     def identity(self) -> str:
         return json.dumps([self.type_name, *self.about()]) if self.about() else ""
 
     def lineage(self) -> str:
-        """Returns what all the versions of one record share; nothing if it can have no others."""
+        """Returns the ID that all versions of this record share, or "" if it is unversioned."""
         given = text_of(self.fields, "lineage")
         if given or not self.about():
             return given
@@ -9432,37 +9432,37 @@ class Entry:
 
     @cached_property
     def version(self) -> str:
-        """Returns its time, or its `order` where the time would put it before what it follows."""
+        """Returns the record's sort key: the latest of `created`, `repinned` and `order`."""
         return max(text_of(self.fields, name) for name in ("created", "repinned", "order"))
 
     def rank(self) -> str:
-        """Returns what orders it among the records of its type."""
+        """Returns the key that sorts this record among the records of its type."""
         return self.version
 
     def subjects(self) -> list[str]:
-        """Returns what it bears on. Lines that share none of it, even indirectly, fold apart."""
+        """Returns the IDs that this line affects. Lines linked by an ID are folded together."""
         return unique(filter(None, [self.identity(), self.lineage()]))
 
     def pins(self) -> list[Pin]:
-        """Returns the pins that must all hold for it to be fresh."""
+        """Returns the pins that must all hold for this record to be fresh."""
         return []
 
     def with_pins(self, pins: Sequence[Pin]) -> Self:
         return self
 
     def carried(self, carry: Carry) -> Self:
-        """Returns it as it must be once files have moved, or had only their links edited."""
+        """Returns this record updated for an edit that moved files or changed only links."""
         pins = list(map(carry.pin, self.pins()))
         return self if pins == self.pins() else self.with_pins(pins)
 
     def successor(self, changed: Self) -> Self:
-        """Returns a changed copy as its next version, which keeps its lineage if it has moved."""
+        """Returns `changed` as this record's next version, with the same lineage after a move."""
         if changed.lineage() == self.lineage():
             return changed
         return changed.changed(lineage=self.lineage())
 
     def searched(self) -> Sequence[str]:
-        """Returns up to two texts by whose words a search finds it."""
+        """Returns up to two texts that are indexed so that a search can find this record."""
         return ()
 
     # Folding takes three passes over the records, oldest first.
@@ -9472,16 +9472,16 @@ class Entry:
             state.latest[self.identity()] = self
 
     def amend(self, state: Folding) -> None:
-        """Takes in what other lines have changed."""
+        """Applies amendments to this record, and drops it from `state` if it was removed."""
         if self.fields.get("removed"):
             del state.latest[self.identity()]
 
     def tie(self, state: Folding) -> None:
-        """Marks the records that it names."""
+        """Marks the records that this record supersedes, contradicts or answers."""
 
 
 class KeyedEntry(Entry):
-    """A record that users name by a key, and can amend."""
+    """Represents a record that users name by a key, and can amend."""
 
     question = Text()
     purpose = Text()  # if one was given
@@ -9489,7 +9489,7 @@ class KeyedEntry(Entry):
 
     @cached_property
     def key(self) -> str:
-        """Returns its key. A note of 1.x has none, so it is derived from what never changes."""
+        """Returns the key. A 1.x note has none, so it gets a hash of its unchanging fields."""
         key = text_of(self.fields, "key")
         if key:
             return key
@@ -9511,7 +9511,7 @@ class KeyedEntry(Entry):
 
 
 class SourcedEntry(Entry):
-    """A record that has `sources`: a list of pins."""
+    """Represents a record with a `sources` field, which is a list of pins."""
 
     def is_sound(self) -> bool:
         sources = self.fields.get("sources")
@@ -9544,7 +9544,7 @@ class SourcedEntry(Entry):
 
 
 class PairEntry(Entry):
-    """A record about two documents, which are kept in the order of their paths."""
+    """Represents a record about two documents, which are stored in path order."""
 
     required = ("src", "dst", "src_sha", "dst_sha")
 
@@ -9568,7 +9568,7 @@ class PairEntry(Entry):
 
 
 class NoteEntry(KeyedEntry, SourcedEntry):
-    """An answer. It may have each of TIES as a list of keys."""
+    """Holds a saved answer. Each name in TIES is an optional field that lists keys."""
 
     type_name = "note"
     required = ("question", "insight")
@@ -9624,7 +9624,7 @@ class NoteEntry(KeyedEntry, SourcedEntry):
 
 
 class QuestionEntry(KeyedEntry):
-    """Something that the vault could not answer. Its sources are paths, and pin nothing."""
+    """Holds a question that the vault could not answer. Its sources are paths, not pins."""
 
     type_name = "question"
     required = ("key", "question")
@@ -9649,7 +9649,7 @@ class QuestionEntry(KeyedEntry):
 
 
 class Amendment(Entry):
-    """A change to a note or question.
+    """Holds a change to a note or question.
 
     `replaced_by` keeps a note superseded even once its successor has been pruned.
     """
@@ -9675,7 +9675,7 @@ class Amendment(Entry):
 
 
 class EdgeEntry(PairEntry):
-    """A connection that no link states."""
+    """Holds a saved connection between two documents that no link states."""
 
     type_name = "edge"
     relation = Text(DEFAULT_RELATION)
@@ -9687,18 +9687,18 @@ class EdgeEntry(PairEntry):
         return self.successor(edge.with_pins(pins).changed(repinned=now()))
 
     def carried(self, carry: Carry) -> EdgeEntry:
-        """Returns the edge as carried, or retracted if its two pages have been merged."""
+        """Returns the edge updated for an edit, or retracted if its two pages were merged."""
         src, dst = (carry.pin(pin).path for pin in self.pins())
         return self.retracted() if src == dst else super().carried(carry)
 
     def retracted(self) -> EdgeEntry:
-        """Returns its retraction without hashes, so that 1.x, which knows none, finds it stale."""
+        """Returns a retraction. 1.x ignores `removed`, so blank hashes make it stale there."""
         blank = [Pin(pin.path, "") for pin in self.pins()]
         return self.repinned(blank, "").changed(removed=True)
 
 
 class Rejection(PairEntry):
-    """A suggested link that was turned down."""
+    """Records that a suggested link was turned down."""
 
     type_name = "rejection"
 
@@ -9730,7 +9730,7 @@ class VectorEntry(Entry):
 
 
 class PageEntry(SourcedEntry):
-    """What a page was written from. Its own hash serves only to follow it when it is renamed."""
+    """Holds the sources of a page. The page's own hash is used only to follow a rename."""
 
     type_name = "page"
     required = ("path",)
@@ -9752,7 +9752,7 @@ class PageEntry(SourcedEntry):
 
 
 class PurposeEntry(Entry):
-    """A topic of the user's own."""
+    """Holds a purpose: a topic that the user has defined."""
 
     type_name = "purpose"
     required = ("name",)
@@ -9771,9 +9771,9 @@ class PurposeEntry(Entry):
 
 
 class Relinking(Entry):
-    """An edit that changed only links, by the short hashes of its files before and after.
+    """Records an edit that changed only links, as its files' short hashes before and after.
 
-    The edit carries every record that it sees. This is for those that a merge brings later.
+    The edit updates every record in the log. This keeps fresh any that a git merge adds later.
     """
 
     type_name = "relinked"
@@ -9790,19 +9790,19 @@ class Relinking(Entry):
 
 
 class Pruning(Entry):
-    """Stands for a record that was pruned, since a merge can bring its line back."""
+    """Acts as a tombstone for a pruned record, since a git merge can bring its line back."""
 
     type_name = "pruned"
     required = ("lineage", "order")
 
     @classmethod
     def new(cls, entry: Entry) -> Pruning:
-        """Returns a mark that outranks a record's carried copies, but not a repin on a branch."""
+        """Returns a tombstone that outranks `entry`'s carried copies, but not a later repin."""
         return cls.of(lineage=entry.lineage(), order=entry.version.partition(" ")[0] + " ~")
 
 
 def entry_of(fields: object) -> Entry | None:
-    """Returns the record that some fields make; None if they lack a type or what that needs."""
+    """Builds an Entry from parsed JSON; None if the type or a required field is missing."""
     if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
         return None
     entry = RECORD_TYPES.get(fields["type"], Entry)(fields)
@@ -9827,7 +9827,7 @@ def latest_versions(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def fold_log(entries: Iterable[Entry]) -> list[Entry]:
-    """Returns the records that a log amounts to, with amendments and ties written into them."""
+    """Returns the log's current records, with amendments and ties applied to them."""
     state = Folding()
     for entry in latest_versions(entries):
         entry.enter(state)
@@ -9842,7 +9842,7 @@ def fold_log(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _is_wide(head: bytes) -> bool:
-    """Says whether a log that begins so was saved by an editor as UTF-16 or UTF-32."""
+    """Says whether a log's first bytes show that an editor saved it as UTF-16 or UTF-32."""
     return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0", b"\0{\0"))
 
 
@@ -9865,7 +9865,7 @@ def log_lines(vault: Vault, path: str = LOG_FILE) -> list[bytes]:
 
 
 def parse_line(data: bytes) -> Entry | None:
-    """Parses a line, after any NULs from a crash, or BOM or no-break space from a merge."""
+    """Parses a line or returns None. Skips a crash's NULs and a merge's BOM or no-break space."""
     try:
         return entry_of(json.loads(decode(data.lstrip(b"\0")).strip("\ufeff\xa0")))
     except (ValueError, RecursionError):
@@ -9905,7 +9905,7 @@ def _append_line(location: str, line: bytes) -> bool:
 
 
 def append_entries(vault: Vault, entries: Sequence[Entry]) -> None:
-    """Adds to the log and flushes it. A batch goes through a new file, so all or none is saved."""
+    """Appends to the log and fsyncs. A batch rewrites the file, so that it is saved atomically."""
     lines = list(map(line_of, entries))
     if not lines:
         return
@@ -9931,7 +9931,7 @@ def conflicted_lines(vault: Vault) -> list[bytes]:
 
 
 def fold_conflicts(vault: Vault) -> None:
-    """Adds those records to the log, and sets the copies aside. A query only reads them."""
+    """Merges conflicted copies into the log and moves them aside. Queries only read the copies."""
     for path in conflicted_logs(vault):
         with vault.lock():
             data = vault.read(path)
@@ -9943,7 +9943,7 @@ def fold_conflicts(vault: Vault) -> None:
 
 
 def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
-    """Rewrites the log without the records of some identities, and without replaced vectors."""
+    """Rewrites the log without the `doomed` identities, and without replaced vectors."""
     lines = [(line, parse_line(line)) for line in log_lines(vault)]
     latest = latest_versions(entry for _, entry in lines if entry)
     standing = {entry.identity(): entry for entry in latest}
@@ -9960,12 +9960,12 @@ def drop_from_log(vault: Vault, doomed: Collection[str]) -> None:
 
 
 def carried_entries(vault: Vault, carry: Carry) -> list[Entry]:
-    """Returns the next version of each record that an edit touches, which older programs need."""
+    """Returns a new version of each record that an edit touches, since older releases need it."""
     latest = latest_versions(filter(None, map(parse_line, log_lines(vault))))
     standing, copies = {entry.identity(): entry for entry in latest}, []
     for entry in latest:
         copy = entry.carried(carry)
-        # One that a later record has replaced must move with that, or it would count again.
+        # A replaced record must move along with its replacement, or it would become current again.
         counts = standing[entry.identity()] is entry or copy.identity() != entry.identity()
         if counts and copy.fields != entry.fields:
             copies.append(entry.successor(copy).changed(order=next_version(entry.version)))
@@ -9973,7 +9973,7 @@ def carried_entries(vault: Vault, carry: Carry) -> list[Entry]:
 
 
 def rescue(vault: Vault, salvage: Salvage) -> None:
-    """Saves what a foreign index holds before it is replaced, unless the vault has its own."""
+    """Saves an old index's map setting, notes and edges, unless a config or log already exists."""
     if salvage.map_path is not None and not vault.exists(CONFIG_FILE):
         vault.save_settings(Settings(map_path="" if salvage.map_path == "-" else salvage.map_path))
     if not (salvage.notes or salvage.edges) or vault.exists(LOG_FILE):
@@ -9996,12 +9996,12 @@ def rescue(vault: Vault, salvage: Salvage) -> None:
 # the files as they are, so undoing an edit or switching branches brings a note back.
 
 # ---- Guarded sections ----------------------------------------------------------------------------
-# A note that cites a part of a file holds while that part is the same, and nothing has been put
-# where a page says that it no longer applies: in its headings, near its top, or in its properties.
+# A note that cites part of a file stays fresh while that part is unchanged, and nothing is added
+# where a deprecation notice would go: in the page's headings, near its top, or in its properties.
 #
-# FROZEN: users' logs store what the two classes here gave when a note was saved. Any change to
-# that, or to what they ask of a Layout or a parser, would make sound notes stale. That is why
-# `_line_kind` is kept beside Layout.blocks. Other guards need new rules, in a class beside these.
+# FROZEN: users' logs store the output of the two classes here. Any change to that output, or to
+# what they use from a Layout or a parser, would make valid notes stale. That is why `_line_kind`
+# duplicates Layout.blocks. To guard differently, add a new rules version in a new class.
 
 QUOTE_CHARS = 1200
 CUT = "…"  # a line of a quote that stands for what is left out
@@ -10014,7 +10014,7 @@ SAME_SECTION = 0.5  # of a quote's words, for a section under another heading to
 
 
 class Breach(Record):
-    """A guard that has failed."""
+    """Describes a guard that has failed."""
 
     guard: str  # file, or one of those in the README's table
     detail: str
@@ -10036,7 +10036,7 @@ class GuardedDocument:
         return section.heading if section.level and not section.page else ""
 
     def bounds(self, position: int, guard: Guard) -> tuple[int, int]:
-        """Returns the first and last line of the sections that a guard covers from a position."""
+        """Returns the first and last line that `guard` covers, starting at section `position`."""
         final = min(position + guard.sections, len(self.document.sections)) - 1
         first = self.document.sections[position].line
         if not guard.with_properties:
@@ -10045,7 +10045,7 @@ class GuardedDocument:
 
     @cached_property
     def _plain(self) -> list[str]:
-        """Returns the lines, with single spaces and without what gives a heading its level."""
+        """Returns the lines with white space collapsed and heading markers removed."""
         lines = self.document.text.split("\n")
         for section in self.document.sections if self.lines.is_typed else ():
             if section.level:
@@ -10073,13 +10073,13 @@ class GuardedDocument:
             first += bool(self.document.sections[position].level)
             kinds = [self._line_kind(line) for line in range(first, last + 1)]
             runs = [kind for kind, _ in groupby(kinds)]
-            # A line of prose straight after an item goes on with that item.
+            # A line of prose straight after an item continues that item.
             starts = [b for a, b in zip(["", *runs], runs) if (a, b) != (ITEM, PROSE)]
             self._block_counts[position] = sum(kind not in ("", ITEM) for kind in starts)
         return self._block_counts[position]
 
     def _line_kind(self, line: int) -> str:
-        """Returns a kind that the lines of one block share, and nothing between blocks."""
+        """Returns a line's block kind, such as CODE or ITEM, or "" for a blank line."""
         text = self.lines[line]
         if self.lines.is_code(line):
             return CODE
@@ -10094,7 +10094,7 @@ class GuardedDocument:
         return leading(r"\s?(?:[><]|!!!|:::)", text) or PROSE
 
     def _watched(self, position: int) -> list[int | None]:
-        """Returns the sections in which a notice would stand, as for Guard.blocks."""
+        """Returns where a notice might be added: the intro, first section and ancestors."""
         intro = None if self.document.sections[0].level else 0
         return [intro, self._first, *self._above[position]]
 
@@ -10123,14 +10123,14 @@ class GuardedDocument:
         )
 
     def cited(self, position: int, guard: Guard) -> tuple[int, int]:
-        """Returns the lines that a guard cites, if its sections are there and the same."""
+        """Returns the first and last line that `guard` cites. Its sections must be unchanged."""
         top, bottom = self.bounds(position, guard)
         start, end = (self._ends[top - 1] + offset for offset in guard.span)
         first = max(1, min(bottom, bisect_right(self._ends, start)))
         return first, max(first, min(bottom, bisect_left(self._ends, end)))
 
     def _distance(self, position: int, guard: Guard) -> int:
-        """Returns 0 if a section stands where the guarded one stood, and more if it does not."""
+        """Returns 0 if the section has the same ancestor headings as in `guard`, else 1."""
         return self._surroundings(position).above != guard.above
 
     def find(self, guard: Guard, quote: str) -> int | None:
@@ -10206,7 +10206,7 @@ def _restyled(line: str, styles: Iterable[tuple[str, Any]]) -> str:
 
 
 def _restyled_code(line: str, fence: str) -> str:
-    """Returns a line of code in one style, as far as the line that opens its block allows."""
+    """Normalises a line of code, as far as is safe for the language that `fence` names."""
     language = fence.lstrip("> \t-*+`~").lower()
     if fence.lstrip().startswith(">"):
         line = line.lstrip("> ")
@@ -10220,10 +10220,10 @@ def _restyled_code(line: str, fence: str) -> str:
 
 
 class GuardedMeaning(GuardedDocument):
-    """Makes and checks the guards of today, which see more of meaning and less of style."""
+    """Makes and checks current guards (rules 2), which catch more edits but ignore formatting."""
 
     def __init__(self, layout: Layout) -> None:
-        # The sections of plain text are counted off from its top, so an edit shifts all below it.
+        # Plain text is cut into sections by counting from its top, so an edit shifts later ones.
         has_headings = any(section.level for section in layout.document.sections)
         self._by_paragraph = layout.format.kind == "text" and not has_headings
         if self._by_paragraph:
@@ -10253,7 +10253,7 @@ class GuardedMeaning(GuardedDocument):
                 lines[at] = _restyled_code(line, layout[layout.fence_lines(at + 1)[0]])
             elif layout.format.kind == "md":
                 line = pattern(r"\A(?:>(?!\d) ?)+").sub("", line)
-                # A plus is a sign before an amount, and beside a minus.
+                # A leading `+` is a sign, not a bullet, before an amount or next to a `- ` line.
                 is_signed = any(x.startswith("- ") for x in typed[max(0, at - 1) : at + 2])
                 line = line if is_signed else pattern(r"\A\+ (?![\d$€£])").sub("- ", line)
                 is_inner = len(leading(r"[\s>]*", layout[at + 1])) > 1
@@ -10290,7 +10290,7 @@ class GuardedMeaning(GuardedDocument):
 
     @cached_property
     def _places(self) -> list[tuple[tuple[str, ...], str]]:
-        """Lists each section's headings above, and the last one before it that occurs once."""
+        """Lists each section's ancestor headings, and the last unique heading before it."""
         found, lone = [], [""] * 7  # that heading, for each level
         for at, section in enumerate(self.document.sections):
             found.append((tuple(map(self._heading, self._above[at])), lone[section.level]))
@@ -10325,7 +10325,7 @@ class GuardedMeaning(GuardedDocument):
         return guard._replace(title=title, after=self._places[position][1])
 
     def _completed(self, position: int, guard: Guard) -> Guard:
-        """Returns a guard with all that depends on how many sections it covers."""
+        """Returns `guard` with the fields filled in that depend on which sections it covers."""
         first, last = self.bounds(position, guard)
         notes, labelled = "", pattern(r"\[([^\[\]\n]+)\]").findall
         for _ in range(2):  # a footnote may have one of its own
@@ -10346,12 +10346,12 @@ class GuardedMeaning(GuardedDocument):
         )
 
     def position_of(self, line: int) -> int:
-        """Returns where a guard for a line starts. It covers a paragraph's neighbours too."""
+        """Returns the section where a line's guard starts; in plain text, a few paragraphs up."""
         position = self.document.section_at(line)
         return max(0, position - PARAGRAPHS_ABOVE) if self._by_paragraph else position
 
     def guard(self, first: int, last: int) -> Guard:
-        """Returns the guard for the sections that hold some lines of the text."""
+        """Returns the guard for the sections that hold lines `first` to `last`."""
         position = self.position_of(first)
         count = self.document.section_at(last) - position + (2 if self._by_paragraph else 1)
         guard = self._surroundings(position)
@@ -10380,7 +10380,7 @@ class GuardedMeaning(GuardedDocument):
         if position is None:
             return super().breaches(position, guard)
         around = self._surroundings(position)
-        # A formatter's blank line makes two blocks of one, and no word changes.
+        # A formatter's blank line can split a block, so ignore the count if the text is the same.
         counts = zip(guard.blocks, guard.parts, around.blocks, around.parts)
         blocks = tuple(new if part == now else old for old, part, new, now in counts)
         found = super().breaches(position, guard._replace(blocks=blocks))
@@ -10390,7 +10390,7 @@ class GuardedMeaning(GuardedDocument):
         name = f"“{guard.heading}”" if guard.heading else "the cited text"
         if now.notes != guard.notes:
             found.append(Breach("footnotes", f"a footnote or link definition of {name} changed"))
-        # What stands under a page's title is the rest of the page, unless that is cited too.
+        # The title's subsections are the whole page, so new ones count only if all were cited.
         is_title = position == self._first and self.lines.ends[position] == len(self._above)
         if Counter(now.below) - Counter(guard.below) and not (is_title and guard.below):
             found.append(Breach("subsections", f"{name} gained a subsection"))
@@ -10415,7 +10415,7 @@ OUT_OF_REACH = Breach("file", "the file is out of reach, so it cannot be checked
 
 
 class Located(Record):
-    """The present state of a pinned file, or of the part of it that is cited."""
+    """Describes the current state of a pinned file, or of the part of it that is cited."""
 
     path: str  # where it is now
     breaches: Sequence[Breach] = ()
@@ -10427,7 +10427,7 @@ class Located(Record):
 
     @property
     def has_changed(self) -> bool:
-        """Says whether it fails, and not merely because the file is out of reach."""
+        """Says whether the pin fails for a reason other than the file being out of reach."""
         return any(breach != OUT_OF_REACH for breach in self.breaches)
 
     def citation(self) -> str:
@@ -10435,7 +10435,7 @@ class Located(Record):
 
 
 class Reason(Record):
-    """One reason why a note is stale."""
+    """Gives one reason why a note is stale."""
 
     source: str
     guard: str
@@ -10507,7 +10507,7 @@ def dimensions(unit: bytes) -> int:
 
 
 class LogCache:
-    """Keeps the index's folded copy of the log in step, at the cost of the lines that are new."""
+    """Keeps the index's folded copy of the log up to date, by folding only the new lines."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
@@ -10584,7 +10584,7 @@ class LogCache:
 
 
 class Memory:
-    """A view of what the log says, and of how much of it is still true."""
+    """Reads the log's records, and checks which of them are still fresh."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
@@ -10599,7 +10599,7 @@ class Memory:
         LogCache(index).sync()
 
     def in_order(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Returns new entries, each ordered after those it follows, even if a clock was fast."""
+        """Returns `entries`, each sorted after its previous version, despite any clock skew."""
         versions, ordered = self.index.versions({entry.identity() for entry in entries}), []
         for entry in entries:
             previous = versions.get(entry.identity(), "")
@@ -10610,7 +10610,7 @@ class Memory:
         return ordered
 
     def with_free_key(self, entry: K) -> K:
-        """Returns an entry with a key that no other has. Of 20,000 keys, two are likely alike."""
+        """Returns `entry` with an unused key. Among 20,000 keys, a collision is likely."""
         while entry.key in self._new_keys or self.index.versions([entry.key]):
             entry = entry.changed(key=entry.key[0] + sha256(entry.key.encode())[:7])
         self._new_keys.add(entry.key)
@@ -10624,7 +10624,7 @@ class Memory:
     # Pins
 
     def _read_as_released(self, file: File) -> GuardedDocument:
-        """Returns a file as 1.1.0 read it, which for some formats means reading it again."""
+        """Returns a file as 1.1.0 parsed it, which for some formats means parsing it again."""
         layout, entry = self.index.layout(file), AS_RELEASED.get(file.kind)
         if entry:
             data, codec = self.vault.read(file.path) or b"", self.vault.settings.encoding
@@ -10632,7 +10632,7 @@ class Memory:
         return GuardedDocument(layout)
 
     def judge_of(self, file: File, guard: Guard) -> GuardedDocument:
-        """Returns a file as the rules of a guard see it."""
+        """Returns the object that checks `guard` against `file`, by the guard's rules version."""
         return self.guarded(file) if guard.rules > 1 else self._as_released(file)
 
     def locate(self, pins: Sequence[Pin]) -> list[Located]:
@@ -10655,7 +10655,7 @@ class Memory:
         return self.locate([pin])[0].path
 
     def _checked(self, pin: Pin, file: File) -> Located:
-        # An index that has not been checked must still serve nothing stale.
+        # Even if the index was not refreshed, a stale note must not be served.
         trusts = self.index.is_checked or self.vault.stamp(file.path) == self.index.stamp(file.path)
         if not trusts and self._is_misread(file.path):
             return Located(file.path, [CHANGED])
@@ -10669,7 +10669,7 @@ class Memory:
                 return Located(file.path, (), tuple(lines))
         if self._is_same(pin, file):
             return Located(file.path, (), pin.guard.lines if pin.guard else ())
-        # It may be unreadable, or stand in for what a cloud drive or Git LFS has yet to fetch.
+        # The file may be unreadable, or a cloud drive's or Git LFS's placeholder.
         stamp = self.index.stamp(file.path)
         if not (file.sha and stamp and stamp.size):
             return Located(file.path, [OUT_OF_REACH])
@@ -10683,7 +10683,7 @@ class Memory:
         return grouped(pair for entry in entries for pair in zip(entry.before, entry.after))
 
     def equivalents(self, sha: str) -> set[str]:
-        """Returns the short hashes of a content, and of what edits of its links have made of it."""
+        """Returns the short form of `sha`, and the short hashes it became by link-only edits."""
         found: set[str] = set()
         new = {sha[:SHORT_HASH]}
         while new:
@@ -10702,7 +10702,7 @@ class Memory:
         return [file for file in files if self._is_same(pin, file)]
 
     def _only_passing(self, pin: Pin) -> File | None:
-        """Returns the only file that passes a lost file's guard, sought by its rarest words."""
+        """Finds a lost file by its quote's rarest words, if just one file passes the guard."""
         if not pin.guard:
             return None
         words = words_of(pin.quote)[:-1]  # the last may be cut
@@ -10728,7 +10728,7 @@ class Memory:
     # Records
 
     def entries(self, kind: type[E], having: str = "") -> list[E]:
-        """Returns one type's records, oldest first; given a word, only those that may have it."""
+        """Returns `kind`'s records, oldest first. `having` is a substring filter on the JSON."""
         return list(map(kind, self.index.entries(kind.type_name, having)))
 
     def _located_entries(self, kind: type[E], having: str = "") -> list[E]:
@@ -10741,7 +10741,7 @@ class Memory:
         return [kind(x) for kind in kinds for x in named(kind.type_name, key, as_prefix)]
 
     def keyed(self, key: str, *kinds: type[K]) -> K:
-        """Returns the note or question with a key, or with a unique beginning of one."""
+        """Returns the note or question whose key is `key`, or uniquely starts with it."""
         key = well_formed(key)
         found = self._named(key, kinds) or self._named(key, kinds, len(key) >= SHORTEST_KEY)
         if len(found) != 1:
@@ -10751,7 +10751,7 @@ class Memory:
         return found[0]
 
     def served(self, entry: NoteEntry, number: int = 0) -> Note:
-        """Returns a note as it stands. Its sources are read, as a stamp may not show an edit."""
+        """Returns a note with its freshness. It rereads sources, as an mtime can miss an edit."""
         pins = entry.pins()
         for pin, place in zip(pins, self.locate(pins)):
             if place.holds and self._is_misread(place.path):
@@ -10783,7 +10783,7 @@ class Memory:
         return " by ".join(filter(None, self.index.retirement(file))) if file else ""
 
     def notes_keyed(self, keys: Iterable[str]) -> list[Note]:
-        """Returns the notes with some keys, except those that have been removed."""
+        """Returns the notes with the given keys, except those that have been removed."""
         return [self.served(entry) for key in keys for entry in self._named(key, [NoteEntry])]
 
     def notes(self) -> list[Note]:
@@ -10831,7 +10831,7 @@ class Memory:
         return list(map(self.question_from, reversed(self.entries(QuestionEntry))))
 
     def _ends(self, entry: PairEntry) -> tuple[str, str, bool]:
-        """Returns the paths that a pair's documents have now, in order, and whether it is fresh."""
+        """Returns a pair's two current paths, sorted, and whether the pair is fresh."""
         src, dst = sorted(self.locate(entry.pins()), key=attrgetter("path"))
         return src.path, dst.path, src.holds and dst.holds and src.path != dst.path
 
@@ -10845,7 +10845,7 @@ class Memory:
         return found
 
     def edges(self, having: str = "") -> list[Edge]:
-        """Returns the edges, newest first. Of the entries for one edge, the newest counts."""
+        """Returns the edges, newest first. If an edge has several entries, the newest wins."""
         found = grouped(((x.src, x.dst, x.relation), x) for x, _ in self.edge_entries(having))
         return [versions[0] for versions in found.values()]
 
@@ -10899,7 +10899,7 @@ def is_raw(path: str) -> bool:
 
 
 def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited]:
-    """Returns what the values of a page's `sources` property name, web addresses aside."""
+    """Resolves the values of a page's `sources` property to files, skipping URLs."""
     names = []
     for value in values:
         links = MarkdownScan(value).links()
@@ -10929,7 +10929,7 @@ class Tie(Record):
 
 
 class SourceChange(Record):
-    """A cited text, or a part of its file that has gained a block, then and now."""
+    """Holds the old and new text of a citation, or of a section that has gained a block."""
 
     source: str  # its address now
     then: str | None  # None where no quote is kept
@@ -10969,7 +10969,7 @@ def clean_tags(given: Iterable[str]) -> list[str]:
 
 
 def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) -> list[Entry]:
-    """Returns a note from `note add`'s options, and an amendment of each that it supersedes."""
+    """Builds a note from `note add`'s options, plus an amendment for each note it supersedes."""
     question, kind, ties = text_of(given, "question"), given.get("kind") or NOTE_KINDS[0], {}
     for tie in TIES:
         kinds = (QuestionEntry, NoteEntry) if tie == "answers" else (NoteEntry,)
@@ -10996,7 +10996,7 @@ def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) 
 
 
 def cited_pin(file: File, guarded: GuardedMeaning, lines: Sequence[int] = ()) -> Pin:
-    """Returns a pin for the sections that hold some lines of a file's text, or else for it all."""
+    """Returns a pin for the sections that hold `lines`, or for the whole file if none is given."""
     text = guarded.document.text
     if not lines or not text.strip():
         return file.pin()._replace(quote=text.strip("\n") if len(text) <= QUOTE_CHARS else "")
@@ -11006,7 +11006,7 @@ def cited_pin(file: File, guarded: GuardedMeaning, lines: Sequence[int] = ()) ->
 
 
 def _cited_now(memory: Memory, file: File, guard: Guard, quote: str) -> list[int]:
-    """Returns the lines that were cited or, if their sections have changed, all of those."""
+    """Returns the cited lines' current range, or their whole sections' if the text has changed."""
     judge, document = memory.judge_of(file, guard), memory.guarded(file).document
     position = judge.find(guard, quote)
     if position is None:
@@ -11016,14 +11016,14 @@ def _cited_now(memory: Memory, file: File, guard: Guard, quote: str) -> list[int
     lines = [min(top, bottom), bottom] if is_changed else list(judge.cited(position, guard))
     if judge.document.text == document.text:
         return lines
-    # It is read otherwise today, but into the same sections.
+    # The current parser gives different text from 1.1.0's, so match by section instead.
     first, last = map(judge.document.section_at, lines)
     is_alike = len(judge.document.sections) == len(document.sections)
     return [document.section_lines(first)[0], document.section_lines(last)[1]] if is_alike else []
 
 
 def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> NoteEntry:
-    """Returns a copy of a note pinned to the given sources, or to its own as they are now."""
+    """Returns a copy of `note` pinned to `sources`, or else to its own sources as they are now."""
     pins, key = list(sources), note.key
     remedy = f"repin with --sources, or `note rm {key}`"
     for pin in () if sources else note.pins():
@@ -11039,7 +11039,7 @@ def repinned_note(memory: Memory, note: NoteEntry, sources: Sequence[Pin]) -> No
 
 
 def retracted_note(memory: Memory, note: NoteEntry) -> list[Entry]:
-    """Returns its removal, and hands what it replaced to its successor, as 1.1.0 needs."""
+    """Returns amendments that remove `note` and, for 1.1.0, repoint the notes that it replaced."""
     others = memory.entries(NoteEntry) if note.superseded_by else []
     replaced = [other.key for other in others if note.key in other.superseded_by]
     handed = [Amendment.new(key, replaced_by=note.superseded_by[0]) for key in replaced]
@@ -11051,7 +11051,7 @@ def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[st
 
 
 def _quote_diff(quote: str, now: str) -> list[str]:
-    """Returns what has changed of a quote. Where it was cut, the lines beyond it are no change."""
+    """Diffs a quote against the current text, ignoring lines beyond where the quote was cut."""
     old, new = ([line for line in text.split("\n") if line.strip()] for text in (quote, now))
     is_headless, is_tailless = old[:1] == [CUT], old[-1:] == [CUT]
     old = old[1:] if is_headless else old
@@ -11109,7 +11109,7 @@ def tied_note(memory: Memory, key: str) -> TiedNote:
 
 
 def notes_citing(notes: Sequence[Note], finder: Finder, name: str) -> list[Note]:
-    """Returns the notes that cite a source. One that is gone can still be named by its path."""
+    """Returns the notes that cite the source `name`. A deleted source can be named by its path."""
     is_cited = any(name in note.sources for note in notes)
     path = name if is_cited else finder.file(name).path
     return [note for note in notes if path in note.sources]
@@ -11128,7 +11128,7 @@ def question_list(questions: Sequence[Question], closed: bool) -> QuestionList:
 
 
 def question_key(question: str) -> str:
-    """Returns what a question has in common with its retyping, in which `-d` is still not `-D`."""
+    """Normalises a question for comparison. Case is ignored, except in flags: `-d` is not `-D`."""
     signs = pattern(r"(?<![\w-])-[A-Z]\b|[$€£¥₩]").findall(question)
     return " ".join([*map(str.lower, runs_of(question)), *signs])
 
@@ -11170,7 +11170,7 @@ def new_edge(src: File, dst: File, relation: str, rationale: str, origin: str) -
 
 
 def _edge_entries(memory: Memory, src: str, dst: str, relation: str | None) -> list[EdgeEntry]:
-    """Returns the entries of the edges between two paths, newest first: of one relation, or all."""
+    """Returns the edge entries between two paths, newest first, filtered by any `relation`."""
     ends = sorted((src, dst))
     joining = [entry for edge, entry in memory.edge_entries() if [edge.src, edge.dst] == ends]
     found = [entry for entry in joining if relation in (None, entry.relation)]
@@ -11191,7 +11191,7 @@ def repinned_edges(
 def retracted_edges(
     finder: Finder, memory: Memory, names: Sequence[str], relation: str | None
 ) -> list[EdgeEntry]:
-    """Returns retractions of the edges between two files. One that is gone is named by its path."""
+    """Returns retractions of the edges between two files. A deleted file is named by its path."""
     known = {path for edge in memory.edges() for path in (edge.src, edge.dst)}
     src, dst = (name if name in known else finder.file(name).path for name in names)
     return [entry.retracted() for entry in _edge_entries(memory, src, dst, relation)]
@@ -11244,7 +11244,7 @@ def prune(memory: Memory, kind: type[Entry]) -> int:
 
 
 class Repin(Record):
-    """A file whose links an edit rewrites. What was true of it stays true."""
+    """Describes a file whose links an edit rewrites, so that its fresh pins can stay fresh."""
 
     before: Pin
     after: Pin
@@ -11253,7 +11253,7 @@ class Repin(Record):
 
 
 def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
-    """Returns a pin that holds, for the same lines of its sections once their links are edited."""
+    """Updates a fresh, guarded pin so that it cites the same lines after a link-only edit."""
     file, after = memory.index.files_at([repin.before.path])[repin.before.path], repin.document()
     before, lines = memory.guarded(file).document, _cited_now(memory, file, guard, pin.quote)
     position = before.section_at(lines[0]) if lines else 0
@@ -11268,13 +11268,13 @@ def _carried_guard(memory: Memory, pin: Pin, guard: Guard, repin: Repin) -> Pin:
     new = cited_pin(file, after, lines)
     if pin_holds(pin, repin.before):
         return repin.after._replace(guard=new.guard, quote=new.quote)
-    # Its file's hash is an old one, and stays so: an older program must still find it stale.
+    # The pin keeps its outdated file hash, since an older release must still find it stale.
     is_needed = guard.rules == 1 or after.breaches(after.position_of(lines[0]), guard)
     return pin._replace(guard=new.guard, quote=new.quote) if is_needed else pin
 
 
 def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Repin]) -> list[Entry]:
-    """Returns the entries that make pins follow an edit. Stale ones only follow a move."""
+    """Returns the entries that update pins after an edit. A stale pin gets only its new path."""
     edited = {repin.before.path: repin for repin in repins}
 
     @lru_cache(maxsize=None)
@@ -11297,8 +11297,8 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Rep
 
 
 # ==== Embedding ===================================================================================
-# Vectors that a caller gives are in the log. Those from an endpoint are a cache, which costs time
-# or money to fill, and so is kept apart from the index. Nothing else makes a connection.
+# Vectors that a caller supplies are in the log. An endpoint's vectors are a cache that costs time
+# or money to fill, so it is kept apart from the index. No other section opens a connection.
 
 # ---- The endpoint --------------------------------------------------------------------------------
 
@@ -11342,7 +11342,7 @@ class EndpointError(WikimapError):
 
 
 def own_command(*words: str) -> list[str]:
-    """Returns the words that run this file with this Python, from its cached bytecode if it can."""
+    """Returns the argv that runs this file with this Python, from cached bytecode if it can."""
     script = os.path.realpath(__file__)
     module, extension = os.path.splitext(os.path.basename(script))
     if extension == ".py" and "." not in module:
@@ -11351,7 +11351,7 @@ def own_command(*words: str) -> list[str]:
 
 
 def within(seconds: float, work: Callable[[], T]) -> T | None:
-    """Returns the result, or None if late. A socket's timeout bounds no look-up and no trickle."""
+    """Returns `work()`, or None on timeout. Socket timeouts miss slow DNS and trickled replies."""
     outcome: list[Any] = []
 
     def run() -> None:
@@ -11377,7 +11377,7 @@ class Synced(Record):
 
 
 class Endpoint:
-    """An OpenAI-style embeddings server. Only the environment can name one, and never a vault."""
+    """Calls an OpenAI-style embeddings server. Only the environment can name it, never a vault."""
 
     def __init__(self) -> None:
         names = "URL", "MODEL", "KEY", "TIMEOUT"
@@ -11401,7 +11401,7 @@ class Endpoint:
             raise EndpointError("WIKIMAP_EMBED_TIMEOUT must be a number of seconds")
 
     def _error(self, what: str, code: int = 0, wait: float = 0) -> EndpointError:
-        """Returns an error without the key, which a server may repeat, or any secret in the URL."""
+        """Builds an error with only the URL's host, and no API key, which a server may echo."""
         what = what.replace(self._key, "…") if self._key else what
         return EndpointError(f"{self._url.split('/')[2]} {one_line(what, 300)}", code, wait)
 
@@ -11440,7 +11440,7 @@ class Endpoint:
         return self._error(f"{reason} ({status}): {said}", status, wait)
 
     def _vectors(self, texts: Sequence[str], seconds: float) -> list[array[float]]:
-        """Asks once for vectors, and returns them in the order of the texts and of length 1."""
+        """Makes one request, and returns unit vectors in the order of `texts`."""
         from http.client import HTTPException
 
         self.require()
@@ -11469,15 +11469,15 @@ class Endpoint:
         return list(map(unit_vector, vectors))
 
     def _is_working(self) -> bool:
-        """Says whether the server embeds a harmless word, so that a failure lies in the texts."""
+        """Says whether the server embeds "test". If so, the texts caused the earlier failure."""
         with suppress(EndpointError):
             return bool(self._vectors([self.document_prefix + "test"], BATCH_SECONDS))
         return False
 
     def batch(self, texts: Sequence[str]) -> list[Sequence[float]]:
-        """Returns the vectors of some passages, with an empty one for each that is refused.
+        """Returns a vector for each of `texts`, or an empty vector for a text that is refused.
 
-        It waits out a rate limit or a busy server, and halves what is too much or too slow.
+        It retries on a rate limit or server error, and splits a batch that is too big or slow.
         """
         half, tries = len(texts) // 2, 0
         while True:
@@ -11487,7 +11487,7 @@ class Endpoint:
                 if error.is_too_long and not half and len(texts[0]) > SHORTEST_INPUT:
                     self.cut_inputs += 1
                     return self.batch([texts[0][: len(texts[0]) // 2]])
-                # A server's error may pass, so only a second one is blamed on the texts.
+                # A 5xx may be transient, so the texts are blamed only on the second failure.
                 is_refusal = error.code not in (401, 404, 429) and (error.code < 500 or tries)
                 is_too_much = error.code == 429 and half and "too large" in str(error)
                 if is_too_much or (is_refusal and self._is_working()):
@@ -11508,14 +11508,14 @@ class Endpoint:
         return Synced(self.model, 0, 0, len(self._vectors(["test"], LONGEST_RETRY_SECONDS)[0]))
 
     def question(self, text: str) -> Sequence[float]:
-        """Returns a question's vector. Someone is waiting, so there is one short try."""
+        """Returns a question's vector. The user is waiting, so it tries once, and briefly."""
         text = self._question_prefix + text[: 2 * CHUNK_CHARS]
         try:
             if text != self._last[0]:
                 self._last = text, self._vectors([text], QUESTION_SECONDS)[0]
         except EndpointError as error:
             if error.code == TIMED_OUT:
-                # Ollama loads a model only while asked, so a process that outlives ours asks again.
+                # Ollama loads a model only during a request, so a background process sends one.
                 words, none = own_command("embed", "sync", "--wake"), subprocess.DEVNULL
                 with suppress(OSError):
                     process = subprocess.Popen(words, stdin=none, stdout=none, stderr=none)
@@ -11539,7 +11539,7 @@ class ModelInput(Record):
 
 
 def chunks_of(file: File, document: Document) -> list[ModelInput]:
-    """Returns what a reader sees of a document, in pieces that each start with its title."""
+    """Splits a document's visible text into chunks to embed, each prefixed with the title."""
     lines, inputs = Layout(document, file.format), []
     said = lines.without_asides(0, len(document.text), keep_inline=True).split("\n")
     words: list[str] = []
@@ -11580,9 +11580,9 @@ def embedded(vectors: Sequence[Sequence[float]]) -> Embedded:
 
 
 class VectorCache:
-    """One model's vectors, by the hashes of their contents.
+    """Caches one model's vectors on disk, keyed by content hash.
 
-    Records are only appended, so a sync can stop anywhere; one that is cut short is dropped.
+    Records are only appended, so a sync can stop anywhere; a truncated record is dropped.
     """
 
     def __init__(self, vault: Vault, endpoint: Endpoint) -> None:
@@ -11597,7 +11597,7 @@ class VectorCache:
         self._take(vault.read(self.path) or b"")
 
     def _take(self, data: bytes) -> None:
-        """Takes in the records that follow the part of the file that has been read."""
+        """Parses the records in `data`, which is the part of the cache file not yet read."""
         at = 0
         while byte_pattern(f"[0-9a-f]{{{HEAD_BYTES}}}").match(data, at):
             head, start = data[at : at + HEAD_BYTES].decode(), at + HEAD_BYTES
@@ -11636,7 +11636,7 @@ class VectorCache:
         self._take(data)
 
     def keep_only(self, shas: Iterable[str]) -> None:
-        """Drops other contents' vectors once they are most; until then, an undo costs nothing."""
+        """Drops vectors not in `shas` once they are the majority. Until then, undo is free."""
         live = {sha: record for sha in shas for record in [self.get(sha)] if record}
         if len(self.records) > 2 * len(live) + BATCH_FILES:
             with self._vault.lock():
@@ -11650,7 +11650,7 @@ def purpose_text(entry: PurposeEntry) -> tuple[str, str]:
 
 
 def embed_texts(endpoint: Endpoint, cache: VectorCache, texts: dict[str, list[str]]) -> list[str]:
-    """Embeds and keeps the chunks of some contents. Returns the hashes of those refused in part."""
+    """Embeds and caches `texts`, chunks by file hash. Returns the hashes with a failed chunk."""
     keys = {text: sha256(well_formed(text).encode()) for own in texts.values() for text in own}
     saved = ((text, cache.get(key)) for text, key in keys.items())
     vectors: dict[str, Sequence[float]] = {text: array("f", x.unit) for text, x in saved if x}
@@ -11710,7 +11710,7 @@ class Neighbours(Record):
 
 
 def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, float]:
-    """Returns a vector's cosine with each unit vector, from their distance, which C finds."""
+    """Returns `vector`'s cosine with each of `units`, using math.dist since that runs in C."""
     query, unpack = tuple(unit_vector(vector)), struct.Struct(f"{len(vector)}f").unpack
     found = {}
     for key, unit in units.items():
@@ -11735,7 +11735,7 @@ FULL_TRUST = 1.2  # while that crowd is at most so many times as far from the me
 
 
 class Meaning:
-    """A measure of how alike documents are to a question, by a given or an endpoint's vector."""
+    """Measures how similar documents are to a question, by a supplied or an endpoint's vector."""
 
     def __init__(self, memory: Memory, endpoint: Endpoint, given: Sequence[float] = ()) -> None:
         self._memory, self._endpoint, self._vector = memory, endpoint, given
@@ -11774,7 +11774,7 @@ class Meaning:
         self.cosines = cosines_with(self._vector, self.synced)
 
     def consult(self, question: str, is_weak: bool) -> None:
-        """Compares for a search, which answers from the words whatever goes wrong here."""
+        """Fills in `cosines` for a search. If the endpoint fails, the search uses words alone."""
         vault, notify = self._memory.vault, self._memory.vault.notify
         if self.is_given:
             self.compare_given()
@@ -11799,14 +11799,14 @@ class Meaning:
         return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
 
     def purpose_cosines(self, entry: PurposeEntry) -> dict[str, float]:
-        """Returns each document's cosine with a purpose; none until `embed sync` has had it."""
+        """Returns each document's cosine with a purpose; empty until `embed sync` embeds it."""
         record = self.cache.get(purpose_text(entry)[0]) if self.model else None
         return cosines_with(array("f", record.unit), self.synced) if record else {}
 
     def trust(self) -> float:
-        """Says from 0 to 1 how far the nearest document stands out from the crowd behind it.
+        """Scores from 0 to 1 how far the nearest document stands out from the next nearest.
 
-        To a model that does not know the language, all text in it is about equally near.
+        If the model does not know the language, all text in it is about equally similar.
         """
         cosines = sorted(self.cosines.values(), reverse=True)
         edge = cosines[min(len(cosines) - 1, max(CROWD, len(cosines) // 20))]
@@ -11823,7 +11823,7 @@ class Meaning:
         return [sum(map(mul, x, question)) / (math.hypot(*x) or 1) for x in vectors]
 
     def likeness(self, file: File) -> float:
-        """Returns a file's likeness: half by the whole of it, and half by its nearest chunk."""
+        """Returns the mean of two cosines: the whole file's, and its nearest chunk's."""
         whole = self.cosines[file.path]
         return (whole + max(self._chunk_cosines(file), default=whole)) / 2
 
@@ -11887,7 +11887,7 @@ def today() -> date:
 
 
 class Dated(Record):
-    """This is a file, or a section of one, with its date."""
+    """Holds the date of a file, or of one of its sections."""
 
     period: Period
     source: str  # as in a Dating, or `file`
@@ -11897,7 +11897,7 @@ class Dated(Record):
 
 
 class Timeline:
-    """Says when the documents of a vault, and the sections of its logs, are from."""
+    """Looks up the dates of documents, and of the sections of documents with date headings."""
 
     def __init__(self, index: Index) -> None:
         self.index = index
@@ -11906,7 +11906,7 @@ class Timeline:
 
     @cached_property
     def order(self) -> str:
-        """Says how the vault writes 03/04/2025, if its other dates settle that; else empty."""
+        """Returns DAY_FIRST or MONTH_FIRST for 03/04/2025, by the vault's other dates, or ""."""
         counts = self.index.date_orders()
         days, months = counts.get(DAY_FIRST, 0), counts.get(MONTH_FIRST, 0)
         if min(days, months) * SETTLED_ORDER >= max(days, months):
@@ -11933,19 +11933,19 @@ class Timeline:
         return found[-1] if found else None
 
     def _was_copied(self, second: int) -> bool:
-        """Says whether a file's time is that of a clone or a copy, which tells nothing of it."""
+        """Says whether so many files share an mtime that it must come from a clone or copy."""
         if self.index.files_changed(second, COPIED_SECONDS, COPIED_FILES) == COPIED_FILES:
             return True
         return 2 * self.index.files_changed(second, 12 * 3600) > self.index.files_changed(0, 1e11)
 
     def changed_on(self, second: int) -> Period | None:
-        """Returns the day of a file's time, where that tells something."""
+        """Returns the day of the mtime `second`; None if it comes from a clone or copy."""
         with suppress(OverflowError, OSError, ValueError):
             return None if self._is_copied(second) else Period.of(date.fromtimestamp(second))
         return None
 
     def changed_in(self, periods: Sequence[Period]) -> Iterator[Dated]:
-        """Yields the files that have no date of their own, but were changed in some periods."""
+        """Yields the files that have no date of their own, but have an mtime in `periods`."""
         dated, epoch = {each.file for each in self.all}, date(1970, 1, 1).toordinal()
         for file, mtime in self.index.mtimes().items():
             second = mtime // 10**9
@@ -12032,7 +12032,7 @@ BOUNDS: dict[str, Callable[[Period], Period]] = {
     "until|till|up to|까지": lambda x: Period(ALWAYS.first, x.last),
     "(?:back )?in|on|during|as of|from|between|over|에": lambda x: x,
 }
-# Without one of these a question names no time, and no pattern for one need be compiled.
+# A question with no match for this, and no month or season, skips compiling the time patterns.
 TIME_SIGN = r"\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow|[가-힣]"
 # For each order, the words that always ask for it, and those that do in a question about the past.
 LATEST_WORDS = (
@@ -12042,7 +12042,7 @@ LATEST_WORDS = (
 FIRST_WORDS = "earliest|originally|initially|first time|처음(?:으로)?|최초로?"
 ORDER_WORDS = {"date": (FIRST_WORDS, "first|initial|original"), "-date": (LATEST_WORDS, "last")}
 ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:first|last) \w+ed\b"
-# Words with which a question asks for all that there is of a time.
+# Words that ask for everything from a period, as in "what happened last week".
 LISTING_WORDS = (
     r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
     r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
@@ -12052,7 +12052,7 @@ LISTING_WORDS = (
 
 
 class Spoken(Record):
-    """This is a time that a question names. One without a year has a period for each year."""
+    """Describes a time that a question names. If it has no year, it has a period for each year."""
 
     start: int
     end: int
@@ -12089,7 +12089,7 @@ def _relative_times(text: str, now: date) -> Iterator[Spoken]:
 
 
 def _named_times(text: str, years: range, order: str) -> list[Spoken]:
-    """Returns each date, season, year and relative time in a text in lower case, in order."""
+    """Returns each date, season, year and relative time in lower-case `text`, left to right."""
     found = list(_relative_times(text, today()))
     for written in dates_in(text):
         periods = unique(filter(None, (written.period(year, order) for year in years)))
@@ -12127,7 +12127,7 @@ def _joined_times(text: str, one: Spoken, other: Spoken) -> Spoken | None:
 
 
 def _widened(text: str, spoken: Spoken) -> Spoken:
-    """Adds to a time the words that narrow or bound it: `since early 2022`, `3월 말부터`."""
+    """Extends `spoken` over words that narrow or bound it: `since early 2022`, `3월 말부터`."""
 
     def beside(names: str) -> Spoken | None:
         before = pattern(rf"\b(?:{names})(?:[- ]|(?<=난))(?:the )?\Z").search(text, 0, spoken.start)
@@ -12184,8 +12184,8 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
 # `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
 QUERY_PART = r'(?:(title|path|heading|tag|type|date|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
 
-# Words that put a question without being a part of what it asks. They are searched for all the
-# same. In a language that is not listed, every word tells.
+# Stop words: they frame a question but are not its subject. They are still searched for.
+# Only English is listed, so in other languages every word is significant.
 ASKING_WORDS = frozenset(
     "a about actually again am an and any are as at be been by can could did didn do does doesn "
     "doing don exactly for from get gets had has have how i if in into is isn it its just know ll "
@@ -12200,7 +12200,7 @@ QUESTION_WORDS = frozenset(
 
 
 def is_small(word: str) -> bool:
-    """Says whether a word of a query is no sign of what it is about."""
+    """Says whether a query word is a stop word, such as `the` or `why`."""
     return all(x in ASKING_WORDS or x in QUESTION_WORDS for x in words_of(word) or "=")
 
 
@@ -12248,7 +12248,7 @@ def files_with_phrase(index: Index, phrase: str) -> set[int]:
 
 
 def _files_with_word(index: Index, text: str) -> set[int]:
-    """Returns the files that have a word in any of its forms, or any other text as it is."""
+    """Returns the files with any form of the word `text`. Other text is matched as a phrase."""
     words = words_of(text)
     if not text.isalnum() or len(words) != 1:
         closed = index.holders([letters_of(text)]) if pattern(r"\w+-\w+").fullmatch(text) else ()
@@ -12286,7 +12286,7 @@ def allowed_files(index: Index, query: Query) -> set[int] | None:
 
 
 def kept_lines(corpus: Corpus, file: File, query: Query) -> list[range]:
-    """Returns the parts of a file that a query's headings or dates allow; none if all of it is."""
+    """Returns the line ranges that a query's heading or date filters allow; [] means all lines."""
     wanted = [fold(value) for name, value in query.filters if name == "heading"]
     if not wanted:
         dates = [_date_condition(value) for name, value in query.filters if name == "date"]
@@ -12313,7 +12313,7 @@ YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 @lru_cache(maxsize=4096)
 def comparable(value: str, order: str = "") -> tuple[str, Any]:
-    """Returns a value as what it is: a date (its period, then any time), a number or text."""
+    """Parses a value into ("date", (period, time)), ("number", float) or ("text", folded text)."""
     timed = pattern(DATE).fullmatch(without_milliseconds(value))
     if pattern(NUMBER).fullmatch(value) and not timed:
         return "number", float(value)
@@ -12361,14 +12361,14 @@ class Condition(Record):
 
 
 def local_time(nanoseconds: float) -> str:
-    """Returns a time as ISO text in the local zone; empty if this system cannot name it."""
+    """Returns a time as ISO text in the local zone, or "" if it is out of this system's range."""
     with suppress(OverflowError, OSError, ValueError):
         return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(nanoseconds / 10**9))
     return ""
 
 
 def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
-    """Reads conditions, parted by commas or by a space where the next one plainly starts."""
+    """Parses conditions separated by commas, or by a space before the next key and operator."""
     conditions, at = [], 0
     while text[at:].strip(", \t\n"):
         match = pattern(CONDITION).match(text, at)
@@ -12391,7 +12391,7 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
 
 
 def unknown_folder(index: Index, name: str) -> str:
-    """Returns the message that no document is in a folder, with the nearest that have some."""
+    """Returns the message that no document is in folder `name`, with the closest folder names."""
     folders: set[str] = set()
     for folder in {posixpath.dirname(path) for path, *_ in index.listing()} - {""}:
         folders.update(accumulate(folder.split("/"), posixpath.join))
@@ -12400,7 +12400,7 @@ def unknown_folder(index: Index, name: str) -> str:
 
 
 class Catalogue:
-    """A catalogue holds the properties, path, title, tags and times of all documents but images."""
+    """Holds the properties, path, title, tags and dates of every document except images."""
 
     def __init__(self, index: Index) -> None:
         self.index, self._aliases, self.timeline = index, index.aliases(), Timeline(index)
@@ -12414,7 +12414,7 @@ class Catalogue:
                 tags = file.tags.split("\n") if file.tags else []
                 fields = self.properties[file] = properties.get(file.id, {})
                 fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
-                # A property of that name outlives a clone, as a file's own time does not.
+                # A `modified` property wins over the mtime, since it survives a clone.
                 fields["modified"] = fields.get("modified") or [local_time(mtimes[file.id])]
                 if not any(map(whole_date, fields.get("date", ()))):
                     fields["date"] = dates.get(file.id) or fields.get("date", [])
@@ -12427,14 +12427,14 @@ class Catalogue:
         found = []
         bounds = [x for x in conditions if x.key == "date" and x.operator != "!="]
         for file, fields in self.properties.items():
-            # Of a log's many dates, one and the same must be within all the bounds.
+            # If a file has several dates, a single date must satisfy all the bounds.
             is_timely = not bounds or any(all(x.matches(y) for x in bounds) for y in fields["date"])
             if is_timely and all(x.holds(self._values(file, x.key)) for x in conditions):
                 found.append(file)
         return found
 
     def unknown(self, conditions: Sequence[Condition], keys: Iterable[str] = ()) -> list[str]:
-        """Returns a line for each key or path that no document has, naming the nearest."""
+        """Returns a message for each unknown key or path, and for an invalid `modified` value."""
         known = set(chain.from_iterable(self.properties.values()))
         asked = unique([*(condition.key for condition in conditions), *keys])
         found = []
@@ -12450,7 +12450,7 @@ class Catalogue:
         return found
 
     def uncompared(self, conditions: Sequence[Condition]) -> Iterator[str]:
-        """Yields a line for each condition that passes over values, as they are of another kind."""
+        """Yields a warning for each condition that skips values because their type differs."""
         for condition in conditions:
             key, operator = condition[:2]
             if operator[:1] in ("<", ">") or (key == "date" and operator in (":", "=")):
@@ -12480,7 +12480,7 @@ def files_where(index: Index, filters: Sequence[str]) -> set[int] | None:
 
 
 def entries_where(timeline: Timeline, file: File, filters: Sequence[str]) -> list[range]:
-    """Returns the lines of each entry of a log whose date passes the conditions on `date`."""
+    """Returns the line range of each dated section that passes the conditions on `date`."""
     entries = [each for each in timeline.of_file(file.id) if each.lines] if filters else []
     conditions = parse_conditions(", ".join(filters), timeline) if entries else []
     dates = [condition for condition in conditions if condition.key == "date"]
@@ -12513,12 +12513,12 @@ PROCLITICS = {
 
 
 def ranked_keys(scores: Mapping[T, float], count: int | None = None) -> list[T]:
-    """Returns the keys with the highest scores, best first; of two that tie, the lesser first."""
+    """Returns the `count` keys with the highest scores, best first. Ties are sorted by key."""
     return sorted(scores, key=lambda key: (-scores[key], key))[:count]
 
 
 def _likeness(word: str, other: str) -> float:
-    """Returns how alike two words begin, which in most languages is how forms of one agree."""
+    """Scores two words by their common prefix, which in most languages marks forms of one word."""
     shared, (shorter, longer) = shared_prefix(word, other), sorted((len(word), len(other)))
     if any(map(str.isdigit, word)):  # a code is no form of another code
         return CONTAINS if shared == len(word) else 0.0
@@ -12532,7 +12532,7 @@ def _likeness(word: str, other: str) -> float:
 
 
 def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict[str, float]:
-    """Returns the words that have the same core behind any clitic, give or take an ending."""
+    """Returns weights for the words that match `word` apart from a clitic prefix or an ending."""
     found: dict[str, float] = {}
     cores = [word[len(clitic) :] for clitic in clitics if word.startswith(clitic)]
     for core, clitic in product(cores, clitics):
@@ -12548,7 +12548,7 @@ def _prefixed_relatives(index: Index, word: str, clitics: Sequence[str]) -> dict
 
 
 def relatives(index: Index, word: str) -> dict[str, float]:
-    """Returns the indexed words that count towards a word. `x*` is all that start with x."""
+    """Maps the indexed words that match `word` to weights. A key `x*` is a prefix match on x."""
     if is_hangul(word) and len(word) == 1:  # likelier to be meant as a word than to start one
         return {word: 1 - CONTAINS, word + "*": CONTAINS}
     if is_unspaced(word):
@@ -12580,7 +12580,7 @@ def is_hangul(word: str) -> bool:
 
 
 def _is_likely_slip(typed: str, meant: str) -> bool:
-    """Says whether one edit is likelier to be a slip than to make another word, as in `fastly`."""
+    """Says whether `typed` is likely a typo of `meant`, and not a real word such as `fastly`."""
     at = shared_prefix(typed, meant)
     if sorted(typed) == sorted(meant):  # two letters have changed places
         return True
@@ -12608,7 +12608,7 @@ def _hyphenated(index: Index, word: str) -> dict[str, float]:
 
 
 def _retyped(index: Index, typed: str) -> str:
-    """Returns a word as the other keyboard mode gives it, if the vault has only that form."""
+    """Fixes a word typed in the wrong keyboard mode (dkssud for 안녕), or else returns ""."""
     if not typed.isalpha():
         return ""
     if typed.isascii():
@@ -12625,7 +12625,7 @@ def _retyped(index: Index, typed: str) -> str:
 
 
 class Sought(Record):
-    """One word of a keyword, with what it is searched as."""
+    """Holds one word of a keyword, and the weighted indexed words that it expands to."""
 
     word: str
     family: dict[str, float]
@@ -12634,7 +12634,7 @@ class Sought(Record):
 
 
 class Reading(Record):
-    """A reading says how a part of the query is understood."""
+    """Holds the words to search for one part of a query, after any typo correction."""
 
     sought: list[Sought]
     text: str  # as it is searched
@@ -12662,7 +12662,7 @@ def _read_word(index: Index, word: str, may_repair: bool) -> Reading:
             sought = [Sought(part, relatives(index, part), SPLIT_WORD) for part in parts]
             return Reading(sought, " ".join(parts), True)
     if len(word) >= 2 and not any(other.startswith(word) for other in family):
-        # Last, it may be a part of longer words, as 1.x takes every query word to be.
+        # As a last resort, match it inside longer words, as 1.x does for every query word.
         inside = index.words_containing([word]) if len(word) > 2 else index.words_starting(word)
         family.update(dict.fromkeys(ranked_keys(inside, MAX_RELATIVES), SAME_ROOT))
     return Reading([Sought(word, family)], word)
@@ -12765,14 +12765,14 @@ GOOD_SCORE = 0.4  # and of its score
 SHORT_QUERY_TERMS = 3  # up to here a query is keywords, all wanted; beyond, it is a question
 COMMON_SHARE, COMMON_FILES = 0.5, 50  # a word in more files than both is left out of a question
 # A question is weak if its best passage's share of its weight, times the best file's lead over the
-# fifth, is under this. Most questions that then miss are under it, and about a third of the rest.
+# fifth, is under this. That flags most failed searches, and about a third of the successful ones.
 WEAK_CONFIDENCE = 0.27
 LEAD_PLACE = 5
 UNRIVALLED_LEAD = 0.6  # where there is no fifth
 
 
 def term_weight(word: str, files: float, uses: float, total: int) -> float:
-    """Returns inverse document frequency, scaled by two signs that a word is a subject."""
+    """Returns inverse document frequency, raised for bursty words and lowered for short words."""
     weight: float = math.log(1 + (total - files + 0.5) / (files + 0.5)) ** RARITY_POWER
     if files:
         by_chance = total * (1 - math.exp(-uses / total))  # the files that so many uses would reach
@@ -12793,9 +12793,9 @@ def passage_saturated(uses: float) -> float:
 
 
 class Pool:
-    """A pool holds the figures that several vaults share, so that their scores can be compared.
+    """Holds the statistics that several vaults share, so that their scores can be compared.
 
-    Each vault gives its own, and gets those of all that have given one so far.
+    Each vault adds its own values, and reads the values of all the vaults added so far.
     """
 
     def __init__(self) -> None:
@@ -12804,7 +12804,7 @@ class Pool:
 
 
 class Corpus:
-    """A corpus is the index, as all the phrasings of one search see it."""
+    """Holds the index statistics and caches that all the phrasings of one search share."""
 
     def __init__(self, index: Index, pool: Pool | None = None) -> None:
         self.index, self.pool = index, pool or Pool()
@@ -12816,16 +12816,16 @@ class Corpus:
         self.timeline = Timeline(index)
 
     def pooled(self, name: object, own: float) -> Collection[float]:
-        """Gives a figure of this vault to the pool, and returns it with those of the others."""
+        """Adds this vault's value of statistic `name` to the pool, and returns every vault's."""
         self.pool.given[name][self.index.vault.root] = own
         return self.pool.given[name].values()
 
     def most(self, name: object, own: Iterable[float]) -> float:
-        """Returns the highest of some figures, and of their like in the other vaults."""
+        """Returns the maximum of `own` and of the other vaults' values for statistic `name`."""
         return max(self.pooled(name, max(own, default=0)))
 
     def is_elsewhere(self, word: str) -> bool:
-        """Says whether another vault has a word, which is then no typo."""
+        """Says whether another vault has `word`, in which case it is not treated as a typo."""
         counts = self.pool.given["files", word].items()
         return any(count for root, count in counts if root != self.index.vault.root)
 
@@ -12856,7 +12856,7 @@ class Corpus:
 
 
 class Term:
-    """A term is a word's family, with where it occurs and how much it tells."""
+    """Holds a query word with its related forms, their postings and the term's weight."""
 
     def __init__(self, corpus: Corpus, sought: Sought) -> None:
         self.word, self.family = sought.word, sought.family
@@ -12880,7 +12880,7 @@ class Term:
         self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.pooled_size)
 
     def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
-        """Adds one relative's uses, and returns how many of them are not in asides."""
+        """Adds one related word's uses to `self.uses`, and returns its count outside asides."""
         uses, said = self.uses, len(postings.rows)
         for row, count in Counter(postings.rows).items():
             file, field = divmod(row, FIELDS)
@@ -12900,7 +12900,7 @@ class Term:
 
     @property
     def stand_in(self) -> str:
-        """Returns the relative that is found instead, if no document has the word or a form."""
+        """Returns the related word that matched instead, if no form of the word is indexed."""
 
         def base(word: str) -> str:
             return pattern(r"(.)\1\Z").sub(r"\1", pattern(INFLECTION).sub("", letters_of(word)))
@@ -12910,7 +12910,7 @@ class Term:
 
     @cached_property
     def holders(self) -> Collection[int]:
-        """Returns the files that have the word itself."""
+        """Returns the files with the word or a form of it, not just a word that starts alike."""
         rows = []
         for other, (own, closeness) in zip(self.family, self.postings):
             is_form = closeness >= (SAME_STEM if self.word.isascii() else SAME_ROOT)
@@ -12943,7 +12943,7 @@ class Match(Record):
 
 
 def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Sought]:
-    """Returns a query's words without those that most files have, unless there are no others."""
+    """Drops a long query's words that most files have, unless no other word would match."""
     wanted = [entry for entry in sought if entry.weight]
     if len(sought) > SHORT_QUERY_TERMS:
         counts = corpus.index.frequencies(entry.word for entry in wanted)
@@ -12969,7 +12969,7 @@ def _having(terms: Sequence[Term]) -> Collection[int]:
 
 
 def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Term], list[Match]]:
-    """Returns all the terms to score by, and what each keyword with a word to seek matches."""
+    """Returns the terms to score by, and a Match for each keyword that has a searchable word."""
     index, may_repair = corpus.index, len(keywords) < MAX_QUERY_TERMS / 2  # not in a pasted text
     if len(keywords) > MAX_QUERY_TERMS:  # only the rarest are kept
         words = {keyword: words_of(keyword.text) or [""] for keyword in keywords}
@@ -12995,7 +12995,7 @@ def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Te
 
 
 class Pair(Record):
-    """A pair is two terms that follow one another in the query."""
+    """Holds two terms that are adjacent in the query, for proximity scoring."""
 
     first: Term
     second: Term
@@ -13024,7 +13024,7 @@ class Explanation(Record):
 
 
 class When(Record):
-    """This is what a question asks of time."""
+    """Holds the periods and the date order that a question asks for."""
 
     words: str = ""  # that name a period
     periods: Sequence[Period] = ()
@@ -13033,7 +13033,7 @@ class When(Record):
     is_listing: bool = False  # it asks for nothing but that time's notes
 
     def reading(self) -> str | None:
-        """Says in a few words how the period was read."""
+        """Describes how the period was parsed, for example: “last March” is 2025-03."""
         if not self.words:
             return None
         labels = [period.label() for period in self.periods]
@@ -13052,7 +13052,7 @@ def _closeness(dated: Period, period: Period) -> float:
 
 
 def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
-    """Returns what is dated in or near a time, having chosen its years if it names none.
+    """Finds what is dated in or near `periods`, after choosing years if the question gave none.
 
     “March” is each March that has documents, but “since March” is only since the last one.
     """
@@ -13072,7 +13072,7 @@ def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
 
 
 def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
-    """Says whether a word of order is part of the vault's name for a thing: "current thread"."""
+    """Says whether a word like "current" is part of a term in the vault: "current thread"."""
     following = words_of(question[cue.end() :])[:1]
     if not following or is_small(following[0]) or pattern(LISTING_WORDS).fullmatch(following[0]):
         return False
@@ -13082,7 +13082,7 @@ def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
 
 
 def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
-    """Takes the words of time out of a query, where the vault's dates can answer for them."""
+    """Moves time words from a query into a When, if the vault has dates to match them against."""
     text, when, asides = composed(query.text), When(), []
     spoken = time_in(text, timeline)
     if spoken:
@@ -13111,7 +13111,7 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
 
 
 def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[int, float]:
-    """Returns a term's greatest closeness in each window. Those are two steps long, and overlap."""
+    """Returns a term's best closeness in each window. Windows are 2 * `step` words and overlap."""
     best = {}
     for at, closeness in sorted(places, key=itemgetter(1)):
         best[at // step] = best[at // step - 1] = closeness
@@ -13119,6 +13119,8 @@ def _closest_by_window(places: Iterable[tuple[int, float]], step: int) -> dict[i
 
 
 class Phrasing:
+    """Scores every file against one wording of a question."""
+
     def __init__(self, corpus: Corpus, query: Query, when: When) -> None:
         self.corpus, self.query, self.when = corpus, query, when
         self.terms, self.matches = match_keywords(corpus, query.keywords)
@@ -13140,7 +13142,7 @@ class Phrasing:
         self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
 
     def scored(self, is_alone: bool) -> Phrasing:
-        """Scores the files. Without rewrites, the best passages' other words are sought too."""
+        """Scores the files. A lone phrasing (`is_alone`) also gets pseudo-relevance feedback."""
         self.documents = self._bm25()
         if self.terms and self.documents:
             self._rerank()
@@ -13171,7 +13173,7 @@ class Phrasing:
         return dict.fromkeys(self.allowed, 1.0) if is_found else {}
 
     def _rerank(self) -> None:
-        """Scores the best files by where the words stand in them."""
+        """Adds proximity and passage scores for the files that rank best by BM25."""
         sequence = [(term, match) for match in self.matches for term in match.terms]
         pairs = []
         for (first, match), (second, other) in zip(sequence, sequence[1:]):
@@ -13234,7 +13236,7 @@ class Phrasing:
         return self.corpus.best({file: self.scores[file] for file in self.windows}, count)
 
     def _shared_words(self) -> dict[str, float]:
-        """Returns the words, besides the query's, that the best passages share, with support."""
+        """Maps each non-query word that several top passages share to its summed weight."""
         index = self.corpus.index
         support: dict[str, list[float]] = defaultdict(list)
         for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
@@ -13270,9 +13272,9 @@ class Phrasing:
         return gains
 
     def share_in(self, file: int, words: range, is_entry: bool = False) -> float:
-        """Returns the most of the question's weight that one passage has, among some words.
+        """Returns the largest share of the query's weight in any passage at the offsets `words`.
 
-        Every entry of a log is about the log's name, so for `is_entry` those terms do not count.
+        If `is_entry`, terms in the file's name are skipped, since they apply to every dated entry.
         """
         whole = 0.0
         gains: dict[int, float] = defaultdict(float)
@@ -13289,7 +13291,7 @@ class Phrasing:
         return max(gains.values()) / whole if gains else 0.0
 
     def fit_of(self, file: int) -> float:
-        """Returns the share of the telling words, even absent ones, in a file's best passage."""
+        """Returns the share of the query's weight, without stop words, in a file's best passage."""
         terms = [term for term in self.terms if not is_small(term.word)] or self.terms
         gains: dict[int, float] = defaultdict(float)
         by_name = 0.0
@@ -13319,7 +13321,7 @@ class Phrasing:
             self.scores[each] *= factors.get(each, least)
 
     def _lift(self) -> None:
-        """Lifts the files of the question's period. Of a log, only that time's entries count."""
+        """Boosts files dated near the question's period. In a log, only those entries count."""
         lifts: dict[int, float] = {}
         for dated, closeness in self.when.near.items():
             file = dated.file
@@ -13328,7 +13330,7 @@ class Phrasing:
                 closeness *= (share + 0.01) / (self.share_in(file, EVERYWHERE) + 0.01)
             if closeness > lifts.get(file, 0) and (self.allowed is None or file in self.allowed):
                 lifts[file], self.focus[file] = closeness, dated
-        # The fewer files are of that time, the more it says of each, even of one with no word.
+        # The fewer files the period has, the larger the boost, even with no matching word.
         rarity = 1 / math.sqrt(max(1.0, sum(lifts.values())))
         for file, lift in lifts.items():
             score = self.scores.get(file, 0.0)
@@ -13336,7 +13338,7 @@ class Phrasing:
                 self.scores[file] = score + lift * (PERIOD_FACTOR * score + PERIOD_BONUS * rarity)
 
     def _called_by_name(self) -> set[int]:
-        """Returns the files whose whole name the query is."""
+        """Returns the files that have a name equal to the whole query."""
         keywords = parse_query(self.query.text).keywords
         token = name_token(" ".join(keyword.text for keyword in keywords))
         if not token:
@@ -13345,7 +13347,7 @@ class Phrasing:
         return files if self.allowed is None else files & self.allowed
 
     def _quoted(self) -> dict[int, range]:
-        """Returns where a few files have a long query, or else half of it, word for word."""
+        """Maps files to the offsets where they quote a long query or half of it, if few do."""
         keywords = pattern(QUERY_PART).findall(pattern(DESTINATION).sub(" ", self.query.text))
         words = words_of(" ".join(x + y for name, x, y in keywords if not name))[:MAX_QUERY_TERMS]
         half = (len(words) + 1) // 2
@@ -13362,7 +13364,7 @@ class Phrasing:
         return {}
 
     def _add_standing(self) -> None:
-        """Adjusts the scores by what each file is called, and by whether it is current."""
+        """Boosts files that the query names or quotes, and demotes retired and excluded files."""
         main = [term for match in self.matches for term in match.terms]
         if 1 < len(main) <= SHORT_QUERY_TERMS:
             for file in self.windows.keys() - self.named:
@@ -13389,7 +13391,7 @@ class Phrasing:
         return not any(all(file in files for files in having) for file in found)
 
     def _is_weak(self) -> bool:
-        """Says whether the best passage has little of the query, or hardly leads the rest."""
+        """Says whether the top result has too little of the query, or too small a lead."""
         if not self.scores:
             return True
         if not self.windows:
@@ -13422,7 +13424,7 @@ VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has
 
 
 class Scope(Record):
-    """A scope says what a search may find."""
+    """Limits which files and notes a search may return."""
 
     files: set[int] | None = None  # None: all
     admits: Callable[[KeyedEntry], bool] | None = None  # else a note goes by its sources
@@ -13449,10 +13451,10 @@ class Ranking(Record):
 
     @property
     def is_weak(self) -> bool:
-        """Says whether a lone phrasing needs rewrites or, of several, nothing fits any."""
+        """Says whether a lone phrasing is vague, or several phrasings all match poorly."""
         if len(self.phrasings) == 1 or self.when.is_listing:
             return self.is_vague
-        # A word that the rewrites keep is the subject.
+        # A word that several phrasings share is the subject, so it is weak if no file has it.
         absent = Counter(x.word for each in self.phrasings for x in each.terms if not x.uses)
         if any(count > 1 and not is_small(word) for word, count in absent.items()):
             return True
@@ -13468,7 +13470,7 @@ class Ranking(Record):
 
 
 def _with_exclusions(index: Index, query: Query) -> Query:
-    """Reads `-word` as `not:word`, unless a document has it with its dash, as a program's flag."""
+    """Treats `-word` as `not:word`, unless a document has `-word` itself, such as a CLI flag."""
     dashed = [x for x in query.keywords if pattern(r"-[^\W\d_]{2,}").fullmatch(x.text)]
     is_all = len(dashed) == len(query.keywords)  # then it is a phrasing, as it has always been
     for keyword in (x for x in dashed if not x.is_phrase):
@@ -13483,7 +13485,7 @@ def _with_exclusions(index: Index, query: Query) -> Query:
 
 
 def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
-    """Returns the phrasings of a search. An argument that has only filters holds for all."""
+    """Parses each text as a phrasing. A text that has only filters applies them to all others."""
     texts = list(map(well_formed, texts))
     queries, shared = [], []
     for text in texts:
@@ -13500,7 +13502,7 @@ def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
 
 
 def _vector_scores(index: Index, meaning: Meaning, query: Query) -> dict[int, float]:
-    """Returns the nearest files, scaled from 1 down to 0 for those no nearer than most."""
+    """Scores the RERANKED nearest files by vector, scaled from 1 for the nearest down to 0."""
     allowed, cosines = allowed_files(index, query), meaning.cosines
     paths = cosines.keys() if allowed is None else cosines.keys() & index.paths(allowed).values()
     nearest = ranked_keys({path: cosines[path] for path in paths}, RERANKED)
@@ -13522,7 +13524,7 @@ def _summed(parts: Iterable[dict[int, float]]) -> dict[int, float]:
 
 
 def _listed(ranking: Ranking) -> Ranking:
-    """Returns all the notes of a period, or of all time, in order and with nothing else."""
+    """Replaces a ranking with the documents of its period, or all dated ones, in date order."""
     when, allowed = ranking.when, ranking.phrasings[0].allowed
     if len(when.periods) > 1 and not when.order:  # "in March" is the last March that has notes
         when = when._replace(periods=when.periods[-1:])
@@ -13538,10 +13540,10 @@ def _listed(ranking: Ranking) -> Ranking:
 
 
 def _in_order(ranking: Ranking) -> Ranking:
-    """Puts the good matches first, by date. If that was asked for outright, there are no others.
+    """Puts the good matches first, in date order. With --sort, it drops the other matches.
 
-    A good match has about as much of the question in one passage as any file has: to be the latest
-    word on something, a note need only mention it. A log goes by its latest or first such entry.
+    A good match has nearly as much of the query in one passage as any file: the latest news of
+    a subject need only mention it. A log is dated by its latest or first matching entry.
     """
     phrasings, top = ranking.phrasings, max(ranking.scores.values())
     is_outright = bool(ranking.scope.order)
@@ -13574,7 +13576,7 @@ def _in_order(ranking: Ranking) -> Ranking:
 
 
 def rank(index: Index, texts: Sequence[str], scope: Scope, meaning: Meaning | None) -> Ranking:
-    """Ranks files by summing the phrasings' scaled scores and, if they are weak, the vectors'."""
+    """Ranks files by summing the phrasings' scores, plus vector scores if the words are weak."""
     corpus = Corpus(index, scope.pool)
     queries = _queries(index, texts)
     queries = [x._replace(where=scope.files, conditions=scope.conditions) for x in queries]
@@ -13626,7 +13628,7 @@ SENTENCE_END = (
     r"(?:[!?]|\.(?<!\b[a-z]\.[a-z]\.)(?<!\b[A-Z][a-z]\.)(?<!^\d\.)(?<!\s\d\.)(?<!\bvs\.))"
     r"[\"')*_”’]*\s+(?![a-z\s])|[。！？][」』）]*\s*"
 )
-# A sentence that begins with one of these leans on the one before, and would mislead without it.
+# A sentence that starts with one of these depends on the previous one, and would mislead alone.
 LEANING_WORDS = frozenset(
     "it its they their them this these that those such he she both but however otherwise instead "
     "so then thus therefore "
@@ -13650,7 +13652,7 @@ def size_of(units: Iterable[Unit]) -> int:
 
 
 class UnitReader:
-    """Divides the blocks in some lines of one section into units, each with its lead."""
+    """Splits a section's blocks into units, and finds the unit that introduces each (its lead)."""
 
     def __init__(self, lines: Layout, whole: int) -> None:
         self.units: list[Unit] = []
@@ -13719,7 +13721,7 @@ class UnitReader:
     def _lead_of(self, block: Block) -> Unit | None:
         if block.kind == ROW and self._header:
             return self._header
-        # An opening line leads the items at its own indent; an item, only what is indented more.
+        # An opening line introduces items at its own indent; an item introduces only deeper blocks.
         while self._leads and block.kind != CODE:
             indent, lead = self._leads[-1]
             is_opening = lead.kind == PROSE and block.kind != PROSE
@@ -13745,7 +13747,7 @@ class UnitReader:
             self._leads.append((block.indent, parts[-1 if block.kind == PROSE else 0]))
 
     def _parts(self, block: Block) -> Iterator[tuple[int, int]]:
-        """Yields the span of a whole block or, if it is long, those of its sentences."""
+        """Yields the span of a whole block or, if it is long, the spans of its sentences."""
         start, text = block.start, self.said(block.start, block.end).rstrip()
         cuts = [0]
         if block.kind in (PROSE, ITEM, PROPERTY) and len(text) - text.count(HIDDEN) > self._whole:
@@ -13771,9 +13773,9 @@ class UnitReader:
 
 # ---- Choosing units ------------------------------------------------------------------------------
 # Each unit near the query's words gets odds of holding the answer: the exponential of the weighted
-# sum of its Cues. Over all the results, those odds are made to sum to 1. A reply then takes units
-# in the order of their chance for each character, for as long as that is worth the reading. So a
-# clear winner gets its passage, doubt spreads the room, and nothing is printed just to fill it.
+# sum of its Cues, normalised to sum to 1 over all the results. A reply takes units in order of
+# probability per character, until that falls below a floor. So a clear winner gets its passage,
+# an unclear ranking spreads the room over several results, and nothing is printed as filler.
 
 NEAR_ODDS = 6.0  # for a unit in the chunk that is most like the question
 TIMELY_ODDS = 1000.0  # for one in the entry of a log that is of the time asked about
@@ -13798,7 +13800,7 @@ LONGEST_LINE = 3000  # -C gives no longer one whole
 
 
 class Cues(Record):
-    """Cues are signs that a unit answers; the defaults weigh them. A share is of the query."""
+    """Holds signs that a unit answers, mostly shares of the query. Defaults are their weights."""
 
     own: float = 3.8  # the share that it has, of the phrasing that it fits best
     heaviest: float = -4.0  # the share of its heaviest term; several say more than one as heavy
@@ -13833,7 +13835,7 @@ class Excerpt(Record):
 
 
 class Presence(Record):
-    """A presence says how a term occurs in one document."""
+    """Describes how a term occurs in one document."""
 
     share: float
     telling: float  # its share, if terms are weighted by how rare they are here too
@@ -13843,12 +13845,12 @@ class Presence(Record):
     closeness: list[float]  # at each
 
     def between(self, start: int, end: int) -> float:
-        """Returns the closeness of the term's closest relative among some of the words."""
+        """Returns the term's best closeness at the word offsets `start` to `end`, or else 0."""
         first, last = bisect_left(self.offsets, start), bisect_left(self.offsets, end)
         return max(self.closeness[first:last]) if first < last else 0.0
 
     def near(self, start: int, end: int, bounds: tuple[int, int]) -> float:
-        """Returns the closeness of the use just before or after some words, faded by distance."""
+        """Returns the closeness of the use next to `start` or `end`, decayed by its distance."""
         before, after = bisect_left(self.offsets, start) - 1, bisect_left(self.offsets, end)
         found = 0.0
         if before >= 0 and self.offsets[before] >= bounds[0]:
@@ -13886,7 +13888,7 @@ class Excerpter:
         self._passages: dict[Unit, list[Unit]] = {}
 
     def _favoured(self) -> tuple[range, float]:
-        """Returns the lines that are quoted, of the time asked or near by vector, with odds."""
+        """Returns lines to boost, and the factor: a verbatim match, dated entry or vector hit."""
         for words in filter(None, (x.quoted.get(self.file.id) for x in self._ranking.phrasings)):
             first, last = (bisect_right(self._starts, at) for at in (words[0], words[-1]))
             return range(first, last + 1), TIMELY_ODDS
@@ -13914,7 +13916,7 @@ class Excerpter:
         return any(line in lines for lines in self.kept)
 
     def _spots(self) -> list[int]:
-        """Returns the lines with most of the query around them, best first; then the start."""
+        """Returns the lines with most of the query nearby, best first, then the opening lines."""
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
         for term in sorted(self.present, key=lambda term: -term.telling):
@@ -13934,7 +13936,7 @@ class Excerpter:
         return (first + 1 if self.document.sections[position].level else first), last
 
     def _stretch_at(self, line: int) -> tuple[int, int]:
-        """Returns the lines to read for a spot: those under its heading, or else the next one."""
+        """Returns the line range to read for `line`: its section's text, or the next if empty."""
         for position in range(self.document.section_at(line), len(self.document.sections)):
             first, last = self._text_lines(position)
             if not self._is_kept(self.document.sections[position].line):
@@ -13944,7 +13946,7 @@ class Excerpter:
                 break
         else:
             return line, line  # there is nothing but the heading
-        # Cuts follow a blank line if they can, and are always the same, so no stretches overlap.
+        # Cuts follow a blank line if they can, and do not depend on `line`, so none overlap.
         for mark in range(first + SECTION_LINES, last, SECTION_LINES):
             above = range(mark, mark - SECTION_LINES // 4, -1)
             cut = next((at for at in above if not self.lines[at - 1].strip()), mark)
@@ -13961,7 +13963,7 @@ class Excerpter:
         return reader
 
     def _unsaid_unit(self) -> Unit | None:
-        """Returns the first line that has a term which is only in asides, such as a footer."""
+        """Returns a unit for the first term that occurs only in asides, such as a footer."""
         own = [x for x in self._terms if not (x.places(self.file.id) or is_small(x.word))]
         words = [re.escape(word) for x in own if self.file.id not in x.named for word in x.family]
         match = words and re.search(rf"(?i)(?<![^\W_])(?:{'|'.join(words)})", self.document.text)
@@ -13973,7 +13975,7 @@ class Excerpter:
         return Unit(start, end, line, line, CODE, start, None, end - start)
 
     def _stretches(self, spots: Iterable[int], count: int) -> list[tuple[int, int]]:
-        """Returns the stretches around the first spots, up to a number of them."""
+        """Returns the line ranges around the first of `spots`, up to `count` ranges."""
         stretches: dict[tuple[int, int], None] = {}
         for line in spots:
             if len(stretches) == count:
@@ -13983,7 +13985,7 @@ class Excerpter:
         return list(stretches)
 
     def _weighed(self, stretches: Iterable[tuple[int, int]], whole: int) -> list[RatedUnit]:
-        """Returns the stretches' units with odds; properties that add nothing, only if alone."""
+        """Rates the units in `stretches`. Properties with no new term are kept only if alone."""
         found = {}
         for first, last in stretches:
             reader = self._reader(first, last, whole)
@@ -14001,7 +14003,7 @@ class Excerpter:
         return any(term.between(*words) and not term.named for term in self.present)
 
     def _in_name(self) -> float:
-        """Returns how much of a phrasing, without its small words, the document's name has."""
+        """Returns the largest share of a phrasing, without stop words, in the document's name."""
         found = 0.0
         for phrasing in self._ranking.phrasings:
             terms = [term for term in phrasing.terms if not is_small(term.word)]
@@ -14011,7 +14013,7 @@ class Excerpter:
         return found
 
     def candidates(self, breadth: float, whole: int) -> list[RatedUnit]:
-        """Returns the units of the likeliest sections: `breadth` of them, for the best result."""
+        """Rates the units of the likeliest sections: `breadth` sections for the top result."""
         in_name, spots = self._in_name(), self._spots()
         is_found = bool(self.present or in_name or self._near)
         unsaid = None if is_found and self.lines.is_typed else self._unsaid_unit()
@@ -14037,7 +14039,7 @@ class Excerpter:
         return found
 
     def likeliest_line(self) -> Unit | None:
-        """Returns a line to point at, without reading its section; None if that has no heading."""
+        """Returns the best line without parsing its section; None if it is under no heading."""
         line = min(self._spots()[0], len(self.lines))
         if self._near or not self.present or not self.lines.headings_over(line):
             return None
@@ -14045,7 +14047,7 @@ class Excerpter:
         return Unit(start, start, line, line, PROSE, start, None, 0)
 
     def _sections(self, first: int, end: int) -> Iterator[tuple[Section, list[Unit]]]:
-        """Yields the sections from one position to before another, each with its text's units."""
+        """Yields each section in range(first, end) that the filters allow, with its units."""
         for position in range(first, end):
             start, last = self._text_lines(position)
             start = max(start, self.lines.body)
@@ -14053,7 +14055,7 @@ class Excerpter:
                 yield self.document.sections[position], self._reader(start, last).units
 
     def if_short(self) -> list[Unit]:
-        """Returns all of the document's text, if it is short and no one entry of it is meant."""
+        """Returns all units of a short document, unless a quote or dated entry is the target."""
         is_short = self.file.words < SHORT_DOCUMENT_CHARS / 3 and self._near_odds < TIMELY_ODDS
         if not (is_short and (self.present or self._in_name() or self._near)):
             return []
@@ -14073,7 +14075,7 @@ class Excerpter:
         return self._passages.get(unit, [unit])
 
     def announced_by(self, unit: Unit) -> list[Unit]:
-        """Returns the start of what a unit announces, even if that stands under subheadings."""
+        """Returns the first units after a unit that ends in a colon, even under subheadings."""
         if not announces(self.document.text[unit.start : unit.end]):
             return []
         found = list(self._sequel(unit, SHORT_LIST_CHARS))
@@ -14086,7 +14088,7 @@ class Excerpter:
         return [each for each, size in zip(found, sizes) if size <= SHORT_LIST_CHARS]
 
     def own_units(self, lines: range, counts: Counter[str]) -> list[Unit]:
-        """Returns the prose and items in some lines that few other notes have, likeliest first."""
+        """Returns the prose and items in `lines` that are not template text, likeliest first."""
         found: list[tuple[bool, bool, int, Unit]] = []
         first, last = (self.document.section_at(line) for line in (lines[0], lines[-1]))
         for section, units in self._sections(first, last + 1):
@@ -14105,7 +14107,7 @@ class Excerpter:
         return self._starts[first - 1], self._starts[last]
 
     def _cues(self, reader: UnitReader) -> Iterator[tuple[Cues, float]]:
-        """Yields each unit's cues, and the share that it has with its headings and its lead."""
+        """Yields each unit's cues, and its share of the query, counting its headings and lead."""
         if not reader.units:
             return
         spans, end = [], 0  # the offsets in the document's words at which each unit starts and ends
@@ -14156,7 +14158,7 @@ class Excerpter:
     # Quoting
 
     def _sequel(self, unit: Unit, most: int = SEQUEL_CHARS) -> Iterator[Unit]:
-        """Yields the first units of the list or code that a unit announces."""
+        """Yields the first units of the list or code after a unit that ends in a colon."""
         if not announces(self.document.text[unit.start : unit.end]):
             return
         following, size = self.following.get(unit), 0
@@ -14168,7 +14170,7 @@ class Excerpter:
             following = self.following.get(following)
 
     def excerpts(self, units: Sequence[Unit]) -> list[Excerpt]:
-        """Quotes units in runs, with what they need and no small holes. Both come best first."""
+        """Joins `units` into excerpts, adding leads and filling small gaps. Best stays first."""
         needed = []
         for unit in units:
             needed += [unit, *filter(None, [unit.lead]), *self._sequel(unit)]
@@ -14209,7 +14211,7 @@ class Excerpter:
         return excerpt._replace(lines=[*self._shown([unit.lead]), "…", *excerpt.lines])
 
     def _shown(self, parts: Sequence[Unit]) -> list[str]:
-        """Returns the lines of some units of one block, as a reader sees them."""
+        """Returns the display lines for `parts`, which are consecutive units of one block."""
         first, last = parts[0], parts[-1]
         text = self.document.text[first.start : last.end]
         if first.kind == CODE:
@@ -14245,14 +14247,14 @@ class Excerpter:
         return Excerpt(line, end, place, text, lines, position)
 
     def pointer(self, unit: Unit) -> Excerpt:
-        """Returns a unit's place, with its heading for text or, lacking one, the unit itself."""
+        """Returns an excerpt of only a unit's heading, or of the unit if it has no heading."""
         section = self.document.sections[self.document.section_at(unit.first)]
         if not section.level:
             return self.quoted([unit])
         return self.excerpt(unit.first, unit.last, self.lines[section.line], ())
 
     def around(self, unit: Unit, count: int) -> Excerpt:
-        """Quotes a unit's best line with whole lines around it, as far as none is very long."""
+        """Quotes a unit's best line and `count` lines each side, stopping at a very long line."""
 
         def share_in(line: int) -> float:
             words = self._words_of(line, line)
@@ -14283,7 +14285,7 @@ class Excerpter:
 
 
 class Spending(Record):
-    """This says how much a reply reads out, when no budget is given."""
+    """Sets how much text a reply quotes."""
 
     floor: float  # the chance for each character under which a unit is not worth reading
     room: int  # characters, after which no further unit is added
@@ -14298,12 +14300,12 @@ TEMPLATE_NOTES = 6  # so many notes besides those listed are read to learn what 
 
 
 def _undated(text: str) -> str:
-    """Returns a text without what differs between the copies of a template's line."""
+    """Strips digits, so that a template's line compares equal across notes of different dates."""
     return pattern(r"\d+").sub("", text)
 
 
 class Gleaning:
-    """A gleaning holds the units of all the results, in the order in which a reply takes them."""
+    """Chooses which units of the results a reply quotes, and in what order."""
 
     def __init__(self) -> None:
         self.best: dict[File, Unit] = {}
@@ -14311,7 +14313,7 @@ class Gleaning:
         self._certain: list[RatedUnit] = []  # those that are shown whatever their chance
 
     def weigh(self, ranking: Ranking, files: list[File], limit: int | None, whole: int) -> Gleaning:
-        """Weighs some files' units, within any budget. A paragraph over `whole` is divided."""
+        """Rates the units of `files` for budget `limit`. Splits paragraphs over `whole` chars."""
         self.spending, breadth = CONFIDENT, float(SECTIONS_READ)
         if limit is not None:
             self.spending = UNSTINTED
@@ -14348,7 +14350,7 @@ class Gleaning:
         return self
 
     def _digest(self, ranking: Ranking) -> list[RatedUnit]:
-        """Returns what each note of a period says, by turns, without what templates repeat."""
+        """Returns the units of a period's notes, round-robin, without their template lines."""
         index, inside = ranking.corpus.index, ranking.when.inside() or list(ranking.focus.values())
         others = [x.file for x in ranking.when.near if x.file not in ranking.scores]
         documents = [x.document for x in self.excerpters.values()]
@@ -14363,7 +14365,7 @@ class Gleaning:
         return [each for _, each in sorted(chain(*map(enumerate, turns)), key=itemgetter(0))]
 
     def _by_worth(self, likeliest: RatedUnit) -> list[RatedUnit]:
-        """Returns the best unit of each passage that is worth its length, the worthiest first."""
+        """Returns each passage's best unit, by odds per character, if that reaches the floor."""
         rivals = self._rated
         if likeliest.share >= WHOLE_QUERY and self.spending is not UNSTINTED:
             # Only the units with a part of the query can rival it, and the one that follows it.
@@ -14379,10 +14381,10 @@ class Gleaning:
         return [best for _, best in sorted(found, key=itemgetter(0), reverse=True)]
 
     def worthwhile(self, is_completed: bool = False) -> list[RatedUnit]:
-        """Returns the likeliest unit and the first result's best, then those there is room for.
+        """Returns the likeliest unit and the top result's best unit, then as many others as fit.
 
-        Each comes with the rest of its passage and with what that announces. If `is_completed`,
-        a short document that wins comes whole.
+        Each unit brings the rest of its passage, and any list or code that the passage introduces.
+        If `is_completed`, a short top result is included whole.
         """
         if not self._rated:
             return self._certain
@@ -14426,9 +14428,9 @@ def cut_around(line: str, column: int, width: int) -> str:
 # ==== Recall ======================================================================================
 
 # ---- Saved notes ---------------------------------------------------------------------------------
-# A note is near a query by the share of the query's weight that it has, and must share a subject
-# too. No score tells a re-asking from a question that differs in one word ("annual" leave for
-# "parental" leave), so that is decided by comparing the two wordings.
+# A note's score is the share of the query's weight that it has, and it must match more than stop
+# words. No score separates a repeated question from one that differs in one word ("annual" leave
+# for "parental" leave), so that is decided by comparing the two wordings.
 
 MAX_NOTES, MAX_RELATED = 3, 2
 NOTES_EXAMINED = 30  # the best by their words; only for these are the sources looked at
@@ -14440,7 +14442,7 @@ SAME_WORDING = 0.55  # of a query's words: if a question has so many, any that t
 MOST_COMPARED_WORDS, MOST_DIFFERING = 200, 4
 NEGATIONS = frozenset("no not t never without cannot non none nor 안 못 не нет".split())
 DIRECTIONS = ("from", "to", "into", "for", "than", "before", "after")
-# Asking words do tell where two questions take different sides: `can I` is not `must I`.
+# Stop words do matter when two questions use opposed ones: `can I` is not `must I`.
 CONTRASTS = (
     ("can could may", "must need needed", "should", "did"),
     ("am is are will", "was were"),
@@ -14450,14 +14452,14 @@ SIGNS = r"(?<![\w-])--?[A-Za-z][\w-]*|[$€£¥₩]|\b[A-Z]{2}\b"  # `-D`, `€`
 
 
 class Difference(Record):
-    """A difference holds the telling words that only one of two questions has."""
+    """Holds the significant words that only the query has, and only the saved question has."""
 
     asked: list[str]
     saved: list[str]
 
 
 class Doubt(Record):
-    """A doubt is a reason not to take a note or a result at its word."""
+    """Describes a reason to distrust a note or a result."""
 
     kind: str  # contradiction, retired, source-changed, newer-document or other-answer
     other: str  # the path or the key of the other side
@@ -14477,7 +14479,7 @@ class FoundNote(Record):
 
 
 class StaleNote(Record):
-    """A stale note gives its key and what changed, and never its answer."""
+    """Holds a stale note's key and what changed, but never its answer."""
 
     key: str
     question: str
@@ -14491,7 +14493,7 @@ class OpenQuestion(Record):
 
 
 class Recalled(Record):
-    """This is what the log has to say about a query."""
+    """Holds the saved notes and open questions that match a query."""
 
     notes: list[FoundNote]
     related_notes: list[FoundNote]
@@ -14508,7 +14510,7 @@ class Recalled(Record):
 
 
 class Nearness(Record):
-    """This says how a note, or a saved question, stands to a query."""
+    """Describes how closely a note or saved question matches a query."""
 
     score: float
     entry: KeyedEntry
@@ -14517,6 +14519,8 @@ class Nearness(Record):
 
 
 class Wording:
+    """Holds the words of a question, for comparison with another question."""
+
     def __init__(self, index: Index, text: str) -> None:
         self.words = [run.lower() for run in runs_of(text)][:MOST_COMPARED_WORDS]
         self.is_negated = not NEGATIONS.isdisjoint(self.words)
@@ -14538,11 +14542,11 @@ class Wording:
         return is_inflected and any(_likeness(word, other) >= SAME_ROOT for other in self.words)
 
     def beyond(self, other: Wording) -> list[str]:
-        """Returns its words that another wording lacks."""
+        """Returns the words of this wording that `other` lacks."""
         return [word for word, stem in self._stems.items() if not other._has(word, stem)]
 
     def share_in(self, other: Wording) -> float:
-        """Returns the share of its words, or of its unspaced characters, that another has."""
+        """Returns the share of this wording's words, or unspaced characters, that `other` has."""
         unspaced = "".join(word for word in self.words if is_unspaced(word) and not is_hangul(word))
         if unspaced:
             return sum(char in other._text for char in unspaced) / len(unspaced)
@@ -14554,7 +14558,7 @@ class Wording:
         return {self._stems[x] for before, x in pairs if before in qualifiers and _tells(x)}
 
     def roles(self) -> dict[str, str]:
-        """Returns the stem of the first telling word after each of DIRECTIONS."""
+        """Maps each of DIRECTIONS in the question to the stem of the next significant word."""
         found, direction = {}, ""
         for word in self.words:
             if word in DIRECTIONS:
@@ -14564,7 +14568,7 @@ class Wording:
         return found
 
     def is_reverse_of(self, other: Wording) -> bool:
-        """Says whether it has another's words in another order: `can A see B`, `can B see A`."""
+        """Says whether `other` swaps this wording's roles: `can A see B`, `can B see A`."""
         own, others = self.roles(), other.roles()
         for word in own.keys() & others.keys():
             are_shared = own[word] in other._stem_set and others[word] in self._stem_set
@@ -14576,7 +14580,7 @@ class Wording:
         return begins_alike and order != other_order and sorted(order) == sorted(other_order)
 
     def contrast(self, other: Wording) -> Difference | None:
-        """Returns the signs or opposed words in which it differs from another wording."""
+        """Returns how `other` differs in SIGNS (`-d`, `-D`) or CONTRASTS (`can`, `must`), if so."""
         if self.signs - other.signs and other.signs - self.signs:
             return Difference(sorted(self.signs - other.signs), sorted(other.signs - self.signs))
         for sides in CONTRASTS:
@@ -14588,11 +14592,13 @@ class Wording:
 
 
 def _tells(word: str) -> bool:
-    """Says whether a word tells questions apart, as even `off`, `iOS` and `2` do."""
+    """Says whether a word can distinguish two questions, as even `off`, `iOS` and `2` do."""
     return word not in ASKING_WORDS and word not in NEGATIONS
 
 
 class Comparison:
+    """Compares a query with a similar saved question."""
+
     def __init__(self, index: Index, phrasing: Phrasing, entry: KeyedEntry) -> None:
         # The query is taken without its filters, and with its typos mended.
         mended = {match.keyword: match.repaired for match in phrasing.matches}
@@ -14614,7 +14620,7 @@ class Comparison:
         return Difference(asked[:MOST_DIFFERING], saved[:MOST_DIFFERING])
 
     def is_other_question(self) -> bool:
-        """Says whether the query is the saved question but for a word that tells."""
+        """Says whether the query resembles the saved question but differs in meaning."""
         asked, saved = self.asked, self.saved
         if asked.qualified(self.new) & saved.qualified(self.dropped) or asked.is_reverse_of(saved):
             return True
@@ -14640,7 +14646,7 @@ class Recall:
             self._sections[excerpter.file.path].add(tuple(map(document.source_line, lines)))
 
     def _is_quoted(self, entry: KeyedEntry, paths: Collection[str]) -> bool:
-        """Says whether the reply quotes, in one of some files, a section that a note cites."""
+        """Says whether the reply quotes a section that `entry` cites in one of `paths`."""
         for path, _, lines in self.memory.locate(entry.pins()):
             first, last = lines or (0, math.inf)
             if path in paths and any(a <= last and first <= b for a, b in self._sections[path]):
@@ -14689,7 +14695,7 @@ class Recall:
         compared = Comparison(self.index, phrasing, entry)
         if score < NOTE_COVERAGE or compared.is_other_question():
             return Nearness(score, entry, compared.differs())
-        # Words of the asker's own may be synonyms, if they lead to the very text that it cites.
+        # Words that the note lacks may be synonyms, if the top result quotes the section it cites.
         if compared.new:
             is_same = self._is_quoted(entry, self._top[:1])
             return Nearness(score, entry, None if is_same else compared.differs())
@@ -14697,11 +14703,11 @@ class Recall:
         return Nearness(score, entry, None, is_asked)
 
     def _beside_top(self) -> Iterator[Nearness]:
-        """Yields the notes that cite a section that the best result quotes, whatever they say."""
+        """Yields the latest notes that cite a section quoted from the top result, on any topic."""
         phrasing = self.ranking.phrasings[0]
         rows = self.index.entries_citing(self._top[0], NOTES_OF_A_FILE) if self._top else []
         entries = map(NoteEntry, self.index.entries_by_id(rows).values())
-        # A long file that is cited whole is no section.
+        # Skip notes that cite the whole of a long file, since they name no section.
         beside = [entry for entry in entries if all(pin.quote for pin in entry.pins())]
         beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
         beside = list(filter(self.ranking.scope.admits, beside))
@@ -14709,7 +14715,7 @@ class Recall:
             yield Nearness(0.0, entry, Comparison(self.index, phrasing, entry).differs())
 
     def _near(self) -> list[Nearness]:
-        """Returns each near entry once: those with this question first, and then by score."""
+        """Returns each matching entry once: those that ask this question first, then by score."""
         found: list[Nearness] = []
         refused: set[str] = set()
         for phrasing in self.ranking.phrasings:
@@ -14745,7 +14751,7 @@ class Recall:
         return recalled, is_answered
 
     def _is_settled(self, near: Nearness, answers: Iterable[FoundNote]) -> bool:
-        """Says whether a note settles the query, and no edit has put a better match beside it."""
+        """Says whether a note answers the query with no doubts, and no edit has outranked it."""
         pins = near.entry.pins()
         files = self.index.files_at(pin.path for pin in pins)
         edited = {x.path for x in pins if x.path in files and x.sha != files[x.path].sha}
@@ -14809,7 +14815,7 @@ def file_doubts(memory: Memory, path: str) -> list[Doubt] | None:
 
 
 def with_weighed(index: Index, note: K) -> K:
-    """Returns a note with the hashes of its question's results, since a clone forgets times."""
+    """Adds the hashes of the question's top results to `note`, since a clone resets mtimes."""
     if not parse_query(note.question).keywords:
         return note
     words = " ".join(runs_of(note.question)) or note.question  # and no filter that it may spell
@@ -14819,7 +14825,7 @@ def with_weighed(index: Index, note: K) -> K:
 
 
 def _is_later(memory: Memory, file: File, entry: NoteEntry) -> bool:
-    """Says whether a file's time is after a note's, for a note that has no hashes to go by."""
+    """Says whether a file's mtime is after a note was pinned. It is for notes without `weighed`."""
     stamp, clone = memory.index.stamp(file.path), memory.vault.stamp(ATTRIBUTES_FILE)
     if not stamp or utc_time(stamp.mtime) <= entry.pinned_at:
         return False
@@ -14886,19 +14892,19 @@ class Display(Record):
 
     @property
     def is_even(self) -> bool:
-        """Says whether every result gets the same room, rather than room by its chance."""
+        """Says whether every result gets equal room, rather than room by its odds of answering."""
         return self.full or self.compact or self.context is not None
 
 
 class Marks(Record):
-    """Marks say what a terminal colours."""
+    """Lists the paths and matches that a terminal highlights."""
 
     paths: Sequence[str]  # where they begin a line
     matches: re.Pattern[str] | Collection[str]  # a pattern, or indexed words
 
 
 class Currency(Record):
-    """This says when a result is from, and whether it is still in force."""
+    """Holds a result's date, and whether the result is still in force."""
 
     date: str  # its section's, its own, or else its file's; the first day, if it is a period
     date_from: str  # heading, property, name, text, metadata or file
@@ -14932,7 +14938,7 @@ class Hit(Record):
 
 
 class Shown(Record):
-    """This is a result as text shows it."""
+    """Holds what the text output shows of a result."""
 
     best: Excerpt  # which its first line points at
     excerpts: Sequence[Excerpt]  # none, if that line is all that it gets
@@ -14947,7 +14953,7 @@ class KeywordCount(Record):
 
 
 class Asked(Record):
-    """This says how one phrasing fared."""
+    """Reports how well one phrasing matched."""
 
     query: str
     partial: bool
@@ -14975,7 +14981,7 @@ class Found(Record):
 
 
 def currency_of(corpus: Corpus, file: File, line: int) -> Currency:
-    """Returns the date and status of the part of a file that holds a line of its source."""
+    """Returns the date and status of the part of `file` that holds source line `line`."""
     index, timeline = corpus.index, corpus.timeline
     dated = timeline.at(file, index.load(file).document.text_line(line))
     if dated:
@@ -14997,7 +15003,7 @@ def marks_of(ranking: Ranking, files: Iterable[File]) -> Marks:
 
 
 def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
-    """Returns the vault's own names for what a query may mean, besides those that are shown."""
+    """Returns titles, aliases and headings that resemble the query and are not in `shown`."""
     index, shares = ranking.corpus.index, term_shares(ranking.phrasings)
     worth = {word: shares[term] * near for term in shares for word, near in term.family.items()}
     scores: dict[str, float] = {}
@@ -15016,7 +15022,7 @@ def nearby_names(ranking: Ranking, shown: Collection[str]) -> list[str]:
 
 
 class Results:
-    """Makes the results of a search, for any choice of units."""
+    """Builds the hits of a search, with as many results and quoted units as the caller asks for."""
 
     def __init__(self, memory: Memory, ranking: Ranking, display: Display) -> None:
         self._memory, self._ranking, self._display = memory, ranking, display
@@ -15032,11 +15038,11 @@ class Results:
         self.chosen = [] if display.is_even else self.likeliest and self._gleaning.worthwhile(True)
         self.files = files if display.results is not None else self._usual(files)
         self._hits = {file: self._hit(file) for file in self.files}
-        # A list in order says how much of its far end it lacks.
+        # In a list by date, the total includes the files that were cut from its end.
         self.total = len(self.files) + max(0, len(ranking.ordered) - len(files))
 
     def _is_to_the_point(self, file: File) -> bool:
-        """Says whether a file was found by more than the query's small words."""
+        """Says whether a file matched more than the query's stop words."""
         ranking = self._ranking
         if ranking.meaning or file.id in ranking.focus:
             return True
@@ -15071,7 +15077,7 @@ class Results:
         return excerpter.pointer(unit)
 
     def _hit(self, file: File) -> Hit:
-        """Returns a file's hit with its best unit, which text shows only in an even display."""
+        """Builds a file's hit. Text output quotes its best unit only if `Display.is_even`."""
         ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
         best, document = self._best_of(file), excerpter.document
         section = document.sections[best.section]
@@ -15110,12 +15116,12 @@ class Results:
         return [self._ranking.corpus.best(part, RERANKED // 2) for part in self._ranking.parts]
 
     def hits(self, results: int, units: int) -> list[Hit]:
-        """Returns so many of the first results, with so many of the chosen units."""
+        """Returns the first `results` hits, quoting the first `units` of the chosen units."""
         quoted = excerpts_by_file(self.chosen[:units])
         return [self._with_excerpts(file, quoted.get(file)) for file in self.files[:results]]
 
     def _with_excerpts(self, file: File, excerpts: Sequence[Excerpt] | None) -> Hit:
-        """Returns a file's hit with excerpts: best first for JSON, in their order for text."""
+        """Returns a file's hit with excerpts: best first for JSON, in document order for text."""
         hit = self._hits[file]
         if not excerpts:
             return hit
@@ -15158,7 +15164,7 @@ def _cut_content(hit: Hit, chars: int) -> Hit:
 
 
 def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
-    """Returns a reply of so many results, with as many of the chosen units as fit."""
+    """Returns a reply with `count` results, and as many of the chosen units as fit `budget`."""
 
     def reply(units: int) -> Found:
         omitted = results.total - count
@@ -15276,7 +15282,7 @@ BACKLINK_CHARS = 140
 
 
 def _line_of(index: Index, link: Reference) -> str:
-    """Returns the line that a link stands in; of a long one, the part around the link."""
+    """Returns the line that contains a link, cut to the part around the link if it is long."""
     file = index.file(link.source)
     document = index.document(file) if file else Document()
     number = document.text_line(link.line)
@@ -15319,7 +15325,7 @@ def links_of(memory: Memory, file: File, order: str | None) -> Links:
 
 
 class LinkGraph:
-    """The graph joins the indexed files by their links and by fresh edges."""
+    """Joins the indexed files into a graph, by their links and by fresh edges."""
 
     def __init__(self, memory: Memory, images: bool = False) -> None:
         self.memory = memory
@@ -15338,7 +15344,7 @@ class LinkGraph:
         return len(self.neighbours[path])
 
     def reach(self, start: str, depth: float = math.inf) -> dict[str, str]:
-        """Returns each file within some hops, nearest first, with the one it is reached from."""
+        """Maps each file within `depth` hops of `start` to its predecessor, nearest first."""
         previous, frontier = {start: ""}, [start]
         while frontier and depth > 0:
             reached = len(previous)
@@ -15397,7 +15403,7 @@ def written(link: Reference) -> str:
 
 
 def names_a_path(link: Link | Reference) -> bool:
-    """Says whether a link tells where its target is. A bare wikilink may mean any folder."""
+    """Says whether a link gives its target's path. A bare wikilink may mean any folder."""
     return link.syntax != "wiki" or "/" in link.target
 
 
@@ -15412,7 +15418,7 @@ def place_on_disk(vault: Vault, source: str, target: str) -> str:
 
 
 def files_under(vault: Vault, paths: Iterable[str]) -> Iterator[str]:
-    """Yields the regular files that some paths are or hold, from a limited number of folders."""
+    """Yields the regular files at or under `paths`, walking a limited number of folders in each."""
     for path in filter(vault.may_read, paths):
         location = vault.on_disk(path)
         if os.path.isfile(location):
@@ -15457,7 +15463,7 @@ def _once_each(links: Iterable[Reference]) -> list[Unresolved]:
 
 
 class AlikeNames:
-    """Finds the files whose names are like one, by their letter triples."""
+    """Finds the files whose names resemble a given name, by shared trigrams."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = grouped((fold(stem_of(path)), path) for path in paths)
@@ -15469,7 +15475,7 @@ class AlikeNames:
         return unique(f" {name} "[at : at + 3] for at in range(len(name)))
 
     def _names_like(self, name: str) -> list[str]:
-        # Comparing is slow, so only the few names that share most of its rarest triples are.
+        # Comparing is slow, so compare only the names that share most of its rarest trigrams.
         rarest = sorted((self._names.get(triple, []) for triple in self._triples(name)), key=len)
         shared = Counter(chain.from_iterable(names[:200] for names in rarest[:24]))
         others = {other for other, _ in shared.most_common(8)} | (self._paths.keys() & {name})
@@ -15492,7 +15498,7 @@ class AlikeNames:
 
 
 def _sort_of(path: str) -> str:
-    """Returns the sort of file that can stand in for one: `page`, `image`, or its extension."""
+    """Classifies a path for link repair: `page`, `image`, or else its extension."""
     entry = format_of(path)
     if entry.is_image:
         return "image"
@@ -15505,7 +15511,7 @@ def link_faults(index: Index) -> LinkFaults:
         return LinkFault(written(each[0]), each[0].source, lines[0], lines, candidates)
 
     def repairs(link: Reference) -> list[str]:
-        """Returns the files that a link may have meant, by likeness of name and then nearness."""
+        """Returns the files that a link may have meant, by name similarity, then by path."""
         last = fold(link.target.rstrip("/").rpartition("/")[2])
         extension = extension_of(last) if extension_of(last)[1:].isalnum() else ""
         found = []
@@ -15571,7 +15577,7 @@ class Checkup(Record):
 
 
 def unlinked_pages(memory: Memory, inbound: bool = True, outbound: bool = True) -> list[str]:
-    """Returns the pages with no link in, none out, or, as 1.x means by orphans, neither."""
+    """Returns pages with no inbound links, no outbound links, or neither (orphans in 1.x)."""
     joined = {path for edge in memory.fresh_edges() for path in (edge.src, edge.dst)}
     pages = memory.index.pages_without_links(inbound, outbound)
     return [path for path in pages if path not in joined and not is_raw(path)]
@@ -15627,13 +15633,13 @@ WIKI_PAGES = ("purpose.md", "schema.md", WIKI_INDEX)  # those that `init` writes
 
 
 def is_content_page(path: str) -> bool:
-    """Says whether a page is about a subject, and is no list of pages, source or template."""
+    """Says whether a page is about a subject, and is not an index, raw source or template."""
     is_signpost = stem_of(path).lower() in SIGNPOST_PAGES or path in WIKI_PAGES
     return not (is_signpost or is_raw(path) or pattern(NOTE_TEMPLATE).search(path))
 
 
 def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
-    """Returns titles by path, where those that are equal have their folders or names added."""
+    """Returns `titles` with each duplicate made unique by its folder or name: `Setup (api)`."""
     found = dict(titles)
     twins = grouped((title, path) for path, title in titles.items())
     for title, paths in twins.items():
@@ -15650,7 +15656,7 @@ def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
 
 
 def _sketch(text: str) -> list[int]:
-    """Returns the smallest hashes of a text's three-word phrases: a fair sample of them all."""
+    """Returns a MinHash sketch: the smallest hashes of a text's three-word phrases."""
     words = list(map(zlib.crc32, spaced_words(text).encode().split()))
     if len(words) < MIN_DUPLICATE_WORDS:
         return []
@@ -15695,12 +15701,12 @@ class Duplicates:
         self.pages = _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
 
     def _own(self, layout: Layout, first: int, last: int) -> str:
-        """Returns some lines of a page, without those of its template."""
+        """Returns lines `first` to `last` of a page, without template lines and URLs."""
         lines = layout.between(first, last).split("\n")
         return without_urls("\n".join(line for line in lines if hash(line) not in self._template))
 
     def paragraphs(self) -> Iterator[tuple[tuple[str, int], str]]:
-        """Yields each long block with its path and line, but for code and pages that are copies."""
+        """Yields each long block with its path and line, skipping code and duplicate pages."""
         copies = {path for group in self.pages for path in group[1:]}
         least = 4 * MIN_DUPLICATE_WORDS  # bytes
         for file in self._files:
@@ -15733,7 +15739,7 @@ class LintReport(Record):
 
 
 class Inspection:
-    """An inspection holds what the checks of one run share."""
+    """Holds the data that the checks of one lint run share."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.index, self._sites = memory, memory.index, memory.index.sites()
@@ -15860,7 +15866,7 @@ USUAL_NAMES = (*INDEX_STEMS, *"changelog contributing license notes summary todo
 
 
 def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
-    """Yields pages that share a name. One about a source may be called as its subject is."""
+    """Yields pages that share a name. A `type: source` page may share one with other types."""
     aliases, types = vault.index.aliases(), vault.index.properties("type")
     owners: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for file in vault.index.files():
@@ -15882,7 +15888,7 @@ def _duplicate_names(vault: Inspection) -> Iterator[Finding]:
 
 
 def is_book(path: str) -> bool:
-    """Says whether a path is the wiki's index or log, which we keep."""
+    """Says whether a path is wiki/index.md or wiki/log.md, which wikimap maintains."""
     return caseless(path) in (WIKI_INDEX, WIKI_LOG)
 
 
@@ -15945,7 +15951,7 @@ def lint(memory: Memory, rules: Iterable[str]) -> list[Finding]:
 def findings_in(
     finder: Finder, findings: list[Finding], names: Sequence[str], where: Sequence[str]
 ) -> list[Finding]:
-    """Returns the findings that pass a filter and are in the named files or folders, if any."""
+    """Returns the findings that pass `where` and are in the files or folders `names`, if given."""
     places = []
     for name in names:
         place = finder.folder(name)
@@ -16055,9 +16061,9 @@ def name_pattern(name: str) -> str:
 
 
 def find_mention(layout: Layout, names: list[str], rivals: Iterable[str] = ()) -> Mention | None:
-    """Returns the first place outside headings, code and links where a text uses one of some names.
+    """Returns the first use of any of `names` in a text, outside headings, code and links.
 
-    `rivals` are longer names of other things, within which it does not count.
+    `rivals` are longer names of other things. A match inside a rival does not count.
     """
     prose = layout.prose
     for rival in filter(None, map(name_pattern, rivals)):
@@ -16082,7 +16088,7 @@ def folder_relation(first: str, second: str) -> str:
 
 
 def name_words(spaced: str) -> list[str]:
-    """Returns the words by which a name is found in a text, where a particle may follow it."""
+    """Splits a name into words. A last unspaced token is dropped, as a particle may change it."""
     words = spaced.split()
     return words[:-1] if len(words) > 1 and is_unspaced(words[-1]) else words
 
@@ -16125,7 +16131,7 @@ class Profiler:
                 continue
             words = name_words(phrase)
             counts = [self.frequencies.get(word, 1) for word in words]
-            # Further words make a name rarer than its rarest word, if less than chance would.
+            # Extra words make a name rarer than its rarest word, but less than if independent.
             idfs = [max(0.0, self.top_idf - math.log(count)) for count in counts]
             rarity = max(idfs) / 2 + sum(idfs) / 2 + (len(words) - 1) / 4
             strength = min(1.0, NAME_SURENESS * rarity / self.top_idf) / len(owned)
@@ -16172,7 +16178,7 @@ class Suggester:
         self.profile = self.profiler.profile
 
     def _open_partners(self, path: str, shares: dict[str, float], count: int) -> list[str]:
-        """Returns the files most like one, and those it mentions, unless linked or turned down."""
+        """Returns the files that `path` resembles or mentions, unless linked or rejected."""
         closed = {path, *self.graph.neighbours[path]}
         nearest = sorted(shares, key=shares.__getitem__, reverse=True)
         best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
@@ -16217,7 +16223,7 @@ class Suggester:
         return pairs
 
     def pairs_with(self, file: File) -> set[tuple[str, str]]:
-        """Returns the likely pairs with one document, found by the index, not by every profile."""
+        """Returns the likely pairs with `file`, using the index to avoid profiling every file."""
         if file.path not in self.graph.files:
             return set()
         files = {other.id: other for other in self.graph.files.values()}
@@ -16378,9 +16384,9 @@ AFFINITY = {  # by their `type` properties, in alphabetical order
 }
 OTHER_AFFINITY = 0.5
 NO_TOPIC = "general"
-# A cluster is sparse with less than both. Its pages then hang together by little more than a tree.
+# A cluster is sparse if it is below both limits. Its links then form little more than a tree.
 SPARSE_COHESION, SPARSE_DEGREE = 0.15, 2.5
-# An index page has so many neighbours, and so many times as many as the usual page.
+# An index page has at least INDEX_DEGREE neighbours, and INDEX_FACTOR times the median.
 INDEX_DEGREE, INDEX_FACTOR = 20, 6
 SHARED_BY = 0.25  # of a cluster's pages, for a word to be something that they share
 LABEL_SAMPLE, LABEL_CHARS = 24, 4000  # a cluster is named from so much of so many of its pages
@@ -16389,7 +16395,7 @@ CENTRAL_PAGES = 3
 MAX_LABEL_RARITY = 3.0  # beyond this, a word's rarity makes it no better a label
 # What makes a link surprising, in points.
 CROSSING_POINTS, FEW_CROSSINGS = 3, 3  # it is one of few between two clusters; enough to be listed
-# It joins two types, which gives 1 point, or 2 for these.
+# A link between two different page types gets 1 point, or 2 for these pairs.
 DISTANT_TYPES = (("concept", "source"), ("source", "synthesis"), ("entity", "query"))
 RIM_POINTS, RIM_LINKS = 2, 2  # it joins a hub to a page with no more links than this
 BRIDGE_CLUSTERS = 3  # that a page's links must reach for it to be a bridge
@@ -16449,7 +16455,7 @@ class Drawing(Record):
 
 
 class Insight(Record):
-    """An insight is about a link (`a`, `b`), a page (`path`) or a cluster (`label`)."""
+    """Describes a finding about a link (`a`, `b`), a page (`path`) or a cluster (`label`)."""
 
     reason: str
     next: str  # what to do about it
@@ -16523,7 +16529,7 @@ def modularity(membership: Sequence[int], edges: Sequence[tuple[int, int, float]
 
 
 class WikiGraph(LinkGraph):
-    """This is the link graph, weighted by how relevant each page is to another."""
+    """Extends the link graph with weights for how relevant each page is to another."""
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
@@ -16551,7 +16557,7 @@ class WikiGraph(LinkGraph):
         )
 
     def related(self, path: str) -> RelatedPages:
-        """Returns the pages within two links of one, and those that share a source with it."""
+        """Returns the pages within two links of `path`, and those that share a source with it."""
         own, near = self.sources.get(path, set()), self.neighbours.get(path, set())
         others = near.union(*(self.neighbours[other] for other in near))
         others.update(page for page in self.sources.keys() & self.files if self.sources[page] & own)
@@ -16565,7 +16571,7 @@ class WikiGraph(LinkGraph):
         return RelatedPages(path, pages)
 
     def _relation(self, path: str, other: str) -> str:
-        """Says in words what joins another page to one."""
+        """Describes how `other` relates to `path`, such as "links here; shares 2 sources"."""
         is_in, is_out = (other, path) in self.links, (path, other) in self.links
         reasons = []
         if other in self.neighbours.get(path, ()):
@@ -16613,13 +16619,13 @@ class WikiGraph(LinkGraph):
 
     @cached_property
     def index_pages(self) -> set[str]:
-        """Returns the pages that list others, or that many name, and whose links say little."""
+        """Returns hubs and non-content pages, whose links say little about their subject."""
         degrees = sorted(filter(None, map(self.degree, self.files))) or [0]
         most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
         return {x for x in self.files if self.degree(x) >= most or not is_content_page(x)}
 
     def _word_shares(self, pages: Sequence[str]) -> dict[str, float]:
-        """Returns about what share of some pages has each word. Names and tags count for more."""
+        """Estimates the share of `pages` that has each word. Names and tags count for more."""
         sample = pages[:: len(pages) // LABEL_SAMPLE + 1]
         shares: dict[str, float] = defaultdict(float)
         havers: Counter[str] = Counter()
@@ -16641,7 +16647,7 @@ class WikiGraph(LinkGraph):
         return self._word_shares(list(self.files))
 
     def _label(self, ranked: Sequence[str]) -> str:
-        """Names a cluster by its central page, and by the words of its names that set it apart."""
+        """Names a cluster by its central page, plus distinctive words from its pages' names."""
         index = self.memory.index
         subjects = (x for x in ranked if is_content_page(x) and not first_date(stem_of(x)))
         title = one_line(self.files[next(subjects, ranked[0])].title, 60)
@@ -16686,7 +16692,7 @@ class WikiGraph(LinkGraph):
 
 
 class Insights:
-    """Finds what stands out in the graph, each with its reason and a next step."""
+    """Finds notable links, pages and clusters in the graph, each with a reason and a next step."""
 
     def __init__(self, graph: WikiGraph) -> None:
         self.graph = graph
@@ -16698,7 +16704,7 @@ class Insights:
         return frozenset(map(self.graph.cluster_of.__getitem__, paths))
 
     def _oddities(self, pair: tuple[str, str]) -> Iterator[tuple[int, str]]:
-        """Yields each reason why one would not expect a link, after its points."""
+        """Yields (points, reason) for each way in which the link `pair` is surprising."""
         graph, ends, types = self.graph, self._clusters_of(pair), self.graph.types_of(*pair)
         if len(ends) == 2:
             one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
@@ -16713,7 +16719,7 @@ class Insights:
             yield RIM_POINTS, "joins a page on the rim to a hub"
 
     def surprising(self) -> list[Insight]:
-        """Returns the surprising links by points, and then by how few join their clusters."""
+        """Returns the surprising links by points, then by fewest links between their clusters."""
         step, found = "read both; if the tie is real, `edge add` why", []
         for pair in self._pairs:
             oddities = list(self._oddities(pair))
@@ -16759,7 +16765,7 @@ USUAL_RARITY, LEAST_RARITY = 0.55, 1.3  # of a text's words: a share of the grea
 
 
 def unit_weights(weights: dict[str, float], most: int | None = None) -> dict[str, float]:
-    """Returns the largest of some weights, scaled so that their vector has length 1."""
+    """Returns the `most` largest of `weights`, scaled so that their vector has length 1."""
     kept = ranked_keys(weights, most)
     length = math.hypot(*map(weights.__getitem__, kept)) or 1
     return {word: weights[word] / length for word in kept}
@@ -16805,7 +16811,7 @@ class Purposes:
         return self._given([key])
 
     def _given(self, names: Iterable[str]) -> str:
-        """Returns the first of some names that is a purpose's; empty if none is."""
+        """Returns the saved name of the first purpose in `names`, or "" if there is none."""
         for key in (caseless(name.strip("[]# ")) for name in names):
             if key in self.entries or key == NO_TOPIC:
                 return self.entries[key].name if key in self.entries else NO_TOPIC
@@ -16836,7 +16842,7 @@ class Purposes:
         return unit_weights(self._weighted({x: uses[x] for x in uses if counts.get(x, 0) > 1}))
 
     def _uses_of(self, word: str) -> dict[int, float]:
-        """Returns a word's part in each page's unit vector, estimated from the page's length."""
+        """Estimates a word's component in each page's unit vector, using the page's length."""
         uses: dict[int, float] = defaultdict(float)
         for row, count in Counter(self.index.rows_of(word)).items():
             page, field = divmod(row, FIELDS)
@@ -16847,7 +16853,7 @@ class Purposes:
         return {page: n * rarity / (60 + lengths[page]) ** 0.45 for page, n in uses.items()}
 
     def _described(self, entry: PurposeEntry) -> dict[str, float]:
-        """Weighs the words of a purpose's name and description, in all the vault's forms."""
+        """Weighs the words of a purpose's name and description, and their indexed forms."""
         families, weights = {}, {}
         for word in words_of(f"{entry.name} {entry.description}"):
             kin = relatives(self.index, word) if is_telling(word) else {}
@@ -16858,7 +16864,7 @@ class Purposes:
         return {form: weights[word] for word in weights for form in families[word]}
 
     def scope(self, name: str, where: set[int] | None) -> Scope:
-        """Returns the scope of what falls under a purpose, within what a filter allows."""
+        """Returns a search scope for the purpose `name`, limited to the files in `where`."""
         name = self.named(name)
         ids = {file.id for file, purpose in self.pages.items() if purpose == name}
 
@@ -16870,7 +16876,7 @@ class Purposes:
         return Scope(ids if where is None else ids & where, admits)
 
     def filed(self, items: Iterable[Topical], kind: type[KeyedEntry], name: str) -> list[Topical]:
-        """Returns those of some notes or questions that fall under a purpose."""
+        """Returns the notes or questions in `items` that fall under the purpose `name`."""
         name = self.named(name)
         keys = {entry.key for entry in self.memory.entries(kind) if self.of_entry(entry) == name}
         return [item._replace(purpose=name) for item in items if item.key in keys]
@@ -16898,7 +16904,7 @@ class Purposes:
     def _learned(
         described: dict[str, float], examples: list[dict[str, float]], seeds: list[dict[str, float]]
     ) -> dict[str, float]:
-        """Returns a description's words, with those of its examples and those that seeds share."""
+        """Extends the weights in `described` with words from `examples`, or shared by `seeds`."""
         totals: dict[str, float] = defaultdict(float)
         havers: Counter[str] = Counter(chain(*examples))
         for words in [*examples, *seeds]:
@@ -16909,14 +16915,14 @@ class Purposes:
         profile = defaultdict(float, described)
         for word, weight in unit_weights(shared, LEARNED_WORDS).items():
             profile[word] += LEARNED_WEIGHT * weight
-        # What is learned takes nothing from the description.
+        # Learning never lowers the weight of a word from the description.
         return {word: max(x, described.get(word, 0)) for word, x in unit_weights(profile).items()}
 
     # Pages
 
     @cached_property
     def _neighbours(self) -> dict[int, dict[int, float]]:
-        """Returns each page's neighbours with shares, which are smaller for the much linked."""
+        """Returns weights for each page's neighbours. A neighbour with many links weighs less."""
         linked = defaultdict(set)
         for source, dest in self.index.link_pairs():
             linked[source].add(dest)
@@ -17283,7 +17289,7 @@ show();
 
 
 def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location: str) -> str:
-    """Returns the page for a drawing. It finds the files by the way from its own location."""
+    """Returns a drawing's HTML page. It links to files by paths relative to `location`."""
     vault, numbers = graph.memory.vault, {node.path: at for at, node in enumerate(drawing.nodes)}
     titles = told_apart({node.path: node.title for node in drawing.nodes})
     links = sorted([*((*pair, 1) for pair in graph.links), *((*pair, 0) for pair in graph.edges)])
@@ -17314,7 +17320,7 @@ RAISE_BUDGET = "raise --budget (0: no cap)"
 
 # ---- Outline and read ----------------------------------------------------------------------------
 
-LEAST_READ_CHARS = 20  # each selection gets these whatever the budget, so reading on advances
+LEAST_READ_CHARS = 20  # each address gets these whatever the budget, so reading on advances
 
 
 class Heading(Record):
@@ -17387,7 +17393,7 @@ def outline(index: Index, file: File, count: int) -> Outline:
 
 
 def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Addressed:
-    """Returns the selection whose text comes from a LINE_RANGE of the source."""
+    """Returns the text that comes from source lines such as `:10-40+500` (a LINE_RANGE)."""
     start, dash, end, skip = numbers.groups("")
     origins = document.origins or range(1, document.line_count() + 1)
     first = bisect_left(origins, int(start)) + 1
@@ -17403,7 +17409,7 @@ def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> A
 
 
 def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
-    """Returns the first and last line of some pages. Without `last`, they run to the end."""
+    """Returns the line range of pages `first` to `last`, or to the end if `last` is None."""
     final = max(section.page for section in document.sections)
     if last is None:
         last = max(first, final)
@@ -17496,9 +17502,9 @@ def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin
 
 
 def _address_from(addressed: Addressed, line: int, column: int) -> str:
-    """Returns the address of the rest of a selection, from a line and column of its text.
+    """Returns the address of the rest of `addressed`, from `line` and `column` of its text.
 
-    That may be within a line of the source, which in HTML may be a whole page: `a.html:1-1+600`.
+    A source line can be a whole HTML page, so the address may have an offset: `a.html:1-1+600`.
     """
     file, document = addressed.file, addressed.document
     start, end = document.source_line(line), document.source_line(addressed.last)
@@ -17530,7 +17536,7 @@ def _passage(addressed: Addressed, whole: str, chars: int) -> Passage:
 
 
 def read_passages(finder: Finder, memory: Memory, addresses: list[str], budget: Budget) -> Passages:
-    """Returns short selections whole. The long ones share alike what is left of the budget."""
+    """Reads each address. Short passages come whole; long ones split the remaining budget."""
     selected = [select(finder, address) for address in addresses]
     texts = []
     for _, document, first, last, skipped, *_ in selected:
@@ -17573,7 +17579,7 @@ class Tally(Record):
 
 
 def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> Table:
-    """Returns the documents whose properties meet every condition. `-key` sorts downwards."""
+    """Returns the documents that match the filter `text`. An `order` of `-key` is descending."""
     catalogue = Catalogue(index)
     conditions = parse_conditions(text, catalogue.timeline)
     key, shown = caseless(order.lstrip("-")), unique(map(caseless, fields))
@@ -17598,7 +17604,7 @@ def query_notes(index: Index, text: str, order: str, fields: Sequence[str]) -> T
 
 
 def count_values(index: Index, text: str, key: str) -> Tally:
-    """Counts a property's values, commonest first. Those that a filter takes as equal are one."""
+    """Counts the values of property `key`, commonest first. `Draft` and `draft` count as one."""
     catalogue, key = Catalogue(index), caseless(key)
     conditions = parse_conditions(text, catalogue.timeline)
     files = catalogue.where(conditions)
@@ -17617,7 +17623,7 @@ def count_values(index: Index, text: str, key: str) -> Tally:
 
 GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 400
-# Does the work of _matching_lines for a parent that has no alarm.
+# Runs _matching_lines' search in a subprocess, where SIGALRM is not available.
 GREP_PROGRAM = """
 import pickle, sys
 expression, texts = pickle.load(sys.stdin.buffer)
@@ -17657,9 +17663,9 @@ class GrepHits(Record):
 
 
 def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[Columns]:
-    """Returns, for each text, the column of the first match by the number of its line.
+    """Returns {line number: column of the first match} for each of `texts`.
 
-    A pattern may never end, so it runs under an alarm or, where there is none, in a process.
+    A regex may run forever, so it is timed out by SIGALRM or, without that, run in a subprocess.
     """
 
     def give_up(*_: object) -> Any:
@@ -17717,7 +17723,7 @@ def grep_expression(source: str, is_fixed: bool, whole_words: bool, any_case: bo
 def grep(
     index: Index, expression: Regex, files: list[File], context: int | None, most: int, scope: Scope
 ) -> GrepHits:
-    """Finds the matching lines with some lines of context or, if that is None, only their files."""
+    """Finds matching lines with `context` lines around each, or just files if `context` is None."""
     timeline, total, order = Timeline(index), 0, scope.order
     found: list[tuple[Dated | None, Any]] = []
 
@@ -17754,7 +17760,7 @@ TASK = rf"[ \t>]*(?:{LIST_MARKER}|\*+ )[ \t#]*(?:\[([ xX/>-])\](?![(\[])|([A-Z]{
 OPEN_STATES = (" ", "/", ">", "TODO", "DOING", "NOW", "LATER", "NEXT", "WAITING")
 CLOSED_STATES = ("x", "X", "-", "DONE", "CANCELED", "CANCELLED")
 DUE = r"(?:📅|🗓️?|📆|[\[(]?\bdue::|DEADLINE:) *"  # before the date, in Tasks, Dataview and Org
-# What one copy of a task may have and another lack: its dates, fields, priority and block id.
+# Matches the parts ignored when comparing copies of a task: dates, fields, priority and block id.
 TASK_MARKS = (
     r"(?:📅|🗓️?|📆|✅|❌|➕|⏳|🛫) *[\d-]{10}|[\[(][\w ]+::[^\])]*[\])]+|\bdue:: *\S+"
     r"|\[#[A-C]\]|\s\^[\w-]+$"
@@ -17781,7 +17787,7 @@ class TaskList(Record):
 
 
 def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iterator[Task]:
-    """Yields a page's tasks. `NOW` and the like are states only in an outliner's pages."""
+    """Yields a page's tasks. NOW, LATER, NEXT and WAITING count only if `is_outliner`."""
     parents: list[tuple[int, str]] = []  # the open items, each with its indent
     has_any = pattern(rf"\[[ xX/>-]\]|[-*#] (?:{'|'.join(OPEN_STATES[3:] + CLOSED_STATES[3:])}) ")
     live = layout.text
@@ -17812,7 +17818,7 @@ def _tasks_in(file: File, layout: Layout, order: str, is_outliner: bool) -> Iter
 
 
 def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[Any, Task]]]:
-    """Yields the copies of each task, oldest first. Only a folder's dated notes carry it along."""
+    """Yields each task's copies, oldest first. Only dated notes of one folder share a task."""
     timeline, copies, sites = Timeline(index), defaultdict(list), index.resolver().sites
     folder = obsidian_setting(index.vault, "templates.json", "folder").strip("/")
     daily = obsidian_setting(index.vault, "daily-notes.json", "template")
@@ -17841,7 +17847,7 @@ def _task_copies(index: Index, allowed: set[int] | None) -> Iterator[list[tuple[
 
 
 def list_tasks(index: Index, words: str, filters: Sequence[str], done: bool) -> TaskList:
-    """Lists the open tasks, or the closed ones: those that are due first, then the latest."""
+    """Lists open tasks by due date, then newest first; with `done`, closed ones, newest first."""
     found, wanted = [], index.stems(words_of(words)) if words else []
     conditions = parse_conditions(", ".join(filters), Timeline(index))
     others = [f'{x.key}{x.operator}"{x.value}"' if x.operator else x.key for x in conditions]
@@ -17896,7 +17902,7 @@ class Context(Record):
 
 
 class ContextBuilder:
-    """Fills a budget with one cutting for each section."""
+    """Builds the reply of `context` within a budget, with one quote for each section."""
 
     def __init__(self, memory: Memory, ranking: Ranking, context: Context, budget: Budget) -> None:
         self._memory, self._ranking, self._index = memory, ranking, memory.index
@@ -17965,7 +17971,7 @@ class ContextBuilder:
             self._try([*self._sections, section._replace(linked=True)])
 
     def add_opposed(self) -> None:
-        """Adds the other side of each contradiction, whatever the filters say."""
+        """Quotes the documents that contradict those already cited, ignoring the filters."""
         paths = unique(section.path for section in self._sections)
         cited = [path for note in self._context.details.notes for path in note.sources]
         doubts = [doubt for path in paths + cited for doubt in edge_doubts(self._memory, [path])]
@@ -17973,7 +17979,7 @@ class ContextBuilder:
         self._add_one_of_each([file for file in map(self._index.file, others) if file])
 
     def add_linked(self) -> None:
-        """Adds a unit from other documents that the cuttings link to, the best-scored first."""
+        """Quotes one unit from each of the best-scored documents that the quotes link to."""
         paths: set[str] = set()
         for section in self._sections:
             links = self._index.links_from(self._excerpters[section.path].file)
@@ -17985,7 +17991,7 @@ class ContextBuilder:
         self._add_one_of_each(sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0)))
 
     def make_whole(self) -> None:
-        """Grows each cutting to its section, best first, if there is room."""
+        """Expands each quote to its whole section, best first, while the budget allows."""
         for place, section in enumerate(self._sections):
             excerpter, position = self._excerpters[section.path], section.shown[0].section
             first, last = excerpter.document.section_lines(position)
@@ -18000,7 +18006,7 @@ class ContextBuilder:
 
 
 def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
-    """Fills a budget with notes, then the units that a search gives, then their sections."""
+    """Fills `budget` with saved notes, then a search's best units, then their whole sections."""
     ranking = with_pages_first(memory, ranking)
     files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
     gleaning = Gleaning().weigh(ranking, files, budget.limit, WHOLE_CHARS)
@@ -18037,7 +18043,7 @@ EXAMPLE_CHARS, SUMMARY_CHARS = 50, 110  # of a page's title, and of its descript
 
 
 def description_of(document: Document) -> str:
-    """Returns what a property says that a page is about, or else its first sentence."""
+    """Returns a page's `description` or `summary` property, or else its first sentence."""
     text, layout = first_value(document, "description", "summary"), Layout(document, MARKDOWN)
     if not text:
         blocks = (block for block in layout.whole_blocks if block.end > layout.properties_end)
@@ -18052,7 +18058,7 @@ def _is_named_by(dated: Dated, path: str) -> bool:
 
 
 def _has_subject(text: str) -> bool:
-    """Says whether a text has a telling word, other than a month or a day of the week."""
+    """Says whether `text` has a word that `is_telling` accepts, other than a month or weekday."""
     words = (word for word in words_of(text) if is_telling(word) and word.isalpha())
     return any(word not in MONTHS and not word.endswith(("day", "요일")) for word in words)
 
@@ -18072,13 +18078,13 @@ class Survey:
         self.named_by_date = {pages[x.file] for x in dated if _is_named_by(x, pages[x.file])}
 
     def by_links(self, paths: Iterable[str]) -> list[str]:
-        """Sorts some paths with the most linked page first, and images last."""
+        """Sorts `paths` by number of backlinks, highest first, with images last."""
         return sorted(paths, key=lambda path: -self.backlinks.get(path, -1))
 
     def _groups(self, most: int) -> tuple[dict[str, list[str]], int]:
-        """Groups the paths under the nearest of the fullest folders, and counts those left out.
+        """Groups each path under the nearest of up to `most` folders, and counts folders left out.
 
-        The topmost folders come first. A run of dated notes is not split by year or month.
+        Top-level folders are picked first, then the largest. Dated notes are not split by period.
         """
         own = grouped((path.rpartition("/")[0], path) for path in self.titles)
         ways, groups = {}, defaultdict(list)
@@ -18100,7 +18106,7 @@ class Survey:
         return groups, len(tops - chosen)
 
     def _contents(self, folder: str, paths: list[str], room: float) -> list[str]:
-        """Returns a line with some files' dates and first titles, and one for each wiki page."""
+        """Returns a line of date range and top titles for `paths`, then a line per wiki page."""
         lines, run = [""], sorted(self.named_by_date.intersection(paths), reverse=True)
         days = sorted(self.latest[path] for path in self.latest.keys() & paths)
         if len(run) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(paths)):
@@ -18125,9 +18131,9 @@ class Survey:
         return lines
 
     def folders(self, most: int, room: int, name: TextMap, text: TextMap) -> tuple[list[str], int]:
-        """Returns a row for each folder, escaped by the given functions, and how many have none.
+        """Returns a row per folder, escaped by `name` and `text`, and the number left out.
 
-        A folder's share of the room grows with its undated pages, but more slowly.
+        A folder's share of the `room` characters is its number of undated pages to the power 0.4.
         """
         groups, left_out = self._groups(most)
         room -= sum(len(folder) + 12 for folder in groups)
@@ -18143,7 +18149,7 @@ class Survey:
         return [rows[folder] for folder in sorted(rows)], left_out
 
     def names(self, count: int, rows: Sequence[str]) -> list[str]:
-        """Returns the proper names that most files write and some rows lack, alphabetically."""
+        """Returns the `count` commonest proper names that are not in `rows`, alphabetically."""
         shown, most = "\n".join(rows), max(20, BOILERPLATE_SHARE * self.index.file_count())
         nouns = {x: n for x, n in self.index.nouns(NAMES_SEEN, most).items() if x not in shown}
         worth = {x: n / 2 if x.rstrip("s").isupper() else n for x, n in nouns.items()}  # as jargon
@@ -18173,7 +18179,7 @@ MARKUP_SIGN = (
 
 
 def as_text(text: str, limit: int = MAP_LABEL_CHARS) -> str:
-    """Returns someone's words on one line, made safe to put into markdown."""
+    """Returns `text` on one line, cut to `limit`, with its markdown syntax escaped."""
     shown = "".join(filter(str.isprintable, one_line(text, limit)))
     return pattern(MARKUP_SIGN).sub(r"\\\g<0>", shown)
 
@@ -18184,7 +18190,7 @@ def as_code(text: str) -> str:
 
 
 def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str = "") -> list[str]:
-    """Returns a section with some rows out of a total, and the command that lists the others."""
+    """Returns a section listing `rows`, with the `command` that lists all if `total` is more."""
     lines = [f"- {row}" for row in rows]
     if total > len(rows):
         lines.append(f"- … {total - len(rows):,} more: `wikimap {command}`")
@@ -18194,8 +18200,8 @@ def _map_section(heading: str, rows: Sequence[str], total: int = 0, command: str
 class MapWriter:
     """Writes the text of MAP.md. Every list is capped, so that a huge vault has a small map too.
 
-    It is committed, so it shows nothing that differs between clones, such as a file's time, or that
-    every edit changes, such as a count of words.
+    MAP.md is committed, so it shows nothing that differs between clones, such as an mtime, or that
+    every edit changes, such as a word count.
     """
 
     def __init__(self, memory: Memory, location: str) -> None:
@@ -18241,7 +18247,7 @@ class MapWriter:
         return [f"{self.link(path, titles[path])} ← {counts[path]:,} links" for path in hubs]
 
     def _newest(self) -> list[str]:
-        """Returns the documents with the latest dates of their own, which all clones agree on."""
+        """Returns rows for the newest documents by their own dates, as clones differ in mtime."""
         latest = self.survey.latest
         newest = sorted(latest, key=lambda path: (latest[path], path), reverse=True)[:MAP_NEWEST]
         rows = []
@@ -18382,7 +18388,7 @@ class FolderMap:
         return Survey(self.index, self.folder)
 
     def _summary(self, room: int) -> Overview:
-        """Returns a view with folders in half of the room, then names and the most linked notes."""
+        """Returns the "folders" view: folders in half of `room`, then names and hub notes."""
         survey = self._survey
         rows, smaller = survey.folders(room // CHARS_PER_FOLDER, room // 2, inline, inline)
         lines = ["Folders:", *("  " + row for row in rows)]
@@ -18427,7 +18433,7 @@ class Move(Record):
 
 
 class Plan(Record):
-    """A plan is one change to the vault. Its move is made first, then the rest in this order."""
+    """Describes one change to the vault. `move` is applied first, then the rest in field order."""
 
     title: str
     rewrites: Sequence[Rewrite] = ()
@@ -18451,7 +18457,7 @@ class Proposal(Record):
 
 
 def _changed_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
-    """Yields the start and end, in the old lines and in the new, of each stretch that differs."""
+    """Yields (old start, old end, new start, new end) for each run of lines that differs."""
     head = shared_prefix(old, new)
     tail = shared_prefix(old[head:][::-1], new[head:][::-1])
     before, after = old[head : len(old) - tail], new[head : len(new) - tail]
@@ -18526,7 +18532,7 @@ def is_portable(path: str) -> bool:
 
 
 def editable(vault: Vault, path: str, may_trash: bool = False) -> str:
-    """Returns where a document is on disk. Refuses a place that we may not change."""
+    """Returns `path` on disk. Raises if it is outside the vault or in an ALWAYS_IGNORED folder."""
     names, barred = path.lower().split("/"), ALWAYS_IGNORED - {TRASH_FOLDER if may_trash else ""}
     if {"", ".", ".."}.isdisjoint(names) and barred.isdisjoint(names):
         real = vault.writable(path)
@@ -18549,7 +18555,7 @@ def _check_place(vault: Vault, path: str) -> None:
 
 
 def _check_ready(vault: Vault, plan: Plan) -> None:
-    """Refuses now whatever could be known to stop the edit half way."""
+    """Raises before any write if a file has changed since planning, or cannot be written."""
     for path, before, _ in plan.rewrites:
         if vault.read(path) != before:
             cause = f"{path} changed while the edit was planned"
@@ -18562,7 +18568,7 @@ def _check_ready(vault: Vault, plan: Plan) -> None:
 
 
 class Journal(Record):
-    """A journal is a plan as it waits on disk, until all of it is done."""
+    """Holds a plan that is saved on disk until fully applied, so that it survives a crash."""
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
     rewrites: Sequence[tuple[str, str | None, bytes]]  # each with only the hash of its old bytes
@@ -18603,7 +18609,7 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
 def apply_plan(memory: Memory, plan: Plan) -> None:
     vault = memory.vault
     with vault.lock():
-        # Pins are made to follow the plan now, while it can still be seen which of them hold.
+        # Repin before writing, while the old files can still show which pins are fresh.
         relinked = plan.rewrites if plan.links_only else ()
         repins = [_repin(path, old or b"", new, vault.settings) for path, old, new in relinked]
         is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
@@ -18631,7 +18637,7 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
 
 
 def unfinished_edit(vault: Vault) -> Journal | None:
-    """Returns the journal that this copy left, if any. Another's could make us write anything."""
+    """Returns this vault copy's journal, if any. A foreign one is unsafe, and is ignored."""
     if not vault.exists(JOURNAL_FILE):
         return None
     data, seal = vault.read(JOURNAL_FILE) or b"", vault.consent.seal()
@@ -18687,7 +18693,7 @@ def _hash_of(data: bytes | None) -> str | None:
 
 
 def _is_listed(vault: Vault, path: str) -> bool:
-    """Says whether a path exists in this very letter case, even where case is ignored."""
+    """Says whether `path` exists in exactly this case, even on a case-insensitive disk."""
     return vault.exists(path) and vault.spelling(path) == path
 
 
@@ -18717,7 +18723,7 @@ def _update_log(vault: Vault, entries: Sequence[Entry]) -> None:
 
 
 def _remove_artifact(vault: Vault, path: str) -> None:
-    """Deletes an artifact of graphify. It is not ours, so the path is checked once more."""
+    """Deletes a graphify artifact. wikimap did not create it, so `path` is checked again."""
     folder, name = posixpath.split(path)
     is_inside = posixpath.basename(folder) == GRAPHIFY_FOLDER and name not in ("", ".", "..")
     if not is_inside and name not in (GRAPHIFY_FOLDER, GRAPHIFY_IGNORE):
@@ -18739,14 +18745,14 @@ class Splice(Record):
 
 
 class SourceText:
-    """Holds a file's text with LF line ends, decoded so that every place maps to its bytes."""
+    """Holds a file's text with LF line ends, decoded so that each offset maps back to bytes."""
 
     def __init__(self, path: str, data: bytes, settings: Settings) -> None:
         self.path, self.data, self._settings = path, data, settings
         self.format = FORMATS.get(settings.read_as(path), UNINDEXED)
         encoding = encoding_of(data, self.format.is_markup, settings.encoding)
         self.codec, self.bom, self.is_guess = encoding
-        # Either handler lets what is not valid text come back as the bytes that it was.
+        # Both error handlers let invalid bytes survive decoding and encoding unchanged.
         is_wide = self.codec.startswith(("utf-16", "utf-32"))
         self._errors = "surrogatepass" if is_wide else "surrogateescape"
         try:
@@ -18782,7 +18788,7 @@ class SourceText:
         return text.encode(self.codec, "ignore").decode(self.codec) == text
 
     def _narrowed(self, splice: Splice) -> Splice:
-        """Returns a splice without the ends that it leaves alone, so that their bytes can stay."""
+        """Trims the unchanged prefix and suffix from `splice`, so that their bytes are kept."""
         old, new = self.text[splice.start : splice.end], splice.text
         head = shared_prefix(old, new)
         tail = shared_prefix(old[head:][::-1], new[head:][::-1])
@@ -18799,8 +18805,8 @@ class SourceText:
         return SourceText(self.path, self.spliced(splices), self._settings)
 
     def spliced(self, splices: Iterable[Splice]) -> bytes:
-        """Returns the file's bytes, with some stretches of text replaced and all else copied."""
-        # Where `text` has one character for the two of a CRLF.
+        """Returns the file's bytes with `splices` applied, and every other byte unchanged."""
+        # The offsets in `self.text` of each LF that is a CRLF in the file.
         pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(self._raw))]
         pieces = [self.bom]
         expected: list[str] = []
@@ -18830,7 +18836,7 @@ def source_of(vault: Vault, path: str) -> SourceText:
 
 
 class Drafts:
-    """Holds the new texts of some files while an edit is planned."""
+    """Holds the new text of each file that an edit changes, while the edit is planned."""
 
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
@@ -18852,7 +18858,7 @@ class Drafts:
         self._drafts[draft.path] = draft
 
     def replace(self, path: str, text: str) -> None:
-        """Replaces a whole text. A file that is there keeps its encoding and line ends."""
+        """Replaces all the text of `path`. An existing file keeps its encoding and line ends."""
         self.edit(path, [Splice(0, len(self[path].text), text)])
 
     def rewrites(self) -> list[Rewrite]:
@@ -18875,7 +18881,7 @@ def without_sources(rewrites: Sequence[Rewrite]) -> tuple[list[Rewrite], list[st
 
 
 def _spelled_value(value: str, style: str, quote: str = "") -> str:
-    """Spells a value for a style of property, in quotes if `quote` is given or it needs them."""
+    """Formats `value` for a yaml, toml or field property, quoted if needed or `quote` is set."""
     if style == "field":
         return f"[[{value}]]" if "," in value else value
     is_plain = style == "yaml" and pattern(r"[^\W\d][\w ./-]*(?<! )").fullmatch(value)
@@ -18886,7 +18892,7 @@ def _spelled_value(value: str, style: str, quote: str = "") -> str:
 
 
 def values_splice(layout: Layout, key: str, added: Sequence[str], style: str = "yaml") -> Splice:
-    """Adds to a list property in its own style, or makes it in the style of the page's others."""
+    """Returns a splice adding values to list property `key`, or creating it in the page's style."""
     text, opening = layout.text, [x for x in layout.properties if x.start <= layout.properties_end]
     old = next((x for x in opening if x.key.lower() in (key, SINGULAR_KEYS.get(key))), None)
     if layout.body > 1 or opening:
@@ -18917,7 +18923,7 @@ def values_splice(layout: Layout, key: str, added: Sequence[str], style: str = "
 
 
 def relative_path(source: str, dest: str) -> str:
-    """Returns the path from a file's folder to `dest`. relpath would ask the current folder."""
+    """Returns the path from `source`'s folder to `dest`. Unlike relpath, it needs no cwd."""
     here, there = source.split("/")[:-1], dest.split("/")
     shared = shared_prefix(here, there)
     return "/".join([".."] * (len(here) - shared) + there[shared:]) or "."
@@ -18942,7 +18948,7 @@ def _unwritten_ending(link: Link, path: str) -> str:
 
 
 class Way(Record):
-    """A way is how a link names its file, so that a link to another can be written alike."""
+    """Describes how a link names its file, so that a new target can be written in that style."""
 
     target: str  # as the link has it
     syntax: str
@@ -18962,7 +18968,7 @@ class Way(Record):
 
     @staticmethod
     def meant(link: Link, site: Site, dest: str) -> Way:
-        """Returns the way of a faulty link, as far as its looks tell."""
+        """Guesses the Way of a faulty link from its spelling, given that it meant `dest`."""
         target = link.target.replace("\\", "/")
         extension = extension_of(target.rstrip("/"))
         is_address = site.dialect.is_served and link.syntax in ("url", "html") and not extension
@@ -18972,7 +18978,7 @@ class Way(Record):
         return Way(target, link.syntax, how, site.root_of(dest), is_address, unwritten)
 
     def _from_root(self, site: Site, name: str) -> str:
-        """Returns a name as a path from a site's root, led by `/` or an alias; empty if none."""
+        """Returns `name` from the site's root, as in `/a/b` or `@/a/b`; empty if impossible."""
         lead = site.lead_of(self.target)
         for root in [self.base, *site.roots(), ""]:
             root = site.served(root) if self.is_address else root
@@ -18986,7 +18992,7 @@ class Way(Record):
         return ""
 
     def _written(self, site: Site, source: str, name: str) -> str:
-        """Returns a path or address in this way: from a site's root, from the page, or by name."""
+        """Writes `name` in this Way: from the site's root, relative to `source`, or by name."""
         target, how, is_url = self.target, self.how, style_of(self.syntax).is_url
         has_lead = is_url and site.lead_of(target)
         if has_lead and how in ("name", "ambiguous"):  # only settings say where its alias leads
@@ -19000,7 +19006,7 @@ class Way(Record):
         folder = self.base if how == "served" else posixpath.dirname(source)
         folder = site.served(folder) if self.is_address else folder
         relative = relative_path(posixpath.join(folder, ""), name)
-        # An import takes a path without dots for a package, and Obsidian for a name.
+        # Without a leading ./ or ../, an import reads a path as a package, Obsidian as a name.
         needs_dots = target.startswith("../") and not style_of(self.syntax).unsafe
         if target.startswith("./") or needs_dots:
             return _dotted(relative)
@@ -19014,7 +19020,7 @@ class Way(Record):
         return name[len(self.base) :].lstrip("/") if is_under(name, self.base) else name
 
     def spellings(self, site: Site, source: str, dest: str, names: FileNames) -> Iterator[str]:
-        """Yields the targets that may lead to `dest`, the most like this way first."""
+        """Yields candidate link targets for `dest`, those closest to this Way first."""
         tail = self.target[len(pattern(PAGE_ENDING).sub("", self.target, 1)) :]
         for _, name, how in names:
             if how == "page" and self.how in ("page", "title") or how == self.how == "title":
@@ -19039,7 +19045,7 @@ class Way(Record):
             yield _dotted(relative_path(source, name)) + ending
 
     def to(self, resolver: Resolver, source: str, dest: str, names: FileNames) -> str:
-        """Returns the target that leads from a page to a file; nothing if none can."""
+        """Returns a link target that leads from `source` to `dest`; empty if there is none."""
         way = self._replace(base=resolver.served_start(source)) if self.how == "served" else self
         site = site_of(resolver.sites, source)
         for target in way.spellings(site, site.start_page(source, self.syntax), dest, names):
@@ -19051,12 +19057,12 @@ class Way(Record):
 
 
 def spelled(link: Link, target: str, source: SourceText) -> str:
-    """Returns a new target, escaped as the old one was. Names that stay keep their spelling."""
+    """Escapes `target` as `link`'s old target was. Unchanged path segments keep their spelling."""
     old, unsafe = source.text[link.start : link.end], style_of(link.syntax).unsafe
     if link.target.startswith("/") and not old.startswith(("/", "\\", "%", "&")):
         target = target.lstrip("/")  # what stands before it has the slash
     if link.kind == "tag" and not source.text.endswith("[[", 0, link.start):
-        # Dendron's tag holds its own sign, and Logseq's stands after it.
+        # In Dendron the link's span includes the # or @; in Logseq it starts after the #.
         if old[0] in DENDRON_SIGNS:
             prefix = DENDRON_SIGNS[old[0]]
             tag = old[0] + target[len(prefix) :]
@@ -19080,7 +19086,7 @@ def spelled(link: Link, target: str, source: SourceText) -> str:
 
 
 class Speller:
-    """Writes new links, and anchors, as a vault's own program and its other links have them."""
+    """Writes new links and anchors in the style of the vault's dialect and existing links."""
 
     def __init__(self, index: Index, resolver: Resolver | None = None) -> None:
         self._index, self.resolver = index, resolver or index.resolver()
@@ -19088,7 +19094,7 @@ class Speller:
         self._usual = lru_cache(maxsize=None)(self._usual_link)
 
     def _usual_link(self, folder: str) -> Reference | None:
-        """Returns a link of the commonest kind between the pages of one site, if it has any."""
+        """Returns a link of the commonest style in the site at `folder`; None if it has none."""
         kinds = defaultdict(list)
         for link in self._index.links_between_pages():
             is_ours = link.syntax != "wiki" and link.source in WIKI_PAGES
@@ -19100,7 +19106,7 @@ class Speller:
         return max((links for kind, links in kinds.items() if kind != "wiki"), key=len)[0]
 
     def _destination(self, source: str, dest: str, model: Reference | None) -> str:
-        """Returns what a markdown link has in its parentheses, with any tag that the model has."""
+        """Returns the URL part of `[text](URL)`, styled like `model`, with any template tag."""
         if model:
             page, file = source_of(self._index.vault, model.source), self._index.files_at([dest])
             link = next(x for x in page.links(self.resolver) if x.target == model.target)
@@ -19114,7 +19120,7 @@ class Speller:
         return percent_encoded(relative_path(source, dest), URL_UNSAFE)
 
     def around(self, source: str, dest: str, label: str, is_in_table: bool) -> list[str]:
-        """Returns what to put before and after some words, to make them the usual kind of link."""
+        """Returns the text to put before and after `label` to link it, in the usual style."""
         site = site_of(self.resolver.sites, source)
         name = shortest_link(self.resolver, source, dest)
         usual = self._usual(site.folder)
@@ -19129,14 +19135,14 @@ class Speller:
         return [part.replace("{target}", name) for part in form.split("{label}")]
 
     def listed(self, source: str, dest: str) -> str:
-        """Returns a link for a list of pages: a wikilink as in 1.x, unless it is on a site."""
+        """Returns a link for a page list: a wikilink as in 1.x, unless `source` is on a site."""
         name, label = shortest_link(self.resolver, source, dest), as_text(stem_of(dest))
         if name and not site_of(self.resolver.sites, source).dialect.is_served:
             return f"[[{name}]]"
         return label.join(self.around(source, dest, label, is_in_table=False))
 
     def wants_slug(self, source: str, link: Link, heading: str) -> bool:
-        """Says whether a link's anchor is a slug, given the heading that it names or is to name."""
+        """Says whether `link` should name `heading` by its slug (`my-title`), not its text."""
         dialect, anchor = site_of(self.resolver.sites, source).dialect, link.anchor
         style = style_of(dialect.wikilink if link.syntax == "wiki" else link.syntax)
         is_verbatim = not anchor or obsidian_key(anchor) == obsidian_key(heading)
@@ -19151,7 +19157,7 @@ class Speller:
         return "-" in anchor and not (self._is_obsidian or is_verbatim)
 
     def anchor(self, page: str, link: Link, anchors: Anchors, position: int, is_slug: bool) -> str:
-        """Returns the anchor that tells a section from all others; nothing if there is none."""
+        """Returns an anchor that names only the section at `position`; empty if there is none."""
         over = anchors.layout.headings_over(anchors.document.sections[position].line)
         if extension_of(page) == ".org":  # Org compares the very words
             return over[-1].heading if anchors.heading(over[-1].heading) == position else ""
@@ -19171,7 +19177,7 @@ SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write pat
 
 
 def _asked_move(finder: Finder, old_name: str, new_name: str) -> Move:
-    """Reads both names as vault paths, unless the first exists only from the current folder."""
+    """Parses `mv`'s names as vault paths, or as relative to cwd if `old_name` is only there."""
     vault = finder.vault
     is_here = bool(finder.from_here(old_name)) and os.path.lexists(finder.on_disk(old_name))
     from_here = is_here and not vault.exists(finder.path(old_name))
@@ -19214,7 +19220,7 @@ def _check_move(index: Index, move: Move) -> None:
 
 
 def _mere_resources(sites: Sites, paths: Collection[str]) -> Iterator[str]:
-    """Yields the pages that a site does not serve, as they are in another's bundle."""
+    """Yields the pages that a site does not serve, as they are inside another page's bundle."""
     for path in paths:
         name, folder = site_of(sites, path).dialect.bundle, posixpath.dirname(path)
         if name and format_of(path).kind == "md":
@@ -19228,7 +19234,7 @@ class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
     def __init__(self, index: Index, move: Move, changed: dict[str, Document]) -> None:
-        """`changed` holds the pages that get another title or other aliases, as they will be."""
+        """`changed` maps each page whose title or aliases change to its new Document."""
         self.index, self.move = index, move
         self.files, self.cited = index.files(unindexed=True), cited_sources(index)
         self.before = index.resolver()
@@ -19243,7 +19249,7 @@ class Relinker:
         return self.move.of(path) != path
 
     def _document(self, file: File | None) -> Document:
-        """Returns only what a file's names come from, since a whole folder may move."""
+        """Returns just `file`'s title, properties and aliases, since a whole folder may move."""
         whole = self.index.document(file) if file and file.kind else Document()
         return Document(title=whole.title, properties=whole.properties, aliases=whole.aliases)
 
@@ -19262,14 +19268,14 @@ class Relinker:
                 if target != link.target:
                     splices.append(Splice(link.start, link.end, spelled(link, target, source)))
             drafts.edit(path, splices)
-            # Read the result as the index will: a name can hold something that breaks its link.
+            # Parse the result again, since a character in the new name may break the link syntax.
             if splices and not self._keeps_aims(path, links, drafts[path].links(self.before)):
                 cause = f"a link in {path} cannot name {self.move.new}"
                 raise WikimapError(f"{cause}; choose a plainer name")
         return drafts
 
     def affected(self) -> Iterator[File]:
-        """Yields the files that move, cite what moves, or have a link that the move may upset."""
+        """Yields the files that move, cite a moved file, or have a link that the move may break."""
         keys = {ANY_KEY}  # of the names that come or go, since a link could mean any of them
         for path, document in self._olds.items():
             names = names_of(path, document, site_of(self.before.sites, path))
@@ -19315,11 +19321,11 @@ class Relinker:
         way, dest = Way.of(link, old), self.move.of(old.path)
         if way.how == "root" and self._is_moved(site_of(self.before.sites, path).folder):
             way = way._replace(base=self.move.of(way.base))
-        # If no target will do, `drafts` finds that this one does not.
+        # If no target works, fall back on `dest`; `drafts` then detects that and raises.
         return way.to(self.after, source, dest, self._new_names(old.path)) or dest
 
     def _may_stay(self, path: str, link: Link, old: Resolution) -> bool:
-        """Says whether a link still reaches its file as it is, by no more luck than before."""
+        """Says whether `link`, unedited, still reaches its file as reliably after the move."""
         dest = self.move.of(old.path)
         new = self.after.resolve(self.move.of(path), link.target, link.syntax)
         if not new or new.path != dest:
@@ -19341,7 +19347,7 @@ class Relinker:
         return dest == old.path and (old.how not in ("relative", "served") or new.how == old.how)
 
     def _new_target_on_disk(self, path: str, link: Link) -> str:
-        """Returns the new target of a link to a folder, an ignored file or one outside."""
+        """Returns the new target of a link to a folder, an ignored file or outside the vault."""
         site = site_of(self.before.sites, path)
         for root in site.roots() if site.name and link.target.startswith("/") else ():
             folder = self.move.of(root + link.target)  # such as a section that has no page
@@ -19356,7 +19362,7 @@ class Relinker:
             target = relative_path(self.move.of(path), target)
         elif link.target.startswith("/"):
             target = "/" + target
-        # It begins and ends as the old one did: with `./`, without `.md`, with a slash.
+        # Keep the old target's style: a leading `./`, an omitted `.md`, a trailing slash.
         if target.endswith(".md") and not link.target.endswith(".md"):
             target = target[:-3]
         if link.target.startswith("./") and not target.startswith("."):
@@ -19380,7 +19386,7 @@ def _ignore_warnings(index: Index, move: Move) -> Iterator[str]:
 
 
 def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
-    """Says whether the arguments of `mv` meant a finished move, and mean no other file now."""
+    """Says whether `old_name` and `new_name` ask for `move`, which has already been applied."""
     now = {file.path for file in finder.candidates(old_name, unindexed=True)}
     if now:  # only its alias, or a name that it has kept, can still mean the moved file
         is_old = now == {move.new}
@@ -19395,7 +19401,7 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
 
 
 class Leftover(Record):
-    """A leftover is a place that still spells the old name, in what we do not read as a link."""
+    """Describes a line that still has the old name, in text that is not parsed as a link."""
 
     path: str
     line: int
@@ -19403,7 +19409,7 @@ class Leftover(Record):
 
 
 class OldSpellings:
-    """Finds the old path that a move leaves in settings, code, prose and unknown kinds of link."""
+    """Finds the old path after a move, in settings, code, prose and unknown link syntaxes."""
 
     def __init__(self, relinker: Relinker, rewrites: Iterable[Rewrite]) -> None:
         self._relinker, self._move = relinker, relinker.move
@@ -19450,7 +19456,7 @@ class OldSpellings:
                 last = line
 
     def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
-        """Says whether the old name stands as a path, and as none that is there afterwards."""
+        """Says whether the match `name` is used as the old path, not as a word or another file."""
         text, start, end = name.string, name.start(), name.end()
         before = leading(r"[\w./@~-]*", text[max(0, start - MAX_LABEL_CHARS) : start][::-1])[::-1]
         after = leading(r"(?:\.\w+)*/?[\w-]?", text[end : end + 40])
@@ -19458,7 +19464,7 @@ class OldSpellings:
         has_extension = is_page or (bool(after) and after.lower() == self._extension)
         if before[-1:] not in ("", "/") or not (has_extension or self._is_folder or after in "/"):
             return False
-        # It must end as the old path does. Of a URL, the last two names suffice.
+        # The written path must end as the old path does. For a URL, two segments are enough.
         written = before + name[0]
         way = "/" + caseless(written.lstrip("./@~"))
         tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
@@ -19500,7 +19506,7 @@ def _unmended_warnings(unchecked: list[Problem], leftovers: list[Leftover], what
 
 
 def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | None) -> Proposal:
-    """Plans a move. `finished` is an interrupted edit, just completed, that may be this one."""
+    """Plans a move. If it repeats `finished`, an interrupted edit just completed, plans nothing."""
     if finished and finished.move and _asks_for(finder, old_name, new_name, finished.move):
         return Proposal(Plan(finished.title), Moved(*finished.move, [], []))
     if "#" in old_name and "#" in new_name and not finder.vault.exists(finder.path(old_name)):
@@ -19529,7 +19535,7 @@ UNTOLD_HEADING = "the link in {} could not tell the heading “{}” from anothe
 
 
 def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
-    """Returns the splice that gives a link another anchor, or none."""
+    """Returns the splice that sets `link`'s anchor, or removes it if `anchor` is empty."""
     mark = link.anchor and pattern(ANCHOR_MARK).match(source.text, link.end)
     unsafe = style_of(link.syntax).unsafe_in_anchor
     anchor = quoted(percent_encoded(anchor, unsafe) if unsafe else anchor, link.quote)
@@ -19545,7 +19551,7 @@ def anchor_splice(link: Link, anchor: str, source: SourceText) -> Splice:
 def mend_anchors(
     drafts: Drafts, relinker: Relinker, olds: dict[str, Anchors], new: Anchors, line_now: LineNow
 ) -> None:
-    """Makes each link to a section of some pages name it in the one page that they become."""
+    """Rewrites the anchors of links to the pages in `olds`, to name the same sections in `new`."""
     before, speller = relinker.before, Speller(relinker.index, relinker.after)
     for path in (file.path for file in relinker.affected()):
         page, splices = drafts[path], []
@@ -19586,7 +19592,7 @@ def _heading_splices(layout: Layout, position: int, heading: str) -> list[Splice
 
 
 def _unread_references(index: Index, drafts: Drafts, page: File, name: str) -> Iterator[Leftover]:
-    """Yields the links to a heading that we cannot read, in Org, reStructuredText or AsciiDoc."""
+    """Yields likely links to heading `name` that we cannot parse, in Org, reST or AsciiDoc."""
     words = r"[\W_]+".join(map(re.escape, pattern(r"[^\W_]+").findall(name)))
     reference = re.compile(rf"(?i)(?:\[\[|<<?|`|::?|#)[_*]?{words}(?=[\]>`,\[])|\b{words}_\b")
     for file in index.files() if page.kind != "md" else ():
@@ -19640,7 +19646,7 @@ def _bare_target(target: str) -> str:
 
 
 class Retargeting:
-    """Points the faulty links that are spelled in one way at a document, or a part of it."""
+    """Points every faulty link that is spelled `old` at `new`, a document or a part of one."""
 
     def __init__(self, finder: Finder, old: str, new: str) -> None:
         self._index, self._resolver = finder.index, finder.index.resolver()
@@ -19728,7 +19734,7 @@ RELATED_HEADINGS = ("related", "related pages", "related docs", "see also")
 
 
 def _list_splice(layout: Layout, links: Sequence[str], heading: str) -> Splice:
-    """Adds items to the list of related pages, whose section is made if there is none."""
+    """Returns a splice listing `links` under `heading` or Related, which is created if missing."""
     text, items = layout.text, "\n".join(f"- {link}" for link in links)
     heading, end = one_line(heading.lstrip("# ")), len(text)
     wanted = (caseless(heading),) if heading else RELATED_HEADINGS
@@ -19759,7 +19765,7 @@ def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
 def propose_links(
     index: Index, page: File, targets: Sequence[File], heading: str, inline: bool
 ) -> Proposal:
-    """Links a note to those of the targets that it does not link to yet."""
+    """Plans links from `page` to each of `targets` that it does not already link to."""
     if page.kind != "md" or page.problem or page in targets or is_raw(page.path):
         raise WikimapError(f"{page.path} must be a markdown note outside raw/, and not a target")
     source = source_of(index.vault, page.path)
@@ -19870,7 +19876,7 @@ def propose_layout(vault: Vault) -> Proposal:
 
 
 class Bookkeeper:
-    """Keeps the wiki's index and log, where it has them, in step with an edit of its pages."""
+    """Updates wiki/index.md and wiki/log.md, if they exist, to match an edit of the pages."""
 
     def __init__(
         self, index: Index, drafts: Drafts, written: dict[str, Document], gone: Collection[str] = ()
@@ -19924,7 +19930,7 @@ class Bookkeeper:
 
 
 def erasures(memory: Memory, drafts: Drafts, paths: Iterable[str]) -> Iterator[str]:
-    """Yields a warning for each page that loses text, unless that is known to be `write`'s own."""
+    """Yields a warning for each page that loses text or properties, unless `write` wrote them."""
     ours = {entry.page.sha for entry in memory.entries(PageEntry)}
     for file in memory.index.files_at(paths).values():
         old, new = memory.index.layout(file), drafts[file.path].text
@@ -19944,7 +19950,7 @@ def erasures(memory: Memory, drafts: Drafts, paths: Iterable[str]) -> Iterator[s
 
 
 def log_additions(old: str, new: str) -> str:
-    """Returns what a new text of the log has and the old one lacks. The log only grows."""
+    """Returns the part of `new` to append to `old`, since the wiki's log.md is append-only."""
     if new.startswith(old.rstrip("\n") + "\n"):
         return new[len(old) :] if old.endswith("\n") else new[len(old.rstrip("\n")) :]
     head, *entries = pattern(r"(?m)^(?=## )").split(new[frontmatter_end(new) :])
@@ -19972,7 +19978,7 @@ class Merged(Record):
 
 
 class MergingPage:
-    """Holds a page for `merge`: whole blocks, each in a section that is known by its headings."""
+    """Holds a page for `merge`: its blocks, and the path of headings above each section."""
 
     def __init__(self, source: SourceText) -> None:
         self.layout, self.blocks = source.layout, source.layout.whole_blocks
@@ -19990,7 +19996,7 @@ class MergingPage:
             self.paths.append(() if is_root else (*parent, (*name, seen[parent, name])))
 
     def _title(self, stem: str) -> int | None:
-        """Returns the position of the heading that names the page, and so is no section's."""
+        """Returns the position of the heading that is the page's title; None if there is none."""
         position = next((at for at, section in enumerate(self.sections) if section.level), 0)
         line, level, heading, _ = self.sections[position]
         is_alone = sum(section.level == 1 for section in self.sections) == 1
@@ -20006,7 +20012,7 @@ class MergingPage:
         return self.paths[self.section_at(block.last + 2 if self.is_label(block) else block.first)]
 
     def key(self, run: Sequence[Block]) -> tuple[object, ...]:
-        """Returns what a run shares with its twin. Only a paragraph may be wrapped otherwise."""
+        """Returns a key that duplicate runs share. Line wrapping is ignored only in paragraphs."""
         texts = []
         for block in run:
             text = self.layout.text_of(block).rstrip()
@@ -20018,8 +20024,8 @@ class MergingPage:
     def runs(self) -> list[list[Block]]:
         """Groups the blocks in runs that make no sense apart, and so are kept or dropped whole.
 
-        Those are a numbered list, a sentence with all the list or the block that it announces, and
-        a block or list with the id that stands under it.
+        Such a run is a numbered list, a sentence plus the list or block that it introduces, or a
+        block or list plus the `^id` line below it.
         """
         runs: list[list[Block]] = []
         for block in self.blocks:
@@ -20038,7 +20044,7 @@ class MergingPage:
 
 
 class Arrival(Record):
-    """An arrival is a block of the merged page."""
+    """Holds one block of the merged page, from either page, or a separator between blocks."""
 
     text: str
     gap: str  # the line ends before it
@@ -20047,24 +20053,24 @@ class Arrival(Record):
 
 
 class Joining:
-    """Works out where the blocks of one page go in another, and checks the page that results.
+    """Works out where the blocks of page FROM go in page INTO, and checks the merged page.
 
-    A section that INTO has too gains, at its end, the blocks that it lacks. Any other section comes
-    whole, after the last one under the same parent, with its level fitted to its place.
+    If both have a section, the blocks that INTO lacks go at its end. Any other section is added
+    whole, after the last one under the same parent, with its heading level adjusted to fit.
     """
 
     def __init__(self, old: SourceText, into: SourceText) -> None:
         self.old, self.into, self._source = MergingPage(old), MergingPage(into), into
         self._twins = {path: position for position, path in enumerate(self.into.paths)}
         self._levels = self._fitted_levels()
-        # The key is how many of INTO's blocks they follow, and their rank there: -8 for that block
-        # itself, -7 for more of its section, and minus their parent's depth for new sections.
+        # Keyed by (number of INTO's blocks so far, rank). The rank is -8 for INTO's own block, -7
+        # for blocks added to its section, and minus the parent's depth for new sections.
         self._arrivals: dict[tuple[int, int], list[Arrival]] = defaultdict(list)
         self._dropped: dict[Block, Block] = {}  # FROM's blocks, each with its twin in INTO
         self._lines: dict[tuple[MergingPage, Block], int] = {}
 
     def _fitted_levels(self) -> dict[int, int]:
-        """Returns each heading's level: below its parent's, and not below its elder sibling's."""
+        """Returns FROM's new heading levels, by line, so that each stays under the same parent."""
         levels = {path: x.level for path, x in zip(self.into.paths, self.into.sections)}
         levels[()] = 0 if self.into.title is None else 1
         eldest = {path[:-1]: levels[path] for path in self.into.paths if path}
@@ -20090,7 +20096,7 @@ class Joining:
         return "\n".join(lines)
 
     def _place(self, path: HeadingPath) -> tuple[int, int]:
-        """Returns the key of `_arrivals` for the text under some headings of FROM."""
+        """Returns the `_arrivals` key for FROM's text under the headings `path`."""
         into, layout = self.into, self.into.layout
         depth = max(x for x in range(len(path) + 1) if x == 0 or path[:x] in self._twins)
         position, is_new = self._twins.get(path[:depth]), depth < len(path)
@@ -20103,7 +20109,7 @@ class Joining:
         return count, -depth if is_new else -7
 
     def _add(self, arrivals: list[Arrival], above: Arrival | None, run: list[Block]) -> None:
-        """Adds a run of FROM's blocks after another block, in such a way that they stay apart."""
+        """Appends `run` to `arrivals`, separated from `above` so that they parse as two blocks."""
         old, gap, first = self.old.layout, "\n\n", self.old.layout.text_of(run[0])
         is_from_old = above and above.page is self.old
         if above and is_from_old and not old.text[above.run[-1].end : run[0].start].strip():
@@ -20125,7 +20131,7 @@ class Joining:
         for count, run in enumerate(kept, 1):
             places[count, -8] = [Arrival(into.layout.text_of(run[-1]), "", into, run)]
         theirs = {into.key(run): run for run in [*([x] for x in into.blocks), *into.runs][::-1]}
-        # Opening fields that name a page, or retire it, must not become INTO's.
+        # FROM's leading `key:: value` fields are dropped if they set a name, tags or a status.
         keys = {x.key.lower() for x in old.layout.properties if x.style == "field"}
         is_named = not keys.isdisjoint(("title", "id", *LIST_KEYS, *STATUS_KEYS))
         place = self._place(())
@@ -20153,7 +20159,7 @@ class Joining:
                 yield Splice(at, at, text + "\n" if is_crowded else text)
 
     def joined(self) -> SourceText:
-        """Returns the merged page, if each block reads there as it did, under its headings."""
+        """Returns the merged page. Raises if a block would parse differently or change section."""
         self._arrange()
         merged, into = self._source.edited(list(self._splices())), self.into
         layout = merged.layout
@@ -20175,7 +20181,7 @@ class Joining:
         return merged
 
     def line_now(self, path: str, line: int) -> int:
-        """Returns where a line of either page will stand; for a blank one, the line above."""
+        """Maps `line` of page `path` to the merged page. A blank line maps to the line above."""
         page = self.into if path == self._source.path else self.old
         block = page.blocks[max(0, bisect_right(page.firsts, line) - 1)] if page.blocks else None
         if not block or (page, block) not in self._lines:  # a title that INTO does not have
@@ -20197,7 +20203,7 @@ def _lacking_values(key: str, old: Document, into: Document, name: str) -> list[
 
 
 def _label_splices(old: Layout, into: Layout) -> Iterator[Splice]:
-    """Keeps FROM's footnotes and reference links, and its plain brackets, apart from INTO's."""
+    """Renames or escapes the `[labels]` and `[^footnotes]` in `old` that clash with `into`'s."""
 
     def definitions(page: Layout) -> dict[str, str]:
         found = reversed(list(pattern(LABEL_DEFINITION).finditer(page.uncoded)))
@@ -20219,7 +20225,7 @@ def _label_splices(old: Layout, into: Layout) -> Iterator[Splice]:
 
 
 def _import_splices(old: SourceText, into: SourceText) -> Iterator[Splice]:
-    """Takes out of one MDX page's imports the names that another has, since none may come twice."""
+    """Removes from `old`'s MDX imports the names that `into` imports, as none may repeat."""
 
     def imports(page: SourceText) -> Iterator[tuple[re.Match[str], list[str]]]:
         for statement in pattern(IMPORT).finditer(page.text) if page.format.is_mdx else ():
@@ -20253,6 +20259,8 @@ def _id_counts(page: SourceText) -> Counter[str]:
 
 
 class Merger:
+    """Plans the merge of page `old` (FROM) into page `into` (INTO)."""
+
     def __init__(self, memory: Memory, old: File, into: File) -> None:
         self._memory, self._index, self._old, self._into = memory, memory.index, old, into
         self._before = {file.path: self._index.document(file) for file in (old, into)}
@@ -20266,11 +20274,11 @@ class Merger:
         self._drafts = self._relinker.drafts()
 
     def _fold(self) -> LineNow:
-        """Puts FROM's text into INTO's draft. Returns where each line of either then stands."""
+        """Merges FROM into INTO's draft. Returns a function from (path, line) to the new line."""
         drafts, old, into = self._drafts, self._old.path, self._into.path
         drafts.edit(old, list(_label_splices(drafts[old].layout, drafts[into].layout)))
         olds = {page.path: self._index.anchors(page) for page in (self._old, self._into)}
-        # A trial shows where the sections go. Mended anchors may then tell two blocks apart.
+        # A trial merge shows where sections go. Merge again, as mended anchors can change blocks.
         trial = Joining(drafts[old], drafts[into])
         anchors = Anchors(trial.joined().layout, olds[into].rule)
         mend_anchors(drafts, self._relinker, olds, anchors, trial.line_now)
@@ -20295,7 +20303,7 @@ class Merger:
         return lambda path, line: folding.line_now(path, line) + shift
 
     def _entries(self, rewrites: Iterable[Rewrite], line_now: LineNow) -> list[Entry]:
-        """Returns the entries by which notes, edges and both pages' sources follow the text."""
+        """Returns the log entries that repin notes, edges and page sources to the merged page."""
         memory, into = self._memory, self._into.path
         settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
         for path, before, after in rewrites:
@@ -20314,7 +20322,7 @@ class Merger:
         return entries
 
     def _remarks(self, trash: str) -> Iterator[str]:
-        """Yields a remark on the properties, and on each edge, that the merge leaves behind."""
+        """Yields a remark on FROM's unmerged properties, and a warning for each dropped edge."""
         old, into = self._old.path, self._into.path
         was, page = (dict(x.properties) for x in (self._before[old], self._drafts[into].document))
         untaken = {key for key in was if not set(was[key]) <= set(page.get(key, ()))}
@@ -20398,7 +20406,7 @@ class StreamBlock(Record):
 
 
 class Stream:
-    """Parses a model's output into its whole blocks, with a warning for all else that it holds."""
+    """Parses a model's output into FILE and REVIEW blocks, and warns of any other text."""
 
     def __init__(self) -> None:
         self.blocks: dict[str, list[StreamBlock]] = {"FILE": [], "REVIEW": []}
@@ -20464,7 +20472,7 @@ def _place_fault(index: Index, path: str, protected: Collection[str], is_new: bo
 
 
 def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
-    """Returns a path in the case and Unicode form that the disk, or an earlier page, has."""
+    """Returns `name` in the case and Unicode form that it has on disk or in `earlier` paths."""
     names = vault.spelling(name).split("/")
     for page in earlier:
         others = page.split("/")
@@ -20474,7 +20482,7 @@ def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
 
 
 def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
-    """Returns the pages that a model may write. The stream gets a warning for each other one."""
+    """Returns the text of each writable FILE block, by path. Warns in `stream` of the rest."""
     index, rules = memory.index, memory.index.ignore_rules()
     # Every source is protected: those given, and those of the vault's pages and of incoming ones.
     cited = {file.path for file in sources}.union(*page_sources(memory).values())
@@ -20621,7 +20629,7 @@ DAILY_CODES = {  # of Obsidian's and Logseq's formats for the name of a daily no
 
 
 def todays_note(index: Index) -> str:
-    """Returns the path of today's note: by the vault's settings, or else as its last one has it."""
+    """Returns the path of today's note, from the settings or else modelled on earlier ones."""
     day, site = today(), index.sites().get("", NO_SITE)
     setting = partial(obsidian_setting, index.vault, "daily-notes.json")
     form, folder = setting("format"), setting("folder")
@@ -20644,7 +20652,7 @@ def todays_note(index: Index) -> str:
         is_day = whole_date(stem) or stem == f"{then:%d}"
         if is_day and str(then.year) in path and path.endswith(".md") and not is_raw(path):
             notes.append((path.partition(str(then.year))[0], then.day != then.month, then, path))
-    # The model is of the longest series, with a day and a month that can be told apart.
+    # Copy the latest path in the longest series, preferring a date whose day and month differ.
     series = Counter(note[0] for note in notes)
     ranked = ((series[note[0]], *note[1:]) for note in notes)
     _, _, then, path = max(ranked, default=(0, True, day, f"{day.isoformat()}.md"))
@@ -20668,7 +20676,7 @@ def _section_named(source: SourceText, heading: str) -> int | None:
 
 
 def _as_continued(layout: Layout, first: int, last: int, text: str) -> str:
-    """Returns a text with what must come before it, as more items if some lines end in a list."""
+    """Returns `text` ready to append to lines `first`-`last`, continuing any final list."""
     blocks = [block for block in layout.whole_blocks if first <= block.first <= last]
     marker = blocks and blocks[-1].kind == ITEM and leading(LIST_MARKER, layout[blocks[-1].first])
     if not marker or pattern(rf"\A(?:#+ |```|\||>)|\n(?![ \t]|{LIST_MARKER})").search(text):
@@ -20683,7 +20691,7 @@ def _as_continued(layout: Layout, first: int, last: int, text: str) -> str:
 def propose_append(
     finder: Finder, memory: Memory, doc: str, text: str, replace: bool, create: bool
 ) -> Proposal:
-    """Adds to the end of a page or of a section's own text, or replaces that text."""
+    """Plans to append `text` to a page or a section (before its subsections), or to replace it."""
     text = unix_lines(required_text(text, "text")).strip("\n")
     name, _, heading = doc.partition("#")
     if name == "today" and not finder.candidates(name):
@@ -20732,7 +20740,7 @@ def propose_append(
     repin = _repin(path, old.data, drafts[path].data, finder.vault.settings)
 
     def carried(pin: Pin) -> Pin:
-        """Keeps a note on some lines fresh, since each of a day's entries stands by itself."""
+        """Keeps a pin on lines of today's note fresh, since each entry stands by itself."""
         guard = pin.guard if pin.path == path and memory.locate([pin])[0].holds else None
         is_on_lines = guard and (guard.span[0] or not guard.heading)
         return _carried_guard(memory, pin, guard, repin) if guard and is_on_lines else pin
@@ -20767,12 +20775,12 @@ def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
 
 
 class SourceFiles:
-    """Finds the document that each source_file means. It may be from any folder, on any machine."""
+    """Maps graphify's `source_file` paths, from any folder or machine, to indexed documents."""
 
     def __init__(self, index: Index, base: str, names: Iterable[str]) -> None:
         self.index, self.base = index, base  # the folder that graphify was run in
         paths = {name: posixpath.normpath(name.replace("\\", "/")) for name in names if name}
-        # All absolute paths had one root: the one that explains most of them.
+        # Absolute paths share one root: pick the prefix that maps most of them to documents.
         roots = Counter(root for path in paths.values() for root in self._possible_roots(path))
         self.root = min(roots, key=lambda root: (-roots[root], len(root), root), default="/")
         self.found = {name: self._find(path) for name, path in paths.items()}
@@ -20846,7 +20854,7 @@ def _graphify_artifacts(vault: Vault) -> Iterator[str]:
 
 
 def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
-    """Returns the graphs' edges. Refuses if a graph would be lost, as they are deleted next."""
+    """Returns the edges in `graphs`. Raises if a graph is unusable, as it is deleted next."""
     edges = {}
     for location in unique(map(os.path.realpath, graphs)):
         try:
@@ -20875,7 +20883,7 @@ def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> P
             kept.append(f"{path}/{GRAPHIFY_ANSWERS}")
         else:
             removals.append(path)
-        # Output without its graph stops the migration, unless the graph was given.
+        # A graphify-out without graph.json stops the migration, unless --graph was given.
         if "graph.json" in names or (names and not graph):
             if not (skip_import or vault.may_read(f"{path}/graph.json")):
                 raise WikimapError(f"{path}/graph.json leads out of the vault; {CONSENT_HINT}")
@@ -20897,7 +20905,7 @@ def _is_users_file(vault: Vault, path: str) -> bool:
 
 
 def map_location(vault: Vault) -> str:
-    """Returns the map's path: none if it is off, and another if a user's file is in its place."""
+    """Returns the map's path: empty if it is off, FALLBACK_MAP if a user's file is in the way."""
     path = vault.settings.map_path
     return FALLBACK_MAP if path and _is_users_file(vault, path) else path
 
@@ -20926,7 +20934,7 @@ def checked_map_path(vault: Vault, given: str) -> str:
 
 
 def change_settings(vault: Vault, settings: Settings) -> None:
-    """Saves new settings. A map that they move or turn off is deleted, if it is ours."""
+    """Saves `settings`. If they move the map or turn it off, deletes the old generated map."""
     old, new = map_location(vault), settings.map_path
     if new not in (vault.settings.map_path, DEFAULT_MAP, "") and _is_users_file(vault, new):
         raise WikimapError(f"{new} exists and is not a generated map; choose another --map-path")
@@ -20936,7 +20944,7 @@ def change_settings(vault: Vault, settings: Settings) -> None:
 
 
 def save_map(memory: Memory, force: bool = False) -> str:
-    """Writes the map if its content has changed. Returns what happened, in words."""
+    """Writes the map if it has changed. Returns a status such as "MAP.md updated"."""
     vault, index, path = memory.vault, memory.index, map_location(memory.vault)
     if not path:
         return "map off"
@@ -20960,7 +20968,7 @@ def save_map(memory: Memory, force: bool = False) -> str:
 
 
 def warn_of_publishing(vault: Vault, sites: Sites) -> None:
-    """Tells the user if a site generator would publish the map, which names drafts too."""
+    """Warns if a site generator would publish the map, since it lists the titles of drafts."""
     path = map_location(vault)
     site, inside = site_of(sites, path), path
     above = os.path.dirname(vault.root)
@@ -20977,7 +20985,7 @@ def warn_of_publishing(vault: Vault, sites: Sites) -> None:
 
 
 def save_baseline(location: str, findings: Iterable[Finding]) -> None:
-    """Saves findings as `lint --json` has them, without what changes as lines shift."""
+    """Saves `findings` in `lint --json` form: only path, rule and target, as lines may shift."""
     identities = sorted(map(identity_of, findings))
     rows = [compact_json(dict(zip(FINDING_IDENTITY, each))) for each in identities]
     text = '{"findings": [\n' + ",\n".join(rows) + "\n]}\n"
@@ -20985,7 +20993,7 @@ def save_baseline(location: str, findings: Iterable[Finding]) -> None:
 
 
 def save_graph_page(location: str, page: str) -> None:
-    """Saves the graph's page, which may replace only an earlier one or an empty file."""
+    """Writes the graph's HTML. Overwrites only an earlier graph page or an empty file."""
     refuse_symlink(location)
     if os.path.lexists(location):
         old = read_file(location) if os.path.isfile(location) else None
@@ -20998,7 +21006,7 @@ def save_graph_page(location: str, page: str) -> None:
 # ==== Agents ======================================================================================
 
 # ---- Skills --------------------------------------------------------------------------------------
-# A copied wikimap.py must install these alone. skills/ has the same text, and a test compares them.
+# Embedded so that a lone wikimap.py can install them. A test checks that skills/ has the same text.
 
 SEARCH_SKILL = """\
 ---
@@ -21264,7 +21272,7 @@ def _put(path: str, data: bytes, mode: int | None = None) -> Step:
 
 
 def _install_skill_file(path: str, text: str, force: bool) -> Step:
-    """Installs a file. One that a user has edited is replaced only on request, with a backup."""
+    """Installs a skill file. If the user has edited it, only `force` replaces it, with a backup."""
     old = read_file(path)
     if old is None or text_of_file(path) == text:  # perhaps with other line ends, or a BOM
         return _put(path, old or text.encode())
@@ -21289,7 +21297,7 @@ def install_skills(folder: str, force: bool, source: bytes) -> list[Step]:
 
 
 def uninstall_skills(folder: str) -> list[Step]:
-    """Removes our files, but none that the user has changed or added."""
+    """Removes the installed skill files, but keeps any text that the user edited or added."""
     steps = []
     for name in INSTALLED_FILES:
         path = os.path.join(folder, *name.split("/"))
@@ -21307,7 +21315,7 @@ def uninstall_skills(folder: str) -> list[Step]:
 
 
 def agent_rules_paths(project: str, notify: Callable[[str], None]) -> dict[str, str]:
-    """Returns the files of clients' rules, by name. One may link only to a page in the project."""
+    """Returns the paths of RULES_FILES, by name. A symlink must lead to a .md in `project`."""
     paths = {name: os.path.join(project, *name.split("/")) for name in RULES_FILES}
     for name, path in list(paths.items()):
         try:
@@ -21322,7 +21330,7 @@ def agent_rules_paths(project: str, notify: Callable[[str], None]) -> dict[str, 
 
 
 def skill_folders(project: str) -> dict[str, str]:
-    """Returns each client's folder of skills in a project or, without one, in the user's home."""
+    """Returns each client's skills folder in `project`, or in the user's home if that is empty."""
     base, moved = project or os.path.expanduser("~"), os.environ.get("CLAUDE_CONFIG_DIR")
     folders = {name: os.path.join(base, *x.split("/")) for name, x in AGENT_FOLDERS.items()}
     if moved and not project:
@@ -21367,7 +21375,7 @@ def _rules_span(source: SourceText) -> tuple[int, int] | None:
 
 
 def _launcher(project: str) -> str:
-    """Returns any installed run.py, by a path that holds on a teammate's machine too."""
+    """Returns an installed run.py's path, relative to `project` or ~ so that it is portable."""
     for base, shown in (project, ""), ("", "~/"):
         for folder in reversed(skill_folders(base).values()):
             path, start = os.path.join(folder, "wikimap", "run.py"), base or os.path.expanduser("~")
@@ -21377,7 +21385,7 @@ def _launcher(project: str) -> str:
 
 
 def install_agent_rules(project: str, notify: Callable[[str], None]) -> list[Step]:
-    """Writes our block in AGENTS.md, and in the file of each client that would not read that."""
+    """Writes our block in AGENTS.md, and in CLAUDE.md and GEMINI.md unless they import it."""
     files = agent_rules_paths(project, notify)
     claude = [path for name, path in files.items() if "CLAUDE" in name and os.path.exists(path)]
     paths = [files["AGENTS.md"], *claude[:1]]
@@ -21426,11 +21434,11 @@ PEER_HOOK = (  # 1.x's block has no end mark: it is this comment, and the comman
 SHELL_SHEBANG = r"#![^\n]*\b(?:ba|da|k|z|a)?sh\b[^\n]*(?:\n|\Z)"  # `#!/usr/bin/env bash`
 NEW_HOOK = "#!/bin/sh\n"
 DISPLACED_HOOK = ".before-wikimap"
-# A hook may go by its own name and look beside itself, so it is called by that name, from a
-# folder of links to its neighbours.
+# A displaced hook may depend on its own name and on the files beside it, so it is run as
+# `post-commit` from this folder, which holds symlinks to those files.
 HOOK_LINKS = "wikimap-hooks"
 HOOK_RUNNER = "wikimap-run"
-# Our block may be committed. Git runs it at the top of any work tree.
+# The block may be committed, so it has no local paths. Git runs it at the top of any work tree.
 HOOK_BLOCK = f"""\
 wikimap_run="$(git rev-parse --git-common-dir)/{HOOK_RUNNER}"
 [ -x "$wikimap_run" ] || wikimap_run=wikimap
@@ -21452,7 +21460,7 @@ class Repository(Record):
     hooks: str
 
     def hook_places(self) -> list[str]:
-        """Returns each file that may hold our block. The first is the one where it lasts."""
+        """Returns the files that may hold our block. Hook managers won't overwrite the first."""
         usual, husky = os.path.join(self.hooks, "post-commit"), os.path.join(self.top, ".husky")
         places = [usual, os.path.join(self.store, "hooks", "post-commit")]
         places += [place + suffix for place in places for suffix in (".legacy", ".old")]
@@ -21482,7 +21490,7 @@ def find_repository(root: str) -> Repository:
 
 
 def is_run_by_old_hook(vault: Vault) -> bool:
-    """Says whether this is the plain `update` that 1.x and our earlier hooks run after a commit."""
+    """Says whether this `update` was run by a post-commit hook of 1.x or an earlier release."""
     checkout = Checkout.around(vault.root) if "GIT_INDEX_FILE" in os.environ else None
     if not checkout or sys.argv[0] == "-c":
         return bool(checkout)
@@ -21543,7 +21551,7 @@ class Hook:
 
 
 def install_hook(vault: Vault) -> list[Step]:
-    """Puts our block where it lasts, and takes it out of any other hook."""
+    """Puts our block in the hook file that won't be overwritten, and removes it from the others."""
     repository = find_repository(vault.root)
     hook, *others = (Hook(vault, repository, path) for path in repository.hook_places())
     with vault.lock():  # which also marks the folder as a vault
@@ -21577,7 +21585,7 @@ def uninstall_hook(vault: Vault) -> list[Step]:
 
 CACHED_DOCUMENTS = 500  # between requests; a search looks at a few dozen
 SKIPPED_EXTENSIONS = 5  # how many `update` names
-# How a reader's index is compared with the files.
+# When a read checks the index against the files: before it runs, in the background, or never.
 CHECK_FIRST, CHECK_MEANWHILE, NO_CHECK = "first", "meanwhile", "not"
 
 
@@ -21611,7 +21619,7 @@ def shown_edit(proposal: Proposal, is_applied: bool, saved_codec: str) -> Edit:
 
 
 class RemoteEdits:
-    """Keeps a remote caller's edits in bounds, and from replacing text that it has not read."""
+    """Stops a remote caller from editing hidden or raw/ files, or replacing unread text."""
 
     def __init__(self) -> None:
         self._hashes: dict[str, str] = {}  # of each file as it was last read or written
@@ -21638,7 +21646,7 @@ class RemoteEdits:
                     raise WikimapError(f"{path} has changed or is not all read; `read` it first")
 
     def applied(self, plan: Plan, settings: Settings) -> None:
-        """Counts the caller's own changes as read, in the files that it knew as they were."""
+        """Marks the lines that `plan` wrote as read, in files whose last version the caller saw."""
         for rewrite in plan.rewrites:
             path, before, after = rewrite
             if before is None or self._hashes.get(path) == pin_of(path, before).sha:
@@ -21653,6 +21661,8 @@ class RemoteEdits:
 
 
 class View:
+    """Gives one request access to the vault, and methods to save to the log and edit documents."""
+
     def __init__(self, memory: Memory, cwd: str, workspace: Workspace) -> None:
         self.memory, self.index, self.vault = memory, memory.index, memory.vault
         self._endpoint, self.remote = workspace.endpoint, workspace.remote
@@ -21692,10 +21702,10 @@ class View:
 
 
 class Workspace:
-    """A workspace holds a vault while the process lives. It serves one request at a time.
+    """Holds a vault for the life of the process, and serves one request at a time.
 
-    Between requests it holds no file open, so other processes can write to the index, or replace
-    it, meanwhile. What it keeps is keyed by content, and so is never stale.
+    Between requests it holds no file open, so other processes can write to the index or replace
+    it. Its cache of parsed documents is keyed by content, and so is never stale.
     """
 
     def __init__(self, root: str | None, cwd: str, progress: Progress | None = None) -> None:
@@ -21721,7 +21731,7 @@ class Workspace:
 
     @contextmanager
     def turn(self) -> Iterator[list[str]]:
-        """Holds the workspace for one request. The list gathers what the user should be told."""
+        """Locks the workspace for one request. Yields the list that collects its notices."""
         with self._turn:
             self._notices = []
             vars(self).pop("vault", None)  # so that the settings are read again
@@ -21748,7 +21758,7 @@ class Workspace:
 
     @contextmanager
     def _memory(self, check: bool, anew: bool = False) -> Iterator[Memory]:
-        """Gives the memory of the stored index or, if that cannot be written, of a copy."""
+        """Yields a Memory on the stored index, or on an in-memory copy if that is unwritable."""
 
         def memory_of(index: Index) -> Memory:
             if check or not index.is_built():
@@ -21769,7 +21779,7 @@ class Workspace:
             yield memory
 
     def _viewing(self, work: Callable[[View], T], cwd: str, check: bool = True) -> tuple[T, bool]:
-        """Returns some work's result, and whether it changed anything. Rebuilds a damaged index."""
+        """Returns `work`'s result, and whether it changed anything. Rebuilds a damaged index."""
         view = None
         try:
             with self._memory(check) as memory:
@@ -21789,7 +21799,7 @@ class Workspace:
             return work(view), view.has_changed
 
     def _settle(self) -> None:
-        """Brings the index and the map up to date after a change, which stands regardless."""
+        """Updates the index and the map after a change. A failure here is only a notice."""
 
         def tidy(view: View) -> None:
             self.vault.remove_abandoned(view.index.side_files)
@@ -21805,8 +21815,8 @@ class Workspace:
     def read(self, work: Callable[[View], T], cwd: str, check: str = CHECK_FIRST) -> T:
         self._require_vault()
         if check == CHECK_MEANWHILE:
-            # A refusal or a notice may rest on a stale index, so only an answer from a current one
-            # leaves this block. Whatever else is real is met again below.
+            # An error or notice may be due to a stale index, so return only a result from a current
+            # index. Otherwise the work runs again below, where a real error will recur.
             told = len(self._notices)
             with suppress(Exception), self._index() as index:
                 is_current = index.check_in_background()
@@ -21822,7 +21832,7 @@ class Workspace:
         return self._viewing(work, cwd, check != NO_CHECK)[0]
 
     def write(self, work: Callable[[View], T], cwd: str) -> T:
-        """Runs work under the lock from its first look at the files, on which its plans rest."""
+        """Runs `work` under the vault's lock, taken before the refresh that its plans rely on."""
         self._require_vault()
         with self.vault.lock():
             fold_conflicts(self.vault)
@@ -21832,7 +21842,7 @@ class Workspace:
             return result
 
     def edit(self, work: Callable[[View], T], cwd: str, apply: bool) -> T:
-        """Runs an edit, but first finishes an interrupted one: no plan may rest on half of it."""
+        """Runs an edit. With `apply`, first finishes any interrupted one, so no plan sees half."""
         self._require_vault()
         if not apply:
             if unfinished_edit(self.vault):
@@ -21861,7 +21871,7 @@ class Workspace:
         return self.edit(lambda view: view.edit(propose_layout(self.vault), True), folder, True)
 
     def update(self, changes: Json, patterns: Sequence[str], after_commit: bool = False) -> Update:
-        """Changes some settings, and brings all up to date. This makes a folder a vault."""
+        """Saves the setting `changes`, and refreshes index and map. Makes the folder a vault."""
         if after_commit and not all(map(self.vault.exists, (ATTRIBUTES_FILE, STATE_IGNORE_FILE))):
             raise WikimapError("after a commit no file is made, as git may yet bring it")
         if "follow_symlinks" in changes:
@@ -21917,7 +21927,7 @@ class Workspace:
         pending, done = [file for sha, file in by_sha.items() if not cache.get(sha)][::-1], 0
 
         def texts_of(view: View) -> dict[str, list[str]]:
-            """Returns the passages of the batch's files as they are by now, by each file's hash."""
+            """Returns the current passages of each file in `batch`, by the file's hash."""
             now = filter(has_vector_text, view.index.files_at(x.path for x in batch).values())
             inputs = {file.sha: chunks_of(file, view.index.document(file)) for file in now}
             return {sha: [each.text for each in own] for sha, own in inputs.items()}
@@ -22053,7 +22063,7 @@ GLOBAL_OPTIONS = (
 
 
 class Arguments:
-    """Holds the checked values of a command's options, as attributes, and then its `request`."""
+    """Holds a command's validated options as attributes. A handler also gets `request`."""
 
     def __init__(self, values: Json) -> None:
         vars(self).update(values)
@@ -22095,7 +22105,7 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(name: str, summary: str, *options: Option, **declared: Any) -> Callable[[T], T]:
-    """Declares the function below to be a command's handler. `declared` are fields of Command."""
+    """Returns a decorator that registers a command's handler. `declared` sets Command fields."""
 
     def register(run: Any) -> Any:
         rows = next((option.rows for option in options if option.rows is not None), None)
@@ -22109,7 +22119,7 @@ def command(name: str, summary: str, *options: Option, **declared: Any) -> Calla
 
 
 class Request(Record):
-    """A request is all that a command may know of its caller."""
+    """Holds one call of a command: its arguments, and all that it may know of its caller."""
 
     command: Command
     args: Arguments
@@ -22157,7 +22167,7 @@ def _checked_value(option: Option, value: Any, name: str) -> Any:
 def checked_arguments(
     command: Command, options: Iterable[Option], given: Json, name_of: Callable[[Option], str]
 ) -> Arguments:
-    """Validates any front end's arguments, given the options that it offers and their names."""
+    """Validates `given` against a front end's `options`. `name_of` names an option in errors."""
     values: Json = {}
     for option in (*GLOBAL_OPTIONS, *command.options):
         values[option.key] = {"texts": [], "flag": False}.get(option.form, option.default)
@@ -22212,7 +22222,7 @@ def execute(workspace: Workspace, request: Request) -> Reply:
 
 
 def failure_of(error: Exception) -> WikimapError:
-    """Returns any failure as an error that is worded in one line for the user."""
+    """Converts any exception to a WikimapError with a one-line message for the user."""
     if isinstance(error, WikimapError):
         return error
     if isinstance(error, OSError):
@@ -22230,7 +22240,7 @@ POOLING_ROUNDS = 3  # to gather the counts of words, then the best scores by tho
 
 
 def _placed(value: Any, root: str, is_address: bool = False) -> Any:
-    """Returns a result with its vault's folder before each of its addresses."""
+    """Returns `value` with the vault folder `root` prefixed to each address in it."""
     if isinstance(value, Hit):  # whose `sources` are no files
         return value._replace(path=_placed(value.path, root, True))
     if hasattr(value, "_fields"):
@@ -22242,7 +22252,7 @@ def _placed(value: Any, root: str, is_address: bool = False) -> Any:
 
 
 def _summed_terms(replies: Iterable[Found | Asked]) -> list[KeywordCount]:
-    """Returns each keyword as it fared in the vault that has it most, with its count in all."""
+    """Returns each keyword's entry from the vault that has it most, with `df` summed over all."""
     counts = grouped((count.term, count) for reply in replies for count in reply.terms)
     best = (max(each, key=lambda x: (x.df and not x.relative, x.df)) for each in counts.values())
     return [count._replace(df=sum(x.df for x in counts[count.term])) for count in best]
@@ -22291,7 +22301,7 @@ def addresses_in(args: Arguments) -> list[str]:
 
 
 def _by_vault(workspaces: list[Workspace], addresses: Iterable[str]) -> dict[Workspace, list[str]]:
-    """Returns some addresses by the vault that each names. The others are of the first vault."""
+    """Groups `addresses` by the vault that contains each, defaulting to the first vault."""
     groups = defaultdict(list)
     for address in addresses:
         homes = (each for each in workspaces[1:] if is_inside(address, each.root.folder))
@@ -22331,7 +22341,7 @@ class Done(Record):
     shown: Sequence[str] = ()  # the lines that text has instead
 
 
-# Each of these is `command` with what one kind shares. A tool is offered to remote callers too.
+# Each of these is `command` with preset fields. A tool is a command that remote callers may run.
 essential_tool = partial(command, group=ESSENTIAL, is_tool=True)
 finding_tool = partial(command, group=FINDING, is_tool=True)
 link_command = partial(command, group=LINKING)
@@ -22349,7 +22359,7 @@ def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
 
 
 def bracketed(*remarks: str | None) -> str:
-    """Returns some remarks as they follow a citation; nothing if there are none."""
+    """Returns " (a, b)" for the non-empty `remarks`, or "" if there are none."""
     said = ", ".join(filter(None, remarks))
     return f" ({said})" if said else ""
 
@@ -22360,7 +22370,7 @@ def titled(title: str, rows: Iterable[str]) -> list[str]:
 
 
 def quoted_lines(text: str) -> list[str]:
-    """Returns someone's text as a quotation, so that no line of it passes for one of ours."""
+    """Prefixes each line of `text` with `>`, so that none is mistaken for wikimap's own output."""
     return [f"  > {line}".rstrip() for line in unix_lines(text).split("\n")]
 
 
@@ -22376,7 +22386,7 @@ def parsed_json(text: str, what: str) -> Any:
 
 
 def require(args: Arguments, *keys: str) -> None:
-    """Refuses a request that lacks these options, which only a batch can do without."""
+    """Raises a usage error if an option in `keys` is missing. Only a batch may omit them."""
     missing = " and ".join(f"--{key}" for key in keys if not getattr(args, key))
     if missing:
         hint = f"; {NO_SOURCES}" if missing == "--sources" else ""
@@ -22482,24 +22492,24 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
   .png .jpg .jpeg .gif .webp .svg       found by name and alt texts; SVG also by its text
 
 Properties are YAML or TOML frontmatter, `key:: value` lines and Org's keywords; nested keys become
-a.b. Office files include comments, text boxes, charts and diagrams, with tracked changes taken as
-accepted. A cell reads as the sheet shows it, but a date always has the form 2026-03-01. A PDF's
-bookmarks are its outline. Only 20 lines of a notebook cell's output are read. In PDF and Office
-files, line numbers count the extracted text. There is no OCR: a scan, a PDF that needs a password
-and a damaged file are indexed by name, and `update` says why.
+a.b. Office files are read with their comments, text boxes, charts and diagrams, tracked changes
+accepted, and cells as displayed (but dates as 2026-03-01). A PDF's bookmarks are its outline. In
+PDF and Office files, line numbers count the extracted text. Only 20 lines of a notebook cell's
+output are read. Scans (there is no OCR), PDFs that need a password and damaged files are indexed by
+name only, and `update` says why.
 
 Text is decoded by its BOM, as UTF-8, by the charset that a page declares, or by --encoding, which
 then holds for every file that is not valid UTF-8. Failing those, the encoding is guessed among
 UTF-16, cp1252, cp1251, cp949, Shift-JIS, EUC-JP, GBK and Big5. A guess can be wrong, so `update`
 lists each one, and edits write only ASCII into such a file.
 
-`update` skips .git, .obsidian, .trash, node_modules and the like; build, dist, target and vendor
-beside a manifest such as package.json; and side files such as ._a.md and ~$a.docx. In
+`update` skips folders such as .git, .obsidian, .trash and node_modules; build, dist, target and
+vendor beside a manifest such as package.json; and side files such as ._a.md and ~$a.docx. In
 .wikimapignore, a plain name matches at any depth, a pattern that has /, *, ? or [ matches the whole
-path (* crosses /), a leading / anchors as in git, and ! takes a file back. --gitignore leaves out
-what `git check-ignore` does, unless git ignores the whole vault. --follow-symlinks also gives your
-consent, for this copy of the vault, to symlinks that lead out of it. If MAP.md is a file of your
-own, the map goes in .wikimap/ instead. A saved option is kept in .wikimap/config.json.
+path (* crosses /), a leading / anchors as in git, and ! re-includes a file. --gitignore skips what
+git ignores, unless that is the whole vault. --follow-symlinks also allows symlinks that lead out of
+the vault, in this copy of it only. If you wrote your own MAP.md, the generated map goes in
+.wikimap/ instead. Options marked (saved) are kept in .wikimap/config.json.
 
 XML entities are refused. Indexing has these limits:
   size of a file                        256 MiB, and 32 MiB for its text
@@ -22558,7 +22568,7 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
     show=show_doctor,
-    manual="`doctor` has every warning of `lint`. In JSON, `orphans` have no link in or out.",
+    manual="It counts `lint`'s warnings too. In JSON, `orphans` counts pages with no links.",
 )
 def run_doctor(workspace: Workspace, args: Arguments) -> Checkup:
     return workspace.examine()
@@ -22622,7 +22632,7 @@ def _citation(path: str, excerpt: Excerpt, remarks: Iterable[str | None]) -> str
 
 
 def _excerpt_lines(excerpts: Sequence[Excerpt]) -> Iterator[str]:
-    """Yields the lines of excerpts in order, naming each section but the first, which is cited."""
+    """Yields the lines of `excerpts`, naming each section but the first (in the citation)."""
     section = excerpts[0].section
     for excerpt in excerpts:
         if excerpt.section != section:
@@ -22729,39 +22739,39 @@ the 64 rarest words count. A query may also hold these forms:
   not:x, or -x among words          only documents without the word
   date:2025-03                      only documents of that day, month or year
 
-A period in a question lifts the documents of that time, and hides no others. It may be a day,
+A period in a question boosts the documents of that time, and hides no others. It may be a day,
 month, quarter, season (northern) or year, "early 2022", "since May" or "last week", in English or
-Korean. A question that is only a period lists that period's notes, without what their template
-repeats. For "current", "latest", "last decided" or "first", the good matches come by date; --sort
-gives only the good matches.
+Korean. A question that is only a period lists that period's notes, without their template text.
+"current", "latest", "last decided" or "first" puts the near-best matches first, in date order;
+--sort does the same and drops the other matches.
 
 A reply quotes whole passages, in each document's own order: a paragraph, a short list or table with
-the line that introduces it, or all of a short document. It spends its room where the answer is
-likeliest, and gives the other results a line each. Link destinations, comments, empty markup and a
-page's menus are left out, and count for little. The reply names the telling words that no document
-has. With several phrasings, `weak` means that the answer is probably not in the vault; with one
-phrasing, it means that you should add rewrites.
+the line that introduces it, or all of a short document. The likeliest results get most of the text,
+and the others a line each. Link destinations, comments, empty markup and a page's menus are not
+quoted, and score little. The reply lists the query's keywords that no document has. `weak` means
+that nothing matched well: if you gave one phrasing, add rewrites; if you gave several, the answer
+is probably not in the vault.
 
 A query that is a document's name puts that document first. A page ranks above a raw source that it
-cites, while the source is unchanged and the page has most of its matches. A document is marked, and
-loses 15% of its score, if its status (a property, section or opening line), tags or flags call it
-deprecated, superseded, outdated, obsolete, archived, withdrawn or a draft. Files that Obsidian's
-settings exclude rank last.
+cites, if the source is unchanged and the page has most of the query words that the source has. A
+document is labelled, and loses 15% of its score, if its status (a property, section or opening
+line), tags or flags call it deprecated, superseded, outdated, obsolete, archived, withdrawn or a
+draft. Files that Obsidian's settings exclude rank last.
 
 A result's date comes from a property (updated, modified, date, created…), its name or folders, its
-opening lines or title, or its metadata; in a log, it comes from the entry's heading. A note named
-for a day keeps that day. 03/04/2025 is read as the vault's other dates are written, or not at all.
-A file's own time is shown as `modified`, unless many files share it, as after a clone.
+opening lines or title, its metadata, or the dated heading above it. A note named for a day keeps
+that day. 03/04/2025 is read in the day/month order of the vault's other dates, or else ignored. A
+file's mtime is shown as `modified`, unless many files share it, as after a clone.
 
-A NOTE is a saved note that has this question, or all of these keywords. If it answers in your words
-and has no DOUBT, the results are only pointed at, unless you give --budget. In telling a NOTE from
-a RELATED note, some words do not count, but only English has a list of them. Notes are checked for
-freshness even with --no-refresh.
+A NOTE is a saved answer that has this question, or all of these keywords; RELATED answers a similar
+one (filler words are ignored, in English only). A DOUBT warns of a conflict or an outdated source.
+If a NOTE matches your wording and has no DOUBT, results are cited but not quoted, unless you give
+--budget. Notes are checked for freshness even with --no-refresh.
 
-In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` says where each starts; a
-result that is only pointed at has its heading there. `line` and `heading` name the best block's
-section. `date_from` says where `date` is from, and `period` and `sort` say how time was read.
-`partial` marks a result that lacks some words, and PDFs have `page`. Saved notes and questions add
+In JSON, `matched` holds verbatim blocks, best first, and `matched_lines` says where each starts; an
+unquoted result has its heading in `matched`. `line` and `heading` name the best block's section.
+`date_from` says where `date` is from. `period` and `sort` give the period and date order used.
+`partial` marks a result that lacks some words. PDFs have `page`. Saved notes and questions add
 `notes`, `answered`, `related_notes`, `stale_notes`, `open_questions` and `doubts`.""",
 )
 def run_search(view: View, args: Arguments) -> Found:
@@ -22855,9 +22865,9 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     across=read_across,
     show=show_read,
     manual="""\
-A document is looked up by vault path, path from the current folder, unique name, then alias. For
-`read`, a unique beginning of a name or heading will do. A section comes with its subsections.
-DOC:10-40+500 skips the first 500 characters, and DOC#page=2- runs to the last page or slide.""",
+DOC is looked up by vault path, path from the current folder, unique name, then alias. `read` also
+accepts a unique prefix of a name or heading. A section comes with its subsections. DOC:10-40+500
+skips the first 500 characters, and DOC#page=2- runs to the last page or slide.""",
 )
 def run_read(view: View, args: Arguments) -> Passages:
     read = read_passages(view.finder, view.memory, args.doc, args.request.budget())
@@ -22891,12 +22901,12 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
     show=show_query,
     manual="""\
 A filter, here or as --where, is a list of conditions joined by commas. A condition is a bare key,
-or a key with : = != < <= > >= and a value. Numbers and dates compare as such, and lists by member.
-The keys are the properties, and also path, title, tag, date (a document's own, or its entries') and
-modified (its file's time), unless a property has that name. A date may be a month, a year,
+or a key with : = != < <= > >= and a value. Numbers and dates compare by value, and lists item by
+item. The keys are the properties, and also path, title, tag, date (of the document or its dated
+headings) and modified (its mtime), unless a property has that name. A date may be a month, a year,
 `last week`, or -7d for seven days ago (also h, w, m and y: hours, weeks, months and years). An
-unknown key or folder is reported with the nearest known ones: --where then refuses, and `query`
-lists it in `unknown`. A value that cannot be compared is reported too.""",
+unknown key or folder is reported with the nearest known ones: --where then fails, and `query` lists
+it in `unknown`. A value that cannot be compared is reported too.""",
 )
 def run_query(view: View, args: Arguments) -> Table | Tally:
     text = ", ".join(args.filter)
@@ -22936,7 +22946,7 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     count_option(TEXT_ROWS, "lines or files"),
     example='-i "req-[0-9]+"',
     show=show_grep,
-    manual="A pattern may run for at most 5 s on each 500 documents.",
+    manual="`grep` gives up if the pattern takes over 5 s on a batch of 500 documents.",
 )
 def run_grep(view: View, args: Arguments) -> GrepHits:
     regex = grep_expression(args.pattern, args.fixed_strings, args.word_regexp, args.ignore_case)
@@ -22969,10 +22979,10 @@ def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
     example="--done",
     show=show_tasks,
     manual="""\
-A task is a checkbox, or TODO and the like in Logseq and Org, unless it is in code, a comment or a
-folder of templates. A task that is carried from one dated note or entry to the next is listed once,
-with its first and last date, and is closed if its latest copy is. Due dates are read as the Tasks
-plugin, Dataview and Org write them. Due tasks come first, then the rest, newest first.""",
+A task is a checkbox, or a Logseq or Org keyword such as TODO, unless it is in code, a comment or a
+folder of templates. A task copied from one dated note or entry to the next is listed once, with its
+first and last date, and is closed if its latest copy is. Due dates are read as the Tasks plugin,
+Dataview and Org write them. Tasks with a due date come first, then the rest, newest first.""",
 )
 def run_tasks(view: View, args: Arguments) -> TaskList:
     return list_tasks(view.index, " ".join(args.words), args.where, args.done)
@@ -22989,8 +22999,8 @@ STALE = (
     flag("--prune", "delete the stale ones from the log"),
 )
 PRUNE_MANUAL = """\
---prune deletes nothing during an interrupted edit. It also keeps whatever cites a source that is
-out of reach: evicted by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
+--prune deletes nothing while an interrupted edit is unfinished. It also keeps whatever cites an
+unavailable source: evicted by a cloud drive, unreadable, empty, ignored, or in an empty folder."""
 
 
 def _saved(view: View, entry: Amendment | KeyedEntry, outcome: str, **details: object) -> Done:
@@ -23032,14 +23042,14 @@ def _pinned_to(note: NoteEntry) -> str:
     across=in_its_vault,
     advice="It is served until a cited section changes.",
     manual="""\
-DOC:10-14, DOC#Heading, DOC#^block and DOC#page=3 pin the sections that hold them; a bare DOC pins
-every byte. A citation follows its section as lines shift. If the file is gone, the citation follows
-the only file that has the same content, or the same cited sections. The log keeps a quote of
-up to 1,200 characters for `note show`, but keeps none for a longer file that is cited whole.
+A note goes stale when text that it cites changes: for DOC:10-14, DOC#Heading, DOC#^block or
+DOC#page=3, the enclosing sections; for a bare DOC, any byte. A citation follows its section as
+lines shift, and follows a renamed file if just one file has the same content or cited sections.
+`note show` has a saved quote of up to 1,200 characters, but none of a longer file cited whole.
 
-The fields of a batch are named as the options are. A note keeps the hashes of the best results for
-its question, so that it can tell when a newer document outranks its sources. The notes of a batch
-of over 50 go by file times instead, which a clone resets.""",
+With --batch, the JSON fields are named after the options. A note records the hashes of the best
+search results for its question, to detect when a newer document outranks its sources. In a batch of
+over 50, notes use mtimes for that instead, which a clone resets.""",
 )
 def run_note_add(view: View, args: Arguments) -> Done:
     def build(fields: Json) -> list[Entry]:
@@ -23437,7 +23447,7 @@ def run_edges(view: View, args: Arguments) -> EdgeList:
     BATCH._replace(names="--batch"),
     example="refund-policy --vector [0.1,0.9]",
     reads_stdin=lambda args: args.batch or args.stdin or args.vector == "-",
-    manual="A batch has the fields path and vector. These vectors are kept in the log.",
+    manual="Each --batch line has `path` and `vector`. Vectors are saved in semantics.jsonl.",
 )
 def run_embed_set(view: View, args: Arguments) -> Done:
     def build(fields: Json) -> list[VectorEntry]:
@@ -23471,11 +23481,11 @@ def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     show=show_embed_sync,
     advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
     manual="""\
-An interrupted sync resumes where it stopped. The vectors are a cache in .wikimap/local/, keyed by
-the text sent. nomic-embed-text, E5, BGE and a few more get the task prefixes that they need.
-A rate limit is waited out for up to two minutes at a time, a slow batch is halved, a passage that
-is too long is cut, and one that the server refuses is named and skipped. A batch may take 45 s and
-a question 5 s, unless WIKIMAP_EMBED_TIMEOUT gives other seconds. No redirect is followed. If the
+An interrupted sync resumes where it stopped. Vectors are cached in .wikimap/local/, keyed by the
+text sent. nomic-embed-text, E5, BGE and a few more models get the task prefixes that they need.
+When rate-limited, it waits up to two minutes at a time. It halves a slow batch, truncates a passage
+that is too long, and reports and skips one that the server refuses. Timeouts are 45 s for a batch
+and 5 s for a question, or WIKIMAP_EMBED_TIMEOUT seconds. Redirects are not followed. If the
 endpoint fails, `search` says so and falls back on keywords; after a timeout it also runs --wake in
 the background.""",
 )
@@ -23561,14 +23571,14 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     show=show_links,
     manual="""\
 Wikilinks resolve as in Obsidian: by the exact vault path, then the note's folder, then the shortest
-path, ignoring case. Markdown and HTML links try the path from their own file first, and /a/b/
+path, ignoring case. Markdown and HTML links are tried relative to their own file first, and /a/b/
 reaches a/b.md, index.md or .html, or the page that has it as its permalink, slug or redirect. As a
-last resort, a link finds a file of another format by its stem, or an alias. Code, scripts, maths
-and HTML comments hold no links. Org's file: and id: links count, and so does a path in a template
-tag: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/, or any tag that has one quoted
-path and stands as a link's destination.
+last resort, a link matches an alias, or the same name with another extension. Links in code,
+scripts, maths and HTML comments are ignored. Org's file: and id: links count, and so does a path in
+a template tag: {{< relref "a.md" >}}, {% link a.md %}, {{ site.baseurl }}/a/, or any tag that has
+one quoted path and is used as a link's destination.
 
-A marker file gives its folder, and all below, another program's rules:
+A folder that has one of these files uses that program's link rules, as do its subfolders:
   dendron.yml             [[label|note]], dendron://vault/note, ranges, #tag and @user
   logseq/config.edn       pages by title::, alias::, a___b and journal date; #tag, ((id))
   .zk/, .marksman.toml    notes by title, its slug, or the id that starts the file's name
@@ -23620,8 +23630,8 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     example="refund-policy",
     show=show_related,
     manual="""\
-A page scores 3 for each direction of a link, 4 for each shared source, 1.5 times the Adamic-Adar
-index, and up to 1.2 for the `type` property. That score is also the weight in the graph.""",
+A page scores 3 per link direction, 4 per shared source, 1.5 times the Adamic-Adar index (of shared
+neighbours), and up to 1.2 for the two pages' `type`s. `graph` weights links by this score.""",
 )
 def run_related(view: View, args: Arguments) -> RelatedPages:
     page = view.finder.file(args.doc)
@@ -23746,16 +23756,16 @@ These rules give warnings, which make `lint` exit 1:
   broken-link, dead-anchor      a target, heading or block that is not there
   ambiguous-name, alias-only    a link that several files fit, or that Obsidian would not follow
   contradiction                 a fresh `contradicts` edge
-These rules only inform, and the last three are only counted unless you ask for them:
+These rules only inform. The last three are counted, but listed only with --rule or -n:
   stale-contradiction           a `contradicts` edge whose page has changed since, for review
+  source-changed, not-in-index  a page whose source changed; a wiki/ page not in wiki/index.md
   duplicate-name                pages with the same title or alias
-  duplicate-page, -paragraph    nearly the same text, templates aside
-  not-in-index                  a page of wiki/ that wiki/index.md does not link to
-  orphan, no-outlinks           a page with no link in; with none out (indexes, templates aside)
+  duplicate-page, -paragraph    nearly the same text, not counting template text
+  orphan, no-outlinks           a page with no link in; with none out (not indexes or templates)
   unwritten-page                a Logseq page with no file
 
-A link within %% gives no finding, and a link in raw/ gives no warning. A finding in the baseline
-stays known when its line moves.""",
+A link inside a %% comment is not checked, and a link in raw/ gives no warning. A finding in the
+--baseline file is still left out when its line number changes.""",
 )
 def run_lint(view: View, args: Arguments) -> LintReport:
     rules = chosen_rules(split_commas(args.rule + args.rules), split_commas(args.skip))
@@ -23790,7 +23800,7 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     "The vault's topics: groups of pages that link to each other.",
     rows_option(TEXT_ROWS // 2),
     show=show_clusters,
-    manual="Clusters are Louvain communities, sparse below 0.15 cohesion and 2.5 links a page.",
+    manual="A Louvain cluster is sparse if under 15% of its pairs link, at under 2.5 links a page.",
 )
 def run_clusters(view: View, args: Arguments) -> Clusters:
     graph = WikiGraph(view.memory)
@@ -23819,8 +23829,8 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     rows_option(0, 5, "of each"),
     show=show_insights,
     manual="""\
-A surprising link joins pages of different clusters or types. A bridge links to several clusters.
-An isolated page has one link or none. Index pages, templates and dated notes are never either.""",
+A surprising link joins different clusters or page types. A bridge page links to 3 or more clusters;
+an isolated page has at most one link. Neither list has indexes, templates or dated notes.""",
 )
 def run_insights(view: View, args: Arguments) -> InsightReport:
     return Insights(WikiGraph(view.memory)).report()
@@ -23924,14 +23934,14 @@ TEXT = Option("--text", "text", "the text; in a shell, stdin will do", REQUIRED)
     needed("new", "its new path, or DOC#New"),
     example="runbooks/storm-day.md runbooks/storms.md",
     manual="""\
-Every link keeps its target and style, or `mv` refuses. `mv` also rewrites `sources` properties. It
-does not rewrite links inside ignored files, PDFs and Office files, nor in raw/ unless what moves is
-in there. It lists each place where the old path is still spelled, in settings and code too, names
-each file that it could not check, and warns if the new place is ignored. It refuses to move a page
-into another page's Hugo bundle. Names that differ only in case or Unicode form count as one name.
+`mv` rewrites links and `sources` properties, and refuses if a link would lose its target or style.
+It does not edit ignored files, PDFs or Office files, nor raw/ unless the moved file is in raw/. It
+lists each place that still has the old path, including settings and code, names each file that it
+could not check, and warns if the new path is ignored. It refuses to move a page into another page's
+Hugo bundle. Names that differ only in case or Unicode form count as one name.
 
-A link to a renamed heading gets the anchor that its own program would make. `mv` cannot read links
-to a heading in Org, reStructuredText and AsciiDoc, so it only names them.""",
+A link to a renamed heading gets the anchor that your editor or site generator would make. `mv`
+cannot parse some heading links in Org, reStructuredText and AsciiDoc, so it only lists them.""",
 )
 def run_mv(view: View, args: Arguments) -> Edit:
     return view.edit(propose_move(view.finder, args.old, args.new, view.finished), args.apply)
@@ -23980,10 +23990,10 @@ def run_link_retarget(view: View, args: Arguments) -> Edit:
     needed("into", "the page that stays"),
     example="2023-cancellation-rules refund-policy",
     manual="""\
-A block of FROM is dropped only if INTO has it under the same headings. Any other block goes to the
-end of the section with its headings or, if there is none, arrives in a whole new section. The two
-titles count as one heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block
-would read differently afterwards, or if a link could no longer name its heading.""",
+A block (such as a paragraph) of FROM is dropped only if INTO has it under the same headings. Other
+blocks go at the end of INTO's matching section, or in a new section. The two page titles count as
+the same heading. INTO gains FROM's sources, tags and aliases. `merge` refuses if a block would
+parse differently afterwards, or if a link could no longer name its heading.""",
 )
 def run_merge(view: View, args: Arguments) -> Edit:
     proposal = propose_merge(view.finder, view.memory, vars(args)["from"], args.into, view.finished)
@@ -24009,7 +24019,7 @@ def run_init(workspace: Workspace, args: Arguments) -> Edit:
     example="--sources refund-policy < pages.txt",
     reads_stdin=lambda args: args.text is None,
     advice="Read a page before you replace it.",
-    manual="`write` never touches raw/, a dot-folder or a page's source. It warns of erased text.",
+    manual="It never changes raw/, dot-folders or cited sources, and warns if a page loses text.",
 )
 def run_write(view: View, args: Arguments) -> Edit:
     sources = cited_files(view.finder, args.sources)
@@ -24028,9 +24038,9 @@ def run_write(view: View, args: Arguments) -> Edit:
     across=in_its_vault,
     reads_stdin=lambda args: args.text is None,
     manual="""\
-Text for a section goes before its subsections, and goes on with a list that ends there. `today` is
-named as Obsidian's or Logseq's settings say, or else as the other daily notes are. A note on lines
-of today's note stays fresh when `append today` adds to it.""",
+Text for a section goes before its subsections, and continues any list that ends there. The name of
+`today` comes from Obsidian's or Logseq's settings, or else from the other daily notes. A saved
+answer that cites lines of today's note stays fresh when `append today` adds to it.""",
 )
 def run_append(view: View, args: Arguments) -> Edit:
     text = args.text or args.request.stdin
@@ -24045,7 +24055,7 @@ def run_append(view: View, args: Arguments) -> Edit:
     flag("--no-import", "delete without importing"),
     example="--apply",
     is_tool=False,
-    manual="`migrate` keeps graphify-out/memory/.",
+    manual="`migrate` keeps graphify-out/memory/, which holds graphify's saved answers.",
 )
 def run_migrate(view: View, args: Arguments) -> Edit:
     graph = view.finder.on_disk(args.graph) if args.graph else None
@@ -24087,12 +24097,12 @@ def run_import_graphify(view: View, args: Arguments) -> Done:
     writes=always,
     manual="""\
 Without options, the skills and the tool go into ~/.claude/skills (or under CLAUDE_CONFIG_DIR) and
-~/.agents/skills. A project gets one copy of the tool. --agents-md writes a marked block in
-./AGENTS.md, and in CLAUDE.md and GEMINI.md where those clients would not read that.
+~/.agents/skills. With --project, both folders share one copy of the tool. --agents-md writes a
+marked block in ./AGENTS.md, and in CLAUDE.md and GEMINI.md if in use and not importing AGENTS.md.
 
---hook writes a block in git's post-commit hook, or where husky or pre-commit will keep it. It
-has no path of this machine. It updates the index, and the map only if git does not track that. A
-hook that is not a shell script is moved aside and called.""",
+--hook adds a block to git's post-commit hook, or where husky or pre-commit won't overwrite it. The
+block has no machine-specific paths. It updates the index, and the map unless git tracks the map. An
+existing hook that is not a shell script is renamed, and the new hook calls it.""",
 )
 def run_install(workspace: Workspace, args: Arguments) -> Done:
     cwd = args.request.cwd
@@ -24118,11 +24128,11 @@ def run_install(workspace: Workspace, args: Arguments) -> Done:
 
 
 def to_json(value: Any) -> Any:
-    """Returns a value as plain lists and dicts, in which each record is a dict of its fields.
+    """Converts `value` to plain lists and dicts. Each record becomes a dict of its fields.
 
-    A field whose default is None is left out while it is None; the fields of the record in
-    `details` stand among its owner's; `shown` and `marks` are for text alone; and `in_` is `in`,
-    which Python does not allow as a name.
+    A field that has a default is left out while it is None. The fields of `details` are merged
+    into its parent. `shown` and `marks` are left out, as only text output uses them. `in_` becomes
+    `in`, which Python does not allow as a name.
     """
     if hasattr(value, "_fields"):
         fields = {}
@@ -24141,13 +24151,13 @@ def to_json(value: Any) -> Any:
 
 
 def as_json(result: Any) -> str:
-    """Returns a result as JSON, escaping DEL and the C1 controls as well as the low ones."""
+    """Returns `result` as JSON, escaping DEL and the C1 controls as well as the C0 ones."""
     text = compact_json(to_json(result))
     return pattern(r"[\x7f-\x9f]").sub(lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
 def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
-    """Returns what renders a result as text. Without -n it cuts lists, which JSON gives whole."""
+    """Returns a function that renders a result as text. Without -n it cuts lists; JSON does not."""
     rows = command.rows if command.rows and args.n is None else None
 
     def rendered(result: Any) -> str:
@@ -24162,7 +24172,7 @@ PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as
 
 
 def coloured(text: str, marks: Marks) -> str:
-    """Returns printable text with colours on the paths that begin its lines and on what matched."""
+    """Adds ANSI colours to the paths that begin the lines of `text`, and to the matches."""
 
     def painted(match: re.Match[str]) -> str:
         words = marks.matches
@@ -24213,7 +24223,7 @@ def _remote_options(command: Command) -> list[Option]:
 
 
 def _as_list(value: object) -> list[object]:
-    """Returns a list argument without empty texts. Some clients send one as a string of JSON."""
+    """Returns `value` as a list without empty strings. Some clients send it as a JSON string."""
     items = value if isinstance(value, list) else [value]
     if len(items) == 1 and isinstance(items[0], str) and pattern(JSON_LIST).fullmatch(items[0]):
         try:
@@ -24226,7 +24236,7 @@ def _as_list(value: object) -> list[object]:
 def _remote_arguments(command: Command, options: Sequence[Option], given: Json) -> Arguments:
     lists = {option.key for option in options if option.form == "texts"}
     given = {key: _as_list(value) if key in lists else value for key, value in given.items()}
-    # Models fill in the options that they do not want. Of the numbers, only caps have a use for 0.
+    # Drop the "" and 0 that models send for unwanted options. For a cap, 0 means no limit.
     unset = {"context": 0, **{x.key: "" for x in options if not x.required}}
     given = {key: value for key, value in given.items() if value != unset.get(key)}
     args = checked_arguments(command, options, given, attrgetter("key"))
@@ -24234,11 +24244,13 @@ def _remote_arguments(command: Command, options: Sequence[Option], given: Json) 
 
 
 def _is_writer(command: Command) -> bool:
-    """Says whether a tool writes. No option that is offered remotely makes a reader write."""
+    """Says whether a tool writes. Its defaults decide, as no remote option turns on writing."""
     return command.group == EDITING or bool(command.writes(_remote_arguments(command, (), {})))
 
 
 class Toolbox:
+    """Holds a server's vaults, and the tools that remote callers may run on them."""
+
     def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
         self._workspaces = {each.root.folder: each for each in workspaces}
         self._cwd = cwd
@@ -24353,7 +24365,7 @@ class RpcError(Exception):
 
 
 def _check_headers(headers: Json, method: str, params: Json, revision: object) -> None:
-    """Checks that a stateless request's headers match its body, or another's revision is known."""
+    """Checks that a stateless request's headers match its body; for others, only the version."""
     named = headers.get("mcp-protocol-version", HANDSHAKE_REVISIONS[0])
     if revision is None and named != STATELESS_REVISION:
         if named not in HANDSHAKE_REVISIONS:
@@ -24369,6 +24381,8 @@ def _check_headers(headers: Json, method: str, params: Json, revision: object) -
 
 
 class McpServer:
+    """Answers MCP's JSON-RPC messages, one message or one batch at a time."""
+
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
 
@@ -24518,8 +24532,8 @@ class HttpRoutes:
         self._toolbox, self._token, self._mcp = toolbox, token, McpServer(toolbox)
 
     def refusal(self, method: str, headers: dict[str, str]) -> HttpReply | None:
-        """Returns the refusal, if any, that a request earns before its body is read."""
-        # A web page must not reach us, even by a name of its own that resolves to loopback.
+        """Returns an error reply if the method or headers rule a request out; else None."""
+        # Block web pages, even from a domain that resolves to loopback (DNS rebinding).
         is_own_host = pattern(LOOPBACK_HOST).fullmatch(headers.get("host", ""))
         origin = headers.get("origin", "http://localhost")
         if not (is_own_host and pattern(f"https?://{LOOPBACK_HOST}").fullmatch(origin)):
@@ -24572,7 +24586,7 @@ class HttpRoutes:
 
 
 class Connections:
-    """Tracks the clients that we are waiting for, so that none can make us wait for long."""
+    """Tracks the sockets that the server is waiting on, so that stalled clients can be dropped."""
 
     def __init__(self) -> None:
         self._since: dict[Any, float] = {}  # by socket
@@ -24684,7 +24698,7 @@ def run_serve(workspace: Workspace, args: Arguments) -> None:
 
 
 # ---- The command line ----------------------------------------------------------------------------
-# argparse would add a sixth to a search's time, and would take `-quokka` or `--sort -due` amiss.
+# argparse would add a sixth to a search's time, and would misparse `-quokka` or `--sort -due`.
 
 FAST_START = (
     "wikimap: run as a script, this file is compiled every time; to start fast, "
@@ -24694,7 +24708,7 @@ LONG_OPTION = r"--[a-z][\w-]*(?:=.*)?"  # `--limit`, or `--limit=5`
 
 
 class CommandLine:
-    """Sorts the words of a command line into a command and the values given for its options."""
+    """Parses a command line into a command and the values of its options."""
 
     def __init__(self, argv: Iterable[str]) -> None:
         self.command: Command | None = None
@@ -24739,7 +24753,7 @@ class CommandLine:
             self.command = self._take_command(word)
 
     def _named_option(self, word: str) -> tuple[Option | None, str | None]:
-        """Returns the option that a word names or begins, and any attached value: --x=5, -n5."""
+        """Returns the option that `word` names or abbreviates, and any value: --x=5, -n5."""
         if not word.startswith("-"):
             return None, None
         options = {name: option for option in self._options() for name in option.names.split()}
@@ -24919,7 +24933,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(GC_THRESHOLD)
     try:
         if argv is None and sys.getfilesystemencoding() == "ascii":
-            # In this locale Python would misread every other name and argument.
+            # Restart in UTF-8 mode, or Python would misread non-ASCII file names and arguments.
             os.execv(sys.executable, [sys.executable, "-X", "utf8", __file__, *sys.argv[1:]])
         line = CommandLine(sys.argv[1:] if argv is None else argv)
         line.read()
@@ -24954,7 +24968,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_and_exit() -> None:
-    """Runs the process's command line, and ends it without the time that tidying up would take."""
+    """Runs `main`, then exits at once, to save the time of the interpreter's cleanup."""
     os._exit(main())  # all output is flushed, and all files are closed
 
 
