@@ -19,6 +19,7 @@ import http.server
 import io
 import json
 import os
+import py_compile
 import random
 import re
 import shlex
@@ -49,6 +50,12 @@ DOC = "# Harbour\n\nThe quokka lives here.\n"
 KOREAN = "# 회의록\n\n로그인 세션은 삼십 분 뒤에 만료됩니다.\n"
 posix_only = unittest.skipIf(sys.platform == "win32", "needs a POSIX system")
 needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
+
+
+def setUpModule():
+    """Caches the bytecode, even under PYTHONDONTWRITEBYTECODE, or each child would compile it."""
+    with contextlib.suppress(OSError):
+        py_compile.compile(wikimap.__file__)
 
 
 def nfd(text):

@@ -23758,7 +23758,8 @@ These rules give warnings, which make `lint` exit 1:
   contradiction                 a fresh `contradicts` edge
 These rules only inform. The last three are counted, but listed only with --rule or -n:
   stale-contradiction           a `contradicts` edge whose page has changed since, for review
-  source-changed, not-in-index  a page whose source changed; a wiki/ page not in wiki/index.md
+  source-changed                a page whose pinned source has changed
+  not-in-index                  a page of wiki/ that wiki/index.md does not link to
   duplicate-name                pages with the same title or alias
   duplicate-page, -paragraph    nearly the same text, not counting template text
   orphan, no-outlinks           a page with no link in; with none out (not indexes or templates)
