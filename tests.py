@@ -2919,7 +2919,7 @@ class NothingLostTest(VaultTest):
 
     def test_nothing_is_pruned_during_an_interrupted_edit(self):
         self.note("Where?", "a/y.md")
-        with mock.patch("wikimap._update_log", side_effect=KeyboardInterrupt):
+        with mock.patch("wikimap.append_entries", side_effect=KeyboardInterrupt):
             self.call("mv", "a/x.md", "z.md", "--apply")
         self.assertEqual(self.json("notes", "--prune")["pruned"], 0)
         self.text("mv", "a/x.md", "z.md", "--apply")
@@ -4192,6 +4192,34 @@ class TimeTest(VaultTest):
             )
         hits = self.json("grep", "-i", "pump", "--sort", "-date")["hits"]
         self.assertEqual(pick(hits, "line"), [8, 5, 3])
+
+    def test_a_log_opens_with_the_entry_that_is_asked_for(self):
+        days = [f"2025-01-{day}" for day in range(10, 29)] + ["2025-01-28 17:00"]
+        entries = [f"## {day}\nThe pressure is {n}. Weeded.\n" for n, day in enumerate(days)]
+        for name, written in ("log.md", entries), ("2024-01-01 house.md", entries[::-1]):
+            self.new_vault({name: "# Boiler\n" + "".join(written)})
+            for question, expected in (
+                (["latest pressure"], "is 19."),
+                (["latest pressure", "current pressure", "pressure now"], "is 19."),
+                (["when was the pressure first read?", "pressure"], "is 0."),
+                (["pressure on 20 January 2025", "--budget", "3000"], "is 10."),
+            ):
+                shown = re.search(r"is \d+\.", self.text("search", *question))
+                self.assertEqual(shown[0], expected, (name, question))
+
+    def test_the_last_meeting_is_the_last_note_where_all_are_of_meetings(self):
+        days = [datetime.date(2022, 1, 1) + datetime.timedelta(7 * n) for n in range(140)]
+        page = "# Meeting\nWho came to the last meeting, and was discussed?\n## Scribe\nAnn\n"
+        self.write({f"{day}.md": page for day in days})
+        self.write(
+            {"2025-01-01.md": "# Meeting\nThe tide rose a lot on that day.\n## Scribe\nBo\n"}
+        )
+        for question in "what was discussed at the last meeting", "who is the scribe now?":
+            self.assertEqual(self.hits(question)[0], "2025-01-01.md", question)
+
+    def test_an_acronym_is_no_plural(self):
+        self.write({"a.md": "LW spoke. One PR.", "b.md": "The LWS plan.", "c.md": "Two PRs."})
+        self.assertEqual((self.hits("LWS"), self.hits("PRs")), (["b.md"], ["c.md", "a.md"]))
 
     def test_every_entry_of_a_log_is_about_its_title(self):
         entries = (
@@ -6613,6 +6641,9 @@ class SeveralVaultsTest(VaultTest):
         self.assertEqual(((self.other / LOG).exists(), (self.root / LOG).exists()), (True, False))
         (note,) = self.json("search", "How long does a quokka live?", *self.both)["notes"]
         self.assertEqual(note["citations"], [address])
+        (self.other / "1.md").write_text("harbour")
+        stale = self.text("search", "How long does a quokka live?", *self.both)
+        self.assertIn(f"\n  {self.other / '1.md'}: ", stale)
 
     def test_the_variable_says_when_it_overrides_the_vault_here(self):
         os.chdir(self.other)
@@ -6786,7 +6817,7 @@ class InstallTest(VaultTest):
             said = os.read(ours, 4096).decode()
             os.close(ours)
             os.close(theirs)
-            return f"put {HERE} on PYTHONPATH and run `python3 -m wikimap`" in said
+            return "on PYTHONPATH, and run `python3 -m wikimap`" in said
 
         script = [sys.executable, str(HERE / "wikimap.py"), "--root", str(self.root), "update"]
         times = told(script, False), told(self.command("update")), told(script), told(script)

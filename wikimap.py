@@ -5860,7 +5860,9 @@ def datings_of(path: str, layout: Layout, daily_format: str = "") -> list[Dating
         own = [next((x for x in found if x.written.order != EITHER), own[0])]
     is_named = own and own[0].source == "name"
     if is_named and own[0].written.unit == "day":
-        return own  # the dates in one day's headings are what it speaks of
+        entries = (x for x in layout.document.sections if whole_date(x.heading))
+        if whole_date(stem_of(path)) or len(list(entries)) < 3:  # else `2024-01-01 house log`
+            return own  # the dates in one day's headings are what it speaks of
     headed = list(_heading_datings(layout, own[0].written.year if is_named else 0))
     is_first_entry = own and headed[1:] and headed[0].written[2:] == own[0].written[2:]
     if is_first_entry and own[0].source == "text":
@@ -7682,7 +7684,7 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 # renamed or copied file is not parsed twice.
 
 INDEX_ID = 0x776D6170  # "wmap", in the database's header
-READER_VERSION = 11  # raise it whenever a parser or the tokeniser changes
+READER_VERSION = 12  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to any index.db that it finds, so these names must differ from its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
@@ -7931,11 +7933,6 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
     ]
 
 
-def said_and_unsaid_words(document: Document) -> tuple[str, list[str]]:
-    said, asides = document.said_and_unsaid()
-    return said, words_of(" ".join(asides))
-
-
 def checksum_of(fields: Sequence[str]) -> int:
     return zlib.crc32("".join(fields).encode())
 
@@ -7971,7 +7968,8 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
 
 
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
-    said, unsaid = said_and_unsaid_words(document)
+    said, asides = document.said_and_unsaid()
+    unsaid = words_of(" ".join(asides))
     fields = fields_of(file.path, document, said, unsaid)
     line_words = list(map(len, fields[BODY].encode().translate(None, WORD_BYTES).split(b"\n")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
@@ -9134,8 +9132,8 @@ class Refresh:
         """Deletes all rows derived from a file's content. Its id and image alt texts are kept."""
         if file.kind:
             document = self.index.document(file)
-            said, unsaid = said_and_unsaid_words(document)
-            fields = fields_of(file.path, document, said, unsaid)
+            said, asides = document.said_and_unsaid()
+            fields = fields_of(file.path, document, said, words_of(" ".join(asides)))
             # An FTS5 delete needs exactly the words inserted, and a Unicode update can change them.
             query = "SELECT checksum, claim FROM detail WHERE id = ?"
             [(checksum, claim)] = self.db.run(query, file.id)
@@ -12685,6 +12683,8 @@ def _read_run(index: Index, run: str, may_repair: bool) -> list[Reading]:
     readings = []
     for word in words:
         reading = _read_word(index, word, may_repair)
+        if run.isupper() and word in reading.sought[0].family:  # `DNS` is not the plural of `DN`
+            reading.sought[0].family.pop(word[:-1], None)
         # `C` is a name, but `a`, `I` and the `s` of `it's` count only if there is nothing else.
         if len(word) == 1 and word.isalpha() and (not run.isupper() or run == "I"):
             reading = Reading([Sought(word, reading.sought[0].family, 0.0, False)], word)
@@ -12757,7 +12757,7 @@ FADING_DAYS = 3.5, 7  # before and after a period, to halve its lift: people wri
 OUTSIDE_LIFT = 0.8  # for a file that is only just outside it
 FILE_TIME_LIFT = 0.5  # for a file that has no date but its time
 TIME_WORD_WEIGHT = 0.3  # of the period's own words, since a date may be the subject
-ORDERED = 120  # files that are looked at for the latest or the first
+ORDERED, FARTHEST = 130, 10  # files read for the latest or first; so many are picked by date
 NEAR_PASSAGE_WORDS = 20  # half of the stretch in which a good match has the question's words
 GOOD_SHARE = 0.7  # of what the best match has there, for a file to be ordered by its date
 GOOD_SCORE = 0.4  # and of its score
@@ -13074,7 +13074,8 @@ def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
 def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
     """Says whether a word like "current" is part of a term in the vault: "current thread"."""
     following = words_of(question[cue.end() :])[:1]
-    if not following or is_small(following[0]) or pattern(LISTING_WORDS).fullmatch(following[0]):
+    is_event = pattern(f"{LISTING_WORDS}|meeting").fullmatch
+    if not following or is_small(following[0]) or is_event(following[0]):
         return False
     is_asked = pattern(r"(?i)\A(?:who|when)\b|\b(?:i|we|my|our)\b|\b(?:is|was|s) the ").search
     phrase = " ".join(words_of(cue[0]) + following)
@@ -13105,8 +13106,14 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
         return query, when
     keywords = [x for x in parse_query(text).keywords if words_of(x.text)]
     said = " ".join(run.lower() for keyword in keywords for run in runs_of(keyword.text))
-    is_bare = all(map(pattern(LISTING_WORDS).fullmatch, set(said.split()) - ASKING_WORDS))
+    # Where nearly every note is of a meeting, "the last meeting" is simply the last note.
+    counts = timeline.index.frequencies(said.split() if when.order else ())
+    usual = {x for x in counts if counts[x] > max(COMMON_FILES, 0.9 * timeline.index.file_count())}
+    is_bare = all(map(pattern(LISTING_WORDS).fullmatch, set(said.split()) - ASKING_WORDS - usual))
     is_listing = is_bare and bool(when.inside() or when.order)
+    if when.order and not is_bare:  # in "when did we last mention X", only X tells the notes apart
+        is_idle = pattern(f"(?i)(?:{LISTING_WORDS}|who|when|mention(?:ed)?)").fullmatch
+        keywords = [x for x in keywords if x.is_phrase or not is_idle(x.text)] or keywords
     return query._replace(keywords=keywords, asides=asides), when._replace(is_listing=is_listing)
 
 
@@ -13187,8 +13194,11 @@ class Phrasing:
                 pairs.append(Pair(first, second, gaps, NEAR_WEIGHT * weight))
         near = {each.file: closeness for each, closeness in self.when.near.items()}
         timely = {x: self.documents[x] * near[x] for x in near if x in self.documents}
-        count = ORDERED if self.when.order else RERANKED
+        count = ORDERED - FARTHEST if self.when.order else RERANKED
         best = self.corpus.best(self.documents, count) + self.corpus.best(timely, RERANKED)
+        if self.when.order:  # where every note has the words, the last need not score well
+            dated = by_date(self.corpus.timeline.all, lambda x: x, self.when.order)
+            best += unique(x.file for x in dated if x.file in self.documents)[:FARTHEST]
         for file in unique(best):
             together = [(pair.worth, pair.places(file)) for pair in pairs]
             self.documents[file] += sum(worth * saturated(len(at)) for worth, at in together)
@@ -13283,7 +13293,7 @@ class Phrasing:
             terms = [x for x in terms if x.uses and not (file in x.named or is_small(x.word))]
             if not terms:
                 return 1.0
-        for term in [x for x in terms if x.word not in ASKING_WORDS] or terms:
+        for term in [x for x in terms if not is_small(x.word)] or terms:
             places = [(at, closeness) for at, closeness in term.places(file) if at in words]
             for window, closeness in _closest_by_window(places, NEAR_PASSAGE_WORDS).items():
                 gains[window] += term.weight * closeness
@@ -13556,6 +13566,8 @@ def _in_order(ranking: Ranking) -> Ranking:
         own: Sequence[Dated | None] = ranking.corpus.timeline.of_file(file)
         entries = [x for x in own if x and x.lines]
         is_titled = bool(entries and entries[0].words.start)  # else its title is its first entry's
+        if entries and (entries[0].period < entries[-1].period) == (ranking.when.order == "-date"):
+            entries.reverse()  # so that of two entries on one day, the wanted one comes first
         for dated in entries or own or [None]:
             if not ranking.when.near or (dated and ranking.when.near.get(dated, 0) > 0.5):
                 words = dated.words if dated else EVERYWHERE
@@ -15128,6 +15140,12 @@ class Results:
         document, corpus = self._gleaning.excerpters[file].document, self._ranking.corpus
         section = document.sections[excerpts[0].section]
         ordered = sorted(excerpts, key=attrgetter("start"))
+        focus, order = self._ranking.focus.get(file.id), self._ranking.sort
+        if focus and focus.lines:  # a log opens with the entry that was asked for
+            lines = {x.line: document.text_line(x.line) for x in ordered}
+            if order:
+                ordered = by_date(ordered, lambda x: corpus.timeline.at(file, lines[x.line]), order)
+            ordered.sort(key=lambda x: lines[x.line] not in focus.lines)
         details = hit.details
         if corpus.timeline.of_file(file.id):
             shown = currency_of(corpus, file, ordered[0].line).shown
@@ -18677,7 +18695,8 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
                 os.unlink(vault.on_disk(JOURNAL_FILE))
                 raise WikimapError(f"{cause}; nothing was written; run it again")
             vault.notify(f"{cause}; check it with `fix-links`")
-        _update_log(vault, plan.entries)
+        saved = set(log_lines(vault)) if plan.entries else ()  # by an earlier try
+        append_entries(vault, [entry for entry in plan.entries if line_of(entry) not in saved])
         for path in plan.removals:
             _remove_artifact(vault, path)
     except OSError as error:
@@ -18715,11 +18734,6 @@ def _move(vault: Vault, old: str, new: str) -> None:
         os.rename(vault.on_disk(new + DETOUR), vault.on_disk(new))
     for path in old, new:
         sync_folder(os.path.dirname(vault.on_disk(path)))
-
-
-def _update_log(vault: Vault, entries: Sequence[Entry]) -> None:
-    saved = set(log_lines(vault)) if entries else set()  # an earlier try may have saved some
-    append_entries(vault, [entry for entry in entries if line_of(entry) not in saved])
 
 
 def _remove_artifact(vault: Vault, path: str) -> None:
@@ -22235,7 +22249,7 @@ def failure_of(error: Exception) -> WikimapError:
 
 # ---- Running one on several vaults ---------------------------------------------------------------
 
-PLACED_FIELDS = ("path", "next", "sources", "citations", "changed")
+PLACED_FIELDS = ("path", "next", "sources", "citations", "changed", "source")
 POOLING_ROUNDS = 3  # to gather the counts of words, then the best scores by those, and to answer
 
 
@@ -23497,7 +23511,8 @@ def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
     size = f" ({coverage.dims} dimensions)" if coverage.dims else ""
     yield f"embedded: {coverage.embedded:,} of {coverage.total_docs:,} documents{size}"
     if coverage.model:
-        yield f"from {coverage.model}: {coverage.synced:,}; `embed sync` adds the missing"
+        advice = "; `embed sync` adds the missing" if coverage.missing else ""
+        yield f"from {coverage.model}: {coverage.synced:,}{advice}"
     yield from titled("stale", coverage.stale)
     yield from titled("missing", coverage.missing)
     yield from more(coverage.omitted)
@@ -24703,7 +24718,7 @@ def run_serve(workspace: Workspace, args: Arguments) -> None:
 
 FAST_START = (
     "wikimap: run as a script, this file is compiled every time; to start fast, "
-    "put {} on PYTHONPATH and run `python3 -m wikimap`"
+    "keep it as wikimap.py in a folder on PYTHONPATH, and run `python3 -m wikimap`"
 )
 LONG_OPTION = r"--[a-z][\w-]*(?:=.*)?"  # `--limit`, or `--limit=5`
 
@@ -24924,7 +24939,7 @@ def _run_command(command: Command, args: Arguments) -> int:
     is_script = __name__ == "__main__" and not __spec__  # which Python does not keep compiled
     is_watched = is_script and sys.stderr and sys.stderr.isatty()
     if command.is_setup and is_watched and own.vault.is_first_time(f"told-at-{command.name}"):
-        emit(sys.stderr, inline(FAST_START.format(os.path.dirname(os.path.realpath(__file__)))))
+        emit(sys.stderr, FAST_START)
     return reply.status
 
 
