@@ -1200,6 +1200,8 @@ class LooksTest(unittest.TestCase):
         self.assertEqual(document.text, "Stock\nA2 | B2\nA2 | B4\n | B5")
 
     def test_words_numbers(self):
+        letters = [wikimap._numeral(number, "lowerLetter") for number in (0, 1, 27)]
+        self.assertEqual(letters, ["0", "a", "aa"])
         levels = "".join(
             f'<lvl ilvl="{n}"><start val="1"/><numFmt val="{way}"/><lvlText val="{text}"/></lvl>'
             for n, (way, text) in enumerate(
@@ -3986,6 +3988,18 @@ class TimeTest(VaultTest):
         own = [hit for hit in hits if hit["date_from"] != "file"]
         return {hit["path"]: (hit.get("period", hit["date"]), hit["date_from"]) for hit in own}
 
+    def test_an_opening_line_that_is_a_date_dates_its_note(self):
+        found = self.dates(
+            {"a.md": "3 March 2022\n\nquokka", "b.md": "quokka\n\n3 March 2022 was wet"}
+        )
+        self.assertEqual(found, {"a.md": ("2022-03-03", "text")})
+
+    def test_words_that_stand_together_count_together_wherever_they_stand(self):
+        self.write({"2024-01-01.md": "tide table " + "and so on " * 20})
+        for padding in range(16, 23):
+            self.write({"2025-01-01.md": "so " * padding + "tide table " + "and so on " * 14})
+            self.assertEqual(self.hits("latest tide table")[0], "2025-01-01.md", padding)
+
     def test_a_name_or_its_folders_give_a_date(self):
         names = (
             "2025-03-20|20250320|2025_03_20 x|2025/03/20|March 20, 2025|2025년 3월 20일|20.03.2025"
@@ -3998,6 +4012,8 @@ class TimeTest(VaultTest):
         others = "v2025.3.20", "2025-13-40", "2019-2020", "2011-generic", "12345678", "03-04-2025"
         found = self.dates({f"{name}.md": "quokka" for name in [*expected, *others]})
         self.assertEqual(found, {f"{name}.md": (day, "name") for name, day in expected.items()})
+        found = self.dates({"03.20.2025.md": "quokka"})  # with dots, but the day cannot be first
+        self.assertEqual(found, {"03.20.2025.md": ("2025-03-20", "name")})
 
     def test_the_settings_say_how_a_daily_note_is_named(self):
         for settings, text, name in (
