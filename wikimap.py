@@ -5395,10 +5395,10 @@ class Layout:
 
     @cached_property
     def properties(self) -> list[Property]:
-        found = []
+        found, given = [], dict(self.document.properties)
         for key, style, start, end in self._property_spans():
             values, at = [], start
-            for value in self.document.values_of(key):
+            for value in given.get(key, ()):
                 forms = (re.escape(x + quoted(value, x) + x) for x in ('"', "'", ""))
                 whole = re.compile(rf"(?<![^\s\[,:=#])(?:{'|'.join(forms)})(?![^\s\]),])")
                 written = whole.search(self.text, at, end)
@@ -11900,6 +11900,7 @@ class Timeline:
     def __init__(self, index: Index) -> None:
         self.index = index
         self.of_file = lru_cache(maxsize=None)(lambda file: self._read(index.dated_rows(file)))
+        self._first_lines = lru_cache(None)(lambda x: [y.lines.start for y in self.of_file(x)])
         self._is_copied = lru_cache(maxsize=None)(self._was_copied)
 
     @cached_property
@@ -11927,8 +11928,9 @@ class Timeline:
 
     def at(self, file: File, line: int = 0) -> Dated | None:
         """Returns the date of a line of a file's text: its section's, or else the file's own."""
-        found = [x for x in self.of_file(file.id) if not x.lines or line in x.lines]
-        return found[-1] if found else None
+        own, starts = self.of_file(file.id), self._first_lines(file.id)
+        before = map(own.__getitem__, reversed(range(bisect_right(starts, line))))
+        return next((each for each in before if not each.lines or line in each.lines), None)
 
     def _was_copied(self, second: int) -> bool:
         """Says whether so many files share an mtime that it must come from a clone or copy."""
@@ -13294,7 +13296,8 @@ class Phrasing:
             if not terms:
                 return 1.0
         for term in [x for x in terms if not is_small(x.word)] or terms:
-            places = [(at, closeness) for at, closeness in term.places(file) if at in words]
+            own = term.places(file)
+            places = own[bisect_left(own, (words.start,)) : bisect_left(own, (words.stop,))]
             for window, closeness in _closest_by_window(places, NEAR_PASSAGE_WORDS).items():
                 gains[window] += term.weight * closeness
             whole += term.weight if term.uses else 0
