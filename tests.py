@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """wikimap's tests. Run `python3 tests.py`; they need only the standard library.
 
+They run on several cores, unless you give arguments for unittest, such as `-k dates`.
+
 The sections are those of wikimap.py, in its order. Most tests run commands in process, on a vault
 that the test writes. Two kinds are skipped unless their tool is there: ChromeDriver on PATH, and
 WIKIMAP_MCP_PYTHONS, a PATH-like list of Pythons that have the official `mcp` client.
@@ -8093,5 +8095,25 @@ class ShapeTest(unittest.TestCase):
         self.assertEqual(wikimap.__all__, ["__version__", "main"])
 
 
+def run_in_shares():
+    """Runs all tests, with the classes dealt out to a process for each core; says if all pass."""
+    setUpModule()
+    classes = {name: x for name, x in globals().items() if isinstance(x, type)}
+    names = [name for name, x in classes.items() if issubclass(x, unittest.TestCase)]
+    count = min(4, wikimap.worker_count())
+
+    def run(share):
+        command = [sys.executable, __file__, *names[share::count]]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        runs = list(pool.map(run, range(count)))
+    for done in runs:
+        sys.stderr.buffer.write(done.stdout + done.stderr)
+    return all(done.returncode == 0 for done in runs)
+
+
 if __name__ == "__main__":
-    unittest.main()
+    if sys.argv[1:]:
+        unittest.main()
+    sys.exit(0 if run_in_shares() else 1)
