@@ -313,7 +313,7 @@ def growth_times(root: Path, files: dict[str, str]) -> Iterator[float]:
     for line in GROWTH_COMMANDS.split("\n"):
         try:
             done = subprocess.run(
-                [*start, *line.split()], capture_output=True, timeout=GROWTH_LIMIT_SECONDS
+                [*start, *line.split()], cwd=root, capture_output=True, timeout=GROWTH_LIMIT_SECONDS
             )
             yield float(done.stderr.split()[-1])
         except subprocess.TimeoutExpired:
