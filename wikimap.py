@@ -5807,15 +5807,11 @@ def _opening(layout: Layout) -> list[str]:
     return [line for line in lines if line.strip()][:OPENING_LINES]
 
 
-@lru_cache(maxsize=1000)
-def _date_key(key: str) -> str:
-    return key.lower().replace("-", "_").replace(" ", "_")
-
-
 def _own_dates(path: str, layout: Layout, daily: str) -> Iterator[tuple[WrittenDate | None, str]]:
     """Yields each candidate for a document's date with its source, the most trusted first."""
     document, named = layout.document, _name_date(path, daily)
-    values = {_date_key(key): given[0] for key, given in document.properties if given}
+    firsts = ((key.lower(), given[0]) for key, given in document.properties if given)
+    values = {key.replace("-", "_").replace(" ", "_"): first for key, first in firsts}
     if named and named.unit == "day":  # a note that is named for a day stays that day's
         for key in ["date"] if whole_date(stem_of(path)) else MADE_KEYS:
             yield first_date(values.get(key, "")), "property"
@@ -7933,6 +7929,11 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
     ]
 
 
+def said_and_unsaid_words(document: Document) -> tuple[str, list[str]]:
+    said, asides = document.said_and_unsaid()
+    return said, words_of(" ".join(asides))
+
+
 def checksum_of(fields: Sequence[str]) -> int:
     return zlib.crc32("".join(fields).encode())
 
@@ -7968,8 +7969,7 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
 
 
 def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
-    said, asides = document.said_and_unsaid()
-    unsaid = words_of(" ".join(asides))
+    said, unsaid = said_and_unsaid_words(document)
     fields = fields_of(file.path, document, said, unsaid)
     line_words = list(map(len, fields[BODY].encode().translate(None, WORD_BYTES).split(b"\n")))
     names, tags = names_of(file.path, document, site), "\n".join(document.tags)
@@ -9132,8 +9132,8 @@ class Refresh:
         """Deletes all rows derived from a file's content. Its id and image alt texts are kept."""
         if file.kind:
             document = self.index.document(file)
-            said, asides = document.said_and_unsaid()
-            fields = fields_of(file.path, document, said, words_of(" ".join(asides)))
+            said, unsaid = said_and_unsaid_words(document)
+            fields = fields_of(file.path, document, said, unsaid)
             # An FTS5 delete needs exactly the words inserted, and a Unicode update can change them.
             query = "SELECT checksum, claim FROM detail WHERE id = ?"
             [(checksum, claim)] = self.db.run(query, file.id)
@@ -11929,8 +11929,10 @@ class Timeline:
     def at(self, file: File, line: int = 0) -> Dated | None:
         """Returns the date of a line of a file's text: its section's, or else the file's own."""
         own, starts = self.of_file(file.id), self._first_lines(file.id)
-        before = map(own.__getitem__, reversed(range(bisect_right(starts, line))))
-        return next((each for each in before if not each.lines or line in each.lines), None)
+        for at in reversed(range(bisect_right(starts, line))):
+            if not own[at].lines or line in own[at].lines:
+                return own[at]
+        return None
 
     def _was_copied(self, second: int) -> bool:
         """Says whether so many files share an mtime that it must come from a clone or copy."""
@@ -22763,11 +22765,11 @@ Korean. A question that is only a period lists that period's notes, without thei
 --sort does the same and drops the other matches.
 
 A reply quotes whole passages, in each document's own order: a paragraph, a short list or table with
-the line that introduces it, or all of a short document. The likeliest results get most of the text,
-and the others a line each. Link destinations, comments, empty markup and a page's menus are not
-quoted, and score little. The reply lists the query's keywords that no document has. `weak` means
-that nothing matched well: if you gave one phrasing, add rewrites; if you gave several, the answer
-is probably not in the vault.
+the line that introduces it, or all of a short document. A dated log opens with the entry asked for.
+The likeliest results get most of the text, and the others a line each. Link destinations, comments,
+empty markup and a page's menus are not quoted, and score little. The reply lists the query's
+keywords that no document has. `weak` means that nothing matched well: if you gave one phrasing, add
+rewrites; if you gave several, the answer is probably not in the vault.
 
 A query that is a document's name puts that document first. A page ranks above a raw source that it
 cites, if the source is unchanged and the page has most of the query words that the source has. A
