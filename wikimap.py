@@ -7875,17 +7875,35 @@ class Content(Record):
     problem: str = ""  # why there is no data
 
 
+class Parsed(Record):
+    file: File
+    document: Document
+    job: Job
+
+
+class FileWords(Record):
+    """Holds what a file adds to the postings and to the table of proper names."""
+
+    fields: list[bytes]  # in UTF-8
+    line_words: list[int]
+    total: int  # with those of its asides, so that a page of links is no short text
+    nouns: str  # one a line
+
+    def checksum(self) -> int:
+        return zlib.crc32(b"".join(self.fields))
+
+
 class Prepared(Record):
     """Holds a parsed file's rows, ready to be inserted into the index."""
 
     file: File
     names: Sequence[tuple[str, str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
-    fields: Sequence[str] = ()
+    fields: Sequence[bytes] = ()
     links: bytes = marshal.dumps([])  # rows from _link_row, packed so as to leave a worker sooner
     detail: Sequence[object] = (0, "", "", "", "", "", "", "")
     dated: Sequence[Sequence[object]] = ()
-    nouns: str = ""  # one a line
+    nouns: str = ""
 
 
 def pack(stored: Stored) -> bytes:
@@ -7929,13 +7947,14 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
     ]
 
 
-def said_and_unsaid_words(document: Document) -> tuple[str, list[str]]:
+def file_words(path: str, document: Document) -> FileWords:
     said, asides = document.said_and_unsaid()
-    return said, words_of(" ".join(asides))
+    unsaid = words_of(" ".join(asides))
+    fields = [field.encode() for field in fields_of(path, document, said, unsaid)]
+    line_words = list(map(len, fields[BODY].translate(None, WORD_BYTES).split(b"\n")))
+    return FileWords(fields, line_words, sum(line_words) + len(unsaid), nouns_of(document, said))
 
 
-def checksum_of(fields: Sequence[str]) -> int:
-    return zlib.crc32("".join(fields).encode())
 
 
 def _link_row(place: int, link: Link) -> tuple[object, ...]:
@@ -7968,35 +7987,52 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
     return title or stem, title
 
 
-def prepare(file: File, document: Document, site: Site, daily_format: str) -> Prepared:
-    said, unsaid = said_and_unsaid_words(document)
-    fields = fields_of(file.path, document, said, unsaid)
-    line_words = list(map(len, fields[BODY].encode().translate(None, WORD_BYTES).split(b"\n")))
-    names, tags = names_of(file.path, document, site), "\n".join(document.tags)
+def _packed_links(parsed: Parsed) -> bytes:
+    links = links_in(parsed.job.site, parsed.file.format, parsed.document)
+    return marshal.dumps(list(starmap(_link_row, enumerate(links))))
+
+
+def _dated_rows(parsed: Parsed, words: FileWords) -> list[tuple[object, ...]]:
+    file, document, job = parsed
+    daily_format = job.site.setting("daily") or job.daily_format
+    datings = datings_of(file.path, Layout(document, file.format), daily_format)
+    starts = [0, *accumulate(words.line_words)] if datings else []
+    rows: list[tuple[object, ...]] = []
+    for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
+        span = starts[max(0, first - 1)], starts[last or -1]  # in words
+        rows.append((first, last, *span, source, *written[2:]))
+    return rows
+
+
+def _with_details(
+    parsed: Parsed, words: FileWords, packed: bytes, links: bytes, dated: list[tuple[object, ...]]
+) -> Prepared:
+    """Completes a file's rows with its names, title, headings, properties and status."""
+    file, document, job = parsed
+    names, tags = names_of(file.path, document, job.site), "\n".join(document.tags)
     title, claim = _title_and_claim(file, document, names)
     sections = chain(document.sections, document.bookmarks)
     headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
-    layout, aliases = Layout(document, file.format), "\n".join(document.aliases)
-    retired, successor, stated = standing_of(layout)
+    aliases = "\n".join(document.aliases)
+    retired, successor, stated = standing_of(Layout(document, file.format))
     stated_status = {"status": [stated]} if stated else {}
     properties = compact_json(dict(document.properties, **stated_status))
-    datings = datings_of(file.path, layout, site.setting("daily") or daily_format)
-    starts, dated = [0, *accumulate(line_words)] if datings else [], []
-    for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
-        span = starts[max(0, first - 1)], starts[last or -1]  # in words
-        dated.append((first, last, *span, source, *written[2:]))
-    words = sum(line_words) + len(unsaid)  # so a page of links is no short text
-    detail = aliases, headings, properties, document.guess, retired, successor, claim
-    return Prepared(
-        file._replace(title=title, words=words, problem=document.problem, tags=tags),
-        names,
-        pack(Stored(document, line_words)),
-        fields,
-        marshal.dumps(list(starmap(_link_row, enumerate(links_in(site, file.format, document))))),
-        (checksum_of(fields), *detail),
-        dated,
-        nouns_of(document, said),
-    )
+    file = file._replace(title=title, words=words.total, problem=document.problem, tags=tags)
+    detail = words.checksum(), aliases, headings, properties, document.guess, retired, successor
+    return Prepared(file, names, packed, words.fields, links, (*detail, claim), dated, words.nouns)
+
+
+def prepare(batch: Sequence[Parsed]) -> list[Prepared]:
+    """Returns the rows of parsed files.
+
+    Each step is taken for the whole batch before the next. Its code and tables then stay in the
+    processor's caches, which saves a fifth of the time on short notes.
+    """
+    words = [file_words(each.file.path, each.document) for each in batch]
+    packed = [pack(Stored(each.document, own.line_words)) for each, own in zip(batch, words)]
+    links = list(map(_packed_links, batch))
+    dated = list(map(_dated_rows, batch, words))
+    return list(map(_with_details, batch, words, packed, links, dated))
 
 
 def pin_of(path: str, data: bytes, raw: str = "") -> Pin:
@@ -8038,7 +8074,8 @@ def read_content(root: str, path: str, size: int, settings: Settings) -> Content
     return Content(raw[:32], Pin(path, raw), b"", f"over the limit of {MAX_FILE_BYTES // MIB} MiB")
 
 
-def prepare_file(root: str, job: Job) -> Prepared:
+def _parsed_file(root: str, job: Job) -> Parsed | Prepared:
+    """Reads and parses a file. One that is not indexed, or has known content, needs no more."""
     path, extension = job.path, job.settings.read_as(job.path)
     content = read_content(root, path, job.size, job.settings) if extension in FORMATS else None
     if not content or content.data.startswith(GRAPH_START):
@@ -8050,13 +8087,15 @@ def prepare_file(root: str, job: Job) -> Prepared:
         return Prepared(file)
     codec = job.settings.encoding
     document = name_only(problem) if problem else parse_document(data, FORMATS[extension], codec)
-    return prepare(file, document, job.site, job.daily_format)
+    return Parsed(file, document, job)
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
     if len(batch) > BATCH_FILES // 4:
         __import__("hashlib")  # which `sha256` then uses, as it pays for so many
-    return [prepare_file(root, job) for job in batch]
+    files = [_parsed_file(root, job) for job in batch]
+    prepared = iter(prepare([each for each in files if isinstance(each, Parsed)]))
+    return [next(prepared) if isinstance(each, Parsed) else each for each in files]
 
 
 def _weight(job: Job) -> int:
@@ -8918,22 +8957,22 @@ class WordWriter:
         self._in_texts: Counter[str] = Counter()
         self._in_names: Counter[str] = Counter()
 
-    def write(self, rows: Iterable[tuple[int, str]], delete: bool = False) -> None:
+    def write(self, rows: Iterable[tuple[int, bytes]], delete: bool = False) -> None:
         """Adds or deletes rows of words. FTS5 is fastest when the rowids are ascending."""
         command, values = "delete" if delete else None, []
         for row, words in rows:
             if not words:
                 continue
             if row % FIELDS == BODY:
-                values.append((command, row, words, ""))
+                values.append((command, row, words, b""))
                 counts = self._in_texts
             else:
-                values.append((command, row, "", words))
+                values.append((command, row, b"", words))
                 counts = self._in_names
             if delete:
-                counts.subtract(set(words.split()))
+                counts.subtract(set(words.decode().split()))
             elif not self.is_first_build:
-                counts.update(set(words.split()))
+                counts.update(set(words.decode().split()))
         insert = "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)"
         self.db.run_for(insert, values)
 
@@ -9036,7 +9075,7 @@ class Refresh:
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path, stamp in found.items() if self.seen.get(path) != stamp}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
-        jobs = list(self._jobs({path: found[path][0] for path in suspects}))
+        jobs = self._jobs({path: found[path][0] for path in suspects})
         if len(jobs) > BATCH_FILES:
             self.db.run("PRAGMA cache_size = -32000")
             # Fewer, larger segments are faster to write. Not every SQLite has this setting.
@@ -9084,12 +9123,14 @@ class Refresh:
                 if title != old:
                     self.db.run("UPDATE file SET title = ? WHERE path = ?", title, path)
 
-    def _jobs(self, sizes: dict[str, int]) -> Iterator[Job]:
+    def _job(self, path: str, size: int, known: Sequence[str]) -> Job:
+        site = site_of(self.walk.sites, path)
+        return Job(path, size, known, self.index.vault.settings, site, self.walk.daily_format)
+
+    def _jobs(self, sizes: dict[str, int]) -> list[Job]:
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         known = grouped(self.db.among(query, set(sizes.values())))
-        settings, sites, daily = self.index.vault.settings, self.walk.sites, self.walk.daily_format
-        for path, size in sizes.items():
-            yield Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
+        return [self._job(path, size, known.get(size, ())) for path, size in sizes.items()]
 
     def _store(self, batch: Sequence[Prepared]) -> int:
         """Stores the changed files of `batch`, and returns how many documents have new content."""
@@ -9103,8 +9144,8 @@ class Refresh:
             if file.kind and not is_same:
                 count += 1
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
-                site = site_of(self.walk.sites, file.path)
-                prepared = prepare(file, self.index.document(file), site, self.walk.daily_format)
+                job = self._job(file.path, 0, ())
+                [prepared] = prepare([Parsed(file, self.index.document(file), job)])
             if old:
                 self._remove(old)
                 changed.append((old.id, prepared))
@@ -9131,18 +9172,16 @@ class Refresh:
     def _remove(self, file: File) -> None:
         """Deletes all rows derived from a file's content. Its id and image alt texts are kept."""
         if file.kind:
-            document = self.index.document(file)
-            said, unsaid = said_and_unsaid_words(document)
-            fields = fields_of(file.path, document, said, unsaid)
+            words = file_words(file.path, self.index.document(file))
             # An FTS5 delete needs exactly the words inserted, and a Unicode update can change them.
             query = "SELECT checksum, claim FROM detail WHERE id = ?"
             [(checksum, claim)] = self.db.run(query, file.id)
-            if checksum != checksum_of(fields):
+            if checksum != words.checksum():
                 raise IndexDamaged
-            self.words.write(enumerate(fields, file.id * FIELDS), delete=True)
+            self.words.write(enumerate(words.fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
             self.claims.add(claim)
-            self.nouns.subtract(nouns_of(document, said).split("\n"))
+            self.nouns.subtract(words.nouns.split("\n"))
         self.links.remove(file)
         self.db.run("DELETE FROM dated WHERE file = ?", file.id)
         for table in "file", "detail":
@@ -9151,8 +9190,8 @@ class Refresh:
     def _set_labels(self, file_id: int, labels: str) -> None:
         old, row = "\n".join(self.index.labels(file_id)), file_id * FIELDS + LABELS
         if labels != old:
-            self.words.write([(row, spaced_words(old))], delete=True)
-            self.words.write([(row, spaced_words(labels))])
+            self.words.write([(row, spaced_words(old).encode())], delete=True)
+            self.words.write([(row, spaced_words(labels).encode())])
             self.db.run("REPLACE INTO alt_text VALUES (?, ?)", file_id, labels)
 
 
