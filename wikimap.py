@@ -269,6 +269,8 @@ class Document(Record):
 
     def unmuted(self) -> str:
         """Returns the text with muted spans blanked out, keeping all offsets and lines."""
+        if not self.muted:
+            return self.text
         bounds = [0, *self.muted, len(self.text)]
         pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
         for at in range(1, len(pieces), 2):
@@ -1655,6 +1657,7 @@ INLINE_FIELD = (
     r"(?: |(?=(?:\[\[[^\[\]\n]*\]\]|[^\[\]():\n]){1,200}\](?![\[(:])))"
     r"((?:\[\[[^\[\]\n]*\]\]|[^\[\]()\n]){1,200})[\])]"
 )
+FIELD_SIGN = r"::(?:\s|\Z|[^\[\]():\n]{0,200}[\[\]])"  # which `std::mem` in prose lacks
 PAGE_FIELDS = rf"\s*(?:(?:{LIST_MARKER})?[\w.-]+::[^\n]*\n?[ \t]*)*"  # those that open a page
 LIST_KEYS = ("alias", "aliases", "tags", "tag")
 SINGULAR_KEYS = {"aliases": "alias", "tags": "tag"}  # `source`, though, is another property
@@ -1914,7 +1917,7 @@ class MarkdownScan:
 
     def fields(self) -> Iterator[tuple[str, str]]:
         """Yields the properties that Logseq and Dataview keep in the body."""
-        if "::" not in self.prose:
+        if "::" not in self.prose or not pattern(FIELD_SIGN).search(self.prose):
             return
         opening_end = self.body + len(leading(PAGE_FIELDS, self.prose[self.body :]))
         for match in pattern(INLINE_FIELD).finditer(self.prose, self.body):
@@ -2005,7 +2008,7 @@ class MarkdownScan:
         return at
 
     def _definitions(self) -> Iterator[Link | None]:
-        if "]:" not in self.prose:
+        if "]:" not in self.prose or not pattern(r"\]:(?! *https?:)").search(self.prose):
             return
         alt_texts: dict[str, str] = {}  # of images such as `![alt][name]` and `![name]`, by name
         for image in pattern(r"!\[([^\[\]]*)\](?:\[([^\[\]]*)\])?").finditer(self.prose):
@@ -4976,6 +4979,7 @@ USUAL_EXTENSIONS = {FORMATS[name].kind: name for name in reversed(FORMATS)}  # t
 KINDS = sorted(USUAL_EXTENSIONS)
 
 
+@lru_cache(maxsize=1024)
 def extension_of(path: str) -> str:
     dot = path.rfind(".")
     return path[dot:].lower() if dot > path.rfind("/") + 1 else ""
