@@ -1886,10 +1886,10 @@ class UpdateTest(VaultTest):
             self.assertEqual(self.fresh_notes(), [])
 
     def test_an_unreadable_folder_costs_only_itself(self):
-        def guarded(path):
-            if "locked" in str(path):
+        def guarded(folder):
+            if os.path.samestat(os.stat(folder), os.stat(self.root / "locked")):
                 raise PermissionError(errno.EACCES, "Permission denied")
-            return scandir(path)
+            return scandir(folder)
 
         self.write({"a.md": DOC, "locked/b.md": DOC})
         scandir = os.scandir

@@ -64,7 +64,6 @@ import math
 import os
 import posixpath
 import re
-import sqlite3
 import sys
 import time
 import unicodedata
@@ -74,7 +73,6 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque, namedtuple
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from datetime import date
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice, product, repeat, starmap, takewhile
 from operator import add, attrgetter, eq, ge, gt, itemgetter, le, lt, mul, ne
@@ -103,12 +101,14 @@ if TYPE_CHECKING:
     import shutil
     import signal
     import socketserver
+    import sqlite3
     import struct
     import subprocess
     import threading
     import traceback
     import zipfile
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+    from datetime import date
     from typing import Any, BinaryIO, Dict, List, Tuple, TypeVar
     from typing import NamedTuple as Record
 
@@ -133,6 +133,8 @@ if TYPE_CHECKING:
     K = TypeVar("K", bound="KeyedEntry")
     Topical = TypeVar("Topical", "Note", "Question")
 else:
+    import _sqlite3 as sqlite3  # the packages around these two add nothing for us but 3 ms
+    from _datetime import date
 
     class _Module:
         """Stands in for a module, and imports the real module on first attribute access."""
@@ -418,6 +420,8 @@ def one_line(text: str, limit: int = MAX_LABEL_CHARS) -> str:
 
 def inline(text: str) -> str:
     """Replaces control characters with U+FFFD, so `text` cannot add lines or terminal escapes."""
+    if text.isprintable():
+        return text
     return pattern(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e]").sub("\ufffd", text)
 
 
@@ -1848,11 +1852,13 @@ def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
 class MarkdownScan:
     """Scans a markdown text once, for both indexing and link rewriting."""
 
-    def __init__(self, text: str, plain: bool = False, is_mdx: bool = False) -> None:
-        """Scans `text`. `plain` text has no frontmatter; it and MDX have no indented code."""
-        self.text, self._is_mdx = text, is_mdx
+    def __init__(self, text: str) -> None:
+        self.text, self._lines = text, LineFinder(text)
+
+    def read(self, plain: bool = False, is_mdx: bool = False) -> MarkdownScan:
+        """Hides the code. `plain` text has no frontmatter; it and MDX have no indented code."""
+        text, self._is_mdx = self.text, is_mdx
         self.body = 0 if plain else frontmatter_end(text)
-        self._lines = LineFinder(text)
         # Each step hides what it finds from the next, and keeps every offset.
         body = text[self.body :]
         body = hidden_spans(body, fenced_spans(body))
@@ -1875,6 +1881,7 @@ class MarkdownScan:
             if holds(body, closer):
                 body = hidden_spans(body, enclosed_spans(body, opener, closer))
         self.prose = text[: self.body] + body  # with all code, maths and HTML comments hidden
+        return self
 
     def headings(self) -> list[Section]:
         found: list[Section] = []
@@ -1976,6 +1983,8 @@ class MarkdownScan:
             yield Link("wiki", target, anchor.strip(), label, line, start, end, "wiki", quote)
 
     def _inline_links(self) -> Iterator[Link | None]:
+        if "](" not in self.prose or not pattern(r"\]\((?!https?:)").search(self.prose):
+            return
         inner = -1  # where the last link opened: no link may hold another, though an image may
         for match in pattern(INLINE_LINK).finditer(self.prose):
             opener = self._opening_bracket(match.start())
@@ -2104,7 +2113,7 @@ def first_value(document: Document, *keys: str) -> str:
 
 
 def parse_markdown(text: str, is_mdx: bool = False) -> Document:
-    scan = MarkdownScan(text, is_mdx=is_mdx)
+    scan = MarkdownScan(text).read(is_mdx=is_mdx)
     properties = parse_frontmatter(text[: scan.body]) if scan.body else {}
     for key, value in scan.fields():
         properties.setdefault(key, []).append(value)
@@ -2147,7 +2156,9 @@ def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
             link = link._replace(kind="day")
         if not prose.startswith((HIDDEN, "(("), link.start):
             yield link
-    prose = hidden_matches(WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).prose))
+    prose = hidden_matches(
+        WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).read().prose)
+    )
     tags = list(pattern(INLINE_TAG).finditer(prose))
     for field in pattern(r"(?m)^[ \t-]*tags::([^\n]*)").finditer(prose):
         item = rf"(?<=[:,]) *([^\s,#{HIDDEN}](?:[^,#{HIDDEN}]*[^\s,#{HIDDEN}])?)"
@@ -2168,7 +2179,7 @@ def _dendron_links(document: Document, day_format: str) -> Iterator[Link]:
             anchor = pattern(r"[,:*>].*|\^(?:begin|end)\b").sub("", parts[3] or "")
             label, (start, end) = one_line(parts[1] or ""), parts.span(2)
             yield link._replace(target=parts[2], anchor=anchor, label=label, start=start, end=end)
-    scan, lines = MarkdownScan(document.text), LineFinder(document.text)
+    scan, lines = MarkdownScan(document.text).read(), LineFinder(document.text)
     for tag in pattern(DENDRON_TAG).finditer(hidden_matches(WIKILINK, scan.prose), scan.body):
         target = DENDRON_SIGNS[tag[1]] + tag[2]
         yield Link("tag", target, "", "", lines.line(tag.start()), *tag.span(), "wiki", "")
@@ -2212,7 +2223,7 @@ def _plain_document(scan: MarkdownScan, headings: list[Section], links: list[Lin
 
 
 def parse_plain_text(text: str) -> Document:
-    scan = MarkdownScan(text, plain=True)
+    scan = MarkdownScan(text).read(plain=True)
     return _plain_document(scan, [], scan.links())
 
 
@@ -2229,7 +2240,7 @@ def parse_rst(text: str) -> Document:
         if is_overlined or ((not above or is_rule(above)) and not title[0].isspace()):
             level = levels.setdefault((below[0], is_overlined), len(levels) + 1)
             headings.append(Section(number, min(level, 6), one_line(title)))
-    scan = MarkdownScan(text, plain=True)
+    scan = MarkdownScan(text).read(plain=True)
     return _plain_document(scan, headings, scan.links())
 
 
@@ -2244,7 +2255,7 @@ def parse_asciidoc(text: str) -> Document:
             headings.append(Section(number, len(heading[1]), one_line(name)))
         else:
             delimiter = leading(ADOC_DELIMITER, line)
-    scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
+    scan, lines = MarkdownScan(text).read(plain=True), LineFinder(text)
     marks = list(pattern(ADOC_ANCHOR).finditer(scan.prose))
     starts = {mark.start(1) for mark in marks}
     document = _plain_document(scan, headings, [x for x in scan.links() if x.start not in starts])
@@ -2306,7 +2317,7 @@ def _org_properties(text: str, first_heading: int) -> dict[str, list[str]]:
 
 
 def parse_org(text: str) -> Document:
-    scan, lines = MarkdownScan(text, plain=True), LineFinder(text)
+    scan, lines = MarkdownScan(text).read(plain=True), LineFinder(text)
     headings, tags = [], []
     marks = list(pattern(ORG_HEADING).finditer(scan.unfenced))
     places = set(map("".join, pattern(r"(?i)<<([^<>\n]+)>>|#\+name: +(.*\S)").findall(text)))
@@ -2390,7 +2401,9 @@ def parse_canvas(source: str) -> Document:
         value, line, start = unquoted(string[2], '"'), lines.line(string.start()), string.start(2)
         if string[1] == "text":
             out.open_section(one_line(value.strip().partition("\n")[0].lstrip("# "), 60))
-            links += JsonText(source, start - 1, string.end(), lines).links(MarkdownScan(value))
+            links += JsonText(source, start - 1, string.end(), lines).links(
+                MarkdownScan(value).read()
+            )
         elif string[1] in ("file", "background") and value:
             part = pattern(CANVAS_SUBPATH + JSON_STRING[1:]).match(source, string.end(2))
             anchor = unquoted(part[1], '"') if part else ""
@@ -2412,7 +2425,7 @@ def parse_notebook(source: str) -> Document:
         place = next(place for place in places if json.loads(place[1]) == cell["source"])
         written, headings, offset = JsonText(source, *place.span(1), lines), {}, 0
         if cell.get("cell_type") == "markdown":
-            scan = MarkdownScan(written.text)
+            scan = MarkdownScan(written.text).read()
             headings = {section.line: section for section in scan.headings()}
             links += written.links(scan)
         for number, line in enumerate(written.text.split("\n"), 1):
@@ -5268,7 +5281,7 @@ class Layout:
 
     @cached_property
     def _scan(self) -> MarkdownScan:
-        return MarkdownScan(self.text, self.format.kind == "text", self.format.is_mdx)
+        return MarkdownScan(self.text).read(self.format.kind == "text", self.format.is_mdx)
 
     @property
     def _hidden_head(self) -> str:
@@ -6225,7 +6238,7 @@ def _myst_links(document: Document, day_format: str) -> Iterator[Link]:
     """Yields a page's links, adding MyST cross-page references: `[](a:b)`, `[](#a)`, {ref}`a`."""
     lines, own, starts = LineFinder(document.text), dict(document.anchors), set()
     slugs = {slug_of(section.heading) for section in document.sections}
-    prose = MarkdownScan(document.text).unfenced
+    prose = MarkdownScan(document.text).read().unfenced
     for match in pattern(MYST_REFERENCE).finditer(prose):
         label, span = match[match.lastindex or 0], match.span(match.lastindex or 0)
         if label not in own and label not in slugs:
@@ -7284,7 +7297,8 @@ class Walk:
 
     def run(self) -> Walk:
         while self._pending:
-            self._visit(*self._pending.popleft())
+            with ExitStack() as opened:
+                self._visit(*self._pending.popleft(), opened)
         return self
 
     def digest(self) -> str:
@@ -7299,11 +7313,15 @@ class Walk:
         formats = settings.encoding, settings.formats, self.daily_format
         return json.dumps([*formats, sorted(self.sites.values())])
 
-    def _visit(self, folder: str, above: FolderRules | None) -> None:
+    def _visit(self, folder: str, above: FolderRules | None, opened: ExitStack) -> None:
+        place: Any = self._vault.on_disk(folder)
         try:
-            entries = {entry.name: entry for entry in os.scandir(self._vault.on_disk(folder))}
+            if sys.platform != "win32":  # each `stat` is faster from an open folder
+                place = os.open(place, os.O_RDONLY | os.O_DIRECTORY)
+                opened.callback(os.close, place)
+            entries = {entry.name: entry for entry in os.scandir(place)}
             # A listing on Windows has no inodes, and asking for each would be slow.
-            home = os.stat(self._vault.on_disk(folder)).st_ino if sys.platform == "win32" else 0
+            home = os.stat(place).st_ino if sys.platform == "win32" else 0
         except OSError as error:
             if not folder:
                 raise
@@ -7345,7 +7363,7 @@ class Walk:
             is_link = is_link or entry.stat(follow_symlinks=False).st_reparse_tag == JUNCTION
         enters = (not is_link or self._may_follow(entry, rules.folder)) and entry.is_dir()
         if enters and is_link:  # unless its folder is reached another way, which could loop
-            real = os.path.realpath(entry.path)
+            real = os.path.realpath(self._vault.on_disk(rules.folder + entry.name))
             enters = not any(is_inside(real, x) or is_inside(x, real) for x in self._entered)
             if enters:
                 self._entered.add(real)
@@ -7366,7 +7384,7 @@ class Walk:
                     del entries[name]
             for name in pattern(f"/({USERS_TRASH})(?=/)").findall(names):
                 del entries[name]
-        for form in PLACEHOLDERS if "cloud" in names else ():
+        for form in PLACEHOLDERS if "cloud/" in names or "cloudf/" in names else ():
             stand_in = re.escape(form).replace(r"\{\}", r"([^/]+\.\w+)")
             for name in pattern(f"/{stand_in}(?=/)").findall(names):
                 self.unreadable.append(Problem(well_formed(folder + name), IN_THE_CLOUD))
@@ -7385,7 +7403,9 @@ class Walk:
         if not (rules.own or rules.git or has_manifest or rules.site.name):
             return
         for name, entry in list(entries.items()):
-            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            is_folder = False
+            with suppress(OSError):  # as from a loop of symlinks
+                is_folder = entry.is_dir()
             if rules.why(name, is_folder, has_manifest):
                 self.ignored.append(folder + name)
                 del entries[name]
@@ -7688,10 +7708,11 @@ READER_VERSION = 12  # raise it whenever a parser or the tokeniser changes
 # 1.x adds its own tables to any index.db that it finds, so these names must differ from its names.
 SCHEMA = """
 CREATE TABLE state (key TEXT PRIMARY KEY, value);
-CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT, inode INT) WITHOUT ROWID;
+CREATE TABLE seen (path TEXT PRIMARY KEY, size INT, mtime INT, ctime INT, inode INT, hash INT)
+    WITHOUT ROWID;
 CREATE TABLE file (
     id INTEGER PRIMARY KEY, path TEXT UNIQUE, kind TEXT, title TEXT, words INT, problem TEXT,
-    sha TEXT, raw TEXT, content TEXT, tags TEXT
+    sha TEXT, raw TEXT, content TEXT, tags TEXT, backlinks INT
 );
 CREATE INDEX file_by_sha ON file (sha);
 CREATE INDEX file_by_content ON file (content);
@@ -7706,7 +7727,7 @@ CREATE INDEX guessed ON detail (guess) WHERE guess != '';
 -- The date of a file (at line 0) or of some lines of it, which hold the words from start to stop.
 CREATE TABLE dated (
     file INT, line INT, last INT, start INT, stop INT, source TEXT,
-    year INT, month INT, day INT, unit TEXT, ordering TEXT, PRIMARY KEY (file, line)
+    first_day INT, last_day INT, ordering TEXT, PRIMARY KEY (file, line)
 ) WITHOUT ROWID;
 CREATE TABLE alt_text (id INTEGER PRIMARY KEY, labels TEXT);
 CREATE TABLE content (key TEXT UNIQUE, packed BLOB);
@@ -7751,6 +7772,7 @@ RACY_NS = 2 * 10**9  # a file this young may change again without its stamp show
 BATCH_FILES, BATCH_BYTES = 64, MIB // 2  # what a worker is given at once
 UNREAD = "unread "  # begins the content key of a file that could not be read
 BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
+MAPPED_BYTES = 256 * MIB  # so much of the index is mapped, not read, which saves 3% of a search
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
@@ -7782,6 +7804,7 @@ class File(Record):
     raw: str
     content: str  # the key of its Document
     tags: str  # one a line
+    backlinks: int = 0  # how many other files link to it
 
     @property
     def format(self) -> Format:
@@ -7959,8 +7982,6 @@ def file_words(path: str, document: Document) -> FileWords:
     return FileWords(fields, line_words, sum(line_words) + len(unsaid), nouns_of(document, said))
 
 
-
-
 def _link_row(place: int, link: Link) -> tuple[object, ...]:
     """Returns a link's row. Only images keep their labels, as other labels did not help search."""
     kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
@@ -8004,7 +8025,9 @@ def _dated_rows(parsed: Parsed, words: FileWords) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
     for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
         span = starts[max(0, first - 1)], starts[last or -1]  # in words
-        rows.append((first, last, *span, source, *written[2:]))
+        period = written.period(order=MONTH_FIRST)
+        if period:
+            rows.append((first, last, *span, source, *period, written.order))
     return rows
 
 
@@ -8366,6 +8389,7 @@ class Index:
     def begin(self) -> None:
         self._db.run("PRAGMA synchronous = NORMAL")  # a cache need not survive a power cut whole
         self._db.run("PRAGMA temp_store = MEMORY")
+        self._db.run(f"PRAGMA mmap_size = {MAPPED_BYTES}")
         self._db.run("BEGIN")
 
     def close(self) -> None:
@@ -8461,24 +8485,26 @@ class Index:
         there = (row for row in unproven if os.path.isfile(self.vault.on_disk(row[0])))
         return [x for x, size, key in there if read_content(root, x, size, settings).key != key]
 
-    def refresh(
-        self,
-        patterns: Sequence[str] | None = None,
-        progress: Progress | None = None,
-        misread: Iterable[str] = (),
-    ) -> Changes:
-        """Brings the index in line with the files.
+    def refresh(self, progress: Progress | None = None, misread: Iterable[str] = ()) -> Changes:
+        with self.refreshing(self._patterns(), progress, misread) as changes:
+            return changes
+
+    @contextmanager
+    def refreshing(
+        self, patterns: list[str], progress: Progress | None, misread: Iterable[str] = ()
+    ) -> Iterator[Changes]:
+        """Brings the index in line with the files. What the caller adds is committed with that.
 
         `patterns` are extra ignore patterns, which persist until others are given. The
         `misread` files are known to have changed, whatever their stamps say.
         """
         began = time.time_ns()
-        patterns = self._patterns() if patterns is None else list(patterns)
         walk, unproven = Walk(self.vault, patterns).run(), self._unproven()
         hidden, digest = [*self._hidden_changes(unproven), *misread], walk.digest()
+        is_behind = hidden or digest != self._state("listing") or patterns != self._patterns()
         changes = Changes(0, 0, walk)
-        if hidden or digest != self._state("listing") or patterns != self._patterns():
-            with self.writing():
+        with self.writing() if is_behind else nullcontext():
+            if is_behind:
                 is_anew = self._state("conventions") != walk.conventions()
                 self._set_state("conventions", walk.conventions())
                 refresh = Refresh(self, self._db, walk, is_anew)
@@ -8491,30 +8517,29 @@ class Index:
                 self._set_state("unreadable", json.dumps(sorted(walk.unreadable)))
                 self._set_state("listing", digest)
                 self.set_map_version(None)
+            self.is_checked, self.side_files = True, walk.side_files
+            yield changes
         if unproven or changes.changed:
             self._mark_checked(began)
-        self.is_checked, self.side_files = True, walk.side_files
-        return changes
 
-    def check_in_background(self) -> Callable[[], bool] | None:
-        """Starts the walk in a forked process; returns None if that is impossible or no faster.
+    def start_check(self, walker: Walker, progress: Progress | None) -> Callable[[], bool]:
+        """Has `walker` check the files meanwhile or, if that would be no faster, refreshes now.
 
         The function that is returned waits, and says whether the index is current.
         """
-        if self.file_count() < BACKGROUND_FILES:
-            return None
-        began, patterns, digest = time.time_ns(), self._patterns(), self._state("listing")
-        has_same_digest = forked(lambda: Walk(self.vault, patterns).run().digest() == digest)
-        if not has_same_digest:
-            return None
+        if self.file_count() < BACKGROUND_FILES or not walker.start(self.vault.root):
+            self.refresh(progress)
+            return lambda: True
+        began = time.time_ns()
+        walker.ask(self._patterns())
 
         def is_current() -> bool:
             try:
                 unproven = self._unproven()
                 hidden = self._hidden_changes(unproven)
-            finally:
-                is_same = has_same_digest()
-            if hidden or not is_same:
+            finally:  # or the answer would be taken for that to the next question
+                digest = walker.answer()
+            if hidden or digest != self._state("listing"):
                 return False
             if unproven:
                 self._mark_checked(began)
@@ -8538,6 +8563,11 @@ class Index:
 
     def paths(self, ids: Iterable[int]) -> dict[int, str]:
         return dict(self._db.among("SELECT id, path FROM file WHERE id IN ()", ids))
+
+    def titles(self, paths: Sequence[str]) -> dict[str, str]:
+        """Returns the title of each of `paths`, in their order."""
+        titles = dict(self._db.among("SELECT path, title FROM file WHERE path IN ()", paths))
+        return {path: titles[path] for path in paths}
 
     def paths_starting(self, start: str) -> list[str]:
         """Returns up to 200 paths that have a name or alias whose key begins with `start`."""
@@ -8574,7 +8604,7 @@ class Index:
     def retirement(self, file: File) -> tuple[str | None, str | None]:
         """Returns a file's retired status and its successor's path or name; each may be None."""
         status, named = self._db.run("SELECT status, successor FROM detail WHERE id=?", file.id)[0]
-        cited = MarkdownScan(named).links() if named else []
+        cited = MarkdownScan(named).read().links() if named else []
         target, syntax = (cited[0].target, cited[0].syntax) if cited else (named, "wiki")
         found = target and self.resolver().resolve(file.path, target, syntax)
         return status or None, found.path if found else one_line(plain_prose(named), 60) or None
@@ -8601,14 +8631,15 @@ class Index:
         rows = self._db.run("SELECT size, mtime, ctime, inode FROM seen WHERE path = ?", path)
         return Stamp(*rows[0]) if rows else None
 
-    def listing(self) -> list[tuple[str, str, int, str, str]]:
-        """Returns the path, title, id, kind and tags of every indexed file, as rows for speed."""
-        return sorted(self._db.run("SELECT path, title, id, kind, tags FROM file WHERE kind != ''"))
+    def backlink_counts(self, start: str) -> dict[str, int]:
+        """Maps the paths that begin with `start` to their backlinks, or to -1 for an image."""
+        count = "CASE kind WHEN 'image' THEN -1 ELSE backlinks END"
+        query = f"SELECT path, {count} FROM file WHERE kind != '' AND +path BETWEEN ? AND ?"
+        return dict(sorted(self._db.run(query, start, start + LAST_CHARACTER)))
 
-    def backlink_counts(self) -> dict[int, int]:
-        """Counts the other files that link to each file, by its id."""
-        links = "link WHERE dest > 0 AND dest != source"
-        return dict(self._db.run(f"SELECT dest, count(DISTINCT source) FROM {links} GROUP BY dest"))
+    def tag_counts(self) -> Counter[str]:
+        tags = self._db.value("SELECT group_concat(tags, x'0a') FROM file WHERE tags != ''")
+        return Counter(tags.split("\n") if tags else ())
 
     def nouns(self, count: int, most: float) -> dict[str, int]:
         """Maps the `count` commonest proper names in 3 to `most` files to their file counts."""
@@ -8794,7 +8825,7 @@ class Index:
         # A `+` keeps SQLite from choosing the index on that column, which is the slower one here.
         query = """
             SELECT path FROM file WHERE kind NOT IN ('', 'image')
-            AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE dest = id AND +source != id))
+            AND NOT (? AND backlinks)
             AND NOT (? AND EXISTS (SELECT 1 FROM link WHERE source = id
                 AND +dest > 0 AND +dest != id))"""
         return sorted(self._db.column(query, inbound, outbound))
@@ -8931,22 +8962,54 @@ def _fts_term(word: str, as_prefix: bool) -> str:
     return f'"{word}"*' if as_prefix else f'"{word}"'
 
 
-def forked(test: Callable[[], bool]) -> Callable[[], bool] | None:
-    """Forks to run `test`. Returns a function that waits for its result; None if we cannot fork."""
-    has_threads = "threading" in sys.modules and threading.active_count() > 1  # then it is unsafe
-    if sys.platform == "win32" or worker_count() < 2 or has_threads:
-        return None
-    try:
-        child = os.fork()
-    except OSError:
-        return None
-    if child:
-        return lambda: os.waitpid(child, 0)[1] == 0
-    has_passed = False
-    try:
-        has_passed = test()
-    finally:
-        os._exit(0 if has_passed else 1)
+class Walker:
+    """Walks a vault in a forked process, and gives the walk's digest."""
+
+    def __init__(self) -> None:
+        self.is_kept = False  # the process answers one question after another, as for a server
+        self._child = 0
+
+    def start(self, root: str) -> bool:
+        """Forks, unless that is done, useless or unsafe. Says whether there is a process."""
+        has_threads = "threading" in sys.modules and threading.active_count() > 1
+        if sys.platform == "win32" or self._child or has_threads or worker_count() < 2:
+            return bool(self._child)
+        (questions, self._asking), (self._answers, answering) = os.pipe(), os.pipe()
+        self._child = os.fork()
+        if not self._child:
+            try:
+                os.close(self._asking)  # so that the questions end when the parent does
+                self._serve(root, questions, answering)
+            finally:
+                os._exit(0)
+        os.close(questions)
+        os.close(answering)
+        return True
+
+    def _serve(self, root: str, questions: int, answering: int) -> None:
+        with open(questions, "rb") as lines:
+            for line in lines if self.is_kept else islice(lines, 1):
+                digest = "failed"
+                with suppress(Exception):  # the parent then walks, and reports the error
+                    digest = Walk(Vault(root, lambda _: None), json.loads(line)).run().digest()
+                os.write(answering, digest.encode())
+
+    def ask(self, patterns: list[str]) -> None:
+        os.write(self._asking, json.dumps(patterns).encode() + b"\n")
+
+    def answer(self) -> str:
+        digest = os.read(self._answers, 100).decode()
+        if not (self.is_kept and digest):
+            self.stop()
+        return digest
+
+    def stop(self) -> None:
+        if self._child:
+            os.kill(self._child, 9)
+            os.waitpid(self._child, 0)
+            os.close(self._asking)
+            os.close(self._answers)
+            self._child = 0
 
 
 # ---- Refreshing ----------------------------------------------------------------------------------
@@ -8986,14 +9049,14 @@ class WordWriter:
             self.db.run(f"REPLACE INTO word SELECT term, {counts} FROM vocabulary GROUP BY term")
             return
         words = sorted({*self._in_texts, *self._in_names})
-        changes = [(word, self._in_texts[word], self._in_names[word]) for word in words]
+        changes = [(x, self._in_texts.get(x, 0), self._in_names.get(x, 0)) for x in words]
         upsert = """
             INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
             DO UPDATE SET files = files + excluded.files, names = names + excluded.names"""
-        changed = ((word, files, names) for word, files, names in changes if files or names)
+        changed = [(word, files, names) for word, files, names in changes if files or names]
         self.db.run_for(upsert, changed)
-        rarer = ((word,) for word, files, names in changes if min(files, names) < 0)
-        self.db.run_for("DELETE FROM word WHERE word = ? AND files <= 0 AND names <= 0", rarer)
+        rarer = (word for word, files, names in changed if files < 0 or names < 0)
+        self.db.among("DELETE FROM word WHERE word IN () AND files <= 0 AND names <= 0", rarer)
 
 
 class LinkWriter:
@@ -9004,20 +9067,20 @@ class LinkWriter:
         self._names: set[tuple[str, int, str, str]] = set()  # those that came or went
         self._waiting: list[tuple[int, str, bytes]] = []  # source id and path, links
         self._ids: dict[str, int] = {}  # of the files that resolving has met
-        self.relabelled: set[int] = set()  # the files that gained or lost a link with a label
+        self.touched: set[int] = set()  # the files that are new, or gained or lost a link
 
     def add(self, files: Sequence[tuple[int, Prepared]]) -> None:
         names = [(key, id_, name, how) for id_, new in files for key, name, how in new.names]
         self.db.run_for("INSERT INTO name VALUES (?, ?, ?, ?)", names)
         self._names.symmetric_difference_update(names)
         self._waiting += [(id_, prepared.file.path, prepared.links) for id_, prepared in files]
+        self.touched.update(id_ for id_, _ in files)
 
     def remove(self, file: File) -> None:
         names = self.db.run("SELECT * FROM name WHERE file = ?", file.id)
         self.db.run("DELETE FROM name WHERE file = ?", file.id)
         self._names.symmetric_difference_update(names)
-        labelled = "SELECT dest FROM link WHERE source = ? AND label != ''"
-        self.relabelled.update(self.db.column(labelled, file.id))
+        self.touched.update(self.db.column("SELECT dest FROM link WHERE source = ?", file.id))
         self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
     def finish(self) -> None:
@@ -9029,8 +9092,12 @@ class LinkWriter:
         keys = sorted({ANY_KEY, *(name[0] for name in self._names)}) if self._names else []
         for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
-            self.relabelled.add(dest)
-        self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", self._resolved())
+            self.touched.add(dest)
+        rows = self._resolved()
+        for some in iter(lambda: list(islice(rows, 5000)), []):  # faster than one by one
+            self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", some)
+        count = "SELECT count(DISTINCT source) FROM link WHERE dest = id AND source != id"
+        self.db.among(f"UPDATE file SET backlinks = ({count}) WHERE id IN ()", sorted(self.touched))
 
     def _named(self, condition: str = "", *values: str) -> dict[str, list[tuple[str, str, str]]]:
         """Returns the names that meet a condition, by key, as a Resolver looks them up."""
@@ -9048,14 +9115,13 @@ class LinkWriter:
             resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
         for source, path, links in self._waiting:
             for link in marshal.loads(links):
-                _, kind, target, _, label, _, syntax, _, key = link
+                _, kind, target, _, _, _, syntax, _, key = link
                 found = key is not None and resolver.resolve(path, target, syntax, key)
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
                 dest = self._ids[found.path] if target else source
-                if label:
-                    self.relabelled.add(dest)
+                self.touched.add(dest)
                 yield source, *link, dest, found.how
 
 
@@ -9071,13 +9137,13 @@ class Refresh:
         self.released: set[str] = set()  # the contents that may have lost their last file
         self.claims: set[Any] = set()  # the titles that a file has begun or ceased to claim
         self.nouns: Counter[str] = Counter()  # how many more files have each
-        self.seen = {row[0]: row[1:] for row in db.run("SELECT * FROM seen")}
+        self.seen: dict[str, int] = {}  # the hash of each stamp, which is quicker to read than it
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """Applies the differences. The `hidden` files are read though their stamps are the same."""
-        found = self.walk.files
+        found, self.seen = self.walk.files, dict(self.db.run("SELECT path, hash FROM seen"))
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
-        restamped = {path for path, stamp in found.items() if self.seen.get(path) != stamp}
+        restamped = {path for path, stamp in found.items() if self.seen.get(path) != hash(stamp)}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
         jobs = self._jobs({path: found[path][0] for path in suspects})
         if len(jobs) > BATCH_FILES:
@@ -9097,12 +9163,13 @@ class Refresh:
             if progress and len(jobs) > 8 * BATCH_FILES:
                 progress("indexing", done, len(jobs))
         most = 2**63 - 1  # some inodes, and times after 2262, go beyond SQLite's integers
-        stamps = ((path, *(max(-most, min(most, x)) for x in found[path])) for path in suspects)
-        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", stamps)
+        stored = ([x if abs(x) < most else most for x in found[path]] for path in suspects)
+        stamps = ((path, *stamp, hash(found[path])) for path, stamp in zip(suspects, stored))
+        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?, ?)", stamps)
         self.links.finish()
         images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
         labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
-        for (image,) in sorted(self.db.among(images, self.links.relabelled)):
+        for (image,) in sorted(self.db.among(images, self.links.touched)):
             self._set_labels(image, "\n".join(self.db.column(labels, image)))
         self.words.finish()
         self._settle_titles()
@@ -9158,11 +9225,11 @@ class Refresh:
                 self.lengths.append(0)
         files = sorted(changed, key=itemgetter(0))
         rows = [(id_, *new.file[1:]) for id_, new in files]
-        self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 10)})", rows)
+        self.db.run_for(f"INSERT INTO file VALUES ({', '.join('?' * 11)})", rows)
         details = [(id_, *new.detail) for id_, new in files]
         self.db.run_for("INSERT INTO detail VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", details)
         dated = [(id_, *row) for id_, new in files for row in new.dated]
-        self.db.run_for(f"INSERT INTO dated VALUES ({', '.join('?' * 11)})", dated)
+        self.db.run_for(f"INSERT INTO dated VALUES ({', '.join('?' * 9)})", dated)
         contents = [(new.file.content, new.packed) for _, new in files if new.packed]
         self.db.run_for("INSERT OR IGNORE INTO content VALUES (?, ?)", contents)
         self.links.add(files)
@@ -10943,7 +11010,7 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
     """Resolves the values of a page's `sources` property to files, skipping URLs."""
     names = []
     for value in values:
-        links = MarkdownScan(value).links()
+        links = MarkdownScan(value).read().links()
         names += [link.target for link in links]
         if not links and "://" not in value:
             names.append(value)
@@ -11957,11 +12024,12 @@ class Timeline:
 
     def _read(self, rows: Iterable[Any]) -> list[Dated]:
         found = []
-        for file, line, last, start, stop, source, *fields in rows:
-            written = WrittenDate(0, 0, *fields)
-            period = written.period(order=self.order if written.order == EITHER else "")
-            if period:
-                lines = range(line, last + 1) if line else range(0)
+        for file, line, last, start, stop, source, first_day, last_day, order in rows:
+            if order == EITHER and self.order == DAY_FIRST:  # it was stored as month first
+                day = date.fromordinal(first_day)
+                first_day = last_day = day.replace(month=day.day, day=day.month).toordinal()
+            if order != EITHER or self.order:
+                period, lines = Period(first_day, last_day), range(line, last + 1 if line else 0)
                 found.append(Dated(period, source, file, lines, range(start, stop)))
         return found
 
@@ -12077,8 +12145,8 @@ BOUNDS: dict[str, Callable[[Period], Period]] = {
     "until|till|up to|까지": lambda x: Period(ALWAYS.first, x.last),
     "(?:back )?in|on|during|as of|from|between|over|에": lambda x: x,
 }
-# A question with no match for this, and no month or season, skips compiling the time patterns.
-TIME_SIGN = r"\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow|[가-힣]"
+# A question without this, Hangul, a month or a season skips compiling the time patterns.
+TIME_SIGN = r"\d|day\b|week|month|quarter|year|morning|noon|evening|night|tomorrow"
 # For each order, the words that always ask for it, and those that do in a question about the past.
 LATEST_WORDS = (
     r"latest|newest|most recent(?:ly)?|lately|nowadays|these days|at the moment|now(?=\W*\Z)"
@@ -12204,7 +12272,8 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
     text = hidden_matches(r'"[^"]*"|\b[a-z]+:\S+|\bSpring [A-Z][a-z]', question[:LOOK_AROUND])
     text = "".join(char.lower()[0] for char in text)  # so that each offset stays
     names = {*MONTHS, *"|".join(SEASONS).split("|")}
-    if not pattern(TIME_SIGN).search(text) and names.isdisjoint(words_of(text)):
+    has_sign = pattern(TIME_SIGN).search(text) or any(map(is_hangul, text))
+    if not has_sign and names.isdisjoint(words_of(text)):
         return None
     firsts = [each.period.first for each in timeline.all] + [today().toordinal()]
     earliest, latest = (date.fromordinal(x).year for x in (min(firsts), max(firsts)))
@@ -12438,7 +12507,7 @@ def parse_conditions(text: str, timeline: Timeline) -> list[Condition]:
 def unknown_folder(index: Index, name: str) -> str:
     """Returns the message that no document is in folder `name`, with the closest folder names."""
     folders: set[str] = set()
-    for folder in {posixpath.dirname(path) for path, *_ in index.listing()} - {""}:
+    for folder in {posixpath.dirname(file.path) for file in index.files()} - {""}:
         folders.update(accumulate(folder.split("/"), posixpath.join))
     hint = f"nearest: {', '.join(closest(name, folders))}" if folders else "there are no folders"
     return f"no document is in {name}; {hint}"
@@ -12449,20 +12518,22 @@ class Catalogue:
 
     def __init__(self, index: Index) -> None:
         self.index, self._aliases, self.timeline = index, index.aliases(), Timeline(index)
+
+    @cached_property
+    def properties(self) -> dict[File, dict[str, list[str]]]:
         dates: dict[int, list[str]] = defaultdict(list)
         for dated in self.timeline.all:
             dates[dated.file] += dated.period.label().split(" to ")
-        properties, mtimes = index.properties(), index.mtimes()
-        self.properties: dict[File, dict[str, list[str]]] = {}
-        for file in index.files():
-            if not file.format.is_image:
-                tags = file.tags.split("\n") if file.tags else []
-                fields = self.properties[file] = properties.get(file.id, {})
-                fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
-                # A `modified` property wins over the mtime, since it survives a clone.
-                fields["modified"] = fields.get("modified") or [local_time(mtimes[file.id])]
-                if not any(map(whole_date, fields.get("date", ()))):
-                    fields["date"] = dates.get(file.id) or fields.get("date", [])
+        own, mtimes = self.index.properties(), self.index.mtimes()
+        found = {x: own.get(x.id, {}) for x in self.index.files() if not x.format.is_image}
+        for file, fields in found.items():
+            tags = file.tags.split("\n") if file.tags else []
+            fields.update(path=[file.path], title=[file.title], tag=tags, tags=tags)
+            # A `modified` property wins over the mtime, since it survives a clone.
+            fields["modified"] = fields.get("modified") or [local_time(mtimes[file.id])]
+            if not any(map(whole_date, fields.get("date", ()))):
+                fields["date"] = dates.get(file.id) or fields.get("date", [])
+        return found
 
     def _values(self, file: File, key: str) -> Sequence[str]:
         values = self.properties[file].get(key, [])
@@ -12876,13 +12947,17 @@ class Corpus:
         counts = self.pool.given["files", word].items()
         return any(count for root, count in counts if root != self.index.vault.root)
 
+    def is_common(self, word: str) -> bool:
+        limit = max(COMMON_FILES, COMMON_SHARE * self.size)
+        return self.index.frequencies([word]).get(word, 0) > limit
+
     def length_factor(self, file: int) -> float:
         return 1 - LENGTH_DISCOUNT + LENGTH_DISCOUNT * self.lengths[file] / self._mean_length
 
     def term(self, sought: Sought) -> Term:
         key = sought.word, sought.weight
         if key not in self._terms:
-            self._terms[key] = Term(self, sought)
+            self._terms[key] = Term(sought).counted(self)
         return self._terms[key]
 
     def best(self, scores: dict[int, float], count: int) -> list[int]:
@@ -12905,13 +12980,16 @@ class Corpus:
 class Term:
     """Holds a query word with its related forms, their postings and the term's weight."""
 
-    def __init__(self, corpus: Corpus, sought: Sought) -> None:
-        self.word, self.family = sought.word, sought.family
-        self.postings = [(corpus.postings(word), weight) for word, weight in sought.family.items()]
+    def __init__(self, sought: Sought) -> None:
+        self.word, self.family, self.weight = sought.word, sought.family, sought.weight
         self.uses: dict[int, float] = {}  # by file, weighted by field and length
         self.named: dict[int, float] = {}  # the files that have it in their name
         self._unsaid: dict[int, float] = {}
         self._places: dict[int, list[tuple[int, float]]] = {}
+
+    def counted(self, corpus: Corpus) -> Term:
+        """Counts the term's uses in each file, and weighs it by how rare it is."""
+        self.postings = [(corpus.postings(word), weight) for word, weight in self.family.items()]
         files = occurrences = 0.0
         for postings, closeness in self.postings:  # the closest relative comes first
             known = len(self.uses)
@@ -12924,7 +13002,8 @@ class Term:
             self.uses[file] = self.uses.get(file, 0.0) + closeness * UNSAID_WEIGHT
         files = sum(corpus.pooled(("files", self.word), files))
         occurrences = sum(corpus.pooled(("uses", self.word), occurrences))
-        self.weight = sought.weight * term_weight(self.word, files, occurrences, corpus.pooled_size)
+        self.weight *= term_weight(self.word, files, occurrences, corpus.pooled_size)
+        return self
 
     def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
         """Adds one related word's uses to `self.uses`, and returns its count outside asides."""
@@ -12993,9 +13072,7 @@ def _worth_searching(corpus: Corpus, sought: Sequence[Sought]) -> dict[str, Soug
     """Drops a long query's words that most files have, unless no other word would match."""
     wanted = [entry for entry in sought if entry.weight]
     if len(sought) > SHORT_QUERY_TERMS:
-        counts = corpus.index.frequencies(entry.word for entry in wanted)
-        limit = max(COMMON_FILES, COMMON_SHARE * corpus.size)
-        wanted = [entry for entry in wanted if counts.get(entry.word, 0) <= limit]
+        wanted = [entry for entry in wanted if not corpus.is_common(entry.word)]
     if not any(entry.family for entry in wanted):
         wanted += [Sought(entry.word, entry.family) for entry in sought if entry.family]
     chosen: dict[str, Sought] = {}
@@ -13024,7 +13101,14 @@ def match_keywords(corpus: Corpus, keywords: Sequence[Keyword]) -> tuple[list[Te
         rarity = {x: min(counts.get(word, math.inf) for word in words[x]) for x in keywords}
         keywords = sorted(keywords, key=rarity.__getitem__)[:MAX_QUERY_TERMS]
     sound = {x for x in keywords if x.is_phrase or corpus.is_elsewhere(letters_of(x.text))}
-    readings = {x: read_keyword(index, x, may_repair and x not in sound) for x in keywords}
+    readings = {}
+    for keyword in keywords:
+        word = keyword.text
+        is_plain = len(word) > 1 and word.isascii() and len(keywords) > SHORT_QUERY_TERMS
+        if is_plain and corpus.is_common(word):
+            readings[keyword] = Reading([Sought(word, {word: 1.0})], word)  # it will be dropped
+        else:
+            readings[keyword] = read_keyword(index, keyword, may_repair and keyword not in sound)
     chosen = _worth_searching(corpus, [x for each in readings.values() for x in each.sought])
     matches = []
     for keyword, reading in readings.items():
@@ -13177,6 +13261,15 @@ class Phrasing:
 
     def __init__(self, corpus: Corpus, query: Query, when: When) -> None:
         self.corpus, self.query, self.when = corpus, query, when
+        # The parts of the score, by file.
+        self.windows: dict[int, float] = {}  # the score of the best PASSAGE_WORDS words in a row
+        self._starts: dict[int, int] = {}  # and the offset of the first of them
+        self.feedback: dict[int, float] = {}
+        self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
+
+    def _match(self) -> None:
+        """Finds the query's terms, and the files that its filters and phrases allow."""
+        corpus, query = self.corpus, self.query
         self.terms, self.matches = match_keywords(corpus, query.keywords)
         for word in unique(words_of(" ".join(keyword.text for keyword in query.asides))):
             self.terms.append(corpus.term(Sought(word, {word: 1.0}, TIME_WORD_WEIGHT)))
@@ -13189,14 +13282,10 @@ class Phrasing:
         if phrases:  # a file must have those phrases that any file has
             having = set.intersection(*phrases) or set.union(*phrases)
             self.allowed = having if self.allowed is None else self.allowed & having
-        # The parts of the score, by file.
-        self.windows: dict[int, float] = {}  # the score of the best PASSAGE_WORDS words in a row
-        self._starts: dict[int, int] = {}  # and the offset of the first of them
-        self.feedback: dict[int, float] = {}
-        self.focus: dict[int, Dated] = {}  # the part of each file that is of the time asked about
 
     def scored(self, is_alone: bool) -> Phrasing:
         """Scores the files. A lone phrasing (`is_alone`) also gets pseudo-relevance feedback."""
+        self._match()
         self.documents = self._bm25()
         if self.terms and self.documents:
             self._rerank()
@@ -13309,6 +13398,7 @@ class Phrasing:
             for word, count in Counter(words).items():
                 support[word].append(say * passage_saturated(count))
         shared = [word for word in support if len(support[word]) > 1 and len(word) > 1]
+        shared = [word for word in shared if word not in ASKING_WORDS]  # rare in a vault of stubs
         return {word: math.fsum(support[word]) for word in shared if word not in self._asked}
 
     def _feedback(self) -> dict[int, float]:
@@ -13573,9 +13663,9 @@ def _vector_scores(index: Index, meaning: Meaning, query: Query) -> dict[int, fl
     return {file: (near[file] - low) / (high - low) for file in near if near[file] > low}
 
 
-def _summed(parts: Iterable[dict[int, float]]) -> dict[int, float]:
-    scores: dict[int, float] = {}
-    for part in parts:
+def _summed(parts: Sequence[dict[int, float]]) -> dict[int, float]:
+    scores = dict(parts[0])
+    for part in parts[1:]:
         for file, score in part.items():
             scores[file] = scores.get(file, 0.0) + score
     return scores
@@ -14656,20 +14746,29 @@ def _tells(word: str) -> bool:
     return word not in ASKING_WORDS and word not in NEGATIONS
 
 
-class Comparison:
+class Comparison(Record):
     """Compares a query with a similar saved question."""
 
-    def __init__(self, index: Index, phrasing: Phrasing, entry: KeyedEntry) -> None:
+    asked: Wording
+    saved: Wording
+    added: list[str]  # the telling words that only the query has
+    dropped: list[str]  # and that only the saved question has
+    new: list[str]  # those of `added` that are not even in its answer
+    is_alike: bool
+    contrast: Difference | None
+
+    @staticmethod
+    def of(index: Index, phrasing: Phrasing, entry: KeyedEntry) -> Comparison:
         # The query is taken without its filters, and with its typos mended.
         mended = {match.keyword: match.repaired for match in phrasing.matches}
         query = " ".join(mended.get(keyword) or keyword.text for keyword in phrasing.query.keywords)
-        self.asked, self.saved = Wording(index, query), Wording(index, entry.question)
-        self.added = list(filter(_tells, self.asked.beyond(self.saved)))
-        self.dropped = list(filter(_tells, self.saved.beyond(self.asked)))
-        whole = Wording(index, " ".join(entry.searched()))
-        self.new = list(filter(_tells, self.asked.beyond(whole)))  # not even in its answer
-        self.is_alike = self.asked.share_in(self.saved) >= SAME_WORDING
-        self.contrast = self.asked.contrast(self.saved) if self.is_alike else None
+        asked, saved = Wording(index, query), Wording(index, entry.question)
+        new = asked.beyond(Wording(index, " ".join(entry.searched())))
+        added, dropped = asked.beyond(saved), saved.beyond(asked)
+        added, dropped, new = (list(filter(_tells, words)) for words in (added, dropped, new))
+        is_alike = asked.share_in(saved) >= SAME_WORDING
+        contrast = asked.contrast(saved) if is_alike else None
+        return Comparison(asked, saved, added, dropped, new, is_alike, contrast)
 
     def differs(self) -> Difference:
         negation = ["not"] if self.asked.is_negated != self.saved.is_negated else []
@@ -14696,14 +14795,10 @@ class Comparison:
 class Recall:
     """Finds the notes and open questions for a query, given the units that its reply quotes."""
 
-    def __init__(self, memory: Memory, ranking: Ranking, quoted: Iterable[RatedUnit]) -> None:
+    def __init__(self, memory: Memory, ranking: Ranking) -> None:
         self.memory, self.index, self.ranking = memory, memory.index, ranking
-        self._top = [file.path for file in ranking.best(TOP_RESULTS)]
-        self._sections: dict[str, set[tuple[int, ...]]] = defaultdict(set)  # their lines, by path
-        for _, unit, excerpter, _ in quoted:
-            document = excerpter.document
-            lines = document.section_lines(document.section_at(unit.first))
-            self._sections[excerpter.file.path].add(tuple(map(document.source_line, lines)))
+        self._top: list[str] = []  # the paths of the best results
+        self._sections: dict[str, set[tuple[int, ...]]] = defaultdict(set)  # quoted lines, by path
 
     def _is_quoted(self, entry: KeyedEntry, paths: Collection[str]) -> bool:
         """Says whether the reply quotes a section that `entry` cites in one of `paths`."""
@@ -14752,7 +14847,7 @@ class Recall:
     def _nearness(self, phrasing: Phrasing, score: float, entry: KeyedEntry) -> Nearness:
         if question_key(entry.question) == question_key(phrasing.query.text):
             return Nearness(score, entry, None, is_asked=True)
-        compared = Comparison(self.index, phrasing, entry)
+        compared = Comparison.of(self.index, phrasing, entry)
         if score < NOTE_COVERAGE or compared.is_other_question():
             return Nearness(score, entry, compared.differs())
         # Words that the note lacks may be synonyms, if the top result quotes the section it cites.
@@ -14772,7 +14867,7 @@ class Recall:
         beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
         beside = list(filter(self.ranking.scope.admits, beside))
         for entry in sorted(beside, key=attrgetter("created"))[-MAX_RELATED:]:
-            yield Nearness(0.0, entry, Comparison(self.index, phrasing, entry).differs())
+            yield Nearness(0.0, entry, Comparison.of(self.index, phrasing, entry).differs())
 
     def _near(self) -> list[Nearness]:
         """Returns each matching entry once: those that ask this question first, then by score."""
@@ -14788,11 +14883,16 @@ class Recall:
         best = {near.entry.key: near for near in found}
         return [near for near in reversed(found) if best[near.entry.key] is near]
 
-    def recalled(self) -> tuple[Recalled, bool]:
+    def recalled(self, quoted: Callable[[], list[RatedUnit]]) -> tuple[Recalled, bool]:
         """Returns what the log has on the query, and whether a note answers it beyond doubt."""
         counts = self.index.line_counts()
         if not (counts.get(NoteEntry.type_name) or counts.get(QuestionEntry.type_name)):
             return Recalled([], []), False
+        self._top = [file.path for file in self.ranking.best(TOP_RESULTS)]
+        for _, unit, excerpter, _ in quoted():
+            document = excerpter.document
+            lines = document.section_lines(document.section_at(unit.first))
+            self._sections[excerpter.file.path].add(tuple(map(document.source_line, lines)))
         near = self._near()
         notes = [(x, self.memory.served(x.entry)) for x in near if isinstance(x.entry, NoteEntry)]
         same = [(x, note) for x, note in notes if not x.differs]
@@ -15086,7 +15186,10 @@ class Results:
 
     def __init__(self, memory: Memory, ranking: Ranking, display: Display) -> None:
         self._memory, self._ranking, self._display = memory, ranking, display
-        is_listing = ranking.when.is_listing
+
+    def gathered(self) -> Results:
+        """Picks the files, and the units of theirs that are worth quoting."""
+        ranking, display, is_listing = self._ranking, self._display, self._ranking.when.is_listing
         self._has_words = is_listing or any(each.query.keywords for each in ranking.phrasings)
         most = LISTED_RESULTS if is_listing else MOST_RESULTS
         files = ranking.best(most if display.results is None else display.results)
@@ -15094,12 +15197,15 @@ class Results:
             files = list(filter(self._is_to_the_point, files)) or files
         whole = 0 if display.is_even else WHOLE_CHARS
         self._gleaning = Gleaning().weigh(ranking, files, display.limit if whole else None, whole)
-        self.likeliest = self._gleaning.worthwhile() if self._has_words else []
-        self.chosen = [] if display.is_even else self.likeliest and self._gleaning.worthwhile(True)
+        self.chosen = [] if display.is_even else self.likeliest(is_completed=True)
         self.files = files if display.results is not None else self._usual(files)
         self._hits = {file: self._hit(file) for file in self.files}
         # In a list by date, the total includes the files that were cut from its end.
         self.total = len(self.files) + max(0, len(ranking.ordered) - len(files))
+        return self
+
+    def likeliest(self, is_completed: bool = False) -> list[RatedUnit]:
+        return self._gleaning.worthwhile(is_completed) if self._has_words else []
 
     def _is_to_the_point(self, file: File) -> bool:
         """Says whether a file matched more than the query's stop words."""
@@ -15264,8 +15370,8 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
 
 def search(memory: Memory, ranking: Ranking, display: Display, budget: Budget) -> Found:
     ranking = with_pages_first(memory, ranking)
-    results = Results(memory, ranking, display)
-    recalled, is_answered = Recall(memory, ranking, results.likeliest).recalled()
+    results = Results(memory, ranking, display).gathered()
+    recalled, is_answered = Recall(memory, ranking).recalled(results.likeliest)
     marks, asked = marks_of(ranking, results.files), list(map(_asked, ranking.phrasings))
     found = Found(*asked[0], recalled, bool(ranking.meaning), [], marks, embedded_by(ranking))
     found = found._replace(period=ranking.when.reading(), sort=ranking.sort, weak=ranking.is_weak)
@@ -15709,13 +15815,15 @@ def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
     found = dict(titles)
     twins = grouped((title, path) for path, title in titles.items())
     for title, paths in twins.items():
+        if len(paths) == 1:
+            continue
         for places in (
             [posixpath.basename(posixpath.dirname(path)) or "./" for path in paths],
             [posixpath.dirname(path) or "./" for path in paths],
             [posixpath.basename(path) for path in paths],
             paths,
         ):
-            if paths[1:] and len(set(places)) == len(paths):
+            if len(set(places)) == len(paths):
                 found.update((path, f"{title} ({place})") for path, place in zip(paths, places))
                 break
     return found
@@ -18077,7 +18185,7 @@ def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
     files = ranking.best(LISTED_RESULTS if ranking.when.is_listing else MOST_RESULTS)
     gleaning = Gleaning().weigh(ranking, files, budget.limit, WHOLE_CHARS)
     gleaning.spending = CONFIDENT  # the same notes as a search finds
-    recalled, _ = Recall(memory, ranking, gleaning.worthwhile()).recalled()
+    recalled, _ = Recall(memory, ranking).recalled(gleaning.worthwhile)
     gleaning.spending = UNSTINTED._replace(floor=CONFIDENT.floor / 10)  # whole sections follow
     nearby = nearby_names(ranking, [file.path for file in files]) if ranking.is_weak else []
     bare = Context(recalled, [], ranking.is_weak, 0, marks_of(ranking, files), nearby or None)
@@ -18134,25 +18242,39 @@ class Survey:
 
     def __init__(self, index: Index, folder: str = "") -> None:
         self.index, self._top = index, folder + "/" if folder else ""
-        self.listing = [row for row in index.listing() if row[0].startswith(self._top)]
-        self.titles = {row[0]: row[1] for row in self.listing}
-        pages = {row[2]: row[0] for row in self.listing if row[3] != "image"}
-        counts = index.backlink_counts()
-        self.backlinks = {path: counts.get(file, 0) for file, path in pages.items()}
-        dated = sorted((x for x in Timeline(index).all if x.file in pages), key=itemgetter(0))
-        self.latest = {pages[each.file]: each.period for each in dated}
-        self.named_by_date = {pages[x.file] for x in dated if _is_named_by(x, pages[x.file])}
+
+    @cached_property
+    def backlinks(self) -> dict[str, int]:
+        return self.index.backlink_counts(self._top)
+
+    @cached_property
+    def _dated(self) -> list[tuple[str, Dated]]:
+        """Lists the dates of the pages and of their entries, oldest first, each with its path."""
+        dates = sorted(Timeline(self.index).all, key=attrgetter("period"))
+        paths = self.index.paths({dated.file for dated in dates})
+        return [(paths[x.file], x) for x in dates if self.backlinks.get(paths[x.file], -1) >= 0]
+
+    @cached_property
+    def latest(self) -> dict[str, Period]:
+        return {path: dated.period for path, dated in self._dated}
+
+    @cached_property
+    def named_by_date(self) -> set[str]:
+        return {path for path, dated in self._dated if _is_named_by(dated, path)}
+
+    def hubs(self) -> list[str]:
+        return self.by_links([path for path, count in self.backlinks.items() if count > 1])
 
     def by_links(self, paths: Iterable[str]) -> list[str]:
         """Sorts `paths` by number of backlinks, highest first, with images last."""
-        return sorted(paths, key=lambda path: -self.backlinks.get(path, -1))
+        return sorted(paths, key=self.backlinks.__getitem__, reverse=True)
 
     def _groups(self, most: int) -> tuple[dict[str, list[str]], int]:
         """Groups each path under the nearest of up to `most` folders, and counts folders left out.
 
         Top-level folders are picked first, then the largest. Dated notes are not split by period.
         """
-        own = grouped((path.rpartition("/")[0], path) for path in self.titles)
+        own = grouped((path.rpartition("/")[0], path) for path in self.backlinks)
         ways, groups = {}, defaultdict(list)
         sizes: Counter[str] = Counter()
         for folder, paths in own.items():
@@ -18164,7 +18286,7 @@ class Survey:
                 sizes[each] += len(paths) - run if is_period else len(paths)
         tops = {way[0] for way in ways.values()}
         ranked = sorted(ranked_keys(sizes), key=lambda folder: folder not in tops)
-        least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(self.titles))
+        least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(self.backlinks))
         chosen = {folder for folder in ranked[:most] if folder in tops or sizes[folder] >= least}
         for folder, way in ways.items():
             for nearest in [each for each in way if each in chosen][-1:]:
@@ -18174,17 +18296,23 @@ class Survey:
     def _contents(self, folder: str, paths: list[str], room: float) -> list[str]:
         """Returns a line of date range and top titles for `paths`, then a line per wiki page."""
         lines, run = [""], sorted(self.named_by_date.intersection(paths), reverse=True)
-        days = sorted(self.latest[path] for path in self.latest.keys() & paths)
+        days = list(filter(None, map(self.latest.get, paths)))
         if len(run) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(paths)):
-            lines[0] = f"{len(days):,} dated notes, {Period(days[0].first, days[-1].last).label()}"
-            subjects = (path for path in run[:50] if _has_subject(self.titles[path]))
+            lines[0] = (
+                f"{len(days):,} dated notes, {Period(min(days).first, max(days).last).label()}"
+            )
+            subjects = (
+                x for x, title in self.index.titles(run[:50]).items() if _has_subject(title)
+            )
             paths = [*(path for path in paths if path not in self.named_by_date), *subjects]
         first, name = self.by_links(paths)[: 3 + int(room) // 12], letters_of(stem_of(folder[:-1]))
-        first.sort(key=lambda x: letters_of(self.titles[x]) == name or not is_content_page(x))
-        titles = told_apart({path: self.titles[path] for path in first})
+        titles = self.index.titles(first)
+        first.sort(key=lambda x: letters_of(titles[x]) == name or not is_content_page(x))
+        distinct = told_apart(titles)
         for count, path in enumerate(first, 1):
-            text, page = one_line(titles[path], EXAMPLE_CHARS), self.index.file(path)
-            about = page and is_wiki_page(path) and description_of(self.index.document(page))
+            text = one_line(distinct[path], EXAMPLE_CHARS)
+            page = self.index.file(path) if is_wiki_page(path) else None
+            about = page and description_of(self.index.document(page))
             if about:
                 text += f": {one_line(plain_title(about), SUMMARY_CHARS)}"
                 lines.append(text)
@@ -18203,7 +18331,8 @@ class Survey:
         """
         groups, left_out = self._groups(most)
         room -= sum(len(folder) + 12 for folder in groups)
-        undated, rows = self.backlinks.keys() - self.named_by_date, {}
+        pages = {path for path, count in self.backlinks.items() if count >= 0}
+        undated, rows = pages - self.named_by_date, {}
         worth = {folder: len(undated.intersection(groups[folder])) ** 0.4 for folder in groups}
         for folder in reversed(ranked_keys(worth)):  # what the small leave goes to the large
             share = room * worth[folder] / (sum(worth.values()) or 1)
@@ -18221,12 +18350,15 @@ class Survey:
         worth = {x: n / 2 if x.rstrip("s").isupper() else n for x, n in nouns.items()}  # as jargon
         kept: dict[str, str] = {}
         for noun in ranked_keys(worth):
-            key, first = f" {fold(noun).rstrip('s')} ", "".join(words_of(noun)[:1])
-            is_word = is_small(first) or first in MONTHS or first.endswith("day")
-            if is_word or pattern(NO_NAME).search(noun) or any(key in x or x in key for x in kept):
+            key = f" {fold(noun).rstrip('s')} "
+            is_kept = key in "".join(kept) or any(map(key.__contains__, kept))
+            if is_kept or pattern(NO_NAME).search(noun):
                 continue
-            havers = self.index.frequencies([first]).get(first, 1)
-            if " " in noun or nouns[noun] >= NOUN_SHARE * havers:
+            first = "".join(words_of(noun)[:1])
+            if is_small(first) or first in MONTHS or first.endswith("day"):
+                continue
+            havers = 0 if " " in noun else self.index.frequencies([first]).get(first, 1)
+            if nouns[noun] >= NOUN_SHARE * havers:
                 kept[key] = noun
             if len(kept) >= count:
                 break
@@ -18290,7 +18422,7 @@ class MapWriter:
             MAP_TITLE,
             "",
             f"> {MAP_NOTICE}; do not edit. Refresh: `wikimap update`",
-            f"> {plural(len(survey.listing), 'file')}",
+            f"> {plural(len(survey.backlinks), 'file')}",
             *_map_section(
                 "Directories", folders, len(folders) + left_out, "map --print --budget 0"
             ),
@@ -18307,9 +18439,8 @@ class MapWriter:
         return "\n".join(lines) + "\n"
 
     def _hubs(self) -> list[str]:
-        counts = self.survey.backlinks
-        hubs = self.survey.by_links(path for path in counts if counts[path] > 1)[:MAP_HUBS]
-        titles = told_apart({path: self.survey.titles[path] for path in hubs})
+        counts, hubs = self.survey.backlinks, self.survey.hubs()[:MAP_HUBS]
+        titles = told_apart(self.index.titles(hubs))
         return [f"{self.link(path, titles[path])} ← {counts[path]:,} links" for path in hubs]
 
     def _newest(self) -> list[str]:
@@ -18317,7 +18448,7 @@ class MapWriter:
         latest = self.survey.latest
         newest = sorted(latest, key=lambda path: (latest[path], path), reverse=True)[:MAP_NEWEST]
         rows = []
-        for path, title in told_apart({path: self.survey.titles[path] for path in newest}).items():
+        for path, title in told_apart(self.index.titles(newest)).items():
             day = latest[path].label()
             rows.append(self.link(path, title) + ("" if day in title else f", dated {day}"))
         dated = f"files with dates of their own: {len(latest):,}"
@@ -18330,8 +18461,9 @@ class MapWriter:
         return _map_section(heading, rows[:MAP_FOLDERS], len(rows), "purposes")
 
     def _tags(self) -> list[str]:
-        counts = Counter(filter(None, "\n".join(x[4] for x in self.survey.listing).split("\n")))
-        shown = [f"{as_code(tag)} ({n:,})" for tag, n in counts.most_common(MAP_TAGS) if n > 1]
+        counts = self.index.tag_counts()
+        commonest = ranked_keys({tag: n for tag, n in counts.items() if n > 1}, MAP_TAGS)
+        shown = [f"{as_code(tag)} ({counts[tag]:,})" for tag in commonest]
         rest = len(counts) - len(shown)
         more = f" · … {rest:,} more: `wikimap query --count-by tags -n 0`" if rest else ""
         return _map_section("Tags", [" · ".join(shown) + more] if shown else [])
@@ -18464,8 +18596,8 @@ class FolderMap:
         if names:
             lines.append(inline(f"Recurring names: {' · '.join(names)}"))
         counts, files = survey.backlinks, {file.path: file for file in self.files}
-        hubs = survey.by_links(path for path in counts if counts[path] > 1)
-        linked = [f"  {_note_line(files[path], '')} ← {counts[path]}" for path in hubs[: room // 9]]
+        hubs = survey.hubs()[: room // 9]
+        linked = [f"  {_note_line(files[path], '')} ← {counts[path]}" for path in hubs]
         linked[:1] = [f"Most linked:\n{first}" for first in linked[:1]]
         kept = fitting(lines + linked, room)
         left_out = len(self.files) - max(0, len(kept) - len(lines))
@@ -21777,6 +21909,7 @@ class Workspace:
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
         self.endpoint = Endpoint()
+        self.walker = Walker()
         self.remote: RemoteEdits | None = None  # if a server lets its callers edit
 
     @cached_property
@@ -21881,15 +22014,14 @@ class Workspace:
             # index. Otherwise the work runs again below, where a real error will recur.
             told = len(self._notices)
             with suppress(Exception), self._index() as index:
-                is_current = index.check_in_background()
-                if is_current:
-                    try:
-                        memory = Memory(index)
-                        result = work(View(memory, cwd, self))
-                    finally:
-                        is_answered = is_current()
-                    if is_answered and not memory.misread:
-                        return result
+                is_current = index.start_check(self.walker, self._progress)
+                try:
+                    memory = Memory(index)
+                    result = work(View(memory, cwd, self))
+                finally:
+                    is_answered = is_current()
+                if is_answered and not memory.misread:
+                    return result
             del self._notices[told:]
         return self._viewing(work, cwd, check != NO_CHECK)[0]
 
@@ -21950,14 +22082,14 @@ class Workspace:
         began = time.perf_counter()
         with self._index() as index:  # first, since a foreign index may hold a setting
             change_settings(self.vault, self.vault.settings._replace(**changes))
-            changed, deleted, walk = index.refresh(patterns, self._progress)
-            if not after_commit:
-                fold_conflicts(self.vault)
-            memory = Memory(index)
+            with index.refreshing(list(patterns), self._progress) as (changed, deleted, walk):
+                if not after_commit:
+                    fold_conflicts(self.vault)
+                memory = Memory(index)
+                is_left = after_commit and is_map_gits(self.vault)
+                outcome = "map left alone" if is_left else save_map(memory)
             memory.mention_unreadable_lines()
             self.vault.remove_abandoned(walk.side_files)
-            is_left = after_commit and is_map_gits(self.vault)
-            outcome = "map left alone" if is_left else save_map(memory)
             has_others = len(walk.files) > index.file_count()
             skipped = {
                 "other format": len(walk.files) - index.file_count(),
@@ -24362,10 +24494,10 @@ class Toolbox:
         return "\n".join([text, *map(inline, notices)])
 
     def finish(self) -> None:
-        """Waits for the calls that are running."""
+        """Waits for the calls that are running, and ends the processes that walk the vaults."""
         for workspace in self._workspaces.values():
             with workspace.turn():
-                pass
+                workspace.walker.stop()
 
     def run(self, name: str, arguments: Json, in_json: bool) -> tuple[str, list[str]]:
         """Returns a tool's result and its notices, or raises what the command raised."""
@@ -24540,15 +24672,19 @@ class McpServer:
         return {"content": [{"type": "text", "text": well_formed(text)}], "isError": has_failed}
 
 
-def served_toolbox(own: Workspace, request: Request) -> Toolbox:
+def served_toolbox(own: Workspace, request: Request, has_threads: bool = False) -> Toolbox:
     """Returns the tools that a server offers, on its own vault and on those of --vault."""
     roots = [own.root.folder] if own.root.is_vault else []
     roots += [find_root(other, request.cwd).folder for other in request.args.vault]
     if not roots:
         raise WikimapError("no vault here or above; start the server with --root FOLDER")
     workspaces = [Workspace(root, request.cwd) for root in unique(roots)]
-    for workspace in workspaces if request.args.allow_edits else ():
-        workspace.remote = RemoteEdits()
+    for workspace in workspaces:
+        workspace.remote = RemoteEdits() if request.args.allow_edits else None
+        workspace.walker.is_kept = True
+        if has_threads:  # which make it unsafe to fork later
+            with suppress(OSError):
+                workspace.walker.start(workspace.root.folder)
     return Toolbox(workspaces, request.cwd, request.args.read_only)
 
 
@@ -24568,6 +24704,7 @@ def run_mcp(workspace: Workspace, args: Arguments) -> None:
         reply = server.answer(line) if line.strip() else None
         if reply:
             emit(sys.stdout, json.dumps(reply, separators=(",", ":")))
+    server.toolbox.finish()
 
 
 # ---- HTTP ----------------------------------------------------------------------------------------
@@ -24748,7 +24885,8 @@ any other refusal. A body may have at most 4 MiB, and a client has 10 s to send 
 )
 def run_serve(workspace: Workspace, args: Arguments) -> None:
     given = os.environ.get("WIKIMAP_TOKEN", "").strip()
-    toolbox, token = served_toolbox(workspace, args.request), given or os.urandom(24).hex()
+    token = given or os.urandom(24).hex()
+    toolbox = served_toolbox(workspace, args.request, has_threads=True)
     with http_server(HttpRoutes(toolbox, token), args.port) as server, suppress(KeyboardInterrupt):
         with suppress(ValueError):  # only the main thread may set a signal's handler
             for stop in signal.SIGINT, signal.SIGTERM:
@@ -25037,6 +25175,9 @@ def _run_and_exit() -> None:
 
 
 if _IS_COLLECTING:
+    if not gc.get_freeze_count():  # age the definitions, or they would all be searched at once
+        gc.freeze()
+        gc.unfreeze()
     gc.enable()
 if __name__ == "__main__":
     _run_and_exit()
