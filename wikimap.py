@@ -668,6 +668,14 @@ ASCII_BREAKS = bytes(
     byte if byte > 127 or chr(byte).isalnum() or byte in b"+#\n" else 32 for byte in range(256)
 )
 
+# Another, for what that gives: `a` for a small letter or a digit, and `A` for any other in a word.
+BYTE_KINDS = bytes(
+    32 if x <= 32 else 97 if 48 <= x <= 57 or 97 <= x <= 122 else 65 for x in range(256)
+)
+WORD_BYTES = bytes(range(33, 256))  # without these, a line of words is a space for each
+WORD_MASK = bytes.maketrans(WORD_BYTES, b"a" * len(WORD_BYTES))
+ODD_SHARE = 0.03  # of a text's bytes; if more are inner capitals or not ASCII, look up every word
+
 
 @lru_cache(maxsize=None)
 def _fold_table() -> dict[int, str]:
@@ -788,6 +796,31 @@ def spaced_words(text: str) -> str:
     data = text.encode("utf-8", "replace").translate(ASCII_BREAKS)
     chunks = data.replace(b"\n", b" " + LINE_MARK + b" ").split()
     return "".join(itemgetter(b"", *chunks)(_SPACED_WORDS))  # a fifth faster than a loop
+
+
+def counted_words(text: str) -> tuple[bytes, list[int]]:
+    """Returns a text's indexed words in UTF-8, and how many of them each of its lines has.
+
+    Most English words need only lower case, so only the odd ones are looked up: `camelCase`, `C++`,
+    `café` and the very long. That is a third faster than `spaced_words`, but leaves extra spaces.
+    """
+    data = text.encode("utf-8", "replace").translate(ASCII_BREAKS).replace(b"\n", b" \n") + b" "
+    kinds = data.translate(BYTE_KINDS).replace(b" A", b" a")  # a first capital is not odd
+    if kinds.count(b"A") > ODD_SHARE * len(data) or "\x1b" in text:
+        words = spaced_words(text).encode()
+        return words, list(map(len, words.translate(None, WORD_BYTES).split(b"\n")))
+    kinds = kinds.replace(b"a" * MAX_WORD_CHARS, b"A" * MAX_WORD_CHARS)
+    lower, pieces, end = data.lower().replace(b"+", b" ").replace(b"#", b" "), [], 0
+    odd = kinds.find(b"A")
+    while odd >= 0:
+        start = kinds.rfind(b" ", 0, odd) + 1
+        pieces.append(lower[end:start])
+        end = kinds.find(b" ", odd)
+        pieces.append(_SPACED_WORDS[data[start:end]].encode())
+        odd = kinds.find(b"A", end)
+    words = b"".join([*pieces, lower[end:]])
+    lines = words.translate(WORD_MASK).split(b"\n")
+    return words, list(map(bytes.count, lines, repeat(b"a ")))
 
 
 def words_of(text: str) -> list[str]:
@@ -6134,6 +6167,8 @@ def _permalink(site: Site, path: str, document: Document, root: str) -> str:
     post = pattern(POST_NAME).match(name)
     if not (form and post):
         return ""
+    if ":" not in form and "{" not in form:
+        return pattern("/+").sub("/", "/" + form)
     dated = pattern(DATE).match(first_value(document, "date"))
     year, month, day = (dated or post).groups("")[:3]
     title = slug_of(document.title) if site.dialect.slugs_titles else post[4]
@@ -7776,7 +7811,6 @@ MAPPED_BYTES = 256 * MIB  # so much of the index is mapped, not read, which save
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
-WORD_BYTES = bytes(range(33, 256))  # without these, a line of words is a space for each
 TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
 NOUN_CHARS = 5000  # proper names are looked for in so much of each text
 NOUN = (  # `Anna de Vries`, `GitHub` or, within a sentence, `Anna`
@@ -7911,7 +7945,7 @@ class Parsed(Record):
 class FileWords(Record):
     """Holds what a file adds to the postings and to the table of proper names."""
 
-    fields: list[bytes]  # in UTF-8
+    fields: list[bytes]  # the words of BODY, NAMES and HEADINGS, and each UNSAID word once
     line_words: list[int]
     total: int  # with those of its asides, so that a page of links is no short text
     nouns: str  # one a line
@@ -7955,8 +7989,8 @@ def name_token(name: str) -> str:
     return f"#{zlib.crc32(letters.encode()):x}" if letters else ""
 
 
-def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = ()) -> list[str]:
-    """Returns the words of a file's BODY, NAMES and HEADINGS, and then each UNSAID word once."""
+def name_field(path: str, document: Document) -> str:
+    """Returns the words of a file's name, title and aliases."""
     folder, _, name = path.rpartition("/")
     names = "\n".join([stem_of(name) if document.text else name, document.title, *document.aliases])
     # Whole-name tokens identify this file exactly: `1859-try-trait.md` also gets `try trait`.
@@ -7965,20 +7999,16 @@ def fields_of(path: str, document: Document, said: str, unsaid: Iterable[str] = 
         stem = posixpath.basename(folder)
     unnumbered = pattern(r"\A[\d.-]*\d[ _.-]+").sub("", stem)
     tokens = unique(map(name_token, unique([stem, unnumbered, document.title, *document.aliases])))
-    headings = [section.heading for section in document.by_bookmarks().sections if section.level]
-    return [
-        spaced_words(said),
-        "".join(unique(spaced_words(names).split("\n"))) + " ".join(tokens),
-        spaced_words(" ".join([*headings, *document.tags, folder])),
-        " ".join(unique(unsaid)),
-    ]
+    return "".join(unique(spaced_words(names).split("\n"))) + " ".join(tokens)
 
 
 def file_words(path: str, document: Document) -> FileWords:
     said, asides = document.said_and_unsaid()
-    unsaid = words_of(" ".join(asides))
-    fields = [field.encode() for field in fields_of(path, document, said, unsaid)]
-    line_words = list(map(len, fields[BODY].translate(None, WORD_BYTES).split(b"\n")))
+    (body, line_words), unsaid = counted_words(said), words_of(" ".join(asides))
+    headings = [section.heading for section in document.by_bookmarks().sections if section.level]
+    headed = spaced_words(" ".join([*headings, *document.tags, path.rpartition("/")[0]]))
+    others = name_field(path, document), headed, " ".join(unique(unsaid))
+    fields = [body, *map(str.encode, others)]
     return FileWords(fields, line_words, sum(line_words) + len(unsaid), nouns_of(document, said))
 
 
@@ -9113,10 +9143,14 @@ class LinkWriter:
             resolver = Resolver(self._named().__getitem__, self._sites)
         else:
             resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
+        resolve = lru_cache(maxsize=4096)(resolver.resolve)
         for source, path, links in self._waiting:
+            # Outside a site, a wikilink leads to the same file from every page of a folder.
+            origin = path if self._sites else path[: path.rfind("/") + 1]
             for link in marshal.loads(links):
                 _, kind, target, _, _, _, syntax, _, key = link
-                found = key is not None and resolver.resolve(path, target, syntax, key)
+                start = origin if syntax == "wiki" else path
+                found = key is not None and resolve(start, target, syntax, key)
                 if not found:
                     yield source, *link, MENTIONS.get(kind, DANGLING), ""
                     continue
@@ -17008,9 +17042,9 @@ class Purposes:
     def _words_of_page(self, page: int) -> dict[str, float]:
         file = self.index.files_by_id([page])[page]
         document = self.index.document(file)
-        fields = fields_of(file.path, document, document.said_and_unsaid()[0])
-        uses = {word: math.log1p(n) for word, n in Counter(fields[BODY].split()).items()}
-        for word in set(fields[NAMES].split()):
+        said = words_of(document.said_and_unsaid()[0])
+        uses = {word: math.log1p(n) for word, n in Counter(said).items()}
+        for word in set(name_field(file.path, document).split()):
             uses[word] = uses.get(word, 0) + NAMED_USES
         counts = self.index.frequencies(uses)  # a word of this page alone is like no other's
         return unit_weights(self._weighted({x: uses[x] for x in uses if counts.get(x, 0) > 1}))
