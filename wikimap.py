@@ -3835,20 +3835,25 @@ class PdfFile:
             data = apply_filter(name, data, options, self.allowance)
         return data
 
-    def pages(self, or_strays: bool = False) -> list[Json]:
-        """Returns the pages, with inherited resources. `or_strays` copes with no page tree."""
-        pages, seen = [], set()
-        pending = [(self.entry(self.trailer.get("Root"), "Pages"), None)]
+    def walk(self, pending: list[tuple[Any, T]]) -> Iterator[tuple[Json, T]]:
+        """Pops dictionaries off a stack that the caller adds to. Each is yielded only once."""
+        seen = set()
         while pending:
-            value, resources = pending.pop()
+            value, inherited = pending.pop()
             node = self.dictionary(value)
             if node and id(node) not in seen:
                 seen.add(id(node))
-                resources = node.get("Resources") or resources
-                if "Kids" in node:
-                    pending += [(kid, resources) for kid in reversed(self.array(node["Kids"]))]
-                else:
-                    pages.append({**node, "Resources": resources, "id": id(node)})
+                yield node, inherited
+
+    def pages(self, or_strays: bool = False) -> list[Json]:
+        """Returns the pages, with inherited resources. `or_strays` copes with no page tree."""
+        pages, pending = [], [(self.entry(self.trailer.get("Root"), "Pages"), None)]
+        for node, resources in self.walk(pending):
+            resources = node.get("Resources") or resources
+            if "Kids" in node:
+                pending += [(kid, resources) for kid in reversed(self.array(node["Kids"]))]
+            else:
+                pages.append({**node, "Resources": resources, "id": id(node)})
         if pages or not or_strays:
             return pages
         nodes = (self.dictionary(PdfReference(number)) for number in sorted(self._places))
@@ -4886,24 +4891,16 @@ def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
 def _bookmarks(pdf: PdfFile) -> Iterator[tuple[str, int, int, float]]:
     """Yields each bookmark's title and level, and the page and the height that it leads to."""
     catalog = pdf.dictionary(pdf.trailer.get("Root"))
-    pending, seen = [(pdf.entry(catalog.get("Outlines"), "First"), 1)], set()
+    pending = [(pdf.entry(catalog.get("Outlines"), "First"), 1)]
     if not pending[0][0]:
         return
     numbers = {page["id"]: number for number, page in enumerate(pdf.pages(), 1)}
     named: dict[Any, Any] = dict(pdf.dictionary(catalog.get("Dests")))
-    nodes, seen_nodes = [pdf.entry(catalog.get("Names"), "Dests")], set()
-    while nodes:  # of the tree of named places
-        node = pdf.dictionary(nodes.pop())
-        if node and id(node) not in seen_nodes:
-            seen_nodes.add(id(node))
-            named.update(pairs_of(pdf.array(node.get("Names"))))
-            nodes += pdf.array(node.get("Kids"))
-    while pending:
-        value, level = pending.pop()
-        item = pdf.dictionary(value)
-        if not item or id(item) in seen:
-            continue
-        seen.add(id(item))
+    nodes = [(pdf.entry(catalog.get("Names"), "Dests"), None)]  # of the tree of named places
+    for node, _ in pdf.walk(nodes):
+        named.update(pairs_of(pdf.array(node.get("Names"))))
+        nodes += [(kid, None) for kid in pdf.array(node.get("Kids"))]
+    for item, level in pdf.walk(pending):
         pending += (item.get("Next"), level), (item.get("First"), level + 1)
         place = pdf.entry(item, "Dest") or pdf.entry(item.get("A"), "D")
         if isinstance(place, (str, bytes)):
