@@ -3670,9 +3670,9 @@ class PdfPlace(Record):
 
 
 class PdfFile:
-    """Loads a PDF's objects via its cross-reference table or, if `scan`, by scanning the file."""
+    """Reads a PDF's objects on first use, once `load` has found where they are."""
 
-    def __init__(self, data: bytes, allowance: Allowance, scan: bool) -> None:
+    def __init__(self, data: bytes, allowance: Allowance) -> None:
         self.data, self.allowance = data, allowance
         self.trailer: Json = {}
         self.misplaced = False  # whether the cross-references have been caught lying
@@ -3681,6 +3681,9 @@ class PdfFile:
         self._containers: dict[int, dict[int, tuple[bytes, int]]] = {}
         self._cipher: PdfCipher | None = None
         self._depth = 0
+
+    def load(self, scan: bool) -> None:
+        """Finds the objects via the cross-reference table or, if `scan`, by scanning the file."""
         containers = self._scan() if scan else self._read_cross_references()
         if self.trailer.get("Encrypt"):
             self._unlock(self.dictionary(self.trailer["Encrypt"]))
@@ -4862,6 +4865,7 @@ def read_page(pdf: PdfFile, page: Json, fonts: dict[int, PdfFont | None], as_dra
 
 
 def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
+    pdf.load(scan)
     pages = []
     fonts: dict[int, PdfFont | None] = {}
     for page in pdf.pages(or_strays=scan):
@@ -4879,11 +4883,11 @@ def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
     """Reads the pages via the cross-references or, if those are broken, by scanning for objects."""
     allowance = Allowance(len(data))
     with suppress(*PDF_DAMAGE):
-        pdf, pages = _read_pages(PdfFile(data, allowance, False), False, as_drawn)
+        pdf, pages = _read_pages(PdfFile(data, allowance), False, as_drawn)
         if pages and not pdf.misplaced:
             return pdf, pages
     try:
-        return _read_pages(PdfFile(data, allowance, True), True, as_drawn)
+        return _read_pages(PdfFile(data, allowance), True, as_drawn)
     except PDF_DAMAGE as error:
         raise WikimapError(UNSURE_FAILURE.format(type(error).__name__)) from None
 
