@@ -3596,40 +3596,38 @@ def _md5(data: bytes) -> bytes:
     return hashlib.md5(data).digest()
 
 
-class PdfCipher:
+def _aes_256_key(entries: Json, revision: int) -> bytes:
+    """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithm 2.A)."""
+    user = entries["U"]
+    if _salted_hash(user[32:40], revision) != user[:32]:
+        return b""
+    wrapping_key = _salted_hash(user[40:48], revision)
+    return aes_cbc(wrapping_key, bytes(16), entries["UE"][:32], decrypt=True)
+
+
+def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
+    """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithms 2, 4, 5)."""
+    size = 16 if entries.get("V") == 4 else max(5, entries.get("Length", 40) // 8)
+    permissions = (entries["P"] % 2**32).to_bytes(4, "little")
+    seed = PASSWORD_PADDING + entries["O"][:32] + permissions + file_id
+    if revision >= 4 and entries.get("EncryptMetadata") is False:
+        seed += b"\xff\xff\xff\xff"
+    key = _md5(seed)
+    if revision == 2:
+        return key[:5] if rc4(key[:5], PASSWORD_PADDING) == entries["U"][:32] else b""
+    for _ in range(50):
+        key = _md5(key[:size])
+    check = _md5(PASSWORD_PADDING + file_id)
+    for turn in range(20):
+        check = rc4(bytes(byte ^ turn for byte in key[:size]), check)
+    return key[:size] if check == entries["U"][:16] else b""
+
+
+class PdfCipher(Record):
     """Implements PDF's standard security handler, for the empty user password only."""
 
-    def __init__(self, entries: Json, methods: dict[str, str], file_id: bytes) -> None:
-        self.methods = methods  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
-        revision = entries.get("R", 0) if entries.get("Filter") == "Standard" else 0
-        self.key = b""
-        if revision >= 5:
-            user = entries["U"]
-            if _salted_hash(user[32:40], revision) == user[:32]:
-                wrapping_key = _salted_hash(user[40:48], revision)
-                self.key = aes_cbc(wrapping_key, bytes(16), entries["UE"][:32], decrypt=True)
-        elif revision:
-            self.key = self._legacy_key(entries, revision, file_id)
-        if not self.key:
-            raise WikimapError("needs a password")
-
-    @staticmethod
-    def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
-        """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithms 2, 4, 5)."""
-        size = 16 if entries.get("V") == 4 else max(5, entries.get("Length", 40) // 8)
-        permissions = (entries["P"] % 2**32).to_bytes(4, "little")
-        seed = PASSWORD_PADDING + entries["O"][:32] + permissions + file_id
-        if revision >= 4 and entries.get("EncryptMetadata") is False:
-            seed += b"\xff\xff\xff\xff"
-        key = _md5(seed)
-        if revision == 2:
-            return key[:5] if rc4(key[:5], PASSWORD_PADDING) == entries["U"][:32] else b""
-        for _ in range(50):
-            key = _md5(key[:size])
-        check = _md5(PASSWORD_PADDING + file_id)
-        for turn in range(20):
-            check = rc4(bytes(byte ^ turn for byte in key[:size]), check)
-        return key[:size] if check == entries["U"][:16] else b""
+    key: bytes
+    methods: dict[str, str]  # for StmF and StrF: V2 (RC4), AESV2, AESV3 or None
 
     def decrypt(self, data: bytes, use: str, number: int, generation: int) -> bytes:
         method, key = self.methods[use], self.key
@@ -3756,7 +3754,14 @@ class PdfFile:
             for use in methods:
                 methods[use] = self.dictionary(filters.get(entries.get(use, ""))).get("CFM", "None")
         file_id = next(iter(self.array(self.trailer.get("ID"))), b"")
-        self._cipher = PdfCipher(entries, methods, file_id)
+        revision = entries.get("R", 0) if entries.get("Filter") == "Standard" else 0
+        if revision >= 5:
+            key = _aes_256_key(entries, revision)
+        else:
+            key = _legacy_key(entries, revision, file_id) if revision else b""
+        if not key:
+            raise WikimapError("needs a password")
+        self._cipher = PdfCipher(key, methods)
         self._objects.clear()  # they were read without the key
         self._containers.clear()
 
