@@ -4001,13 +4001,15 @@ def collection_text(ordering: bytes) -> dict[int, str]:
 class CMap:
     """Parses a CMap stream: how strings divide into codes, and each code's text or CID."""
 
-    def __init__(self, data: bytes, allowance: Allowance) -> None:
+    def __init__(self, allowance: Allowance) -> None:
         self.text: dict[int, str] = {}
         self.cids: dict[int, int] = {}
         self.spaces: list[tuple[bytes, bytes]] = []  # the lowest and highest code of each length
         self.parent = ""
         self._allowance = allowance
-        parser = PdfParser(data, 0, allowance)
+
+    def read(self, data: bytes) -> None:
+        parser = PdfParser(data, 0, self._allowance)
         operands: list[Any] = []
         while parser.at < len(data):
             value = parser.value()
@@ -4192,8 +4194,13 @@ class PdfFont:
 
     def __init__(self, pdf: PdfFile, entries: Json) -> None:
         self.pdf, self.entries = pdf, entries
-        self.to_unicode = CMap(pdf.stream(entries.get("ToUnicode")), pdf.allowance)
+        self.to_unicode = CMap(pdf.allowance)
+        self.widths: dict[int, Any] = {}
         self._glyphs: dict[Any, Glyph] = {}
+
+    def load(self) -> None:
+        """Reads the font's tables, and raises if they are damaged. It comes before any decoding."""
+        self.to_unicode.read(self.pdf.stream(self.entries.get("ToUnicode")))
 
     def glyphs(self, string: bytes) -> list[Glyph]:
         known = self._glyphs
@@ -4223,8 +4230,9 @@ class PdfFont:
 class SimpleFont(PdfFont):
     """Decodes a font whose codes are one byte each."""
 
-    def __init__(self, pdf: PdfFile, entries: Json) -> None:
-        super().__init__(pdf, entries)
+    def load(self) -> None:
+        super().load()
+        pdf, entries = self.pdf, self.entries
         self.name = str(pdf.entry(entries, "BaseFont", ""))
         self.descriptor = pdf.dictionary(entries.get("FontDescriptor"))
         widths = pdf.array(entries.get("Widths"))
@@ -4297,17 +4305,18 @@ class SimpleFont(PdfFont):
 class CompositeFont(PdfFont):
     """Decodes a Type 0 font, whose codes of one or more bytes map through a CMap to CIDs."""
 
-    def __init__(self, pdf: PdfFile, entries: Json) -> None:
-        super().__init__(pdf, entries)
+    def load(self) -> None:
+        super().load()
+        pdf, entries = self.pdf, self.entries
         encoding = pdf.entry(entries, "Encoding")
-        self.cmap = CMap(pdf.stream(encoding), pdf.allowance)
+        self.cmap = CMap(pdf.allowance)
+        self.cmap.read(pdf.stream(encoding))
         name = encoding if isinstance(encoding, str) else self.cmap.parent
         self.is_vertical = name.endswith("V") or pdf.entry(encoding, "WMode") == 1
         self.codec = next((codec for part, codec in CMAP_CODECS if part in name), "")
         self.is_jis = name in ("H", "V")
         descendants = pdf.array(entries.get("DescendantFonts"))
         self.descendant = pdf.dictionary(descendants[0]) if descendants else {}
-        self.widths: dict[int, Any] = {}
         items = deque(pdf.array(self.descendant.get("W")))
         while len(items) > 1:
             first, second = int(items.popleft()), items.popleft()
@@ -4522,7 +4531,9 @@ class PageReader:
             self.fonts[key] = None
             kind = CompositeFont if "DescendantFonts" in entries else SimpleFont
             with suppress(*PDF_DAMAGE):
-                self.fonts[key] = kind(self.pdf, entries)
+                font = kind(self.pdf, entries)
+                font.load()
+                self.fonts[key] = font
         self.state = TextState(self.fonts[key], self.numbers(operands, 1)[0], *self.state[2:])
 
     def show_on_next_line(self, operands: list[Any]) -> None:
