@@ -2696,11 +2696,13 @@ def _numeral(number: int, style: str) -> str:
 class Numbering:
     """Counts Word's numbered paragraphs, whose numbers are stored nowhere in the text."""
 
-    def __init__(self, events: Iterable[XmlEvent]) -> None:
-        """Reads the events of the styles and of the numbering definitions."""
+    def __init__(self) -> None:
         # What each style, list and abstract list sets: {("num 3", "0"): {"startOverride": "5"}}
         self._set: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         self._counts: dict[str, dict[int, int]] = defaultdict(dict)  # by abstract list and level
+
+    def read(self, events: Iterable[XmlEvent]) -> Numbering:
+        """Takes in the events of the styles and of the numbering definitions."""
         owner = level = ""
         for name, attributes, _ in events:
             if name in ("style", "num", "abstractNum"):
@@ -2709,6 +2711,7 @@ class Numbering:
                 level = attributes.get("ilvl", "0")
             elif name:
                 self._set[owner, level][name] = attributes.get("val", "")
+        return self
 
     def _of_style(self, style: str, name: str) -> str:
         for _ in range(MAX_XML_NESTING):  # a style may be based on itself
@@ -2904,7 +2907,7 @@ def parse_docx(data: bytes, as_released: bool = False) -> Document:
     main = package.main_part("word/document.xml")
     levels, relations = _heading_styles(package, main), package.relations(main)
     parts = [package.part(main, kind, f"word/{kind}.xml") for kind in ("styles", "numbering")]
-    numbering = None if as_released else Numbering(chain(*map(package.events, parts)))
+    numbering = None if as_released else Numbering().read(chain(*map(package.events, parts)))
     for text, style, outline, figure in ParagraphReader(numbering).read(package.events(main)):
         level = OUTLINE_LEVELS.get(outline) or levels.get(style)
         if level:
