@@ -2530,11 +2530,17 @@ class Package:
     """Reads the zip archive of XML parts that makes up an Office file or an EPUB."""
 
     def __init__(self, data: bytes) -> None:
-        if data.startswith(b"\xd0\xcf\x11\xe0"):
+        self._data, self._allowance = data, Allowance(len(data))
+
+    @cached_property
+    def _zip(self) -> zipfile.ZipFile:
+        if self._data.startswith(b"\xd0\xcf\x11\xe0"):
             raise WikimapError("needs a password, or is in the old binary Office format")
-        self._zip = zipfile.ZipFile(io.BytesIO(data))
-        self._parts = {name.lower(): name for name in self._zip.namelist()}
-        self._allowance = Allowance(len(data))
+        return zipfile.ZipFile(io.BytesIO(self._data))
+
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        return {name.lower(): name for name in self._zip.namelist()}
 
     def _blocks(self, part: str) -> Iterator[bytes]:
         entry = self._zip.getinfo(self._parts[part.lower()])
