@@ -2402,28 +2402,34 @@ def _checked_json(source: str) -> Any:
         raise WikimapError("not valid JSON") from None
 
 
-class JsonText:
-    """Joins one or more JSON strings into a text, and maps its offsets back to the source."""
+class JsonText(Record):
+    """Holds the text of one or more JSON strings, and maps its offsets back to the source."""
 
-    def __init__(self, source: str, start: int, end: int, lines: LineFinder) -> None:
-        self.text, self._lines = "", lines
-        self._starts: list[int] = []  # where each character is spelled in the source
-        self._ends: list[int] = []
-        for string in pattern(JSON_STRING).finditer(source, start, end):
-            sizes = map(len, pattern(JSON_CHARACTER).findall(string[1]))
-            offsets = list(accumulate(sizes, initial=string.start(1)))
-            self._starts += offsets[:-1]
-            self._ends += offsets[1:]
-            self.text += unquoted(string[1], '"')
+    text: str
+    starts: list[int]  # where each character is spelled in the source
+    ends: list[int]
+    lines: LineFinder
 
     def source_line(self, offset: int) -> int:
-        return self._lines.line(self._starts[min(offset, len(self._starts) - 1)])
+        return self.lines.line(self.starts[min(offset, len(self.starts) - 1)])
 
     def links(self, scan: MarkdownScan) -> Iterator[Link]:
         for link in scan.links():
-            start = self._starts[link.start]
-            end = self._ends[link.end - 1] if link.end > link.start else start
-            yield link._replace(line=self._lines.line(start), start=start, end=end, quote='"')
+            start = self.starts[link.start]
+            end = self.ends[link.end - 1] if link.end > link.start else start
+            yield link._replace(line=self.lines.line(start), start=start, end=end, quote='"')
+
+
+def json_text(source: str, start: int, end: int, lines: LineFinder) -> JsonText:
+    """Joins the JSON strings in `source[start:end]` into one text."""
+    text, starts, ends = "", [], []
+    for string in pattern(JSON_STRING).finditer(source, start, end):
+        sizes = map(len, pattern(JSON_CHARACTER).findall(string[1]))
+        offsets = list(accumulate(sizes, initial=string.start(1)))
+        starts += offsets[:-1]
+        ends += offsets[1:]
+        text += unquoted(string[1], '"')
+    return JsonText(text, starts, ends, lines)
 
 
 def parse_canvas(source: str) -> Document:
@@ -2434,9 +2440,8 @@ def parse_canvas(source: str) -> Document:
         value, line, start = unquoted(string[2], '"'), lines.line(string.start()), string.start(2)
         if string[1] == "text":
             out.open_section(one_line(value.strip().partition("\n")[0].lstrip("# "), 60))
-            links += JsonText(source, start - 1, string.end(), lines).links(
-                MarkdownScan(value).read()
-            )
+            scan = MarkdownScan(value).read()
+            links += json_text(source, start - 1, string.end(), lines).links(scan)
         elif string[1] in ("file", "background") and value:
             part = pattern(CANVAS_SUBPATH + JSON_STRING[1:]).match(source, string.end(2))
             anchor = unquoted(part[1], '"') if part else ""
@@ -2456,7 +2461,7 @@ def parse_notebook(source: str) -> Document:
         if not "".join(cell.get("source", "")):
             continue
         place = next(place for place in places if json.loads(place[1]) == cell["source"])
-        written, headings, offset = JsonText(source, *place.span(1), lines), {}, 0
+        written, headings, offset = json_text(source, *place.span(1), lines), {}, 0
         if cell.get("cell_type") == "markdown":
             scan = MarkdownScan(written.text).read()
             headings = {section.line: section for section in scan.headings()}
