@@ -1315,11 +1315,16 @@ class StyledHtmlReader(HtmlReader):
         self._row = self._column = 0
         self._merged: dict[int, MergedCell] = {}  # by its first column
         self._merging: tuple[int, list[str], int] | None = None  # its column, line and first piece
-        self._styles: dict[str, str] = defaultdict(str)  # by class
-        for sheet in pattern(r"(?is)<style\b[^<]*").findall(source):
+
+    @cached_property
+    def _styles(self) -> dict[str, str]:
+        """Returns the styles that may strike out, raise or lower text, by class."""
+        styles: dict[str, str] = defaultdict(str)
+        for sheet in pattern(r"(?is)<style\b[^<]*").findall(self.source):
             for name, style in pattern(CLASS_RULE).findall(sheet.replace(" > ", " ")):
                 if "text-decoration" in style or "vertical-align" in style:
-                    self._styles[name] += f";{style}"
+                    styles[name] += f";{style}"
+        return styles
 
     def _text(self, text: str, offset: int) -> None:
         looks = self._looks[-1]
