@@ -5539,12 +5539,18 @@ class Anchors:
 
     def __init__(self, layout: Layout, rule: SlugRule = GITHUB_SLUGS) -> None:
         self.layout, self.document, self.rule = layout, layout.document, rule
-        self._exact: dict[str, int] = {}
-        self._pages: dict[int, int] = {}
-        for position, section in enumerate(self.document.sections):
-            self._exact.setdefault(section.heading, position)
-            self._pages.setdefault(section.page, position)
-        self.ids = {name: self.document.text_line(at) for name, at in self.document.anchors[::-1]}
+
+    @cached_property
+    def _exact(self) -> dict[str, list[int]]:
+        return grouped((section.heading, at) for at, section in enumerate(self.document.sections))
+
+    @cached_property
+    def _pages(self) -> dict[int, list[int]]:
+        return grouped((section.page, at) for at, section in enumerate(self.document.sections))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {name: self.document.text_line(at) for name, at in self.document.anchors[::-1]}
 
     @cached_property
     def slugs(self) -> dict[str, int]:
@@ -5598,11 +5604,11 @@ class Anchors:
         """Returns the section that `Head`, `Head#Sub`, `a-slug`, an id or `page=3` names."""
         numbered = pattern(r"(?:page|slide)=0*([1-9]\d{0,8})(?:&.*)?").fullmatch(anchor)
         if numbered and int(numbered[1]) in self._pages:
-            return self._pages[int(numbered[1])]
+            return self._pages[int(numbered[1])][0]
         if anchor == anchor.lower() and " " not in anchor and anchor in self.slugs:
             return self.slugs[anchor]
         if anchor in self._exact:
-            return self._exact[anchor]
+            return self._exact[anchor][0]
         if anchor in self.ids:
             line = self.ids[anchor]
             is_above = pattern(MYST_LABEL).match(self.layout[line])  # what it names
