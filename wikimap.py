@@ -10209,11 +10209,16 @@ class GuardedDocument:
     """Checks the guards that 1.1.0 made for parts of a document."""
 
     def __init__(self, layout: Layout) -> None:
-        self.document, self.lines, self._above = layout.document, layout, layout.ancestors
+        self.document, self.lines = layout.document, layout
         self._block_counts: dict[int, int] = {}
-        self._named = grouped((self._name(at), at) for at in range(len(self.document.sections)))
-        headed = (at for at, section in enumerate(self.document.sections) if section.level)
-        self._first = next(headed, None)
+
+    @cached_property
+    def _named(self) -> dict[str, list[int]]:
+        return grouped((self._name(at), at) for at in range(len(self.document.sections)))
+
+    @cached_property
+    def _first(self) -> int | None:
+        return next((at for at, x in enumerate(self.document.sections) if x.level), None)
 
     def _name(self, position: int) -> str:
         section = self.document.sections[position]
@@ -10280,7 +10285,7 @@ class GuardedDocument:
     def _watched(self, position: int) -> list[int | None]:
         """Returns where a notice might be added: the intro, first section and ancestors."""
         intro = None if self.document.sections[0].level else 0
-        return [intro, self._first, *self._above[position]]
+        return [intro, self._first, *self.lines.ancestors[position]]
 
     @cached_property
     def _status(self) -> str:
@@ -10300,7 +10305,7 @@ class GuardedDocument:
     def _surroundings(self, position: int) -> Guard:
         return Guard(
             heading=self._name(position),
-            above=tuple(map(self._heading, self._above[position])),
+            above=tuple(map(self._heading, self.lines.ancestors[position])),
             title=self.document.title if self._first is None else self._heading(self._first),
             blocks=tuple(map(self._block_count, self._watched(position))),
             status=self._status,
@@ -10406,15 +10411,20 @@ def _restyled_code(line: str, fence: str) -> str:
 class GuardedMeaning(GuardedDocument):
     """Makes and checks current guards (rules 2), which catch more edits but ignore formatting."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, by_paragraph: bool) -> None:
+        super().__init__(layout)
+        self._by_paragraph = by_paragraph
+        self._digests: dict[tuple[int, int, bool], str] = {}
+
+    @classmethod
+    def of(cls, layout: Layout) -> GuardedMeaning:
         # Plain text is cut into sections by counting from its top, so an edit shifts later ones.
         has_headings = any(section.level for section in layout.document.sections)
-        self._by_paragraph = layout.format.kind == "text" and not has_headings
-        if self._by_paragraph:
+        by_paragraph = layout.format.kind == "text" and not has_headings
+        if by_paragraph:
             sections = with_intro(paragraph_blocks(layout.text, 1))
             layout = Layout(layout.document._replace(sections=sections), layout.format)
-        super().__init__(layout)
-        self._digests: dict[tuple[int, int, bool], str] = {}
+        return cls(layout, by_paragraph)
 
     def _name(self, position: int) -> str:
         name = super()._name(position)
@@ -10477,7 +10487,7 @@ class GuardedMeaning(GuardedDocument):
         """Lists each section's ancestor headings, and the last unique heading before it."""
         found, lone = [], [""] * 7  # that heading, for each level
         for at, section in enumerate(self.document.sections):
-            found.append((tuple(map(self._heading, self._above[at])), lone[section.level]))
+            found.append((tuple(map(self._heading, self.lines.ancestors[at])), lone[section.level]))
             if section.level and len(self._named[self._name(at)]) == 1:
                 lone[section.level :] = [self._name(at)] * (7 - section.level)
         return found
@@ -10575,7 +10585,7 @@ class GuardedMeaning(GuardedDocument):
         if now.notes != guard.notes:
             found.append(Breach("footnotes", f"a footnote or link definition of {name} changed"))
         # The title's subsections are the whole page, so new ones count only if all were cited.
-        is_title = position == self._first and self.lines.ends[position] == len(self._above)
+        is_title = position == self._first and self.lines.ends[position] == len(self.lines.ends)
         if Counter(now.below) - Counter(guard.below) and not (is_title and guard.below):
             found.append(Breach("subsections", f"{name} gained a subsection"))
         if now.within != guard.within:
@@ -10773,7 +10783,7 @@ class Memory:
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
         self._located: dict[Pin, Located] = {}
-        self.guarded = lru_cache(maxsize=None)(lambda file: GuardedMeaning(index.layout(file)))
+        self.guarded = lru_cache(maxsize=None)(lambda file: GuardedMeaning.of(index.layout(file)))
         self._as_released = lru_cache(maxsize=None)(self._read_as_released)
         self._read: set[str] = set()  # the files that have been compared with the index
         self.misread: set[str] = set()  # the files in `_read` that differ from it
@@ -18875,7 +18885,7 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
     @lru_cache(maxsize=None)
     def document() -> GuardedMeaning:
         entry = FORMATS[settings.read_as(path)]
-        return GuardedMeaning(Layout(parse_document(after, entry, settings.encoding), entry))
+        return GuardedMeaning.of(Layout(parse_document(after, entry, settings.encoding), entry))
 
     return Repin(pin_of(path, before), pin_of(path, after), document)
 
