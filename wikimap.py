@@ -10783,7 +10783,7 @@ class Memory:
     def __init__(self, index: Index) -> None:
         self.index, self.vault = index, index.vault
         self._located: dict[Pin, Located] = {}
-        self.guarded = lru_cache(maxsize=None)(lambda file: GuardedMeaning.of(index.layout(file)))
+        self._guarded: dict[tuple[str, Format], GuardedMeaning] = {}
         self._as_released = lru_cache(maxsize=None)(self._read_as_released)
         self._read: set[str] = set()  # the files that have been compared with the index
         self.misread: set[str] = set()  # the files in `_read` that differ from it
@@ -10816,6 +10816,13 @@ class Memory:
             self.vault.notify(f"{plural(count, 'line')} of {LOG_FILE} kept, but not understood")
 
     # Pins
+
+    def guarded(self, file: File) -> GuardedMeaning:
+        """Returns what makes and checks a file's current guards. Copies of a file share one."""
+        key = file.content, file.format
+        if key not in self._guarded:
+            self._guarded[key] = GuardedMeaning.of(self.index.layout(file))
+        return self._guarded[key]
 
     def _read_as_released(self, file: File) -> GuardedDocument:
         """Returns a file as 1.1.0 parsed it, which for some formats means parsing it again."""
