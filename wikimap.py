@@ -10790,7 +10790,12 @@ class Memory:
         self._is_gone = lru_cache(maxsize=None)(self.vault.is_gone)
         self._retired = lru_cache(maxsize=None)(self._retirement)
         self._new_keys: set[str] = set()
+
+    @classmethod
+    def of(cls, index: Index) -> Memory:
+        """Folds any new lines of the log into `index`, and returns a Memory on it."""
         LogCache(index).sync()
+        return cls(index)
 
     def in_order(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns `entries`, each sorted after its previous version, despite any clock skew."""
@@ -22051,7 +22056,7 @@ class Workspace:
         def memory_of(index: Index) -> Memory:
             if check or not index.is_built():
                 index.refresh(progress=self._progress)
-            return Memory(index)
+            return Memory.of(index)
 
         with ExitStack() as opened:
             try:
@@ -22075,7 +22080,7 @@ class Workspace:
                 result = work(view)
                 if check and memory.misread and not view.has_changed:
                     memory.index.refresh(misread=memory.misread)
-                    view = View(Memory(memory.index), cwd, self)
+                    view = View(Memory.of(memory.index), cwd, self)
                     result = work(view)
                 return result, view.has_changed
         except IndexDamaged:
@@ -22109,7 +22114,7 @@ class Workspace:
             with suppress(Exception), self._index() as index:
                 is_current = index.start_check(self.walker, self._progress)
                 try:
-                    memory = Memory(index)
+                    memory = Memory.of(index)
                     result = work(View(memory, cwd, self))
                 finally:
                     is_answered = is_current()
@@ -22178,7 +22183,7 @@ class Workspace:
             with index.refreshing(list(patterns), self._progress) as (changed, deleted, walk):
                 if not after_commit:
                     fold_conflicts(self.vault)
-                memory = Memory(index)
+                memory = Memory.of(index)
                 is_left = after_commit and is_map_gits(self.vault)
                 outcome = "map left alone" if is_left else save_map(memory)
             memory.mention_unreadable_lines()
@@ -22261,7 +22266,7 @@ class Workspace:
             known.append(Ailment("there is no sound index", "wikimap update"))
         elif pending or deleted:
             known.append(Ailment(plural(pending + deleted, "changed file"), "wikimap update"))
-        return checkup(Memory(index), IndexHealth(files, pending, deleted), known)
+        return checkup(Memory.of(index), IndexHealth(files, pending, deleted), known)
 
 
 # ==== Commands ====================================================================================
