@@ -11585,17 +11585,23 @@ class Synced(Record):
 class Endpoint:
     """Calls an OpenAI-style embeddings server. Only the environment can name it, never a vault."""
 
-    def __init__(self) -> None:
-        names = "URL", "MODEL", "KEY", "TIMEOUT"
-        values = (os.environ.get(f"WIKIMAP_EMBED_{name}", "").strip() for name in names)
-        self._url, self.model, self._key, self._timeout = values
-        self.is_named = bool(self._url)
+    def __init__(
+        self, url: str, model: str, key: str, timeout: str, prefixes: Sequence[str]
+    ) -> None:
+        self._url, self.model, self._key, self._timeout = url, model, key, timeout
+        self.document_prefix, self._question_prefix = prefixes
+        self.is_named = bool(url)
         self.cut_inputs, self.batch_size = 0, BATCH_CHUNKS
         self.too_slow: set[str] = set()  # the passages that timed out, which a later sync tries
-        model = self.model.lower()
-        known = (x for name, x in TASK_PREFIXES.items() if model and pattern(name).search(model))
-        self.document_prefix, self._question_prefix = next(known, ("", ""))
         self._last: tuple[str, Sequence[float]] = "", ()  # a request may be run twice
+
+    @classmethod
+    def from_environment(cls) -> Endpoint:
+        names = "URL", "MODEL", "KEY", "TIMEOUT"
+        url, model, key, timeout = (os.environ.get(f"WIKIMAP_EMBED_{x}", "").strip() for x in names)
+        lower = model.lower()
+        known = (x for name, x in TASK_PREFIXES.items() if model and pattern(name).search(lower))
+        return cls(url, model, key, timeout, next(known, ("", "")))
 
     def require(self) -> None:
         if not (self.model and pattern(r"https?://[^\s@/]+(?:/[!-~]*)?").fullmatch(self._url)):
@@ -22006,7 +22012,7 @@ class Workspace:
         self._turn = RLock()
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
-        self.endpoint = Endpoint()
+        self.endpoint = Endpoint.from_environment()
         self.walker = Walker()
         self.remote: RemoteEdits | None = None  # if a server lets its callers edit
 
@@ -23782,7 +23788,7 @@ endpoint fails, `search` says so and falls back on keywords; after a timeout it 
 the background.""",
 )
 def run_embed_sync(workspace: Workspace, args: Arguments) -> Synced:
-    return Endpoint().load_model() if args.wake else workspace.sync_vectors()
+    return Endpoint.from_environment().load_model() if args.wake else workspace.sync_vectors()
 
 
 def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
