@@ -11797,16 +11797,21 @@ class VectorCache:
     Records are only appended, so a sync can stop anywhere; a truncated record is dropped.
     """
 
-    def __init__(self, vault: Vault, endpoint: Endpoint) -> None:
-        self._vault, self._end = vault, 0
-        names = endpoint.model + endpoint.document_prefix, endpoint.model
-        self.path, bare = (f"{VECTOR_FILES}{sha256(well_formed(x).encode())[:12]}" for x in names)
-        if vault.exists(bare) and not vault.exists(self.path):
-            reason = f"{endpoint.model} now gets the prefix that it needs"
-            vault.notify(f"{reason}, so `embed sync` sends every document again; {bare} is unused")
+    def __init__(self, vault: Vault, path: str) -> None:
+        self._vault, self.path, self._end = vault, path, 0
         self.size = 0  # the dimensions of them all
         self.records: dict[str, Embedded] = {}
-        self._take(vault.read(self.path) or b"")
+
+    @classmethod
+    def read(cls, vault: Vault, endpoint: Endpoint) -> VectorCache:
+        names = endpoint.model + endpoint.document_prefix, endpoint.model
+        path, bare = (f"{VECTOR_FILES}{sha256(well_formed(x).encode())[:12]}" for x in names)
+        if vault.exists(bare) and not vault.exists(path):
+            reason = f"{endpoint.model} now gets the prefix that it needs"
+            vault.notify(f"{reason}, so `embed sync` sends every document again; {bare} is unused")
+        cache = cls(vault, path)
+        cache._take(vault.read(path) or b"")
+        return cache
 
     def _take(self, data: bytes) -> None:
         """Parses the records in `data`, which is the part of the cache file not yet read."""
@@ -11957,7 +11962,7 @@ class Meaning:
 
     @cached_property
     def cache(self) -> VectorCache:
-        return VectorCache(self._memory.vault, self._endpoint)
+        return VectorCache.read(self._memory.vault, self._endpoint)
 
     @cached_property
     def synced(self) -> dict[str, bytes]:
@@ -22220,7 +22225,7 @@ class Workspace:
         endpoint, folder = self.endpoint, self.root.folder
         endpoint.require()
         files, purposes = self.read(lambda x: (x.index.files(), x.memory.purposes()), folder)
-        cache, wanted = VectorCache(self.vault, endpoint), dict(map(purpose_text, purposes))
+        cache, wanted = VectorCache.read(self.vault, endpoint), dict(map(purpose_text, purposes))
         by_sha = {file.sha: file for file in reversed(files) if has_vector_text(file)}
         pending, done = [file for sha, file in by_sha.items() if not cache.get(sha)][::-1], 0
 
