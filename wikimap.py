@@ -10322,20 +10322,28 @@ class GuardedDocument:
         """Returns 0 if the section has the same ancestor headings as in `guard`, else 1."""
         return self._surroundings(position).above != guard.above
 
+    def _has_text(self, position: int, guard: Guard) -> bool:
+        """Says whether the sections at `position` have a guard's text. Too little is not hashed."""
+        first, last = self.bounds(position, guard)
+        size = max(0, self._ends[last] - self._ends[first - 1])
+        return size >= guard.span[1] and self._digest(position, guard) == guard.text
+
     def find(self, guard: Guard, quote: str) -> int | None:
         """Returns the position of the section that a guard was made for, even if it has changed."""
-        named = self._named.get(guard.heading, [])
-        same = {at for at in named if self._digest(at, guard) == guard.text}
-        if not (same or (named and guard.heading)):
-            words = set(quote.split()) - {CUT}
-            shared = [len(words & own) for own in self._section_words]
-            return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
 
-        def unlikeness(position: int) -> tuple[int, bool, int]:
+        def remoteness(position: int) -> tuple[int, int]:
             line = self.document.source_line(self.document.sections[position].line)
-            return self._distance(position, guard), position not in same, abs(line - guard.lines[0])
+            return self._distance(position, guard), abs(line - guard.lines[0])
 
-        return min(named, key=unlikeness)
+        named = sorted(self._named.get(guard.heading, []), key=remoteness)
+        same = next((at for at in named if self._has_text(at, guard)), None)
+        if same is not None and self._distance(same, guard) == self._distance(named[0], guard):
+            return same
+        if same is not None or (named and guard.heading):
+            return named[0]
+        words = set(quote.split()) - {CUT}
+        shared = [len(words & own) for own in self._section_words]
+        return shared.index(max(shared)) if max(shared) > SAME_SECTION * len(words) else None
 
     @cached_property
     def _section_words(self) -> list[set[str]]:
