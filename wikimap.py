@@ -19093,6 +19093,10 @@ class SourceText:
         found = links_in(site_of(resolver.sites, self.path), self.format, self.document)
         return [link for link in found if link.kind not in MENTION_KINDS]
 
+    def resolved_links(self, resolver: Resolver) -> Iterator[tuple[Link, Resolution | None]]:
+        for link in self.links(resolver):
+            yield link, resolver.resolve(self.path, link.target, link.syntax)
+
     def can_hold(self, text: str) -> bool:
         if self.is_guess:
             return text.isascii()
@@ -19866,9 +19870,8 @@ def mend_anchors(
     before, speller = relinker.before, Speller(relinker.index, relinker.after)
     for path in (file.path for file in relinker.affected()):
         page, splices = drafts[path], []
-        old_links = source_of(relinker.index.vault, path).links(before)
-        for link, old in zip(page.links(before), old_links):
-            found = before.resolve(path, old.target, old.syntax)
+        old_links = source_of(relinker.index.vault, path).resolved_links(before)
+        for link, (_, found) in zip(page.links(before), old_links):
             was = olds.get(found.path) if found and link.anchor[:1] not in "^" else None
             position = was.heading(link.anchor) if was and link.anchor not in was.ids else None
             if not (found and was) or position is None or not was.document.sections[position].level:
@@ -20005,8 +20008,7 @@ class Retargeting:
         return anchor
 
     def splices(self, source: SourceText) -> Iterator[Splice]:
-        for link in source.links(self._resolver):
-            found = self._resolver.resolve(source.path, link.target, link.syntax)
+        for link, found in source.resolved_links(self._resolver):
             now, how = found[:2] if found else ("", "")
             dest = self._dest or self._index.file(now)
             if not (dest and self._is_meant(link, now, how)):
@@ -20069,8 +20071,7 @@ def _mention_splices(speller: Speller, page: SourceText, found: Mention, dest: s
 
 
 def _linked_paths(resolver: Resolver, page: SourceText) -> set[str]:
-    found = (resolver.resolve(page.path, link.target, link.syntax) for link in page.links(resolver))
-    return {resolution.path for resolution in found if resolution}
+    return {found.path for _, found in page.resolved_links(resolver) if found}
 
 
 def propose_links(
@@ -20122,9 +20123,9 @@ def propose_mentions(index: Index, target: File) -> Proposal:
         try:
             # The body may link there before the mention, as it does after a first run.
             body = source.layout.offsets[source.layout.body - 1]
-            earlier = (x for x in source.links(speller.resolver) if body <= x.start < mention.start)
-            found = (speller.resolver.resolve(source.path, x.target, x.syntax) for x in earlier)
-            if not any(each and each.path == target.path for each in found):
+            links = source.resolved_links(speller.resolver)
+            starts = (link.start for link, found in links if found and found.path == target.path)
+            if not any(body <= start < mention.start for start in starts):
                 drafts.edit(page.path, _mention_splices(speller, source, mention, target.path))
         except WikimapError as error:
             remarks.append(f"warning: {error}")
@@ -20653,8 +20654,7 @@ class Merger:
         drafts, old, into = self._drafts, self._old.path, self._into.path
         for page, other in (self._old, self._into), (self._into, self._old):
             source = source_of(self._index.vault, page.path)
-            for link in source.links(self._relinker.before):
-                found = self._relinker.before.resolve(page.path, link.target, link.syntax)
+            for link, found in source.resolved_links(self._relinker.before):
                 is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
                 if is_embed and found and found.path == other.path:
                     raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
@@ -20858,8 +20858,7 @@ def _page_warnings(index: Index, resolver: Resolver, page: SourceText) -> Iterat
     for name, path in cited_by(resolver, page.path, page.document.values_of("sources")):
         if not path:
             yield f"{page.path}: its source {name} does not exist"
-    for link in page.links(resolver):
-        found = resolver.resolve(page.path, link.target, link.syntax)
+    for link, found in page.resolved_links(resolver):
         if not (found or link.target in known or link.is_commented):
             yield f"{page.path}:{link.line}: its new link to {link.target} is broken"
         is_named = link.syntax == "wiki" and "/" not in link.target
