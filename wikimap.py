@@ -16220,6 +16220,7 @@ CHECKS = {
     "no-outlinks": Check("info", lambda vault: _unlinked(vault, inbound=False), is_listed=False),
 }
 FINDING_IDENTITY = ("path", "rule", "target")
+identity_of = attrgetter(*FINDING_IDENTITY)
 
 
 def chosen_rules(chosen: Sequence[str], skipped: Sequence[str]) -> list[str]:
@@ -16256,10 +16257,6 @@ def findings_in(
         return findings
     paths = set(finder.index.paths(allowed).values())
     return [finding for finding in findings if finding.path in paths]
-
-
-def identity_of(finding: Finding) -> tuple[str, ...]:
-    return tuple(getattr(finding, name) for name in FINDING_IDENTITY)
 
 
 def known_findings(location: str) -> Counter[tuple[str, ...]]:
@@ -16474,8 +16471,6 @@ class Suggester:
         nearest = sorted(shares, key=shares.__getitem__, reverse=True)
         best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
         others = best + [other for other in self.profile(path).mentions if other not in closed]
-        if not self.rejected:
-            return others
         return [other for other in others if tuple(sorted((path, other))) not in self.rejected]
 
     def score(self, first: str, second: str) -> float:
