@@ -5157,12 +5157,18 @@ class Block(Record):
     indent: int  # in columns, quote marks aside
 
 
+class Value(Record):
+    text: str  # as it reads
+    start: int  # where it is written, with its quotes
+    end: int
+
+
 class Property(Record):
     key: str
     style: str  # yaml, toml, or field (`key:: value`)
     start: int  # where all of its values are written, from just after its key's sign
     end: int
-    values: list[tuple[str, int, int]]  # each as it reads, and where it is written, with its quotes
+    values: list[Value]
 
 
 def announces(text: str) -> bool:
@@ -5489,7 +5495,7 @@ class Layout:
                 whole = re.compile(rf"(?<![^\s\[,:=#])(?:{'|'.join(forms)})(?![^\s\]),])")
                 written = whole.search(self.text, at, end)
                 if written:
-                    values.append((value, *written.span()))
+                    values.append(Value(value, *written.span()))
                     at = written.end()
             found.append(Property(key, style, start, end, values))
         return found
