@@ -18883,11 +18883,17 @@ def _check_ready(vault: Vault, plan: Plan) -> None:
         _check_place(vault, path)
 
 
+class PendingRewrite(Record):
+    path: str  # before any move
+    expected: str | None  # the hash of the bytes that may be replaced; None for a new file
+    after: bytes
+
+
 class Journal(Record):
     """Holds a plan that is saved on disk until fully applied, so that it survives a crash."""
 
     plan: Plan  # without its rewrites, whose old bytes need not be kept
-    rewrites: Sequence[tuple[str, str | None, bytes]]  # each with only the hash of its old bytes
+    rewrites: Sequence[PendingRewrite]
     inode: int  # of what is to move, to tell it from a file that takes its place afterwards
 
     def encoded(self, seal: str) -> bytes:
@@ -18909,7 +18915,8 @@ class Journal(Record):
         move = Move(*fields["move"]) if fields["move"] else None
         entries = list(map(Entry, fields["records"]))
         plan = Plan(str(fields["title"]), move=move, entries=entries, removals=fields["removals"])
-        rewrites = [(path, old, new.encode("latin-1")) for path, old, new in fields["rewrites"]]
+        rows = fields["rewrites"]
+        rewrites = [PendingRewrite(path, old, new.encode("latin-1")) for path, old, new in rows]
         return Journal(plan, rewrites, fields["inode"])
 
 
@@ -18931,7 +18938,7 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
         is_moving = plan.move and not is_under(plan.move.new, TRASH_FOLDER)
         carried = carry_pins(memory, plan.moved, repins) if repins or is_moving else []
         entries = [*carried, *memory.in_order(plan.entries)]
-        pending = [(path, _hash_of(old), new) for path, old, new in plan.rewrites]
+        pending = [PendingRewrite(path, _hash_of(old), new) for path, old, new in plan.rewrites]
         stamp = vault.stamp(plan.move.old) if plan.move else None
         rest = plan._replace(rewrites=(), entries=entries)
         journal = Journal(rest, pending, stamp.inode if stamp else 0)
