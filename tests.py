@@ -76,7 +76,7 @@ def sections(document):
 def resolver_over(files):
     """Returns a resolver for the given paths, each with its aliases."""
     documents = {path: wikimap.Document(aliases=aliases) for path, aliases in files.items()}
-    return wikimap.Resolver(lambda key: (), {}).changed((), documents, {})
+    return wikimap.Resolver.over(documents)
 
 
 def parsed(data, extension):

@@ -7571,6 +7571,11 @@ class Resolver:
         self._own_starts: dict[str, str] = {}  # by path, for the pages that are served elsewhere
         self._by_name: dict[tuple[str, str], Resolution | None] = {}
 
+    @staticmethod
+    def over(documents: dict[str, Document]) -> Resolver:
+        """Returns a resolver for a vault that has only `documents`, which are keyed by path."""
+        return Resolver(lambda key: (), {}).changed((), documents, {})
+
     def changed(self, gone: Collection[str], added: dict[str, Document], sites: Sites) -> Resolver:
         """Returns a resolver for the vault with the paths `gone` removed and `added` added."""
         names = defaultdict(list)
@@ -19714,8 +19719,7 @@ def _asks_for(finder: Finder, old_name: str, new_name: str, move: Move) -> bool:
     if now:  # only its alias, or a name that it has kept, can still mean the moved file
         is_old = now == {move.new}
     else:
-        alone = Resolver(lambda key: (), {}).changed((), {move.old: Document()}, {})
-        by_name = alone.candidates(old_name.replace("\\", "/"))
+        by_name = Resolver.over({move.old: Document()}).candidates(old_name.replace("\\", "/"))
         is_old = bool(by_name) or move.old in (finder.path(old_name), finder.from_here(old_name))
     spellings = {move.new, move.new[: len(move.new) - len(extension_of(move.new))]}
     if posixpath.basename(move.old) == posixpath.basename(move.new):
