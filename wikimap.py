@@ -17163,7 +17163,7 @@ class Purposes:
     def scope(self, name: str, where: set[int] | None) -> Scope:
         """Returns a search scope for the purpose `name`, limited to the files in `where`."""
         name = self.named(name)
-        ids = {file.id for file, purpose in self.pages.items() if purpose == name}
+        ids = {file.id for file in self.index.files() if self.pages.get(file.path) == name}
 
         def admits(entry: KeyedEntry) -> bool:
             paths = [place.path for place in self.memory.locate(entry.pins())]
@@ -17192,7 +17192,7 @@ class Purposes:
             self.memory.vault.notify(f"pages name no purpose of yours: {names}")
         rows = []
         for each in [self.named(name)] if name else [*descriptions, NO_TOPIC]:
-            paths = [file.path for file, purpose in self.pages.items() if purpose == each]
+            paths = [path for path, purpose in self.pages.items() if purpose == each]
             counts = note_counts[each], question_counts[each]
             rows.append(Purpose(each, descriptions.get(each, ""), paths, *counts))
         return PurposeList(rows)
@@ -17251,7 +17251,8 @@ class Purposes:
         return [*map(self._page_words, pages), *map(self._words_of_text, texts)]
 
     @cached_property
-    def pages(self) -> dict[File, str]:
+    def pages(self) -> dict[str, str]:
+        """Maps the path of each page to the name of its purpose."""
         files = [file for file in self.index.files() if not file.format.is_image]
         properties = self.index.properties("purpose")
         given = {x.id: self._given(properties.get(x.id, {}).get("purpose", ())) for x in files}
@@ -17274,7 +17275,7 @@ class Purposes:
                 found[page] = nearest_purpose(own)
             clearest = sorted(found, key=lambda page: -round(found[page][1], 6))
             seeds = {name: [x for x in clearest if found[x][0] == name] for name in described}
-        return {file: given[file.id] or found[file.id][0] for file in files}
+        return {file.path: given[file.id] or found[file.id][0] for file in files}
 
     # Notes and questions
 
@@ -17285,7 +17286,7 @@ class Purposes:
             return given or NO_TOPIC
         paths = entry.sources if isinstance(entry, QuestionEntry) else []
         paths += [place.path for place in self.memory.locate(entry.pins())]
-        cited = Counter(map(self.pages.get, filter(None, map(self.index.file, paths))))
+        cited = Counter(map(self.pages.get, paths))
         words = self._words_of_text(f"{entry.question} {text_of(entry.fields, 'insight')}")
         likenesses = {}
         for name, profile in self._profiles.items():
