@@ -15993,14 +15993,25 @@ class Duplicates:
     """Finds the pages and paragraphs that are nearly the same, apart from their templates."""
 
     def __init__(self, index: Index) -> None:
-        self._index, files = index, [file for file in index.files() if file.format.is_typed]
-        self._files = [file for file in files if not is_raw(file.path)]
-        lines = (set(index.document(file).text.split("\n")) for file in self._files)
+        self._index = index
+
+    @cached_property
+    def _files(self) -> list[File]:
+        return [x for x in self._index.files() if x.format.is_typed and not is_raw(x.path)]
+
+    @cached_property
+    def _template(self) -> set[int]:
+        """Returns the hashes of the lines that are on so many pages as to be a template's."""
+        lines = (set(self._index.document(file).text.split("\n")) for file in self._files)
         counts = Counter(map(hash, chain.from_iterable(lines)))
-        most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * len(files))
-        self._template = {line for line, count in counts.items() if count > most}
-        layouts = ((file.path, index.layout(file)) for file in self._files)
-        self.pages = _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
+        typed = sum(file.format.is_typed for file in self._index.files())
+        most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * typed)
+        return {line for line, count in counts.items() if count > most}
+
+    @cached_property
+    def pages(self) -> list[list[str]]:
+        layouts = ((file.path, self._index.layout(file)) for file in self._files)
+        return _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
 
     def _own(self, layout: Layout, first: int, last: int) -> str:
         """Returns lines `first` to `last` of a page, without template lines and URLs."""
@@ -16044,15 +16055,16 @@ class Inspection:
     """Holds the data that the checks of one lint run share."""
 
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.index, self._sites = memory, memory.index, memory.index.sites()
+        self.memory, self.index = memory, memory.index
+        self.duplicates = Duplicates(memory.index)
 
     @cached_property
     def doubtful_links(self) -> list[Reference]:
         return self.index.doubtful_links()
 
     @cached_property
-    def duplicates(self) -> Duplicates:
-        return Duplicates(self.index)
+    def _sites(self) -> Sites:
+        return self.index.sites()
 
     @cached_property
     def broken(self) -> list[LinkFault]:
