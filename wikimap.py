@@ -15628,17 +15628,30 @@ class LinkGraph:
     """Joins the indexed files into a graph, by their links and by fresh edges."""
 
     def __init__(self, memory: Memory, images: bool = False) -> None:
-        self.memory = memory
-        files = [file for file in memory.index.files() if images or not file.format.is_image]
-        self.files = {file.path: file for file in files}
-        paths, pairs = {file.id: file.path for file in files}, memory.index.link_pairs()
-        self.links = {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
-        edges = [x for x in memory.fresh_edges() if x.src in self.files and x.dst in self.files]
-        self.edges = {(edge.src, edge.dst): edge for edge in edges}
-        self.neighbours: dict[str, set[str]] = {path: set() for path in self.files}
+        self.memory, self._has_images = memory, images
+
+    @cached_property
+    def files(self) -> dict[str, File]:
+        files = self.memory.index.files()
+        return {file.path: file for file in files if self._has_images or not file.format.is_image}
+
+    @cached_property
+    def links(self) -> set[tuple[str, str]]:
+        paths, pairs = {x.id: x.path for x in self.files.values()}, self.memory.index.link_pairs()
+        return {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
+
+    @cached_property
+    def edges(self) -> dict[tuple[str, str], Edge]:
+        edges = self.memory.fresh_edges()
+        return {(x.src, x.dst): x for x in edges if x.src in self.files and x.dst in self.files}
+
+    @cached_property
+    def neighbours(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {path: set() for path in self.files}
         for first, second in chain(self.links, self.edges):
-            self.neighbours[first].add(second)
-            self.neighbours[second].add(first)
+            found[first].add(second)
+            found[second].add(first)
+        return found
 
     def degree(self, path: str) -> int:
         return len(self.neighbours[path])
@@ -16840,12 +16853,15 @@ def modularity(membership: Sequence[int], edges: Sequence[tuple[int, int, float]
 class WikiGraph(LinkGraph):
     """Extends the link graph with weights for how relevant each page is to another."""
 
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
-        self.sources = page_sources(memory)
-        typed = memory.index.properties("type")
+    @cached_property
+    def sources(self) -> dict[str, set[str]]:
+        return page_sources(self.memory)
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        typed = self.memory.index.properties("type")
         types = {path: typed.get(file.id, {}).get("type") for path, file in self.files.items()}
-        self.types = {path: values[0].lower() for path, values in types.items() if values}
+        return {path: values[0].lower() for path, values in types.items() if values}
 
     def types_of(self, first: str, second: str) -> tuple[str, str]:
         one, other = sorted((self.types.get(first, ""), self.types.get(second, "")))
@@ -17005,9 +17021,18 @@ class Insights:
 
     def __init__(self, graph: WikiGraph) -> None:
         self.graph = graph
-        self._pairs = [pair for pair in graph.weights if graph.index_pages.isdisjoint(pair)]
-        self._hub_degree = max([8, *map(graph.degree, chain.from_iterable(self._pairs))]) / 2
-        self._crossings = Counter(map(self._clusters_of, self._pairs))
+
+    @cached_property
+    def _pairs(self) -> list[tuple[str, str]]:
+        return [pair for pair in self.graph.weights if self.graph.index_pages.isdisjoint(pair)]
+
+    @cached_property
+    def _hub_degree(self) -> float:
+        return max([8, *map(self.graph.degree, chain.from_iterable(self._pairs))]) / 2
+
+    @cached_property
+    def _crossings(self) -> Counter[frozenset[int]]:
+        return Counter(map(self._clusters_of, self._pairs))
 
     def _clusters_of(self, paths: Iterable[str]) -> frozenset[int]:
         return frozenset(map(self.graph.cluster_of.__getitem__, paths))
