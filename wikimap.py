@@ -16428,19 +16428,31 @@ class Profiler:
     """Works out what each document is about, and which others it mentions by name."""
 
     def __init__(self, index: Index, files: dict[str, File], max_df: int | None) -> None:
-        self.index, self.files, self.aliases = index, files, index.aliases()
+        self.index, self.files, self._max_df = index, files, max_df
         self.top_idf = math.log(len(files) + 2)
-        self.frequencies = index.words_starting("")
-        limit = max_df or max(4, int(SHARED_WORD_SHARE * len(files)))
-        self.idfs = {  # of the words that can count as shared
+        self.profile = lru_cache(maxsize=None)(self._profile)
+
+    @cached_property
+    def aliases(self) -> dict[int, list[str]]:
+        return self.index.aliases()
+
+    @cached_property
+    def frequencies(self) -> dict[str, int]:
+        return self.index.words_starting("")
+
+    @cached_property
+    def idfs(self) -> dict[str, float]:
+        """Returns the idf of each word that can count as shared."""
+        limit = self._max_df or max(4, int(SHARED_WORD_SHARE * len(self.files)))
+        return {
             word: max(0.1, self.top_idf - math.log(count))
             for word, count in self.frequencies.items()
             if 1 < count <= limit and is_telling(word) and word not in ASKING_WORDS
         }
-        self.names = self._names_by_rarest_word()
-        self.profile = lru_cache(maxsize=None)(self._profile)
 
-    def _names_by_rarest_word(self) -> dict[str, list[KnownName]]:
+    @cached_property
+    def names(self) -> dict[str, list[KnownName]]:
+        """Returns the names by which files may be mentioned, keyed by their rarest words."""
         files = self.files.values()
         named = [(file.path, name) for file in files for name in mention_names(file, self.aliases)]
         spaced = spaced_words("\n".join(name.replace("\n", " ") for _, name in named)).split("\n")
@@ -16495,11 +16507,13 @@ class Profiler:
 class Suggester:
     """Ranks the pairs of documents that no link joins."""
 
-    def __init__(self, memory: Memory, max_df: int | None) -> None:
-        self.index, self.graph = memory.index, LinkGraph(memory)
-        self.rejected = memory.rejected_pairs()
-        self.profiler = Profiler(self.index, self.graph.files, max_df)
-        self.profile = self.profiler.profile
+    def __init__(self, graph: LinkGraph, profiler: Profiler) -> None:
+        self.index, self.graph = profiler.index, graph
+        self.profiler, self.profile = profiler, profiler.profile
+
+    @cached_property
+    def rejected(self) -> set[tuple[str, str]]:
+        return self.graph.memory.rejected_pairs()
 
     def _open_partners(self, path: str, shares: dict[str, float], count: int) -> list[str]:
         """Returns the files that `path` resembles or mentions, unless linked or rejected."""
@@ -16587,7 +16601,8 @@ class Suggester:
 
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
-    suggester = Suggester(memory, max_df)
+    graph = LinkGraph(memory)
+    suggester = Suggester(graph, Profiler(memory.index, graph.files, max_df))
     pairs = suggester.pairs_with(file) if file else suggester.all_pairs()
     scored = sorted((-suggester.score(*pair), pair) for pair in pairs)
     ranked = [(-score, pair) for score, pair in scored if score]
