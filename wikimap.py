@@ -17144,12 +17144,21 @@ class Purposes:
 
     def __init__(self, memory: Memory, meaning: Meaning) -> None:
         self.memory, self.index, self._meaning = memory, memory.index, meaning
-        self.entries = {caseless(entry.name): entry for entry in memory.purposes()}
-        self._corpus = Corpus(memory.index)
-        self._top_rarity = math.log(self._corpus.size + 1)
         self._uses = lru_cache(maxsize=None)(self._uses_of)
         self._page_words = lru_cache(maxsize=None)(self._words_of_page)
         self._profiles: dict[str, dict[str, float]] = {}  # as they stand once `pages` is known
+
+    @cached_property
+    def entries(self) -> dict[str, PurposeEntry]:
+        return {caseless(entry.name): entry for entry in self.memory.purposes()}
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        return Corpus(self.index)
+
+    @cached_property
+    def _top_rarity(self) -> float:
+        return math.log(self._corpus.size + 1)
 
     def named(self, name: str) -> str:
         """Returns a purpose's name as it was saved."""
