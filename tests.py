@@ -84,7 +84,7 @@ def parsed(data, extension):
 
 
 def layout_of(text, name="a.md"):
-    return wikimap.SourceText(name, text.encode(), wikimap.Settings()).layout
+    return wikimap.SourceText.of(name, text.encode(), wikimap.Settings()).layout
 
 
 # ==================================================================================================
@@ -6406,7 +6406,7 @@ class RepairTest(VaultTest):
             ("+++\n[t]\ntags = 1\n+++\n", '+++\ntags = ["b", "c: d"]\n[t]\ntags = 1\n+++\n'),
             ("tags:: a\n- x", "tags:: a, b, c: d\n- x"),
         ):
-            page = wikimap.SourceText("a.md", before.encode(), wikimap.Settings())
+            page = wikimap.SourceText.of("a.md", before.encode(), wikimap.Settings())
             splice = wikimap.values_splice(page.layout, "tags", ["b", "c: d"])
             self.assertEqual(page.edited([splice]).text, after)
 

@@ -19130,31 +19130,51 @@ class Splice(Record):
     text: str
 
 
+def _format_under(settings: Settings, path: str) -> Format:
+    return FORMATS.get(settings.read_as(path), UNINDEXED)
+
+
+class RawText(Record):
+    """Holds a file's text with its own line ends, decoded so that invalid bytes survive."""
+
+    text: str
+    encoding: Encoding
+    errors: str  # the error handler that lets them
+
+    @staticmethod
+    def of(data: bytes, encoding: Encoding) -> RawText:
+        is_wide = encoding.codec.startswith(("utf-16", "utf-32"))
+        errors = "surrogatepass" if is_wide else "surrogateescape"
+        return RawText(data[len(encoding.bom) :].decode(encoding.codec, errors), encoding, errors)
+
+    def size(self, start: int, end: int) -> int:
+        """Counts the bytes that a stretch of the text takes in the file."""
+        return len(self.text[start:end].encode(self.encoding.codec, self.errors))
+
+
 class SourceText:
     """Holds a file's text with LF line ends, decoded so that each offset maps back to bytes."""
 
-    def __init__(self, path: str, data: bytes, settings: Settings) -> None:
-        self.path, self.data, self._settings = path, data, settings
-        self.format = FORMATS.get(settings.read_as(path), UNINDEXED)
-        encoding = encoding_of(data, self.format.is_markup, settings.encoding)
-        self.codec, self.bom, self.is_guess = encoding
-        # Both error handlers let invalid bytes survive decoding and encoding unchanged.
-        is_wide = self.codec.startswith(("utf-16", "utf-32"))
-        self._errors = "surrogatepass" if is_wide else "surrogateescape"
+    def __init__(self, path: str, data: bytes, raw: RawText, settings: Settings) -> None:
+        self.path, self.data, self._raw, self._settings = path, data, raw, settings
+        self.codec, self.bom, self.is_guess = raw.encoding
+
+    @staticmethod
+    def of(path: str, data: bytes, settings: Settings) -> SourceText:
+        encoding = encoding_of(data, _format_under(settings, path).is_markup, settings.encoding)
         try:
-            self._raw = self._decoded(data)
+            return SourceText(path, data, RawText.of(data, encoding), settings)
         except UnicodeError:
-            cause = f"{path} is not sound {self.codec}"
+            cause = f"{path} is not sound {encoding.codec}"
             raise WikimapError(f"{cause}, so it cannot be edited safely") from None
-        self.text = unix_lines(self._raw)
-        ending = pattern(r"\r\n?|\n").search(self._raw)
-        self.newline = ending[0] if ending else "\n"
 
-    def _decoded(self, data: bytes) -> str:
-        return data[len(self.bom) :].decode(self.codec, self._errors)
+    @cached_property
+    def format(self) -> Format:
+        return _format_under(self._settings, self.path)
 
-    def _size(self, start: int, end: int) -> int:
-        return len(self._raw[start:end].encode(self.codec, self._errors))
+    @cached_property
+    def text(self) -> str:
+        return unix_lines(self._raw.text)
 
     @cached_property
     def document(self) -> Document:
@@ -19192,27 +19212,29 @@ class SourceText:
         raise WikimapError(f"{self.path} is in {self.codec}, which {refusal} first")
 
     def edited(self, splices: Iterable[Splice]) -> SourceText:
-        return SourceText(self.path, self.spliced(splices), self._settings)
+        return SourceText.of(self.path, self.spliced(splices), self._settings)
 
     def spliced(self, splices: Iterable[Splice]) -> bytes:
         """Returns the file's bytes with `splices` applied, and every other byte unchanged."""
+        raw = self._raw.text
+        ending = pattern(r"\r\n?|\n").search(raw)
         # The offsets in `self.text` of each LF that is a CRLF in the file.
-        pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(self._raw))]
+        pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(raw))]
         pieces = [self.bom]
         expected: list[str] = []
         chars, offset = 0, len(self.bom)  # how far the raw text, and the bytes, have been used
         for start, end, text in map(self._narrowed, sorted(splices)):
             start += bisect_left(pairs, start)
             end += bisect_left(pairs, end)
-            text = text.replace("\n", self.newline)
-            kept = self._size(chars, start)
+            text = text.replace("\n", ending[0] if ending else "\n")
+            kept = self._raw.size(chars, start)
             pieces += self.data[offset : offset + kept], text.encode(self.codec)
-            expected += self._raw[chars:start], text
-            chars, offset = end, offset + kept + self._size(start, end)
+            expected += raw[chars:start], text
+            chars, offset = end, offset + kept + self._raw.size(start, end)
         data = b"".join(pieces) + self.data[offset:]
         # The sizes are wrong where a codec can spell one character in two ways.
         with suppress(UnicodeError):
-            if self._decoded(data) == "".join(expected) + self._raw[chars:]:
+            if RawText.of(data, self._raw.encoding).text == "".join(expected) + raw[chars:]:
                 return data
         cause = f"{self.path} cannot be edited safely in {self.codec}"
         raise WikimapError(f"{cause}; save it as UTF-8 first")
@@ -19222,7 +19244,7 @@ def source_of(vault: Vault, path: str) -> SourceText:
     data = vault.read(path)
     if data is None:
         raise WikimapError(f"{path} has just gone; run the command again")
-    return SourceText(path, data, vault.settings)
+    return SourceText.of(path, data, vault.settings)
 
 
 class Drafts:
@@ -19236,8 +19258,8 @@ class Drafts:
     def __getitem__(self, path: str) -> SourceText:
         """Returns a file's draft, which starts empty if the file does not exist yet."""
         if path not in self._drafts:
-            self._before[path] = self._vault.read(path)
-            self._drafts[path] = SourceText(path, self._before[path] or b"", self._vault.settings)
+            data = self._before[path] = self._vault.read(path)
+            self._drafts[path] = SourceText.of(path, data or b"", self._vault.settings)
         return self._drafts[path]
 
     def edit(self, path: str, splices: Sequence[Splice]) -> None:
@@ -19598,7 +19620,7 @@ def _check_move(index: Index, move: Move) -> None:
         raise WikimapError(f"{new} already exists, in some letter case; choose a path that is free")
     if new.startswith(old + "/"):
         raise WikimapError(f"cannot move {old} into itself")
-    before, after = (FORMATS.get(vault.settings.read_as(path), UNINDEXED) for path in move)
+    before, after = (_format_under(vault.settings, path) for path in move)
     is_alike = before.kind == after.kind and before.is_markup == after.is_markup
     if not (is_alike or os.path.isdir(vault.on_disk(old))):
         raise WikimapError(f"{new} would be read as another format than {old}; keep the extension")
@@ -19832,7 +19854,7 @@ class OldSpellings:
             return
         relinker, links = self._relinker, []  # those that lead somewhere after the move
         if relinker.index.files_at([path]):
-            for link in SourceText(path, data, self._vault.settings).links(relinker.before):
+            for link in SourceText.of(path, data, self._vault.settings).links(relinker.before):
                 if relinker.after.resolve(self._move.of(path), link.target, link.syntax):
                     links.append((link.start, link.end))
         lines, kept, last = LineFinder(text), bounds_of(links), 0
@@ -21783,7 +21805,7 @@ def install_agent_rules(project: str, notify: Callable[[str], None]) -> list[Ste
     paths[1:] = [x for x in paths[1:] if not pattern(r"@[./]*AGENTS\.md").search(text_of_file(x))]
     steps = []
     for path in paths:  # our block is added or refreshed, and every other byte stays
-        source = SourceText(path, read_file(path) or b"", Settings())
+        source = SourceText.of(path, read_file(path) or b"", Settings())
         text, span = source.text, _rules_span(source)
         block = f"{AGENTS_START}\n{rules}{AGENTS_END}"
         if text and not span:  # one blank line, which is what removing the block takes away
@@ -21794,7 +21816,7 @@ def install_agent_rules(project: str, notify: Callable[[str], None]) -> list[Ste
 
 
 def remove_agent_rules(path: str) -> list[Step]:
-    source = SourceText(path, read_file(path) or b"", Settings())
+    source = SourceText.of(path, read_file(path) or b"", Settings())
     span = _rules_span(source)
     if not span:
         return []
@@ -22039,7 +22061,7 @@ class RemoteEdits:
     def _changes(self, rewrite: Rewrite, settings: Settings) -> tuple[set[str], set[str]]:
         """Returns the lines that a file loses, and those that it gains."""
         path, versions = rewrite.path, (rewrite.before or b"", rewrite.after)
-        texts = (SourceText(path, data, settings).text for data in versions)
+        texts = (SourceText.of(path, data, settings).text for data in versions)
         old, new = (set(text.split("\n")) for text in texts)
         return old - new, new - old
 
