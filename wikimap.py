@@ -20389,35 +20389,57 @@ class MergingPage:
     """Holds a page for `merge`: its blocks, and the path of headings above each section."""
 
     def __init__(self, source: SourceText) -> None:
-        self.layout, self.blocks = source.layout, source.layout.whole_blocks
-        self.sections, self.section_at = source.document.sections, source.document.section_at
-        self.title, self.firsts = self._title(stem_of(source.path)), [x.first for x in self.blocks]
-        # Two headings of one name under one parent are told apart by their order.
-        self.paths: list[HeadingPath] = []
-        ids = {line: name for name, line in source.document.anchors}
+        self.source = source
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @property
+    def sections(self) -> Sequence[Section]:
+        return self.source.document.sections
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.layout.whole_blocks
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        return [block.first for block in self.blocks]
+
+    @cached_property
+    def paths(self) -> list[HeadingPath]:
+        """Returns each section's path. Namesakes under one parent are told apart by their order."""
+        paths: list[HeadingPath] = []
+        ids = {line: name for name, line in self.source.document.anchors}
         seen: Counter[object] = Counter()
         for position, (line, level, heading, _) in enumerate(self.sections):
             above = self.layout.ancestors[position]
-            parent, name = self.paths[above[-1]] if above else (), (heading, ids.get(line, ""))
+            parent, name = paths[above[-1]] if above else (), (heading, ids.get(line, ""))
             is_root = not level or position == self.title
             seen[parent, name] += not is_root
-            self.paths.append(() if is_root else (*parent, (*name, seen[parent, name])))
+            paths.append(() if is_root else (*parent, (*name, seen[parent, name])))
+        return paths
 
-    def _title(self, stem: str) -> int | None:
+    @cached_property
+    def title(self) -> int | None:
         """Returns the position of the heading that is the page's title; None if there is none."""
         position = next((at for at, section in enumerate(self.sections) if section.level), 0)
         line, level, heading, _ = self.sections[position]
         is_alone = sum(section.level == 1 for section in self.sections) == 1
         is_name = is_alone and heading == self.layout.document.title
         is_own = level == 1 and any(x.first == line and x.kind == HEADED for x in self.blocks)
-        return position if is_own and (is_name or letters_of(heading) == letters_of(stem)) else None
+        is_stem = letters_of(heading) == letters_of(stem_of(self.source.path))
+        return position if is_own and (is_name or is_stem) else None
 
     def is_label(self, block: Block) -> bool:
         is_label = pattern(HEADING_LABEL).fullmatch(self.layout.text_of(block).strip())
-        return bool(is_label) and self.section_at(block.last + 2) > self.section_at(block.last)
+        section_at = self.source.document.section_at
+        return bool(is_label) and section_at(block.last + 2) > section_at(block.last)
 
     def path_of(self, block: Block) -> HeadingPath:
-        return self.paths[self.section_at(block.last + 2 if self.is_label(block) else block.first)]
+        line = block.last + 2 if self.is_label(block) else block.first
+        return self.paths[self.source.document.section_at(line)]
 
     def key(self, run: Sequence[Block]) -> tuple[object, ...]:
         """Returns a key that duplicate runs share. Line wrapping is ignored only in paragraphs."""
@@ -20468,14 +20490,17 @@ class Joining:
     """
 
     def __init__(self, old: SourceText, into: SourceText) -> None:
-        self.old, self.into, self._source = MergingPage(old), MergingPage(into), into
-        self._twins = {path: position for position, path in enumerate(self.into.paths)}
-        self._levels = self._fitted_levels()
+        self.old, self.into = MergingPage(old), MergingPage(into)
+        self._levels: dict[int, int] = {}  # as `_fitted_levels` gives them
         # Keyed by (number of INTO's blocks so far, rank). The rank is -8 for INTO's own block, -7
         # for blocks added to its section, and minus the parent's depth for new sections.
         self._arrivals: dict[tuple[int, int], list[Arrival]] = defaultdict(list)
         self._dropped: dict[Block, Block] = {}  # FROM's blocks, each with its twin in INTO
         self._lines: dict[tuple[MergingPage, Block], int] = {}
+
+    @cached_property
+    def _twins(self) -> dict[HeadingPath, int]:
+        return {path: position for position, path in enumerate(self.into.paths)}
 
     def _fitted_levels(self) -> dict[int, int]:
         """Returns FROM's new heading levels, by line, so that each stays under the same parent."""
@@ -20494,7 +20519,7 @@ class Joining:
         """Returns a block of FROM, with any heading in it at its new level."""
         old, lines = self.old, self.old.layout.text_of(block).split("\n")
         for line in reversed([x for x in range(block.first, block.last + 1) if x in self._levels]):
-            level, at = old.sections[old.section_at(line)].level, line - block.first
+            level, at = old.sections[old.source.document.section_at(line)].level, line - block.first
             if lines[at].startswith(("    #", "\t#")):  # to other programs, it may be code
                 continue
             if level != self._levels[line] and "#" * level + " " in lines[at].expandtabs():
@@ -20568,8 +20593,9 @@ class Joining:
 
     def joined(self) -> SourceText:
         """Returns the merged page. Raises if a block would parse differently or change section."""
+        self._levels = self._fitted_levels()
         self._arrange()
-        merged, into = self._source.edited(list(self._splices())), self.into
+        merged, into = self.into.source.edited(list(self._splices())), self.into
         layout = merged.layout
         title = [] if into.title is None else [into.sections[into.title].heading]
         expected = [x for place in sorted(self._arrivals) for x in self._arrivals[place]]
@@ -20590,7 +20616,7 @@ class Joining:
 
     def line_now(self, path: str, line: int) -> int:
         """Maps `line` of page `path` to the merged page. A blank line maps to the line above."""
-        page = self.into if path == self._source.path else self.old
+        page = self.into if path == self.into.source.path else self.old
         block = page.blocks[max(0, bisect_right(page.firsts, line) - 1)] if page.blocks else None
         if not block or (page, block) not in self._lines:  # a title that INTO does not have
             return self.into.layout.body
@@ -20671,15 +20697,23 @@ class Merger:
 
     def __init__(self, memory: Memory, old: File, into: File) -> None:
         self._memory, self._index, self._old, self._into = memory, memory.index, old, into
-        self._before = {file.path: self._index.document(file) for file in (old, into)}
-        ids = [x for page in self._before.values() for x in page.values_of("id")]
-        was, page = self._before.values()
+
+    @cached_property
+    def _before(self) -> dict[str, Document]:
+        return {file.path: self._index.document(file) for file in (self._old, self._into)}
+
+    @cached_property
+    def _relinker(self) -> Relinker:
+        (old, was), (into, page) = self._before.items()
         named = page._replace(
-            aliases=[*page.aliases, *_lacking_values("aliases", was, page, old.path)],
-            properties=[*page.properties, ("id", ids)],
+            aliases=[*page.aliases, *_lacking_values("aliases", was, page, old)],
+            properties=[*page.properties, ("id", [*was.values_of("id"), *page.values_of("id")])],
         )
-        self._relinker = Relinker(self._index, Move(old.path, into.path), {into.path: named})
-        self._drafts = self._relinker.drafts()
+        return Relinker(self._index, Move(old, into), {into: named})
+
+    @cached_property
+    def _drafts(self) -> Drafts:
+        return self._relinker.drafts()
 
     def _fold(self) -> LineNow:
         """Merges FROM into INTO's draft. Returns a function from (path, line) to the new line."""
