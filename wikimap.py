@@ -19647,15 +19647,34 @@ class Relinker:
 
     def __init__(self, index: Index, move: Move, changed: dict[str, Document]) -> None:
         """`changed` maps each page whose title or aliases change to its new Document."""
-        self.index, self.move = index, move
-        self.files, self.cited = index.files(unindexed=True), cited_sources(index)
-        self.before = index.resolver()
-        renamed = [x for x in self.files if self._is_moved(x.path) or x.path in changed]
-        self._olds = {file.path: self._document(file) for file in renamed}
-        self._news = {**{move.of(path): old for path, old in self._olds.items()}, **changed}
-        sites = (x._replace(folder=move.of(x.folder)) for x in self.before.sites.values())
-        self.after = self.before.changed(self._olds, self._news, {x.folder: x for x in sites})
+        self.index, self.move, self._changed = index, move, changed
         self._new_names = lru_cache(maxsize=None)(self._names_afterwards)
+
+    @cached_property
+    def files(self) -> list[File]:
+        return self.index.files(unindexed=True)
+
+    @cached_property
+    def cited(self) -> dict[str, list[Cited]]:
+        return cited_sources(self.index)
+
+    @cached_property
+    def _olds(self) -> dict[str, Document]:
+        renamed = [x for x in self.files if self._is_moved(x.path) or x.path in self._changed]
+        return {file.path: self._document(file) for file in renamed}
+
+    @cached_property
+    def _news(self) -> dict[str, Document]:
+        return {**{self.move.of(path): old for path, old in self._olds.items()}, **self._changed}
+
+    @cached_property
+    def before(self) -> Resolver:
+        return self.index.resolver()
+
+    @cached_property
+    def after(self) -> Resolver:
+        sites = (x._replace(folder=self.move.of(x.folder)) for x in self.before.sites.values())
+        return self.before.changed(self._olds, self._news, {x.folder: x for x in sites})
 
     def _is_moved(self, path: str) -> bool:
         return self.move.of(path) != path
@@ -19819,37 +19838,51 @@ class Leftover(Record):
     text: str
 
 
+class OldName(Record):
+    """Describes how the old path of a moved file or folder may be written."""
+
+    is_folder: bool
+    extension: str
+    places: list[str]  # its path without that, and its address; each caseless, after a slash
+    last_part: Regex  # of any of them
+
+    @staticmethod
+    def of(relinker: Relinker) -> OldName:
+        old = relinker.move.old
+        is_folder = os.path.isdir(relinker.index.vault.on_disk(old))
+        extension = "" if is_folder else extension_of(old)
+        bare, site = old[: len(old) - len(extension)], site_of(relinker.before.sites, old)
+        served = site.served(site.page_folder(old) if format_of(old).is_typed else bare)
+        places = ["/" + caseless(place) for place in unique([bare, served]) if place]
+        names = "|".join(unique(re.escape(place.rpartition("/")[2]) for place in places))
+        return OldName(is_folder, extension, places, re.compile(rf"(?i)(?:{names})(?![\w-])"))
+
+
 class OldSpellings:
     """Finds the old path after a move, in settings, code, prose and unknown link syntaxes."""
 
-    def __init__(self, relinker: Relinker, rewrites: Iterable[Rewrite]) -> None:
-        self._relinker, self._move = relinker, relinker.move
-        self._vault, old = relinker.index.vault, relinker.move.old
-        self._rewritten = {rewrite.path: rewrite.after for rewrite in rewrites}
-        self._is_folder = os.path.isdir(self._vault.on_disk(old))
-        self._extension = "" if self._is_folder else extension_of(old)
-        bare, self._new = (path[: len(path) - len(self._extension)] for path in self._move)
-        site = site_of(relinker.before.sites, old)
-        served = site.served(site.page_folder(old) if format_of(old).is_typed else bare)
-        self._places = ["/" + caseless(place) for place in unique([bare, served]) if place]
-        names = unique(re.escape(place.rpartition("/")[2]) for place in self._places)
-        self._name = re.compile(rf"(?i)(?:{'|'.join(names)})(?![\w-])")
+    def __init__(self, relinker: Relinker) -> None:
+        self._relinker, self._move, self._vault = relinker, relinker.move, relinker.index.vault
 
-    def found(self) -> Iterator[Leftover]:
-        index = self._relinker.index
+    @cached_property
+    def _old(self) -> OldName:
+        return OldName.of(self._relinker)
+
+    def found(self, rewrites: Iterable[Rewrite]) -> Iterator[Leftover]:
+        index, rewritten = self._relinker.index, {x.path: x.after for x in rewrites}
         paths = [file.path for file in self._relinker.files if not file.format.from_bytes]
         paths += files_under(self._vault, [*index.ignored_paths(), *SETTINGS_FOLDERS])
         for path in paths:
             stamp = self._vault.stamp(path)
             with suppress(OSError, WikimapError):
                 if stamp and stamp.size <= MAX_TEXT_BYTES:
-                    data = self._rewritten.get(path) or read_file(self._vault.on_disk(path)) or b""
+                    data = rewritten.get(path) or read_file(self._vault.on_disk(path)) or b""
                     if b"\0" not in data[:ENCODING_SAMPLE] and self._vault.may_read(path):
                         yield from self._in_file(path, data)
 
     def _in_file(self, path: str, data: bytes) -> Iterator[Leftover]:
         text = unix_lines(data.decode("utf-8-sig", "replace"))
-        names = [x for x in self._name.finditer(text) if self._is_old_path(path, x)]
+        names = [x for x in self._old.last_part.finditer(text) if self._is_old_path(path, x)]
         if not names:
             return
         relinker, links = self._relinker, []  # those that lead somewhere after the move
@@ -19869,18 +19902,20 @@ class OldSpellings:
     def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
         """Says whether the match `name` is used as the old path, not as a word or another file."""
         text, start, end = name.string, name.start(), name.end()
+        is_folder, extension, places, _ = self._old
         before = leading(r"[\w./@~-]*", text[max(0, start - MAX_LABEL_CHARS) : start][::-1])[::-1]
         after = leading(r"(?:\.\w+)*/?[\w-]?", text[end : end + 40])
-        is_page = bool(before and self._extension) and after == ".html"
-        has_extension = is_page or (bool(after) and after.lower() == self._extension)
-        if before[-1:] not in ("", "/") or not (has_extension or self._is_folder or after in "/"):
+        is_page = bool(before and extension) and after == ".html"
+        has_extension = is_page or (bool(after) and after.lower() == extension)
+        if before[-1:] not in ("", "/") or not (has_extension or is_folder or after in "/"):
             return False
         # The written path must end as the old path does. For a URL, two segments are enough.
         written = before + name[0]
         way = "/" + caseless(written.lstrip("./@~"))
         tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
-        is_new = way.count("/") > 1 and is_under(way[1:], self._new)
-        if is_new or not any(way.endswith(place) or place.endswith(tail) for place in self._places):
+        new = self._move.new[: len(self._move.new) - len(extension)]
+        is_new = way.count("/") > 1 and is_under(way[1:], new)
+        if is_new or not any(way.endswith(place) or place.endswith(tail) for place in places):
             return False
         if has_extension:
             for base in posixpath.dirname(self._move.of(path)), "":
@@ -19932,7 +19967,7 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
     if not is_under(move.old, "raw"):  # whoever moves a source wants the sources' links to hold
         rewrites, remarks = without_sources(rewrites)
     plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
-    unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker, rewrites).found())
+    unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker).found(rewrites))
     remarks += islice(_ignore_warnings(index, move), MAX_WARNINGS)
     remarks += _unmended_warnings(unchecked, leftovers, "path")
     return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
@@ -20801,7 +20836,7 @@ class Merger:
             place = vault.spelling(f"{bare} {number}{extension}")
         move = Move(old, place)
         plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
-        left = OldSpellings(self._relinker, drafts.rewrites()).found()
+        left = OldSpellings(self._relinker).found(drafts.rewrites())
         leftovers = [leftover for leftover in left if caseless(leftover.path) != WIKI_LOG]
         remarks += _unmended_warnings(_unchecked(self._index), leftovers, "path")
         books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
