@@ -19500,10 +19500,13 @@ def spelled(link: Link, target: str, source: SourceText) -> str:
 class Speller:
     """Writes new links and anchors in the style of the vault's dialect and existing links."""
 
-    def __init__(self, index: Index, resolver: Resolver | None = None) -> None:
-        self._index, self.resolver = index, resolver or index.resolver()
-        self._is_obsidian = index.vault.exists(".obsidian")
+    def __init__(self, index: Index, resolver: Resolver) -> None:
+        self._index, self.resolver = index, resolver
         self._usual = lru_cache(maxsize=None)(self._usual_link)
+
+    @cached_property
+    def _is_obsidian(self) -> bool:
+        return self._index.vault.exists(".obsidian")
 
     def _usual_link(self, folder: str) -> Reference | None:
         """Returns a link of the commonest style in the site at `folder`; None if it has none."""
@@ -20090,22 +20093,30 @@ def _bare_target(target: str) -> str:
     return target[:-3] if target.endswith(".md") else target
 
 
-class Retargeting:
-    """Points every faulty link that is spelled `old` at `new`, a document or a part of one."""
+def _new_place(finder: Finder, name: str) -> tuple[File | None, str]:
+    """Returns the document and the part that `name` gives. `#Heading` gives no document."""
+    if name.startswith("#"):
+        return None, name
+    is_whole = "#" not in name or finder.candidates(name, unindexed=True)
+    return (finder.file(name, unindexed=True), "") if is_whole else finder.address(name)
 
-    def __init__(self, finder: Finder, old: str, new: str) -> None:
-        self._index, self._resolver = finder.index, finder.index.resolver()
-        old, new = (pattern(r"\A!?\[\[(.*)\]\]\Z").sub(r"\1", name) for name in (old, new))
+
+class Retargeting:
+    """Points every faulty link that is spelled `old` at a document, or at a part of one."""
+
+    def __init__(
+        self, finder: Finder, resolver: Resolver, old: str, dest: File | None, part: str
+    ) -> None:
+        self._finder, self._index, self._resolver = finder, finder.index, resolver
         self._target, _, self._anchor = old.partition("#")
-        self._named = {file.path for file in finder.candidates(self._target)}
-        self._dest, self._part = None, new  # without a document, each link keeps its own
-        if not new.startswith("#"):
-            is_whole = "#" not in new or finder.candidates(new, unindexed=True)
-            address = (finder.file(new, unindexed=True), "") if is_whole else finder.address(new)
-            self._dest, self._part = address
+        self._dest, self._part = dest, part  # without a document, each link keeps its own
         self._anchors = lru_cache(maxsize=None)(self._index.anchors)
         self._names = lru_cache(maxsize=None)(self._index.names_of)
-        self._speller = Speller(self._index, self._resolver)
+        self._speller = Speller(self._index, resolver)
+
+    @cached_property
+    def _named(self) -> set[str]:
+        return {file.path for file in self._finder.candidates(self._target)}
 
     def _is_meant(self, link: Link | Reference, dest: str, how: str) -> bool:
         is_spelled = _bare_target(link.target) == _bare_target(self._target)
@@ -20160,7 +20171,9 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
     title = f"link retarget {old} {new}"
     if finished and finished.title == title:
         return Proposal(Plan(title), {"old": old, "new": new})
-    retargeting, drafts = Retargeting(finder, old, new), Drafts(finder.vault)
+    faulty, wanted = (pattern(r"\A!?\[\[(.*)\]\]\Z").sub(r"\1", name) for name in (old, new))
+    retargeting = Retargeting(finder, finder.index.resolver(), faulty, *_new_place(finder, wanted))
+    drafts = Drafts(finder.vault)
     for path in retargeting.sources():
         count = len(drafts[path].document.links)
         drafts.edit(path, list(retargeting.splices(drafts[path])))
@@ -20211,12 +20224,12 @@ def propose_links(
     """Plans links from `page` to each of `targets` that it does not already link to."""
     if page.kind != "md" or page.problem or page in targets or is_raw(page.path):
         raise WikimapError(f"{page.path} must be a markdown note outside raw/, and not a target")
-    source = source_of(index.vault, page.path)
-    linked = _linked_paths(index.resolver(), source)
+    source, resolver = source_of(index.vault, page.path), index.resolver()
+    linked = _linked_paths(resolver, source)
     new = unique(target for target in targets if target.path not in linked)
     known = unique(target for target in targets if target.path in linked)
     remarks = [f"{page.path} already links to {target.path}" for target in known]
-    speller, edited = Speller(index), source
+    speller, edited = Speller(index, resolver), source
     for target in new if inline else ():  # one at a time, since two names may share their words
         names = mention_names(target, index.aliases())
         mention = find_mention(edited.layout, names)
@@ -20226,7 +20239,7 @@ def propose_links(
     if new and not inline:
         links = [speller.listed(page.path, target.path) for target in new]
         edited = source.edited([_list_splice(source.layout, links, heading)])
-    if _linked_paths(speller.resolver, edited) != linked.union(target.path for target in new):
+    if _linked_paths(resolver, edited) != linked.union(target.path for target in new):
         cause = f"a link added to {page.path} would land in code"
         raise WikimapError(f"{cause}; close its open code fence first")
     rewrites = [Rewrite(page.path, source.data, edited.data)] if new else []
@@ -20236,7 +20249,8 @@ def propose_links(
 
 def propose_mentions(index: Index, target: File) -> Proposal:
     """Links the first mention of a document on every other page."""
-    aliases, speller, drafts = index.aliases(), Speller(index), Drafts(index.vault)
+    speller, drafts = Speller(index, index.resolver()), Drafts(index.vault)
+    aliases = index.aliases()
     names, remarks = mention_names(target, aliases), []
     holds_name = re.compile("|".join(filter(None, map(name_pattern, names))) or "(?!)")
     others = (name for x in index.files() for name in mention_names(x, aliases))
@@ -20325,8 +20339,12 @@ class Bookkeeper:
         self, index: Index, drafts: Drafts, written: dict[str, Document], gone: Collection[str] = ()
     ) -> None:
         self._index, self._drafts, self._written, self._gone = index, drafts, written, gone
-        self.resolver = index.resolver().changed({*written, *gone}, written, index.sites())
-        self._link = Speller(index, self.resolver).listed
+
+    @cached_property
+    def speller(self) -> Speller:
+        """Returns a speller for the vault as it will be after the edit."""
+        before, gone = self._index.resolver(), {*self._written, *self._gone}
+        return Speller(self._index, before.changed(gone, self._written, before.sites))
 
     def _book(self, name: str) -> str:
         """Returns the path of the index or log; empty if it is missing or not ours to write."""
@@ -20345,7 +20363,7 @@ class Bookkeeper:
         rows = defaultdict(list)
         for dest in sorted(pages, key=lambda dest: (caseless(stem_of(dest)), dest)):
             description = as_text(description_of(pages[dest]), DESCRIPTION_CHARS)
-            row = " — ".join(filter(None, [f"- {self._link(path, dest)}", description]))
+            row = " — ".join(filter(None, [f"- {self.speller.listed(path, dest)}", description]))
             rows[as_text(first_value(pages[dest], "type").capitalize()) or "Other"].append(row)
         kinds = sorted(rows, key=lambda kind: (kind == "Other", kind))
         listing = "".join(f"\n## {kind}\n\n" + "\n".join(rows[kind]) + "\n" for kind in kinds)
@@ -20366,7 +20384,7 @@ class Bookkeeper:
         if sources:
             label = "From" if action == "merge" else "Sources"
             lines.append(f"- {label}: " + ", ".join(map(as_code, sources)))
-        lines.append("- Pages: " + ", ".join(self._link(path, page) for page in pages))
+        lines.append("- Pages: " + ", ".join(self.speller.listed(path, page) for page in pages))
         text = self._drafts[path].text
         entry = blank_line_after(text) + "\n".join(lines) + "\n"
         self._drafts.edit(path, [Splice(len(text), len(text), entry)])
@@ -21071,9 +21089,9 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
     pages = [path for path in texts if caseless(path) != WIKI_INDEX and not _is_log(path)]
     changed = [rewrite.path for rewrite in drafts.rewrites() if rewrite.path in pages]
     keeper = Bookkeeper(memory.index, drafts, {path: drafts[path].document for path in texts})
-    cited = [file.path for file in sources]
+    cited, after = [file.path for file in sources], keeper.speller.resolver
     for path in pages:
-        stream.warnings += unique(_page_warnings(memory.index, keeper.resolver, drafts[path]))
+        stream.warnings += unique(_page_warnings(memory.index, after, drafts[path]))
         named = drafts[path].document.values_of("sources")
         cited += [] if sources else [source.path for source in cited_by(resolver, path, named)]
     if texts:
