@@ -21270,13 +21270,15 @@ def _read_graph(location: str) -> tuple[dict[str, Json], list[Json]]:
 class SourceFiles:
     """Maps graphify's `source_file` paths, from any folder or machine, to indexed documents."""
 
-    def __init__(self, index: Index, base: str, names: Iterable[str]) -> None:
+    def __init__(self, index: Index, base: str) -> None:
         self.index, self.base = index, base  # the folder that graphify was run in
+
+    def found(self, names: Iterable[str]) -> dict[str, File | None]:
         paths = {name: posixpath.normpath(name.replace("\\", "/")) for name in names if name}
         # Absolute paths share one root: pick the prefix that maps most of them to documents.
         roots = Counter(root for path in paths.values() for root in self._possible_roots(path))
-        self.root = min(roots, key=lambda root: (-roots[root], len(root), root), default="/")
-        self.found = {name: self._find(path) for name, path in paths.items()}
+        shared = min(roots, key=lambda root: (-roots[root], len(root), root), default="/")
+        return {name: self._find(path, shared) for name, path in paths.items()}
 
     def _possible_roots(self, path: str) -> list[str]:
         cuts = [at + 1 for at, char in enumerate(path) if char == "/"]
@@ -21287,8 +21289,8 @@ class SourceFiles:
         paths = (posixpath.join(folder, path) for folder in (self.base, "", "wiki"))
         return next((file for file in map(self.index.file, paths) if file and file.kind), None)
 
-    def _find(self, path: str) -> File | None:
-        roots = [self.root] if path.startswith(self.root) else self._possible_roots(path)
+    def _find(self, path: str, root: str) -> File | None:
+        roots = [root] if path.startswith(root) else self._possible_roots(path)
         if roots:
             return self._at(path[len(roots[0]) :])
         here = self.index.vault.on_disk(self.base).replace(os.sep, "/").rstrip("/") + "/"
@@ -21315,7 +21317,7 @@ def import_graph(memory: Memory, location: str) -> GraphImport:
             inferred.append((one, other, text_of(link, "relation") or DEFAULT_RELATION))
     base = (memory.vault.relative(location) or "").rpartition(GRAPHIFY_FOLDER)[0].rstrip("/")
     names = [text_of(node, "source_file") for node in nodes.values()]
-    files = SourceFiles(memory.index, base, names).found
+    files = SourceFiles(memory.index, base).found(names)
     pairs = defaultdict(list)  # the relation and wording of each link, by the documents at its ends
     for one, other, relation in inferred:
         first, second = files.get(one["source_file"]), files.get(other["source_file"])
