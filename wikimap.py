@@ -21993,62 +21993,73 @@ def is_run_by_old_hook(vault: Vault) -> bool:
     return bool(pattern(PEER_HOOK).search(post)) and "wikimap" not in pre
 
 
-class Hook:
+def _hook_marks(root: str) -> tuple[str, str]:
+    return f"# wikimap:start {json.dumps(root)}\n", f"# wikimap:end {json.dumps(root)}\n"
+
+
+class Hook(Record):
     """Edits a repository's post-commit hook, which has a marked block for each vault."""
 
-    def __init__(self, vault: Vault, repository: Repository, path: str) -> None:
-        self._repository, self.path = repository, path
-        self._aside = os.path.join(os.path.dirname(path), "post-commit" + DISPLACED_HOOK)
-        self._root = "./" + os.path.relpath(vault.root, self._repository.top).replace(os.sep, "/")
-        self._start = f"# wikimap:start {json.dumps(self._root)}\n"
-        self._end = f"# wikimap:end {json.dumps(self._root)}\n"
-        old = (read_file(self.path) or b"").decode("utf-8", "surrogateescape")
-        block = f"(?s){re.escape(self._start)}.*?{re.escape(self._end)}"
-        self._rest = pattern(PEER_HOOK).sub("", re.sub(block, "", old))  # all that is not ours
-        self._has_block = self._rest != old and not os.path.islink(self.path)
-        if pattern(RELEASED_CHAINING).fullmatch(self._rest):
-            self._rest = CHAINING_HOOK
+    repository: Repository
+    path: str
+    aside: str  # where a hook that we cannot edit is moved
+    root: str  # the vault's, from the top of the work tree
+    rest: str  # all of its text that is not ours
+    has_block: bool
+
+    @staticmethod
+    def read(vault: Vault, repository: Repository, path: str) -> Hook:
+        aside = os.path.join(os.path.dirname(path), "post-commit" + DISPLACED_HOOK)
+        root = "./" + os.path.relpath(vault.root, repository.top).replace(os.sep, "/")
+        old = (read_file(path) or b"").decode("utf-8", "surrogateescape")
+        start, end = map(re.escape, _hook_marks(root))
+        rest = pattern(PEER_HOOK).sub("", re.sub(f"(?s){start}.*?{end}", "", old))
+        has_block = rest != old and not os.path.islink(path)
+        if pattern(RELEASED_CHAINING).fullmatch(rest):
+            rest = CHAINING_HOOK
+        return Hook(repository, path, aside, root, rest, has_block)
 
     def _write(self, script: str, mode: int | None = None) -> Step:
         return _put(self.path, script.encode("utf-8", "surrogateescape"), mode)
 
     def install(self) -> list[Step]:
         """Puts our block first, before any `exit`. A hook that we cannot edit is moved aside."""
-        text, steps = self._rest or NEW_HOOK, []
-        is_script = pattern(SHELL_SHEBANG).match(self._rest) and not os.path.islink(self.path)
-        is_enabled = self._has_block or os.access(self.path, os.X_OK)
+        text, steps = self.rest or NEW_HOOK, []
+        is_script = pattern(SHELL_SHEBANG).match(self.rest) and not os.path.islink(self.path)
+        is_enabled = self.has_block or os.access(self.path, os.X_OK)
         if os.path.basename(os.path.dirname(self.path)) == ".husky":  # which gives any file to sh
             refuse_symlink(self.path)
         elif os.path.lexists(self.path) and not (is_script and is_enabled):
-            if os.path.lexists(self._aside):
-                raise WikimapError(f"{self._aside} is in the way; merge it with {self.path} first")
-            os.rename(self.path, self._aside)
-            steps.append(Step(self._aside, "your hook is now here, and ours calls it"))
+            if os.path.lexists(self.aside):
+                raise WikimapError(f"{self.aside} is in the way; merge it with {self.path} first")
+            os.rename(self.path, self.aside)
+            steps.append(Step(self.aside, "your hook is now here, and ours calls it"))
             text = CHAINING_HOOK
         shebang, _, rest = text.partition("\n")
-        root, state = shlex.quote(self._root), shlex.quote(f"{self._root}/{STATE_FOLDER}")
-        block = self._start + HOOK_BLOCK.format(root=root, state=state) + self._end
+        root, state = shlex.quote(self.root), shlex.quote(f"{self.root}/{STATE_FOLDER}")
+        start, end = _hook_marks(self.root)
+        block = start + HOOK_BLOCK.format(root=root, state=state) + end
         script = f"{shebang}\n{block}{rest}" if text.startswith("#!") else block + text
         mode = None if os.access(self.path, os.X_OK) else 0o755
         return [*steps, self._write(script, mode)]
 
     def uninstall(self) -> list[Step]:
-        if not self._has_block:
+        if not self.has_block:
             return []
-        if self._rest == CHAINING_HOOK and os.path.lexists(self._aside):
-            shutil.rmtree(os.path.join(self._repository.store, HOOK_LINKS), ignore_errors=True)
-            os.replace(self._aside, self.path)
+        if self.rest == CHAINING_HOOK and os.path.lexists(self.aside):
+            shutil.rmtree(os.path.join(self.repository.store, HOOK_LINKS), ignore_errors=True)
+            os.replace(self.aside, self.path)
             return [Step(self.path, "your own hook is back")]
-        if self._rest == NEW_HOOK:
+        if self.rest == NEW_HOOK:
             os.unlink(self.path)
             return [Step(self.path, "removed")]
-        return [self._write(self._rest)]
+        return [self._write(self.rest)]
 
 
 def install_hook(vault: Vault) -> list[Step]:
     """Puts our block in the hook file that won't be overwritten, and removes it from the others."""
     repository = find_repository(vault.root)
-    hook, *others = (Hook(vault, repository, path) for path in repository.hook_places())
+    hook, *others = (Hook.read(vault, repository, path) for path in repository.hook_places())
     with vault.lock():  # which also marks the folder as a vault
         steps = [*hook.install(), *(step for other in others for step in other.uninstall())]
     words = own_command()  # this machine's paths, for a script that stays in git's own folder
@@ -22065,7 +22076,7 @@ def install_hook(vault: Vault) -> list[Step]:
 def uninstall_hook(vault: Vault) -> list[Step]:
     repository = find_repository(vault.root)
     places, runner = repository.hook_places(), os.path.join(repository.store, HOOK_RUNNER)
-    steps = [step for path in places for step in Hook(vault, repository, path).uninstall()]
+    steps = [step for path in places for step in Hook.read(vault, repository, path).uninstall()]
     is_needed = any(HOOK_RUNNER in text_of_file(path) for path in places)
     has_other_trees = os.path.isdir(os.path.join(repository.store, "worktrees"))
     if os.path.lexists(runner) and not (is_needed or has_other_trees):
