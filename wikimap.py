@@ -16542,10 +16542,8 @@ class Suggester:
         return [*profile.weights.items(), *((id_, 1.0) for id_ in sorted(profile.requirements))]
 
     def all_pairs(self) -> set[tuple[str, str]]:
-        holders = defaultdict(list)
-        for path in self.graph.files:
-            for clue, weight in self._clues(path):
-                holders[clue].append((weight, path))
+        clues = ((clue, (weight, x)) for x in self.graph.files for clue, weight in self._clues(x))
+        holders = grouped(clues)
         for entries in holders.values():
             entries[:] = sorted(entries, reverse=True)[:WORD_FAN_OUT]
         pairs: set[tuple[str, str]] = set()
@@ -17967,11 +17965,8 @@ def count_values(index: Index, text: str, key: str) -> Tally:
     catalogue, key = Catalogue(index), caseless(key)
     conditions = parse_conditions(text, catalogue.timeline)
     files = catalogue.where(conditions)
-    spellings: dict[str, list[str]] = defaultdict(list)
-    for file in files:
-        values = {fold(value): value for value in catalogue.properties[file].get(key, ())}
-        for folded, value in values.items():
-            spellings[folded].append(value)
+    by_file = ({fold(x): x for x in catalogue.properties[file].get(key, ())} for file in files)
+    spellings = grouped(pair for values in by_file for pair in values.items())
     counts = [ValueCount(values[0], len(values)) for _, values in sorted(spellings.items())]
     counts.sort(key=lambda count: -count.documents)
     unknown = tuple(catalogue.unknown(conditions, [key]))
