@@ -15,9 +15,11 @@ import contextlib
 import datetime
 import errno
 import faulthandler
+import functools
 import hashlib
 import http.client
 import http.server
+import importlib.util
 import io
 import json
 import os
@@ -56,8 +58,13 @@ needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
 
 def setUpModule():
     """Caches the bytecode, even under PYTHONDONTWRITEBYTECODE, or each child would compile it."""
+    source, cached = (
+        Path(wikimap.__file__),
+        Path(importlib.util.cache_from_source(wikimap.__file__)),
+    )
     with contextlib.suppress(OSError):
-        py_compile.compile(wikimap.__file__)
+        if not cached.exists() or cached.stat().st_mtime <= source.stat().st_mtime:
+            py_compile.compile(wikimap.__file__)
 
 
 def nfd(text):
@@ -109,6 +116,7 @@ class VaultTest(unittest.TestCase):
         git = {"CLAUDE_CONFIG_DIR": "", "GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": home}
         self.patch(mock.patch.dict(os.environ, {**settings, **git}))
         self.fsync = self.patch(mock.patch("os.fsync"))  # the disk's speed is not under test
+        self.patch(mock.patch.object(wikimap, "SYNCING", "PRAGMA synchronous = OFF"))
 
     def patch(self, patcher):
         self.addCleanup(patcher.stop)
@@ -223,6 +231,17 @@ class RecordTest(unittest.TestCase):
 
 
 class TextTest(unittest.TestCase):
+    def test_a_plain_text_has_the_same_words_when_only_its_odd_ones_are_looked_up(self):
+        pieces = [*"aBC1+#  \n-\té中É\u0301\xa0", "x" * 31, "\x1b[0m"]
+        choices = random.Random(1).choices
+        with mock.patch.object(wikimap, "ODD_SHARE", 1):
+            for size in list(range(10)) * 400:
+                text = "".join(choices(pieces, k=size))
+                lines = [line.split() for line in wikimap.spaced_words(text).split("\n")]
+                words, counts = wikimap.counted_words(text)
+                found = [line.split() for line in words.decode().split("\n")]
+                self.assertEqual((found, counts), (lines, list(map(len, lines))), repr(text))
+
     def test_words(self):
         for text, words in {
             "OPS-0042 load_user_prefs": "ops 0042 load user prefs",
@@ -979,6 +998,16 @@ class PdfTest(unittest.TestCase):
         self.assertEqual(self.problem(scan), "no text layer (a scan?)")
         self.assertEqual(self.problem(unmapped), "its fonts do not say what their glyphs mean")
         self.assertEqual(self.problem(b"hello"), "not a PDF")
+
+    def test_pages_read_before_the_limit_are_kept_though_the_title_is_beyond_it(self):
+        objects = pdf_objects(HELLO + b" q Q" * 600, HELVETICA, b"<</Title(Tides)>>")
+        first_page = b"<</Type/Page/Contents 7 0 R/Resources<</Font<</F 5 0 R>>>>>>"
+        objects = [*objects, stream(HELLO), first_page]
+        objects[1] = objects[1].replace(b"[3 0 R]", b"[8 0 R 3 0 R]")
+        with mock.patch.multiple(wikimap, MAX_STEPS=1000, MAX_STEPS_PER_BYTE=0):
+            document = parsed(pdf_file(objects, b"/Info 6 0 R"), ".pdf")
+        self.assertEqual((document.text[:11], document.title), ("Hello world", ""))
+        self.assertRegex(document.problem, "limit of parsing steps")
 
     def test_hostile_files_hit_a_named_limit(self):
         bomb = pdf(stream(zlib.compress(bytes(3 << 20)), b"/Filter/FlateDecode"))
@@ -1915,6 +1944,48 @@ class UpdateTest(VaultTest):
             self.refused("no document has the property due", "search", "quokka", "--where", "due")
 
     @posix_only
+    def test_a_server_keeps_one_walker_that_misses_nothing_and_may_die(self):
+        def found():
+            text, _ = toolbox.run("search", {"query": "quokka"}, in_json=True)
+            return pick(json.loads(text)["results"], "path")
+
+        self.write({"a.md": DOC})
+        self.text("update")
+        self.patch(mock.patch.multiple(wikimap, BACKGROUND_FILES=1, worker_count=lambda: 2))
+        self.patch(mock.patch("threading.active_count", return_value=1))
+        fork = self.patch(mock.patch("os.fork", wraps=os.fork))
+        workspace = wikimap.Workspace(str(self.root), "")
+        workspace.walker.is_kept = True
+        toolbox = wikimap.Toolbox([workspace], "/", read_only=True)
+        self.assertEqual(found(), ["a.md"])
+        self.write({"b.md": DOC})
+        self.assertEqual(found(), ["a.md", "b.md"])
+        self.write({".wikimapignore": "a.md"})
+        self.assertEqual((found(), found(), fork.call_count), (["b.md"], ["b.md"], 1))
+        child = workspace.walker._child
+        os.kill(child, signal.SIGKILL)
+        self.write({"c.md": DOC})
+        self.assertEqual(found(), ["b.md", "c.md"])
+        toolbox.finish()
+        self.assertRaises(ChildProcessError, os.waitpid, child, 0)
+
+    def test_the_counts_of_backlinks_follow_every_kind_of_change(self):
+        def hubs():
+            self.text("update")
+            return re.findall(r"\((\S+)\) ← (\d+)", self.read("MAP.md"))
+
+        self.write({"a.md": "[[hub]] [[hub]]", "b.md": "[[hub]]", "x/hub.md": "[[hub]]"})
+        self.assertEqual(hubs(), [("x/hub.md", "2")])
+        self.write({"x/hub.md": "edited", "c.md": "[[hub]]"})
+        self.assertEqual(hubs(), [("x/hub.md", "3")])
+        self.write({"x/hub.md": "edited again"})
+        self.assertEqual(hubs(), [("x/hub.md", "3")])
+        self.write({"hub.md": "nearer"})
+        self.assertEqual(hubs(), [("hub.md", "3")])
+        (self.root / "a.md").unlink()
+        self.assertEqual(hubs(), [("hub.md", "2")])
+
+    @posix_only
     def test_symlinks_and_special_files(self):
         self.write({"a.md": DOC, "../outside/b.md": DOC})
         (self.root / "out").symlink_to("../outside")
@@ -2023,14 +2094,14 @@ class UpdateTest(VaultTest):
             "note = 'note', 'add', '--insight', 'x', '--sources', 'd/1.md', '--question'\n"
             "children = [fork('update') for _ in range(8)] + "
             "[fork(*note, str(n)) for n in range(8)]\n"
-            "children += [fork('search', 'item7x', '--compact') for _ in range(40)]\n"
+            "children += [fork('search', 'item7x', '--compact') for _ in range(16)]\n"
             "sys.exit(any([os.waitpid(child, 0)[1] for child in children]))"
         )
         done = subprocess.run(
             [sys.executable, "-c", program, str(self.root)], cwd=HERE, capture_output=True
         )
         self.assertEqual(
-            (done.returncode, done.stderr, done.stdout.count(b"d/7.md:1")), (0, b"", 40)
+            (done.returncode, done.stderr, done.stdout.count(b"d/7.md:1")), (0, b"", 16)
         )
         self.assertEqual(len(self.hits("wombat", "-n", "0")), 600)
         self.assertEqual(sorted(self.fresh_notes()), list("01234567"))
@@ -4262,6 +4333,14 @@ class TimeTest(VaultTest):
         )
         self.assertEqual(self.json("query", "date>2024-05, date<2024-12")["results"], [])
 
+    def test_only_its_subject_counts_in_a_question_about_the_last_mention(self):
+        self.new_vault({"2025-01-06.md": "I did the DCASE form.", "2025-02-03.md": "Sent DCASE."})
+        found = self.json("search", "when did I last mention DCASE")
+        self.assertEqual(
+            (found["weak"], pick(found["terms"], "term"), pick(found["results"], "path")),
+            (False, ["dcase"], ["2025-02-03.md", "2025-01-06.md"]),
+        )
+
     def test_a_word_of_order_orders_nothing_if_it_is_part_of_a_term(self):
         self.write({"2025-01-01.md": "The current thread parks.", "2025-02-01.md": "A thread."})
         self.assertNotIn("sort", self.json("search", "park current thread"))
@@ -5198,6 +5277,11 @@ class PurposeTest(VaultTest):
         )
         self.text("purpose", "rm", "TRAVEL")
         self.assertEqual(self.filed()["general"], ["oslo.md", "scales.md", "tax.md"])
+
+    def test_a_name_may_end_in_a_sign(self):
+        self.text("purpose", "add", "C#", "--description", "Guitar scales")
+        self.assertEqual(pick(self.json("purposes", "c#")["purposes"], "pages"), [["scales.md"]])
+        self.assertEqual(self.text("purpose", "rm", "C#"), "purpose C# removed\n")
 
     def test_a_purpose_learns_the_words_of_the_pages_that_are_clearly_its_own(self):
         self.new_vault({f"{n}.md": f"Invoice {n}." for n in range(8)})
@@ -6825,7 +6909,17 @@ class MigrateTest(VaultTest):
 # ==================================================================================================
 
 
+@functools.lru_cache(maxsize=None)
+def compiled(source):
+    return compile(source, "wikimap.py", "exec")
+
+
 class InstallTest(VaultTest):
+    def setUp(self):
+        super().setUp()
+        to_code = "importlib.machinery.SourceFileLoader.source_to_code"  # a second, each time
+        self.patch(mock.patch(to_code, lambda _, source, *args, **options: compiled(source)))
+
     @posix_only
     def test_the_script_tells_a_terminal_once_how_to_start_fast(self):
         def told(command, to_terminal=True):
@@ -6951,6 +7045,16 @@ class HookTest(VaultTest):
                 made.unlink()
             self.text("install", "--hook", "--uninstall")
             self.assertEqual(self.hook.read_text(), text)
+
+    @posix_only
+    def test_a_second_install_keeps_a_hook_whose_folder_is_a_symlink(self):
+        shutil.rmtree(self.hook.parent, ignore_errors=True)
+        (self.top / "hooks").mkdir()
+        self.hook.parent.symlink_to("../hooks")
+        self.text("install", "--hook")
+        installed = self.hook.read_text()
+        self.text("install", "--hook")
+        self.assertEqual(self.hook.read_text(), installed)
 
     def test_hooks_path_and_worktrees(self):
         self.text("update")

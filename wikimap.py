@@ -4987,8 +4987,10 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
     for number, page in enumerate(pages, 1):
         out.open_section(f"page {number}", page=number)
         out.add("\n".join(rejoin(page.lines, vocabulary)))
-    info = (pdf.entry(pdf.trailer.get("Info"), key) for key in ("Title", "ModDate", "CreationDate"))
-    title, modified, created = map(pdf_text, info)
+    title = modified = created = ""
+    with suppress(WikimapError):  # the pages may have used up the allowance, and must not be lost
+        info, keys = pdf.trailer.get("Info"), ("Title", "ModDate", "CreationDate")
+        title, modified, created = (pdf_text(pdf.entry(info, key)) for key in keys)
     counts = Counter(page.problem for page in pages if page.problem)
     total = plural(len(pages), "page")
     problem = "; ".join(f"{count} of {total}: {problem}" for problem, count in counts.items())
@@ -7858,6 +7860,7 @@ FIELDS = 5
 DANGLING, MENTIONS = 0, {"req": -1, "code": -2}  # the values of link.dest that are no file's id
 RACY_NS = 2 * 10**9  # a file this young may change again without its stamp showing it
 BATCH_FILES, BATCH_BYTES = 64, MIB // 2  # what a worker is given at once
+SYNCING = "PRAGMA synchronous = NORMAL"  # a cache need not survive a power cut whole
 UNREAD = "unread "  # begins the content key of a file that could not be read
 BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
 MAPPED_BYTES = 256 * MIB  # so much of the index is mapped, not read, which saves 3% of a search
@@ -8365,7 +8368,7 @@ class Database:
         marks = f"PRAGMA application_id = {INDEX_ID}; PRAGMA user_version = {version};"
         marks += f"CREATE TABLE owner AS SELECT '{own_index()}' AS name;"
         with _our_errors():
-            self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} {marks} COMMIT;")
+            self._db.executescript(f"{SYNCING}; BEGIN IMMEDIATE; {SCHEMA} {marks} COMMIT;")
 
 
 # ---- Opening -------------------------------------------------------------------------------------
@@ -8470,7 +8473,7 @@ class Index:
         self._is_writing = False
 
     def begin(self) -> None:
-        self._db.run("PRAGMA synchronous = NORMAL")  # a cache need not survive a power cut whole
+        self._db.run(SYNCING)
         self._db.run("PRAGMA temp_store = MEMORY")
         self._db.run(f"PRAGMA mmap_size = {MAPPED_BYTES}")
         self._db.run("BEGIN")
@@ -12283,12 +12286,12 @@ LATEST_WORDS = (
 FIRST_WORDS = "earliest|originally|initially|first time|처음(?:으로)?|최초로?"
 ORDER_WORDS = {"date": (FIRST_WORDS, "first|initial|original"), "-date": (LATEST_WORDS, "last")}
 ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:first|last) \w+ed\b"
-# Words that ask for everything from a period, as in "what happened last week".
-LISTING_WORDS = (
+# Words that name no subject in a question about time, as in "what happened last week".
+IDLE_WORDS = (
     r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
     r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
-    r"|minutes|(?:every|any)thing|[에의은는]|에는|뭐|뭘|무엇을?|무슨|[내제]가|나는|우리[가는]?|한"
-    r"|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
+    r"|minutes|(?:every|any)thing|who|when|mention(?:ed)?|[에의은는]|에는|뭐|뭘|무엇을?|무슨"
+    r"|[내제]가|나는|우리[가는]?|한|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
 )
 
 
@@ -13330,11 +13333,16 @@ def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
     return When(words, periods, near)
 
 
+def _is_idle(word: str) -> bool:
+    return word in ASKING_WORDS or bool(pattern(IDLE_WORDS).fullmatch(word))
+
+
 def _is_a_term(question: str, cue: re.Match[str], index: Index) -> bool:
     """Says whether a word like "current" is part of a term in the vault: "current thread"."""
     following = words_of(question[cue.end() :])[:1]
-    is_event = pattern(f"{LISTING_WORDS}|meeting").fullmatch
-    if not following or is_small(following[0]) or is_event(following[0]):
+    if not following or is_small(following[0]) or _is_idle(following[0]):
+        return False
+    if following == ["meeting"]:  # minutes often say "last meeting", and mean the order too
         return False
     is_asked = pattern(r"(?i)\A(?:who|when)\b|\b(?:i|we|my|our)\b|\b(?:is|was|s) the ").search
     phrase = " ".join(words_of(cue[0]) + following)
@@ -13368,11 +13376,10 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
     # Where nearly every note is of a meeting, "the last meeting" is simply the last note.
     counts = timeline.index.frequencies(said.split() if when.order else ())
     usual = {x for x in counts if counts[x] > max(COMMON_FILES, 0.9 * timeline.index.file_count())}
-    is_bare = all(map(pattern(LISTING_WORDS).fullmatch, set(said.split()) - ASKING_WORDS - usual))
+    is_bare = all(map(_is_idle, set(said.split()) - usual))
     is_listing = is_bare and bool(when.inside() or when.order)
     if when.order and not is_bare:  # in "when did we last mention X", only X tells the notes apart
-        is_idle = pattern(f"(?i)(?:{LISTING_WORDS}|who|when|mention(?:ed)?)").fullmatch
-        keywords = [x for x in keywords if x.is_phrase or not is_idle(x.text)] or keywords
+        keywords = [x for x in keywords if x.is_phrase or not _is_idle(x.text.lower())] or keywords
     return query._replace(keywords=keywords, asides=asides), when._replace(is_listing=is_listing)
 
 
@@ -17168,7 +17175,7 @@ class Purposes:
 
     def _given(self, names: Iterable[str]) -> str:
         """Returns the saved name of the first purpose in `names`, or "" if there is none."""
-        for key in (caseless(name.strip("[]# ")) for name in names):
+        for key in (caseless(x) for name in names for x in (name, name.strip("[]# "))):
             if key in self.entries or key == NO_TOPIC:
                 return self.entries[key].name if key in self.entries else NO_TOPIC
         return ""
@@ -21952,7 +21959,8 @@ class Repository(Record):
     def hook_places(self) -> list[str]:
         """Returns the files that may hold our block. Hook managers won't overwrite the first."""
         usual, husky = os.path.join(self.hooks, "post-commit"), os.path.join(self.top, ".husky")
-        places = [usual, os.path.join(self.store, "hooks", "post-commit")]
+        default = os.path.realpath(os.path.join(self.store, "hooks"))  # which may be `hooks` too
+        places = [usual, os.path.join(default, "post-commit")]
         places += [place + suffix for place in places for suffix in (".legacy", ".old")]
         if "File generated by pre-commit" in text_of_file(usual):  # which calls this one too
             places.insert(0, usual + ".legacy")
@@ -22236,7 +22244,8 @@ class Workspace:
         """Locks the workspace for one request. Yields the list that collects its notices."""
         with self._turn:
             self._notices = []
-            vars(self).pop("vault", None)  # so that the settings are read again
+            with suppress(AttributeError):
+                del self.vault  # so that the settings are read again
             if len(self._documents) > CACHED_DOCUMENTS:
                 self._documents.clear()
             yield self._notices
