@@ -7014,24 +7014,6 @@ def sync_folder(path: str) -> None:
             os.close(descriptor)
 
 
-@contextmanager
-def _locked(root: str, location: str) -> Iterator[None]:
-    """Holds a reentrant lock across threads and processes. It is released if the process dies."""
-    with _THREAD_LOCKS.setdefault(root, RLock()):
-        if root in _LOCKED_ROOTS:
-            yield
-            return
-        os.makedirs(os.path.dirname(location), exist_ok=True)
-        descriptor = os.open(location, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _take_lock(descriptor)
-            _LOCKED_ROOTS.add(root)
-            yield
-        finally:
-            _LOCKED_ROOTS.discard(root)
-            os.close(descriptor)
-
-
 def _take_lock(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
@@ -7228,9 +7210,20 @@ class Vault:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keeps every other writer out. This also marks the folder as a vault."""
+        """Keeps out every other writer, thread or process. This also marks the folder as a vault.
+
+        The lock is reentrant, and is released if the process dies.
+        """
         given = self.consent.given()  # first, since a new lock file would look like the release's
-        with _locked(self.root, self.writable(LOCK_FILE)):
+        location = self.writable(LOCK_FILE)
+        with _THREAD_LOCKS.setdefault(self.root, RLock()), ExitStack() as held:
+            if self.root not in _LOCKED_ROOTS:
+                os.makedirs(os.path.dirname(location), exist_ok=True)
+                descriptor = os.open(location, os.O_RDWR | os.O_CREAT, 0o666)
+                held.callback(os.close, descriptor)
+                held.callback(_LOCKED_ROOTS.discard, self.root)
+                _take_lock(descriptor)
+                _LOCKED_ROOTS.add(self.root)
             if self.consent.recorded() is None:
                 self.consent.record(bool(given))
             for path, text in GIT_FILES.items():
