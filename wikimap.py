@@ -7997,7 +7997,7 @@ class FileWords(Record):
     fields: list[bytes]  # the words of BODY, NAMES and HEADINGS, and each UNSAID word once
     line_words: list[int]
     total: int  # with those of its asides, so that a page of links is no short text
-    nouns: str  # one a line
+    nouns: str  # its proper names and the targets of its unlabelled wikilinks, one a line
 
     def checksum(self) -> int:
         return zlib.crc32(b"".join(self.fields))
@@ -8010,7 +8010,7 @@ class Prepared(Record):
     names: Sequence[tuple[str, str, str]] = ()
     packed: bytes = b""  # empty: the index has this content already, or there is none
     fields: Sequence[bytes] = ()
-    links: bytes = marshal.dumps([])  # rows from _link_row, packed so as to leave a worker sooner
+    links: bytes = marshal.dumps([])  # from _packed_links, so as to leave a worker sooner
     detail: Sequence[object] = (0, "", "", "", "", "", "", "")
     dated: Sequence[Sequence[object]] = ()
     nouns: str = ""
@@ -8058,23 +8058,9 @@ def file_words(path: str, document: Document) -> FileWords:
     headed = spaced_words(" ".join([*headings, *document.tags, path.rpartition("/")[0]]))
     others = name_field(path, document), headed, " ".join(unique(unsaid))
     fields = [body, *map(str.encode, others)]
-    return FileWords(fields, line_words, sum(line_words) + len(unsaid), nouns_of(document, said))
-
-
-def _link_row(place: int, link: Link) -> tuple[object, ...]:
-    """Returns a link's row. Only images keep their labels, as other labels did not help search."""
-    kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
-    if label and (extension_of(target) not in IMAGE_EXTENSIONS or label.replace("x", "").isdigit()):
-        label = ""
-    key = None if kind in MENTION_KINDS else link_key(target)
-    return place, kind, target, anchor, label, line, syntax, is_commented, key
-
-
-def nouns_of(document: Document, said: str) -> str:
-    """Returns the proper names in `said` and the targets of unlabelled wikilinks, one per line."""
-    found = pattern(NOUN).findall(pattern("\n#.*").sub("", "\n" + said[:NOUN_CHARS]))
-    found += [link.target for link in document.links if link.syntax == "wiki" and not link.label]
-    return "\n".join(unique(found))
+    nouns = pattern(NOUN).findall(pattern("\n#.*").sub("", "\n" + said[:NOUN_CHARS]))
+    nouns += [link.target for link in document.links if link.syntax == "wiki" and not link.label]
+    return FileWords(fields, line_words, sum(line_words) + len(unsaid), "\n".join(unique(nouns)))
 
 
 def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[str, str]:
@@ -8092,8 +8078,15 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
 
 
 def _packed_links(parsed: Parsed) -> bytes:
-    links = links_in(parsed.job.site, parsed.file.format, parsed.document)
-    return marshal.dumps(list(starmap(_link_row, enumerate(links))))
+    """Returns the links' rows. Only images keep labels, as other labels did not help search."""
+    rows = []
+    for place, link in enumerate(links_in(parsed.job.site, parsed.file.format, parsed.document)):
+        kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
+        is_of_image = label and extension_of(target) in IMAGE_EXTENSIONS
+        label = label if is_of_image and not label.replace("x", "").isdigit() else ""
+        key = None if kind in MENTION_KINDS else link_key(target)
+        rows.append((place, kind, target, anchor, label, line, syntax, is_commented, key))
+    return marshal.dumps(rows)
 
 
 def _dated_rows(parsed: Parsed, words: FileWords) -> list[tuple[object, ...]]:
@@ -9109,12 +9102,9 @@ class WordWriter:
         for row, words in rows:
             if not words:
                 continue
-            if row % FIELDS == BODY:
-                values.append((command, row, words, b""))
-                counts = self._in_texts
-            else:
-                values.append((command, row, b"", words))
-                counts = self._in_names
+            is_body = row % FIELDS == BODY
+            values.append((command, row, words, b"") if is_body else (command, row, b"", words))
+            counts = self._in_texts if is_body else self._in_names
             if delete:
                 counts.subtract(set(words.decode().split()))
             elif not self.is_first_build:
