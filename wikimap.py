@@ -3611,19 +3611,6 @@ def _salted_hash(salt: bytes, revision: int) -> bytes:
     return digest[:32]
 
 
-def _md5(data: bytes) -> bytes:
-    return hashlib.md5(data).digest()
-
-
-def _aes_256_key(entries: Json, revision: int) -> bytes:
-    """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithm 2.A)."""
-    user = entries["U"]
-    if _salted_hash(user[32:40], revision) != user[:32]:
-        return b""
-    wrapping_key = _salted_hash(user[40:48], revision)
-    return aes_cbc(wrapping_key, bytes(16), entries["UE"][:32], decrypt=True)
-
-
 def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
     """Returns the key, or b"" if a password is needed (ISO 32000-2, algorithms 2, 4, 5)."""
     size = 16 if entries.get("V") == 4 else max(5, entries.get("Length", 40) // 8)
@@ -3631,12 +3618,12 @@ def _legacy_key(entries: Json, revision: int, file_id: bytes) -> bytes:
     seed = PASSWORD_PADDING + entries["O"][:32] + permissions + file_id
     if revision >= 4 and entries.get("EncryptMetadata") is False:
         seed += b"\xff\xff\xff\xff"
-    key = _md5(seed)
+    key = hashlib.md5(seed).digest()
     if revision == 2:
         return key[:5] if rc4(key[:5], PASSWORD_PADDING) == entries["U"][:32] else b""
     for _ in range(50):
-        key = _md5(key[:size])
-    check = _md5(PASSWORD_PADDING + file_id)
+        key = hashlib.md5(key[:size]).digest()
+    check = hashlib.md5(PASSWORD_PADDING + file_id).digest()
     for turn in range(20):
         check = rc4(bytes(byte ^ turn for byte in key[:size]), check)
     return key[:size] if check == entries["U"][:16] else b""
@@ -3655,7 +3642,7 @@ class PdfCipher(Record):
             seed += (generation % 2**16).to_bytes(2, "little")
             if method == "AESV2":
                 seed += b"sAlT"
-            key = _md5(seed)[: len(key) + 5]
+            key = hashlib.md5(seed).digest()[: len(key) + 5]
         if method == "V2":
             return rc4(key, data)
         if method not in ("AESV2", "AESV3"):
@@ -3774,10 +3761,14 @@ class PdfFile:
                 methods[use] = self.dictionary(filters.get(entries.get(use, ""))).get("CFM", "None")
         file_id = next(iter(self.array(self.trailer.get("ID"))), b"")
         revision = entries.get("R", 0) if entries.get("Filter") == "Standard" else 0
-        if revision >= 5:
-            key = _aes_256_key(entries, revision)
-        else:
-            key = _legacy_key(entries, revision, file_id) if revision else b""
+        key = b""
+        if revision >= 5:  # AES-256 (ISO 32000-2, algorithm 2.A)
+            user = entries["U"]
+            if _salted_hash(user[32:40], revision) == user[:32]:
+                wrapping_key = _salted_hash(user[40:48], revision)
+                key = aes_cbc(wrapping_key, bytes(16), entries["UE"][:32], decrypt=True)
+        elif revision:
+            key = _legacy_key(entries, revision, file_id)
         if not key:
             raise WikimapError("needs a password")
         self._cipher = PdfCipher(key, methods)
