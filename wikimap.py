@@ -859,9 +859,8 @@ def one_edit_apart(first: str, second: str) -> bool:
 def closest(name: str, options: Iterable[str], count: int = 3) -> list[str]:
     """Returns the options that are most like a name, best first."""
     by_folded = {fold(option): option for option in sorted(options, reverse=True)}
-    return [
-        by_folded[match] for match in difflib.get_close_matches(fold(name), by_folded, count, 0)
-    ]
+    matches = difflib.get_close_matches(fold(name), by_folded, count, 0)
+    return [by_folded[match] for match in matches]
 
 
 # ---- The two-set Korean keyboard -----------------------------------------------------------------
@@ -1004,11 +1003,8 @@ def percent_decoded(text: str) -> str:
 
 def percent_encoded(text: str, unsafe: str) -> str:
     """Percent-encodes control characters and `unsafe`, the body of a regex character class."""
-
-    def escaped(char: re.Match[str]) -> str:
-        return "".join(f"%{byte:02X}" for byte in char[0].encode())
-
-    return pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]").sub(escaped, text)
+    barred = pattern(f"[\0-\x1f\x7f-\x9f{unsafe}]")
+    return barred.sub(lambda char: "".join(f"%{byte:02X}" for byte in char[0].encode()), text)
 
 
 def entities_decoded(text: str) -> str:
@@ -2194,9 +2190,8 @@ def _logseq_links(document: Document, day_format: str) -> Iterator[Link]:
             link = link._replace(kind="day")
         if not prose.startswith((HIDDEN, "(("), link.start):
             yield link
-    prose = hidden_matches(
-        WIKILINK, hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).read().prose)
-    )
+    prose = hidden_matches(ORG_CODE_BLOCK, MarkdownScan(text).read().prose)
+    prose = hidden_matches(WIKILINK, prose)
     tags = list(pattern(INLINE_TAG).finditer(prose))
     for field in pattern(r"(?m)^[ \t-]*tags::([^\n]*)").finditer(prose):
         item = rf"(?<=[:,]) *([^\s,#{HIDDEN}](?:[^,#{HIDDEN}]*[^\s,#{HIDDEN}])?)"
@@ -3475,9 +3470,8 @@ def apply_filter(name: str, data: bytes, options: Json, allowance: Allowance) ->
         data = lzw_decode(data, int(options.get("EarlyChange", 1)))
     elif name in ("ASCII85Decode", "A85"):
         allowance.step(len(data) // 4)
-        data = base64.a85decode(
-            data.replace(b"<~", b"").partition(b"~")[0], ignorechars=b" \t\n\r\f\0"
-        )
+        encoded = data.replace(b"<~", b"").partition(b"~")[0]
+        data = base64.a85decode(encoded, ignorechars=b" \t\n\r\f\0")
     elif name in ("ASCIIHexDecode", "AHx"):
         data = pdf_hex(data.partition(b">")[0])
     elif name in ("RunLengthDecode", "RL"):
@@ -3930,11 +3924,10 @@ CMAP_CODECS = (
 # The parts of Adobe's character collections that follow ASCII and a national standard. Each has the
 # CID of its half-width space, a codec, and ranges given as (first CID, first code, length).
 JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
-GB_STRETCHES = (96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763)
 COLLECTIONS: dict[bytes, tuple[int, str, Sequence[tuple[int, int, int]]]] = {
     b"Japan1": (231, "euc_jp", JIS_STRETCHES),
     b"Korea1": (8094, "euc_kr", ((101, 0xA1A1, 163), (1086, 0xB0A1, 2350))),
-    b"GB1": (813, "gb2312", GB_STRETCHES),
+    b"GB1": (813, "gb2312", ((96, 0xA1A1, 94), (262, 0xA3A1, 263), (940, 0xB0A1, 6763))),
     b"CNS1": (13648, "", ()),
 }
 # The text of the standard strings of a CFF font, by their number.
@@ -4988,11 +4981,9 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
     if not out.lines:
         problem = "; ".join(counts) or ("no text" if pages else "damaged (no pages)")
     document = out.document(real_title(title))
-    return document._replace(
-        stamped=leading("[0-9]{8}", (modified or created).lstrip("D:")),
-        problem=problem,
-        bookmarks=_bookmarked_sections(pdf, pages, document),
-    )
+    stamped = leading("[0-9]{8}", (modified or created).lstrip("D:"))
+    bookmarks = _bookmarked_sections(pdf, pages, document)
+    return document._replace(stamped=stamped, problem=problem, bookmarks=bookmarks)
 
 
 # ---- The table of formats ------------------------------------------------------------------------
@@ -6780,11 +6771,10 @@ class Checkout:
         way = "" if folder else os.path.relpath(self._root, self.top).replace(os.sep, "/")
         names = [name for name in way.split("/") if name not in ("", ".")]
         excludes = os.path.expanduser(self._setting("excludesfile"))
-        sources = [
-            (os.path.join(self.top, excludes or os.path.join(self._user_folder, "ignore")), 0),
-            (os.path.join(self.common, "info", "exclude"), 0),
-            *((os.path.join(self.top, *names[:at], ".gitignore"), at) for at in range(len(names))),
-        ]
+        user_file = os.path.join(self.top, excludes or os.path.join(self._user_folder, "ignore"))
+        sources = [(user_file, 0), (os.path.join(self.common, "info", "exclude"), 0)]
+        for depth in range(len(names)):
+            sources.append((os.path.join(self.top, *names[:depth], ".gitignore"), depth))
         inward, outer = [], []
         for location, depth in sources:
             lines = text_of_file(location).split("\n")
