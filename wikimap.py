@@ -7294,29 +7294,25 @@ class IgnoreRules:
         self, above: FolderRules | None, folder: str, place: str, names: Collection[str]
     ) -> FolderRules:
         """Returns the rules for `folder`, which is at `place` until a move. Both end with `/`."""
-        rules, site = self._with_gits(above, folder, place), site_at(self._vault, place, names)
+        vault, rules = self._vault, FolderRules(folder, self._own, [])
+        uses_git = vault.settings.gitignore
+        if uses_git and above:
+            is_excluded = above.git_excludes(folder[len(above.folder) : -1], True)
+            rules = above._replace(folder=folder, is_excluded=is_excluded)
+        # No rule reaches into another repository.
+        if uses_git and (not above or vault.exists(place + ".git")):
+            top = vault.on_disk(place)
+            checkout = Checkout(top, vault.root) if above else Checkout.around(vault.root)
+            git = checkout.rules(folder) if checkout else []
+            rules = FolderRules(folder, self._own, git, checkout)
+        if uses_git and not os.path.islink(vault.on_disk(place + ".gitignore")):  # git follows none
+            lines = vault.read_lines(place + ".gitignore")
+            flags = rules.checkout.flags if rules.checkout else 0
+            rules = rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
+        site = site_at(vault, place, names)
         if site:
             return rules._replace(site=site._replace(folder=folder))
         return rules._replace(site=above.site) if above else rules
-
-    def _with_gits(self, above: FolderRules | None, folder: str, place: str) -> FolderRules:
-        vault, rules = self._vault, FolderRules(folder, self._own, [])
-        if not vault.settings.gitignore:
-            return rules
-        if above:
-            is_excluded = above.git_excludes(folder[len(above.folder) : -1], True)
-            rules = above._replace(folder=folder, is_excluded=is_excluded, site=NO_SITE)
-        if not above or vault.exists(place + ".git"):  # no rule reaches into another repository
-            checkout = Checkout.around(vault.root)
-            if above:
-                checkout = Checkout(vault.on_disk(place), vault.root)
-            git = checkout.rules(folder) if checkout else []
-            rules = FolderRules(folder, self._own, git, checkout)
-        if os.path.islink(vault.on_disk(place + ".gitignore")):  # git does not follow one
-            return rules
-        lines = vault.read_lines(place + ".gitignore")
-        flags = rules.checkout.flags if rules.checkout else 0
-        return rules._replace(git=rules.git + git_rules(lines, folder, flags=flags))
 
     def why(self, path: str, is_folder: bool = False, now: TextMap | None = None) -> str:
         """Says why `path` is ignored, or "". Before a move, `now` maps folders to current paths."""
