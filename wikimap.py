@@ -2537,15 +2537,12 @@ class Package:
     def __init__(self, data: bytes) -> None:
         self._data, self._allowance = data, Allowance(len(data))
 
-    @cached_property
-    def _zip(self) -> zipfile.ZipFile:
+    def load(self) -> Package:
         if self._data.startswith(b"\xd0\xcf\x11\xe0"):
             raise WikimapError("needs a password, or is in the old binary Office format")
-        return zipfile.ZipFile(io.BytesIO(self._data))
-
-    @cached_property
-    def _parts(self) -> dict[str, str]:
-        return {name.lower(): name for name in self._zip.namelist()}
+        self._zip = zipfile.ZipFile(io.BytesIO(self._data))
+        self._parts = {name.lower(): name for name in self._zip.namelist()}
+        return self
 
     def _blocks(self, part: str) -> Iterator[bytes]:
         entry = self._zip.getinfo(self._parts[part.lower()])
@@ -2914,7 +2911,7 @@ def _heading_styles(package: Package, main: str) -> dict[str, int]:
 
 
 def parse_docx(data: bytes, as_released: bool = False) -> Document:
-    package, out = Package(data), TextBuilder()
+    package, out = Package(data).load(), TextBuilder()
     main = package.main_part("word/document.xml")
     levels, relations = _heading_styles(package, main), package.relations(main)
     parts = [package.part(main, kind, f"word/{kind}.xml") for kind in ("styles", "numbering")]
@@ -2935,7 +2932,7 @@ def parse_docx(data: bytes, as_released: bool = False) -> Document:
 
 
 def parse_pptx(data: bytes) -> Document:
-    package, out = Package(data), TextBuilder()
+    package, out = Package(data).load(), TextBuilder()
     main = package.main_part("ppt/presentation.xml")
     relations = package.relations(main)
     ids = [event.attributes.get(":id") for event in package.events(main) if event.name == "sldId"]
@@ -3181,7 +3178,7 @@ class Workbook(Record):
 
 
 def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
-    package, out = Package(data), TextBuilder()
+    package, out = Package(data).load(), TextBuilder()
     main = package.main_part("xl/workbook.xml")
     relations = package.relations(main)
     listed = [event for event in package.events(main) if event.name in ("sheet", "workbookPr")]
@@ -3222,7 +3219,7 @@ def parse_xlsx(data: bytes, as_released: bool = False) -> Document:
 
 
 def parse_epub(data: bytes, as_released: bool = False) -> Document:
-    package, out = Package(data), TextBuilder()
+    package, out = Package(data).load(), TextBuilder()
     roots = [x for x in package.events("META-INF/container.xml") if x.name == "rootfile"]
     if not roots:
         raise WikimapError("damaged (no META-INF/container.xml)")
