@@ -4736,17 +4736,6 @@ def by_columns(lines: list[list[Run]]) -> list[list[Run]]:
     return lines
 
 
-def _word_gap(line: list[Run]) -> float:
-    """Returns the least gap that separates words in `line`; wider if its letters are spaced out."""
-    pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
-    letters = ((a, b) for a, b in pairs if (a.text + b.text).isalpha())
-    gaps = sorted((b.start - a.end) / (b.size or 1) for a, b in letters)
-    if len(gaps) < max(3, sum(len(run.text) for run in line) / 2):
-        return WORD_GAP
-    usual = gaps[len(gaps) // 2]
-    return usual + WORD_GAP if WORD_GAP / 2 < usual < 0.45 else WORD_GAP
-
-
 def _is_word_break(left: Run, right: Run, gap: float, word_gap: float) -> bool:
     if gap < LEAP_BACK or gap > WIDE_GAP:
         return True
@@ -4773,7 +4762,13 @@ def line_text(line: list[Run]) -> str:
     has_rtl = not shown.isascii() and bool(pattern(f"[{RIGHT_TO_LEFT}]").search(shown))
     if has_rtl:  # writers draw such lines in any order, so go by where the runs stand
         line = sorted(line, key=lambda run: run.start + run.end)
-    word_gap, pieces, end = _word_gap(line), [line[0].text], line[0].end
+    # The least gap that separates words is wider in a line whose letters are spaced out.
+    pairs = ((a, b) for a, b in zip(line, line[1:]) if len(a.text) == len(b.text) == 1)
+    letters = ((a, b) for a, b in pairs if (a.text + b.text).isalpha())
+    gaps = sorted((b.start - a.end) / (b.size or 1) for a, b in letters)
+    spacing = gaps[len(gaps) // 2] if len(gaps) >= max(3, len(shown) / 2) else 0
+    word_gap = spacing + WORD_GAP if WORD_GAP / 2 < spacing < 0.45 else WORD_GAP
+    pieces, end = [line[0].text], line[0].end
     for left, right in zip(line, line[1:]):
         gap, text = (right.start - end) / (max(left.size, right.size) or 1), right.text
         accented = gap < -0.1 and _accented(pieces[-1], text)
