@@ -1869,20 +1869,6 @@ def bounds_of(spans: Iterable[tuple[int, int]]) -> list[int]:
     return list(chain.from_iterable(merged(spans)))
 
 
-def _script_spans(body: str, is_mdx: bool) -> list[tuple[int, int]]:
-    """Returns the spans of scripts, styles and MDX statements. A script's `src` stays a link."""
-    spans = []
-    for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
-        if holds(body, closer):
-            for start, end in enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
-                inside = body.find(">", start) + 1
-                spans.append((inside if "src=" in body[start:inside] else start, end))
-    if is_mdx:
-        statements = pattern(MDX_STATEMENTS).finditer("\n\n" + body)
-        spans += [(match.start(), match.end() - 2) for match in statements]
-    return merged(spans)
-
-
 class MarkdownScan:
     """Scans a markdown text once, for both indexing and link rewriting."""
 
@@ -1901,7 +1887,16 @@ class MarkdownScan:
         elif not is_mdx and ("    " in body or "\t" in body):
             body = hidden_spans(body, _indented_spans(body))
         self.unfenced = text[: self.body] + body  # with code blocks hidden
-        self._scripts = _script_spans(body, is_mdx)
+        scripts = []  # with styles and MDX statements; but a script's `src` stays a link
+        for opener, closer in ("<script", "</script>"), ("<style", "</style>"):
+            if holds(body, closer):
+                for start, end in enclosed_spans(hidden_matches(CODE_SPAN, body), opener, closer):
+                    inside = body.find(">", start) + 1
+                    scripts.append((inside if "src=" in body[start:inside] else start, end))
+        if is_mdx:
+            statements = pattern(MDX_STATEMENTS).finditer("\n\n" + body)
+            scripts += [(match.start(), match.end() - 2) for match in statements]
+        self._scripts = merged(scripts)
         body = hidden_spans(body, self._scripts)
         if "`" in body:
             body = hidden_matches(CODE_SPAN, body)
