@@ -2329,21 +2329,6 @@ def _org_link(match: re.Match[str], line: int, places: Collection[str]) -> Link 
     return Link(kind, target, anchor, label, line, start, start + len(target), syntax, "")
 
 
-def _org_properties(text: str, first_heading: int) -> dict[str, list[str]]:
-    """Returns the properties of an Org file, with the ids of its headings."""
-    properties: dict[str, list[str]] = defaultdict(list)
-    for field in pattern(ORG_FIELD).finditer(text):
-        key, value = (field[1] or field[2]).lower(), field[3].strip()
-        if key in ORG_KEYS:
-            items = pattern(r'"([^"]*)"|([^\s:]+)').findall(value)
-            properties[ORG_KEYS[key]] += [in_quotes or word for in_quotes, word in items]
-        elif key == "tags" and pattern(r"[({]").search(value):  # they are only declared
-            continue
-        elif field.start() < first_heading or key == "id":
-            properties[key] += field_items(key, value.strip("<[]>") if key == "date" else value)
-    return properties
-
-
 def parse_org(text: str) -> Document:
     scan, lines = MarkdownScan(text).read(plain=True), LineFinder(text)
     headings, tags = [], []
@@ -2374,7 +2359,16 @@ def parse_org(text: str) -> Document:
         asides=bounds_of([*scan.asides(), *drawers]),
     )
     first_heading = marks[0].start() if marks else len(text)
-    return with_properties(document, _org_properties(scan.unfenced, first_heading))
+    properties: dict[str, list[str]] = defaultdict(list)  # the file's, and its headings' ids
+    for field in pattern(ORG_FIELD).finditer(scan.unfenced):
+        key, value = (field[1] or field[2]).lower(), field[3].strip()
+        is_declaration = key == "tags" and pattern(r"[({]").search(value)
+        if key in ORG_KEYS:
+            items = pattern(r'"([^"]*)"|([^\s:]+)').findall(value)
+            properties[ORG_KEYS[key]] += [in_quotes or word for in_quotes, word in items]
+        elif (field.start() < first_heading or key == "id") and not is_declaration:
+            properties[key] += field_items(key, value.strip("<[]>") if key == "date" else value)
+    return with_properties(document, properties)
 
 
 # ---- Canvases and notebooks ----------------------------------------------------------------------
