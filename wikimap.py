@@ -5950,20 +5950,6 @@ class Standing(Record):
     stated: str = ""  # the status that its text gives, where no property does
 
 
-def status_of(properties: Iterable[tuple[str, list[str]]]) -> str:
-    """Returns the RETIRED status that a tag or property gives, as `draft: true` does, if any."""
-    found = []
-    for key, values in properties:
-        key, first = key.lower(), "".join(values[:1]).lower()
-        if key in ("tags", "tag"):
-            found += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
-        elif key in STATUS_KEYS:
-            found += [leading("[a-z]*", value.lower()) for value in values]
-        elif key.startswith(RETIRED) and first not in ("", "false", "no", "off", "0"):
-            found.append(pattern("[-_ ]?by$").sub("", key))
-    return next((status for status in RETIRED if status in found), "")
-
-
 def _status_lines(layout: Layout) -> list[str]:
     """Returns the first lines of the page's one Status section, or its opening `Status:` line."""
     sections = layout.document.sections
@@ -5982,8 +5968,18 @@ def _status_lines(layout: Layout) -> list[str]:
 
 def standing_of(layout: Layout) -> Standing:
     document = layout.document
+    said = []  # by tags and properties, as by `draft: true`
+    for key, values in document.properties:
+        key, first = key.lower(), "".join(values[:1]).lower()
+        if key in ("tags", "tag"):
+            said += [tag.lower().rpartition("/")[2].lstrip("#") for tag in split_commas(values)]
+        elif key in STATUS_KEYS:
+            said += [leading("[a-z]*", value.lower()) for value in values]
+        elif key.startswith(RETIRED) and first not in ("", "false", "no", "off", "0"):
+            said.append(pattern("[-_ ]?by$").sub("", key))
+    retired = next((status for status in RETIRED if status in said), "")
     given = first_value(document, *STATUS_KEYS)
-    retired, lines = status_of(document.properties), [given] if given else _status_lines(layout)
+    lines = [given] if given else _status_lines(layout)
     successor = first_value(document, "superseded_by", "superseded-by", "replaced_by")
     if not (lines or successor):
         return Standing(retired)
