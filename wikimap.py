@@ -4799,6 +4799,10 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
         has_hyphen = previous.endswith(("-", "\xad", "\u2010"))
         cut = has_hyphen and pattern(r"([^\W\d_]{2,40}).\Z").search(joined[-1][-42:])
         in_capitals = cut and cut[1].isupper() and line[:2].isalpha() and line[:2].isupper()
+        # CJK text goes on after a full line, or in a vertical column.
+        may_flow = previous and not line.isascii() and not previous.endswith("。")
+        is_cjk = may_flow and pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0])
+        is_column = is_cjk and len(previous) <= 2 and len(line) <= 2
         if cut and (line[:1].islower() or in_capitals):  # the word goes on
             word, _, rest = line.partition(" ")
             first, second = cut[1].lower(), leading(r"\w*", word).lower()
@@ -4810,22 +4814,12 @@ def rejoin(lines: Iterable[str], vocabulary: Collection[str]) -> list[str]:
             joined[-1] += word
             if rest:
                 joined.append(rest)
-        elif _flows_on(previous, line) and len(joined[-1]) < 2000:
+        elif is_cjk and (is_column or len(previous) >= 16) and len(joined[-1]) < 2000:
             joined[-1] += line
         else:
             joined.append(line)
         previous = line
     return [line.replace("\xad", "") for line in joined]
-
-
-def _flows_on(previous: str, line: str) -> bool:
-    """Says whether `line` continues CJK text, after a full line or in a vertical column."""
-    if not previous or line.isascii() or previous.endswith("。"):
-        return False
-    if not pattern(f"[{HAN_AND_KANA}]{{2}}").match(previous[-1] + line[0]):
-        return False
-    is_column = len(previous) <= 2 and len(line) <= 2
-    return is_column or len(previous) >= 16
 
 
 class Page(Record):
