@@ -4873,19 +4873,6 @@ def _read_pages(pdf: PdfFile, scan: bool, as_drawn: bool) -> tuple[PdfFile, list
     return pdf, pages
 
 
-def _read_or_repair(data: bytes, as_drawn: bool) -> tuple[PdfFile, list[Page]]:
-    """Reads the pages via the cross-references or, if those are broken, by scanning for objects."""
-    allowance = Allowance(len(data))
-    with suppress(*PDF_DAMAGE):
-        pdf, pages = _read_pages(PdfFile(data, allowance), False, as_drawn)
-        if pages and not pdf.misplaced:
-            return pdf, pages
-    try:
-        return _read_pages(PdfFile(data, allowance), True, as_drawn)
-    except PDF_DAMAGE as error:
-        raise WikimapError(UNSURE_FAILURE.format(type(error).__name__)) from None
-
-
 def _bookmarks(pdf: PdfFile) -> Iterator[tuple[str, int, int, float]]:
     """Yields each bookmark's title and level, and the page and the height that it leads to."""
     catalog = pdf.dictionary(pdf.trailer.get("Root"))
@@ -4938,7 +4925,15 @@ def parse_pdf(data: bytes, as_released: bool = False) -> Document:
     header = data.find(b"%PDF-", 0, 1024)
     if header < 0:
         raise WikimapError("not a PDF")
-    pdf, pages = _read_or_repair(data[header:], as_released)
+    data, allowance = data[header:], Allowance(len(data) - header)
+    pages: list[Page] = []
+    with suppress(*PDF_DAMAGE):
+        pdf, pages = _read_pages(PdfFile(data, allowance), False, as_released)
+    if not pages or pdf.misplaced:  # the cross-references are broken, so scan for the objects
+        try:
+            pdf, pages = _read_pages(PdfFile(data, allowance), True, as_released)
+        except PDF_DAMAGE as error:
+            raise WikimapError(UNSURE_FAILURE.format(type(error).__name__)) from None
     # Collect the vocabulary from the middle of lines, where no word is split by a line break.
     inner = (line.partition(" ")[2].rpartition(" ")[0] for page in pages for line in page.lines)
     vocabulary = set(pattern(r"\w+(?:-\w+)?").findall(" ".join(inner).lower()))
