@@ -3907,6 +3907,14 @@ CMAP_CODECS = (
     ("B5", "cp950"),
     ("EUC", "euc_jp"),
 )
+CODE_PATTERNS = {  # for the bytes of one code, by codec
+    "": "..",
+    "utf-16-be": r"[\xd8-\xdb]...|..",
+    "utf-32-be": "....",
+    "utf-8": r".[\x80-\xbf]{0,3}",
+    "cp932": r"[\x81-\x9f\xe0-\xfc].|.",
+    "gb18030": r"[\x81-\xfe]\d..|[\x81-\xfe].|.",
+}
 # The parts of Adobe's character collections that follow ASCII and a national standard. Each has the
 # CID of its half-width space, a codec, and ranges given as (first CID, first code, length).
 JIS_STRETCHES = (633, 0xA1A1, 108), (780, 0xA3B0, 62), (842, 0xA4A1, 169), (1125, 0xB0A1, 6353)
@@ -4315,24 +4323,12 @@ class CompositeFont(PdfFont):
                 cids = range(first, int(second) + 1)[: 1 << 16]
                 pdf.allowance.step(len(cids) // 16)
                 self.widths.update(dict.fromkeys(cids, items.popleft()))
-        self._split = byte_pattern(self._code_pattern()).findall
-
-    def _code_pattern(self) -> str:
-        """Returns a pattern for the bytes of one code."""
-        if self.cmap.spaces:
-            choices = []
-            for low, high in self.cmap.spaces[:MAX_NESTING]:
-                ranges = [f"[\\x{min(ends):02x}-\\x{max(ends):02x}]" for ends in zip(low[:4], high)]
-                choices.append("".join(ranges) or ".")
-            return "|".join([*choices, "."])
-        return {
-            "": "..",
-            "utf-16-be": r"[\xd8-\xdb]...|..",
-            "utf-32-be": "....",
-            "utf-8": r".[\x80-\xbf]{0,3}",
-            "cp932": r"[\x81-\x9f\xe0-\xfc].|.",
-            "gb18030": r"[\x81-\xfe]\d..|[\x81-\xfe].|.",
-        }.get(self.codec, r"[\x81-\xfe].|.")
+        spaces = []  # a pattern for the bytes of a code in each of the CMap's ranges
+        for low, high in self.cmap.spaces[:MAX_NESTING]:
+            ranges = [f"[\\x{min(ends):02x}-\\x{max(ends):02x}]" for ends in zip(low[:4], high)]
+            spaces.append("".join(ranges) or ".")
+        by_codec = CODE_PATTERNS.get(self.codec, r"[\x81-\xfe].|.")
+        self._split = byte_pattern("|".join([*spaces, "."]) if spaces else by_codec).findall
 
     def codes(self, string: bytes) -> Iterable[Any]:
         return self._split(string)
