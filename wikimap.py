@@ -15556,31 +15556,22 @@ def links_of(memory: Memory, file: File, order: str | None) -> Links:
 class LinkGraph:
     """Joins the indexed files into a graph, by their links and by fresh edges."""
 
-    def __init__(self, memory: Memory, images: bool = False) -> None:
-        self.memory, self._has_images = memory, images
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
 
-    @cached_property
-    def files(self) -> dict[str, File]:
-        files = self.memory.index.files()
-        return {file.path: file for file in files if self._has_images or not file.format.is_image}
-
-    @cached_property
-    def links(self) -> set[tuple[str, str]]:
-        paths, pairs = {x.id: x.path for x in self.files.values()}, self.memory.index.link_pairs()
-        return {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
-
-    @cached_property
-    def edges(self) -> dict[tuple[str, str], Edge]:
-        edges = self.memory.fresh_edges()
-        return {(x.src, x.dst): x for x in edges if x.src in self.files and x.dst in self.files}
-
-    @cached_property
-    def neighbours(self) -> dict[str, set[str]]:
-        found: dict[str, set[str]] = {path: set() for path in self.files}
+    def read(self, images: bool = False) -> Self:
+        """Reads the files, with or without `images`, and the links and edges that join them."""
+        files = [file for file in self.memory.index.files() if images or not file.format.is_image]
+        self.files = {file.path: file for file in files}
+        paths, pairs = {file.id: file.path for file in files}, self.memory.index.link_pairs()
+        self.links = {(paths[a], paths[b]) for a, b in pairs if a in paths and b in paths}
+        fresh = self.memory.fresh_edges()
+        self.edges = {(x.src, x.dst): x for x in fresh if self.files.keys() >= {x.src, x.dst}}
+        self.neighbours: dict[str, set[str]] = {path: set() for path in self.files}
         for first, second in chain(self.links, self.edges):
-            found[first].add(second)
-            found[second].add(first)
-        return found
+            self.neighbours[first].add(second)
+            self.neighbours[second].add(first)
+        return self
 
     def degree(self, path: str) -> int:
         return len(self.neighbours[path])
@@ -15607,7 +15598,7 @@ class LinkGraph:
 
 
 def shortest_path(memory: Memory, start: File, end: File) -> Route:
-    graph = LinkGraph(memory, images=True)
+    graph = LinkGraph(memory).read(images=True)
     previous = graph.reach(start.path)
     if end.path not in previous:
         return Route(start.path, end.path, found=False, hops=None, chain=[])
@@ -16528,7 +16519,7 @@ class Suggester:
 
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
-    graph = LinkGraph(memory)
+    graph = LinkGraph(memory).read()
     suggester = Suggester(graph, Profiler(memory.index, graph.files, max_df))
     pairs = suggester.pairs_with(file) if file else suggester.all_pairs()
     scored = sorted((-suggester.score(*pair), pair) for pair in pairs)
@@ -23564,7 +23555,7 @@ def run_notes(view: View, args: Arguments) -> NoteList:
     if args.purpose:
         notes = view.purposes().filed(notes, NoteEntry, args.purpose)
     if args.by_topic:
-        notes = WikiGraph(view.memory).by_topic(notes)
+        notes = WikiGraph(view.memory).read().by_topic(notes)
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
 
 
@@ -23697,7 +23688,7 @@ def run_questions(view: View, args: Arguments) -> QuestionList:
         questions = view.purposes().filed(questions, QuestionEntry, args.purpose)
     listing = question_list(questions, closed=args.all)
     if args.by_topic:
-        return listing._replace(questions=WikiGraph(view.memory).by_topic(listing.questions))
+        return listing._replace(questions=WikiGraph(view.memory).read().by_topic(listing.questions))
     return listing
 
 
@@ -24068,7 +24059,7 @@ neighbours), and up to 1.2 for the two pages' `type`s. `graph` weights links by 
 )
 def run_related(view: View, args: Arguments) -> RelatedPages:
     page = view.finder.file(args.doc)
-    return WikiGraph(view.memory).related(page.path)
+    return WikiGraph(view.memory).read().related(page.path)
 
 
 def show_suggest(result: Suggestions, args: Arguments) -> Iterator[str]:
@@ -24237,7 +24228,7 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     manual="A Louvain cluster is sparse if under 15% of its pairs link, at under 2.5 links a page.",
 )
 def run_clusters(view: View, args: Arguments) -> Clusters:
-    graph = WikiGraph(view.memory)
+    graph = WikiGraph(view.memory).read()
     unlinked = sum(len(cluster.docs) == 1 for cluster in graph.clusters)
     return Clusters(round(graph.partition[0], 4), graph.clusters, unlinked)
 
@@ -24267,7 +24258,7 @@ A surprising link joins different clusters or page types. A bridge page links to
 an isolated page has at most one link. Neither list has indexes, templates or dated notes.""",
 )
 def run_insights(view: View, args: Arguments) -> InsightReport:
-    return Insights(WikiGraph(view.memory)).report()
+    return Insights(WikiGraph(view.memory).read()).report()
 
 
 def show_sources(queue: IngestQueue, args: Arguments) -> Iterator[str]:
@@ -24318,7 +24309,7 @@ def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
     show=show_graph,
 )
 def run_graph(view: View, args: Arguments) -> Drawing:
-    graph = WikiGraph(view.memory)
+    graph = WikiGraph(view.memory).read()
     centre = view.finder.file(args.doc) if args.doc else None
     drawing = graph.drawing(centre, args.depth)
     if args.html:
