@@ -16861,6 +16861,9 @@ class WikiGraph(LinkGraph):
     def cluster_of(self) -> dict[str, int]:
         return {path: number for number, docs in enumerate(self.partition[1]) for path in docs}
 
+    def clusters_of(self, paths: Iterable[str]) -> frozenset[int]:
+        return frozenset(map(self.cluster_of.__getitem__, paths))
+
     @cached_property
     def clusters(self) -> list[Cluster]:
         clusters = []
@@ -16874,13 +16877,6 @@ class WikiGraph(LinkGraph):
             label, central = self._label(ranked), ranked[:CENTRAL_PAGES]
             clusters.append(Cluster(label, round(cohesion, 4), is_sparse, central, docs))
         return clusters
-
-    @cached_property
-    def index_pages(self) -> set[str]:
-        """Returns hubs and non-content pages, whose links say little about their subject."""
-        degrees = sorted(filter(None, map(self.degree, self.files))) or [0]
-        most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
-        return {x for x in self.files if self.degree(x) >= most or not is_content_page(x)}
 
     def _word_shares(self, pages: Sequence[str]) -> dict[str, float]:
         """Estimates the share of `pages` that has each word. Names and tags count for more."""
@@ -16949,71 +16945,54 @@ class WikiGraph(LinkGraph):
         return Drawing(nodes, edges)
 
 
-class Insights:
-    """Finds notable links, pages and clusters in the graph, each with a reason and a next step."""
-
-    def __init__(self, graph: WikiGraph) -> None:
-        self.graph = graph
-
-    @cached_property
-    def _pairs(self) -> list[tuple[str, str]]:
-        return [pair for pair in self.graph.weights if self.graph.index_pages.isdisjoint(pair)]
-
-    @cached_property
-    def _hub_degree(self) -> float:
-        return max([8, *map(self.graph.degree, chain.from_iterable(self._pairs))]) / 2
-
-    @cached_property
-    def _crossings(self) -> Counter[frozenset[int]]:
-        return Counter(map(self._clusters_of, self._pairs))
-
-    def _clusters_of(self, paths: Iterable[str]) -> frozenset[int]:
-        return frozenset(map(self.graph.cluster_of.__getitem__, paths))
-
-    def _oddities(self, pair: tuple[str, str]) -> Iterator[tuple[int, str]]:
-        """Yields (points, reason) for each way in which the link `pair` is surprising."""
-        graph, ends, types = self.graph, self._clusters_of(pair), self.graph.types_of(*pair)
+def _surprising(graph: WikiGraph, pairs: Sequence[tuple[str, str]]) -> list[Insight]:
+    """Returns the surprising links by points, then by fewest links between their clusters."""
+    hub_degree = max([8, *map(graph.degree, chain.from_iterable(pairs))]) / 2
+    crossings = Counter(map(graph.clusters_of, pairs))
+    step, found = "read both; if the tie is real, `edge add` why", []
+    for pair in pairs:
+        ends, types = graph.clusters_of(pair), graph.types_of(*pair)
+        score, reasons = 0, []
         if len(ends) == 2:
             one, other = (graph.clusters[graph.cluster_of[path]].label for path in pair)
-            count = self._crossings[ends]
-            share = "the only link" if count == 1 else f"one of {count} links"
-            points = CROSSING_POINTS if count <= FEW_CROSSINGS else 0
-            yield points, f"{share} between the clusters “{one}” and “{other}”"
+            share = "the only link" if crossings[ends] == 1 else f"one of {crossings[ends]} links"
+            score += CROSSING_POINTS if crossings[ends] <= FEW_CROSSINGS else 0
+            reasons.append(f"{share} between the clusters “{one}” and “{other}”")
         if all(types) and types[0] != types[1]:
-            yield 2 if types in DISTANT_TYPES else 1, f"joins the types {types[0]} and {types[1]}"
+            score += 2 if types in DISTANT_TYPES else 1
+            reasons.append(f"joins the types {types[0]} and {types[1]}")
         low, high = sorted(map(graph.degree, pair))
-        if low <= RIM_LINKS and high >= self._hub_degree:
-            yield RIM_POINTS, "joins a page on the rim to a hub"
+        if low <= RIM_LINKS and high >= hub_degree:
+            score += RIM_POINTS
+            reasons.append("joins a page on the rim to a hub")
+        if score >= CROSSING_POINTS:
+            insight = Insight("; ".join(reasons), step, a=pair[0], b=pair[1], score=score)
+            found.append(((-score, crossings[ends]), insight))
+    return [insight for _, insight in sorted(found, key=itemgetter(0))]
 
-    def surprising(self) -> list[Insight]:
-        """Returns the surprising links by points, then by fewest links between their clusters."""
-        step, found = "read both; if the tie is real, `edge add` why", []
-        for pair in self._pairs:
-            oddities = list(self._oddities(pair))
-            score = sum(points for points, _ in oddities)
-            if score >= CROSSING_POINTS:
-                reason = "; ".join(why for _, why in oddities)
-                insight = Insight(reason, step, a=pair[0], b=pair[1], score=score)
-                found.append(((-score, self._crossings[self._clusters_of(pair)]), insight))
-        return [insight for _, insight in sorted(found, key=itemgetter(0))]
 
-    def report(self) -> InsightReport:
-        graph, lists = self.graph, self.graph.index_pages
-        pages = [x for x in graph.files if is_content_page(x) and not first_date(stem_of(x))]
-        step = "keep it current: readers cross between topics here"
-        spans = {x: len(self._clusters_of(graph.neighbours[x] - lists)) for x in set(pages) - lists}
-        wide = [path for path in ranked_keys(spans) if spans[path] >= BRIDGE_CLUSTERS]
-        bridges = [Insight(f"its links reach {spans[x]} clusters", step, path=x) for x in wide]
-        step = "find it neighbours with `suggest --doc`"
-        lone = sorted((path for path in pages if graph.degree(path) <= 1), key=graph.degree)
-        isolated = [Insight(plural(graph.degree(path), "link"), step, path=path) for path in lone]
-        step, sparse = "link its pages to each other, or write an overview", []
-        for cluster in graph.clusters:
-            if cluster.sparse:
-                reason = f"{len(cluster.docs):,} pages with cohesion {cluster.cohesion:.3f}"
-                sparse.append(Insight(reason, step, label=cluster.label, central=cluster.central))
-        found = self.surprising(), bridges, isolated, sparse
-        return InsightReport(*found, counts=dict(zip(InsightReport._fields, map(len, found))))
+def insights(graph: WikiGraph) -> InsightReport:
+    """Finds notable links, pages and clusters in the graph, each with a reason and a next step."""
+    degrees = sorted(filter(None, map(graph.degree, graph.files))) or [0]
+    most = max(INDEX_DEGREE, INDEX_FACTOR * degrees[len(degrees) // 2])
+    # The links of hubs and non-content pages say little about their subject.
+    lists = {x for x in graph.files if graph.degree(x) >= most or not is_content_page(x)}
+    surprising = _surprising(graph, list(filter(lists.isdisjoint, graph.weights)))
+    pages = [x for x in graph.files if is_content_page(x) and not first_date(stem_of(x))]
+    step = "keep it current: readers cross between topics here"
+    spans = {x: len(graph.clusters_of(graph.neighbours[x] - lists)) for x in set(pages) - lists}
+    wide = [path for path in ranked_keys(spans) if spans[path] >= BRIDGE_CLUSTERS]
+    bridges = [Insight(f"its links reach {spans[x]} clusters", step, path=x) for x in wide]
+    step = "find it neighbours with `suggest --doc`"
+    lone = sorted((path for path in pages if graph.degree(path) <= 1), key=graph.degree)
+    isolated = [Insight(plural(graph.degree(path), "link"), step, path=path) for path in lone]
+    step, sparse = "link its pages to each other, or write an overview", []
+    for cluster in graph.clusters:
+        if cluster.sparse:
+            reason = f"{len(cluster.docs):,} pages with cohesion {cluster.cohesion:.3f}"
+            sparse.append(Insight(reason, step, label=cluster.label, central=cluster.central))
+    found = surprising, bridges, isolated, sparse
+    return InsightReport(*found, counts=dict(zip(InsightReport._fields, map(len, found))))
 
 
 # ---- Purposes ------------------------------------------------------------------------------------
@@ -24258,7 +24237,7 @@ A surprising link joins different clusters or page types. A bridge page links to
 an isolated page has at most one link. Neither list has indexes, templates or dated notes.""",
 )
 def run_insights(view: View, args: Arguments) -> InsightReport:
-    return Insights(WikiGraph(view.memory).read()).report()
+    return insights(WikiGraph(view.memory).read())
 
 
 def show_sources(queue: IngestQueue, args: Arguments) -> Iterator[str]:
