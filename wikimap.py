@@ -11011,6 +11011,7 @@ class Memory:
         """Returns the edges that mark a contradiction, the stale ones too."""
         return [edge for edge in self.edges(CONTRADICTS) if edge.relation.lower() == CONTRADICTS]
 
+    @cached_property
     def rejected_pairs(self) -> set[tuple[str, str]]:
         pairs = map(self._ends, self._located_entries(Rejection))
         return {(src, dst) for src, dst, fresh in pairs if fresh}
@@ -16347,31 +16348,23 @@ class KnownName(Record):
 class Profiler:
     """Works out what each document is about, and which others it mentions by name."""
 
-    def __init__(self, index: Index, files: dict[str, File], max_df: int | None) -> None:
-        self.index, self.files, self._max_df = index, files, max_df
+    def __init__(self, index: Index, files: dict[str, File]) -> None:
+        self.index, self.files = index, files
         self.top_idf = math.log(len(files) + 2)
+        self.idfs: dict[str, float] = {}  # of the words that can count as shared
         self.profile = lru_cache(maxsize=None)(self._profile)
 
-    @cached_property
-    def aliases(self) -> dict[int, list[str]]:
-        return self.index.aliases()
+    def read(self, max_df: int | None) -> Profiler:
+        """Reads and weighs the vault's words and names."""
+        self.aliases, frequencies = self.index.aliases(), self.index.words_starting("")
+        limit = max_df or max(4, int(SHARED_WORD_SHARE * len(self.files)))
+        for word, count in frequencies.items():
+            if 1 < count <= limit and is_telling(word) and word not in ASKING_WORDS:
+                self.idfs[word] = max(0.1, self.top_idf - math.log(count))
+        self.names = self._known_names(frequencies)
+        return self
 
-    @cached_property
-    def frequencies(self) -> dict[str, int]:
-        return self.index.words_starting("")
-
-    @cached_property
-    def idfs(self) -> dict[str, float]:
-        """Returns the idf of each word that can count as shared."""
-        limit = self._max_df or max(4, int(SHARED_WORD_SHARE * len(self.files)))
-        return {
-            word: max(0.1, self.top_idf - math.log(count))
-            for word, count in self.frequencies.items()
-            if 1 < count <= limit and is_telling(word) and word not in ASKING_WORDS
-        }
-
-    @cached_property
-    def names(self) -> dict[str, list[KnownName]]:
+    def _known_names(self, frequencies: dict[str, int]) -> dict[str, list[KnownName]]:
         """Returns the names by which files may be mentioned, keyed by their rarest words."""
         files = self.files.values()
         named = [(file.path, name) for file in files for name in mention_names(file, self.aliases)]
@@ -16386,7 +16379,7 @@ class Profiler:
             if len(owned) > MAX_NAMESAKES:
                 continue
             words = name_words(phrase)
-            counts = [self.frequencies.get(word, 1) for word in words]
+            counts = [frequencies.get(word, 1) for word in words]
             # Extra words make a name rarer than its rarest word, but less than if independent.
             idfs = [max(0.0, self.top_idf - math.log(count)) for count in counts]
             rarity = max(idfs) / 2 + sum(idfs) / 2 + (len(words) - 1) / 4
@@ -16431,17 +16424,13 @@ class Suggester:
         self.index, self.graph = profiler.index, graph
         self.profiler, self.profile = profiler, profiler.profile
 
-    @cached_property
-    def rejected(self) -> set[tuple[str, str]]:
-        return self.graph.memory.rejected_pairs()
-
     def _open_partners(self, path: str, shares: dict[str, float], count: int) -> list[str]:
         """Returns the files that `path` resembles or mentions, unless linked or rejected."""
-        closed = {path, *self.graph.neighbours[path]}
+        closed, rejected = {path, *self.graph.neighbours[path]}, self.graph.memory.rejected_pairs
         nearest = sorted(shares, key=shares.__getitem__, reverse=True)
         best = [other for other in nearest[: count + len(closed)] if other not in closed][:count]
         others = best + [other for other in self.profile(path).mentions if other not in closed]
-        return [other for other in others if tuple(sorted((path, other))) not in self.rejected]
+        return [other for other in others if tuple(sorted((path, other))) not in rejected]
 
     def score(self, first: str, second: str) -> float:
         words, mentions, requirements = self.profile(first)
@@ -16520,7 +16509,7 @@ class Suggester:
 
 def suggest(memory: Memory, file: File | None, count: int, max_df: int | None) -> Suggestions:
     graph = LinkGraph(memory).read()
-    suggester = Suggester(graph, Profiler(memory.index, graph.files, max_df))
+    suggester = Suggester(graph, Profiler(memory.index, graph.files).read(max_df))
     pairs = suggester.pairs_with(file) if file else suggester.all_pairs()
     scored = sorted((-suggester.score(*pair), pair) for pair in pairs)
     ranked = [(-score, pair) for score, pair in scored if score]
