@@ -16795,13 +16795,10 @@ class WikiGraph(LinkGraph):
             directions = max(1, directions)
         sources = self.sources.get(first, set()) & self.sources.get(second, set())
         common = self.neighbours[first] & self.neighbours[second]
+        neighbours = NEIGHBOUR_WEIGHT * math.fsum([1 / math.log(self.degree(x)) for x in common])
         one, other = self.types_of(first, second)
-        return Signals(
-            LINK_WEIGHT * directions,
-            SOURCE_WEIGHT * len(sources),
-            NEIGHBOUR_WEIGHT * math.fsum([1 / math.log(self.degree(path)) for path in common]),
-            AFFINITY.get(one, {}).get(other, OTHER_AFFINITY),
-        )
+        affinity = AFFINITY.get(one, {}).get(other, OTHER_AFFINITY)
+        return Signals(LINK_WEIGHT * directions, SOURCE_WEIGHT * len(sources), neighbours, affinity)
 
     def related(self, path: str) -> RelatedPages:
         """Returns the pages within two links of `path`, and those that share a source with it."""
@@ -16855,7 +16852,7 @@ class WikiGraph(LinkGraph):
 
     @cached_property
     def clusters(self) -> list[Cluster]:
-        clusters = []
+        clusters, usual_shares = [], self._word_shares(list(self.files))
         for docs in self.partition[1]:
             members = set(docs)
             inner = {path: len(self.neighbours[path] & members) for path in docs}
@@ -16863,7 +16860,7 @@ class WikiGraph(LinkGraph):
             ranked = sorted(docs, key=lambda path: -inner[path])
             is_thin = cohesion < SPARSE_COHESION and cohesion * (len(docs) - 1) < SPARSE_DEGREE
             is_sparse = len(docs) >= 3 and is_thin
-            label, central = self._label(ranked), ranked[:CENTRAL_PAGES]
+            label, central = self._label(ranked, usual_shares), ranked[:CENTRAL_PAGES]
             clusters.append(Cluster(label, round(cohesion, 4), is_sparse, central, docs))
         return clusters
 
@@ -16885,11 +16882,7 @@ class WikiGraph(LinkGraph):
         least = max(2, SHARED_BY * len(sample))
         return {word: share for word, share in shares.items() if havers[word] >= least}
 
-    @cached_property
-    def _usual_shares(self) -> dict[str, float]:
-        return self._word_shares(list(self.files))
-
-    def _label(self, ranked: Sequence[str]) -> str:
+    def _label(self, ranked: Sequence[str], usual_shares: dict[str, float]) -> str:
         """Names a cluster by its central page, plus distinctive words from its pages' names."""
         index = self.memory.index
         subjects = (x for x in ranked if is_content_page(x) and not first_date(stem_of(x)))
@@ -16899,13 +16892,12 @@ class WikiGraph(LinkGraph):
         shares = self._word_shares(sorted(ranked))
         names = " ".join(f"{x} {self.files[x].title} {self.files[x].tags}" for x in ranked)
         named = set(pattern(r"[^\W\d_]+").findall(names.lower())) - MONTHS.keys()
-        counts = index.frequencies(
-            x for x in shares if is_telling(x) and (x in named or is_unspaced(x))
-        )
+        telling = filter(is_telling, shares)
+        counts = index.frequencies(word for word in telling if word in named or is_unspaced(word))
 
         def distinction(word: str) -> float:
             usual = counts[word] / (index.file_count() + 1)
-            excess = shares[word] - max(self._usual_shares.get(word, 0), LABEL_TEXT_WORTH * usual)
+            excess = shares[word] - max(usual_shares.get(word, 0), LABEL_TEXT_WORTH * usual)
             return excess * min(MAX_LABEL_RARITY, 0.5 - math.log(usual))
 
         words = dict.fromkeys((word[:4] for word in words_of(title)), "")
