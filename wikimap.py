@@ -15997,15 +15997,11 @@ class Inspection:
         return self.index.doubtful_links()
 
     @cached_property
-    def _sites(self) -> Sites:
-        return self.index.sites()
-
-    @cached_property
     def broken(self) -> list[LinkFault]:
         return link_faults(self.index).broken
 
     def is_unwritten_page(self, fault: LinkFault) -> bool:
-        dialect = site_of(self._sites, fault.in_).dialect
+        dialect = site_of(self.index.sites(), fault.in_).dialect
         return dialect.has_unwritten_pages and fault.link.startswith("[[")
 
 
@@ -16070,19 +16066,14 @@ def _alias_links(vault: Inspection) -> Iterator[Finding]:
             yield Finding(link.source, link.line, message, written(link))
 
 
-def _contradictions(vault: Inspection) -> Iterator[Finding]:
-    for edge in vault.memory.contradictions:
-        if edge.fresh:
-            message = f"contradicts {edge.dst}: {one_line(edge.rationale)}"
-            yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
-
-
-def _stale_contradictions(vault: Inspection) -> Iterator[Finding]:
-    for edge in vault.memory.contradictions:
-        if not edge.fresh:
-            what = f"contradicted {edge.dst} until one of them changed: {one_line(edge.rationale)}"
-            message = f"{what}; review, then `edge repin` or `edge rm`"
-            yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
+def _contradictions(vault: Inspection, fresh: bool) -> Iterator[Finding]:
+    for edge in (x for x in vault.memory.contradictions if x.fresh == fresh):
+        why, remedy = one_line(edge.rationale), "review, then `edge repin` or `edge rm`"
+        if fresh:
+            message = f"contradicts {edge.dst}: {why}"
+        else:
+            message = f"contradicted {edge.dst} until one of them changed: {why}; {remedy}"
+        yield Finding(edge.src, 1, message, f"{edge.src} {edge.dst}")
 
 
 def _outdated_pages(vault: Inspection) -> Iterator[Finding]:
@@ -16165,8 +16156,8 @@ CHECKS = {
     "dead-anchor": Check("warning", _dead_anchors),
     "ambiguous-name": Check("warning", _ambiguous_names),
     "alias-only": Check("warning", _alias_links),
-    "contradiction": Check("warning", _contradictions),
-    "stale-contradiction": Check("info", _stale_contradictions),
+    "contradiction": Check("warning", lambda vault: _contradictions(vault, fresh=True)),
+    "stale-contradiction": Check("info", lambda vault: _contradictions(vault, fresh=False)),
     "source-changed": Check("info", _outdated_pages),
     "not-in-index": Check("info", _unlisted_pages),
     "duplicate-name": Check("info", _duplicate_names),
