@@ -15891,22 +15891,17 @@ def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def _sketch(text: str) -> list[int]:
-    """Returns a MinHash sketch: the smallest hashes of a text's three-word phrases."""
-    words = list(map(zlib.crc32, spaced_words(text).encode().split()))
-    if len(words) < MIN_DUPLICATE_WORDS:
-        return []
-    triples = zip(words, words[1:], words[2:])
-    phrases = {(a * 0x9E3779B1 + b * 0x85EBCA77 + c) & 0xFFFFFFFF for a, b, c in triples}
-    return sorted(phrases)[:SKETCH_SIZE]
-
-
 def _alike_groups(texts: Iterable[tuple[T, str]]) -> list[list[T]]:
     """Groups near duplicates. Each text is compared with a few that share a smallest hash."""
     buckets: dict[int, list[tuple[list[int], list[T]]]] = defaultdict(list)
     groups: list[list[T]] = []
     for place, text in texts:
-        sketch = _sketch(text)
+        words = list(map(zlib.crc32, spaced_words(text).encode().split()))
+        if len(words) < MIN_DUPLICATE_WORDS:
+            continue
+        triples = zip(words, words[1:], words[2:])
+        phrases = {(a * 0x9E3779B1 + b * 0x85EBCA77 + c) & 0xFFFFFFFF for a, b, c in triples}
+        sketch = sorted(phrases)[:SKETCH_SIZE]  # MinHash: the least hashes of three-word phrases
         keys = sketch[:SKETCH_KEYS]
         for other, group in chain.from_iterable(buckets[key] for key in keys):
             shared = set(sketch).intersection(other)
