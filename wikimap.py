@@ -13038,45 +13038,39 @@ class Term:
         self.word, self.family, self.weight = sought.word, sought.family, sought.weight
         self.uses: dict[int, float] = {}  # by file, weighted by field and length
         self.named: dict[int, float] = {}  # the files that have it in their name
-        self._unsaid: dict[int, float] = {}
         self._places: dict[int, list[tuple[int, float]]] = {}
 
     def counted(self, corpus: Corpus) -> Term:
         """Counts the term's uses in each file, and weighs it by how rare it is."""
         self.postings = [(corpus.postings(word), weight) for word, weight in self.family.items()]
-        files = occurrences = 0.0
+        unsaid: dict[int, float] = {}  # the files that have it in an aside
+        uses, files, occurrences = self.uses, 0.0, 0.0
         for postings, closeness in self.postings:  # the closest relative comes first
-            known = len(self.uses)
-            said = self._add_uses(corpus, postings, closeness)
-            files += closeness * (len(self.uses) - known)
+            known, said = len(uses), len(postings.rows)  # `said` counts the uses outside asides
+            for row, count in Counter(postings.rows).items():
+                file, field = divmod(row, FIELDS)
+                if field == BODY:
+                    value = count / corpus.length_factor(file)
+                elif field == UNSAID:
+                    unsaid.setdefault(file, closeness)
+                    said -= count
+                    continue
+                elif field == NAMES:  # a title mostly repeats the name, so once is enough
+                    value = NAME_WEIGHT
+                    self.named.setdefault(file, closeness)
+                else:
+                    value = min(count, 2) * (HEADING_WEIGHT if field == HEADINGS else LABEL_WEIGHT)
+                uses[file] = uses.get(file, 0.0) + closeness * value
+            files += closeness * (len(uses) - known)
             occurrences += closeness * said
         if not files:  # then its rarity goes by the asides
-            files = occurrences = sum(self._unsaid.values())
-        for file, closeness in self._unsaid.items():
-            self.uses[file] = self.uses.get(file, 0.0) + closeness * UNSAID_WEIGHT
+            files = occurrences = sum(unsaid.values())
+        for file, closeness in unsaid.items():
+            uses[file] = uses.get(file, 0.0) + closeness * UNSAID_WEIGHT
         files = sum(corpus.pooled(("files", self.word), files))
         occurrences = sum(corpus.pooled(("uses", self.word), occurrences))
         self.weight *= term_weight(self.word, files, occurrences, corpus.pooled_size)
         return self
-
-    def _add_uses(self, corpus: Corpus, postings: Postings, closeness: float) -> int:
-        """Adds one related word's uses to `self.uses`, and returns its count outside asides."""
-        uses, said = self.uses, len(postings.rows)
-        for row, count in Counter(postings.rows).items():
-            file, field = divmod(row, FIELDS)
-            if field == BODY:
-                value = count / corpus.length_factor(file)
-            elif field == UNSAID:
-                self._unsaid.setdefault(file, closeness)
-                said -= count
-                continue
-            elif field == NAMES:  # a title mostly repeats the name, so once is enough
-                value = NAME_WEIGHT
-                self.named.setdefault(file, closeness)
-            else:
-                value = min(count, 2) * (HEADING_WEIGHT if field == HEADINGS else LABEL_WEIGHT)
-            uses[file] = uses.get(file, 0.0) + closeness * value
-        return said
 
     @property
     def stand_in(self) -> str:
