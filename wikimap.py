@@ -13433,10 +13433,10 @@ class Phrasing:
     def _best(self, count: int) -> list[int]:
         return self.corpus.best({file: self.scores[file] for file in self.windows}, count)
 
-    def _shared_words(self) -> dict[str, float]:
-        """Maps each non-query word that several top passages share to its summed weight."""
-        index = self.corpus.index
-        support: dict[str, list[float]] = defaultdict(list)
+    def _feedback(self) -> dict[int, float]:
+        """Returns what each file gains for having the rare words that the best passages share."""
+        corpus, index = self.corpus, self.corpus.index
+        support: dict[str, list[float]] = defaultdict(list)  # a word's weight in each passage
         for file in index.files_by_id(self._best(FEEDBACK_FILES)).values():
             start = max(0, self._starts[file.id] - PASSAGE_WORDS // 2)
             end, stored = start + 2 * PASSAGE_WORDS, index.load(file)
@@ -13451,23 +13451,18 @@ class Phrasing:
                 support[word].append(say * passage_saturated(count))
         shared = [word for word in support if len(support[word]) > 1 and len(word) > 1]
         shared = [word for word in shared if word not in ASKING_WORDS]  # rare in a vault of stubs
-        return {word: math.fsum(support[word]) for word in shared if word not in self._asked}
-
-    def _feedback(self) -> dict[int, float]:
-        """Returns what each file gains for having the rare words that the best passages share."""
-        corpus, support = self.corpus, self._shared_words()
-        counts = corpus.index.frequencies(support)
+        counts = index.frequencies(word for word in shared if word not in self._asked)
         rare = [word for word in counts if counts[word] < FEEDBACK_SHARE * corpus.size]
-        worth = {word: support[word] * math.log(corpus.size / counts[word]) for word in rare}
+        worth = {x: math.fsum(support[x]) * math.log(corpus.size / counts[x]) for x in rare}
         best = ranked_keys(worth, FEEDBACK_WORDS)
         gains: dict[int, float] = defaultdict(float)
         for word in best:
-            rows = corpus.index.rows_of(word)
+            rows = index.rows_of(word)
             weight = term_weight(word, counts[word], len(rows), corpus.size)
             weight *= FEEDBACK_WEIGHT * worth[word] / worth[best[0]]
-            for file in self.windows:
-                uses = bisect_left(rows, file * FIELDS + UNSAID) - bisect_left(rows, file * FIELDS)
-                gains[file] += weight * saturated(uses / corpus.length_factor(file))
+            for id_ in self.windows:
+                uses = bisect_left(rows, id_ * FIELDS + UNSAID) - bisect_left(rows, id_ * FIELDS)
+                gains[id_] += weight * saturated(uses / corpus.length_factor(id_))
         return gains
 
     def share_in(self, file: int, words: range, is_entry: bool = False) -> float:
