@@ -12065,7 +12065,7 @@ class Timeline:
         self.index = index
         self.of_file = lru_cache(maxsize=None)(lambda file: self._read(index.dated_rows(file)))
         self._first_lines = lru_cache(None)(lambda x: [y.lines.start for y in self.of_file(x)])
-        self._is_copied = lru_cache(maxsize=None)(self._was_copied)
+        self.changed_on = lru_cache(maxsize=None)(self._changed_on)
 
     @cached_property
     def order(self) -> str:
@@ -12099,16 +12099,13 @@ class Timeline:
                 return own[at]
         return None
 
-    def _was_copied(self, second: int) -> bool:
-        """Says whether so many files share an mtime that it must come from a clone or copy."""
-        if self.index.files_changed(second, COPIED_SECONDS, COPIED_FILES) == COPIED_FILES:
-            return True
-        return 2 * self.index.files_changed(second, 12 * 3600) > self.index.files_changed(0, 1e11)
-
-    def changed_on(self, second: int) -> Period | None:
-        """Returns the day of the mtime `second`; None if it comes from a clone or copy."""
+    def _changed_on(self, second: int) -> Period | None:
+        """Returns an mtime's day; None if so many files share it that it is a clone's or copy's."""
+        count = self.index.files_changed
         with suppress(OverflowError, OSError, ValueError):
-            return None if self._is_copied(second) else Period.of(date.fromtimestamp(second))
+            is_burst = count(second, COPIED_SECONDS, COPIED_FILES) == COPIED_FILES
+            is_copied = is_burst or 2 * count(second, 12 * 3600) > count(0, 1e11)
+            return None if is_copied else Period.of(date.fromtimestamp(second))
         return None
 
     def changed_in(self, periods: Sequence[Period]) -> Iterator[Dated]:
@@ -12333,13 +12330,12 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
     earliest, latest = (date.fromordinal(x).year for x in (min(firsts), max(firsts)))
     found: list[Spoken] = []
     for spoken in _named_times(text, range(earliest - 2, latest + 1), timeline.order):
-        while found:
-            joined = _joined_times(text, found[-1], spoken)
+        found.append(spoken)
+        while len(found) > 1:
+            joined = _joined_times(text, found[-2], found[-1])
             if not joined:
                 break
-            spoken = joined
-            found.pop()
-        found.append(spoken)
+            found[-2:] = [joined]
     for spoken in (_widened(text, each) for each in found):
         is_all = not text[: spoken.start].strip() + text[spoken.end :].strip(" ?")
         if spoken.periods and (spoken.is_sure or is_all):
