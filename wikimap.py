@@ -11881,13 +11881,6 @@ def cosines_with(vector: Sequence[float], units: dict[T, bytes]) -> dict[T, floa
     return {key: cosine for key, cosine in found.items() if math.isfinite(cosine)}
 
 
-def standardised(cosines: dict[str, float]) -> dict[str, float]:
-    """Returns cosines in standard deviations from their mean, as each model has its own scale."""
-    mean = math.fsum(cosines.values()) / max(1, len(cosines))
-    spread = math.sqrt(math.fsum((x - mean) ** 2 for x in cosines.values()) / max(1, len(cosines)))
-    return {path: (x - mean) / spread for path, x in cosines.items()} if spread > 1e-6 else {}
-
-
 def rounded_cosine(cosine: float) -> float:
     return round(cosine, 4) + 0.0  # and never -0.0
 
@@ -11960,10 +11953,15 @@ class Meaning:
         ranked = sorted(cosines, key=lambda path: (-round(cosines[path], 6), path))[: count or None]
         return Neighbours([Neighbour(path, rounded_cosine(cosines[path])) for path in ranked])
 
-    def purpose_cosines(self, entry: PurposeEntry) -> dict[str, float]:
-        """Returns each document's cosine with a purpose; empty until `embed sync` embeds it."""
+    def purpose_nearness(self, entry: PurposeEntry) -> dict[str, float]:
+        """Returns how near each document is to a purpose; empty until `embed sync` embeds it."""
         record = self.cache.get(purpose_text(entry)[0]) if self.model else None
-        return cosines_with(array("f", record.unit), self.synced) if record else {}
+        cosines = cosines_with(array("f", record.unit), self.synced) if record else {}
+        count = max(1, len(cosines))
+        # Each model has its own scale, so nearness is in standard deviations from the mean.
+        mean = math.fsum(cosines.values()) / count
+        spread = math.sqrt(math.fsum((x - mean) ** 2 for x in cosines.values()) / count)
+        return {path: (x - mean) / spread for path, x in cosines.items()} if spread > 1e-6 else {}
 
     def trust(self) -> float:
         """Scores from 0 to 1 how far the nearest document stands out from the next nearest.
@@ -12003,15 +12001,10 @@ class Meaning:
         fresh, files = {**self.synced, **given}, self._memory.index.files()
         wanted = {file.path for file in files if has_vector_text(file) or not self.model}
         sizes = Counter(dimensions(fresh[path]) for path in sorted(fresh)).most_common(1)
-        return Coverage(
-            total_docs=len(files),
-            embedded=len(fresh),
-            stale=sorted(wanted.intersection(stale).difference(fresh)),
-            missing=sorted(wanted.difference(fresh, stale)),
-            dims=sizes[0][0] if sizes else None,
-            model=self.model or None,
-            synced=len(self.synced) if self.model else None,
-        )
+        outdated = sorted(wanted.intersection(stale).difference(fresh))
+        missing = sorted(wanted.difference(fresh, stale))
+        found = Coverage(len(files), len(fresh), outdated, missing, sizes[0][0] if sizes else None)
+        return found._replace(model=self.model, synced=len(self.synced)) if self.model else found
 
 
 # ==== Ranking =====================================================================================
@@ -17170,9 +17163,9 @@ class Purposes:
         examples = {name: self._examples(given, name) for name in described}
         near = {}  # what the cached vectors add to the pages' likenesses; nothing is sent
         for entry in self.entries.values():
-            cosines = standardised(self._meaning.purpose_cosines(entry))
-            embedded = [file for file in files if file.path in cosines]
-            near[entry.name] = {x.id: VECTOR_LIKENESS * cosines[x.path] for x in embedded}
+            nearness = self._meaning.purpose_nearness(entry)
+            embedded = [file for file in files if file.path in nearness]
+            near[entry.name] = {x.id: VECTOR_LIKENESS * nearness[x.path] for x in embedded}
         seeds: dict[str, list[int]] = {}
         found: dict[int, tuple[str, float]] = {}
         for number in range(1 + LEARNING_ROUNDS):
