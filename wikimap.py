@@ -15229,8 +15229,11 @@ class Results:
         self._has_words = is_listing or any(each.query.keywords for each in ranking.phrasings)
         most = LISTED_RESULTS if is_listing else MOST_RESULTS
         files = ranking.best(most if display.results is None else display.results)
-        if display.results is None:
-            files = list(filter(self._is_to_the_point, files)) or files
+        if display.results is None and not ranking.meaning:  # drop those with only stop words
+            terms = [term for term in term_shares(ranking.phrasings) if not is_small(term.word)]
+            quoted = [phrasing.quoted for phrasing in ranking.phrasings]
+            matched: list[Collection[int]] = [ranking.focus, *quoted, *(x.uses for x in terms)]
+            files = [file for file in files if any(file.id in ids for ids in matched)] or files
         whole = 0 if display.is_even else WHOLE_CHARS
         self._gleaning = Gleaning().weigh(ranking, files, display.limit if whole else None, whole)
         self.chosen = [] if display.is_even else self.likeliest(is_completed=True)
@@ -15242,15 +15245,6 @@ class Results:
 
     def likeliest(self, is_completed: bool = False) -> list[RatedUnit]:
         return self._gleaning.worthwhile(is_completed) if self._has_words else []
-
-    def _is_to_the_point(self, file: File) -> bool:
-        """Says whether a file matched more than the query's stop words."""
-        ranking = self._ranking
-        if ranking.meaning or file.id in ranking.focus:
-            return True
-        terms = [term for term in term_shares(ranking.phrasings) if not is_small(term.word)]
-        is_quoted = any(file.id in phrasing.quoted for phrasing in ranking.phrasings)
-        return is_quoted or any(file.id in term.uses for term in terms)
 
     def _usual(self, files: Sequence[File]) -> list[File]:
         if self._display.is_even or not files:
@@ -15281,6 +15275,7 @@ class Results:
     def _hit(self, file: File) -> Hit:
         """Builds a file's hit. Text output quotes its best unit only if `Display.is_even`."""
         ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
+        phrasings, meaning = ranking.phrasings, ranking.meaning
         best, document = self._best_of(file), excerpter.document
         section = document.sections[best.section]
         first, last = document.section_lines(best.section)
@@ -15296,13 +15291,10 @@ class Results:
             details=currency_of(ranking.corpus, file, best.line),
             shown=Shown(best, quoted, "empty" if excerpter.is_empty() else ""),
             page=section.page if file.format.has_pages and section.page else None,
+            content=excerpter.lines.between(first, last).rstrip() if self._display.full else None,
+            explain=[x.explanation(file.id) for x in phrasings] if self._display.explain else None,
             doubts=file_doubts(self._memory, file.path),
         )
-        if self._display.full:
-            hit = hit._replace(content=excerpter.lines.between(first, last).rstrip())
-        phrasings, meaning = ranking.phrasings, ranking.meaning
-        if self._display.explain:
-            hit = hit._replace(explain=[each.explanation(file.id) for each in phrasings])
         if meaning and file.path in meaning.cosines:
             hit = hit._replace(cosine=rounded_cosine(meaning.cosines[file.path]))
         if self._ranking.when.is_listing:
