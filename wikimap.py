@@ -14893,9 +14893,17 @@ class Recall:
         is_asked = compared.asked.is_sentence or not any(compared.differs())
         return Nearness(score, entry, None, is_asked)
 
-    def _beside_top(self) -> Iterator[Nearness]:
-        """Yields the latest notes that cite a section quoted from the top result, on any topic."""
-        phrasing = self.ranking.phrasings[0]
+    def _near(self) -> list[Nearness]:
+        """Returns each matching entry once: those that ask this question first, then by score."""
+        found: list[Nearness] = []
+        refused: set[str] = set()
+        first = self.ranking.phrasings[0]
+        for phrasing in self.ranking.phrasings:
+            own = [self._nearness(phrasing, *scored) for scored in self._scored(phrasing)]
+            if phrasing is first:  # a rewrite may drop the word that tells
+                refused = {x.entry.key for x in own if x.differs and x.score >= NOTE_COVERAGE}
+            found += [x for x in own if x.differs or x.entry.key not in refused]
+        # Add the latest notes that cite a section quoted from the top result, on any topic.
         rows = self.index.entries_citing(self._top[0], NOTES_OF_A_FILE) if self._top else []
         entries = map(NoteEntry, self.index.entries_by_id(rows).values())
         # Skip notes that cite the whole of a long file, since they name no section.
@@ -14903,18 +14911,7 @@ class Recall:
         beside = [entry for entry in beside if self._is_quoted(entry, self._top[:1])]
         beside = list(filter(self.ranking.scope.admits, beside))
         for entry in sorted(beside, key=attrgetter("created"))[-MAX_RELATED:]:
-            yield Nearness(0.0, entry, Comparison.of(self.index, phrasing, entry).differs())
-
-    def _near(self) -> list[Nearness]:
-        """Returns each matching entry once: those that ask this question first, then by score."""
-        found: list[Nearness] = []
-        refused: set[str] = set()
-        for phrasing in self.ranking.phrasings:
-            own = [self._nearness(phrasing, *scored) for scored in self._scored(phrasing)]
-            if phrasing is self.ranking.phrasings[0]:  # a rewrite may drop the word that tells
-                refused = {x.entry.key for x in own if x.differs and x.score >= NOTE_COVERAGE}
-            found += [x for x in own if x.differs or x.entry.key not in refused]
-        found += self._beside_top()
+            found.append(Nearness(0.0, entry, Comparison.of(self.index, first, entry).differs()))
         found.sort(key=lambda x: (not x.differs, x.score, x.entry.created, x.entry.key))
         best = {near.entry.key: near for near in found}
         return [near for near in reversed(found) if best[near.entry.key] is near]
