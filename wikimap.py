@@ -11132,15 +11132,10 @@ def new_note(memory: Memory, given: Json, sources: Sequence[Pin], purpose: str) 
         raise WikimapError(f"kind must be one of {', '.join(NOTE_KINDS)}")
     if not sources:
         raise WikimapError(f"a note needs sources, the documents that it rests on; {NO_SOURCES}")
-    note = NoteEntry.new(
-        required_text(question, "question"),
-        required_text(text_of(given, "insight"), "insight"),
-        unique(sources),
-        kind=kind,
-        tags=clean_tags(texts_of(given, "tag") + texts_of(given, "tags")),
-        purpose=purpose,
-        **ties,
-    )
+    question = required_text(question, "question")
+    insight = required_text(text_of(given, "insight"), "insight")
+    pins, tags = unique(sources), clean_tags(texts_of(given, "tag") + texts_of(given, "tags"))
+    note = NoteEntry.new(question, insight, pins, kind=kind, tags=tags, purpose=purpose, **ties)
     note = memory.with_free_key(note)
     replaced = note.ties().get("supersedes", [])
     return [note, *(Amendment.new(key, replaced_by=note.key) for key in replaced)]
@@ -13407,10 +13402,9 @@ class Phrasing:
         documents = dict(self.documents)
         for file, gain in self.feedback.items():
             documents[file] += gain
-        passages = {
-            file: score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
-            for file, score in self.windows.items()
-        }
+        passages = {}
+        for file, score in self.windows.items():
+            passages[file] = score / (PASSAGE_BASE + self.corpus.lengths[file]) ** PASSAGE_LUCK
         whole, name = 1 + PASSAGE_WEIGHT, (self.query.text, bool(self.feedback))
         best = self.corpus.most(("document", name), documents.values()) * whole or 1
         best_passage = self.corpus.most(("passage", name), passages.values()) * whole or 1
@@ -13592,12 +13586,10 @@ class Phrasing:
 
     def explanation(self, file: int) -> Explanation:
         used = [term for term in self.terms if file in term.uses]
-        return Explanation(
-            document=round(self.documents.get(file, 0.0), 2),
-            passage=round(self.windows.get(file, 0.0), 2),
-            feedback=round(self.feedback.get(file, 0.0), 2),
-            terms={x.word: TermUse(round(x.weight, 2), round(x.uses[file], 2)) for x in used},
-        )
+        terms = {x.word: TermUse(round(x.weight, 2), round(x.uses[file], 2)) for x in used}
+        parts = self.documents, self.windows, self.feedback
+        document, passage, feedback = (round(part.get(file, 0.0), 2) for part in parts)
+        return Explanation(document, passage, feedback, terms)
 
 
 # ---- Fusing --------------------------------------------------------------------------------------
@@ -14312,11 +14304,8 @@ class Excerpter:
         section = sum(term.share * term.between(*bounds) for term in self.present)
         top = reader.units[0].lead or reader.units[0]  # a table's header may be further up
         reach = min(bounds[0], self._starts[top.first - 1]), bounds[1]
-        at_hand = [
-            (term, above)
-            for term, above in zip(self.present, in_headings)
-            if above or term.named or term.between(*reach)
-        ]
+        headed = zip(self.present, in_headings)
+        at_hand = [(x, above) for x, above in headed if above or x.named or x.between(*reach)]
         for unit, span in zip(reader.units, spans):
             lead = self._words_of(unit.lead.first, unit.lead.last) if unit.lead else None
             heaviest = named = telling = near = share = 0.0
@@ -15793,11 +15782,9 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
     broken, unindexed = unresolved_links(memory.index)
     links = LinkHealth(len(broken), len(unindexed), len(unlinked_pages(memory)))
     notes = [note for note in memory.notes() if not note.superseded_by]
-    stale = Staleness(
-        notes=sum(not note.fresh for note in notes),
-        edges=memory.edge_freshness().stale,
-        embeds=sum(bool(memory.index.file(path)) for path in memory.vectors().stale),
-    )
+    stale_notes = sum(not note.fresh for note in notes)
+    stale_vectors = sum(bool(memory.index.file(path)) for path in memory.vectors().stale)
+    stale = Staleness(stale_notes, memory.edge_freshness().stale, stale_vectors)
     problems = list(known)
     rules = [rule for rule, check in CHECKS.items() if check.severity == "warning"]
     warnings = Counter(x.rule for x in lint(memory, rules) if x.severity == "warning")
