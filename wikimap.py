@@ -10965,16 +10965,9 @@ class Memory:
             seen |= successors
             notes = self.notes_keyed(successors)
         status = "buried" if entry.is_buried else "open"
-        return Question(
-            key=entry.key,
-            question=entry.question,
-            created=entry.created,
-            sources=entry.sources,
-            detail=entry.detail,
-            status="answered" if notes else status,
-            answered_by=entry.answered_by,
-            purpose=entry.purpose or None,
-        )
+        status = "answered" if notes else status
+        saved = entry.key, entry.question, entry.created, entry.sources, entry.detail
+        return Question(*saved, status, entry.answered_by, purpose=entry.purpose or None)
 
     def questions(self) -> list[Question]:
         """Returns all the questions, newest first."""
