@@ -13638,27 +13638,23 @@ class Ranking(Record):
         return list(map(self.corpus.index.files_by_id(ids).__getitem__, ids))
 
 
-def _with_exclusions(index: Index, query: Query) -> Query:
-    """Treats `-word` as `not:word`, unless a document has `-word` itself, such as a CLI flag."""
-    dashed = [x for x in query.keywords if pattern(r"-[^\W\d_]{2,}").fullmatch(x.text)]
-    is_all = len(dashed) == len(query.keywords)  # then it is a phrasing, as it has always been
-    for keyword in (x for x in dashed if not x.is_phrase):
-        word = keyword.text[1:]
-        if is_all or any(files_with_phrase(index, before + keyword.text) for before in " `-"):
-            index.vault.notify(f"“-{word}” was searched for; to leave it out, write not:{word}")
-        else:
-            index.vault.notify(f"“-{word}” was read as not:{word}")
-            others = [each for each in query.keywords if each != keyword]
-            query = query._replace(keywords=others, filters=[*query.filters, ("not", word)])
-    return query
-
-
 def _queries(index: Index, texts: Sequence[str]) -> list[Query]:
     """Parses each text as a phrasing. A text that has only filters applies them to all others."""
     texts = list(map(well_formed, texts))
     queries, shared = [], []
     for text in texts:
-        query = _with_exclusions(index, parse_query(text))
+        query = parse_query(text)
+        # `-word` means `not:word`, unless a document has `-word` itself, such as a CLI flag.
+        dashed = [x for x in query.keywords if pattern(r"-[^\W\d_]{2,}").fullmatch(x.text)]
+        is_all = len(dashed) == len(query.keywords)  # then it is a phrasing, as it has always been
+        for keyword in (x for x in dashed if not x.is_phrase):
+            word = keyword.text[1:]
+            if is_all or any(files_with_phrase(index, before + keyword.text) for before in " `-"):
+                index.vault.notify(f"“-{word}” was searched for; to leave it out, write not:{word}")
+            else:
+                index.vault.notify(f"“-{word}” was read as not:{word}")
+                others = [each for each in query.keywords if each != keyword]
+                query = query._replace(keywords=others, filters=[*query.filters, ("not", word)])
         if query.keywords:
             queries.append(query)
         else:
