@@ -10789,9 +10789,11 @@ class Memory:
         unknown = unique(pin for pin in pins if pin not in self._located)
         files = self.index.files_at({pin.path for pin in unknown})
         for pin in unknown:
-            file = files.get(pin.path)
-            twins = [] if file else self._twins(pin)  # as after a rename outside the tool
-            if not file:
+            file, twins = files.get(pin.path), []
+            if not file:  # as after a rename outside the tool
+                hashes = [start for start in self.equivalents(pin.sha) if len(start) == SHORT_HASH]
+                alike = chain.from_iterable(map(self.index.files_hashed, hashes))
+                twins = [other for other in alike if self._is_same(pin, other)]
                 file = twins[0] if len(twins) == 1 else self._only_passing(pin)
             if file:
                 self._located[pin] = self._checked(pin, file)
@@ -10845,11 +10847,6 @@ class Memory:
         if pin.sha[:SHORT_HASH] == file.sha[:SHORT_HASH]:
             return pin_holds(pin, file.pin())
         return not file.raw and file.sha[:SHORT_HASH] in self.equivalents(pin.sha)
-
-    def _twins(self, pin: Pin) -> list[File]:
-        hashes = [start for start in self.equivalents(pin.sha) if len(start) == SHORT_HASH]
-        files = chain.from_iterable(map(self.index.files_hashed, hashes))
-        return [file for file in files if self._is_same(pin, file)]
 
     def _only_passing(self, pin: Pin) -> File | None:
         """Finds a lost file by its quote's rarest words, if just one file passes the guard."""
@@ -13461,22 +13458,21 @@ class Phrasing:
             whole += term.weight if term.uses else 0
         return max(gains.values()) / whole if gains else 0.0
 
-    def fit_of(self, file: int) -> float:
-        """Returns the share of the query's weight, without stop words, in a file's best passage."""
-        terms = [term for term in self.terms if not is_small(term.word)] or self.terms
-        gains: dict[int, float] = defaultdict(float)
-        by_name = 0.0
-        for term in terms:
-            named = term.named.get(file, 0.0)
-            by_name += term.weight * named
-            for window, closeness in _closest_by_window(term.places(file), SPOT_WORDS).items():
-                gains[window] += term.weight * max(0, closeness - named)
-        whole = sum(term.weight for term in terms)
-        return (by_name + max(gains.values(), default=0)) / whole if whole else 1.0
-
     @cached_property
     def fit(self) -> float:
-        return max(map(self.fit_of, self.corpus.best(self.scores, 3)), default=0.0)
+        """Returns the best passage's share of the query's weight, without stop words."""
+        terms = [term for term in self.terms if not is_small(term.word)] or self.terms
+        whole, best = sum(term.weight for term in terms), 0.0
+        for file in self.corpus.best(self.scores, 3):
+            gains: dict[int, float] = defaultdict(float)
+            by_name = 0.0
+            for term in terms:
+                named = term.named.get(file, 0.0)
+                by_name += term.weight * named
+                for window, closeness in _closest_by_window(term.places(file), SPOT_WORDS).items():
+                    gains[window] += term.weight * max(0, closeness - named)
+            best = max(best, (by_name + max(gains.values(), default=0)) / whole if whole else 1.0)
+        return best
 
     def _keep_to_parts(self) -> None:
         """Scales each score by how much of the query stands in the parts that the filters allow."""
