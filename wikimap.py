@@ -15863,23 +15863,17 @@ class Duplicates:
     def __init__(self, index: Index) -> None:
         self._index = index
 
-    @cached_property
-    def _files(self) -> list[File]:
-        return [x for x in self._index.files() if x.format.is_typed and not is_raw(x.path)]
-
-    @cached_property
-    def _template(self) -> set[int]:
-        """Returns the hashes of the lines that are on so many pages as to be a template's."""
+    def read(self) -> Duplicates:
+        """Hashes the lines that are on so many pages as to be a template's, then groups pages."""
+        typed = [file for file in self._index.files() if file.format.is_typed]
+        self._files = [file for file in typed if not is_raw(file.path)]
         lines = (set(self._index.document(file).text.split("\n")) for file in self._files)
         counts = Counter(map(hash, chain.from_iterable(lines)))
-        typed = sum(file.format.is_typed for file in self._index.files())
-        most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * typed)
-        return {line for line, count in counts.items() if count > most}
-
-    @cached_property
-    def pages(self) -> list[list[str]]:
+        most = max(TEMPLATE_PAGES, TEMPLATE_SHARE * len(typed))
+        self._template = {line for line, count in counts.items() if count > most}
         layouts = ((file.path, self._index.layout(file)) for file in self._files)
-        return _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
+        self.pages = _alike_groups((path, self._own(x, x.body, len(x))) for path, x in layouts)
+        return self
 
     def _own(self, layout: Layout, first: int, last: int) -> str:
         """Returns lines `first` to `last` of a page, without template lines and URLs."""
@@ -15924,7 +15918,10 @@ class Inspection:
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.index = memory, memory.index
-        self.duplicates = Duplicates(memory.index)
+
+    @cached_property
+    def duplicates(self) -> Duplicates:
+        return Duplicates(self.index).read()
 
     @cached_property
     def doubtful_links(self) -> list[Reference]:
