@@ -13508,9 +13508,7 @@ class Phrasing:
         """Returns the files that have a name equal to the whole query."""
         keywords = parse_query(self.query.text).keywords
         token = name_token(" ".join(keyword.text for keyword in keywords))
-        if not token:
-            return set()
-        files = {row // FIELDS for row in self.corpus.index.rows_of(token)}
+        files = {row // FIELDS for row in self.corpus.index.rows_of(token)} if token else set()
         return files if self.allowed is None else files & self.allowed
 
     def _quoted(self) -> dict[int, range]:
@@ -15336,12 +15334,9 @@ def _cut_content(hit: Hit, chars: int) -> Hit:
 
 def _with_units(found: Found, results: Results, count: int, budget: Budget) -> Found:
     """Returns a reply with `count` results, and as many of the chosen units as fit `budget`."""
-
-    def reply(units: int) -> Found:
-        omitted = results.total - count
-        return found._replace(results=results.hits(count, units), omitted=omitted or None)
-
-    return budget.fullest(reply, 1, max(1, len(results.chosen)))
+    found = found._replace(omitted=results.total - count or None)
+    most = max(1, len(results.chosen))
+    return budget.fullest(lambda units: found._replace(results=results.hits(count, units)), 1, most)
 
 
 def _within(found: Found, results: Results, budget: Budget) -> Found:
@@ -16374,9 +16369,7 @@ class Suggester:
 
     def all_pairs(self) -> set[tuple[str, str]]:
         clues = ((clue, (weight, x)) for x in self.graph.files for clue, weight in self._clues(x))
-        holders = grouped(clues)
-        for entries in holders.values():
-            entries[:] = sorted(entries, reverse=True)[:WORD_FAN_OUT]
+        holders = {x: sorted(own, reverse=True)[:WORD_FAN_OUT] for x, own in grouped(clues).items()}
         pairs: set[tuple[str, str]] = set()
         for path in self.graph.files:
             shares: dict[str, float] = defaultdict(float)
