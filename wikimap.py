@@ -16721,27 +16721,20 @@ class WikiGraph(LinkGraph):
         others = near.union(*(self.neighbours[other] for other in near))
         others.update(page for page in self.sources.keys() & self.files if self.sources[page] & own)
         scored = {other: self.signals(path, other) for other in others - {path}}
+        ways = ("joined by an edge", "linked from here"), ("links here", "linked both ways")
         pages = []
         for other in sorted(scored, key=lambda other: (-sum(scored[other]), other)):
-            score = round(sum(scored[other]), 3)
+            is_in, is_out = (other, path) in self.links, (path, other) in self.links
+            reasons = [ways[is_in][is_out]] if other in near else []
+            for noun, shared in ("source", self.sources), ("linked page", self.neighbours):
+                names = sorted(shared.get(path, set()) & shared.get(other, set()))
+                if names:
+                    named = f" ({stem_of(names[0])})" if len(names) == 1 else ""
+                    reasons.append(f"shares {plural(len(names), noun)}{named}")
+            score, reason = round(sum(scored[other]), 3), "; ".join(reasons)
             signals = Signals(*(round(value, 3) for value in scored[other]))
-            reason = self._relation(path, other)
             pages.append(RelatedPage(other, self.files[other].title, score, signals, reason))
         return RelatedPages(path, pages)
-
-    def _relation(self, path: str, other: str) -> str:
-        """Describes how `other` relates to `path`, such as "links here; shares 2 sources"."""
-        is_in, is_out = (other, path) in self.links, (path, other) in self.links
-        reasons = []
-        if other in self.neighbours.get(path, ()):
-            ways = ("joined by an edge", "linked from here"), ("links here", "linked both ways")
-            reasons.append(ways[is_in][is_out])
-        for noun, shared in ("source", self.sources), ("linked page", self.neighbours):
-            names = sorted(shared.get(path, set()) & shared.get(other, set()))
-            if names:
-                named = f" ({stem_of(names[0])})" if len(names) == 1 else ""
-                reasons.append(f"shares {plural(len(names), noun)}{named}")
-        return "; ".join(reasons)
 
     @cached_property
     def weights(self) -> dict[tuple[str, str], float]:
