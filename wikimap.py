@@ -20224,20 +20224,13 @@ class Merged(Record):
 class MergingPage:
     """Holds a page for `merge`: its blocks, and the path of headings above each section."""
 
-    def __init__(self, source: SourceText) -> None:
-        self.source = source
+    def __init__(self, source: SourceText, layout: Layout, blocks: list[Block]) -> None:
+        self.source, self.layout, self.blocks = source, layout, blocks
+        self.sections = layout.document.sections
 
-    @property
-    def layout(self) -> Layout:
-        return self.source.layout
-
-    @property
-    def sections(self) -> Sequence[Section]:
-        return self.source.document.sections
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self.layout.whole_blocks
+    @staticmethod
+    def of(source: SourceText) -> MergingPage:
+        return MergingPage(source, source.layout, source.layout.whole_blocks)
 
     @cached_property
     def firsts(self) -> list[int]:
@@ -20325,8 +20318,8 @@ class Joining:
     whole, after the last one under the same parent, with its heading level adjusted to fit.
     """
 
-    def __init__(self, old: SourceText, into: SourceText) -> None:
-        self.old, self.into = MergingPage(old), MergingPage(into)
+    def __init__(self, old: MergingPage, into: MergingPage) -> None:
+        self.old, self.into = old, into
         self._levels: dict[int, int] = {}  # as `_fitted_levels` gives them
         # Keyed by (number of INTO's blocks so far, rank). The rank is -8 for INTO's own block, -7
         # for blocks added to its section, and minus the parent's depth for new sections.
@@ -20531,37 +20524,21 @@ def _id_counts(page: SourceText) -> Counter[str]:
 class Merger:
     """Plans the merge of page `old` (FROM) into page `into` (INTO)."""
 
-    def __init__(self, memory: Memory, old: File, into: File) -> None:
+    def __init__(self, memory: Memory, old: File, into: File, relinker: Relinker) -> None:
         self._memory, self._index, self._old, self._into = memory, memory.index, old, into
+        self._relinker = relinker
 
-    @cached_property
-    def _before(self) -> dict[str, Document]:
-        return {file.path: self._index.document(file) for file in (self._old, self._into)}
-
-    @cached_property
-    def _relinker(self) -> Relinker:
-        (old, was), (into, page) = self._before.items()
-        named = page._replace(
-            aliases=[*page.aliases, *_lacking_values("aliases", was, page, old)],
-            properties=[*page.properties, ("id", [*was.values_of("id"), *page.values_of("id")])],
-        )
-        return Relinker(self._index, Move(old, into), {into: named})
-
-    @cached_property
-    def _drafts(self) -> Drafts:
-        return self._relinker.drafts()
-
-    def _fold(self) -> LineNow:
+    def _fold(self, drafts: Drafts) -> LineNow:
         """Merges FROM into INTO's draft. Returns a function from (path, line) to the new line."""
-        drafts, old, into = self._drafts, self._old.path, self._into.path
+        old, into = self._old.path, self._into.path
         drafts.edit(old, list(_label_splices(drafts[old].layout, drafts[into].layout)))
         olds = {page.path: self._index.anchors(page) for page in (self._old, self._into)}
         # A trial merge shows where sections go. Merge again, as mended anchors can change blocks.
-        trial = Joining(drafts[old], drafts[into])
+        trial = Joining(MergingPage.of(drafts[old]), MergingPage.of(drafts[into]))
         anchors = Anchors(trial.joined().layout, olds[into].rule)
         mend_anchors(drafts, self._relinker, olds, anchors, trial.line_now)
         drafts.edit(old, list(_import_splices(drafts[old], drafts[into])))
-        folding = Joining(drafts[old], drafts[into])
+        folding = Joining(MergingPage.of(drafts[old]), MergingPage.of(drafts[into]))
         merged, counts = folding.joined(), [_id_counts(drafts[path]) for path in (old, into)]
         for name, count in _id_counts(merged).items():
             if count > max(each[name] for each in counts):
@@ -20580,29 +20557,29 @@ class Merger:
         shift = len(drafts[into].layout) - len(merged.layout)
         return lambda path, line: folding.line_now(path, line) + shift
 
-    def _entries(self, rewrites: Iterable[Rewrite], line_now: LineNow) -> list[Entry]:
+    def _entries(self, rewrites: list[Rewrite], merged: bytes, line_now: LineNow) -> list[Entry]:
         """Returns the log entries that repin notes, edges and page sources to the merged page."""
-        memory, into = self._memory, self._into.path
-        settings, merged, repins = memory.vault.settings, self._drafts[into].data, []
+        memory, old, into = self._memory, self._old.path, self._into.path
+        settings, repins = memory.vault.settings, []
         for path, before, after in rewrites:
             if path != into and not is_book(path):
                 repins.append(_repin(path, before or b"", after, settings))
-        for path in self._before:
+        for path in old, into:
             repin = _repin(into, memory.vault.read(path) or b"", merged, settings)
             pin = repin.before._replace(path=path)
             repins.append(repin._replace(before=pin, line=partial(line_now, path)))
         entries = carry_pins(memory, self._relinker.move.of, repins)
-        pins = [pin for path in self._before for pin in memory.pages.get(path, ())]
+        pins = [pin for path in (old, into) for pin in memory.pages.get(path, ())]
         pins.sort(key=lambda pin: not memory.locate([pin])[0].holds)  # so that a stale pin wins
         sources = {memory.path_now(pin): pin for pin in pins}
         if sources:
             entries.append(PageEntry.new(pin_of(into, merged), list(sources.values())))
         return entries
 
-    def _remarks(self, trash: str) -> Iterator[str]:
+    def _remarks(self, merged: Document, trash: str) -> Iterator[str]:
         """Yields a remark on FROM's unmerged properties, and a warning for each dropped edge."""
         old, into = self._old.path, self._into.path
-        was, page = (dict(x.properties) for x in (self._before[old], self._drafts[into].document))
+        was, page = dict(self._index.document(self._old).properties), dict(merged.properties)
         untaken = {key for key in was if not set(was[key]) <= set(page.get(key, ()))}
         untaken -= {"title", "alias", "tag", *MERGED_KEYS}
         if untaken:
@@ -20617,14 +20594,14 @@ class Merger:
             seen.add((ends, edge.relation))
 
     def proposal(self, title: str) -> Proposal:
-        drafts, old, into = self._drafts, self._old.path, self._into.path
+        drafts, old, into = self._relinker.drafts(), self._old.path, self._into.path
         for page, other in (self._old, self._into), (self._into, self._old):
             source = source_of(self._index.vault, page.path)
             for link, found in source.resolved_links(self._relinker.before):
                 is_embed = source.text.endswith("![[", 0, link.start) and not link.anchor
                 if is_embed and found and found.path == other.path:
                     raise WikimapError(f"{page.path}:{link.line} embeds the other page; remove it")
-        line_now = self._fold()
+        line_now = self._fold(drafts)
         keeper = Bookkeeper(self._index, drafts, {into: drafts[into].document}, gone=[old])
         keeper.keep_index()
         keeper.add_entry("merge", [into], [old])
@@ -20635,15 +20612,15 @@ class Merger:
         while vault.exists(place):
             number += 1
             place = vault.spelling(f"{bare} {number}{extension}")
-        move = Move(old, place)
-        plan = Plan(title, rewrites, move, entries=self._entries(rewrites, line_now))
+        entries = self._entries(rewrites, drafts[into].data, line_now)
+        plan = Plan(title, rewrites, Move(old, place), entries=entries)
         left = OldSpellings(self._relinker).found(drafts.rewrites())
         leftovers = [leftover for leftover in left if caseless(leftover.path) != WIKI_LOG]
         remarks += _unmended_warnings(_unchecked(self._index), leftovers, "path")
         books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
         remarks += [f"warning: {warning}" for warning in erasures(self._memory, drafts, books)]
-        remarks += self._remarks(move.new)
-        return Proposal(plan, Merged(old, into, move.new, leftovers), remarks)
+        remarks += self._remarks(drafts[into].document, place)
+        return Proposal(plan, Merged(old, into, place, leftovers), remarks)
 
 
 def propose_merge(
@@ -20666,7 +20643,12 @@ def propose_merge(
     layout = memory.index.layout(old)
     if old.format != into.format and pattern(r"(?m)[{<]|^(?:im|ex)port ").search(layout.uncoded):
         raise WikimapError(f"{old.path} has tags or imports, which MDX and markdown read otherwise")
-    return Merger(memory, old, into).proposal(title)
+    was, kept = memory.index.document(old), memory.index.document(into)
+    aliases = [*kept.aliases, *_lacking_values("aliases", was, kept, old.path)]
+    ids = [*was.values_of("id"), *kept.values_of("id")]
+    named = kept._replace(aliases=aliases, properties=[*kept.properties, ("id", ids)])
+    relinker = Relinker(memory.index, Move(old.path, into.path), {into.path: named})
+    return Merger(memory, old, into, relinker).proposal(title)
 
 
 # ---- write ---------------------------------------------------------------------------------------
