@@ -19450,17 +19450,15 @@ class Relinker:
         return {file.path: self._document(file) for file in renamed}
 
     @cached_property
-    def _news(self) -> dict[str, Document]:
-        return {**{self.move.of(path): old for path, old in self._olds.items()}, **self._changed}
-
-    @cached_property
     def before(self) -> Resolver:
         return self.index.resolver()
 
     @cached_property
     def after(self) -> Resolver:
         sites = (x._replace(folder=self.move.of(x.folder)) for x in self.before.sites.values())
-        return self.before.changed(self._olds, self._news, {x.folder: x for x in sites})
+        news = {self.move.of(path): old for path, old in self._olds.items()}
+        news.update(self._changed)
+        return self.before.changed(self._olds, news, {x.folder: x for x in sites})
 
     def _is_moved(self, path: str) -> bool:
         return self.move.of(path) != path
@@ -19472,7 +19470,8 @@ class Relinker:
 
     def _names_afterwards(self, path: str) -> list[tuple[str, str, str]]:
         new = self.move.of(path)
-        document = self._news.get(new) or self._document(self.index.file(path))
+        known = self._changed.get(new) or self._olds.get(path)
+        document = known or self._document(self.index.file(path))
         return names_of(new, document, site_of(self.after.sites, new))
 
     def drafts(self) -> Drafts:
@@ -19624,16 +19623,17 @@ class Leftover(Record):
     text: str
 
 
-class OldName(Record):
-    """Describes how the old path of a moved file or folder may be written."""
+class OldSpellings(Record):
+    """Finds the old path after a move, in settings, code, prose and unknown link syntaxes."""
 
-    is_folder: bool
+    relinker: Relinker
+    is_folder: bool  # this and the rest say how the old path may be written
     extension: str
     places: list[str]  # its path without that, and its address; each caseless, after a slash
     last_part: Regex  # of any of them
 
     @staticmethod
-    def of(relinker: Relinker) -> OldName:
+    def of(relinker: Relinker) -> OldSpellings:
         old = relinker.move.old
         is_folder = os.path.isdir(relinker.index.vault.on_disk(old))
         extension = "" if is_folder else extension_of(old)
@@ -19641,40 +19641,32 @@ class OldName(Record):
         served = site.served(site.page_folder(old) if format_of(old).is_typed else bare)
         places = ["/" + caseless(place) for place in unique([bare, served]) if place]
         names = "|".join(unique(re.escape(place.rpartition("/")[2]) for place in places))
-        return OldName(is_folder, extension, places, re.compile(rf"(?i)(?:{names})(?![\w-])"))
-
-
-class OldSpellings:
-    """Finds the old path after a move, in settings, code, prose and unknown link syntaxes."""
-
-    def __init__(self, relinker: Relinker) -> None:
-        self._relinker, self._move, self._vault = relinker, relinker.move, relinker.index.vault
-
-    @cached_property
-    def _old(self) -> OldName:
-        return OldName.of(self._relinker)
+        last_part = re.compile(rf"(?i)(?:{names})(?![\w-])")
+        return OldSpellings(relinker, is_folder, extension, places, last_part)
 
     def found(self, rewrites: Iterable[Rewrite]) -> Iterator[Leftover]:
-        index, rewritten = self._relinker.index, {x.path: x.after for x in rewrites}
-        paths = [file.path for file in self._relinker.files if not file.format.from_bytes]
-        paths += files_under(self._vault, [*index.ignored_paths(), *SETTINGS_FOLDERS])
+        index, vault = self.relinker.index, self.relinker.index.vault
+        rewritten = {x.path: x.after for x in rewrites}
+        paths = [file.path for file in self.relinker.files if not file.format.from_bytes]
+        paths += files_under(vault, [*index.ignored_paths(), *SETTINGS_FOLDERS])
         for path in paths:
-            stamp = self._vault.stamp(path)
+            stamp = vault.stamp(path)
             with suppress(OSError, WikimapError):
                 if stamp and stamp.size <= MAX_TEXT_BYTES:
-                    data = rewritten.get(path) or read_file(self._vault.on_disk(path)) or b""
-                    if b"\0" not in data[:ENCODING_SAMPLE] and self._vault.may_read(path):
+                    data = rewritten.get(path) or read_file(vault.on_disk(path)) or b""
+                    if b"\0" not in data[:ENCODING_SAMPLE] and vault.may_read(path):
                         yield from self._in_file(path, data)
 
     def _in_file(self, path: str, data: bytes) -> Iterator[Leftover]:
         text = unix_lines(data.decode("utf-8-sig", "replace"))
-        names = [x for x in self._old.last_part.finditer(text) if self._is_old_path(path, x)]
+        names = [x for x in self.last_part.finditer(text) if self._is_old_path(path, x)]
         if not names:
             return
-        relinker, links = self._relinker, []  # those that lead somewhere after the move
+        relinker, links = self.relinker, []  # those that lead somewhere after the move
         if relinker.index.files_at([path]):
-            for link in SourceText.of(path, data, self._vault.settings).links(relinker.before):
-                if relinker.after.resolve(self._move.of(path), link.target, link.syntax):
+            page = SourceText.of(path, data, relinker.index.vault.settings)
+            for link in page.links(relinker.before):
+                if relinker.after.resolve(relinker.move.of(path), link.target, link.syntax):
                     links.append((link.start, link.end))
         lines, kept, last = LineFinder(text), bounds_of(links), 0
         for name in names:
@@ -19682,32 +19674,32 @@ class OldSpellings:
             if line != last and bisect_right(kept, name.start()) % 2 == 0:
                 start = max(text.rfind("\n", 0, name.start()) + 1, name.start() - 60)
                 shown = text[start : name.end() + 40].partition("\n")[0]
-                yield Leftover(self._move.of(path), line, one_line(shown))
+                yield Leftover(relinker.move.of(path), line, one_line(shown))
                 last = line
 
     def _is_old_path(self, path: str, name: re.Match[str]) -> bool:
         """Says whether the match `name` is used as the old path, not as a word or another file."""
         text, start, end = name.string, name.start(), name.end()
-        is_folder, extension, places, _ = self._old
+        vault, move, extension = self.relinker.index.vault, self.relinker.move, self.extension
         before = leading(r"[\w./@~-]*", text[max(0, start - MAX_LABEL_CHARS) : start][::-1])[::-1]
         after = leading(r"(?:\.\w+)*/?[\w-]?", text[end : end + 40])
         is_page = bool(before and extension) and after == ".html"
         has_extension = is_page or (bool(after) and after.lower() == extension)
-        if before[-1:] not in ("", "/") or not (has_extension or is_folder or after in "/"):
+        if before[-1:] not in ("", "/") or not (has_extension or self.is_folder or after in "/"):
             return False
         # The written path must end as the old path does. For a URL, two segments are enough.
         written = before + name[0]
         way = "/" + caseless(written.lstrip("./@~"))
         tail = "/" + "/".join(way.split("/")[-2:]) if written.startswith("/") else way
-        new = self._move.new[: len(self._move.new) - len(extension)]
+        new = move.new[: len(move.new) - len(extension)]
         is_new = way.count("/") > 1 and is_under(way[1:], new)
-        if is_new or not any(way.endswith(place) or place.endswith(tail) for place in places):
+        if is_new or not any(way.endswith(place) or place.endswith(tail) for place in self.places):
             return False
         if has_extension:
-            for base in posixpath.dirname(self._move.of(path)), "":
+            for base in posixpath.dirname(move.of(path)), "":
                 place = posixpath.normpath(f"{base}/{before}{name[0]}{after}".lstrip("/"))
-                is_other = self._vault.exists(place) and not is_under(place, self._move.old)
-                if is_other or place == self._move.new:
+                is_other = vault.exists(place) and not is_under(place, move.old)
+                if is_other or place == move.new:
                     return False
             return True
         if before.strip("/") or after.startswith("/"):
@@ -19753,7 +19745,7 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
     if not is_under(move.old, "raw"):  # whoever moves a source wants the sources' links to hold
         rewrites, remarks = without_sources(rewrites)
     plan = Plan(f"mv {move.old} {move.new}", rewrites, move, links_only=True)
-    unchecked, leftovers = _unchecked(index), list(OldSpellings(relinker).found(rewrites))
+    unchecked, leftovers = _unchecked(index), list(OldSpellings.of(relinker).found(rewrites))
     remarks += islice(_ignore_warnings(index, move), MAX_WARNINGS)
     remarks += _unmended_warnings(unchecked, leftovers, "path")
     return Proposal(plan, Moved(*move, unchecked, leftovers), remarks)
@@ -20614,7 +20606,7 @@ class Merger:
             place = vault.spelling(f"{bare} {number}{extension}")
         entries = self._entries(rewrites, drafts[into].data, line_now)
         plan = Plan(title, rewrites, Move(old, place), entries=entries)
-        left = OldSpellings(self._relinker).found(drafts.rewrites())
+        left = OldSpellings.of(self._relinker).found(drafts.rewrites())
         leftovers = [leftover for leftover in left if caseless(leftover.path) != WIKI_LOG]
         remarks += _unmended_warnings(_unchecked(self._index), leftovers, "path")
         books = [rewrite.path for rewrite in rewrites if is_book(rewrite.path)]
