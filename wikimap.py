@@ -18917,36 +18917,27 @@ def _format_under(settings: Settings, path: str) -> Format:
     return FORMATS.get(settings.read_as(path), UNINDEXED)
 
 
-class RawText(Record):
-    """Holds a file's text with its own line ends, decoded so that invalid bytes survive."""
-
-    text: str
-    encoding: Encoding
-    errors: str  # the error handler that lets them
-
-    @staticmethod
-    def of(data: bytes, encoding: Encoding) -> RawText:
-        is_wide = encoding.codec.startswith(("utf-16", "utf-32"))
-        errors = "surrogatepass" if is_wide else "surrogateescape"
-        return RawText(data[len(encoding.bom) :].decode(encoding.codec, errors), encoding, errors)
-
-    def size(self, start: int, end: int) -> int:
-        """Counts the bytes that a stretch of the text takes in the file."""
-        return len(self.text[start:end].encode(self.encoding.codec, self.errors))
+def _lossless_errors(codec: str) -> str:
+    """Returns the error handler that lets invalid bytes survive decoding and encoding."""
+    return "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
 
 
 class SourceText:
     """Holds a file's text with LF line ends, decoded so that each offset maps back to bytes."""
 
-    def __init__(self, path: str, data: bytes, raw: RawText, settings: Settings) -> None:
-        self.path, self.data, self._raw, self._settings = path, data, raw, settings
-        self.codec, self.bom, self.is_guess = raw.encoding
+    def __init__(
+        self, path: str, data: bytes, raw: str, encoding: Encoding, settings: Settings
+    ) -> None:
+        self.path, self.data, self._settings = path, data, settings
+        self._raw = raw  # the text with the file's own line ends
+        self.codec, self.bom, self.is_guess = encoding
 
     @staticmethod
     def of(path: str, data: bytes, settings: Settings) -> SourceText:
         encoding = encoding_of(data, _format_under(settings, path).is_markup, settings.encoding)
         try:
-            return SourceText(path, data, RawText.of(data, encoding), settings)
+            raw = data[len(encoding.bom) :].decode(encoding.codec, _lossless_errors(encoding.codec))
+            return SourceText(path, data, raw, encoding, settings)
         except UnicodeError:
             cause = f"{path} is not sound {encoding.codec}"
             raise WikimapError(f"{cause}, so it cannot be edited safely") from None
@@ -18957,7 +18948,7 @@ class SourceText:
 
     @cached_property
     def text(self) -> str:
-        return unix_lines(self._raw.text)
+        return unix_lines(self._raw)
 
     @cached_property
     def document(self) -> Document:
@@ -18999,7 +18990,7 @@ class SourceText:
 
     def spliced(self, splices: Iterable[Splice]) -> bytes:
         """Returns the file's bytes with `splices` applied, and every other byte unchanged."""
-        raw = self._raw.text
+        raw, errors = self._raw, _lossless_errors(self.codec)
         ending = pattern(r"\r\n?|\n").search(raw)
         # The offsets in `self.text` of each LF that is a CRLF in the file.
         pairs = [crlf.start() - n for n, crlf in enumerate(pattern("\r\n").finditer(raw))]
@@ -19010,14 +19001,14 @@ class SourceText:
             start += bisect_left(pairs, start)
             end += bisect_left(pairs, end)
             text = text.replace("\n", ending[0] if ending else "\n")
-            kept = self._raw.size(chars, start)
+            kept = len(raw[chars:start].encode(self.codec, errors))
             pieces += self.data[offset : offset + kept], text.encode(self.codec)
             expected += raw[chars:start], text
-            chars, offset = end, offset + kept + self._raw.size(start, end)
+            chars, offset = end, offset + kept + len(raw[start:end].encode(self.codec, errors))
         data = b"".join(pieces) + self.data[offset:]
         # The sizes are wrong where a codec can spell one character in two ways.
         with suppress(UnicodeError):
-            if RawText.of(data, self._raw.encoding).text == "".join(expected) + raw[chars:]:
+            if data[len(self.bom) :].decode(self.codec, errors) == "".join(expected) + raw[chars:]:
                 return data
         cause = f"{self.path} cannot be edited safely in {self.codec}"
         raise WikimapError(f"{cause}; save it as UTF-8 first")
