@@ -17635,10 +17635,6 @@ def select_each(finder: Finder, lists: Iterable[str]) -> list[Addressed]:
     return found
 
 
-def cited_files(finder: Finder, lists: Iterable[str]) -> list[File]:
-    return [addressed.file for addressed in select_each(finder, lists)]
-
-
 def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin]:
     return [
         cited_pin(x.file, memory.guarded(x.file), () if x.is_whole else (x.first, x.last))
@@ -17868,25 +17864,22 @@ def grep(
     """Finds matching lines with `context` lines around each, or just files if `context` is None."""
     timeline, total, order = Timeline(index), 0, scope.order
     found: list[tuple[Dated | None, Any]] = []
-
-    def matching() -> Iterator[tuple[File, Document, Columns]]:
-        for start in range(0, len(files), GREP_BATCH):
-            documents = list(map(index.document, files[start : start + GREP_BATCH]))
-            columns = _matching_lines(expression, list(map(_grep_lines, documents)))
-            yield from filter(itemgetter(2), zip(files[start:], documents, columns))
-
-    for file, document, columns in matching():
-        entries = entries_where(timeline, file, scope.conditions) or [EVERYWHERE]
-        columns = {line: at for line, at in columns.items() if any(line in x for x in entries)}
-        if not columns:
-            continue
-        total += len(columns)
-        dates = [timeline.at(file, line) if order else None for line in columns]
-        if context is None:
-            dated = by_date(dates, lambda x: x, order)[0]
-            found.append((dated, FileCount(file.path, len(columns))))
-        elif order or not most or len(found) < most:
-            found += zip(dates, _grep_hits(file, document, columns, context))
+    for start in range(0, len(files), GREP_BATCH):
+        batch = files[start : start + GREP_BATCH]
+        documents = list(map(index.document, batch))
+        matches = _matching_lines(expression, list(map(_grep_lines, documents)))
+        for file, document, columns in filter(itemgetter(2), zip(batch, documents, matches)):
+            entries = entries_where(timeline, file, scope.conditions) or [EVERYWHERE]
+            columns = {line: at for line, at in columns.items() if any(line in x for x in entries)}
+            if not columns:
+                continue
+            total += len(columns)
+            dates = [timeline.at(file, line) if order else None for line in columns]
+            if context is None:
+                dated = by_date(dates, lambda x: x, order)[0]
+                found.append((dated, FileCount(file.path, len(columns))))
+            elif order or not most or len(found) < most:
+                found += zip(dates, _grep_hits(file, document, columns, context))
     kept = by_date(found, itemgetter(0), order)[: most or None]
     shown = [each._replace(date=dated and dated.period.label()) for dated, each in kept]
     marks = Marks([each.path for each in shown], expression)
@@ -18054,16 +18047,11 @@ class ContextBuilder:
 
     def _quoted(self, file: File, excerpts: Sequence[Excerpt]) -> QuotedSection:
         excerpts = sorted(excerpts, key=attrgetter("line"))
-        return QuotedSection(
-            path=file.path,
-            heading=self._index.load(file).document.sections[excerpts[0].section].heading,
-            line=excerpts[0].line,
-            end=excerpts[-1].end,
-            text="\n…\n".join(excerpt.text for excerpt in excerpts),
-            whole=False,
-            details=currency_of(self._ranking.corpus, file, excerpts[0].line),
-            shown=excerpts,
-        )
+        line, end = excerpts[0].line, excerpts[-1].end
+        heading = self._index.load(file).document.sections[excerpts[0].section].heading
+        text = "\n…\n".join(excerpt.text for excerpt in excerpts)
+        details = currency_of(self._ranking.corpus, file, line)
+        return QuotedSection(file.path, heading, line, end, text, False, details, excerpts)
 
     def _sections_of(self, chosen: Sequence[RatedUnit]) -> list[QuotedSection]:
         by_section: dict[tuple[File, int], list[Excerpt]] = {
@@ -18094,17 +18082,6 @@ class ContextBuilder:
         if self._budget.fits(self._with(sections)):
             self._sections = sections
 
-    def add_best(self, chosen: Sequence[RatedUnit]) -> None:
-        self._excerpters.update((each.excerpter.file.path, each.excerpter) for each in chosen)
-        part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
-
-        def with_units(count: int) -> Context:
-            return self._with(self._sections_of(chosen[:count]))
-
-        self._try(part.fullest(with_units, min(1, len(chosen)), len(chosen)).sections)
-        if chosen and not self._sections:  # there is an answer, but no room for it
-            self._context = self._context._replace(omitted=self._context.omitted + 1)
-
     def _add_one_of_each(self, files: list[File]) -> None:
         gleaning = Gleaning().weigh(self._ranking, files[:LINKED_DOCUMENTS], None, WHOLE_CHARS)
         for file, unit in gleaning.best.items():
@@ -18112,7 +18089,7 @@ class ContextBuilder:
             section = self._quoted(file, gleaning.excerpters[file].excerpts([unit]))
             self._try([*self._sections, section._replace(linked=True)])
 
-    def add_opposed(self) -> None:
+    def _add_opposed(self) -> None:
         """Quotes the documents that contradict those already cited, ignoring the filters."""
         paths = unique(section.path for section in self._sections)
         cited = [path for note in self._context.details.notes for path in note.sources]
@@ -18120,7 +18097,7 @@ class ContextBuilder:
         others = unique(doubt.other for doubt in doubts if doubt.other not in paths)
         self._add_one_of_each([file for file in map(self._index.file, others) if file])
 
-    def add_linked(self) -> None:
+    def _add_linked(self) -> None:
         """Quotes one unit from each of the best-scored documents that the quotes link to."""
         paths: set[str] = set()
         for section in self._sections:
@@ -18132,8 +18109,20 @@ class ContextBuilder:
         files = [file for file in files if allowed is None or file.id in allowed]
         self._add_one_of_each(sorted(files, key=lambda file: -self._ranking.scores.get(file.id, 0)))
 
-    def make_whole(self) -> None:
-        """Expands each quote to its whole section, best first, while the budget allows."""
+    def filled(self, chosen: Sequence[RatedUnit]) -> Context:
+        """Quotes the best of `chosen` and the documents tied to them, then their whole sections."""
+        self._excerpters.update((each.excerpter.file.path, each.excerpter) for each in chosen)
+        part = self._budget._replace(limit=math.ceil(EXCERPT_SHARE * self._budget.limit))
+
+        def with_units(count: int) -> Context:
+            return self._with(self._sections_of(chosen[:count]))
+
+        self._try(part.fullest(with_units, min(1, len(chosen)), len(chosen)).sections)
+        if chosen and not self._sections:  # there is an answer, but no room for it
+            self._context = self._context._replace(omitted=self._context.omitted + 1)
+        self._add_opposed()
+        self._add_linked()
+        # Expand each quote to its whole section, best first, while the budget allows.
         for place, section in enumerate(self._sections):
             excerpter, position = self._excerpters[section.path], section.shown[0].section
             first, last = excerpter.document.section_lines(position)
@@ -18142,8 +18131,6 @@ class ContextBuilder:
                 whole = self._quoted(excerpter.file, [excerpter.whole_section(position)])
                 whole = whole._replace(whole=True, linked=section.linked)
                 self._try([*self._sections[:place], whole, *self._sections[place + 1 :]])
-
-    def context(self) -> Context:
         return self._with(self._sections)
 
 
@@ -18165,12 +18152,7 @@ def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
         return bare._replace(details=shown, omitted=recalled.size() - shown.size())
 
     context = budget.fullest(with_notes, 0, MAX_NOTES + MAX_RELATED)
-    builder = ContextBuilder(memory, ranking, context, budget)
-    builder.add_best(gleaning.worthwhile())
-    builder.add_opposed()
-    builder.add_linked()
-    builder.make_whole()
-    return builder.context()
+    return ContextBuilder(memory, ranking, context, budget).filled(gleaning.worthwhile())
 
 
 # ---- Surveys -------------------------------------------------------------------------------------
@@ -23484,7 +23466,7 @@ def run_question_add(view: View, args: Arguments) -> Done:
     known = open_question(view.memory, text)
     if known:
         return Done(f"{known.key} is already open", {"key": known.key})
-    sources = unique(file.path for file in cited_files(view.finder, args.sources))
+    sources = unique(cited.file.path for cited in select_each(view.finder, args.sources))
     entry = view.memory.with_free_key(QuestionEntry.new(text, sources))
     if args.purpose:
         entry = entry.changed(purpose=view.purposes().named(args.purpose))
@@ -24280,7 +24262,7 @@ def run_init(workspace: Workspace, args: Arguments) -> Edit:
     manual="It never changes raw/, dot-folders or cited sources, and warns if a page loses text.",
 )
 def run_write(view: View, args: Arguments) -> Edit:
-    sources = cited_files(view.finder, args.sources)
+    sources = [cited.file for cited in select_each(view.finder, args.sources)]
     text = args.text or args.request.stdin
     return view.edit(propose_pages(view.memory, text, sources), args.apply)
 
