@@ -18363,9 +18363,15 @@ class MapWriter:
     def text(self) -> str:
         survey, unbounded = self.survey, partial(as_text, limit=MAP_FOLDER_CHARS)
         folders, left_out = survey.folders(MAP_FOLDERS, MAP_FOLDER_CHARS, as_code, unbounded)
+        folder_count = len(folders) + left_out
         names = [" · ".join(map(as_text, survey.names(NAMES_SHOWN, folders)))]
+        titles = told_apart(self.index.titles(survey.hubs()[:MAP_HUBS]))
+        hubs = [f"{self.link(x, titles[x])} ← {survey.backlinks[x]:,} links" for x in titles]
         edges, notes = self.memory.edge_freshness(), self.memory.note_freshness()
-        joins = list(map(self._join, self.memory.fresh_edges()[:MAP_ROWS]))
+        joins = []
+        for edge in self.memory.fresh_edges()[:MAP_ROWS]:
+            ends = f"{self.link(edge.src)} ↔ {self.link(edge.dst)}"
+            joins.append(f"{ends}: {as_text(edge.relation)} ({as_text(edge.origin)})")
         newest = map(NoteEntry, self.index.newest_holding(NoteEntry.type_name, MAP_ROWS))
         questions = [as_text(note.question) for note in newest]
         lines = [
@@ -18373,12 +18379,10 @@ class MapWriter:
             "",
             f"> {MAP_NOTICE}; do not edit. Refresh: `wikimap update`",
             f"> {plural(len(survey.backlinks), 'file')}",
-            *_map_section(
-                "Directories", folders, len(folders) + left_out, "map --print --budget 0"
-            ),
+            *_map_section("Directories", folders, folder_count, "map --print --budget 0"),
             *_map_section("Recurring names", list(filter(None, names))),
             *self._purposes(),
-            *_map_section("Hubs (most backlinks)", self._hubs()),
+            *_map_section("Hubs (most backlinks)", hubs),
             *_map_section("Recently changed", self._newest()),
             *self._tags(),
             *self._requirements(),
@@ -18387,11 +18391,6 @@ class MapWriter:
             *self._health(notes.stale, edges.stale),
         ]
         return "\n".join(lines) + "\n"
-
-    def _hubs(self) -> list[str]:
-        counts, hubs = self.survey.backlinks, self.survey.hubs()[:MAP_HUBS]
-        titles = told_apart(self.index.titles(hubs))
-        return [f"{self.link(path, titles[path])} ← {counts[path]:,} links" for path in hubs]
 
     def _newest(self) -> list[str]:
         """Returns rows for the newest documents by their own dates, as clones differ in mtime."""
@@ -18423,10 +18422,6 @@ class MapWriter:
         shared = sorted((-len(docs), id_) for id_, docs in holders.items() if len(docs) > 1)
         rows = [f"{id_} ({-count} docs): `wikimap links {id_}`" for count, id_ in shared[:MAP_ROWS]]
         return _map_section("Cross-document requirement IDs", rows, len(shared), "grep REQ- -n 0")
-
-    def _join(self, edge: Edge) -> str:
-        ends = f"{self.link(edge.src)} ↔ {self.link(edge.dst)}"
-        return f"{ends}: {as_text(edge.relation)} ({as_text(edge.origin)})"
 
     @staticmethod
     def _saved(title: str, newest: Sequence[str], counts: Freshness, command: str) -> list[str]:
@@ -18500,7 +18495,7 @@ class FolderMap:
 
     def __init__(self, memory: Memory, folder: str) -> None:
         index = self.index = memory.index
-        self.folder = folder
+        self.folder, self._survey = folder, Survey(index, folder)
         everything = [file for file in index.files() if is_under(file.path, folder)]
         if folder and not everything:
             raise WikimapError(unknown_folder(index, folder))
@@ -18530,10 +18525,6 @@ class FolderMap:
         if not is_a_log and budget.fits(self._overview("notes", lines)):
             return self._overview("notes", lines)
         return budget.fullest(self._summary, 0, budget.limit)
-
-    @cached_property
-    def _survey(self) -> Survey:
-        return Survey(self.index, self.folder)
 
     def _summary(self, room: int) -> Overview:
         """Returns the "folders" view: folders in half of `room`, then names and hub notes."""
