@@ -24387,16 +24387,12 @@ def as_json(result: Any) -> str:
     return pattern(r"[\x7f-\x9f]").sub(lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
-def text_form(command: Command, args: Arguments) -> Callable[[Any], str]:
-    """Returns a function that renders a result as text. Without -n it cuts lists; JSON does not."""
+def text_form(command: Command, args: Arguments, result: Any) -> str:
+    """Renders a result as text. Without -n it cuts lists; JSON does not."""
+    if isinstance(result, Done):
+        return "\n".join(map(inline, result.shown or [result.text]))
     rows = command.rows if command.rows and args.n is None else None
-
-    def rendered(result: Any) -> str:
-        if isinstance(result, Done):
-            return "\n".join(map(inline, result.shown or [result.text]))
-        return "\n".join(map(inline, command.show(capped(result, rows), args)))
-
-    return rendered
+    return "\n".join(map(inline, command.show(capped(result, rows), args)))
 
 
 PATH_COLOUR, MATCH_COLOUR, NO_COLOUR = "\x1b[35m", "\x1b[1;31m", "\x1b[0m"  # as grep has them
@@ -24550,7 +24546,7 @@ class Toolbox:
             raise WikimapError(f"vault must be one of the folders named at start-up: {named}")
         workspace = self._workspaces[found[0]]
         args = _remote_arguments(command, _remote_options(command), given)
-        form = as_json if in_json else text_form(command, args)
+        form = as_json if in_json else partial(text_form, command, args)
         others = [each for each in self._workspaces.values() if each is not workspace]
         others = others if is_for_all or command.across is not ask_across else []
         reply = execute(workspace, Request(command, args, self._cwd, "", form, others))
@@ -24790,8 +24786,16 @@ class HttpRoutes:
 
     def answer(self, url: str, headers: dict[str, str], body: bytes) -> HttpReply:
         path = url.partition("?")[0].rstrip("/")
-        if path == "/mcp":
-            return self._mcp_reply(headers, body)
+        if path == "/mcp":  # answered with one JSON body; there are no streams and no sessions
+            reply = self._mcp.answer(body, headers)
+            if not reply:
+                return HttpReply(202)
+            code = reply.get("error", {}).get("code") if isinstance(reply, dict) else None
+            is_bad = code in (PARSE_ERROR, BAD_REQUEST, HEADER_MISMATCH, BAD_REVISION)
+            status = 400 if is_bad else 200
+            if code and headers.get("mcp-protocol-version") == STATELESS_REVISION:
+                status = 404 if code == NO_SUCH_METHOD else 400
+            return HttpReply(status, json.dumps(reply, separators=(",", ":")))
         name, tools = path[len("/v1/") :], self._toolbox.tools
         if not (path.startswith("/v1/") and name in tools):
             return http_error(404, f"POST to /mcp, or to /v1/ and one of: {', '.join(tools)}")
@@ -24808,17 +24812,6 @@ class HttpRoutes:
         except Exception as error:  # one bad call must not end the server
             return http_error(500, str(failure_of(error)))
         return HttpReply(200, text, [("Wikimap-Notice", json.dumps(notice)) for notice in notices])
-
-    def _mcp_reply(self, headers: dict[str, str], body: bytes) -> HttpReply:
-        """Answers an MCP message with one JSON body. There are no streams and no sessions."""
-        reply = self._mcp.answer(body, headers)
-        if not reply:
-            return HttpReply(202)
-        code = reply.get("error", {}).get("code") if isinstance(reply, dict) else None
-        status = 400 if code in (PARSE_ERROR, BAD_REQUEST, HEADER_MISMATCH, BAD_REVISION) else 200
-        if code and headers.get("mcp-protocol-version") == STATELESS_REVISION:
-            status = 404 if code == NO_SUCH_METHOD else 400
-        return HttpReply(status, json.dumps(reply, separators=(",", ":")))
 
 
 class Connections:
@@ -24956,7 +24949,24 @@ class CommandLine:
 
     def read(self) -> None:
         while self._words:
-            self._take(self._words.popleft())
+            word = self._words.popleft()
+            option, attached = self._named_option(word)
+            if option:
+                self._take_option(option, attached)
+            elif word == "--" and self.command:
+                self._positional += self._words
+                self._words.clear()
+            elif self._are_flags(word):
+                self._words.extendleft("-" + letter for letter in word[1:])
+            elif word.startswith("--") and pattern(LONG_OPTION).fullmatch(word):
+                if not self.command:
+                    raise self._misuse(f"no option {word}")
+                self._dashed.append(word)
+                self._positional.append(word)
+            elif self.command:
+                self._positional.append(word)
+            else:
+                self.command = self._take_command(word)
         # A `--word` may be a query, as in `search --quokka` but not `search --x 5`.
         takes_dashes = self._dashed and any(option.takes_dashes for option in self._options())
         if self._dashed and not (takes_dashes and len(self._positional) == 1):
@@ -24969,25 +24979,6 @@ class CommandLine:
     def _misuse(self, problem: str) -> WikimapError:
         name = f"{self.command.name} " if self.command else ""
         return WikimapError(f"{problem}; see `wikimap {name}--help`", USAGE)
-
-    def _take(self, word: str) -> None:
-        option, attached = self._named_option(word)
-        if option:
-            self._take_option(option, attached)
-        elif word == "--" and self.command:
-            self._positional += self._words
-            self._words.clear()
-        elif self._are_flags(word):
-            self._words.extendleft("-" + letter for letter in word[1:])
-        elif word.startswith("--") and pattern(LONG_OPTION).fullmatch(word):
-            if not self.command:
-                raise self._misuse(f"no option {word}")
-            self._dashed.append(word)
-            self._positional.append(word)
-        elif self.command:
-            self._positional.append(word)
-        else:
-            self.command = self._take_command(word)
 
     def _named_option(self, word: str) -> tuple[Option | None, str | None]:
         """Returns the option that `word` names or abbreviates, and any value: --x=5, -n5."""
@@ -25144,7 +25135,7 @@ def _run_command(command: Command, args: Arguments) -> int:
     cwd = os.devnull  # if the current folder is deleted, no path leads anywhere from it
     with suppress(OSError):
         cwd = os.getcwd()
-    form = as_json if args.json else text_form(command, args)
+    form = as_json if args.json else partial(text_form, command, args)
     own, *others = (Workspace(x, cwd, show_progress) for x in _named_roots(command, args, cwd))
     reply = execute(own, Request(command, args, cwd, stdin, form, others))
     for notice in reply.notices:
