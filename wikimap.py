@@ -17537,22 +17537,6 @@ def outline(index: Index, file: File, count: int) -> Outline:
     return Outline(file.path, file.title, len(document.text), file.problem, headings, omitted)
 
 
-def _numbered_lines(file: File, document: Document, numbers: re.Match[str]) -> Addressed:
-    """Returns the text that comes from source lines such as `:10-40+500` (a LINE_RANGE)."""
-    start, dash, end, skip = numbers.groups("")
-    origins = document.origins or range(1, document.line_count() + 1)
-    first = bisect_left(origins, int(start)) + 1
-    last = len(origins) if dash and not end else bisect_right(origins, int(end or start))
-    lines, skipped = document.text.split("\n"), int(skip or 0)
-    while first <= last and skipped > len(lines[first - 1]):
-        skipped -= len(lines[first - 1]) + 1
-        first += 1
-    if first > last:
-        ending = f"it ends at line {origins[-1]}" if origins else "it is empty"
-        raise WikimapError(f"{file.path} has no text in lines {numbers[0][1:]}; {ending}")
-    return Addressed(file, document, first, last, skipped)
-
-
 def _page_lines(file: File, document: Document, first: int, last: int | None) -> tuple[int, int]:
     """Returns the line range of pages `first` to `last`, or to the end if `last` is None."""
     final = max(section.page for section in document.sections)
@@ -17597,8 +17581,19 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Addressed
     numbers = pattern(LINE_RANGE).match(part)
     if part in ("", "#") or (numbers and not document.text):  # an image is cited as `a.png:1`
         return Addressed(file, document, 1, document.line_count(), is_whole=True)
-    if numbers:
-        return _numbered_lines(file, document, numbers)
+    if numbers:  # source lines, such as `:10-40+500`
+        start, dash, end, skip = numbers.groups("")
+        origins = document.origins or range(1, document.line_count() + 1)
+        first = bisect_left(origins, int(start)) + 1
+        last = len(origins) if dash and not end else bisect_right(origins, int(end or start))
+        lines, skipped = document.text.split("\n"), int(skip or 0)
+        while first <= last and skipped > len(lines[first - 1]):
+            skipped -= len(lines[first - 1]) + 1
+            first += 1
+        if first > last:
+            ending = f"it ends at line {origins[-1]}" if origins else "it is empty"
+            raise WikimapError(f"{file.path} has no text in lines {numbers[0][1:]}; {ending}")
+        return Addressed(file, document, first, last, skipped)
     anchors = finder.index.anchors(file)
     if part.startswith("#^"):
         layout, block = anchors.layout, part[2:]
@@ -18693,19 +18688,6 @@ def _check_place(vault: Vault, path: str) -> None:
         raise WikimapError(f"{one_line(path)} is too long a name; nothing was written")
 
 
-def _check_ready(vault: Vault, plan: Plan) -> None:
-    """Raises before any write if a file has changed since planning, or cannot be written."""
-    for path, before, _ in plan.rewrites:
-        if vault.read(path) != before:
-            cause = f"{path} changed while the edit was planned"
-            raise WikimapError(f"{cause}; nothing was written; run it again")
-        if before is not None and not os.access(editable(vault, path), os.W_OK):
-            raise WikimapError(f"{path} is read-only; nothing was written")
-        _check_place(vault, path)
-    for path in plan.move or ():
-        _check_place(vault, path)
-
-
 class PendingRewrite(Record):
     path: str  # before any move
     expected: str | None  # the hash of the bytes that may be replaced; None for a new file
@@ -18765,7 +18747,16 @@ def apply_plan(memory: Memory, plan: Plan) -> None:
         stamp = vault.stamp(plan.move.old) if plan.move else None
         rest = plan._replace(rewrites=(), entries=entries)
         journal = Journal(rest, pending, stamp.inode if stamp else 0)
-        _check_ready(vault, plan)
+        # Refuse before any write if a file has changed since planning, or cannot be written.
+        for path, before, _ in plan.rewrites:
+            if vault.read(path) != before:
+                cause = f"{path} changed while the edit was planned"
+                raise WikimapError(f"{cause}; nothing was written; run it again")
+            if before is not None and not os.access(editable(vault, path), os.W_OK):
+                raise WikimapError(f"{path} is read-only; nothing was written")
+            _check_place(vault, path)
+        for path in plan.move or ():
+            _check_place(vault, path)
         if vault.exists(JOURNAL_FILE):  # it is another copy's, as ours was finished first
             os.replace(vault.on_disk(JOURNAL_FILE), vault.writable(SET_ASIDE_JOURNAL))
         vault.write(JOURNAL_FILE, journal.encoded(vault.consent.seal()))
@@ -18828,10 +18819,9 @@ def finish_edit(vault: Vault, journal: Journal) -> None:
         for path in plan.removals:
             _remove_artifact(vault, path)
     except OSError as error:
-        raise WikimapError(
-            f"`{plan.title}` stopped half way ({describe(error)}); no document is torn; "
-            f"remove the cause and run it again, or give it up by deleting {JOURNAL_FILE}"
-        ) from None
+        cause = f"`{plan.title}` stopped half way ({describe(error)}); no document is torn"
+        advice = f"remove the cause and run it again, or give it up by deleting {JOURNAL_FILE}"
+        raise WikimapError(f"{cause}; {advice}") from None
     os.unlink(vault.on_disk(JOURNAL_FILE))
 
 
@@ -19832,14 +19822,6 @@ def _bare_target(target: str) -> str:
     return target[:-3] if target.endswith(".md") else target
 
 
-def _new_place(finder: Finder, name: str) -> tuple[File | None, str]:
-    """Returns the document and the part that `name` gives. `#Heading` gives no document."""
-    if name.startswith("#"):
-        return None, name
-    is_whole = "#" not in name or finder.candidates(name, unindexed=True)
-    return (finder.file(name, unindexed=True), "") if is_whole else finder.address(name)
-
-
 class Retargeting:
     """Points every faulty link that is spelled `old` at a document, or at a part of one."""
 
@@ -19911,7 +19893,13 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
     if finished and finished.title == title:
         return Proposal(Plan(title), {"old": old, "new": new})
     faulty, wanted = (pattern(r"\A!?\[\[(.*)\]\]\Z").sub(r"\1", name) for name in (old, new))
-    retargeting = Retargeting(finder, finder.index.resolver(), faulty, *_new_place(finder, wanted))
+    if wanted.startswith("#"):  # which gives no document
+        dest, part = None, wanted
+    elif "#" not in wanted or finder.candidates(wanted, unindexed=True):
+        dest, part = finder.file(wanted, unindexed=True), ""
+    else:
+        dest, part = finder.address(wanted)
+    retargeting = Retargeting(finder, finder.index.resolver(), faulty, dest, part)
     drafts = Drafts(finder.vault)
     for path in retargeting.sources():
         count = len(drafts[path].document.links)
@@ -20390,10 +20378,9 @@ class Joining:
             names = [name[0] for name in page.path_of(run[-1])] if page and is_placed else over
             is_same = new and layout.text_of(new).rstrip() == text.rstrip()
             if not (new and is_same and over in (names, title + names)):
-                raise WikimapError(
-                    f"“{one_line(text, 50)}” would be read otherwise, or under another heading; "
-                    "close any open fence, comment or tag, or move that text by hand"
-                )
+                cause = f"“{one_line(text, 50)}” would be read otherwise, or under another heading"
+                advice = "close any open fence, comment or tag, or move that text by hand"
+                raise WikimapError(f"{cause}; {advice}")
             if page:
                 self._lines[page, run[-1]] = new.first
         self._lines.update(((self.old, x), self._lines[into, y]) for x, y in self._dropped.items())
@@ -20686,16 +20673,6 @@ def _place_fault(index: Index, path: str, protected: Collection[str], is_new: bo
     return "it is the generated map" if vault.is_generated_map(path) else ""
 
 
-def _page_path(vault: Vault, name: str, earlier: Iterable[str]) -> str:
-    """Returns `name` in the case and Unicode form that it has on disk or in `earlier` paths."""
-    names = vault.spelling(name).split("/")
-    for page in earlier:
-        others = page.split("/")
-        shared = shared_prefix(caseless(page).split("/"), caseless(name).split("/"))
-        names[:shared] = others[:shared]
-    return "/".join(names)
-
-
 def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict[str, str]:
     """Returns the text of each writable FILE block, by path. Warns in `stream` of the rest."""
     index, rules = memory.index, memory.index.ignore_rules()
@@ -20709,9 +20686,14 @@ def _page_texts(memory: Memory, stream: Stream, sources: Sequence[File]) -> dict
     pages: dict[str, str] = {}
     for _, name, lines in stream.blocks["FILE"]:
         name, text = name[2:] if name.startswith("./") else name, "\n".join(lines) + "\n"
-        fault = _name_fault(name)
-        path = name if fault else _page_path(memory.vault, name, pages)
-        fault = fault or _place_fault(index, path, protected)
+        path, fault = name, _name_fault(name)
+        if not fault:  # use the case and Unicode form that it has on disk, or in an earlier block
+            parts = memory.vault.spelling(name).split("/")
+            for page in pages:
+                shared = shared_prefix(caseless(page).split("/"), caseless(name).split("/"))
+                parts[:shared] = page.split("/")[:shared]
+            path = "/".join(parts)
+            fault = _place_fault(index, path, protected)
         is_renamed = composed(posixpath.basename(path)) != composed(posixpath.basename(name))
         if is_renamed and memory.vault.exists(path):  # a model may mean a new page by it
             fault = fault or "a page has that name in another letter case"
@@ -21069,25 +21051,6 @@ def _graphify_artifacts(vault: Vault) -> Iterator[str]:
         folders[:] = sorted(set(folders) - ALWAYS_IGNORED)
 
 
-def _imported_edges(memory: Memory, graphs: Iterable[str]) -> list[EdgeEntry]:
-    """Returns the edges in `graphs`. Raises if a graph is unusable, as it is deleted next."""
-    edges = {}
-    for location in unique(map(os.path.realpath, graphs)):
-        try:
-            found = import_graph(memory, location)
-            if found.inferred and not found.mapped:
-                raise WikimapError(f"no inferred link in {location} joins two indexed documents")
-        except WikimapError as error:
-            advice = "to give up that graph, add --no-import"
-            raise WikimapError(f"{error}; nothing was deleted; {advice}") from None
-        for edge in found.edges:
-            edges[edge.identity()] = edge
-        if found.mapped < found.inferred:
-            lost = plural(found.inferred - found.mapped, "inferred link")
-            memory.vault.notify(f"{lost} in {location} left out: an end is no indexed document")
-    return list(edges.values())
-
-
 def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> Proposal:
     vault, removals, kept = memory.vault, [], []
     graphs = [graph] if graph else []
@@ -21104,8 +21067,21 @@ def propose_migration(memory: Memory, graph: str | None, skip_import: bool) -> P
             if not (skip_import or vault.may_read(f"{path}/graph.json")):
                 raise WikimapError(f"{path}/graph.json leads out of the vault; {CONSENT_HINT}")
             graphs.append(vault.on_disk(f"{path}/graph.json"))
-    edges = [] if skip_import else _imported_edges(memory, graphs)
-    plan = Plan("migrate", entries=edges, removals=removals)
+    edges = {}
+    for location in [] if skip_import else unique(map(os.path.realpath, graphs)):
+        try:
+            found = import_graph(memory, location)
+            if found.inferred and not found.mapped:
+                raise WikimapError(f"no inferred link in {location} joins two indexed documents")
+        except WikimapError as error:  # an unusable graph stops us, as it is deleted next
+            advice = "to give up that graph, add --no-import"
+            raise WikimapError(f"{error}; nothing was deleted; {advice}") from None
+        for edge in found.edges:
+            edges[edge.identity()] = edge
+        if found.mapped < found.inferred:
+            lost = plural(found.inferred - found.mapped, "inferred link")
+            memory.vault.notify(f"{lost} in {location} left out: an end is no indexed document")
+    plan = Plan("migrate", entries=list(edges.values()), removals=removals)
     remarks = [f"{plural(len(edges), 'edge')} from graphify's inferred links"]
     if plan.is_empty():
         remarks = ["no graphify artifacts found"]
