@@ -19839,7 +19839,7 @@ class Retargeting:
     def _named(self) -> set[str]:
         return {file.path for file in self._finder.candidates(self._target)}
 
-    def _is_meant(self, link: Link | Reference, dest: str, how: str) -> bool:
+    def is_meant(self, link: Link | Reference, dest: str, how: str) -> bool:
         is_spelled = _bare_target(link.target) == _bare_target(self._target)
         if not self._anchor:
             return is_spelled and (not dest or how in ("alias", "ambiguous"))
@@ -19849,10 +19849,6 @@ class Retargeting:
             return False
         file = self._index.file(dest)
         return not file or bool(file.kind and anchor_fault(file, self._anchors(file), link.anchor))
-
-    def sources(self) -> list[str]:
-        links = self._index.dangling_links() + self._index.doubtful_links(commented=True)
-        return sorted({x.source for x in links if self._is_meant(x, x.dest, x.how)})
 
     def _new_anchor(self, source: str, link: Link, dest: File) -> str:
         anchor, anchors = self._part[1:], self._anchors(dest)
@@ -19874,7 +19870,7 @@ class Retargeting:
         for link, found in source.resolved_links(self._resolver):
             now, how = found[:2] if found else ("", "")
             dest = self._dest or self._index.file(now)
-            if not (dest and self._is_meant(link, now, how)):
+            if not (dest and self.is_meant(link, now, how)):
                 continue
             if not reaches(found, dest.path) or not (link.target or self._part):
                 way = Way.meant(link, site_of(self._resolver.sites, source.path), dest.path)
@@ -19901,7 +19897,8 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
         dest, part = finder.address(wanted)
     retargeting = Retargeting(finder, finder.index.resolver(), faulty, dest, part)
     drafts = Drafts(finder.vault)
-    for path in retargeting.sources():
+    links = finder.index.dangling_links() + finder.index.doubtful_links(commented=True)
+    for path in sorted({x.source for x in links if retargeting.is_meant(x, x.dest, x.how)}):
         count = len(drafts[path].document.links)
         drafts.edit(path, list(retargeting.splices(drafts[path])))
         if len(drafts[path].document.links) < count:
@@ -22399,26 +22396,22 @@ def capped(result: Any, limit: int | None) -> Any:
     return result._replace(**{name: lists[name][:limit] for name in lists}, omitted=omitted)
 
 
-def _result_of(workspace: Workspace, request: Request) -> Any:
-    command, args = request.command, request.args
-    work = partial(command.run, args=args.changed(request=request))
-    if command.reads == NOTHING:
-        return work(workspace)
-    if command.reads == PLANS:
-        return workspace.edit(work, request.cwd, apply=bool(command.writes(args)))
-    if command.writes(args):
-        return workspace.write(work, request.cwd)
-    check = CHECK_MEANWHILE if command.reads == FILES_QUICKLY else CHECK_FIRST
-    return workspace.read(work, request.cwd, NO_CHECK if args.no_refresh else check)
-
-
 def execute(workspace: Workspace, request: Request) -> Reply:
     command, args = request.command, request.args
     if request.others and command.across:
         return command.across([workspace, *request.others], request._replace(others=()))
+    work = partial(command.run, args=args.changed(request=request))
     with workspace.turn() as notices:
         try:
-            result = _result_of(workspace, request)
+            if command.reads == NOTHING:
+                result = work(workspace)
+            elif command.reads == PLANS:
+                result = workspace.edit(work, request.cwd, apply=bool(command.writes(args)))
+            elif command.writes(args):
+                result = workspace.write(work, request.cwd)
+            else:
+                check = CHECK_MEANWHILE if command.reads == FILES_QUICKLY else CHECK_FIRST
+                result = workspace.read(work, request.cwd, NO_CHECK if args.no_refresh else check)
         except Exception as error:  # a server must outlive any request
             return Reply(None, notices, failure_of(error).status, error)
     if command.rows is not None:
