@@ -83,30 +83,11 @@ _IS_COLLECTING = gc.isenabled()
 gc.disable()  # until the end of this file, whose definitions make no garbage
 
 # ==== Records =====================================================================================
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import base64
-    import decimal
-    import difflib
-    import fnmatch
-    import fractions
-    import hashlib
-    import hmac
-    import html
-    import multiprocessing
-    import pickle
-    import py_compile
-    import shlex
-    import shutil
-    import signal
-    import socketserver
-    import sqlite3
-    import struct
-    import subprocess
-    import threading
-    import traceback
-    import zipfile
+    import base64, ctypes, decimal, difflib, fcntl, fnmatch, fractions, hashlib, hmac, html  # noqa
+    import msvcrt, multiprocessing, pickle, py_compile, shlex, shutil, signal, socket  # noqa
+    import socketserver, sqlite3, struct, subprocess, threading, traceback, zipfile  # noqa
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
     from datetime import date
     from typing import Any, BinaryIO, Dict, List, Tuple, TypeVar
@@ -147,8 +128,9 @@ else:
             return getattr(module, name)
 
     for _name in (
-        "base64 decimal difflib fnmatch fractions hashlib hmac html multiprocessing pickle "
-        "py_compile shlex shutil signal socketserver struct subprocess threading traceback zipfile"
+        "base64 ctypes decimal difflib fcntl fnmatch fractions hashlib hmac html "
+        "msvcrt multiprocessing pickle py_compile shlex shutil signal socket "
+        "socketserver struct subprocess threading traceback zipfile"
     ).split():
         globals()[_name] = _Module(_name)
 
@@ -509,14 +491,6 @@ class Encoding(Record):
         return unix_lines(data[len(self.bom) :].decode(self.codec, "replace"))
 
 
-class Legacy(Record):
-    """Describes a legacy codec, and the evidence that suggests a file is encoded in it."""
-
-    codec: str
-    everyday: bytes  # a pattern for the bytes of a character in everyday use
-    frequent: str  # the most frequent characters of its languages
-
-
 BOMS = (
     Encoding("utf-8", b"\xef\xbb\xbf"),
     Encoding("utf-32-le", b"\xff\xfe\0\0"),
@@ -524,33 +498,25 @@ BOMS = (
     Encoding("utf-16-le", b"\xff\xfe"),
     Encoding("utf-16-be", b"\xfe\xff"),
 )
-LEGACY_CODECS = (
-    Legacy("cp1252", rb"[\x80\x85\x91-\x97\x9c\xa0-\xff]", "éèàäöüßñçãáíóúêâôåøæ’‘“”–—€…«»°£"),
-    Legacy(
-        "cp949",
-        rb"[\xa1\xb0-\xc8][\xa1-\xfe]",
-        "이다는의에을를하가고지한로서기은사리도자시니대정수인어해일있들나으제전회요습합",
-    ),
-    Legacy(
-        "cp932",
-        rb"[\x81-\x83\x88-\x98][\x40-\xfc]",
-        "のにはをたがでてとしれさいるすまかなもっらり、。ーンスルト日本会",
-    ),
-    Legacy(
-        "gb18030",
-        rb"[\xa1-\xa3\xb0-\xd7][\xa1-\xfe]",
-        "的一是不了在人有我他这个们中来上大为和国地到以说时要就出会可也你对生能后文用，。",
-    ),
-    Legacy(
-        "cp950",
-        rb"[\xa1\xa4-\xc6][\x40-\xfe]",
-        "的一是不了在人有我他這個們中來上大為和國地到以說時要就出會可也你對生能後文用，。",
-    ),
-    Legacy(
-        "euc_jp", rb"[\xa1\xa4\xa5\xb0-\xcf][\xa1-\xfe]", "のにはをたがでてとしいるすま、。ーン"
-    ),
-    Legacy("cp1251", rb"[\xb8\xe0-\xff]", "оеаинтсрвл"),
-)
+# For each legacy codec, a pattern for the bytes of a character in everyday use.
+EVERYDAY_BYTES = {
+    "cp1252": rb"[\x80\x85\x91-\x97\x9c\xa0-\xff]",
+    "cp949": rb"[\xa1\xb0-\xc8][\xa1-\xfe]",
+    "cp932": rb"[\x81-\x83\x88-\x98][\x40-\xfc]",
+    "gb18030": rb"[\xa1-\xa3\xb0-\xd7][\xa1-\xfe]",
+    "cp950": rb"[\xa1\xa4-\xc6][\x40-\xfe]",
+    "euc_jp": rb"[\xa1\xa4\xa5\xb0-\xcf][\xa1-\xfe]",
+    "cp1251": rb"[\xb8\xe0-\xff]",
+}
+FREQUENT_CHARS = {  # and the most frequent characters of its languages
+    "cp1252": "éèàäöüßñçãáíóúêâôåøæ’‘“”–—€…«»°£",
+    "cp949": "이다는의에을를하가고지한로서기은사리도자시니대정수인어해일있들나으제전회요습합",
+    "cp932": "のにはをたがでてとしれさいるすまかなもっらり、。ーンスルト日本会",
+    "gb18030": "的一是不了在人有我他这个们中来上大为和国地到以说时要就出会可也你对生能后文用，。",
+    "cp950": "的一是不了在人有我他這個們中來上大為和國地到以說時要就出會可也你對生能後文用，。",
+    "euc_jp": "のにはをたがでてとしいるすま、。ーン",
+    "cp1251": "оеаинтсрвл",
+}
 # Browsers decode a page that declares one of these charsets with the superset given here.
 CODEC_SUPERSETS = {
     "ascii": "cp1252",
@@ -613,11 +579,11 @@ def guess_codec(data: bytes) -> str:
     The guess can be wrong, so `update` reports it, and edits write only ASCII to such a file.
     """
 
-    def fit(legacy: Legacy) -> float:
-        """Scores how plausible the sample is when decoded with `legacy.codec`: 2 at best."""
-        runs = re.findall(r"[^\x00-\x7f]+", sample.decode(legacy.codec, "replace"))
+    def fit(codec: str) -> float:
+        """Scores how plausible the sample is when decoded with `codec`: 2 at best."""
+        runs = re.findall(r"[^\x00-\x7f]+", sample.decode(codec, "replace"))
         # Western text has its accents between plain letters; other scripts come in runs.
-        if legacy.codec == "cp1252":
+        if codec == "cp1252":
             likely = [run for run in runs if len(run) <= 3]
         else:
             likely = [run for run in runs if len(run) > 1]
@@ -625,8 +591,8 @@ def guess_codec(data: bytes) -> str:
         for char in "".join(likely):
             if char == "\ufffd":
                 points -= 2
-            elif re.fullmatch(legacy.everyday, char.encode(legacy.codec, "replace")):
-                points += 2 if char in legacy.frequent else 1
+            elif re.fullmatch(EVERYDAY_BYTES[codec], char.encode(codec, "replace")):
+                points += 2 if char in FREQUENT_CHARS[codec] else 1
         return points / max(1, sum(map(len, runs)))
 
     head = data[:ENCODING_SAMPLE]
@@ -640,11 +606,10 @@ def guess_codec(data: bytes) -> str:
         return "utf-8"
     lines = (line for line in data.splitlines() if not line.isascii())
     sample = b"\n".join(islice(lines, 200))[:ENCODING_SAMPLE]
-    return max(LEGACY_CODECS, key=fit).codec
+    return max(EVERYDAY_BYTES, key=fit)
 
 
 # ---- Folding and words ---------------------------------------------------------------------------
-
 # Optional marks (accents, Hebrew and Arabic vowels) and invisible characters, as hex ranges.
 OPTIONAL_MARKS = "AD 300-36F 591-5BD 5BF 5C1-5C2 640 64B-65F 670 93C 200C-200F FE00-FE0F"
 LETTER_VARIANTS = "łl øo đd ıi æae œoe ’' ىي یي کك ةه ךכ םמ ןנ ףפ ץצ ँं"
@@ -864,7 +829,6 @@ def closest(name: str, options: Iterable[str], count: int = 3) -> list[str]:
 
 
 # ---- The two-set Korean keyboard -----------------------------------------------------------------
-
 # The keys of each initial, vowel and final, in Unicode's order of syllables.
 KEYS_INITIAL = "r R s e E f a q Q t T d w W c z x v g"
 KEYS_VOWEL = "k o i O j p u P h hk ho hl y n nj np nl b m ml l"
@@ -902,12 +866,12 @@ def other_keyboard(typed: str) -> str:
 
 
 # ==== Formats =====================================================================================
-
 # Parsers are pure: the same bytes give the same Document, which is why the index can be keyed by
 # content. A regex here runs on arbitrary text, so it must be unambiguous to limit backtracking.
 # Where possible it starts with a literal character, which Python's `re` scans for fastest.
 
 INTRO = "(intro)"
+IMAGE = Document(sections=[Section(1, 0, "(image)")])
 HIDDEN = "\x01"  # stands in for each character of code while the rest is scanned
 URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:|//"  # `https:`, `mailto:`, or `//host`
 URL_UNSAFE = r' ()<>"#?%:|`\\'  # in the path of a markdown link; the inside of a character class
@@ -1113,7 +1077,6 @@ def in_order(links: Iterable[Link | None]) -> list[Link]:
 
 
 # ---- HTML and SVG --------------------------------------------------------------------------------
-
 # Everything between a tag's name and its `>`, such as ` src="a>b.png" alt='a "b"' title=it's`. An
 # apostrophe opens a string only after `=` and only if it is closed, so the match is unambiguous.
 HTML_ATTRIBUTES = (
@@ -1421,11 +1384,10 @@ def parse_html(source: str) -> Document:
 
 
 def parse_svg(source: str) -> Document:
-    return HtmlReader(source).read()._replace(sections=[Section(1, 0, "(image)")], anchors=())
+    return HtmlReader(source).read()._replace(sections=IMAGE.sections, anchors=())
 
 
 # ---- Frontmatter ---------------------------------------------------------------------------------
-
 # Every value is a list of strings. Nested keys become `a.b`, also where a list holds the maps.
 
 # `due date: `, `og:title: ` or `"a: b": `
@@ -1658,7 +1620,6 @@ def listed_values(properties: dict[str, list[str]], *keys: str) -> list[str]:
 
 
 # ---- Markdown ------------------------------------------------------------------------------------
-
 LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])[ \t]"  # `- ` or `12. `
 # A line such as "> - ```sh": what stands before the fence, the fence, and what follows it.
 FENCE = rf"\n([ \t>]*(?:{LIST_MARKER}[ \t>]*)?)(`{{3,}}(?=[^`\n]*$)|~{{3,}})([^\n]*)"
@@ -2222,7 +2183,6 @@ def _hugo_links(document: Document, day_format: str) -> Iterator[Link]:
 
 
 # ---- Plain text, Org, reStructuredText and AsciiDoc ----------------------------------------------
-
 PARAGRAPH_BLOCK_LINES = 12  # plain text starts a new section at the first paragraph after these
 RST_RULE = r"([!-/:-@\[-`{-~])\1+"
 ADOC_DELIMITER = r"(?:-{4,}|\.{4,}|/{4,}|\+{4,})$|```"  # of a block that holds no markup
@@ -2250,9 +2210,9 @@ def _plain_document(scan: MarkdownScan, headings: list[Section], links: list[Lin
     return Document(scan.text, with_intro(sections), title, links + scan.mentions(), asides=asides)
 
 
-def parse_plain_text(text: str) -> Document:
+def parse_plain_text(text: str, headings: Sequence[Section] = ()) -> Document:
     scan = MarkdownScan(text).read(plain=True)
-    return _plain_document(scan, [], scan.links())
+    return _plain_document(scan, list(headings), scan.links())
 
 
 def parse_rst(text: str) -> Document:
@@ -2268,8 +2228,7 @@ def parse_rst(text: str) -> Document:
         if is_overlined or ((not above or is_rule(above)) and not title[0].isspace()):
             level = levels.setdefault((below[0], is_overlined), len(levels) + 1)
             headings.append(Section(number, min(level, 6), one_line(title)))
-    scan = MarkdownScan(text).read(plain=True)
-    return _plain_document(scan, headings, scan.links())
+    return parse_plain_text(text, headings)
 
 
 def parse_asciidoc(text: str) -> Document:
@@ -3642,7 +3601,6 @@ class PdfCipher(Record):
 
 
 # ---- PDF: file structure -------------------------------------------------------------------------
-
 PDF_OBJECT_HEADER = r"(?<!\d)(\d{1,10})[\s\0]{1,4}(\d{1,5})[\s\0]{0,4}obj"  # `12 0 obj`
 # In a table: `3 2` (two entries follow, from object 3), or an entry `0000000017 00000 n`.
 PDF_TABLE_LINE = r"(?<!\d)(\d{1,10}) +(\d{1,10})(?: +([nf]))?"
@@ -3860,7 +3818,6 @@ class PdfFile:
 
 
 # ---- PDF: from character codes to Unicode --------------------------------------------------------
-
 UNMAPPED = "\ufffd"
 ASCII_GLYPHS = (
     "space exclam quotedbl numbersign dollar percent ampersand quotesingle parenleft parenright "
@@ -4147,7 +4104,6 @@ def cff_encoding(font: bytes) -> dict[int, str]:
 
 
 # ---- PDF: fonts ----------------------------------------------------------------------------------
-
 RIGHT_TO_LEFT = "\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
 # ASCII glyph widths for the standard fonts, whose widths a PDF is allowed to omit.
 HELVETICA_WIDTHS = (
@@ -4369,7 +4325,6 @@ class CompositeFont(PdfFont):
 
 
 # ---- PDF: pages ----------------------------------------------------------------------------------
-
 # In `1 0 Td (a\)b) Tj <41> /F`: numbers, an operator, a string without inner parentheses, a hex
 # string, a name; a comment; or the start of what needs the full parser.
 # Numbers are taken in runs and parsed only for the few operators that need them.
@@ -4629,7 +4584,6 @@ PDF_OPERATORS: dict[bytes, Callable[[PageReader, list[Any]], None]] = {
 
 
 # ---- PDF: from runs to lines of text -------------------------------------------------------------
-
 COMBINING_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328"
 SPACING_ACCENTS = dict(zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛", COMBINING_ACCENTS))
 HAN_AND_KANA = "\u2e80-\u2fdf\u3001-\u30ff\u3400-\u9fff\ufe10-\ufe4f\uff01-\uff60"
@@ -4970,14 +4924,10 @@ class Format(Record):
     has_pages: bool = False  # its sections are pages, and a viewer knows anchors that we do not
 
 
-def parse_image(data: bytes) -> Document:
-    return Document(sections=[Section(1, 0, "(image)")])
-
-
 MARKDOWN = Format("md", parse_markdown, is_typed=True, is_note=True, has_anchors=True)
 PLAIN_TEXT = Format("text", parse_plain_text, is_typed=True)
 HTML = Format("html", parse_html, is_markup=True, has_anchors=True)
-PICTURE = Format("image", from_bytes=parse_image, is_image=True)
+PICTURE = Format("image", from_bytes=lambda _: IMAGE, is_image=True)
 UNINDEXED = Format("")
 FORMATS = {
     **dict.fromkeys(".md .markdown .mdown .mkd .mkdn .mdwn .mdoc .qmd .rmd".split(), MARKDOWN),
@@ -5452,7 +5402,6 @@ class Layout:
 
 
 # ---- Anchors -------------------------------------------------------------------------------------
-
 # The invisible parts of a link or tag in a heading: `](url)`, `[[target|` and `<b>`.
 HEADING_MARKUP = r"\]\([^()]*\)|\[\[[^\[\]|]*\||<[^<>]*>"
 EMPHASIS = r"(?<![\w`])(_+)(?=[^\W_])([^`]*?[^\W_])\1(?![\w`])"  # `_a_`, but not `a_b_`
@@ -5575,7 +5524,6 @@ class Anchors:
 
 
 # ---- What a reader sees --------------------------------------------------------------------------
-
 SILENT_TAGS = "a|b|i|p|u|br|button|code|div|em|figure|img|kbd|mark|small|span|strong|sub|sup"
 # Markup to strip, as (substring that must be present, regex, replacement). The substring is a
 # fast pre-check. The order matters, since a link may contain an image.
@@ -5746,10 +5694,9 @@ class WrittenDate(Record):
         month, day = self.month, self.day
         if self.order == EITHER and order != MONTH_FIRST:
             month, day = (day, month) if order else (0, 0)
-        try:
+        with suppress(ValueError):
             return Period.of(date(self.year or year, month, day), self.unit)
-        except ValueError:
-            return None
+        return None
 
 
 def _written_date(match: re.Match[str]) -> WrittenDate:
@@ -5915,7 +5862,6 @@ def datings_of(path: str, layout: Layout, daily_format: str = "") -> list[Dating
 
 
 # ---- What is in force ----------------------------------------------------------------------------
-
 STATUS_NAMES = ("status", "상태")
 STATUS_LINE = r"(?i)^[\W_]*(?:status|상태)[ *_]*[:：|]+[ *_]*(.*)"
 # Matches a retired status, but not a sentence that starts with the same word: "Draft the plan".
@@ -5980,7 +5926,6 @@ def standing_of(layout: Layout) -> Standing:
 
 
 # ==== Vault =======================================================================================
-
 STATE_FOLDER = ".wikimap"
 INDEX_FILE = ".wikimap/index.db"
 LOG_FILE = ".wikimap/semantics.jsonl"
@@ -6494,7 +6439,6 @@ def obsidian_exclusions(vault: Vault) -> list[re.Pattern[str]]:
 
 
 # ---- Ignore rules --------------------------------------------------------------------------------
-
 ALWAYS_IGNORED = frozenset(
     ".obsidian .git .wikimap graphify-out node_modules .claude .github __pycache__ .venv "
     "venv .trash "
@@ -6877,16 +6821,11 @@ def _copy_attributes(path: str, new: BinaryIO) -> None:
             with suppress(OSError):  # some are the system's alone
                 os.setxattr(new.fileno(), name, os.getxattr(path, name))
     elif sys.platform == "darwin":
-        import ctypes
-
         attributes_only = 1 << 2  # COPYFILE_XATTR
         ctypes.CDLL(None).copyfile(os.fsencode(path), os.fsencode(new.name), None, attributes_only)
         os.utime(new.name, (old.st_birthtime,) * 2)  # the creation time follows it back
         os.utime(new.name)
     elif sys.platform == "win32":
-        import ctypes
-        import msvcrt
-
         born = getattr(old, "st_birthtime_ns", old.st_ctime_ns)
         ticks = ctypes.c_uint64(born // 100 + 11_644_473_600 * 10**7)  # which count from 1601
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(new.fileno()))
@@ -6959,16 +6898,12 @@ def sync_folder(path: str) -> None:
 
 def _take_lock(descriptor: int) -> None:
     if sys.platform == "win32":
-        import msvcrt
-
         for _ in range(1 + LOCK_WAIT_SECONDS * 20):
             with suppress(OSError):
                 msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
                 return
             time.sleep(0.05)
         raise WikimapError("another wikimap holds the vault's lock; try again when it has ended")
-    import fcntl
-
     fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, not inherited by our workers
 
 
@@ -7720,7 +7655,6 @@ def shortest_link(resolver: Resolver, source: str, dest: str) -> str:
 
 
 # ==== Index =======================================================================================
-
 # The index is derived from the files and the log, so it is never migrated: if it is damaged,
 # foreign or of another version, it is rebuilt. Contents are stored by their hash, so a
 # renamed or copied file is not parsed twice.
@@ -7927,7 +7861,8 @@ class Content(Record):
 class Parsed(Record):
     file: File
     document: Document
-    job: Job
+    site: Site
+    daily_format: str
 
 
 class FileWords(Record):
@@ -7937,9 +7872,7 @@ class FileWords(Record):
     line_words: list[int]
     total: int  # with those of its asides, so that a page of links is no short text
     nouns: str  # its proper names and the targets of its unlabelled wikilinks, one a line
-
-    def checksum(self) -> int:
-        return zlib.crc32(b"".join(self.fields))
+    checksum: int  # of the fields
 
 
 class Prepared(Record):
@@ -7999,7 +7932,8 @@ def file_words(path: str, document: Document) -> FileWords:
     fields = [body, *map(str.encode, others)]
     nouns = pattern(NOUN).findall(pattern("\n#.*").sub("", "\n" + said[:NOUN_CHARS]))
     nouns += [link.target for link in document.links if link.syntax == "wiki" and not link.label]
-    return FileWords(fields, line_words, sum(line_words) + len(unsaid), "\n".join(unique(nouns)))
+    total, checksum = sum(line_words) + len(unsaid), zlib.crc32(b"".join(fields))
+    return FileWords(fields, line_words, total, "\n".join(unique(nouns)), checksum)
 
 
 def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[str, str]:
@@ -8019,7 +7953,7 @@ def _title_and_claim(file: File, document: Document, names: FileNames) -> tuple[
 def _packed_links(parsed: Parsed) -> bytes:
     """Returns the links' rows. Only images keep labels, as other labels did not help search."""
     rows = []
-    for place, link in enumerate(links_in(parsed.job.site, parsed.file.format, parsed.document)):
+    for place, link in enumerate(links_in(parsed.site, parsed.file.format, parsed.document)):
         kind, target, anchor, label, line, _, _, syntax, _, is_commented = link
         is_of_image = label and extension_of(target) in IMAGE_EXTENSIONS
         label = label if is_of_image and not label.replace("x", "").isdigit() else ""
@@ -8029,9 +7963,8 @@ def _packed_links(parsed: Parsed) -> bytes:
 
 
 def _dated_rows(parsed: Parsed, words: FileWords) -> list[tuple[object, ...]]:
-    file, document, job = parsed
-    daily_format = job.site.setting("daily") or job.daily_format
-    datings = datings_of(file.path, Layout(document, file.format), daily_format)
+    file, document, site, daily = parsed
+    datings = datings_of(file.path, Layout(document, file.format), site.setting("daily") or daily)
     starts = [0, *accumulate(words.line_words)] if datings else []
     rows: list[tuple[object, ...]] = []
     for written, source, (first, last) in {x.lines[0]: x for x in datings}.values():
@@ -8046,8 +7979,8 @@ def _with_details(
     parsed: Parsed, words: FileWords, packed: bytes, links: bytes, dated: list[tuple[object, ...]]
 ) -> Prepared:
     """Completes a file's rows with its names, title, headings, properties and status."""
-    file, document, job = parsed
-    names, tags = names_of(file.path, document, job.site), "\n".join(document.tags)
+    file, document, site, _ = parsed
+    names, tags = names_of(file.path, document, site), "\n".join(document.tags)
     title, claim = _title_and_claim(file, document, names)
     sections = chain(document.sections, document.bookmarks)
     headings = "\n".join([section.heading for section in sections if section.heading != INTRO])
@@ -8056,7 +7989,7 @@ def _with_details(
     stated_status = {"status": [stated]} if stated else {}
     properties = compact_json(dict(document.properties, **stated_status))
     file = file._replace(title=title, words=words.total, problem=document.problem, tags=tags)
-    detail = words.checksum(), aliases, headings, properties, document.guess, retired, successor
+    detail = words.checksum, aliases, headings, properties, document.guess, retired, successor
     return Prepared(file, names, packed, words.fields, links, (*detail, claim), dated, words.nouns)
 
 
@@ -8125,7 +8058,7 @@ def _parsed_file(root: str, job: Job) -> Parsed | Prepared:
         return Prepared(file)
     codec = job.settings.encoding
     document = name_only(problem) if problem else parse_document(data, FORMATS[extension], codec)
-    return Parsed(file, document, job)
+    return Parsed(file, document, job.site, job.daily_format)
 
 
 def prepare_batch(root: str, batch: Sequence[Job]) -> list[Prepared]:
@@ -8433,38 +8366,28 @@ class Index:
 
     # The index's own state
 
-    def _state(self, key: str) -> Any:
+    def state(self, key: str) -> Any:
         return self._db.value("SELECT value FROM state WHERE key = ?", key)
 
-    def _set_state(self, key: str, value: object) -> None:
+    def set_state(self, key: str, value: object) -> None:
         self._db.run("REPLACE INTO state VALUES (?, ?)", key, value)
 
-    def is_built(self) -> bool:
-        return self._state("files") is not None
-
     def file_count(self) -> int:
-        return int(self._state("files") or 0)
+        return int(self.state("files") or 0)
 
     def word_counts(self) -> array[int]:
         """Returns the length of every file's text in words, by id."""
-        return array("I", self._state("lengths") or b"")
+        return array("I", self.state("lengths") or b"")
 
     def _patterns(self) -> list[str]:
         """Returns the patterns of the last `update --ignore`."""
-        return list(json.loads(self._state("patterns") or "[]"))
+        return list(json.loads(self.state("patterns") or "[]"))
 
     def ignore_rules(self) -> IgnoreRules:
         return IgnoreRules(self.vault, self._patterns())
 
     def ignored_paths(self) -> list[str]:
-        return list(json.loads(self._state("ignored") or "[]"))
-
-    def map_version(self) -> str | None:
-        """Returns the version of the last map written, or None if the index has changed since."""
-        return self._state("map") or None
-
-    def set_map_version(self, version: str | None) -> None:
-        self._set_state("map", version)
+        return list(json.loads(self.state("ignored") or "[]"))
 
     # Keeping up with the files. The index is current if a walk's digest equals the stored digest,
     # and no file has changed while keeping the same stamp.
@@ -8512,22 +8435,22 @@ class Index:
         began = time.time_ns()
         walk, unproven = Walk(self.vault, patterns).run(), self._unproven()
         hidden, digest = [*self._hidden_changes(unproven), *misread], walk.digest()
-        is_behind = hidden or digest != self._state("listing") or patterns != self._patterns()
+        is_behind = hidden or digest != self.state("listing") or patterns != self._patterns()
         changes = Changes(0, 0, walk)
         with self.writing() if is_behind else nullcontext():
             if is_behind:
-                is_anew = self._state("conventions") != walk.conventions()
-                self._set_state("conventions", walk.conventions())
+                is_anew = self.state("conventions") != walk.conventions()
+                self.set_state("conventions", walk.conventions())
                 refresh = Refresh(self, self._db, walk, is_anew)
                 changes = refresh.run(hidden, progress)
-                self._set_state("lengths", refresh.lengths.tobytes())
+                self.set_state("lengths", refresh.lengths.tobytes())
                 count = self._db.value("SELECT count(*) FROM file WHERE content > ''")
-                self._set_state("files", count)
-                self._set_state("patterns", json.dumps(patterns))
-                self._set_state("ignored", json.dumps(sorted(walk.ignored)))
-                self._set_state("unreadable", json.dumps(sorted(walk.unreadable)))
-                self._set_state("listing", digest)
-                self.set_map_version(None)
+                self.set_state("files", count)
+                self.set_state("patterns", json.dumps(patterns))
+                self.set_state("ignored", json.dumps(sorted(walk.ignored)))
+                self.set_state("unreadable", json.dumps(sorted(walk.unreadable)))
+                self.set_state("listing", digest)
+                self.set_state("map", None)  # so that it is written again
             self.is_checked, self.side_files = True, walk.side_files
             yield changes
         if unproven or changes.changed:
@@ -8550,7 +8473,7 @@ class Index:
                 hidden = self._hidden_changes(unproven)
             finally:  # or the answer would be taken for that to the next question
                 digest = walker.answer()
-            if hidden or digest != self._state("listing"):
+            if hidden or digest != self.state("listing"):
                 return False
             if unproven:
                 self._mark_checked(began)
@@ -8597,7 +8520,7 @@ class Index:
 
     def problems(self) -> list[Problem]:
         rows = self._db.run("SELECT path, problem FROM file WHERE problem != ''")
-        return sorted(starmap(Problem, rows + json.loads(self._state("unreadable") or "[]")))
+        return sorted(starmap(Problem, rows + json.loads(self.state("unreadable") or "[]")))
 
     def guesses(self) -> list[Guess]:
         query = "SELECT path, guess FROM detail JOIN file USING (id) WHERE guess != ''"
@@ -8692,11 +8615,11 @@ class Index:
         """Returns properties by file id, keys caseless. `having` roughly filters files by a key."""
         wanted = f'%"{having}":%' if having else "{%"
         rows = self._db.run("SELECT id, properties FROM detail WHERE properties LIKE ?", wanted)
-        return _caseless_properties(rows)
+        return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
 
-    def properties_of(self, ids: Iterable[int]) -> dict[int, dict[str, list[str]]]:
-        rows = self._db.among("SELECT id, properties FROM detail WHERE id IN ()", ids)
-        return _caseless_properties(rows)
+    def property_of(self, file: File, key: str) -> list[str]:
+        text = self._db.value("SELECT properties FROM detail WHERE id = ?", file.id)
+        return list({caseless(k): v for k, v in json.loads(text).items()}.get(key, ()))
 
     def labels(self, image: int) -> list[str]:
         """Returns the alt texts of the links to an image."""
@@ -8784,7 +8707,7 @@ class Index:
     # Links
 
     def sites(self) -> Sites:
-        return _sites_in(self._state("conventions") or "[[]]")
+        return _sites_in(self.state("conventions") or "[[]]")
 
     def resolver(self) -> Resolver:
         query = "SELECT path, name, how FROM name JOIN file ON id = file WHERE key = ?"
@@ -8853,11 +8776,11 @@ class Index:
     # The folded log
 
     def log_state(self) -> LogState:
-        return LogState(*json.loads(self._state("log") or "[]"))
+        return LogState(*json.loads(self.state("log") or "[]"))
 
     def set_log_state(self, state: LogState) -> None:
-        self._set_state("log", json.dumps(state))
-        self.set_map_version(None)
+        self.set_state("log", json.dumps(state))
+        self.set_state("map", None)  # so that it is written again
 
     def line_counts(self) -> dict[str, int]:
         return self.log_state().counts or {}
@@ -8937,12 +8860,12 @@ class Index:
         query = """
             SELECT DISTINCT entry FROM citation LEFT JOIN file USING (path)
             WHERE citation.content IS NOT ifnull(file.content, ?)"""
-        return self._db.column(query, self._state("listing"))
+        return self._db.column(query, self.state("listing"))
 
     def store_verdicts(self, verdicts: dict[int, tuple[bool, Collection[str]]]) -> None:
         """Stores whether each entry is still fresh, and the paths that the verdict depends on."""
         self._db.run_for("DELETE FROM citation WHERE entry = ?", zip(verdicts))
-        listing, rows = self._state("listing"), []
+        listing, rows = self.state("listing"), []
         for entry, (holds, paths) in verdicts.items():
             rows += [(entry, path, listing, holds) for path in paths]
         content = "ifnull((SELECT content FROM file WHERE path = ?2), ?3)"
@@ -8963,10 +8886,6 @@ class Index:
 @lru_cache(maxsize=1)
 def _sites_in(conventions: str) -> Sites:
     return {site.folder: site for site in starmap(Site, json.loads(conventions)[-1])}
-
-
-def _caseless_properties(rows: Iterable[tuple[int, str]]) -> dict[int, dict[str, list[str]]]:
-    return {file: {caseless(k): v for k, v in json.loads(text).items()} for file, text in rows}
 
 
 def _fts_term(word: str, as_prefix: bool) -> str:
@@ -9149,15 +9068,15 @@ class Refresh:
         self.released: set[str] = set()  # the contents that may have lost their last file
         self.claims: set[Any] = set()  # the titles that a file has begun or ceased to claim
         self.nouns: Counter[str] = Counter()  # how many more files have each
-        self.seen: dict[str, int] = {}  # the hash of each stamp, which is quicker to read than it
 
     def run(self, hidden: Iterable[str], progress: Progress | None) -> Changes:
         """Applies the differences. The `hidden` files are read though their stamps are the same."""
-        found, self.seen = self.walk.files, dict(self.db.run("SELECT path, hash FROM seen"))
+        found = self.walk.files
+        self.seen = dict(self.db.run("SELECT path, hash FROM seen"))  # quicker than whole stamps
         gone = sorted(filter(None, map(self.index.file, self.seen.keys() - found.keys())))
         restamped = {path for path, stamp in found.items() if self.seen.get(path) != hash(stamp)}
         suspects = sorted(found if self.is_anew else restamped | (found.keys() & hidden))
-        jobs = self._jobs({path: found[path][0] for path in suspects})
+        jobs = list(self._jobs({path: found[path][0] for path in suspects}))
         if len(jobs) > BATCH_FILES:
             self.db.run("PRAGMA cache_size = -32000")
             # Fewer, larger segments are faster to write. Not every SQLite has this setting.
@@ -9206,14 +9125,12 @@ class Refresh:
                 if title != old:
                     self.db.run("UPDATE file SET title = ? WHERE path = ?", title, path)
 
-    def _job(self, path: str, size: int, known: Sequence[str]) -> Job:
-        site = site_of(self.walk.sites, path)
-        return Job(path, size, known, self.index.vault.settings, site, self.walk.daily_format)
-
-    def _jobs(self, sizes: dict[str, int]) -> list[Job]:
+    def _jobs(self, sizes: dict[str, int]) -> Iterator[Job]:
         query = "SELECT size, content FROM seen JOIN file USING (path) WHERE size IN ()"
         known = grouped(self.db.among(query, set(sizes.values())))
-        return [self._job(path, size, known.get(size, ())) for path, size in sizes.items()]
+        settings, sites, daily = self.index.vault.settings, self.walk.sites, self.walk.daily_format
+        for path, size in sizes.items():
+            yield Job(path, size, known.get(size, ()), settings, site_of(sites, path), daily)
 
     def _store(self, batch: Sequence[Prepared]) -> int:
         """Stores the changed files of `batch`, and returns how many documents have new content."""
@@ -9227,8 +9144,8 @@ class Refresh:
             if file.kind and not is_same:
                 count += 1
             if file.kind and not prepared.packed:  # renamed or copied: we have its content
-                job = self._job(file.path, 0, ())
-                [prepared] = prepare([Parsed(file, self.index.document(file), job)])
+                site, daily = site_of(self.walk.sites, file.path), self.walk.daily_format
+                [prepared] = prepare([Parsed(file, self.index.document(file), site, daily)])
             if old:
                 self._remove(old)
                 changed.append((old.id, prepared))
@@ -9259,7 +9176,7 @@ class Refresh:
             # An FTS5 delete needs exactly the words inserted, and a Unicode update can change them.
             query = "SELECT checksum, claim FROM detail WHERE id = ?"
             [(checksum, claim)] = self.db.run(query, file.id)
-            if checksum != words.checksum():
+            if checksum != words.checksum:
                 raise IndexDamaged
             self.words.write(enumerate(words.fields, file.id * FIELDS), delete=True)
             self.released.add(file.content)
@@ -9279,7 +9196,6 @@ class Refresh:
 
 
 # ---- What a user means by a name -----------------------------------------------------------------
-
 MAX_NAME_PARTS = 8  # how many commas, or `#`s, are tried as being part of a file's name
 # `:10`, `:10-40` or `:10-`, optionally with `+500` to skip the first 500 characters.
 LINE_RANGE = r":(\d{1,9})(?:(-)(\d{0,9}))?(?:\+(\d{1,9}))?\Z"
@@ -9415,13 +9331,10 @@ class Text:
         return text_of(entry.fields, self.name, self.default)
 
 
-class Texts:
+class Texts(Text):
     """Declares a field of an entry that holds a list of texts."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, entry: Entry, owner: type) -> list[str]:
+    def __get__(self, entry: Entry, owner: type) -> list[str]:  # type: ignore[override]
         return texts_of(entry.fields, self.name)
 
 
@@ -9495,12 +9408,11 @@ TIE_MARKS = {  # what folding writes on the other record
 DEFAULT_RELATION = "conceptually_related_to"
 
 
-class Folding:
+class Folding(Record):
     """Holds the latest records and their amendments while the log is being folded."""
 
-    def __init__(self) -> None:
-        self.latest: dict[str, Entry] = {}  # by identity
-        self.amendments: dict[str, Json] = defaultdict(dict)  # by key
+    latest: dict[str, Entry]  # by identity
+    amendments: dict[str, Json]  # by key
 
 
 class Carry(Record):
@@ -9718,8 +9630,7 @@ class NoteEntry(KeyedEntry, SourcedEntry):
         return NoteEntry(own).with_pins(pins).changed(repinned=now())
 
     def subjects(self) -> list[str]:
-        tied = (key for tie in TIE_MARKS for key in texts_of(self.fields, tie))
-        return [self.key, *tied]
+        return [self.key, *(key for tie in TIE_MARKS for key in texts_of(self.fields, tie))]
 
     def searched(self) -> Sequence[str]:
         if self.superseded_by:
@@ -9948,7 +9859,7 @@ def latest_versions(entries: Iterable[Entry]) -> list[Entry]:
 
 def fold_log(entries: Iterable[Entry]) -> list[Entry]:
     """Returns the log's current records, with amendments and ties applied to them."""
-    state = Folding()
+    state = Folding({}, defaultdict(dict))
     for entry in latest_versions(entries):
         entry.enter(state)
     for entry in list(state.latest.values()):
@@ -9986,10 +9897,9 @@ def log_lines(vault: Vault, path: str = LOG_FILE) -> list[bytes]:
 
 def parse_line(data: bytes) -> Entry | None:
     """Parses a line or returns None. Skips a crash's NULs and a merge's BOM or no-break space."""
-    try:
+    with suppress(ValueError, RecursionError):
         return entry_of(json.loads(decode(data.lstrip(b"\0")).strip("\ufeff\xa0")))
-    except (ValueError, RecursionError):
-        return None
+    return None
 
 
 def line_of(entry: Entry) -> bytes:
@@ -10413,8 +10323,7 @@ class GuardedMeaning(GuardedDocument):
 
     @cached_property
     def _status(self) -> str:
-        stated = standing_of(self.lines).retired
-        return GuardedDocument(self.lines)._status or stated
+        return GuardedDocument(self.lines)._status or standing_of(self.lines).retired
 
     @cached_property
     def _footnotes(self) -> dict[str, str]:
@@ -10542,7 +10451,6 @@ class GuardedMeaning(GuardedDocument):
 
 
 # ---- Freshness -----------------------------------------------------------------------------------
-
 SMALL_LOG_BYTES = MIB  # a smaller log is checked by its content, not only by its stamp
 SHORTEST_KEY = 4  # characters that may stand for a whole key
 SOUGHT_WORDS, MOST_TRIED = 4, 50  # a lost section is looked for by so many words, in so many files
@@ -11017,8 +10925,7 @@ class Memory:
         return {place.path: entry.pins() for place, entry in zip(places, entries)}
 
     def changed_sources(self, page: str) -> list[str]:
-        places = self.locate(self.pages.get(page, ()))
-        return [place.path for place in places if place.has_changed]
+        return [place.path for place in self.locate(self.pages.get(page, ())) if place.has_changed]
 
     def vectors(self) -> Vectors:
         stored = self.index.vectors()
@@ -11059,7 +10966,6 @@ def cited_by(resolver: Resolver, page: str, values: Iterable[str]) -> list[Cited
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
-
 NO_SOURCES = "to keep what the user said, `append today` it and cite the address that you get"
 
 
@@ -11180,10 +11086,6 @@ def retracted_note(memory: Memory, note: NoteEntry) -> list[Entry]:
     replaced = [other.key for other in others if note.key in other.superseded_by]
     handed = [Amendment.new(key, replaced_by=note.superseded_by[0]) for key in replaced]
     return [Amendment.new(note.key, removed=True), *handed]
-
-
-def changed_tags(tags: Sequence[str], added: Sequence[str], removed: Sequence[str]) -> list[str]:
-    return [tag for tag in clean_tags([*tags, *added]) if tag not in clean_tags(removed)]
 
 
 def _quote_diff(quote: str, now: str) -> list[str]:
@@ -11437,7 +11339,6 @@ def carry_pins(memory: Memory, moved: Callable[[str], str], repins: Sequence[Rep
 # or money to fill, so it is kept apart from the index. No other section opens a connection.
 
 # ---- The endpoint --------------------------------------------------------------------------------
-
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 QUESTION_SECONDS, BATCH_SECONDS = 5.0, 45.0  # for a whole reply, unless the user says otherwise
 RETRY_SECONDS = (1, 2, 4, 8, 16, 32)  # between the tries of a batch; together, over a minute
@@ -11667,7 +11568,6 @@ class Endpoint:
 
 
 # ---- The cache -----------------------------------------------------------------------------------
-
 CHUNK_WORDS, CHUNK_CHARS = 100, 900  # a chunk ends at either; so it fits a model of 512 tokens
 MAX_CHUNKS = 200  # of a longer document, so many are taken evenly
 VECTOR_FILES = f"{LOCAL_FOLDER}/vectors-"  # how their paths begin
@@ -12016,7 +11916,6 @@ class Meaning:
 
 
 # ---- The vault's dates ---------------------------------------------------------------------------
-
 EVERYWHERE = range(sys.maxsize)  # all the lines or words of a file
 COPIED_FILES, COPIED_SECONDS = 5, 10  # so many files changed so close together were copied at once
 SETTLED_ORDER = 4  # an order of day and month holds if it is over so many times commoner
@@ -12107,7 +12006,6 @@ def by_date(items: Iterable[T], date_of: Callable[[T], Dated | None], order: str
 
 
 # ---- Time in a question --------------------------------------------------------------------------
-
 ALWAYS = Period(date.min.toordinal(), date.max.toordinal())
 WEEKDAYS = (
     "monday|월요일 tuesday|화요일 wednesday|수요일 thursday|목요일 friday|금요일 saturday|토요일 "
@@ -12322,7 +12220,6 @@ def time_in(question: str, timeline: Timeline) -> Spoken | None:
 
 
 # ---- Parsing -------------------------------------------------------------------------------------
-
 # `word`, `"a phrase"`, `tag:word` or `title:"a phrase"`
 QUERY_PART = r'(?:(title|path|heading|tag|type|date|not):(?=\S))?(?:"([^"]*)"(?!\w)|(\S+))'
 
@@ -12440,7 +12337,6 @@ def kept_lines(corpus: Corpus, file: File, query: Query) -> list[range]:
 
 
 # ---- Filters on properties -----------------------------------------------------------------------
-
 # `status:draft`, `review date <= 2026-03-01`, `title:"a, b"` or a bare `due`: a key, and perhaps an
 # operator and a value. That runs to a comma, or to where another key and its operator start.
 CONDITION = (
@@ -12633,7 +12529,6 @@ def entries_where(timeline: Timeline, file: File, filters: Sequence[str]) -> lis
 
 
 # ---- Word families -------------------------------------------------------------------------------
-
 # How much an indexed word counts towards the query word that it resembles.
 SAME_STEM = 0.85  # `cancelled` for `cancelling`
 SAME_ROOT = 0.6  # most of both agrees: `authentication` for `authenticator`
@@ -12862,7 +12757,6 @@ def read_keyword(index: Index, keyword: Keyword, may_repair: bool) -> Reading:
 
 
 # ---- Scoring -------------------------------------------------------------------------------------
-
 # A term's weight
 RARITY_POWER = 0.8  # under 1, so that one odd word of a question does not outweigh all the others
 BURST_POWER = 0.5  # favours a word that comes in bursts, as subjects do and function words do not
@@ -13580,7 +13474,6 @@ class Phrasing:
 
 
 # ---- Fusing --------------------------------------------------------------------------------------
-
 WEAK_FIT = 0.55  # if no phrasing fits better, the answer is probably not there
 FULL_VOTE = 0.8  # of the best phrasing's fit; one that fits worse has a smaller vote
 VECTOR_WEIGHT = 0.85  # of the nearest document, where the best by its words has 1
@@ -13772,7 +13665,6 @@ def rank(index: Index, texts: Sequence[str], scope: Scope, meaning: Meaning | No
 
 
 # ==== Passages ====================================================================================
-
 # ---- Units of meaning ----------------------------------------------------------------------------
 # A reply quotes whole units: a paragraph, a list item, a table's row, a few lines of code; or, of a
 # long paragraph, some sentences. They are found when a reply needs them, in a stretch of lines.
@@ -14037,6 +13929,12 @@ class Excerpter:
     def __init__(self, ranking: Ranking, file: File, shares: dict[Term, float], top: float) -> None:
         self.file, self._terms, self._ranking = file, shares, ranking
         self.rank = max(0.01, ranking.scores.get(file.id, 0) / top)  # against the best result
+        self.following: dict[Unit, Unit] = {}  # the next unit in its section
+        self._passages: dict[Unit, list[Unit]] = {}
+
+    def loaded(self) -> Excerpter:
+        """Loads the document, and finds where the query's terms and filters apply in it."""
+        file, ranking = self.file, self._ranking
         self.document, line_words = ranking.corpus.index.load(file)
         self.lines = Layout(self.document, file.format)
         self._starts = [0, *accumulate(line_words)]  # the offset of each line's first word
@@ -14045,8 +13943,7 @@ class Excerpter:
         self.kept = unique(chain.from_iterable(kept)) or [EVERYWHERE]
         self._near, self._near_odds = self._favoured()
         self._asks_amount = pattern(ASKS_AMOUNT).search(ranking.phrasings[0].query.text)
-        self.following: dict[Unit, Unit] = {}  # the next unit in its section
-        self._passages: dict[Unit, list[Unit]] = {}
+        return self
 
     def _favoured(self) -> tuple[range, float]:
         """Returns lines to boost, and the factor: a verbatim match, dated entry or vector hit."""
@@ -14487,7 +14384,7 @@ class Gleaning:
             corpus.pool.scores[location] = ranking.scores.get(file.id, 0)
         # Beside a vault with better results, this one gets less room.
         self._standing = (max(ranking.scores.values(), default=0) or top) / top
-        self.excerpters = {file: Excerpter(ranking, file, shares, top) for file in files}
+        self.excerpters = {file: Excerpter(ranking, file, shares, top).loaded() for file in files}
         if ranking.when.is_listing:
             self._certain = self._digest(ranking)
             self.best = {x.excerpter.file: x.unit for x in reversed(self._certain)}
@@ -14584,7 +14481,6 @@ def cut_around(line: str, column: int, width: int) -> str:
 
 
 # ==== Recall ======================================================================================
-
 # ---- Saved notes ---------------------------------------------------------------------------------
 # A note's score is the share of the query's weight that it has, and it must match more than stop
 # words. No score separates a repeated question from one that differs in one word ("annual" leave
@@ -14948,7 +14844,6 @@ class Recall:
 
 
 # ---- Doubts, and pages' sources ------------------------------------------------------------------
-
 WEIGHED_RESULTS = 10  # a note keeps the hashes of so many results
 MOST_WEIGHED_NOTES = 50  # of a batch; each costs a search, and the others go by files' times
 CHECKOUT_SECONDS = 60  # a file this close in time to a clone's own is taken to have come with it
@@ -15022,9 +14917,8 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
         return ranking
     files, scores = ranking.best(COMPILED_RESULTS), dict(ranking.scores)
     shares, resolver = term_shares(ranking.phrasings), memory.index.resolver()
-    named = memory.index.properties_of(file.id for file in files)
     for page in reversed(files):  # so that pages of one source keep their order
-        cited = cited_by(resolver, page.path, named[page.id].get("sources", ()))
+        cited = cited_by(resolver, page.path, memory.index.property_of(page, "sources"))
         paths = {source.path for source in cited}
         paths.update(place.path for place in memory.locate(memory.pages.get(page.path, ())))
         sources = [x for x in files if x.path in paths and (is_raw(x.path) or not x.format.is_note)]
@@ -15038,7 +14932,6 @@ def with_pages_first(memory: Memory, ranking: Ranking) -> Ranking:
 
 
 # ---- The reply -----------------------------------------------------------------------------------
-
 # How many results there are without -n. Any of the first MOST_RESULTS that is quoted is given too.
 FEWEST_RESULTS = 3  # of a weak reply
 USUAL_RESULTS, MOST_RESULTS = 5, 8  # those after the usual come only if as good as tied
@@ -15389,7 +15282,6 @@ def search(memory: Memory, ranking: Ranking, display: Display, budget: Budget) -
 
 
 # ==== Links =======================================================================================
-
 # ---- Links and paths -----------------------------------------------------------------------------
 
 
@@ -15547,7 +15439,6 @@ def shortest_path(memory: Memory, start: File, end: File) -> Route:
 
 
 # ---- Broken links --------------------------------------------------------------------------------
-
 LIKELY_REPAIR = 0.74  # how alike a name must be to a broken link's to be offered
 CONTAINED_LIKENESS = 0.82  # what it counts that one name holds the other
 MAX_REPAIRS = 3
@@ -15786,7 +15677,6 @@ def checkup(memory: Memory, index: IndexHealth, known: Sequence[Ailment]) -> Che
 
 
 # ---- Near duplicates -----------------------------------------------------------------------------
-
 ALIKE_SHARE = 0.8  # of their three-word phrases, for two texts to be near duplicates
 SKETCH_SIZE = 48  # phrases by which a text is compared
 SKETCH_KEYS = 4  # of those, by which its likely twins are found; and how many twins each key keeps
@@ -15809,8 +15699,7 @@ def is_content_page(path: str) -> bool:
 def told_apart(titles: Mapping[str, str]) -> dict[str, str]:
     """Returns `titles` with each duplicate made unique by its folder or name: `Setup (api)`."""
     found = dict(titles)
-    twins = grouped((title, path) for path, title in titles.items())
-    for title, paths in twins.items():
+    for title, paths in grouped((title, path) for path, title in titles.items()).items():
         if len(paths) == 1:
             continue
         for places in (
@@ -16153,7 +16042,6 @@ def lint_report(findings: list[Finding], known: Counter[tuple[str, ...]] | None)
 
 
 # ==== Topics ======================================================================================
-
 # ---- Suggested links -----------------------------------------------------------------------------
 # Two documents score the cosine of their most telling words, plus something for each that names
 # the other, for requirement IDs that they share, and for being near in the folders.
@@ -16529,7 +16417,6 @@ def pinned_from_property(finder: Finder, memory: Memory, page: File) -> PageEntr
 
 
 # ---- Relevance, clusters and insights ------------------------------------------------------------
-
 # How relevant one page is to another, by the weights of the LLM Wiki pattern.
 LINK_WEIGHT = 3.0  # for each direction in which they link
 SOURCE_WEIGHT = 4.0  # for each source that they share
@@ -17151,7 +17038,6 @@ def nearest_purpose(likenesses: dict[str, float]) -> tuple[str, float]:
 
 
 # ---- The graph as a page -------------------------------------------------------------------------
-
 # The data goes in as JSON and reaches the screen by textContent and fillText alone, so no title
 # is ever read as markup. The address holds what is shown, so that Back and reloading keep it.
 GRAPH_PAGE = """\
@@ -17458,13 +17344,11 @@ def graph_page(graph: WikiGraph, drawing: Drawing, centre: File | None, location
 
 
 # ==== Reading =====================================================================================
-
 DEFAULT_BUDGET = 6000
 RAISE_BUDGET = "raise --budget (0: no cap)"
 
 
 # ---- Outline and read ----------------------------------------------------------------------------
-
 LEAST_READ_CHARS = 20  # each address gets these whatever the budget, so reading on advances
 
 
@@ -17753,7 +17637,6 @@ def count_values(index: Index, text: str, key: str) -> Tally:
 
 
 # ---- Grep ----------------------------------------------------------------------------------------
-
 GREP_BATCH = 500  # documents; the time limit is for each batch
 GREP_LINE_CHARS = 400
 # Runs _matching_lines' search in a subprocess, where SIGALRM is not available.
@@ -17884,7 +17767,6 @@ def grep(
 
 
 # ---- Tasks ---------------------------------------------------------------------------------------
-
 # `- [ ] a`; Logseq's `- TODO a`; and Org's `** TODO a`, or its `- [ ] a`.
 TASK = rf"[ \t>]*(?:{LIST_MARKER}|\*+ )[ \t#]*(?:\[([ xX/>-])\](?![(\[])|([A-Z]{{3,9}}) )(.*)"
 OPEN_STATES = (" ", "/", ">", "TODO", "DOING", "NOW", "LATER", "NEXT", "WAITING")
@@ -18001,7 +17883,6 @@ def list_tasks(index: Index, words: str, filters: Sequence[str], done: bool) -> 
 
 
 # ---- Context -------------------------------------------------------------------------------------
-
 EXCERPT_SHARE = 0.75  # the budget's share for the best units, before any section is made whole
 LINKED_DOCUMENTS = 3
 
@@ -18151,7 +18032,6 @@ def build_context(memory: Memory, ranking: Ranking, budget: Budget) -> Context:
 
 
 # ---- Surveys -------------------------------------------------------------------------------------
-
 RUN_NOTES = 3  # so many notes that are named by date, or dated and nearly all, are shown as a range
 SUBFOLDER_FILES, SUBFOLDER_SHARE = 8, 0.005  # a subfolder with less than either gets no row
 NAMES_SHOWN, NAMES_SEEN = 40, 300
@@ -18172,10 +18052,6 @@ def description_of(document: Document) -> str:
     return plain_prose(text.partition("\0")[0])
 
 
-def _is_named_by(dated: Dated, path: str) -> bool:
-    return dated.source == "name" or str(date.fromordinal(dated.period.first).year) in path
-
-
 def _has_subject(text: str) -> bool:
     """Says whether `text` has a word that `is_telling` accepts, other than a month or weekday."""
     words = (word for word in words_of(text) if is_telling(word) and word.isalpha())
@@ -18187,25 +18063,21 @@ class Survey:
 
     def __init__(self, index: Index, folder: str = "") -> None:
         self.index, self._top = index, folder + "/" if folder else ""
+        self.latest: dict[str, Period] = {}  # of each dated page, or of its entries
+        self.named_by_date: set[str] = set()
 
-    @cached_property
-    def backlinks(self) -> dict[str, int]:
-        return self.index.backlink_counts(self._top)
-
-    @cached_property
-    def _dated(self) -> list[tuple[str, Dated]]:
-        """Lists the dates of the pages and of their entries, oldest first, each with its path."""
+    def read(self) -> Survey:
+        self.backlinks = self.index.backlink_counts(self._top)
         dates = sorted(Timeline(self.index).all, key=attrgetter("period"))
         paths = self.index.paths({dated.file for dated in dates})
-        return [(paths[x.file], x) for x in dates if self.backlinks.get(paths[x.file], -1) >= 0]
-
-    @cached_property
-    def latest(self) -> dict[str, Period]:
-        return {path: dated.period for path, dated in self._dated}
-
-    @cached_property
-    def named_by_date(self) -> set[str]:
-        return {path for path, dated in self._dated if _is_named_by(dated, path)}
+        for dated in dates:
+            path = paths[dated.file]
+            if self.backlinks.get(path, -1) >= 0:
+                self.latest[path] = dated.period
+                year = date.fromordinal(dated.period.first).year
+                if dated.source == "name" or str(year) in path:
+                    self.named_by_date.add(path)
+        return self
 
     def hubs(self) -> list[str]:
         return self.by_links([path for path, count in self.backlinks.items() if count > 1])
@@ -18311,7 +18183,6 @@ class Survey:
 
 
 # ---- MAP.md --------------------------------------------------------------------------------------
-
 MAP_FOLDERS, MAP_ROWS, MAP_HUBS, MAP_NEWEST, MAP_TAGS = 26, 12, 6, 5, 16
 MAP_LABEL_CHARS, MAP_FOLDER_CHARS = 70, 2700  # for one title, and for all the folders
 # What could open markup: a block, an element, an entity, a tag, maths, a comment or emphasis.
@@ -18347,10 +18218,9 @@ class MapWriter:
     every edit changes, such as a word count.
     """
 
-    def __init__(self, memory: Memory, location: str) -> None:
-        self.memory, self.index = memory, memory.index
+    def __init__(self, memory: Memory, survey: Survey, location: str) -> None:
+        self.memory, self.index, self.survey = memory, memory.index, survey
         self._up = "../" * location.count("/")
-        self.survey = Survey(self.index)
 
     def link(self, path: str, title: str = "") -> str:
         return f"[{as_text(title or stem_of(path))}]({self._up}{percent_encoded(path, URL_UNSAFE)})"
@@ -18449,7 +18319,6 @@ class MapWriter:
 
 
 # ---- The map for an agent ------------------------------------------------------------------------
-
 UNINFORMATIVE_PROPERTIES = ("title", "cssclasses", "cssclass", "permalink", "publish")
 LOG_NOTES = 50  # a list of more dated notes says less than their range does
 MAP_DETAILS = 6  # properties, sections and links for each note
@@ -18485,45 +18354,50 @@ def _detailed_lines(index: Index, file: File, folder: str) -> str:
     return "\n".join(lines)
 
 
-class FolderMap:
+class FolderMap(Record):
     """Describes a folder in the fullest view that fits: details, notes or folders."""
 
-    def __init__(self, memory: Memory, folder: str) -> None:
-        index = self.index = memory.index
-        self.folder, self._survey = folder, Survey(index, folder)
-        everything = [file for file in index.files() if is_under(file.path, folder)]
+    folder: str
+    files: list[File]
+    head: str  # its first line
+    survey: Survey
+
+    @staticmethod
+    def of(memory: Memory, folder: str) -> FolderMap:
+        everything = [file for file in memory.index.files() if is_under(file.path, folder)]
         if folder and not everything:
-            raise WikimapError(unknown_folder(index, folder))
-        self.files = [file for file in everything if not file.format.is_image]
+            raise WikimapError(unknown_folder(memory.index, folder))
+        files = [file for file in everything if not file.format.is_image]
         name = one_line(folder, 80) + "/" if folder else "vault"
-        self._head = f"{name}: {plural(len(self.files), 'document')}"
-        if len(self.files) < len(everything):
-            self._head += f", and {plural(len(everything) - len(self.files), 'image')} (not listed)"
+        head = f"{name}: {plural(len(files), 'document')}"
+        if len(files) < len(everything):
+            head += f", and {plural(len(everything) - len(files), 'image')} (not listed)"
         if memory.purposes() and not folder:
             names = ", ".join(purpose.name for purpose in memory.purposes())
-            self._head += f"; purposes: {inline(one_line(names))}"
+            head += f"; purposes: {inline(one_line(names))}"
+        return FolderMap(folder, files, head, Survey(memory.index, folder).read())
 
     def _overview(self, view: str, lines: Iterable[str], left_out: int = 0) -> Overview:
-        text = "\n".join([self._head, *lines])
+        text = "\n".join([self.head, *lines])
         return Overview(self.folder, view, len(self.files), left_out, text)
 
     def fullest(self, budget: Budget) -> Overview:
         if self.folder:
-            details = (_detailed_lines(self.index, file, self.folder) for file in self.files)
+            details = (_detailed_lines(self.survey.index, file, self.folder) for file in self.files)
             lines = fitting(details, budget.limit or math.inf)  # reads no more files than could fit
             if len(lines) == len(self.files) and budget.fits(self._overview("details", lines)):
                 return self._overview("details", lines)
         lines = [_note_line(file, self.folder) for file in self.files]
         if self.folder:
             lines.append(f"… properties, sections and links left out; {RAISE_BUDGET}")
-        is_a_log = budget.limit and not self.folder and len(self._survey.named_by_date) > LOG_NOTES
+        is_a_log = budget.limit and not self.folder and len(self.survey.named_by_date) > LOG_NOTES
         if not is_a_log and budget.fits(self._overview("notes", lines)):
             return self._overview("notes", lines)
         return budget.fullest(self._summary, 0, budget.limit)
 
     def _summary(self, room: int) -> Overview:
         """Returns the "folders" view: folders in half of `room`, then names and hub notes."""
-        survey = self._survey
+        survey = self.survey
         rows, smaller = survey.folders(room // CHARS_PER_FOLDER, room // 2, inline, inline)
         lines = ["Folders:", *("  " + row for row in rows)]
         if smaller:
@@ -18542,7 +18416,6 @@ class FolderMap:
 
 
 # ==== Edits =======================================================================================
-
 SET_ASIDE_JOURNAL = f"{LOCAL_FOLDER}/journal-of-another-copy.json"
 TRASH_FOLDER = ".trash"
 GRAPHIFY_FOLDER, GRAPHIFY_IGNORE, GRAPHIFY_ANSWERS = "graphify-out", ".graphifyignore", "memory"
@@ -19323,7 +19196,6 @@ class Speller:
 
 
 # ---- mv ------------------------------------------------------------------------------------------
-
 MAX_WARNINGS = 10
 SETTINGS_FOLDERS = (".github", ".claude")  # never indexed, but people write paths there
 
@@ -19706,7 +19578,6 @@ def propose_move(finder: Finder, old_name: str, new_name: str, finished: Plan | 
 
 
 # ---- Headings and anchors ------------------------------------------------------------------------
-
 # Between a link's target and its anchor: `#`, `?a=b#`, Org's `::*`, a canvas's key, a tag's end.
 ANCHOR_MARK = rf"(?:::)?\*|::#| *#|\?[^#\s]*#|{CANVAS_SUBPATH}|{TAG_ANCHOR}"
 UNTOLD_HEADING = "the link in {} could not tell the heading “{}” from another; rename one first"
@@ -19910,7 +19781,6 @@ def propose_retarget(finder: Finder, old: str, new: str, finished: Plan | None) 
 
 
 # ---- link add ------------------------------------------------------------------------------------
-
 RELATED_HEADINGS = ("related", "related pages", "related docs", "see also")
 
 
@@ -20003,7 +19873,6 @@ def propose_mentions(index: Index, target: File) -> Proposal:
 
 
 # ---- The wiki's index and log --------------------------------------------------------------------
-
 INDEX_START, INDEX_END = "<!-- wikimap:index:start -->", "<!-- wikimap:index:end -->"
 INDEX_LINE = r"## .*|- \[.*[\])](?: — .*)?"  # as we write them between those marks
 DESCRIPTION_CHARS = 160
@@ -20147,7 +20016,6 @@ def log_additions(old: str, new: str) -> str:
 
 
 # ---- merge ---------------------------------------------------------------------------------------
-
 MERGED_KEYS = ("sources", "tags", "aliases", "related")
 LABEL = r"(?<![\[\\])\[([^\[\]]{1,200})\](?:\[\]|(?![\[(]))"  # `[^1]`, `[name]` or `[name][]`
 LABEL_DEFINITION = r"(?m)^[ >]*\[([^\[\]]{1,200})\]:(.*(?:\n+[ \t]+\S.*|\n(?![ >]*\[).+)*)"
@@ -20592,7 +20460,6 @@ def propose_merge(
 
 
 # ---- write ---------------------------------------------------------------------------------------
-
 BLOCK_OPENER = r"(?i)\s*---\s*(FILE|REVIEW)\s*:(.*)---\s*"  # `---FILE: wiki/a.md---`
 BLOCK_CLOSER = r"(?i)\s*---\s*END\s*(FILE|REVIEW)\s*---\s*"  # `---END FILE---`
 SCHEMA_PROPERTIES = r"(?:properties|frontmatter|fields):?(?:\s+(?:and\s+)?`[\w-]+`,?)+"
@@ -20814,7 +20681,6 @@ def propose_pages(memory: Memory, text: str, sources: Sequence[File]) -> Proposa
 
 
 # ---- append --------------------------------------------------------------------------------------
-
 DAILY_CODES = {  # of Obsidian's and Logseq's formats for the name of a daily note
     **dict(zip("YYYY yyyy YY MMMM MMM MM DD dd".split(), "%Y %Y %y %B %b %m %d %d".split())),
     **dict(zip("dddd ddd EEEE EEE".split(), "%A %a %A %a".split())),
@@ -21141,16 +21007,16 @@ def save_map(memory: Memory, force: bool = False) -> str:
     old, outcome = b"", "unchanged"
     with suppress(PermissionError):
         old = vault.read(checked_map_path(vault, path)) or b""
-    if force or index.map_version() != f"{path} {zlib.crc32(old)}":
+    if force or index.state("map") != f"{path} {zlib.crc32(old)}":
         with index.writing():
-            new = MapWriter(memory, path).text().encode()
+            new = MapWriter(memory, Survey(index).read(), path).text().encode()
             try:
                 if new != old:
                     vault.write(path, new, durable=False)
                     outcome = "updated"
             except PermissionError as error:  # as on Windows, while another program has it open
                 return f"{path} not updated ({error.strerror})"
-            index.set_map_version(f"{path} {zlib.crc32(new)}")
+            index.set_state("map", f"{path} {zlib.crc32(new)}")
     if path != vault.settings.map_path:
         outcome += f" ({vault.settings.map_path} is yours, so ours goes there)"
     return f"{path} {outcome}"
@@ -21193,7 +21059,6 @@ def save_graph_page(location: str, page: str) -> None:
 
 
 # ==== Agents ======================================================================================
-
 # ---- Skills --------------------------------------------------------------------------------------
 # Embedded so that a lone wikimap.py can install them. A test checks that skills/ has the same text.
 
@@ -21616,7 +21481,6 @@ def remove_agent_rules(path: str) -> list[Step]:
 
 
 # ---- The git hook --------------------------------------------------------------------------------
-
 PEER_HOOK = (  # 1.x's block has no end mark: it is this comment, and the command on the next line
     r"(?m)^# wikimap: keep the index fresh after every commit\n(?:(?=.*wikimap).* update.*\n?)?"
 )
@@ -21964,7 +21828,7 @@ class Workspace:
         """Yields a Memory on the stored index, or on an in-memory copy if that is unwritable."""
 
         def memory_of(index: Index) -> Memory:
-            if check or not index.is_built():
+            if check or index.state("files") is None:  # it has never been built
                 index.refresh(progress=self._progress)
             return Memory.of(index)
 
@@ -22164,7 +22028,7 @@ class Workspace:
             return self._checkup(index)
 
     def _checkup(self, index: Index) -> Checkup:
-        was_built, files = index.is_built(), index.file_count()
+        was_built, files = index.state("files") is not None, index.file_count()
         pending, deleted, _ = index.refresh(progress=self._progress)
         journal, known = unfinished_edit(self.vault), []
         if journal:
@@ -22180,12 +22044,11 @@ class Workspace:
 
 
 # ==== Commands ====================================================================================
-# To add a command, add its handler here under `@command`, with its renderer above it. The handler
-# turns a Request into a record, which is what --json prints; the renderer turns that into strings.
-# Each string is printed as one line, even if it holds a line break.
+# To add a command, add its handler `run_x` under `@command`, with its renderer `show_x` above it.
+# The handler turns a Request into a record, which is what --json prints; the renderer turns that
+# into strings. Each string is printed as one line, even if it holds a line break.
 
 # ---- Declaring a command -------------------------------------------------------------------------
-
 TEXT_ROWS = 40  # how much of a list the text shows, unless -n says otherwise
 GROUPS = "Start with", "Overview", "Find and read", "Remember", "Links", "Edit", "Agents"
 ESSENTIAL, SURVEYING, FINDING, REMEMBERING, LINKING, EDITING, AGENTS = GROUPS
@@ -22287,7 +22150,7 @@ class Command(Record):
     summary: str
     run: Callable[..., Any]  # given what it `reads`, and the Arguments
     group: str
-    show: Callable[[Any, Arguments], Iterable[str]] = lambda *_: ()  # any result but a Done
+    show: Callable[[Any, Arguments], Iterable[str]]  # renders any result but a Done
     example: str = ""  # the arguments of the example in its help
     options: Sequence[Option] = ()
     reads: str = FILES
@@ -22311,6 +22174,7 @@ def command(name: str, summary: str, *options: Option, **declared: Any) -> Calla
 
     def register(run: Any) -> Any:
         rows = next((option.rows for option in options if option.rows is not None), None)
+        declared.setdefault("show", globals().get(run.__name__.replace("run_", "show_", 1)))
         COMMANDS[name] = Command(name, summary, run, options=options, rows=rows, **declared)
         return run
 
@@ -22432,7 +22296,6 @@ def failure_of(error: Exception) -> WikimapError:
 
 
 # ---- Running one on several vaults ---------------------------------------------------------------
-
 PLACED_FIELDS = ("path", "next", "sources", "citations", "changed", "source")
 POOLING_ROUNDS = 3  # to gather the counts of words, then the best scores by those, and to answer
 
@@ -22550,6 +22413,7 @@ log_command = partial(memory_command, writes=always)
 log_tool = partial(log_command, is_tool=True)
 retraction = partial(log_tool, is_destructive=True)
 server_command = partial(command, group=AGENTS, reads=NOTHING)
+setup_command = partial(command, group=ESSENTIAL, reads=NOTHING, writes=always, is_setup=True)
 
 
 def more(omitted: int | None, how: str = "-n 0 shows all") -> list[str]:
@@ -22662,7 +22526,7 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     return changes
 
 
-@command(
+@setup_command(
     "update",
     "Index what has changed, and rewrite MAP.md.",
     Option("--ignore", "texts", "also ignore this pattern, until the next update"),
@@ -22677,11 +22541,6 @@ def _changed_settings(vault: Vault, args: Arguments) -> Json:
     Option("--as", "texts", "read an extension as a type, as in .csv=text; .csv= undoes (saved)"),
     flag("--after-commit", "for git's hook: change nothing that git would notice"),
     example="--ignore drafts",
-    is_setup=True,
-    group=ESSENTIAL,
-    reads=NOTHING,
-    writes=always,
-    show=show_update,
     manual="""\
 `update` indexes these formats, and divides them as follows:
   .md (.markdown, .qmd, …) .mdx .org .rst .adoc .html .docx .epub .ipynb   by heading
@@ -22742,7 +22601,7 @@ def run_map(view: View, args: Arguments) -> Overview | Done:
     if _saves_map(args):
         return Done(inline(save_map(view.memory, force=True)))
     folder = view.finder.folder(args.folder)
-    return FolderMap(view.memory, folder).fullest(args.request.budget(DEFAULT_BUDGET))
+    return FolderMap.of(view.memory, folder).fullest(args.request.budget(DEFAULT_BUDGET))
 
 
 def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
@@ -22765,7 +22624,6 @@ def show_doctor(checkup: Checkup, args: Arguments) -> Iterator[str]:
     group=SURVEYING,
     reads=NOTHING,
     fails=lambda checkup, args: args.strict and not checkup.healthy,
-    show=show_doctor,
     manual="It counts `lint`'s warnings too. In JSON, `orphans` counts pages with no links.",
 )
 def run_doctor(workspace: Workspace, args: Arguments) -> Checkup:
@@ -22773,7 +22631,6 @@ def run_doctor(workspace: Workspace, args: Arguments) -> Checkup:
 
 
 # ---- Searching and reading -----------------------------------------------------------------------
-
 WEAK_HINT = "weak match: search again, adding two rewrites in the documents' likely words"
 STILL_WEAK = "weak match: unless a passage below answers, the vault probably does not say"
 PHRASINGS_HELP = 'phrasings; may hold "a phrase", title: path: heading: tag: type: not:'
@@ -22923,7 +22780,6 @@ def show_search(found: Found, args: Arguments) -> Iterator[str]:
     example='"refund after a storm"',
     reads=FILES_QUICKLY,
     reads_stdin=lambda args: args.hybrid == "-",
-    show=show_search,
     advice="Give the question and two rewrites at once; one call for each part of a question. "
     "If weak, it is probably not here. Use a NOTE only if its question is yours.",
     manual="""\
@@ -23005,7 +22861,6 @@ def show_context(context: Context, args: Arguments) -> Iterator[str]:
     VAULTS,
     across=ask_across,
     example='"refund after a storm" --budget 4000',
-    show=show_context,
 )
 def run_context(view: View, args: Arguments) -> Context:
     ranking = rank(view.index, args.question, _scope(view, args), view.meaning())
@@ -23028,7 +22883,6 @@ def show_outline(outline: Outline, args: Arguments) -> Iterator[str]:
     count_option(80, "headings"),
     example="refund-policy",
     across=in_its_vault,
-    show=show_outline,
 )
 def run_outline(view: View, args: Arguments) -> Outline:
     return outline(view.index, view.finder.file(args.doc, may_be_begun=True), args.n)
@@ -23061,7 +22915,6 @@ def show_read(read: Passages, args: Arguments) -> Iterator[str]:
     budget_option(2 * DEFAULT_BUDGET),
     example='"refund-policy#Weather cancellations"',
     across=read_across,
-    show=show_read,
     manual="""\
 DOC is looked up by vault path, path from the current folder, unique name, then alias. `read` also
 accepts a unique prefix of a name or heading. A section comes with its subsections. DOC:10-40+500
@@ -23096,7 +22949,6 @@ def show_query(result: Table | Tally, args: Arguments) -> Iterator[str]:
     Option("--count-by", "text", "a property, or tags", OFFERED),
     rows_option(0, 50, "documents or values"),
     example='"status:approved" --fields tags',
-    show=show_query,
     manual="""\
 A filter, here or as --where, is a list of conditions joined by commas. A condition is a bare key,
 or a key with : = != < <= > >= and a value. Numbers and dates compare by value, and lists item by
@@ -23143,7 +22995,6 @@ def show_grep(found: GrepHits, args: Arguments) -> Iterator[str]:
     SORT,
     count_option(TEXT_ROWS, "lines or files"),
     example='-i "req-[0-9]+"',
-    show=show_grep,
     manual="`grep` gives up if the pattern takes over 5 s on a batch of 500 documents.",
 )
 def run_grep(view: View, args: Arguments) -> GrepHits:
@@ -23175,7 +23026,6 @@ def show_tasks(listing: TaskList, args: Arguments) -> Iterator[str]:
     obvious_option("--done", "flag", "closed ones instead"),
     rows_option(TEXT_ROWS),
     example="--done",
-    show=show_tasks,
     manual="""\
 A task is a checkbox, or a Logseq or Org keyword such as TODO, unless it is in code, a comment or a
 folder of templates. A task copied from one dated note or entry to the next is listed once, with its
@@ -23187,7 +23037,6 @@ def run_tasks(view: View, args: Arguments) -> TaskList:
 
 
 # ---- Notes and questions -------------------------------------------------------------------------
-
 BATCH = flag("--stdin --batch", "read many as JSON lines from stdin; all are saved or none")
 SOURCES = Option("--sources", "texts", "DOC:10-14, DOC#Heading, or all of a DOC", OFFERED)
 BY_TOPIC = flag("--by-topic", "group by the cluster of their sources")
@@ -23318,7 +23167,6 @@ def show_notes(listing: NoteList, args: Arguments) -> Iterator[str]:
     rows_option(TEXT_ROWS // 2),
     example="--tag fares",
     writes=attrgetter("prune"),
-    show=show_notes,
     manual=PRUNE_MANUAL,
 )
 def run_notes(view: View, args: Arguments) -> NoteList:
@@ -23334,7 +23182,7 @@ def run_notes(view: View, args: Arguments) -> NoteList:
     return note_list(notes, args.kind, args.tag, stale=args.all)._replace(pruned=pruned)
 
 
-def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
+def show_note_show(note: TiedNote, args: Arguments) -> Iterator[str]:
     yield from _note_lines(note.details)
     for tie, key, question in note.outgoing:
         yield f"  {tie} → {key} {question or '(removed)'}"
@@ -23354,9 +23202,7 @@ def show_note(note: TiedNote, args: Arguments) -> Iterator[str]:
         yield "if it still holds, `note repin`; else `note add --supersedes`, or `note rm`"
 
 
-@memory_tool(
-    "note show", "A note, and what changed in its sources.", KEY, example="KEY", show=show_note
-)
+@memory_tool("note show", "A note, and what changed in its sources.", KEY, example="KEY")
 def run_note_show(view: View, args: Arguments) -> TiedNote:
     return tied_note(view.memory, args.key)
 
@@ -23376,7 +23222,8 @@ def run_note_tag(view: View, args: Arguments) -> Done:
     note, given = view.memory.keyed(args.key, NoteEntry), args.tags + args.tag
     if not (given or args.add or args.remove or args.clear):
         raise WikimapError("give the new tags, or --add, --remove or --clear", USAGE)
-    tags = changed_tags(given if given or args.clear else note.tags, args.add, args.remove)
+    kept = given if given or args.clear else note.tags
+    tags = [tag for tag in clean_tags([*kept, *args.add]) if tag not in clean_tags(args.remove)]
     outcome = f"tags: {', '.join(tags) or 'none'}"
     return _saved(view, Amendment.new(note.key, tags=tags), outcome, tags=tags)
 
@@ -23455,7 +23302,6 @@ def show_questions(listing: QuestionList, args: Arguments) -> Iterator[str]:
     BY_TOPIC,
     rows_option(TEXT_ROWS),
     example="--by-topic",
-    show=show_questions,
 )
 def run_questions(view: View, args: Arguments) -> QuestionList:
     questions = view.memory.questions()
@@ -23483,7 +23329,6 @@ def run_question_rm(view: View, args: Arguments) -> Done:
 
 
 # ---- Purposes ------------------------------------------------------------------------------------
-
 PURPOSE_NAME = needed("name", "what you call it").obvious()
 
 
@@ -23520,7 +23365,6 @@ def show_purposes(listing: PurposeList, args: Arguments) -> Iterator[str]:
     obvious_option("name", "text", "list this one's pages"),
     ROWS._replace(remote=LOCAL),
     example="fares",
-    show=show_purposes,
 )
 def run_purposes(view: View, args: Arguments) -> PurposeList:
     return view.purposes().report(args.name)
@@ -23542,7 +23386,6 @@ def run_purpose_rm(view: View, args: Arguments) -> Done:
 
 
 # ---- Edges and vectors ---------------------------------------------------------------------------
-
 EDGE = (
     Option("--src", "text", "one document", REQUIRED).obvious(),
     Option("--dst", "text", "the other document", REQUIRED).obvious(),
@@ -23628,7 +23471,6 @@ def show_edges(listing: EdgeList, args: Arguments) -> Iterator[str]:
     rows_option(TEXT_ROWS),
     example="--all",
     writes=attrgetter("prune"),
-    show=show_edges,
     manual=PRUNE_MANUAL,
 )
 def run_edges(view: View, args: Arguments) -> EdgeList:
@@ -23676,7 +23518,6 @@ def show_embed_sync(synced: Synced, args: Arguments) -> list[str]:
     flag("--wake", "only send one word, so that the server loads its model"),
     reads=NOTHING,
     writes=always,
-    show=show_embed_sync,
     advice="It also needs WIKIMAP_EMBED_MODEL, and perhaps WIKIMAP_EMBED_KEY.",
     manual="""\
 An interrupted sync resumes where it stopped. Vectors are cached in .wikimap/local/, keyed by the
@@ -23702,9 +23543,7 @@ def show_embed_status(coverage: Coverage, args: Arguments) -> Iterator[str]:
     yield from more(coverage.omitted)
 
 
-@memory_command(
-    "embed status", "Which documents have a fresh vector.", rows_option(10), show=show_embed_status
-)
+@memory_command("embed status", "Which documents have a fresh vector.", rows_option(10))
 def run_embed_status(view: View, args: Arguments) -> Coverage:
     return view.meaning().coverage()
 
@@ -23722,7 +23561,6 @@ def show_semsearch(nearest: Neighbours, args: Arguments) -> list[str]:
     count_option(10, "results"),
     example="--vector [0.1,0.9]",
     reads_stdin=lambda args: args.stdin or args.vector == "-",
-    show=show_semsearch,
 )
 def run_semsearch(view: View, args: Arguments) -> Neighbours:
     question = " ".join(args.question).strip()
@@ -23737,7 +23575,6 @@ def run_semsearch(view: View, args: Arguments) -> Neighbours:
 
 
 # ---- Links and topics ----------------------------------------------------------------------------
-
 LINT_CHARS = 7600  # how long the text of `lint` may be, unless -n says otherwise
 PLACES = 3  # how many are named for one target, unless -n says otherwise
 
@@ -23767,7 +23604,6 @@ def show_links(links: Links | Requirement, args: Arguments) -> Iterator[str]:
     SORT,
     rows_option(TEXT_ROWS),
     example="refund-policy",
-    show=show_links,
     manual="""\
 Wikilinks resolve as in Obsidian: by the exact vault path, then the note's folder, then the shortest
 path, ignoring case. Markdown and HTML links are tried relative to their own file first, and /a/b/
@@ -23806,7 +23642,6 @@ def show_path(route: Route, args: Arguments) -> list[str]:
     needed("src", DOC.help),
     needed("dst", DOC.help),
     example="booking-flow refund-policy",
-    show=show_path,
 )
 def run_path(view: View, args: Arguments) -> Route:
     src, dst = view.finder.file(args.src), view.finder.file(args.dst)
@@ -23827,7 +23662,6 @@ def show_related(pages: RelatedPages, args: Arguments) -> Iterator[str]:
     DOC,
     rows_option(0, 10, "pages"),
     example="refund-policy",
-    show=show_related,
     manual="""\
 A page scores 3 per link direction, 4 per shared source, 1.5 times the Adamic-Adar index (of shared
 neighbours), and up to 1.2 for the two pages' `type`s. `graph` weights links by this score.""",
@@ -23859,7 +23693,6 @@ def show_suggest(result: Suggestions, args: Arguments) -> Iterator[str]:
     Option("--reject", "pair", "remember that two documents do not belong together"),
     example="--doc storm-day",
     writes=attrgetter("reject"),
-    show=show_suggest,
 )
 def run_suggest(view: View, args: Arguments) -> Suggestions | Done:
     if args.reject:
@@ -23898,12 +23731,7 @@ def show_fix_links(faults: LinkFaults, args: Arguments) -> Iterator[str]:
     yield from more(faults.omitted)
 
 
-@link_command(
-    "fix-links",
-    "List broken links, with likely targets. Never edits.",
-    rows_option(0),
-    show=show_fix_links,
-)
+@link_command("fix-links", "List broken links, with likely targets. Never edits.", rows_option(0))
 def run_fix_links(view: View, args: Arguments) -> LinkFaults:
     return link_faults(view.index)
 
@@ -23949,7 +23777,6 @@ def show_lint(report: LintReport, args: Arguments) -> list[str]:
     rows_option(0),
     example="specs --skip orphan",
     fails=lambda report, args: report.warnings,
-    show=show_lint,
     manual="""\
 These rules give warnings, which make `lint` exit 1:
   broken-link, dead-anchor      a target, heading or block that is not there
@@ -23999,7 +23826,6 @@ def show_clusters(report: Clusters, args: Arguments) -> Iterator[str]:
     "clusters",
     "The vault's topics: groups of pages that link to each other.",
     rows_option(TEXT_ROWS // 2),
-    show=show_clusters,
     manual="A Louvain cluster is sparse if under 15% of its pairs link, at under 2.5 links a page.",
 )
 def run_clusters(view: View, args: Arguments) -> Clusters:
@@ -24027,7 +23853,6 @@ def show_insights(report: InsightReport, args: Arguments) -> Iterator[str]:
     "insights",
     "Surprising links, bridges and isolated pages.",
     rows_option(0, 5, "of each"),
-    show=show_insights,
     manual="""\
 A surprising link joins different clusters or page types. A bridge page links to 3 or more clusters;
 an isolated page has at most one link. Neither list has indexes, templates or dated notes.""",
@@ -24055,7 +23880,6 @@ def show_sources(queue: IngestQueue, args: Arguments) -> Iterator[str]:
     rows_option(TEXT_ROWS),
     example="specs",
     writes=attrgetter("pin"),
-    show=show_sources,
 )
 def run_sources(view: View, args: Arguments) -> IngestQueue | Done:
     finder = view.finder
@@ -24081,7 +23905,6 @@ def show_graph(drawing: Drawing, args: Arguments) -> list[str]:
     Option("--doc", "text", "only this page's neighbourhood"),
     Option("--depth", "number", "the neighbourhood's size in hops", default=1),
     example="--html graph.html",
-    show=show_graph,
 )
 def run_graph(view: View, args: Arguments) -> Drawing:
     graph = WikiGraph(view.memory).read()
@@ -24279,7 +24102,7 @@ def run_import_graphify(view: View, args: Arguments) -> Done:
     return Done(text, {**found._asdict(), "edges": len(found.edges)})
 
 
-@command(
+@setup_command(
     "install",
     "Install the agent skills, the AGENTS.md rules or the git hook.",
     Option(
@@ -24291,10 +24114,6 @@ def run_import_graphify(view: View, args: Arguments) -> Done:
     flag("--force", "replace a SKILL.md that differs, keeping a backup"),
     flag("--uninstall", "remove what the same options install"),
     example="--project --target claude",
-    is_setup=True,
-    group=ESSENTIAL,
-    reads=NOTHING,
-    writes=always,
     manual="""\
 Without options, the skills and the tool go into ~/.claude/skills (or under CLAUDE_CONFIG_DIR) and
 ~/.agents/skills. With --project, both folders share one copy of the tool. --agents-md writes a
@@ -24401,7 +24220,6 @@ def emit(stream: Any, text: str) -> None:
 
 
 # ---- Tools: the commands as remote callers see them ----------------------------------------------
-
 JSON_TYPES = {"flag": "boolean", "number": "integer", "text": "string", "texts": "array"}
 JSON_LIST = r"""(?s)\s*\[\s*(?:["'].*|[\w-]+(?:, ?[\w-]+)+)?\]\s*"""  # or what is meant for one
 LONGEST_TOOL_REPLY = 40_000  # characters; where some clients cut one
@@ -24449,15 +24267,18 @@ class Toolbox:
 
     def __init__(self, workspaces: Sequence[Workspace], cwd: str, read_only: bool) -> None:
         self._workspaces = {each.root.folder: each for each in workspaces}
-        self._cwd = cwd
+        self._cwd, self._is_read_only = cwd, read_only
         names = list(map(os.path.basename, self._workspaces))
         self.vault_names = names if len(names) > 1 else []  # those that a call may choose from
+
+    @cached_property
+    def tools(self) -> dict[str, Command]:
         offered = [x for x in (*COMMANDS.values(), PIN_SOURCES) if x.is_tool]
-        if not workspaces[0].remote:
+        if not any(each.remote for each in self._workspaces.values()):
             offered = [command for command in offered if command.group != EDITING]
-        if read_only:
+        if self._is_read_only:
             offered = [command for command in offered if not _is_writer(command)]
-        self.tools = {command.name.replace(" ", "_"): command for command in offered}
+        return {command.name.replace(" ", "_"): command for command in offered}
 
     def described(self, name: str) -> Json:
         command = self.tools[name]
@@ -24525,7 +24346,6 @@ class Toolbox:
 
 
 # ---- MCP -----------------------------------------------------------------------------------------
-
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_REVISION = "2026-07-28"  # each request says who asks, and there is no handshake
 MCP_META = "io.modelcontextprotocol/"
@@ -24708,7 +24528,6 @@ def run_mcp(workspace: Workspace, args: Arguments) -> None:
 
 
 # ---- HTTP ----------------------------------------------------------------------------------------
-
 DEFAULT_PORT = 8737
 MAX_BODY_BYTES = 4 * MIB
 MAX_CONNECTIONS = 200  # for one more, the one that has kept us waiting longest is dropped
@@ -24787,24 +24606,22 @@ class Connections:
     """Tracks the sockets that the server is waiting on, so that stalled clients can be dropped."""
 
     def __init__(self) -> None:
-        self._since: dict[Any, float] = {}  # by socket
+        self._since: dict[socket.socket, float] = {}
 
     @contextmanager
-    def waiting_for(self, socket: Any) -> Iterator[None]:
-        self._since[socket] = time.monotonic()
+    def waiting_for(self, client: socket.socket) -> Iterator[None]:
+        self._since[client] = time.monotonic()
         try:
             yield
         finally:
-            self._since.pop(socket, None)
+            self._since.pop(client, None)
 
     def drop_stalled(self) -> None:
-        from socket import SHUT_RDWR
-
         waiting = sorted(self._since.copy().items(), key=itemgetter(1), reverse=True)
-        for place, (socket, since) in enumerate(waiting):
+        for place, (client, since) in enumerate(waiting):
             if place >= MAX_CONNECTIONS or time.monotonic() - since > CLIENT_SECONDS:
                 with suppress(OSError):
-                    socket.shutdown(SHUT_RDWR)
+                    client.shutdown(socket.SHUT_RDWR)
 
 
 def http_server(routes: HttpRoutes, port: int) -> Any:
