@@ -1965,9 +1965,18 @@ class UpdateTest(VaultTest):
         child = workspace.walker._child
         os.kill(child, signal.SIGKILL)
         self.write({"c.md": DOC})
-        self.assertEqual(found(), ["b.md", "c.md"])
+        self.assertEqual((found(), found(), fork.call_count), (*[["b.md", "c.md"]] * 2, 2))
+        successor = workspace.walker._child
         toolbox.finish()
-        self.assertRaises(ChildProcessError, os.waitpid, child, 0)
+        for ended in child, successor:
+            self.assertRaises(ChildProcessError, os.waitpid, ended, 0)
+
+    def test_the_index_is_kept_if_the_map_cannot_be_written(self):
+        self.write({"a.md": DOC})
+        self.text("update")
+        self.write({"b.md": DOC})
+        self.assertRaises(OSError, self.call, "update", "--map-path", "a.md/map.md")
+        self.assertEqual(self.hits("quokka", "--no-refresh"), ["a.md", "b.md"])
 
     def test_the_counts_of_backlinks_follow_every_kind_of_change(self):
         def hubs():
@@ -4340,6 +4349,15 @@ class TimeTest(VaultTest):
             (found["weak"], pick(found["terms"], "term"), pick(found["results"], "path")),
             (False, ["dcase"], ["2025-02-03.md", "2025-01-06.md"]),
         )
+
+    def test_an_idle_noun_beside_the_subject_is_part_of_it(self):
+        self.new_vault({"2025-01-10.md": "Started the reading list.", "2025-03-05.md": "Reading."})
+        for question, terms in {
+            "when did I last mention the reading list": ["reading list"],
+            "when did we last discuss work items": ["work item"],
+            "when did I last work on the reading": ["reading"],
+        }.items():
+            self.assertEqual(pick(self.json("search", question)["terms"], "term"), terms)
 
     def test_a_word_of_order_orders_nothing_if_it_is_part_of_a_term(self):
         self.write({"2025-01-01.md": "The current thread parks.", "2025-02-01.md": "A thread."})

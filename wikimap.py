@@ -1263,7 +1263,7 @@ class MergedCell(Record):
 
 
 class StyledHtmlReader(HtmlReader):
-    """Also keeps meaningful styling (`~~struck~~`, `10^3`, `[x]`), and repeats rowspan cells."""
+    """Also tracks open tags to keep styles (`~~a~~`, `10^3`, `[x]`), and repeats rowspans."""
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -2727,7 +2727,7 @@ class ParagraphReader:
     """Reads the paragraphs of Word or DrawingML. A table row becomes one paragraph: `a | b`."""
 
     def __init__(self, numbering: Numbering | None = None) -> None:
-        """Without `numbering`, reads as 1.1.0 did: no list numbers, merged cells not repeated."""
+        """Starts a reader. Without `numbering`, it omits list numbers and merged-cell repeats."""
         self._numbering = numbering
         self._rows_above: dict[int, list[str]] = {}  # by how deep their table lies
         self._open = [OpenParagraph()]  # a text box puts paragraphs inside a paragraph
@@ -6362,7 +6362,7 @@ DIALECTS = {  # of two in one folder, the first counts
 
 @lru_cache(maxsize=None)
 def _markers() -> dict[str, list[tuple[int, str, list[str]]]]:
-    """Maps the first name in each marker to its rank, its dialect and the paths that must exist."""
+    """Maps a file name that may signal a site to its (rank, dialect, required paths) entries."""
     found = defaultdict(list)
     for rank, (name, dialect) in enumerate(DIALECTS.items()):
         for marker, script in product(dialect.markers.split(), ("js", "mjs", "cjs", "ts", "mts")):
@@ -6956,7 +6956,7 @@ class Consent:
         replace_file(location, self._line(follows).encode(), durable=False)
 
     def given(self) -> bool | None:
-        """Says whether links may be followed; None if the user has never used this copy."""
+        """Says whether symlinks may lead out of the vault; None if this copy is new to the user."""
         answer = self.recorded() if self.granted is None else self.granted
         if answer is not None:
             return answer
@@ -7563,7 +7563,7 @@ class Resolver:
         return self._own_starts.get(page, site_of(self.sites, page).page_folder(page))
 
     def _starts(self, site: Site, source: str, target: str, syntax: str) -> Iterator[Start]:
-        """Yields (base folder, rest of target, how) for each way to resolve a link, in order."""
+        """Yields each (base folder, rest of target, Resolution.how) to try for a link, in order."""
         folder, is_url = source.rpartition("/")[0], style_of(syntax).is_url
         lead, roots = site.lead_of(target) if is_url else "", site.roots()
         if syntax == "bare":  # Hugo looks in the page's own language first
@@ -7729,7 +7729,6 @@ BATCH_FILES, BATCH_BYTES = 64, MIB // 2  # what a worker is given at once
 SYNCING = "PRAGMA synchronous = NORMAL"  # a cache need not survive a power cut whole
 UNREAD = "unread "  # begins the content key of a file that could not be read
 BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
-MAPPED_BYTES = 256 * MIB  # so much of the index is mapped, not read, which saves 3% of a search
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
@@ -8333,7 +8332,6 @@ class Index:
     def begin(self) -> None:
         self._db.run(SYNCING)
         self._db.run("PRAGMA temp_store = MEMORY")
-        self._db.run(f"PRAGMA mmap_size = {MAPPED_BYTES}")
         self._db.run("BEGIN")
 
     def close(self) -> None:
@@ -8457,7 +8455,7 @@ class Index:
             self._mark_checked(began)
 
     def start_check(self, walker: Walker, progress: Progress | None) -> Callable[[], bool]:
-        """Has `walker` check the files meanwhile or, if that would be no faster, refreshes now.
+        """Starts `walker` checking the files in the background, or refreshes if that is as fast.
 
         The function that is returned waits, and says whether the index is current.
         """
@@ -8790,7 +8788,7 @@ class Index:
             self._db.run(f"DELETE FROM {table}")
 
     def add_lines(self, lines: Iterable[tuple[str, int, str]]) -> None:
-        """Stores lines of the log, each given as (subject, start offset, version)."""
+        """Indexes log lines, each given as (one of `Entry.subjects`, start offset, version)."""
         self._db.run_for("INSERT OR IGNORE INTO line VALUES (?, ?, ?)", lines)
 
     def lines_about(self, subjects: Iterable[str]) -> set[int]:
@@ -8798,7 +8796,7 @@ class Index:
         return {start for (start,) in rows}
 
     def versions(self, subjects: Iterable[str]) -> dict[str, str]:
-        """Returns the latest version among the lines about each subject."""
+        """Maps each of `subjects` (such as record keys) to its latest version in the log."""
         query = "SELECT subject, max(version) FROM line WHERE subject IN () GROUP BY subject"
         return dict(self._db.among(query, subjects))
 
@@ -8908,24 +8906,27 @@ class Walker:
         self._child = os.fork()
         if not self._child:
             try:
-                os.close(self._asking)  # so that the questions end when the parent does
-                self._serve(root, questions, answering)
+                os.dup2(questions, 0)
+                os.dup2(answering, 1)
+                os.closerange(2, answering + 256)  # the index, and our parent's ends of the pipes
+                self._serve(root)
             finally:
                 os._exit(0)
         os.close(questions)
         os.close(answering)
         return True
 
-    def _serve(self, root: str, questions: int, answering: int) -> None:
-        with open(questions, "rb") as lines:
+    def _serve(self, root: str) -> None:
+        with open(0, "rb") as lines:
             for line in lines if self.is_kept else islice(lines, 1):
                 digest = "failed"
                 with suppress(Exception):  # the parent then walks, and reports the error
                     digest = Walk(Vault(root, lambda _: None), json.loads(line)).run().digest()
-                os.write(answering, digest.encode())
+                os.write(1, digest.encode())
 
     def ask(self, patterns: list[str]) -> None:
-        os.write(self._asking, json.dumps(patterns).encode() + b"\n")
+        with suppress(BrokenPipeError):  # it was killed, which `answer` then finds
+            os.write(self._asking, json.dumps(patterns).encode() + b"\n")
 
     def answer(self) -> str:
         digest = os.read(self._answers, 100).decode()
@@ -9060,7 +9061,7 @@ class Refresh:
     """Applies the differences between a walk and the index, within one transaction."""
 
     def __init__(self, index: Index, db: Database, walk: Walk, is_anew: bool) -> None:
-        """With `is_anew`, every file is indexed again, because `Walk.conventions` has changed."""
+        """Starts a refresh. `is_anew` re-indexes every file, as `Walk.conventions` has changed."""
         self.index, self.db, self.walk, self.is_anew = index, db, walk, is_anew
         self.words = WordWriter(db, is_first_build=not index.file_count())
         self.links = LinkWriter(db, walk.sites)
@@ -9488,7 +9489,7 @@ class Entry:
         return self if pins == self.pins() else self.with_pins(pins)
 
     def successor(self, changed: Self) -> Self:
-        """Returns `changed` as this record's next version, with the same lineage after a move."""
+        """Returns `changed` with this record's lineage: the ID that all its versions share."""
         if changed.lineage() == self.lineage():
             return changed
         return changed.changed(lineage=self.lineage())
@@ -9614,8 +9615,7 @@ class NoteEntry(KeyedEntry, SourcedEntry):
     @classmethod
     def new(cls, question: str, insight: str, pins: Sequence[Pin], **more: object) -> NoteEntry:
         note = cls.of(question=question, insight=insight, created=now()).with_pins(pins)
-        given = {name: value for name, value in more.items() if value}
-        return note.changed(key=note.key, **given)
+        return note.changed(key=note.key, **{name: value for name, value in more.items() if value})
 
     @property
     def pinned_at(self) -> str:
@@ -10169,7 +10169,7 @@ class GuardedDocument:
         return self._surroundings(position).above != guard.above
 
     def _has_text(self, position: int, guard: Guard) -> bool:
-        """Says whether the sections at `position` have a guard's text. Too little is not hashed."""
+        """Says whether the sections at `position` are long enough and have the guard's hash."""
         first, last = self.bounds(position, guard)
         size = max(0, self._ends[last] - self._ends[first - 1])
         return size >= guard.span[1] and self._digest(position, guard) == guard.text
@@ -10242,7 +10242,7 @@ PARAGRAPHS_ABOVE = 3  # in plain text, so many are guarded before a cited one, a
 
 
 def _restyled(line: str, styles: Iterable[tuple[str, Any]]) -> str:
-    """Returns a line in one style: with STYLES, `* _a_` becomes `- *a*`."""
+    """Normalises a line by (regex, replacement) pairs. STYLES turns `* _a_` into `- *a*`."""
     for source, replacement in styles:
         line = pattern(source).sub(replacement, line)
     return line.strip()
@@ -12083,11 +12083,12 @@ FIRST_WORDS = "earliest|originally|initially|first time|처음(?:으로)?|최초
 ORDER_WORDS = {"date": (FIRST_WORDS, "first|initial|original"), "-date": (LATEST_WORDS, "last")}
 ABOUT_THE_PAST = r"(?i)\b(?:did|was|were|had)\b|\A(?:my|our|first|last) |\b(?:first|last) \w+ed\b"
 # Words that name no subject in a question about time, as in "what happened last week".
-IDLE_WORDS = (
-    r"got|up|all|done|going|work(?:ed|ing)?|happen(?:ed|ing)?|wr[io]te|written|discuss(?:ed)?|on"
-    r"|talk(?:ed)?|show|list|summar(?:y|i[sz]e)|recap|daily|notes?|journal|entry|entries|meetings"
-    r"|minutes|(?:every|any)thing|who|when|mention(?:ed)?|[에의은는]|에는|뭐|뭘|무엇을?|무슨"
-    r"|[내제]가|나는|우리[가는]?|한|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
+IDLE_NOUNS = r"work(?:ing)?|write|list|daily|journal"  # unless they stand beside its subject
+IDLE_WORDS = IDLE_NOUNS + (
+    r"|got|up|all|done|going|worked|happen(?:ed|ing)?|wrote|written|discuss(?:ed)?|on|talk(?:ed)?"
+    r"|show|summar(?:y|i[sz]e)|recap|notes?|entry|entries|meetings|minutes|(?:every|any)thing|who"
+    r"|when|mention(?:ed)?|[에의은는]|에는|뭐|뭘|무엇을?|무슨|[내제]가|나는|우리[가는]?|한"
+    r"|(?:했|하였|있었)\w*|일[이은을]?|노트|메모|기록|일기|회의록?"
 )
 
 
@@ -12152,7 +12153,7 @@ def _named_times(text: str, years: range, order: str) -> list[Spoken]:
 
 
 def _joined_times(text: str, one: Spoken, other: Spoken) -> Spoken | None:
-    """Joins `spring` and `2025`, or `March` and `May` if `to` stands between them."""
+    """Merges two time phrases into one, as in `spring 2025` or `March to May`; else None."""
     between, periods = text[one.end : other.start].strip(" ,"), []
     if between in ("", "of", "in") and (len(one.periods) > 1) != (len(other.periods) > 1):
         yearly, fixed = sorted((one.periods, other.periods), key=len, reverse=True)
@@ -12626,8 +12627,7 @@ def _is_likely_slip(typed: str, meant: str) -> bool:
     if not at or len(typed) >= LONG_TYPO or not typed.isascii():
         return at > 0
     if len(typed) < len(meant):  # a doubled letter is missing, or a vowel between consonants
-        around = meant[at - 1 : at + 2]
-        return bool(pattern(r"(.)\1|[^aeiou][aeiou][^aeiou]").search(around))
+        return bool(pattern(r"(.)\1|[^aeiou][aeiou][^aeiou]").search(meant[at - 1 : at + 2]))
     pairs = [typed[at] + meant[at]] if len(typed) == len(meant) else [typed[at - 1 : at + 1]]
     pairs += [typed[at : at + 2]] if typed[at + 1 :] == meant[at:] != "" else []
     return any(x[0] == x[1] or x in LIKE_LETTERS or x[::-1] in LIKE_LETTERS for x in pairs)
@@ -12828,7 +12828,7 @@ def saturated(uses: float) -> float:
 
 
 def passage_saturated(uses: float) -> float:
-    """Applies a flatter curve: in a passage, more terms matter more than more uses of one."""
+    """Scores a term's uses in a passage: 1 for one use, and less than 2 for any number."""
     return 2 * uses / (uses + 1)
 
 
@@ -12856,7 +12856,7 @@ class Corpus:
         self.timeline = Timeline(index)
 
     def pooled(self, name: object, own: float) -> Collection[float]:
-        """Adds this vault's value of statistic `name` to the pool, and returns every vault's."""
+        """Records this vault's value of statistic `name`; returns those of all searched vaults."""
         self.pool.given[name][self.index.vault.root] = own
         return self.pool.given[name].values()
 
@@ -12964,7 +12964,7 @@ class Term:
         return {row // FIELDS for row in set(chain.from_iterable(rows))}
 
     def places(self, file: int) -> Sequence[tuple[int, float]]:
-        """Returns each offset in a file's text at which the family occurs, with its closeness."""
+        """Returns (word offset, closeness to the query's word) for each use in a file."""
         if file not in self.uses:
             return ()
         if file not in self._places:
@@ -13159,12 +13159,17 @@ def timed_query(query: Query, timeline: Timeline) -> tuple[Query, When]:
     keywords = [x for x in parse_query(text).keywords if words_of(x.text)]
     said = " ".join(run.lower() for keyword in keywords for run in runs_of(keyword.text))
     # Where nearly every note is of a meeting, "the last meeting" is simply the last note.
-    counts = timeline.index.frequencies(said.split() if when.order else ())
+    asks_for_note = when.order and {"who", "when"}.isdisjoint(said.split())
+    counts = timeline.index.frequencies(said.split() if asks_for_note else ())
     usual = {x for x in counts if counts[x] > max(COMMON_FILES, 0.9 * timeline.index.file_count())}
     is_bare = all(map(_is_idle, set(said.split()) - usual))
     is_listing = is_bare and bool(when.inside() or when.order)
     if when.order and not is_bare:  # in "when did we last mention X", only X tells the notes apart
         keywords = [x for x in keywords if x.is_phrase or not _is_idle(x.text.lower())] or keywords
+        word = re.escape(pattern(r"(?<!s)s?\W*\Z").sub("", keywords[0].text))  # in the singular
+        pair = re.search(rf"(?i)\b(?:{IDLE_NOUNS}) {word}|{word}s? (?:{IDLE_NOUNS})\b", text)
+        if pair and len(keywords) == 1:  # the subject is "reading list", and not "reading"
+            keywords = [Keyword(pair[0], True)]
     return query._replace(keywords=keywords, asides=asides), when._replace(is_listing=is_listing)
 
 
@@ -13974,7 +13979,7 @@ class Excerpter:
         return any(line in lines for lines in self.kept)
 
     def _spots(self) -> list[int]:
-        """Returns the lines with most of the query nearby, best first, then the opening lines."""
+        """Returns lines ranked by how much of the query is near, then each kept range's start."""
         scores: dict[int, float] = defaultdict(float)
         centres: dict[int, int] = {}
         for term in sorted(self.present, key=lambda term: -term.telling):
@@ -15135,7 +15140,7 @@ class Results:
         return excerpter.pointer(unit)
 
     def _hit(self, file: File) -> Hit:
-        """Builds a file's hit. Text output quotes its best unit only if `Display.is_even`."""
+        """Builds a file's search result; quotes it only for an image, or if all get equal room."""
         ranking, excerpter = self._ranking, self._gleaning.excerpters[file]
         phrasings, meaning = ranking.phrasings, ranking.meaning
         best, document = self._best_of(file), excerpter.document
@@ -15256,6 +15261,7 @@ def _within(found: Found, results: Results, budget: Budget) -> Found:
 
 
 def search(memory: Memory, ranking: Ranking, display: Display, budget: Budget) -> Found:
+    """Returns the whole reply to a search: saved notes first, then the results that fit."""
     ranking = with_pages_first(memory, ranking)
     results = Results(memory, ranking, display).gathered()
     recalled, is_answered = Recall(memory, ranking).recalled(results.likeliest)
@@ -15417,7 +15423,7 @@ class LinkGraph:
         return previous
 
     def via(self, first: str, second: str) -> str:
-        """Returns the arrow for a step between two neighbours, as 1.x writes it."""
+        """Returns a path step's label: `—[kind]→`, `←[kind]—` or an edge's `↔[relation|origin]`."""
         for source, dest, arrow in (first, second, "—[{}]→"), (second, first, "←[{}]—"):
             if (source, dest) in self.links:
                 links = self.memory.index.links_from(self.files[source])
@@ -16986,7 +16992,7 @@ class Purposes:
 
     @cached_property
     def pages(self) -> dict[str, str]:
-        """Maps the path of each page to the name of its purpose."""
+        """Maps each page's path to the purpose it declares, else the most similar, or NO_TOPIC."""
         files = [file for file in self.index.files() if not file.format.is_image]
         properties = self.index.properties("purpose")
         given = {x.id: self._given(properties.get(x.id, {}).get("purpose", ())) for x in files}
@@ -17436,7 +17442,8 @@ def _page_lines(file: File, document: Document, first: int, last: int | None) ->
     return document.section_lines(positions[0])[0], document.section_lines(positions[-1])[1]
 
 
-def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]:
+def _anchor_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]:
+    """Returns the lines of a heading, of one that `anchor` begins, or of pages (`page=2-4`)."""
     document = anchors.document
     pages = pattern(r"(?:page|slide)=(\d{1,9})(?:-(\d{0,9}))?").fullmatch(anchor)
     if pages and pages[2] is not None:
@@ -17445,7 +17452,7 @@ def _heading_lines(file: File, anchors: Anchors, anchor: str) -> tuple[int, int]
     if position is None and pages:
         return _page_lines(file, document, int(pages[1]), int(pages[1]))  # which says what it has
     if position is None and document.bookmarks:
-        return _heading_lines(file, Anchors(Layout(document.by_bookmarks(), file.format)), anchor)
+        return _anchor_lines(file, Anchors(Layout(document.by_bookmarks(), file.format)), anchor)
     if position is not None:
         return anchors.layout.nested_lines(position)
     headings = [section.heading for section in document.sections]
@@ -17486,7 +17493,7 @@ def select(finder: Finder, address: str, may_be_begun: bool = True) -> Addressed
         blocks = ["^" + name for name in closest(block, layout.block_ids, 5)]
         hint = f"nearest: {', '.join(blocks)}" if blocks else "it has none"
         raise WikimapError(f"{file.path} has no block ^{block}; {hint}")
-    first, last = _heading_lines(file, anchors, part[1:])
+    first, last = _anchor_lines(file, anchors, part[1:])
     own = document.sections[document.section_at(first)]
     name, repeats = letters_of(own.heading), []
     if own.level and own.line == first and name.startswith(letters_of(part.rpartition("#")[2])):
@@ -18608,6 +18615,7 @@ def _repin(path: str, before: bytes, after: bytes, settings: Settings) -> Repin:
 
 
 def apply_plan(memory: Memory, plan: Plan) -> None:
+    """Carries out a plan. It saves a journal first, so that a crash can be recovered from."""
     vault = memory.vault
     with vault.lock():
         # Repin before writing, while the old files can still show which pins are fresh.
@@ -19258,7 +19266,7 @@ class Relinker:
     """Works out what each link must become for a move to leave it pointing where it did."""
 
     def __init__(self, index: Index, move: Move, changed: dict[str, Document]) -> None:
-        """`changed` maps each page whose title or aliases change to its new Document."""
+        """Takes the move, and the new Document of each page whose title or aliases change."""
         self.index, self.move, self._changed = index, move, changed
         self._new_names = lru_cache(maxsize=None)(self._names_afterwards)
 
@@ -21269,16 +21277,13 @@ SKILL_FILES = {
 }
 INSTALLED_TEXTS = {**SKILL_FILES, "wikimap/.gitignore": "__pycache__/\n"}  # which users may edit
 INSTALLED_FILES = ("wikimap/wikimap.py", "wikimap/run.py", *INSTALLED_TEXTS)
-LAUNCHER = '''\
+RUN_MAIN = 'from wikimap import main\n\nif __name__ == "__main__":\n    sys.exit(main())\n'
+LAUNCHER = f'''\
 """Runs wikimap.py through an import, so that Python compiles it once and not on every run."""
 import sys
 
-from wikimap import main
-
-if __name__ == "__main__":
-    sys.exit(main())
-'''
-SHIM = '''\
+{RUN_MAIN}'''
+SHIM = f'''\
 """Stands for the project's one copy of wikimap.py, which is under .agents/."""
 import os
 import sys
@@ -21287,11 +21292,7 @@ here = os.path.dirname(os.path.realpath(__file__))
 sys.path.insert(0, os.path.join(here, "..", "..", "..", ".agents", "skills", "wikimap"))
 sys.modules.pop("wikimap", None)
 
-from wikimap import main
-
-if __name__ == "__main__":
-    sys.exit(main())
-'''
+{RUN_MAIN}'''
 RULES_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md", "GEMINI.md")
 AGENT_FOLDERS = {"claude": ".claude/skills", "agents": ".agents/skills"}
 AGENTS_START, AGENTS_END = "<!-- wikimap:start -->", "<!-- wikimap:end -->"
@@ -21954,12 +21955,15 @@ class Workspace:
         began = time.perf_counter()
         with self._index() as index:  # first, since a foreign index may hold a setting
             change_settings(self.vault, self.vault.settings._replace(**changes))
-            with index.refreshing(list(patterns), self._progress) as (changed, deleted, walk):
+            with ExitStack() as transaction:
+                refreshing = index.refreshing(list(patterns), self._progress)
+                changed, deleted, walk = transaction.enter_context(refreshing)
                 if not after_commit:
                     fold_conflicts(self.vault)
                 memory = Memory.of(index)
-                is_left = after_commit and is_map_gits(self.vault)
-                outcome = "map left alone" if is_left else save_map(memory)
+                notes, is_left = memory.note_freshness(), after_commit and is_map_gits(self.vault)
+                with closing(transaction):  # which commits, even if the map cannot be written
+                    outcome = "map left alone" if is_left else save_map(memory)
             memory.mention_unreadable_lines()
             self.vault.remove_abandoned(walk.side_files)
             has_others = len(walk.files) > index.file_count()
@@ -21977,7 +21981,7 @@ class Workspace:
                 skipped={reason: count for reason, count in skipped.items() if count},
                 problems=index.problems(),
                 guessed=index.guesses(),
-                notes=memory.note_freshness(),
+                notes=notes,
                 edges=memory.edge_freshness(),
                 map=outcome,
                 extensions=index.unread_extensions(SKIPPED_EXTENSIONS) if has_others else {},
@@ -23667,8 +23671,7 @@ A page scores 3 per link direction, 4 per shared source, 1.5 times the Adamic-Ad
 neighbours), and up to 1.2 for the two pages' `type`s. `graph` weights links by this score.""",
 )
 def run_related(view: View, args: Arguments) -> RelatedPages:
-    page = view.finder.file(args.doc)
-    return WikiGraph(view.memory).read().related(page.path)
+    return WikiGraph(view.memory).read().related(view.finder.file(args.doc).path)
 
 
 def show_suggest(result: Suggestions, args: Arguments) -> Iterator[str]:
@@ -24258,7 +24261,7 @@ def _remote_arguments(command: Command, options: Sequence[Option], given: Json) 
 
 
 def _is_writer(command: Command) -> bool:
-    """Says whether a tool writes. Its defaults decide, as no remote option turns on writing."""
+    """Says whether a command writes when a remote client calls it. Its defaults decide that."""
     return command.group == EDITING or bool(command.writes(_remote_arguments(command, (), {})))
 
 
