@@ -2043,7 +2043,7 @@ class UpdateTest(VaultTest):
 
     def test_ctrl_c_leaves_a_usable_index(self):
         self.write({"a.md": DOC})
-        with mock.patch.object(wikimap.WordWriter, "finish", side_effect=KeyboardInterrupt):
+        with mock.patch.object(wikimap.WordWriter, "count", side_effect=KeyboardInterrupt):
             self.refused("interrupted", "update", status=130)
         self.assertEqual(self.hits("quokka"), ["a.md"])
 
@@ -2073,6 +2073,24 @@ class UpdateTest(VaultTest):
         with mock.patch.multiple(wikimap, PARALLEL_BYTES=0, worker_count=lambda: 2):
             self.assertEqual(self.build(), alone)
             with mock.patch("concurrent.futures.ProcessPoolExecutor", side_effect=OSError):
+                self.assertEqual(self.build(), alone)
+
+    def test_a_worker_resolves_many_links_and_one_that_fails_is_replaced(self):
+        pages = {f"d/{n}.md": f"[[{(n + 1) % 20}]] [[gone]] ![a quokka](p.png)" for n in range(20)}
+        self.write({**pages, "d/p.png": b"\x89PNG"})
+        self.patch(mock.patch.object(wikimap, "BATCH_FILES", 2))
+        alone = self.build()
+        self.assertEqual(pick(self.json("links", "d/3.md")["backlinks"], "source"), ["d/2.md"])
+        self.assertEqual(self.json("doctor")["links"]["broken"], 20)
+        self.assertIn("d/p.png", self.hits("quokka", "-n", "0"))
+        self.patch(mock.patch.multiple(wikimap, PARALLEL_BYTES=0, worker_count=lambda: 2))
+        pool, broken = concurrent.futures.ProcessPoolExecutor, concurrent.futures.Future()
+        with mock.patch.object(pool, "submit", autospec=True, side_effect=pool.submit) as submit:
+            self.assertEqual(self.build(), alone)
+        self.assertIs(submit.call_args[0][1].func, wikimap.resolved_links)
+        broken.set_exception(concurrent.futures.BrokenExecutor())
+        for failure in {"return_value": broken}, {"side_effect": OSError}:
+            with mock.patch.object(pool, "submit", **failure):
                 self.assertEqual(self.build(), alone)
 
     def test_builds_are_identical_under_spawn_and_any_hash_seed(self):

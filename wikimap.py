@@ -85,10 +85,12 @@ gc.disable()  # until the end of this file, whose definitions make no garbage
 # ==== Records =====================================================================================
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import base64, ctypes, decimal, difflib, fcntl, fnmatch, fractions, hashlib, hmac, html  # noqa
-    import msvcrt, multiprocessing, pickle, py_compile, shlex, shutil, signal, socket  # noqa
-    import socketserver, sqlite3, struct, subprocess, threading, traceback, zipfile  # noqa
+    import base64, concurrent.futures, ctypes, decimal, difflib, fcntl, fnmatch, fractions  # noqa
+    import hashlib, hmac, html, http.client, msvcrt, multiprocessing, pickle, py_compile  # noqa
+    import shlex, shutil, signal, socket, socketserver, sqlite3, struct, subprocess  # noqa
+    import threading, traceback, urllib.parse, xml.parsers.expat, zipfile  # noqa
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+    from concurrent.futures import Executor
     from datetime import date
     from typing import Any, BinaryIO, Dict, List, Tuple, TypeVar
     from typing import NamedTuple as Record
@@ -124,15 +126,15 @@ else:
             self._name = name
 
         def __getattr__(self, name):
-            module = globals()[self._name] = __import__(self._name)
+            module = globals()[self._name.partition(".")[0]] = __import__(self._name)
             return getattr(module, name)
 
     for _name in (
-        "base64 ctypes decimal difflib fcntl fnmatch fractions hashlib hmac html "
-        "msvcrt multiprocessing pickle py_compile shlex shutil signal socket "
-        "socketserver struct subprocess threading traceback zipfile"
+        "base64 concurrent.futures ctypes decimal difflib fcntl fnmatch fractions hashlib hmac "
+        "html http.client msvcrt multiprocessing pickle py_compile shlex shutil signal socket "
+        "socketserver struct subprocess threading traceback urllib.parse xml.parsers.expat zipfile"
     ).split():
-        globals()[_name] = _Module(_name)
+        globals()[_name.partition(".")[0]] = _Module(_name)
 
     # A named tuple's getters fit any tuple, and are faster than properties.
     _Widest = namedtuple("_Widest", ["_"] * 20, rename=True)
@@ -253,8 +255,6 @@ class Document(Record):
 
     def unmuted(self) -> str:
         """Returns the text with muted spans blanked out, keeping all offsets and lines."""
-        if not self.muted:
-            return self.text
         bounds = [0, *self.muted, len(self.text)]
         pieces = [self.text[start:end] for start, end in zip(bounds, bounds[1:])]
         for at in range(1, len(pieces), 2):
@@ -676,10 +676,7 @@ def is_unspaced(word: str) -> bool:
 
 
 class _WordCharacters(dict):  # type: ignore[type-arg]
-    """Serves as a str.translate table: folds word characters and maps the rest to spaces.
-
-    Capitals that fold to ASCII stay capitals, so that camelCase can still be seen.
-    """
+    """Serves as a str.translate table: folds word characters and maps the rest to spaces."""
 
     def __missing__(self, code: int) -> str:
         char, folded = chr(code), fold(chr(code))
@@ -688,7 +685,7 @@ class _WordCharacters(dict):  # type: ignore[type-arg]
             kept = f" {char if is_emoji else folded} "  # it says something, so is a word by itself
         elif self._is_in_words(char) or code in _fold_table() or folded in "+#":
             kept = "".join(part if self._is_in_words(part) else " " for part in folded)
-            kept = kept.upper() if char.isupper() and kept.isascii() else kept
+            kept = kept.upper() if char.isupper() and kept.isascii() else kept  # for camelCase
         else:
             kept = " "
         self[code] = kept
@@ -714,12 +711,9 @@ def runs_of(text: str) -> list[str]:
 
 
 def words_of_run(run: str) -> list[str]:
-    """Returns a run's indexed words: itself and its camelCase parts, or its character pairs.
-
-    The last character of an unspaced run is a word too, so every character starts a word.
-    """
+    """Returns a run's indexed words: itself and its camelCase parts, or its character pairs."""
     if is_unspaced(run):
-        return [*map(add, run, run[1:]), run[-1]]
+        return [*map(add, run, run[1:]), run[-1]]  # so that every character starts a word
     word = run[:MAX_WORD_CHARS].lower()
     if len(run) > MAX_WORD_CHARS:
         return [word]
@@ -958,11 +952,7 @@ def find_mentions(text: str) -> list[Link]:
 
 
 def percent_decoded(text: str) -> str:
-    if "%" not in text:
-        return text
-    from urllib.parse import unquote
-
-    return unquote(text)
+    return urllib.parse.unquote(text) if "%" in text else text
 
 
 def percent_encoded(text: str, unsafe: str) -> str:
@@ -2502,8 +2492,6 @@ class Package:
 
     def events(self, part: str) -> Iterator[XmlEvent]:
         """Yields a part's elements and text, except those that no reader sees."""
-        from xml.parsers import expat
-
         if part.lower() not in self._parts:
             return
         events: list[XmlEvent] = []
@@ -2530,7 +2518,7 @@ class Package:
         def refuse_entities(*declaration: object) -> None:
             raise WikimapError("declares XML entities, of which the limit is 0")
 
-        parser = expat.ParserCreate()
+        parser = xml.parsers.expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.EndElementHandler = start, end
         parser.CharacterDataHandler = lambda text: note("", {"in": open_names[-1]}, text)
@@ -7730,6 +7718,7 @@ SYNCING = "PRAGMA synchronous = NORMAL"  # a cache need not survive a power cut 
 UNREAD = "unread "  # begins the content key of a file that could not be read
 BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
+NO_WORKERS = OSError, RuntimeError, ImportError  # how a pool fails to start, or breaks
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
 TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
@@ -8107,30 +8096,42 @@ def _without_main_script() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
-    """Yields prepared batches in order, using worker processes if worthwhile and available."""
-    batches: deque[list[Job]] = deque()
-    total, workers = 0, worker_count()
-    for job in jobs:
-        if not batches or len(batches[-1]) >= BATCH_FILES or total >= BATCH_BYTES:
-            batches.append([])
-            total = 0
-        batches[-1].append(job)
-        total += _weight(job)
-    if workers > 1 and len(batches) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
-        from concurrent.futures import ProcessPoolExecutor
+def worker_pool(jobs: Sequence[Job]) -> Any:
+    """Returns a context that gives a pool of processes, or None if one is not worth starting."""
+    if worker_count() > 1 and len(jobs) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
+        with suppress(*NO_WORKERS):
+            return concurrent.futures.ProcessPoolExecutor(worker_count(), initializer=_start_worker)
+    return nullcontext()
 
-        no_workers = suppress(OSError, RuntimeError, ImportError)
-        with no_workers, ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
-            running: deque[Any] = deque()
-            while batches:  # only a few at a time, so that memory stays bounded
-                with _without_main_script():
-                    for batch in islice(batches, len(running), 2 * workers + 1):
-                        running.append(pool.submit(prepare_batch, root, batch))
-                yield running.popleft().result()
-                batches.popleft()
-    for batch in batches:
-        yield prepare_batch(root, batch)
+
+def started(pool: Executor | None, call: Callable[[], T]) -> Callable[[], T]:
+    """Gives `call` to a worker. Returns a function that waits for it, or else runs it here."""
+
+    def result() -> T:
+        with suppress(*NO_WORKERS):
+            return future.result()
+        return call()
+
+    if pool:
+        with suppress(*NO_WORKERS), _without_main_script():
+            future = pool.submit(call)
+            return result
+    return call
+
+
+def prepare_all(pool: Executor | None, root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
+    """Yields prepared batches in order. Only a few are started at a time, to bound the memory."""
+    running: deque[Callable[[], list[Prepared]]] = deque()
+    batch, total = [], 0
+    for job in jobs:
+        batch.append(job)
+        total += _weight(job)
+        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES or job is jobs[-1]:
+            running.append(started(pool, partial(prepare_batch, root, batch)))
+            batch, total = [], 0
+            if len(running) > 2 * worker_count():
+                yield running.popleft()()
+    yield from (result() for result in running)
 
 
 # ---- SQLite --------------------------------------------------------------------------------------
@@ -8391,11 +8392,8 @@ class Index:
     # and no file has changed while keeping the same stamp.
 
     def _checked_at(self) -> int:
-        """Returns when the files were last compared with the index.
-
-        It is kept as the index file's mtime, so that two builds can have the same bytes.
-        """
-        stamp = self.vault.stamp(self.vault.index_file)
+        """Returns when the files were last compared with the index, which is kept as its mtime."""
+        stamp = self.vault.stamp(self.vault.index_file)  # so two builds can have the same bytes
         return stamp.mtime if stamp else 0
 
     def _mark_checked(self, when: int) -> None:
@@ -8971,13 +8969,15 @@ class WordWriter:
         insert = "INSERT INTO posting (posting, rowid, text, name) VALUES (?, ?, ?, ?)"
         self.db.run_for(insert, values)
 
-    def finish(self) -> None:
+    def count(self) -> None:
+        """Brings the table of words up to date with what has been written so far."""
         if self.is_first_build:
+            self.is_first_build = False
             counts = "sum(doc * (col = 'text')), sum(doc * (col = 'name'))"
             self.db.run(f"REPLACE INTO word SELECT term, {counts} FROM vocabulary GROUP BY term")
             return
         words = sorted({*self._in_texts, *self._in_names})
-        changes = [(x, self._in_texts.get(x, 0), self._in_names.get(x, 0)) for x in words]
+        changes = [(x, self._in_texts.pop(x, 0), self._in_names.pop(x, 0)) for x in words]
         upsert = """
             INSERT INTO word VALUES (?, ?, ?) ON CONFLICT (word)
             DO UPDATE SET files = files + excluded.files, names = names + excluded.names"""
@@ -8985,6 +8985,28 @@ class WordWriter:
         self.db.run_for(upsert, changed)
         rarer = (word for word, files, names in changed if files < 0 or names < 0)
         self.db.among("DELETE FROM word WHERE word IN () AND files <= 0 AND names <= 0", rarer)
+
+
+def resolved_links(
+    resolver: Resolver, ids: dict[str, int], files: Sequence[tuple[int, str, bytes]]
+) -> tuple[list[bytes], set[int]]:
+    """Resolves each (id, path, packed links). Returns their packed rows, and the ids they reach."""
+    resolve, packed, reached = lru_cache(maxsize=4096)(resolver.resolve), [], set()
+    for source, path, links in files:
+        # Outside a site, a wikilink leads to the same file from every page of a folder.
+        origin, rows = path if resolver.sites else path[: path.rfind("/") + 1], []
+        for link in marshal.loads(links):
+            _, kind, target, _, _, _, syntax, _, key = link
+            start = origin if syntax == "wiki" else path
+            found = key is not None and resolve(start, target, syntax, key)
+            if found:
+                dest, how = ids[found.path] if target else source, found.how
+            else:
+                dest, how = MENTIONS.get(kind, DANGLING), ""
+            reached.add(dest)
+            rows.append((source, *link, dest, how))
+        packed.append(marshal.dumps(rows))
+    return packed, reached
 
 
 class LinkWriter:
@@ -9011,8 +9033,9 @@ class LinkWriter:
         self.touched.update(self.db.column("SELECT dest FROM link WHERE source = ?", file.id))
         self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
-    def finish(self) -> None:
-        """Inserts the new links, and re-resolves old links whose key gained or lost a name."""
+    @contextmanager
+    def resolving(self, pool: Executor | None) -> Iterator[None]:
+        """Resolves new links, and those whose key gained or lost a name, while the block runs."""
         query = """
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax,
                 is_commented, key
@@ -9021,9 +9044,17 @@ class LinkWriter:
         for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
             self.touched.add(dest)
-        rows = self._resolved()
-        for some in iter(lambda: list(islice(rows, 5000)), []):  # faster than one by one
-            self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", some)
+        if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
+            resolver = Resolver(self._named().__getitem__, self._sites)
+        else:
+            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
+            pool = None  # as a worker cannot read the index
+        result = started(pool, partial(resolved_links, resolver, self._ids, self._waiting))
+        yield
+        packed, reached = result()
+        rows = chain.from_iterable(map(marshal.loads, packed))
+        self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", rows)
+        self.touched |= reached
         count = "SELECT count(DISTINCT source) FROM link WHERE dest = id AND source != id"
         self.db.among(f"UPDATE file SET backlinks = ({count}) WHERE id IN ()", sorted(self.touched))
 
@@ -9035,26 +9066,6 @@ class LinkWriter:
             self._ids[path] = file_id
             names[key].append((path, name, how))
         return names
-
-    def _resolved(self) -> Iterator[tuple[object, ...]]:
-        if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
-            resolver = Resolver(self._named().__getitem__, self._sites)
-        else:
-            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
-        resolve = lru_cache(maxsize=4096)(resolver.resolve)
-        for source, path, links in self._waiting:
-            # Outside a site, a wikilink leads to the same file from every page of a folder.
-            origin = path if self._sites else path[: path.rfind("/") + 1]
-            for link in marshal.loads(links):
-                _, kind, target, _, _, _, syntax, _, key = link
-                start = origin if syntax == "wiki" else path
-                found = key is not None and resolve(start, target, syntax, key)
-                if not found:
-                    yield source, *link, MENTIONS.get(kind, DANGLING), ""
-                    continue
-                dest = self._ids[found.path] if target else source
-                self.touched.add(dest)
-                yield source, *link, dest, found.how
 
 
 class Refresh:
@@ -9089,29 +9100,35 @@ class Refresh:
             self.db.run("DELETE FROM seen WHERE path = ?", file.path)
             self.lengths[file.id] = 0
         changed = done = 0
-        for batch in prepare_all(self.index.vault.root, jobs):
-            changed += self._store(batch)
-            done += len(batch)
-            if progress and len(jobs) > 8 * BATCH_FILES:
-                progress("indexing", done, len(jobs))
-        most = 2**63 - 1  # some inodes, and times after 2262, go beyond SQLite's integers
-        stored = ([x if abs(x) < most else most for x in found[path]] for path in suspects)
-        stamps = ((path, *stamp, hash(found[path])) for path, stamp in zip(suspects, stored))
-        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?, ?)", stamps)
-        self.links.finish()
+        with worker_pool(jobs) as pool:
+            for batch in prepare_all(pool, self.index.vault.root, jobs):
+                changed += self._store(batch)
+                done += len(batch)
+                if progress and len(jobs) > 8 * BATCH_FILES:
+                    progress("indexing", done, len(jobs))
+            with self.links.resolving(pool):
+                self.words.count()
+                self._settle_titles()
+                self._store_rest(suspects)
         images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
         labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
         for (image,) in sorted(self.db.among(images, self.links.touched)):
             self._set_labels(image, "\n".join(self.db.column(labels, image)))
-        self.words.finish()
-        self._settle_titles()
+        self.words.count()  # again, for the labels
+        return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
+
+    def _store_rest(self, suspects: Sequence[str]) -> None:
+        """Stores the stamps of `suspects` and the counts of proper names; drops unused contents."""
+        found, most = self.walk.files, 2**63 - 1  # some inodes go beyond SQLite's integers
+        stored = ([x if abs(x) < most else most for x in found[path]] for path in suspects)
+        stamps = ((path, *stamp, hash(found[path])) for path, stamp in zip(suspects, stored))
+        self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?, ?)", stamps)
         upsert = "ON CONFLICT (noun) DO UPDATE SET files = files + excluded.files"
         nouns = sorted(row for row in self.nouns.items() if all(row))
         self.db.run_for(f"INSERT INTO noun VALUES (?, ?) {upsert}", nouns)
         is_unused = "NOT EXISTS (SELECT 1 FROM file WHERE content = key)"
         released = zip(sorted(self.released))
         self.db.run_for(f"DELETE FROM content WHERE key = ? AND {is_unused}", released)
-        return Changes(changed, sum(bool(file.kind) for file in gone), self.walk)
 
     def _settle_titles(self) -> None:
         """Gives each file its claimed title, or its stem if TEMPLATE_TITLES stems share it."""
@@ -11484,13 +11501,11 @@ class Endpoint:
 
     def _vectors(self, texts: Sequence[str], seconds: float) -> list[array[float]]:
         """Makes one request, and returns unit vectors in the order of `texts`."""
-        from http.client import HTTPException
-
         self.require()
         seconds = float(self._timeout or seconds)
         try:
             reply = within(seconds, lambda: self._post(texts, seconds))
-        except (OSError, HTTPException, ValueError) as error:
+        except (OSError, http.client.HTTPException, ValueError) as error:
             reason = describe(getattr(error, "reason", error))
             raise self._error(f"cannot be reached ({reason}); is it running?") from None
         if not reply:
@@ -11849,10 +11864,8 @@ class Meaning:
         return {path: (x - mean) / spread for path, x in cosines.items()} if spread > 1e-6 else {}
 
     def trust(self) -> float:
-        """Scores from 0 to 1 how far the nearest document stands out from the next nearest.
-
-        If the model does not know the language, all text in it is about equally similar.
-        """
+        """Scores from 0 to 1 how far the nearest document stands out from the next nearest."""
+        # If the model does not know the language, all text in it is about equally similar.
         cosines = sorted(self.cosines.values(), reverse=True)
         edge = cosines[min(len(cosines) - 1, max(CROWD, len(cosines) // 20))]
         lead, crowd = cosines[0] - edge, edge - math.fsum(cosines) / len(cosines)
@@ -13099,12 +13112,10 @@ def _closeness(dated: Period, period: Period) -> float:
 
 
 def _when(timeline: Timeline, words: str, periods: Sequence[Period]) -> When:
-    """Finds what is dated in or near `periods`, after choosing years if the question gave none.
-
-    “March” is each March that has documents, but “since March” is only since the last one.
-    """
+    """Finds what is dated in or near `periods`, after choosing years if the question gave none."""
     now, dated = today().toordinal(), [*timeline.all, *timeline.changed_in(periods)]
     held = [x for x in periods if any(x.overlaps(each.period) for each in dated)]
+    # “March” is each March that has documents, but “since March” is only since the last one.
     if len(periods) > 1 and (periods[0].first == ALWAYS.first or periods[0].last == ALWAYS.last):
         end = min(now, max((each.period.last for each in dated), default=now))
         periods = [x for x in periods if (x.last if x.last < ALWAYS.last else x.first) <= end][-1:]
@@ -17522,10 +17533,8 @@ def select_each(finder: Finder, lists: Iterable[str]) -> list[Addressed]:
 
 
 def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin]:
-    return [
-        cited_pin(x.file, memory.guarded(x.file), () if x.is_whole else (x.first, x.last))
-        for x in select_each(finder, lists)
-    ]
+    cited = [(x.file, () if x.is_whole else (x.first, x.last)) for x in select_each(finder, lists)]
+    return [cited_pin(file, memory.guarded(file), lines) for file, lines in cited]
 
 
 def _address_from(addressed: Addressed, line: int, column: int) -> str:
@@ -17686,15 +17695,13 @@ class GrepHits(Record):
 
 
 def _matching_lines(expression: Regex, texts: Sequence[Sequence[str]]) -> list[Columns]:
-    """Returns {line number: column of the first match} for each of `texts`.
-
-    A regex may run forever, so it is timed out by SIGALRM or, without that, run in a subprocess.
-    """
+    """Returns {line number: column of the first match} for each of `texts`."""
 
     def give_up(*_: object) -> Any:
         cause = f"the pattern ran past the limit of {MAX_GREP_SECONDS:g} s"
         raise WikimapError(f"{cause}; simplify it, or use -F")
 
+    # A regex may run forever, so it is timed out by SIGALRM or, without that, run in a subprocess.
     if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
         previous = signal.signal(signal.SIGALRM, give_up)
         signal.setitimer(signal.ITIMER_REAL, MAX_GREP_SECONDS)
@@ -18094,14 +18101,11 @@ class Survey:
         return sorted(paths, key=self.backlinks.__getitem__, reverse=True)
 
     def _groups(self, most: int) -> tuple[dict[str, list[str]], int]:
-        """Groups each path under the nearest of up to `most` folders, and counts folders left out.
-
-        Top-level folders are picked first, then the largest. Dated notes are not split by period.
-        """
+        """Groups each path under the nearest of up to `most` folders, and counts those left out."""
         own = grouped((path.rpartition("/")[0], path) for path in self.backlinks)
         ways, groups = {}, defaultdict(list)
         sizes: Counter[str] = Counter()
-        for folder, paths in own.items():
+        for folder, paths in own.items():  # dated notes are not split by period
             way = list(accumulate(name + "/" for name in folder.split("/") if name))
             ways[folder] = way[self._top.count("/") :] or [self._top]
             run = len(self.named_by_date.intersection(paths))
@@ -18109,7 +18113,7 @@ class Survey:
                 is_period = depth and run and pattern(DATED_FOLDER).search(each.split("/")[-2])
                 sizes[each] += len(paths) - run if is_period else len(paths)
         tops = {way[0] for way in ways.values()}
-        ranked = sorted(ranked_keys(sizes), key=lambda folder: folder not in tops)
+        ranked = sorted(ranked_keys(sizes), key=lambda folder: folder not in tops)  # top ones first
         least = max(SUBFOLDER_FILES, SUBFOLDER_SHARE * len(self.backlinks))
         chosen = {folder for folder in ranked[:most] if folder in tops or sizes[folder] >= least}
         for folder, way in ways.items():
@@ -18122,12 +18126,10 @@ class Survey:
         lines, run = [""], sorted(self.named_by_date.intersection(paths), reverse=True)
         days = list(filter(None, map(self.latest.get, paths)))
         if len(run) >= RUN_NOTES or len(days) >= max(RUN_NOTES, 0.9 * len(paths)):
-            lines[0] = (
-                f"{len(days):,} dated notes, {Period(min(days).first, max(days).last).label()}"
-            )
-            subjects = (
-                x for x, title in self.index.titles(run[:50]).items() if _has_subject(title)
-            )
+            period = Period(min(days).first, max(days).last)
+            lines[0] = f"{len(days):,} dated notes, {period.label()}"
+            newest = self.index.titles(run[:50])
+            subjects = [path for path, title in newest.items() if _has_subject(title)]
             paths = [*(path for path in paths if path not in self.named_by_date), *subjects]
         first, name = self.by_links(paths)[: 3 + int(room) // 12], letters_of(stem_of(folder[:-1]))
         titles = self.index.titles(first)
@@ -18149,16 +18151,13 @@ class Survey:
         return lines
 
     def folders(self, most: int, room: int, name: TextMap, text: TextMap) -> tuple[list[str], int]:
-        """Returns a row per folder, escaped by `name` and `text`, and the number left out.
-
-        A folder's share of the `room` characters is its number of undated pages to the power 0.4.
-        """
+        """Returns a row per folder, escaped by `name` and `text`, and the number left out."""
         groups, left_out = self._groups(most)
         room -= sum(len(folder) + 12 for folder in groups)
         pages = {path for path, count in self.backlinks.items() if count >= 0}
         undated, rows = pages - self.named_by_date, {}
         worth = {folder: len(undated.intersection(groups[folder])) ** 0.4 for folder in groups}
-        for folder in reversed(ranked_keys(worth)):  # what the small leave goes to the large
+        for folder in reversed(ranked_keys(worth)):  # the `room` that the small leave goes on
             share = room * worth[folder] / (sum(worth.values()) or 1)
             lines = self._contents(folder, groups[folder], max(0, share))
             room -= sum(len(line) + 3 for line in lines)
