@@ -22,6 +22,7 @@ import http.server
 import importlib.util
 import io
 import json
+import marshal
 import os
 import py_compile
 import random
@@ -1962,11 +1963,11 @@ class UpdateTest(VaultTest):
         self.assertEqual(found(), ["a.md", "b.md"])
         self.write({".wikimapignore": "a.md"})
         self.assertEqual((found(), found(), fork.call_count), (["b.md"], ["b.md"], 1))
-        child = workspace.walker._child
+        child = workspace.walker._pid
         os.kill(child, signal.SIGKILL)
         self.write({"c.md": DOC})
         self.assertEqual((found(), found(), fork.call_count), (*[["b.md", "c.md"]] * 2, 2))
-        successor = workspace.walker._child
+        successor = workspace.walker._pid
         toolbox.finish()
         for ended in child, successor:
             self.assertRaises(ChildProcessError, os.waitpid, ended, 0)
@@ -2075,23 +2076,36 @@ class UpdateTest(VaultTest):
             with mock.patch("concurrent.futures.ProcessPoolExecutor", side_effect=OSError):
                 self.assertEqual(self.build(), alone)
 
-    def test_a_worker_resolves_many_links_and_one_that_fails_is_replaced(self):
+    @posix_only
+    def test_a_child_resolves_many_links_and_may_die_or_be_refused(self):
+        def die(*_):
+            os.write(1, marshal.dumps(([b"half of an answer"], set()))[:12])
+            os._exit(1)
+
         pages = {f"d/{n}.md": f"[[{(n + 1) % 20}]] [[gone]] ![a quokka](p.png)" for n in range(20)}
         self.write({**pages, "d/p.png": b"\x89PNG"})
-        self.patch(mock.patch.object(wikimap, "BATCH_FILES", 2))
+        self.patch(mock.patch.multiple(wikimap, BATCH_FILES=2, worker_count=lambda: 1))
         alone = self.build()
         self.assertEqual(pick(self.json("links", "d/3.md")["backlinks"], "source"), ["d/2.md"])
         self.assertEqual(self.json("doctor")["links"]["broken"], 20)
         self.assertIn("d/p.png", self.hits("quokka", "-n", "0"))
-        self.patch(mock.patch.multiple(wikimap, PARALLEL_BYTES=0, worker_count=lambda: 2))
-        pool, broken = concurrent.futures.ProcessPoolExecutor, concurrent.futures.Future()
-        with mock.patch.object(pool, "submit", autospec=True, side_effect=pool.submit) as submit:
-            self.assertEqual(self.build(), alone)
-        self.assertIs(submit.call_args[0][1].func, wikimap.resolved_links)
-        broken.set_exception(concurrent.futures.BrokenExecutor())
-        for failure in {"return_value": broken}, {"side_effect": OSError}:
-            with mock.patch.object(pool, "submit", **failure):
-                self.assertEqual(self.build(), alone)
+        self.patch(mock.patch.object(wikimap, "worker_count", lambda: 2))
+        self.patch(mock.patch("threading.active_count", return_value=1))
+        real, parent, before = wikimap.LinkWriter._resolved, os.getpid(), os.listdir("/dev/fd")
+        for in_child, fork, runs_here in (real, os.fork, 0), (die, os.fork, 1), (real, OSError, 1):
+            here = mock.Mock(wraps=real)
+
+            def resolved(*args, here=here, in_child=in_child):
+                return (here if os.getpid() == parent else in_child)(*args)
+
+            forking = mock.patch("os.fork", side_effect=fork)
+            with forking, mock.patch.object(wikimap.LinkWriter, "_resolved", resolved):
+                self.assertEqual((self.build(), here.call_count), (alone, runs_here))
+        self.addCleanup(
+            signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        )
+        self.assertEqual(self.build(), alone)
+        self.assertEqual(os.listdir("/dev/fd"), before)
 
     def test_builds_are_identical_under_spawn_and_any_hash_seed(self):
         self.write({f"d/{n}.md": f"# Page {n}\n[[{n * 7 % 90}]] #t{n % 5}" for n in range(90)})

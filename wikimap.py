@@ -90,7 +90,6 @@ if TYPE_CHECKING:
     import shlex, shutil, signal, socket, socketserver, sqlite3, struct, subprocess  # noqa
     import threading, traceback, urllib.parse, xml.parsers.expat, zipfile  # noqa
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-    from concurrent.futures import Executor
     from datetime import date
     from typing import Any, BinaryIO, Dict, List, Tuple, TypeVar
     from typing import NamedTuple as Record
@@ -7718,7 +7717,6 @@ SYNCING = "PRAGMA synchronous = NORMAL"  # a cache need not survive a power cut 
 UNREAD = "unread "  # begins the content key of a file that could not be read
 BACKGROUND_FILES = 2000  # fewer are checked sooner than we can fork; on 6,500 it saves a sixth
 PARALLEL_BYTES = MIB  # for less, starting the workers costs more than they save
-NO_WORKERS = OSError, RuntimeError, ImportError  # how a pool fails to start, or breaks
 GC_THRESHOLD = 100_000  # we make many objects and few cycles, so Python need seldom look for them
 LAST_CHARACTER = "\U0010ffff"
 TEMPLATE_TITLES = 3  # a heading that opens files of so many names is a template's, and no title
@@ -8096,42 +8094,28 @@ def _without_main_script() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-def worker_pool(jobs: Sequence[Job]) -> Any:
-    """Returns a context that gives a pool of processes, or None if one is not worth starting."""
-    if worker_count() > 1 and len(jobs) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
-        with suppress(*NO_WORKERS):
-            return concurrent.futures.ProcessPoolExecutor(worker_count(), initializer=_start_worker)
-    return nullcontext()
-
-
-def started(pool: Executor | None, call: Callable[[], T]) -> Callable[[], T]:
-    """Gives `call` to a worker. Returns a function that waits for it, or else runs it here."""
-
-    def result() -> T:
-        with suppress(*NO_WORKERS):
-            return future.result()
-        return call()
-
-    if pool:
-        with suppress(*NO_WORKERS), _without_main_script():
-            future = pool.submit(call)
-            return result
-    return call
-
-
-def prepare_all(pool: Executor | None, root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
-    """Yields prepared batches in order. Only a few are started at a time, to bound the memory."""
-    running: deque[Callable[[], list[Prepared]]] = deque()
-    batch, total = [], 0
+def prepare_all(root: str, jobs: Sequence[Job]) -> Iterator[list[Prepared]]:
+    """Yields prepared batches in order, using worker processes if worthwhile and available."""
+    batches: deque[list[Job]] = deque()
+    total, workers = 0, worker_count()
     for job in jobs:
-        batch.append(job)
+        if not batches or len(batches[-1]) >= BATCH_FILES or total >= BATCH_BYTES:
+            batches.append([])
+            total = 0
+        batches[-1].append(job)
         total += _weight(job)
-        if len(batch) >= BATCH_FILES or total >= BATCH_BYTES or job is jobs[-1]:
-            running.append(started(pool, partial(prepare_batch, root, batch)))
-            batch, total = [], 0
-            if len(running) > 2 * worker_count():
-                yield running.popleft()()
-    yield from (result() for result in running)
+    if workers > 1 and len(batches) > 1 and sum(map(_weight, jobs)) >= PARALLEL_BYTES:
+        no_pool = suppress(OSError, EOFError, RuntimeError, ImportError)
+        with no_pool, concurrent.futures.ProcessPoolExecutor(workers, None, _start_worker) as pool:
+            running: deque[Any] = deque()
+            while batches:  # only a few at a time, so that memory stays bounded
+                with _without_main_script():
+                    for batch in islice(batches, len(running), 2 * workers + 1):
+                        running.append(pool.submit(prepare_batch, root, batch))
+                yield running.popleft().result()
+                batches.popleft()
+    for batch in batches:
+        yield prepare_batch(root, batch)
 
 
 # ---- SQLite --------------------------------------------------------------------------------------
@@ -8392,8 +8376,11 @@ class Index:
     # and no file has changed while keeping the same stamp.
 
     def _checked_at(self) -> int:
-        """Returns when the files were last compared with the index, which is kept as its mtime."""
-        stamp = self.vault.stamp(self.vault.index_file)  # so two builds can have the same bytes
+        """Returns when the files were last compared with the index.
+
+        It is kept as the index file's mtime, so that two builds can have the same bytes.
+        """
+        stamp = self.vault.stamp(self.vault.index_file)
         return stamp.mtime if stamp else 0
 
     def _mark_checked(self, when: int) -> None:
@@ -8452,12 +8439,13 @@ class Index:
         if unproven or changes.changed:
             self._mark_checked(began)
 
-    def start_check(self, walker: Walker, progress: Progress | None) -> Callable[[], bool]:
+    def start_check(self, walker: Child, progress: Progress | None) -> Callable[[], bool]:
         """Starts `walker` checking the files in the background, or refreshes if that is as fast.
 
         The function that is returned waits, and says whether the index is current.
         """
-        if self.file_count() < BACKGROUND_FILES or not walker.start(self.vault.root):
+        walk = partial(walk_digest, self.vault.root)
+        if self.file_count() < BACKGROUND_FILES or not walker.start(walk):
             self.refresh(progress)
             return lambda: True
         began = time.time_ns()
@@ -8888,57 +8876,73 @@ def _fts_term(word: str, as_prefix: bool) -> str:
     return f'"{word}"*' if as_prefix else f'"{word}"'
 
 
-class Walker:
-    """Walks a vault in a forked process, and gives the walk's digest."""
+def walk_digest(root: str, patterns: list[str]) -> str:
+    return Walk(Vault(root, lambda _: None), patterns).run().digest()
+
+
+class Child:
+    """Answers questions in a forked process, while its parent does other work."""
 
     def __init__(self) -> None:
         self.is_kept = False  # the process answers one question after another, as for a server
-        self._child = 0
+        self._pid = 0
 
-    def start(self, root: str) -> bool:
-        """Forks, unless that is done, useless or unsafe. Says whether there is a process."""
+    def start(self, work: Callable[[Any], Any]) -> bool:
+        """Forks, unless that is done, useless, unsafe or refused. Says if there is a process."""
         has_threads = "threading" in sys.modules and threading.active_count() > 1
-        if sys.platform == "win32" or self._child or has_threads or worker_count() < 2:
-            return bool(self._child)
+        if sys.platform == "win32" or self._pid or has_threads or worker_count() < 2:
+            return bool(self._pid)
         (questions, self._asking), (self._answers, answering) = os.pipe(), os.pipe()
-        self._child = os.fork()
-        if not self._child:
-            try:
-                os.dup2(questions, 0)
-                os.dup2(answering, 1)
-                os.closerange(2, answering + 256)  # the index, and our parent's ends of the pipes
-                self._serve(root)
-            finally:
-                os._exit(0)
-        os.close(questions)
-        os.close(answering)
-        return True
-
-    def _serve(self, root: str) -> None:
-        with open(0, "rb") as lines:
-            for line in lines if self.is_kept else islice(lines, 1):
-                digest = "failed"
-                with suppress(Exception):  # the parent then walks, and reports the error
-                    digest = Walk(Vault(root, lambda _: None), json.loads(line)).run().digest()
-                os.write(1, digest.encode())
-
-    def ask(self, patterns: list[str]) -> None:
-        with suppress(BrokenPipeError):  # it was killed, which `answer` then finds
-            os.write(self._asking, json.dumps(patterns).encode() + b"\n")
-
-    def answer(self) -> str:
-        digest = os.read(self._answers, 100).decode()
-        if not (self.is_kept and digest):
-            self.stop()
-        return digest
-
-    def stop(self) -> None:
-        if self._child:
-            os.kill(self._child, 9)
-            os.waitpid(self._child, 0)
+        try:
+            self._pid = os.fork()
+            if not self._pid:
+                self._serve(work, questions, answering)
+        except OSError:  # as under a limit on processes
             os.close(self._asking)
             os.close(self._answers)
-            self._child = 0
+        os.close(questions)
+        os.close(answering)
+        return bool(self._pid)
+
+    def _serve(self, work: Callable[[Any], Any], questions: int, answering: int) -> None:
+        """Answers each question with what `work` makes of it, and then ends the process."""
+        try:
+            os.dup2(questions, 0)
+            os.dup2(answering, 1)
+            os.closerange(2, answering + 256)  # the index, and our parent's ends of the pipes
+            with open(0, "rb") as lines, open(1, "wb") as answers:
+                for line in lines if self.is_kept else islice(lines, 1):
+                    answer = None
+                    with suppress(Exception):  # the parent then works, and reports the error
+                        answer = work(json.loads(line))
+                    marshal.dump(answer, answers)
+                    answers.flush()
+        finally:
+            os._exit(0)
+
+    def ask(self, question: object) -> None:
+        if self._pid:
+            with suppress(BrokenPipeError):  # it was killed, which `answer` then finds
+                os.write(self._asking, json.dumps(question).encode() + b"\n")
+
+    def answer(self) -> Any:
+        """Waits for the answer. Returns None if the work failed, or no process is there."""
+        answer, goes_on = None, False
+        if self._pid:
+            with suppress(EOFError), open(self._answers, "rb", closefd=False) as answers:
+                answer, goes_on = marshal.load(answers), self.is_kept
+        if not goes_on:
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        if self._pid:
+            with suppress(OSError):  # where SIGCHLD is ignored, the system has reaped it
+                os.kill(self._pid, 9)
+                os.waitpid(self._pid, 0)
+            os.close(self._asking)
+            os.close(self._answers)
+            self._pid = 0
 
 
 # ---- Refreshing ----------------------------------------------------------------------------------
@@ -8987,28 +8991,6 @@ class WordWriter:
         self.db.among("DELETE FROM word WHERE word IN () AND files <= 0 AND names <= 0", rarer)
 
 
-def resolved_links(
-    resolver: Resolver, ids: dict[str, int], files: Sequence[tuple[int, str, bytes]]
-) -> tuple[list[bytes], set[int]]:
-    """Resolves each (id, path, packed links). Returns their packed rows, and the ids they reach."""
-    resolve, packed, reached = lru_cache(maxsize=4096)(resolver.resolve), [], set()
-    for source, path, links in files:
-        # Outside a site, a wikilink leads to the same file from every page of a folder.
-        origin, rows = path if resolver.sites else path[: path.rfind("/") + 1], []
-        for link in marshal.loads(links):
-            _, kind, target, _, _, _, syntax, _, key = link
-            start = origin if syntax == "wiki" else path
-            found = key is not None and resolve(start, target, syntax, key)
-            if found:
-                dest, how = ids[found.path] if target else source, found.how
-            else:
-                dest, how = MENTIONS.get(kind, DANGLING), ""
-            reached.add(dest)
-            rows.append((source, *link, dest, how))
-        packed.append(marshal.dumps(rows))
-    return packed, reached
-
-
 class LinkWriter:
     """Updates the name and link tables. Links are resolved last, once every name is known."""
 
@@ -9034,7 +9016,7 @@ class LinkWriter:
         self.db.run("DELETE FROM link WHERE source = ?", file.id)
 
     @contextmanager
-    def resolving(self, pool: Executor | None) -> Iterator[None]:
+    def resolving(self) -> Iterator[None]:
         """Resolves new links, and those whose key gained or lost a name, while the block runs."""
         query = """
             SELECT dest, source, path, place, link.kind, target, anchor, label, line, syntax,
@@ -9044,14 +9026,15 @@ class LinkWriter:
         for dest, source, path, *link in self.db.among(query, keys):
             self._waiting.append((source, path, marshal.dumps([link])))
             self.touched.add(dest)
-        if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
-            resolver = Resolver(self._named().__getitem__, self._sites)
-        else:
-            resolver = Resolver(lambda key: self._named("WHERE key = ?", key)[key], self._sites)
-            pool = None  # as a worker cannot read the index
-        result = started(pool, partial(resolved_links, resolver, self._ids, self._waiting))
-        yield
-        packed, reached = result()
+        with closing(Child()) as child:
+            if len(self._waiting) > 8 * BATCH_FILES:  # one query then beats one for each name
+                resolver = Resolver(self._named().__getitem__, self._sites)
+                child.start(lambda _: self._resolved(resolver))
+            else:  # with no process, there is no answer, and the work is done below
+                resolver = Resolver(lambda x: self._named("WHERE key = ?", x)[x], self._sites)
+            child.ask(None)
+            yield
+            packed, reached = child.answer() or self._resolved(resolver)
         rows = chain.from_iterable(map(marshal.loads, packed))
         self.db.run_for(f"REPLACE INTO link VALUES ({', '.join('?' * 12)})", rows)
         self.touched |= reached
@@ -9066,6 +9049,25 @@ class LinkWriter:
             self._ids[path] = file_id
             names[key].append((path, name, how))
         return names
+
+    def _resolved(self, resolver: Resolver) -> tuple[list[bytes], set[int]]:
+        """Returns the packed rows of each file's waiting links, and the ids that they reach."""
+        resolve, packed, reached = lru_cache(maxsize=4096)(resolver.resolve), [], set()
+        for source, path, links in self._waiting:
+            # Outside a site, a wikilink leads to the same file from every page of a folder.
+            origin, rows = path if self._sites else path[: path.rfind("/") + 1], []
+            for link in marshal.loads(links):
+                _, kind, target, _, _, _, syntax, _, key = link
+                start = origin if syntax == "wiki" else path
+                found = key is not None and resolve(start, target, syntax, key)
+                if found:
+                    dest = self._ids[found.path] if target else source
+                    reached.add(dest)
+                    rows.append((source, *link, dest, found.how))
+                else:
+                    rows.append((source, *link, MENTIONS.get(kind, DANGLING), ""))
+            packed.append(marshal.dumps(rows))
+        return packed, reached
 
 
 class Refresh:
@@ -9100,16 +9102,15 @@ class Refresh:
             self.db.run("DELETE FROM seen WHERE path = ?", file.path)
             self.lengths[file.id] = 0
         changed = done = 0
-        with worker_pool(jobs) as pool:
-            for batch in prepare_all(pool, self.index.vault.root, jobs):
-                changed += self._store(batch)
-                done += len(batch)
-                if progress and len(jobs) > 8 * BATCH_FILES:
-                    progress("indexing", done, len(jobs))
-            with self.links.resolving(pool):
-                self.words.count()
-                self._settle_titles()
-                self._store_rest(suspects)
+        for batch in prepare_all(self.index.vault.root, jobs):
+            changed += self._store(batch)
+            done += len(batch)
+            if progress and len(jobs) > 8 * BATCH_FILES:
+                progress("indexing", done, len(jobs))
+        with self.links.resolving():
+            self.words.count()
+            self._settle_titles()
+            self._store_rest(suspects)
         images = "SELECT id FROM file WHERE kind = 'image' AND id IN ()"
         labels = "SELECT DISTINCT label FROM link WHERE dest = ? AND label != '' ORDER BY label"
         for (image,) in sorted(self.db.among(images, self.links.touched)):
@@ -17538,13 +17539,11 @@ def cited_pins(finder: Finder, memory: Memory, lists: Iterable[str]) -> list[Pin
 
 
 def _address_from(addressed: Addressed, line: int, column: int) -> str:
-    """Returns the address of the rest of `addressed`, from `line` and `column` of its text.
-
-    A source line can be a whole HTML page, so the address may have an offset: `a.html:1-1+600`.
-    """
+    """Returns the address of the rest of `addressed`, from `line` and `column` of its text."""
     file, document = addressed.file, addressed.document
     start, end = document.source_line(line), document.source_line(addressed.last)
     before = document.text.split("\n", line)[document.text_line(start) - 1 : line - 1]
+    # A source line can be a whole HTML page, so the address may have an offset: `a.html:1-1+600`.
     skipped = sum(len(text) + 1 for text in before) + column
     return f"{file.path}:{start}-{end}+{skipped}" if skipped else f"{file.path}:{start}-{end}"
 
@@ -18151,13 +18150,16 @@ class Survey:
         return lines
 
     def folders(self, most: int, room: int, name: TextMap, text: TextMap) -> tuple[list[str], int]:
-        """Returns a row per folder, escaped by `name` and `text`, and the number left out."""
+        """Returns a row per folder, escaped by `name` and `text`, and the number left out.
+
+        A folder's share of the `room` characters is its number of undated pages to the power 0.4.
+        """
         groups, left_out = self._groups(most)
         room -= sum(len(folder) + 12 for folder in groups)
         pages = {path for path, count in self.backlinks.items() if count >= 0}
         undated, rows = pages - self.named_by_date, {}
         worth = {folder: len(undated.intersection(groups[folder])) ** 0.4 for folder in groups}
-        for folder in reversed(ranked_keys(worth)):  # the `room` that the small leave goes on
+        for folder in reversed(ranked_keys(worth)):  # what the small leave goes to the large
             share = room * worth[folder] / (sum(worth.values()) or 1)
             lines = self._contents(folder, groups[folder], max(0, share))
             room -= sum(len(line) + 3 for line in lines)
@@ -21780,7 +21782,7 @@ class Workspace:
         self._documents: dict[str, Stored] = {}
         self._notices: list[str] = []
         self.endpoint = Endpoint.from_environment()
-        self.walker = Walker()
+        self.walker = Child()  # checks the files beside a search
         self.remote: RemoteEdits | None = None  # if a server lets its callers edit
 
     @cached_property
@@ -24320,7 +24322,7 @@ class Toolbox:
         """Waits for the calls that are running, and ends the processes that walk the vaults."""
         for workspace in self._workspaces.values():
             with workspace.turn():
-                workspace.walker.stop()
+                workspace.walker.close()
 
     def run(self, name: str, arguments: Json, in_json: bool) -> tuple[str, list[str]]:
         """Returns a tool's result and its notices, or raises what the command raised."""
@@ -24505,8 +24507,7 @@ def served_toolbox(own: Workspace, request: Request, has_threads: bool = False) 
         workspace.remote = RemoteEdits() if request.args.allow_edits else None
         workspace.walker.is_kept = True
         if has_threads:  # which make it unsafe to fork later
-            with suppress(OSError):
-                workspace.walker.start(workspace.root.folder)
+            workspace.walker.start(partial(walk_digest, workspace.root.folder))
     return Toolbox(workspaces, request.cwd, request.args.read_only)
 
 
