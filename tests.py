@@ -2089,6 +2089,9 @@ class UpdateTest(VaultTest):
         self.assertEqual(pick(self.json("links", "d/3.md")["backlinks"], "source"), ["d/2.md"])
         self.assertEqual(self.json("doctor")["links"]["broken"], 20)
         self.assertIn("d/p.png", self.hits("quokka", "-n", "0"))
+        with contextlib.closing(sqlite3.connect(self.root / INDEX)) as db:  # the alt text counts
+            counts = db.execute("SELECT files, names FROM word WHERE word = 'quokka'").fetchall()
+        self.assertEqual(counts, [(20, 1)])
         self.patch(mock.patch.object(wikimap, "worker_count", lambda: 2))
         self.patch(mock.patch("threading.active_count", return_value=1))
         real, parent, before = wikimap.LinkWriter._resolved, os.getpid(), os.listdir("/dev/fd")
