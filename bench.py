@@ -36,16 +36,22 @@ WHOLE_VAULT_COMMANDS = ("map --print", "fix-links", "doctor", "clusters", "lint"
 CLIENTS, CALLS = 8, 200
 SETTLE_SECONDS = 2.1  # younger files are hashed again on every run
 # The process reports its own peak: the one that the system gives a parent includes the parent's.
+# It adds that of its pool of workers or, if that is more, that of the child that it forks later.
 PROGRAM = """
 import os, sys
 sys.path[0] = sys.argv.pop(1)
 import wikimap
-wikimap.main()
-if os.path.exists("/proc/self/status"):
+peaks, is_linux = [], os.path.exists("/proc/self/status")
+if is_linux:
     import resource
+    note_peak = lambda: peaks.append(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+    os.register_at_fork(before=note_peak)
+wikimap.main()
+if is_linux:
+    note_peak()
     own = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     workers = wikimap.worker_count() if "concurrent.futures" in sys.modules else 1
-    print("peak", own + workers * resource.getrusage(resource.RUSAGE_CHILDREN)[2], file=sys.stderr)
+    print("peak", own + max(workers * next(filter(None, peaks), 0), peaks[-1]), file=sys.stderr)
 """
 
 
