@@ -9120,7 +9120,8 @@ class Refresh:
 
     def _store_rest(self, suspects: Sequence[str]) -> None:
         """Stores the stamps of `suspects` and the counts of proper names; drops unused contents."""
-        found, most = self.walk.files, 2**63 - 1  # some inodes go beyond SQLite's integers
+        found = self.walk.files
+        most = 2**63 - 1  # some inodes, and times after 2262, go beyond SQLite's integers
         stored = ([x if abs(x) < most else most for x in found[path]] for path in suspects)
         stamps = ((path, *stamp, hash(found[path])) for path, stamp in zip(suspects, stored))
         self.db.run_for("REPLACE INTO seen VALUES (?, ?, ?, ?, ?, ?)", stamps)
